@@ -1,0 +1,42 @@
+"""Fused CUDA kernels for statistics, under a NumPy-like API.
+
+The families are `normal`, `mixture`, `hmm`, `gp` and `smc`. Leading axes are batch axes and
+broadcast. Data on a GPU gives CuPy results; anything else gives NumPy.
+
+Common options
+--------------
+rng : None, int or numpy.random.Generator
+    A seed repeats its draws; a Generator advances.
+dtype : float32, float64 or None
+    By default, float32 and float16 data is computed in float32 and all else in float64.
+device : "cuda", "cpu" or None
+    By default, what the variable GPUSTATS_DEVICE says, or else the GPU if one is usable.
+check : bool
+    False skips the checks of the data's values, and on a GPU the wait for them. It never
+    changes the answer to valid input.
+"""
+
+from gpustats import normal
+from gpustats._core.errors import (
+    ConvergenceWarning,
+    DeviceWarning,
+    NumericalError,
+    NumericalWarning,
+)
+from gpustats._core.ragged import pack, unpack
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "ConvergenceWarning",
+    "DeviceWarning",
+    "NumericalError",
+    "NumericalWarning",
+    "gp",
+    "hmm",
+    "mixture",
+    "normal",
+    "pack",
+    "smc",
+    "unpack",
+]

@@ -1,0 +1,1 @@
+"""What every family stands on: arrays, devices, pieces, kernels, random numbers and checks."""

@@ -1,0 +1,109 @@
+"""Batch axes: how they broadcast, and records that index like arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpustats._core.arrays import Shape
+
+
+@functools.lru_cache(maxsize=256)
+def broadcast_batches(**shapes: Shape) -> Shape:
+    """The broadcast of the named arguments' batch shapes."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"The batch axes do not broadcast: {listed}. Leading axes must be equal or 1."
+        ) from None
+
+
+class Batched:
+    """A frozen dataclass whose array and record fields all start with the same batch axes."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def batch_shape(self) -> Shape:
+        raise NotImplementedError
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def _unchecked(cls, **fields: Any) -> Self:
+        """An instance from fields that are known to be valid."""
+        record = object.__new__(cls)
+        record.__setstate__(fields)
+        return record
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._fields()
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields)
+
+    def __getitem__(self, index: Any) -> Self:
+        shape = self.batch_shape
+        index = index if isinstance(index, tuple) else (index,)
+        np.broadcast_to(False, shape)[index]  # Raises for an index that reaches past the batch.
+
+        def select(value: Any) -> Any:
+            if isinstance(value, Batched):
+                return value[index]
+            if not hasattr(value, "ndim"):
+                return value
+            return value[index + (slice(None),) * (value.ndim - len(shape))]
+
+        return self._unchecked(**{name: select(value) for name, value in self._fields().items()})
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError(f"This {type(self).__name__} has no batch axes.")
+        return self.batch_shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class Parameters(Batched):
+    """A model: read-only float64 arrays on the host, and a cache of what is derived from them."""
+
+    _derived: dict[Any, Any]
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        for value in fields.values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+        self.__dict__.update(fields, _derived={})
+
+    def _broadcast_to(self, shape: Shape) -> Self:
+        if shape == self.batch_shape:
+            return self
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, Parameters):
+                return value._broadcast_to(shape)
+            if not hasattr(value, "ndim"):
+                return value
+            return np.broadcast_to(value, shape + value.shape[len(self.batch_shape) :])
+
+        return self._unchecked(**{name: widen(value) for name, value in self._fields().items()})
+
+    def _settle(self, **fields: tuple[np.ndarray, int]) -> None:
+        """Store each (array, number of its own axes), broadcast to the batch shape of them all."""
+        split = {name: array.ndim - own for name, (array, own) in fields.items()}
+        batch = broadcast_batches(**{name: fields[name][0].shape[:n] for name, n in split.items()})
+        self.__setstate__(
+            {
+                name: np.broadcast_to(array, batch + array.shape[split[name] :])
+                for name, (array, _) in fields.items()
+            }
+        )

@@ -1,0 +1,191 @@
+"""One call of a public function: where it runs, what is uploaded, and what is handed back."""
+
+import importlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from gpustats._core import pieces
+from gpustats._core.arrays import Array, Shape, is_on_gpu, to_host
+from gpustats._core.batch import Parameters
+from gpustats._core.device import Device, cupy, runs_on_gpu
+from gpustats._core.pieces import Operand, Piece
+
+_VECTOR_ALIGNMENT = 16  # bytes; kernels may read any array they are given in vectors this wide
+_DERIVED_KEPT = 16  # per model
+
+
+class Backends:
+    """A family's two back ends. Its kernel files are loaded here, if there is a CuPy."""
+
+    def __init__(self, package: str) -> None:
+        self.reference: Any = importlib.import_module(f"{package}._reference")
+        self.cuda: Any = cupy and importlib.import_module(f"{package}._cuda")
+
+
+class _Flag:
+    """A word of pinned host memory that kernels write to, so that reading it copies nothing."""
+
+    def __init__(self) -> None:
+        memory = cupy.cuda.alloc_pinned_memory(4)
+        self.word = np.frombuffer(memory, np.int32, 1)
+        self.address = self.word.ctypes.data
+
+
+_thread = threading.local()
+
+
+def _lowered_flag() -> _Flag:
+    if not hasattr(_thread, "flag"):
+        _thread.flag = _Flag()
+    _thread.flag.word[0] = 0
+    return _thread.flag
+
+
+class Call:
+    """The context in which a public function runs its primitives.
+
+    Attributes: `backend` is the family's module of primitives, and `xp` is NumPy or CuPy to match.
+    """
+
+    __slots__ = ("_check", "_context", "_flag", "_gives_cupy", "_home", "backend", "on_gpu", "xp")
+
+    def __init__(self, backends: Backends, device: Device, check: bool, *data: Array) -> None:
+        self.on_gpu = runs_on_gpu(device)
+        self.backend = backends.cuda if self.on_gpu else backends.reference
+        self.xp = cupy if self.on_gpu else np
+        self._check = check
+        self._home = None
+        for array in data:
+            if is_on_gpu(array):
+                index = array.device.id
+                if self._home not in (None, index):
+                    raise ValueError(
+                        f"The arrays are on GPUs {self._home} and {index}; move them to one."
+                    )
+                self._home = index
+        self._gives_cupy = self._home is not None
+
+    def __enter__(self) -> Self:
+        self._context: list[Any] = [] if self.on_gpu else [np.errstate(all="ignore")]
+        if self._gives_cupy and self._home != cupy.cuda.runtime.getDevice():
+            self._context.append(cupy.cuda.Device(self._home))
+        for context in self._context:
+            context.__enter__()
+        self._flag = _lowered_flag() if self.on_gpu and self._check else None
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for context in self._context:
+            context.__exit__(*exception)
+
+    def put(self, array: Array, dtype: np.dtype | None = None) -> Array:
+        """`array` on the back end: contiguous, aligned and of `dtype`."""
+        if not self.on_gpu:
+            return np.asarray(to_host(array), dtype, order="C")
+        if not is_on_gpu(array):
+            with np.errstate(over="ignore"):
+                return cupy.asarray(np.asarray(array, dtype, order="C"))
+        if array.flags.c_contiguous and array.data.ptr % _VECTOR_ALIGNMENT == 0:
+            return array if dtype is None or array.dtype == dtype else array.astype(dtype)
+        return array.astype(dtype or array.dtype, order="C")
+
+    def give(self, array: Array, batch_shape: Shape) -> Array:
+        """A result with its batch axes restored, as CuPy if the data was on a GPU."""
+        if len(batch_shape) != 1:
+            array = array.reshape(batch_shape + array.shape[1:])
+        if self._gives_cupy:
+            return array if self.on_gpu else cupy.asarray(array)
+        return to_host(array)[()]
+
+    def keep(self, source: Operand) -> Operand:
+        """`source` for use in many passes: uploaded and cast once, not once a pass."""
+        return Operand(self.put(source.values, source.dtype), source.batch_shape)
+
+    def derive(self, model: Parameters, build: Callable[..., Any], *options: Any) -> Operand:
+        """`build(model, *options)`, a named tuple of arrays with the model's batch axes.
+
+        The model keeps the back end's copy. Each stream has its own, so that no stream reads an
+        upload that is still under way on another.
+        """
+        place = self.on_gpu and (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
+        key = (build, options, place)
+        found = model._derived.get(key)
+        if found is None:
+            found = self.tables(build(model, *options), model.batch_shape)
+            if len(model._derived) >= _DERIVED_KEPT:
+                model._derived.clear()
+            model._derived[key] = found
+        return found
+
+    def tables(self, values: Any, batch_shape: Shape) -> Operand:
+        """A named tuple of host arrays that start with `batch_shape`, moved to the back end."""
+
+        def move(array: np.ndarray) -> Array:
+            return self.put(pieces.operand(array, array.ndim - len(batch_shape)).values)
+
+        return Operand(pieces.apply(move, values), batch_shape)
+
+    def spans(self, total: int, scratch_bytes: int) -> Iterator[slice]:
+        """Slices of `total` items, as long as the memory allows at `scratch_bytes` an item."""
+        return pieces.spans(total, self._capacity(scratch_bytes))
+
+    def row_pieces(
+        self, x: Array, scratch_bytes: int, dtype: np.dtype | None = None
+    ) -> Iterator[tuple[int, Array]]:
+        """(first row, rows) for runs of the rows of x (members, N, ...), at `scratch_bytes` a row."""
+        if dtype is not None and dtype != x.dtype:
+            scratch_bytes += 2 * x.nbytes // max(x.shape[1], 1)
+        for span in self.spans(x.shape[1], scratch_bytes):
+            yield span.start, self.put(x if span.stop - span.start == x.shape[1] else x[:, span], dtype)
+
+    def _capacity(self, scratch_bytes: int) -> int:
+        budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
+        return min(budget // max(scratch_bytes, 1), pieces.MAX_PIECE_MEMBERS)
+
+    def map(
+        self,
+        primitive: Callable[..., Any],
+        batch_shape: Shape,
+        operands: tuple[Operand, ...],
+        *options: Any,
+        scratch_bytes: int = 0,
+    ) -> Any:
+        """`primitive(piece, *arrays, *options)` over the pieces of a batch, joined up.
+
+        `scratch_bytes` is the temporary memory that the primitive needs for each member.
+        """
+        total = math.prod(batch_shape)
+        flag = self._flag and self._flag.address
+        whole = True
+        for source in operands:
+            if source.batch_shape != batch_shape and math.prod(source.batch_shape) != 1:
+                whole = False  # Partly broadcast: each piece gathers a copy.
+                scratch_bytes += pieces.member_bytes(source.values) + 32
+        if whole and total <= self._capacity(scratch_bytes):
+            arrays = [v if dtype is None else self.put(v, dtype) for v, _, dtype in operands]
+            return primitive(Piece(0, total, flag), *arrays, *options)
+        results = []
+        for span in self.spans(total, scratch_bytes):
+            arrays = [self._members(source, batch_shape, span) for source in operands]
+            piece = Piece(span.start, span.stop - span.start, flag)
+            results.append(primitive(piece, *arrays, *options))
+        return pieces.concatenate(results)
+
+    def _members(self, source: Operand, batch_shape: Shape, span: slice) -> Any:
+        values = pieces.members(source, batch_shape, span)
+        return pieces.apply(lambda array: self.put(array, source.dtype), values)
+
+    def needs_a_look(self) -> bool:
+        """Whether the inputs and results are to be examined; waits for the kernels to finish.
+
+        Kernels only flag that something was odd. Finding out what is left to the public function,
+        so both back ends raise the same error.
+        """
+        if self._flag is None:
+            return self._check
+        cupy.cuda.get_current_stream().synchronize()
+        return bool(self._flag.word[0])

@@ -1,0 +1,120 @@
+"""Finding CuPy and a GPU, and choosing where a call runs."""
+
+import ctypes
+import functools
+import importlib
+import os
+import sys
+from typing import Any, Literal, NamedTuple
+
+from gpustats._core.errors import DeviceWarning, warn
+
+Device = Literal["cuda", "cpu"] | None
+
+
+def _import_cupy() -> tuple[Any, str]:
+    """CuPy, or None and the reason. Importing it starts no CUDA context."""
+    try:
+        module = importlib.import_module("cupy")
+    except Exception as error:  # A broken installation can raise anything.
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            return None, "CuPy is not installed"
+        return None, f"CuPy fails to import ({str(error).strip()})"
+    if tuple(map(int, module.__version__.split(".")[:2])) < (14, 2):
+        return None, f"CuPy {module.__version__} is older than 14.2"
+    return module, ""
+
+
+cupy, _import_problem = _import_cupy()
+
+
+class Card(NamedTuple):
+    """What launch plans need to know of a GPU."""
+
+    name: str
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+
+@functools.cache
+def _card(index: int) -> Card:
+    found = cupy.cuda.runtime.getDeviceProperties(index)
+    return Card(
+        found["name"].decode(), found["multiProcessorCount"], found["sharedMemPerBlockOptin"]
+    )
+
+
+def current_card() -> Card:
+    return _card(cupy.cuda.runtime.getDevice())
+
+
+def driver_cuda_major() -> int | None:
+    """The newest major CUDA version that the NVIDIA driver runs, or None without a driver."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
+
+
+@functools.cache
+def gpu_problem() -> str:
+    """Why no GPU can be used; empty if one can."""
+    if cupy is None:
+        return _import_problem
+    try:
+        if cupy.cuda.runtime.getDeviceCount() == 0:
+            return "CuPy sees no GPU"
+    except Exception as error:
+        return f"CuPy sees no GPU ({error})"
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except Exception as error:
+        return f"CuPy cannot load the NVRTC compiler ({error})"
+    return ""
+
+
+def _remedy() -> str:
+    major = driver_cuda_major()
+    if major is None:
+        return "No NVIDIA driver was found."
+    return f'Install CuPy with: pip install "cupy-cuda{13 if major >= 13 else 12}x[ctk]>=14.2"'
+
+
+@functools.cache
+def _default_is_gpu() -> bool:
+    problem = gpu_problem()
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if problem and not hidden and driver_cuda_major() is not None:
+        warn(
+            f"gpustats runs on the CPU although there is an NVIDIA driver: {problem}. {_remedy()} "
+            "(or set GPUSTATS_DEVICE=cpu to stay on the CPU).",
+            DeviceWarning,
+        )
+    return not problem
+
+
+def runs_on_gpu(device: Device) -> bool:
+    """The argument decides, then GPUSTATS_DEVICE, then whether a GPU is usable."""
+    source, choice = "device", device
+    if device is None:
+        source, choice = "GPUSTATS_DEVICE", os.environ.get("GPUSTATS_DEVICE")  # type: ignore[assignment]
+        if not choice:
+            return _default_is_gpu()
+    if choice not in ("cuda", "cpu"):
+        raise ValueError(f"{source} is {choice!r}; it must be 'cuda' or 'cpu', or left unset.")
+    if choice == "cuda" and gpu_problem():
+        raise RuntimeError(f"{source} is 'cuda', but {gpu_problem()}. {_remedy()}")
+    return choice == "cuda"
+
+
+def describe() -> str:
+    """The default device, and why it was chosen."""
+    name = f"cuda ({current_card().name})" if runs_on_gpu(None) else "cpu"
+    if os.environ.get("GPUSTATS_DEVICE"):
+        return f"{name}, because GPUSTATS_DEVICE says so"
+    if gpu_problem():
+        return f"{name}, because {gpu_problem()}. {_remedy()}"
+    return f"{name}, because CuPy can use it"

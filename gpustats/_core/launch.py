@@ -1,0 +1,158 @@
+"""Loading, specialising and launching the CUDA kernels of kernels/."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.device import cupy, current_card
+
+WARP_SIZE = 32
+# The dynamic shared memory that every card gives a block unasked, less room for static arrays.
+_PLAIN_SHARED_BYTES = 40 * 1024
+_STATIC_SHARED_BYTES = 8 * 1024
+# More would leave room for one block only on the largest multiprocessors.
+_MOST_SHARED_BYTES = 110 * 1024
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package once installed; beside it in a checkout.
+KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+
+_INCLUDE = re.compile(r'#include "([^"]+)"')
+_C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+}
+
+
+def read_source(path: str, seen: set[str] | None = None) -> str:
+    """A kernel file with its headers pasted in, since CuPy's disk cache does not see includes."""
+    seen = set() if seen is None else seen
+    seen.add(path)
+    lines = [f'#line 1 "{path}"']
+    for number, line in enumerate((KERNELS / path).read_text("utf-8").splitlines(), 1):
+        include = _INCLUDE.match(line)
+        if include and include[1] not in seen:
+            lines += [read_source(include[1], seen), f'#line {number + 1} "{path}"']
+        else:
+            lines.append("" if include or line == "#pragma once" else line)
+    return "\n".join(lines) + "\n"
+
+
+def instance(template: str, *arguments: Any) -> str:
+    """The C++ name of a template's instance. Arguments are dtypes, bools, ints or names."""
+    spelled = [
+        _C_TYPES[a.name] if isinstance(a, np.dtype) else str(a).lower() if type(a) is bool else a
+        for a in arguments
+    ]
+    return f"{template}<{', '.join(map(str, spelled))}>" if arguments else template
+
+
+class Kernel:
+    """One compiled kernel on one GPU.
+
+    CuPy checks no arguments: an int goes as `long long`, a float as `double`, None as a null
+    pointer, and an array as its address whatever its strides.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._shared_allowed = _PLAIN_SHARED_BYTES
+
+    def __call__(self, blocks: int, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
+        if blocks == 0:  # CuPy would run one.
+            return
+        if shared_bytes > self._shared_allowed:
+            most = current_card().shared_bytes - self._function.shared_size_bytes
+            self._function.max_dynamic_shared_size_bytes = self._shared_allowed = most
+        self._function((blocks,), (threads,), arguments, shared_mem=shared_bytes)
+
+    @functools.cached_property
+    def _registers(self) -> int:
+        return self._function.num_regs
+
+    def resident_blocks(self, threads: int) -> int:
+        """About how many blocks the whole card runs at once, as far as registers decide."""
+        # A multiprocessor has four files of 16,384 registers, dealt out 256 at a time.
+        warps = min(4 * (16384 // round_up(self._registers * WARP_SIZE, 256)), 48)
+        return current_card().multiprocessors * max(warps // ceil_div(threads, WARP_SIZE), 1)
+
+
+class KernelFile:
+    """A .cu file. It is loaded at import; each kernel is compiled when first asked for."""
+
+    def __init__(self, path: str) -> None:
+        self._module = cupy.RawModule(code=read_source(path), options=("-std=c++17",))
+        self._kernels: dict[Any, Kernel] = {}
+
+    def __call__(self, template: str, *arguments: Any) -> Kernel:
+        key = (cupy.cuda.runtime.getDevice(), template, arguments)
+        kernel = self._kernels.get(key)
+        if kernel is None:
+            # A RawModule's instances are fixed when it is made, so each gets a module of its own.
+            name = instance(template, *arguments)
+            module = cupy.RawModule(
+                code=self._module.code, options=self._module.options, name_expressions=[name]
+            )
+            kernel = self._kernels[key] = Kernel(module.get_function(name))
+        return kernel
+
+
+def shared_budget() -> int:
+    """The dynamic shared memory that a plan may ask for."""
+    return min(current_card().shared_bytes - _STATIC_SHARED_BYTES, _MOST_SHARED_BYTES)
+
+
+class Workspace(NamedTuple):
+    """Scratch memory for each block: shared if it fits, else global. See common/workspace.cuh."""
+
+    buffer: Array | None
+    block_bytes: int
+
+    @classmethod
+    def allocate(cls, blocks: int, block_bytes: int) -> "Workspace":
+        block_bytes = round_up(block_bytes, 32)
+        spilled = cls.global_bytes(block_bytes)
+        return cls(cupy.empty(blocks * spilled, np.uint8) if spilled else None, block_bytes)
+
+    @staticmethod
+    def global_bytes(block_bytes: int) -> int:
+        """The global memory that one block's workspace takes."""
+        block_bytes = round_up(block_bytes, 32)
+        return block_bytes if block_bytes > shared_budget() else 0
+
+    @property
+    def on_chip(self) -> bool:
+        return self.buffer is None
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.block_bytes if self.on_chip else 0
+
+
+def step(array: Array) -> int:
+    """The members from one member's part of `array` to the next: 0 if they share it, else 1."""
+    return 0 if array.shape[0] == 1 else 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,91 @@
+"""Cutting a batch into pieces, so that the memory a call needs stays bounded."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import Array, Shape, namespace
+
+# The scratch memory of one piece. On a CPU, small pieces stay in the cache.
+CPU_PIECE_BYTES = 2**24
+GPU_PIECE_BYTES = 2**31
+# Keeps a launch within the limit on a grid's size.
+MAX_PIECE_MEMBERS = 2**28
+
+
+class Piece(NamedTuple):
+    """The members first, ..., first + count - 1 of a flattened batch.
+
+    A primitive gets a piece, and arrays whose leading axis is `count`, or 1 where all members
+    share the array. Its results have a leading axis of `count`.
+    """
+
+    first: int
+    count: int  # type: ignore[assignment]
+    flag: int | None = None  # the address at which kernels report a suspicious value
+
+
+class Operand(NamedTuple):
+    """An array, or a named tuple of arrays, with its batch axes flattened into one."""
+
+    values: Any
+    batch_shape: Shape
+    dtype: np.dtype | None = None  # to cast to; None if it is on the back end and ready
+
+
+def operand(array: Array, own_axes: int, dtype: np.dtype | None = None) -> Operand:
+    shape = array.shape
+    split = len(shape) - own_axes
+    if split != 1:
+        array = array.reshape(math.prod(shape[:split]), *shape[split:])
+    return Operand(array, shape[:split], dtype)
+
+
+def spans(total: int, size: int) -> Iterator[slice]:
+    """Slices of at most `size` that cover `total`. There is always one, if only an empty one."""
+    size = max(size, 1)
+    return (slice(start, min(start + size, total)) for start in range(0, max(total, 1), size))
+
+
+def apply(function: Any, values: Any) -> Any:
+    """`function` of an array, or of each array of a named tuple."""
+    if isinstance(values, tuple):
+        return type(values)(*map(function, values))
+    return function(values)
+
+
+def arrays_of(values: Any) -> tuple[Array, ...]:
+    return values if isinstance(values, tuple) else (values,)
+
+
+def member_bytes(values: Any) -> int:
+    return sum(array.nbytes // max(array.shape[0], 1) for array in arrays_of(values))
+
+
+def members(source: Operand, batch_shape: Shape, span: slice) -> Any:
+    """What the members in `span` of the broadcast batch get of `source`."""
+    own = math.prod(source.batch_shape)
+    if own == 1:
+        return source.values
+    if own == math.prod(batch_shape) or span.stop == span.start:
+        return apply(lambda array: array[span], source.values)
+    xp = namespace(arrays_of(source.values)[0])
+    flat, index, stride = xp.arange(span.start, span.stop), 0, 1
+    for size, own_size in zip(batch_shape[::-1], source.batch_shape[::-1], strict=False):
+        if own_size > 1:
+            index = index + flat % size * stride
+        flat, stride = flat // size, stride * own_size
+    return apply(lambda array: array[index], source.values)
+
+
+def concatenate(parts: list[Any], axis: int = 0) -> Any:
+    """Join the results of several pieces: arrays, None, or tuples of those."""
+    first = parts[0]
+    if len(parts) == 1 or first is None:
+        return first
+    if not isinstance(first, tuple):
+        return namespace(first).concatenate(parts, axis=axis)
+    joined = [concatenate(list(column), axis) for column in zip(*parts, strict=True)]
+    return getattr(first, "_make", tuple)(joined)

@@ -1,0 +1,92 @@
+// Collectives over a block of whole warps. All its threads must call them, and all get the result.
+//
+// The forms that take `scratch`, shared memory with a slot per warp, cost one barrier. Nothing may
+// write to that scratch again until the block has passed a later barrier.
+
+#pragma once
+
+#include "common/warp.cuh"
+
+constexpr int kMaxWarps = 32;
+
+// Reduces each of N values, in place.
+template <int N, typename T, typename Operation>
+__device__ void block_reduce(Vector<T, N>& values, Operation operation, Vector<T, N>* scratch) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = warp_reduce(values[i], operation);
+  if (lane_index() == 0) scratch[warp_index()] = values;
+  __syncthreads();
+  values = scratch[0];
+#pragma unroll 1
+  for (int warp = 1; warp < warp_count(); ++warp) {
+    const Vector<T, N> other = scratch[warp];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = operation(values[i], other[i]);
+  }
+}
+
+template <typename T, typename Operation>
+__device__ T block_reduce(T value, Operation operation) {
+  __shared__ Vector<T, 1> scratch[kMaxWarps];
+  Vector<T, 1> values = {value};
+  block_reduce(values, operation, scratch);
+  __syncthreads();
+  return values[0];
+}
+
+template <typename T>
+struct Scan {
+  T before;  // over the threads before this one
+  T total;
+};
+
+// For operations whose identity is zero.
+template <typename T, typename Operation>
+__device__ Scan<T> block_scan(T value, Operation operation, T* scratch) {
+  const T inclusive = warp_inclusive_scan(value, operation);
+  const T in_warp = __shfl_up_sync(kAllLanes, inclusive, 1);
+  if (lane_index() == kWarpSize - 1) scratch[warp_index()] = inclusive;
+  __syncthreads();
+  Scan<T> scan = {0, 0};
+#pragma unroll 1
+  for (int warp = 0; warp < warp_count(); ++warp) {
+    if (warp == warp_index()) scan.before = scan.total;
+    scan.total = operation(scan.total, scratch[warp]);
+  }
+  if (lane_index() > 0) scan.before = operation(scan.before, in_warp);
+  return scan;
+}
+
+// A team is an aligned group of up to 32 lanes, or else the whole block.
+template <int Threads, typename T, typename Operation>
+__device__ T team_reduce(T value, Operation operation) {
+  if constexpr (Threads <= kWarpSize) {
+    return warp_reduce<Threads>(value, operation);
+  } else {
+    return block_reduce(value, operation);
+  }
+}
+
+template <int Threads>
+__device__ void team_sync() {
+  if constexpr (Threads <= kWarpSize) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
+}
+
+// A score and where it was found.
+template <typename Real>
+struct Candidate {
+  Real score;
+  Index index;
+};
+
+// The team's highest score, at the lowest index that has it.
+template <int Threads, typename Real>
+__device__ Candidate<Real> team_best(Candidate<Real> own) {
+  constexpr Index kNever = 0x7fffffffffffffffll;
+  const Real best = team_reduce<Threads>(own.score, Max());
+  return {best, team_reduce<Threads>(own.score < best ? kNever : own.index, Min())};
+}

@@ -1,0 +1,84 @@
+"""Runs each test that takes `device` on both back ends, and says which layers were left out."""
+
+import os
+
+import numpy as np
+import pytest
+
+from tests import hardware
+from tests.emulator import kernels, nvrtc
+
+os.environ.pop("GPUSTATS_DEVICE", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-nvrtc", action="store_true", help="skip the NVRTC builds, for speed")
+    parser.addoption("--all-layers", action="store_true", help="fail rather than leave a layer out")
+
+
+def _left_out(config):
+    if hardware.NO_KERNELS:
+        return f"every test of the CUDA kernels, since there is no GPU and {hardware.NO_KERNELS}"
+    reason = "--no-nvrtc was given" if config.getoption("--no-nvrtc") else nvrtc.obstacle()
+    if hardware.EMULATED and reason:
+        return f"the builds with NVRTC 12 and 13, since {reason}"
+    return None
+
+
+def pytest_configure(config):
+    kernels.settings.use_nvrtc = not _left_out(config)
+    if config.getoption("--all-layers") and _left_out(config):
+        raise pytest.UsageError(f"This run would leave out {_left_out(config)}.")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not hardware.NO_KERNELS:
+        where = "the GPU" if hardware.REAL_GPU else "the emulator"
+        terminalreporter.write_line(f"The CUDA kernels ran on {where}.")
+    if _left_out(config):
+        terminalreporter.write_line(f"Left out: {_left_out(config)}.", yellow=True, bold=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not hardware.REAL_GPU:
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture
+def cupy():
+    """CuPy or its stand-in. A test that runs kernels, and does not take `device`, takes this."""
+    if hardware.NO_KERNELS:
+        pytest.skip(hardware.NO_KERNELS)
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
+    return request.param
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(20)
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Call it to cut all later work into pieces of a few members or rows."""
+    from gpustats._core import pieces
+
+    def shrink(piece_bytes=2000, members=3):
+        monkeypatch.setattr(pieces, "CPU_PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr(pieces, "GPU_PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr(pieces, "MAX_PIECE_MEMBERS", members)
+
+    return shrink

@@ -1,0 +1,73 @@
+"""A stand-in for CuPy that runs the package's own .cu files on the CPU.
+
+It proves the kernels' logic. Speed, and most races, show only on a GPU.
+"""
+
+import contextlib
+import sys
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import scipy.linalg
+
+from tests.emulator import arrays, kernels
+
+
+def _cholesky(matrices):
+    """Like cuSOLVER, this marks a matrix that it cannot factor with NaN, and raises nothing."""
+    factors = np.empty_like(matrices)
+    potrf = scipy.linalg.get_lapack_funcs("potrf", (matrices,))
+    for index in np.ndindex(matrices.shape[:-2]):
+        factors[index], failed_at = potrf(matrices[index], lower=True)
+        if failed_at:
+            factors[index][failed_at - 1 :, failed_at - 1] = np.nan
+    return factors
+
+
+def _solve_triangular(a, b, trans="N", lower=False, overwrite_b=False):
+    """As CuPy's, whose solutions are in Fortran order."""
+    assert a.shape[:-2] == b.shape[:-2] and a.dtype == b.dtype
+    solved = np.empty_like(b.swapaxes(-1, -2), order="C").swapaxes(-1, -2)
+    trsm = scipy.linalg.get_blas_funcs("trsm", (a,))
+    for index in np.ndindex(a.shape[:-2]):
+        solved[index] = trsm(1, a[index], b[index], lower=lower, trans_a=trans == "T")
+    return solved
+
+
+def _module(name, **members):
+    sys.modules[name] = module = ModuleType(name)
+    vars(module).update(members)
+    return module
+
+
+def install():
+    """Put the stand-in in CuPy's place. Call it before gpustats is imported."""
+    stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
+    cuda = SimpleNamespace(
+        alloc_pinned_memory=kernels.alloc_pinned_memory,
+        get_current_stream=lambda: stream,
+        nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
+        runtime=SimpleNamespace(
+            getDevice=lambda: 0,
+            getDeviceCount=lambda: 1,
+            getDeviceProperties=lambda index: kernels.card,
+            runtimeGetVersion=lambda: 13000,
+        ),
+    )
+    _module(
+        "cupy",
+        __version__="14.2.0+emulated",
+        RawModule=kernels.RawModule,
+        ndarray=arrays.ndarray,
+        empty=arrays.ndarray,
+        asarray=arrays.asarray,
+        cuda=cuda,
+        linalg=SimpleNamespace(cholesky=arrays.on_device(_cholesky)),
+        **arrays.FUNCTIONS,
+    )
+    linalg = _module("cupyx.scipy.linalg", solve_triangular=arrays.on_device(_solve_triangular))
+    _module(
+        "cupyx",
+        errstate=lambda **_: contextlib.nullcontext(),
+        scipy=_module("cupyx.scipy", linalg=linalg),
+    )

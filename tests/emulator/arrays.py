@@ -1,0 +1,124 @@
+"""A strict stand-in for CuPy's arrays, and for the few array functions that the package calls."""
+
+import operator
+from types import SimpleNamespace
+
+import numpy as np
+
+_RED_ZONE = 512  # poisoned bytes either side of an allocation
+_POISON = 0xFF  # NaN as a float, -1 as an integer
+
+
+class ndarray:
+    """Device memory. It does not turn into a NumPy array, or mix with one, unless asked."""
+
+    __array_ufunc__ = None
+    __hash__ = None
+    device = SimpleNamespace(id=0)
+
+    def __init__(self, shape, dtype=float):
+        dtype = np.dtype(dtype)
+        if dtype.kind not in "biufc" or not dtype.isnative:
+            raise ValueError(f"Unsupported dtype {dtype}")
+        size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+        raw = np.full(size + 3 * _RED_ZONE, _POISON, np.uint8)
+        start = _RED_ZONE + -raw.ctypes.data % _RED_ZONE
+        self._values = raw[start : start + size].view(dtype).reshape(shape)
+        self._red_zones = raw[:start], raw[start + size :]
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Use .get().")
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self._values.ctypes.data)
+
+    @property
+    def T(self):
+        return _wrap(self._values.T, [self])
+
+    def get(self):
+        return np.array(self._values, order="C")
+
+    def item(self):
+        return self._values.item()
+
+    def was_overrun(self):
+        return any((zone != _POISON).any() for zone in self._red_zones)
+
+    def __getitem__(self, index):
+        return _wrap(self._values[_unwrap(index, allow_host=True)], [self])
+
+    def __setitem__(self, index, value):
+        self._values[_unwrap(index, allow_host=True)] = _unwrap(value)
+
+    def __repr__(self):
+        return f"emulated {self._values!r}"
+
+
+def _unwrap(value, allow_host=False):
+    if isinstance(value, ndarray):
+        return value._values
+    if isinstance(value, tuple | list):
+        return type(value)(_unwrap(item, allow_host) for item in value)
+    if isinstance(value, np.ndarray) and not allow_host:
+        raise TypeError("Unsupported type numpy.ndarray: upload it first.")
+    return value
+
+
+def _wrap(result, sources=()):
+    """`result` as device memory: a view if it is one of a source, else a new allocation."""
+    result = np.asarray(result)
+    for source in sources:
+        if isinstance(source, ndarray) and np.may_share_memory(result, source._values):
+            view = object.__new__(ndarray)
+            view._values, view._red_zones = result, source._red_zones
+            return view
+    if result.flags.f_contiguous and not result.flags.c_contiguous:
+        return _wrap(result.T).T
+    fresh = ndarray(result.shape, result.dtype)
+    fresh._values[...] = result
+    return fresh
+
+
+def on_device(function):
+    def wrapped(*arguments, **options):
+        with np.errstate(all="ignore"):
+            result = function(*_unwrap(arguments), **{k: _unwrap(v) for k, v in options.items()})
+        return _wrap(result, arguments)
+
+    return wrapped
+
+
+def asarray(value, dtype=None):
+    if isinstance(value, ndarray):
+        return value if dtype is None else value.astype(dtype, copy=False)
+    return _wrap(np.asarray(value, dtype))
+
+
+def _reflected(function):
+    return lambda a, b: function(b, a)
+
+
+for _name in ("shape", "ndim", "size", "dtype", "nbytes", "flags"):
+    setattr(ndarray, _name, property(operator.attrgetter(f"_values.{_name}")))
+for _name in ("all", "any", "argmax", "astype", "copy", "diagonal", "max", "min"):
+    setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
+for _name in ("mean", "reshape", "sum", "swapaxes"):
+    setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
+for _name in ("abs", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(ndarray, f"__{_name}__", on_device(getattr(operator, f"__{_name}__")))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or"):
+    _function = getattr(operator, f"__{_name}__")
+    setattr(ndarray, f"__{_name}__", on_device(_function))
+    setattr(ndarray, f"__r{_name}__", on_device(_reflected(_function)))
+for _type in (bool, int, float, len):
+    setattr(ndarray, f"__{_type.__name__}__", lambda self, convert=_type: convert(self._values))
+
+FUNCTIONS = {
+    name: on_device(getattr(np, name))
+    for name in (
+        *("arange", "ascontiguousarray", "broadcast_to", "concatenate", "eye", "floor", "full"),
+        *("isfinite", "isinf", "isnan", "isneginf", "log", "ones", "sqrt", "where", "zeros"),
+    )
+}

@@ -1,0 +1,96 @@
+"""A stand-in for cupy.RawModule that checks all that CuPy leaves to the caller."""
+
+import ctypes
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.emulator import build, nvrtc
+from tests.emulator.arrays import ndarray
+
+# Few multiprocessors, so that small inputs already make blocks loop. Shared memory is a T4's.
+card = {"name": b"emulator", "multiProcessorCount": 2, "sharedMemPerBlockOptin": 64 * 1024}
+settings = SimpleNamespace(use_nvrtc=False)
+
+_PLAIN_SHARED_BYTES = 48 * 1024
+_pinned = {}
+_one_at_a_time = threading.Lock()
+
+
+class LaunchError(RuntimeError):
+    pass
+
+
+def alloc_pinned_memory(size):
+    memory = np.full(size, 0xFF, np.uint8)
+    _pinned[memory.ctypes.data] = memory
+    return memory
+
+
+class RawModule:
+    def __init__(self, *, code, options=(), name_expressions=()):
+        self.code, self.options, self._names = code, options, name_expressions
+
+    def get_function(self, name):
+        if name not in self._names:
+            raise LaunchError(f"{name} is not among the module's name expressions")
+        registers = 64
+        if settings.use_nvrtc:
+            registers = nvrtc.most_registers(self.code, name, self.options)
+        return RawKernel(name, build.kernel_library(self.code, name), registers)
+
+
+class RawKernel:
+    def __init__(self, name, library, registers):
+        self.name, self._library, self.num_regs = name, library, registers
+        described = np.zeros((64, 3), np.intc)
+        self._parameters = [
+            (np.dtype(f"{chr(kind)}{size}"), is_pointer)
+            for kind, size, is_pointer in described[: library.describe(described.ctypes)]
+        ]
+        self.shared_size_bytes = build.runtime().static_shared_bytes(library.touch_shared)
+        self.max_dynamic_shared_size_bytes = _PLAIN_SHARED_BYTES - self.shared_size_bytes
+
+    def __call__(self, grid, block, args, *, shared_mem=0):
+        (blocks,), (threads,) = grid, block
+        self._require(0 < blocks < 2**31, f"a grid of {blocks} blocks")
+        self._require(0 < threads <= 1024 and threads % 32 == 0, f"a block of {threads} threads")
+        self._require(threads * self.num_regs <= 65536, "too many registers for the block")
+        most = card["sharedMemPerBlockOptin"] - self.shared_size_bytes
+        self._require(
+            shared_mem <= self.max_dynamic_shared_size_bytes <= most, "too much shared memory"
+        )
+        count = len(self._parameters)
+        self._require(len(args) == count, f"{len(args)} arguments for {count} parameters")
+        slots = b"".join(self._pack(i, value).ljust(8, b"\0") for i, value in enumerate(args))
+        entry = self._library.run, self._library.touch_shared
+        with _one_at_a_time:
+            error = build.runtime().launch(
+                *entry, slots, blocks, threads, ctypes.c_size_t(shared_mem)
+            )
+        self._require(not error, error.decode())
+        for i, value in enumerate(args):
+            overrun = isinstance(value, ndarray) and value.was_overrun()
+            self._require(not overrun, f"write outside argument {i}")
+
+    def _pack(self, position, value):
+        dtype, is_pointer = self._parameters[position]
+        wrong = f"argument {position} must be {dtype}{'*' * is_pointer}, not "
+        if not is_pointer:
+            self._require(isinstance(value, int | float | np.generic), wrong + str(type(value)))
+            self._require(np.array(value).dtype == dtype, wrong + str(np.array(value).dtype))
+            return np.array(value).tobytes()
+        if isinstance(value, ndarray):
+            stored = np.dtype(np.uint8) if value.dtype == bool else value.dtype
+            self._require(stored == dtype, wrong + str(value.dtype))
+            self._require(value.flags.c_contiguous, f"argument {position} is not contiguous")
+            value = value.data.ptr
+        else:
+            known = value is None or (type(value) is int and value in _pinned)
+            self._require(known, wrong + str(type(value)))
+        return np.uint64(value or 0).tobytes()
+
+    def _require(self, condition, problem):
+        if not condition:
+            raise LaunchError(f"{self.name}: {problem}")

@@ -1,0 +1,25 @@
+// What a compiled kernel needs of runtime.cpp.
+
+#pragma once
+
+#pragma GCC visibility push(default)
+namespace emulator {
+
+struct Dimension {
+  unsigned x;
+};
+
+struct Parameter {
+  int kind, size, is_pointer;
+};
+
+extern Dimension thread_index, block_index, block_size, grid_size;
+extern unsigned char* dynamic_shared;
+
+void sync_block(int line);
+
+// Waits for the warp, and returns the 32 values that its lanes passed.
+const unsigned long long* exchange(unsigned mask, unsigned long long value, int line);
+
+}  // namespace emulator
+#pragma GCC visibility pop
