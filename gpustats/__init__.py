@@ -16,7 +16,7 @@ check : bool
     changes the answer to valid input.
 """
 
-from gpustats import normal
+from gpustats import gp, hmm, mixture, normal, smc
 from gpustats._core.errors import (
     ConvergenceWarning,
     DeviceWarning,

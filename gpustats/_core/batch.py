@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from gpustats._core.arrays import Shape
+
+_DERIVED_KEPT = 32  # per model
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,6 +85,19 @@ class Parameters(Batched):
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
         self.__dict__.update(fields, _derived={})
+
+    def _derive(self, build: Callable[..., Any], *options: Any) -> Any:
+        """`build(self, *options)`, computed once."""
+        return self._remember((build, options), lambda: build(self, *options))
+
+    def _remember(self, key: Any, make: Callable[[], Any]) -> Any:
+        found = self._derived.get(key)
+        if found is None:
+            found = make()
+            if len(self._derived) >= _DERIVED_KEPT:
+                self._derived.clear()
+            self._derived[key] = found
+        return found
 
     def _broadcast_to(self, shape: Shape) -> Self:
         if shape == self.batch_shape:

@@ -15,7 +15,6 @@ from gpustats._core.device import Device, cupy, runs_on_gpu
 from gpustats._core.pieces import Operand, Piece
 
 _VECTOR_ALIGNMENT = 16  # bytes; kernels may read any array they are given in vectors this wide
-_DERIVED_KEPT = 16  # per model
 
 
 class Backends:
@@ -112,14 +111,10 @@ class Call:
         upload that is still under way on another.
         """
         place = self.on_gpu and (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
-        key = (build, options, place)
-        found = model._derived.get(key)
-        if found is None:
-            found = self.tables(build(model, *options), model.batch_shape)
-            if len(model._derived) >= _DERIVED_KEPT:
-                model._derived.clear()
-            model._derived[key] = found
-        return found
+        return model._remember(
+            (build, options, place),
+            lambda: self.tables(model._derive(build, *options), model.batch_shape),
+        )
 
     def tables(self, values: Any, batch_shape: Shape) -> Operand:
         """A named tuple of host arrays that start with `batch_shape`, moved to the back end."""
@@ -136,11 +131,14 @@ class Call:
     def row_pieces(
         self, x: Array, scratch_bytes: int, dtype: np.dtype | None = None
     ) -> Iterator[tuple[int, Array]]:
-        """(first row, rows) for runs of the rows of x (members, N, ...), at `scratch_bytes` a row."""
+        """(first row, rows) for runs of rows of x (members, N, ...), at `scratch_bytes` a row."""
         if dtype is not None and dtype != x.dtype:
             scratch_bytes += 2 * x.nbytes // max(x.shape[1], 1)
         for span in self.spans(x.shape[1], scratch_bytes):
-            yield span.start, self.put(x if span.stop - span.start == x.shape[1] else x[:, span], dtype)
+            yield (
+                span.start,
+                self.put(x if span.stop - span.start == x.shape[1] else x[:, span], dtype),
+            )
 
     def _capacity(self, scratch_bytes: int) -> int:
         budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
@@ -159,7 +157,7 @@ class Call:
         `scratch_bytes` is the temporary memory that the primitive needs for each member.
         """
         total = math.prod(batch_shape)
-        flag = self._flag and self._flag.address
+        flag = self._flag.address if self._flag else None
         whole = True
         for source in operands:
             if source.batch_shape != batch_shape and math.prod(source.batch_shape) != 1:

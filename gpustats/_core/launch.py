@@ -21,6 +21,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed; beside it in a checkout.
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
+# Without the second, NVRTC 12 takes a generic lambda for host code.
+_OPTIONS = ("-std=c++17", "--device-as-default-execution-space")
 _INCLUDE = re.compile(r'#include "([^"]+)"')
 _C_TYPES = {
     "float32": "float",
@@ -36,9 +38,8 @@ _C_TYPES = {
 }
 
 
-def read_source(path: str, seen: set[str] | None = None) -> str:
+def read_source(path: str, seen: set[str]) -> str:
     """A kernel file with its headers pasted in, since CuPy's disk cache does not see includes."""
-    seen = set() if seen is None else seen
     seen.add(path)
     lines = [f'#line 1 "{path}"']
     for number, line in enumerate((KERNELS / path).read_text("utf-8").splitlines(), 1):
@@ -90,10 +91,15 @@ class Kernel:
 
 
 class KernelFile:
-    """A .cu file. It is loaded at import; each kernel is compiled when first asked for."""
+    """A .cu file, with any headers that define its template arguments.
 
-    def __init__(self, path: str) -> None:
-        self._module = cupy.RawModule(code=read_source(path), options=("-std=c++17",))
+    It is loaded at import; each kernel is compiled when first asked for.
+    """
+
+    def __init__(self, *paths: str) -> None:
+        seen: set[str] = set()
+        code = "".join(read_source(path, seen) for path in paths)
+        self._module = cupy.RawModule(code=code, options=_OPTIONS)
         self._kernels: dict[Any, Kernel] = {}
 
     def __call__(self, template: str, *arguments: Any) -> Kernel:
@@ -144,6 +150,11 @@ class Workspace(NamedTuple):
 def step(array: Array) -> int:
     """The members from one member's part of `array` to the next: 0 if they share it, else 1."""
     return 0 if array.shape[0] == 1 else 1
+
+
+def with_step(array: Array | None) -> tuple[Array | None, int]:
+    """The two kernel arguments for an array that may be absent."""
+    return array, 0 if array is None else step(array)
 
 
 def ceil_div(a: int, b: int) -> int:

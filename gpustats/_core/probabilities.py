@@ -1,14 +1,14 @@
-"""Rows of probabilities as model parameters, each kept with its logarithm.
+"""Rows of probabilities and of logits.
 
-The logarithm is the one to compute from: a logit of -1000 has one, though its probability
-rounds to zero.
+A model keeps each probability with its logarithm, which is the one to compute from: a logit of
+-1000 has one, though its probability rounds to zero.
 """
 
 import numpy as np
 from scipy.special import log_softmax
 
 from gpustats._core import checks
-from gpustats._core.arrays import ArrayLike, as_parameter
+from gpustats._core.arrays import FLOAT64, Array, ArrayLike, as_parameter
 
 
 def from_probabilities(value: ArrayLike, name: str, *axes: str) -> tuple[np.ndarray, np.ndarray]:
@@ -33,3 +33,12 @@ def from_logits(value: ArrayLike, name: str, *axes: str) -> tuple[np.ndarray, np
     checks.require_logits(logits, name)
     logs = log_softmax(logits, axis=-1)
     return np.exp(logs), logs
+
+
+def logits_for(dtype: np.dtype, logits: Array) -> Array:
+    """Equivalent logits whose differences survive a cast to `dtype`."""
+    if dtype in (FLOAT64, logits.dtype):
+        return logits
+    logits = logits.astype(FLOAT64)
+    with np.errstate(invalid="ignore"):
+        return logits - logits.max(axis=-1, keepdims=True)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._core import checks
-from gpustats._core.arrays import FLOAT64, Array, Shape, namespace
+from gpustats._core.arrays import Array, Shape, namespace
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends, Call
 from gpustats._core.pieces import Operand, operand
+from gpustats._core.probabilities import logits_for
 
 BACKENDS = Backends("gpustats.normal")
 
@@ -60,8 +61,8 @@ def run(
     """
     layout = _layout(tuple(arrays), tuple([array.shape for array in arrays.values()]))
     values = list(arrays.values())
-    if "logits" in arrays and values[-1].dtype != dtype:
-        values[-1] = _shifted(values[-1])
+    if "logits" in arrays:
+        values[-1] = logits_for(dtype, values[-1])
     operands = tuple(map(_operand, values, layout.own_shapes, [dtype] * len(values)))
     results = call.map(
         getattr(call.backend, primitive),
@@ -77,13 +78,6 @@ def run(
             failed, f"The draw overflows {dtype}", "Is log_var a logarithm, as it should be?"
         )
     return results, layout.batch_shape
-
-
-def _shifted(logits: Array) -> Array:
-    """Logits whose largest is 0, so that a cast keeps their differences."""
-    logits = logits.astype(FLOAT64)
-    with np.errstate(invalid="ignore"):
-        return logits - logits.max(axis=-1, keepdims=True)
 
 
 def _operand(array: Array, own_shape: Shape, dtype: np.dtype) -> Operand:

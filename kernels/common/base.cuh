@@ -47,7 +47,9 @@ __device__ constexpr T square(T x) {
 }
 
 // The float32 forms use the special-function unit. Their relative error is about 1e-7 * |x|
-// for exponentials and 2e-7 for the quotient.
+// for exponentials and 2e-7 for the quotient; the logarithm's absolute error is about 2e-7.
+__device__ inline float fast_log2(float x) { return __log2f(x); }
+__device__ inline double fast_log2(double x) { return log2(x); }
 __device__ inline float fast_exp(float x) { return __expf(x); }
 __device__ inline double fast_exp(double x) { return exp(x); }
 __device__ inline float fast_divide(float a, float b) { return __fdividef(a, b); }
@@ -69,7 +71,9 @@ __device__ Real power_of_two(int e) {
 
 // N values that move in accesses of up to 16 bytes. The address must be aligned to match.
 template <typename T, int N>
-struct alignas(N * sizeof(T) % 16 == 0 ? 16 : N * sizeof(T) % 8 == 0 ? 8 : sizeof(T)) Vector {
+struct alignas(N * sizeof(T) % 16 == 0  ? 16
+               : N * sizeof(T) % 8 == 0 ? 8
+                                        : sizeof(T)) Vector {
   T values[N];
 
   __device__ T& operator[](int i) { return values[i]; }

@@ -18,7 +18,12 @@ _LIBRARY = ("-std=c++17", "-shared", "-fPIC", f"-I{HERE}", "-xc++", "-")
 _KERNEL = (
     *("-O1", "-w", "-nostdinc", "-fno-strict-aliasing", "-fno-math-errno", "-fno-exceptions"),
     *("-fvisibility=hidden", "-fno-gnu-unique", "-fsanitize=alignment,bounds"),
-    *("-nodefaultlibs", "-lm", "-lc", "-lgcc"),  # The runtime stands in for the sanitizer's library.
+    *(
+        "-nodefaultlibs",
+        "-lm",
+        "-lc",
+        "-lgcc",
+    ),  # The runtime stands in for the sanitizer's library.
 )
 _DYNAMIC_SHARED = re.compile(r"extern __shared__ .*unsigned char (\w+)\[\];")
 
@@ -56,7 +61,9 @@ def _compile(source, flags):
 
 @functools.cache
 def runtime():
-    library = ctypes.CDLL(_compile((HERE / "runtime.cpp").read_text(), ("-O2",)), ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(
+        _compile((HERE / "runtime.cpp").read_text(), ("-O2",)), ctypes.RTLD_GLOBAL
+    )
     library.launch.restype = ctypes.c_char_p
     library.static_shared_bytes.restype = ctypes.c_size_t
     return library

@@ -7,6 +7,7 @@
 #define __global__
 #define __device__
 #define __noinline__
+#define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Nothing else in a kernel's library is thread-local, so the runtime can measure and poison it.
@@ -17,7 +18,7 @@
 #define blockDim emulator::block_size
 #define gridDim emulator::grid_size
 
-#define EMULATE_UNARY(name)                                   \
+#define EMULATE_UNARY(name)                                     \
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
 EMULATE_UNARY(exp)
@@ -29,7 +30,7 @@ EMULATE_UNARY(fabs)
 EMULATE_UNARY(floor)
 
 // Overloads, not templates: mixed types are as ambiguous here as they are in CUDA.
-#define EMULATE_ORDER(T)                                        \
+#define EMULATE_ORDER(T)                                     \
   inline T max(T a, T b) { return a < b || a != a ? b : a; } \
   inline T min(T a, T b) { return b < a || a != a ? b : a; }
 EMULATE_ORDER(int)
@@ -39,7 +40,7 @@ EMULATE_ORDER(unsigned long long)
 EMULATE_ORDER(float)
 EMULATE_ORDER(double)
 
-#define EMULATE_REAL(T)                                     \
+#define EMULATE_REAL(T)                                       \
   inline bool isnan(T x) { return __builtin_isnan(x); }       \
   inline bool isinf(T x) { return __builtin_isinf(x); }       \
   inline bool isfinite(T x) { return __builtin_isfinite(x); } \
@@ -134,14 +135,14 @@ void invoke(void (*kernel)(A...), const unsigned long long* slots) {
 
 }  // namespace emulator
 
-#define EMULATOR_ENTRY(...)                                                              \
-  extern "C" __attribute__((visibility("default"))) int describe(emulator::Parameter* out) { \
-    return emulator::describe(__VA_ARGS__, out);                                         \
-  }                                                                                      \
+#define EMULATOR_ENTRY(...)                                                                     \
+  extern "C" __attribute__((visibility("default"))) int describe(emulator::Parameter* out) {    \
+    return emulator::describe(__VA_ARGS__, out);                                                \
+  }                                                                                             \
   extern "C" __attribute__((visibility("default"))) void run(const unsigned long long* slots) { \
-    emulator::invoke(__VA_ARGS__, slots);                                                \
-  }                                                                                      \
-  extern "C" __attribute__((visibility("default"))) void touch_shared() {                \
-    static thread_local volatile char anchor;                                            \
-    anchor = 0;                                                                          \
+    emulator::invoke(__VA_ARGS__, slots);                                                       \
+  }                                                                                             \
+  extern "C" __attribute__((visibility("default"))) void touch_shared() {                       \
+    static thread_local volatile char anchor;                                                   \
+    anchor = 0;                                                                                 \
   }

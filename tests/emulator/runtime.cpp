@@ -108,7 +108,8 @@ bool run_warp(unsigned warp) {
     for (unsigned lane = 0; lane < 32 && error.empty(); ++lane) {
       thread_index.x = warp * 32 + (backwards ? 31 - lane : lane);
       Fiber& fiber = fibers[thread_index.x];
-      if (fiber.done || (fiber.waits_at && fiber.waits_at->generation == fiber.generation)) continue;
+      if (fiber.done || (fiber.waits_at && fiber.waits_at->generation == fiber.generation))
+        continue;
       fiber.waits_at = nullptr;
       resume(fiber);
       progress = again = true;
@@ -218,7 +219,8 @@ const char* launch(void (*run)(const unsigned long long*), void (*touch)(),
     std::memset(shared_bytes, kPoison, kRedZone + dynamic_bytes + kRedZone);
     backwards = !backwards;
     run_block();
-    if (!is_poison(shared_bytes, kRedZone) || !is_poison(dynamic_shared + dynamic_bytes, kRedZone)) {
+    if (!is_poison(shared_bytes, kRedZone) ||
+        !is_poison(dynamic_shared + dynamic_bytes, kRedZone)) {
       error = "write outside the dynamic shared memory";
     }
   }

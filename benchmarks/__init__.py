@@ -1,0 +1,1 @@
+"""Our public calls timed beside the same work in JAX and PyTorch. Run `python -m benchmarks`."""

@@ -1,0 +1,38 @@
+"""Check and time every workload beside the peers, and rewrite the table of docs/performance.md."""
+
+import argparse
+
+from benchmarks import report
+from benchmarks.timing import measure_apart
+from benchmarks.workloads import WORKLOADS
+from gpustats._core import device
+
+PEERS = ["jax", "torch"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("prefixes", nargs="*", help="print only the workloads that start so")
+    parser.add_argument("--no-peers", action="store_true", help="print our own times only")
+    options = parser.parse_args()
+    chosen = [w for w in WORKLOADS if w.name.startswith(tuple(options.prefixes) or "")]
+    peers = [] if options.no_peers else PEERS
+
+    if device.gpu_problem():
+        parser.exit(1, f"The benchmarks need a GPU, but {device.gpu_problem()}.\n")
+    from benchmarks.with_gpustats import measure_ceilings
+
+    ours = measure_apart("gpustats", chosen)
+    theirs = [measure_apart(peer, chosen) for peer in peers]
+    ceilings = measure_ceilings()
+    table = report.setting(device.current_card().name, device.cupy.__version__, ceilings, peers)
+    for i, workload in enumerate(chosen):
+        times = {name: time for peer in theirs for name, time in peer[i].items()}
+        table += report.row(workload, ours[i], times, ceilings)
+    print(table)
+    if peers and not options.prefixes:
+        report.write(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Wall-clock timing of one call, and of one library's calls."""
+
+import importlib
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.workloads import Workload
+
+
+def median_milliseconds(call: Callable[[], object]) -> float:
+    """`call` must wait for its result. It is warmed up, then timed 300 times or for 1 s."""
+    call()
+    warm_until = time.perf_counter() + 0.05
+    while time.perf_counter() < warm_until:
+        call()
+    seconds: list[float] = []
+    while len(seconds) < 5 or (len(seconds) < 300 and sum(seconds) < 1):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(seconds)
+
+
+def _measure_all(library: str, workloads: list[Workload]) -> list[dict[str, float]]:
+    module = importlib.import_module(f"benchmarks.with_{library}")
+    return [module.measure(workload) for workload in workloads]
+
+
+def measure_apart(library: str, workloads: list[Workload]) -> list[dict[str, float]]:
+    """In a process of its own, since each library keeps the card's memory to itself."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_measure_all, library, workloads).result()

@@ -1,0 +1,145 @@
+"""Each job through our public API, with a check of its answer against float64 on the CPU."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.timing import median_milliseconds
+from benchmarks.workloads import Workload
+from gpustats import gp, hmm, mixture, normal, smc
+
+TOLERANCE = 1e-4
+CHECKED = 256  # members of a batch
+EXACT = {"device": "cpu", "dtype": np.float64}
+
+
+class Job(NamedTuple):
+    call: Callable[..., Any]
+    error: Callable[[Any], float]  # of a result, relative to its scale
+
+
+def measure(workload: Workload) -> dict[str, float]:
+    """The error, and then the milliseconds by default and with check=False."""
+    job = JOBS[workload.job](workload, *workload.inputs())
+    error = job.error(job.call())
+    if not error <= TOLERANCE:
+        raise AssertionError(f"{workload.name}: the answer is off by {error:.2g}")
+    wait = cupy.cuda.get_current_stream().synchronize
+
+    def time(**options: bool) -> float:
+        return median_milliseconds(lambda: (job.call(**options), wait())) / workload.repeats
+
+    return {"error": error, "default": time(), "unchecked": time(check=False)}
+
+
+def measure_ceilings() -> dict[str, float]:
+    """Bytes and float32 operations per millisecond, and the milliseconds of an empty launch."""
+    wait = cupy.cuda.get_current_stream().synchronize
+    source, target = cupy.random.random(2**28, dtype=np.float32), cupy.empty(2**28, np.float32)
+    matrix = source[: 8192**2].reshape(8192, 8192)
+    empty = cupy.RawKernel('extern "C" __global__ void empty() {}', "empty")
+    return {
+        "bytes": 2**31 / median_milliseconds(lambda: (cupy.copyto(target, source), wait())),
+        "operations": 2 * 8192**3 / median_milliseconds(lambda: (matrix @ matrix, wait())),
+        "launch": median_milliseconds(lambda: (empty((1,), (32,), ()), wait())),
+    }
+
+
+def _error(found: Any, expected: np.ndarray, scale: Any = None) -> float:
+    """The scale is each member's largest entry, unless it is given."""
+    found = found.get() if isinstance(found, cupy.ndarray) else found
+    scale = abs(expected).max(axis=-1, keepdims=True) if scale is None else scale
+    return float((abs(found - expected) / scale).max())
+
+
+def _draws(function: Callable[..., Any], _: Workload, *inputs: np.ndarray) -> Job:
+    def error(found: Any) -> float:
+        z, log_q, *_ = function(*(array[:CHECKED] for array in inputs), rng=0, **EXACT)
+        density_error = _error(found.log_q[:CHECKED], log_q, np.maximum(1, abs(log_q)))
+        return np.max([_error(found.z[:CHECKED], z), density_error])
+
+    return Job(partial(function, *map(cupy.asarray, inputs), rng=0), error)
+
+
+def _em(_: Workload, x: np.ndarray, means: np.ndarray) -> Job:
+    n_components, n_dims = means.shape
+    start = mixture.Model.from_logits(
+        np.zeros(n_components), means, [np.eye(n_dims)] * n_components
+    )
+    on_gpu, options = cupy.asarray(x), {"init": start, "tol": 0, "reg_covar": workloads.REG_COVAR}
+
+    def error(found: mixture.Fit) -> float:
+        """The CPU checks the last iteration, since all of them would take it minutes."""
+        before = mixture.fit(on_gpu, n_components, max_iter=workloads.EM_ITERATIONS - 1, **options)
+        exact, total = mixture.em_step(x, before.model, reg_covar=workloads.REG_COVAR, **EXACT)
+        deviations = np.sqrt(exact.covariances.diagonal(axis1=1, axis2=2))
+        errors = (
+            _error(before.log_likelihood, total, abs(total)),
+            _error(found.model.weights, exact.weights),
+            _error(found.model.means, exact.means, deviations),
+            _error(found.model.covariances, exact.covariances),
+        )
+        return np.max(errors)
+
+    call = partial(mixture.fit, on_gpu, n_components, max_iter=workloads.EM_ITERATIONS, **options)
+    return Job(call, error)
+
+
+def _forward(_: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
+    model = hmm.Model(*tables[:2], hmm.Categorical(tables[2]))
+    exact = hmm.log_likelihood(symbols[-CHECKED:], model, **EXACT)
+    call = partial(hmm.log_likelihood, cupy.asarray(symbols), model, dtype=np.float32)
+    return Job(call, lambda found: _error(found[-CHECKED:], exact, abs(exact)))
+
+
+def _posterior(_: Workload, *inputs: np.ndarray) -> Job:
+    options = {"covariance": gp.RBF(1.0, 1.0), "noise": workloads.GP_NOISE}
+
+    def error(found: gp.Prediction) -> float:
+        mean, variance = gp.predict(*(array[-CHECKED:] for array in inputs), **options, **EXACT)
+        errors = _error(found.mean[-CHECKED:], mean), _error(found.variance[-CHECKED:], variance, 1)
+        return np.max(errors)
+
+    return Job(partial(gp.predict, *map(cupy.asarray, inputs), **options), error)
+
+
+def _filter(workload: Workload, observations: np.ndarray, matrix: np.ndarray) -> Job:
+    n_observed, n_states = matrix.shape
+    model = smc.LinearGaussian(
+        workloads.SMC_DECAY * np.eye(n_states),
+        workloads.SMC_PROCESS_DEVIATION**2 * np.eye(n_states),
+        matrix,
+        workloads.SMC_OBSERVATION_DEVIATION**2 * np.eye(n_observed),
+        np.zeros(n_states),
+        np.eye(n_states),
+    )
+    options = {"n_particles": workload.shape["P"], "ess_threshold": 1.0, "rng": 0}
+
+    def error(found: smc.FilterResult) -> float:
+        """Whole runs must be unbiased. Only the first step can be held to float64's draws."""
+        exact = smc.kalman_filter(observations, model).log_likelihood
+        ratios = np.exp(found.log_likelihood.get() - exact)
+        if not abs(ratios.mean() - 1) < min(4 * ratios.std() / np.sqrt(len(ratios)), 0.2):
+            raise AssertionError(f"{workload.name}: the likelihood is {ratios.mean()} of Kalman's")
+        first = smc.filter(observations[:CHECKED, :1], model, **options, **EXACT)
+        errors = (
+            _error(found.mean[:CHECKED, :1], first.mean),
+            _error(found.variance[:CHECKED, :1], first.variance),
+        )
+        return np.max(errors)
+
+    return Job(partial(smc.filter, cupy.asarray(observations), model, **options), error)
+
+
+JOBS: dict[str, Callable[..., Job]] = {
+    "sample": partial(_draws, normal.sample),
+    "sample_mixture": partial(_draws, normal.sample_mixture),
+    "em": _em,
+    "forward": _forward,
+    "posterior": _posterior,
+    "filter": _filter,
+}

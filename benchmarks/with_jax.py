@@ -1,0 +1,172 @@
+"""Each job written by hand in JAX and compiled, with true float32 products."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from benchmarks import workloads
+from benchmarks.timing import median_milliseconds
+from benchmarks.workloads import Workload
+
+jax.config.update("jax_default_matmul_precision", "highest")
+
+Array = jax.Array
+LOG_2PI = float(np.log(2 * np.pi))
+
+
+def measure(workload: Workload) -> dict[str, float]:
+    """The milliseconds of each way to write the job."""
+    key, inputs = jax.random.key(0), workload.inputs()
+    if workload.job.startswith("sample"):
+        inputs = key, *inputs
+    elif workload.job == "filter":
+        inputs = jax.random.split(key, len(inputs[0])), *inputs
+    inputs = jax.device_put(inputs)
+
+    def time(function: Callable[..., Any]) -> float:
+        compiled = jax.jit(function)
+        return median_milliseconds(lambda: jax.block_until_ready(compiled(*inputs)))
+
+    variants = _variants(workload).items()
+    return {f"JAX{name}": time(function) / workload.repeats for name, function in variants}
+
+
+def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
+    def filters(ancestors: Callable[..., Array]) -> Callable[..., Any]:
+        return jax.vmap(partial(particle_filter, ancestors, workload.shape.get("P")), (0, 0, None))
+
+    return {
+        "sample": {"": sample},
+        "sample_mixture": {"": sample_mixture},
+        "em": {", whitened": partial(fit, em_whitened), ", expanded": partial(fit, em_expanded)},
+        "forward": {f", unrolled {n}": partial(forward, n) for n in (4, 16)},
+        "posterior": {"": jax.vmap(posterior)},
+        "filter": {
+            ", search": filters(ancestors_by_search),
+            ", scatter": filters(ancestors_by_scatter),
+        },
+    }[workload.job]
+
+
+def sample(key: Array, mean: Array, log_var: Array) -> tuple[Array, Array]:
+    noise = jax.random.normal(key, mean.shape)
+    return mean + jnp.exp(0.5 * log_var) * noise, -0.5 * (noise**2 + log_var + LOG_2PI).sum(-1)
+
+
+def sample_mixture(key: Array, mean: Array, log_var: Array, logits: Array) -> tuple[Array, Array]:
+    pick, draw = jax.random.split(key)
+    rows = jnp.arange(len(mean))
+    chosen = jax.random.categorical(pick, logits, shape=rows.shape)
+    z, _ = sample(draw, mean[rows, chosen], log_var[rows, chosen])
+    each = -0.5 * ((z[:, None] - mean) ** 2 * jnp.exp(-log_var) + log_var + LOG_2PI).sum(-1)
+    return z, jax.nn.logsumexp(each + jax.nn.log_softmax(logits), -1)
+
+
+def fit(step: Callable[..., Any], x: Array, means: Array) -> Any:
+    n_components, n_dims = means.shape
+    weights, covariances = jnp.full(n_components, 1 / n_components), jnp.eye(n_dims)
+    start = weights, means, jnp.tile(covariances, (n_components, 1, 1))
+    return jax.lax.scan(lambda model, _: step(x, *model), start, length=workloads.EM_ITERATIONS)
+
+
+def _responsibilities(log_joint: Array) -> tuple[Array, Array]:
+    log_density = jax.nn.logsumexp(log_joint, -1, keepdims=True)
+    return jnp.exp(log_joint - log_density), log_density.sum()
+
+
+def em_whitened(x: Array, weights: Array, means: Array, covariances: Array) -> Any:
+    eye = jnp.eye(x.shape[1])
+    whiten = jax.vmap(lambda c: solve_triangular(jnp.linalg.cholesky(c), eye, lower=True))(
+        covariances
+    )
+    y = jnp.einsum("kij,nj->nki", whiten, x) - jnp.einsum("kij,kj->ki", whiten, means)
+    log_det = jnp.log(jnp.diagonal(whiten, axis1=1, axis2=2)).sum(-1)
+    shares, total = _responsibilities(jnp.log(weights) + log_det - 0.5 * (y * y).sum(-1))
+    counts = shares.sum(0)
+    means = shares.T @ x / counts[:, None]
+    centred = x[None] - means[:, None]
+    scatter = jnp.einsum("kni,knj->kij", centred * shares.T[..., None], centred)
+    return (
+        counts / len(x),
+        means,
+        scatter / counts[:, None, None] + workloads.REG_COVAR * eye,
+    ), total
+
+
+def em_expanded(x: Array, weights: Array, means: Array, covariances: Array) -> Any:
+    """Two matrix products on (1, x, x x^T). It cancels on data far from zero."""
+    n_components, n_dims = means.shape
+    precisions = jnp.linalg.inv(covariances)
+    linear = jnp.einsum("kij,kj->ki", precisions, means)
+    offset = jnp.log(weights) - 0.5 * (
+        jnp.linalg.slogdet(covariances)[1] + (linear * means).sum(-1)
+    )
+    outer = (x[:, :, None] * x[:, None]).reshape(len(x), -1)
+    quadratic = outer @ precisions.reshape(n_components, -1).T
+    shares, total = _responsibilities(offset + x @ linear.T - 0.5 * quadratic)
+    counts = shares.sum(0)
+    means = shares.T @ x / counts[:, None]
+    second = (shares.T @ outer).reshape(covariances.shape) / counts[:, None, None]
+    covariances = (
+        second - means[:, :, None] * means[:, None] + workloads.REG_COVAR * jnp.eye(n_dims)
+    )
+    return (counts / len(x), means, covariances), total
+
+
+def forward(
+    unroll: int, symbols: Array, initial: Array, transition: Array, emission: Array
+) -> Array:
+    """Plain scaling with no guard. The product is written as a sum, which fuses."""
+
+    def step(predicted: Array, column: Array) -> tuple[Array, Array]:
+        joint = predicted * emission.T[column]
+        total = joint.sum(-1, keepdims=True)
+        return ((joint / total)[:, :, None] * transition).sum(1), jnp.log(total[:, 0])
+
+    start = jnp.tile(initial, (len(symbols), 1))
+    return jax.lax.scan(step, start, symbols.T, unroll=unroll)[1].sum(0)
+
+
+def posterior(x: Array, y: Array, x_new: Array) -> tuple[Array, Array]:
+    def rbf(points: Array) -> Array:
+        return jnp.exp(-0.5 * ((x[:, None] - points[None]) ** 2).sum(-1))
+
+    factor = jnp.linalg.cholesky(rbf(x) + workloads.GP_NOISE * jnp.eye(len(x)))
+    solved = solve_triangular(factor, jnp.concatenate([y[:, None], rbf(x_new)], 1), lower=True)
+    return (solved[:, :1] * solved[:, 1:]).sum(0), 1 - (solved[:, 1:] ** 2).sum(0)
+
+
+def ancestors_by_search(cdf: Array, offset: Array) -> Array:
+    teeth = (jnp.arange(len(cdf)) + offset) / len(cdf)
+    return jnp.minimum(jnp.searchsorted(cdf, teeth, method="scan_unrolled"), len(cdf) - 1)
+
+
+def ancestors_by_scatter(cdf: Array, offset: Array) -> Array:
+    ends = jnp.ceil(cdf * len(cdf) - offset).astype(jnp.int32)
+    marks = jnp.zeros(len(cdf), jnp.int32).at[ends].add(1, mode="drop")
+    return jnp.minimum(jnp.cumsum(marks), len(cdf) - 1)
+
+
+def particle_filter(
+    ancestors: Callable[..., Array], n_particles: int, key: Array, series: Array, matrix: Array
+) -> Any:
+    shape = n_particles, matrix.shape[1]
+
+    def step(particles: Array, inputs: tuple[Array, Array]) -> Any:
+        move, pick = jax.random.split(inputs[0])
+        noise = workloads.SMC_PROCESS_DEVIATION * jax.random.normal(move, shape)
+        particles = workloads.SMC_DECAY * particles + noise
+        residuals = inputs[1] - (particles[:, None] * matrix).sum(-1)
+        log_weights = -0.5 * ((residuals / workloads.SMC_OBSERVATION_DEVIATION) ** 2).sum(-1)
+        total = jax.nn.logsumexp(log_weights)
+        weights = jnp.exp(log_weights - total)
+        mean = (weights[:, None] * particles).sum(0)
+        return particles[ancestors(jnp.cumsum(weights), jax.random.uniform(pick))], (total, mean)
+
+    keys = jax.random.split(key, len(series) + 1)
+    return jax.lax.scan(step, jax.random.normal(keys[0], shape), (keys[1:], series))

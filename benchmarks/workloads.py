@@ -1,0 +1,133 @@
+"""The benchmark's shapes and seeded inputs, and the least work that each needs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+EM_ITERATIONS, REG_COVAR = 20, 1e-4
+GP_NOISE = 0.01
+SMC_DECAY, SMC_PROCESS_DEVIATION, SMC_OBSERVATION_DEVIATION = 0.9, 0.1, 0.5
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    job: str
+    shape: dict[str, int]
+    target: float  # the ratio to reach
+
+    @property
+    def is_small(self) -> bool:
+        """These measure latency, so they are timed with check=False: the peers check nothing."""
+        return self.name.endswith("-small")
+
+    @property
+    def repeats(self) -> int:
+        """How many times one call does the job."""
+        return EM_ITERATIONS if self.job == "em" else 1
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        return _JOBS[self.job][0](np.random.default_rng(0), *self.shape.values())
+
+    def cost(self) -> tuple[float, float]:
+        """The bytes that the job must move, and its arithmetic operations."""
+        return _JOBS[self.job][1](*self.shape.values())
+
+
+def _with_odd_twin(name: str, job: str, target: float, odd: dict, **shape: int) -> list[Workload]:
+    """At a shape that suits no tile, two thirds of the ratio must remain."""
+    twin = Workload(f"{name}-odd", job, shape | odd, round(target * 2 / 3, 1))
+    return [Workload(name, job, shape, target), twin]
+
+
+WORKLOADS = [
+    *_with_odd_twin("normal-diag", "sample", 1.7, {"D": 251}, B=262_144, D=256),
+    *_with_odd_twin(
+        "normal-mixture", "sample_mixture", 1.5, {"K": 13, "D": 101}, B=32_768, K=10, D=128
+    ),
+    Workload("normal-small", "sample_mixture", {"B": 1024, "K": 5, "D": 64}, 1.5),
+    *_with_odd_twin("gmm-tall", "em", 11, {"D": 7, "K": 6}, N=10_000_000, D=8, K=5),
+    *_with_odd_twin("hmm-batch", "forward", 8, {"T": 1001, "S": 13}, B=16_384, T=1024, S=16, V=32),
+    Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 4),
+    *_with_odd_twin(
+        "gp-many", "posterior", 7, {"N": 53, "M": 41, "D": 7}, B=16_384, N=64, M=64, D=4
+    ),
+    Workload("gp-small", "posterior", {"B": 16, "N": 64, "M": 32, "D": 4}, 3),
+    *_with_odd_twin(
+        "smc-many", "filter", 7, {"P": 1000, "D": 7, "E": 3}, B=1024, P=1024, T=256, D=4, E=2
+    ),
+    Workload("smc-small", "filter", {"B": 64, "P": 1024, "T": 1, "D": 4, "E": 2}, 2),
+]
+
+Inputs = tuple[np.ndarray, ...]
+Generator = np.random.Generator
+
+
+def _gaussians(rng: Generator, *shape: int) -> Inputs:
+    """mean and log_var."""
+    return rng.standard_normal(shape, np.float32), rng.random(shape, np.float32) - 0.5
+
+
+def _gaussian_mixtures(rng: Generator, rows: int, components: int, dims: int) -> Inputs:
+    return *_gaussians(rng, rows, components, dims), rng.standard_normal(components, np.float32)
+
+
+def _clusters(rng: Generator, rows: int, dims: int, components: int) -> Inputs:
+    """Rows from unit clusters about four deviations apart, and means to start from."""
+    centres = rng.standard_normal((components, dims), np.float32) * np.float32(3 / np.sqrt(dims))
+    x = rng.standard_normal((rows, dims), np.float32) + centres[rng.integers(components, size=rows)]
+    return x, centres + 0.1 * rng.standard_normal(centres.shape, np.float32)
+
+
+def _sequences(rng: Generator, count: int, steps: int, states: int, symbols: int) -> Inputs:
+    """Symbols, then the initial, transition and emission probabilities."""
+    initial = rng.dirichlet(np.ones(states))
+    transition = 0.5 * np.eye(states) + 0.5 * rng.dirichlet(np.ones(states), states)
+    emission = rng.dirichlet(np.ones(symbols), states)
+    return rng.integers(symbols, size=(count, steps), dtype=np.int32), initial, transition, emission
+
+
+def _regressions(rng: Generator, count: int, points: int, new_points: int, dims: int) -> Inputs:
+    """x, y and x_new."""
+    x = rng.standard_normal((count, points, dims))
+    y = np.sin(x).sum(axis=-1) + 0.1 * rng.standard_normal((count, points))
+    x_new = rng.standard_normal((count, new_points, dims))
+    return tuple(array.astype(np.float32) for array in (x, y, x_new))
+
+
+def _series(rng: Generator, count: int, _: int, steps: int, states: int, observed: int) -> Inputs:
+    """Observations of a linear-Gaussian model, and its observation matrix."""
+    matrix = 0.5 * rng.standard_normal((observed, states))
+    state, observations = rng.standard_normal((count, states)), np.empty((count, steps, observed))
+    for t in range(steps):
+        state = SMC_DECAY * state + SMC_PROCESS_DEVIATION * rng.standard_normal(state.shape)
+        noise = SMC_OBSERVATION_DEVIATION * rng.standard_normal((count, observed))
+        observations[:, t] = state @ matrix.T + noise
+    return observations.astype(np.float32), matrix.astype(np.float32)
+
+
+_PER_NORMAL = 45  # operations for one draw: a quarter of a Philox call, and Box-Muller
+
+_JOBS = {
+    "sample": (_gaussians, lambda B, D: (12 * B * D, _PER_NORMAL * B * D)),
+    "sample_mixture": (
+        _gaussian_mixtures,
+        lambda B, K, D: (4 * B * D * (2 * K + 1), B * D * (_PER_NORMAL + 6 * K)),
+    ),
+    "em": (_clusters, lambda N, D, K: (4 * N * D, N * K * (2 * D * D + 8 * D + 8))),
+    "forward": (_sequences, lambda B, T, S, V: (4 * B * T, 2 * B * T * S * S)),
+    "posterior": (
+        _regressions,
+        lambda B, N, M, D: (
+            4 * B * (N + M) * (D + 2),
+            B * (N**3 / 3 + N * N * M + (N * N / 2 + N * M) * (3 * D + 4)),
+        ),
+    ),
+    "filter": (
+        _series,
+        lambda B, P, T, D, E: (
+            4 * B * T * (E + 2 * D),
+            B * P * T * (D * (_PER_NORMAL + 3 * D + 2 * E + 8) + E * E),
+        ),
+    ),
+}

@@ -1,0 +1,1 @@
+"""What the families share about multivariate Gaussians: covariances, factors and moments."""

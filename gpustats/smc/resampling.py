@@ -1,0 +1,60 @@
+"""Choosing ancestors in proportion to their weights."""
+
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks
+from gpustats._core.arrays import Array, ArrayLike, working_dtype
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats._core.philox import Rng, key_from
+from gpustats._core.pieces import operand
+from gpustats._core.probabilities import logits_for
+from gpustats.smc._arguments import BACKENDS, as_log_weights
+
+
+def resample(
+    log_weights: ArrayLike,
+    *,
+    method: str = "systematic",
+    rng: Rng = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Array:
+    """Draw P ancestors from P weighted particles.
+
+    The weights are summed in 64-bit fixed point, so a particle of weight zero is never chosen and
+    one of normalised weight w is chosen ``floor(P w)`` or ``ceil(P w)`` times.
+
+    Parameters
+    ----------
+    log_weights : (..., P) array
+        They need no normalising.
+    method : "systematic"
+    rng, dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    (..., P) int64 array
+        In ascending order.
+
+    Examples
+    --------
+    >>> resample([0.0, -np.inf, 0.0, -np.inf], rng=0)
+    array([0, 0, 2, 2])
+    """
+    log_weights = as_log_weights(log_weights)
+    checks.require_choice(method, "method", "systematic")
+    dtype, batch = working_dtype(dtype, log_weights), log_weights.shape[:-1]
+    with Call(BACKENDS, device, check, log_weights) as call:
+        ancestors = call.map(
+            call.backend.resample,
+            batch,
+            (operand(logits_for(dtype, log_weights), 1, dtype),),
+            key_from(rng),
+            scratch_bytes=64 * log_weights.shape[-1] + 256,
+        )
+        if call.needs_a_look():
+            checks.require_logits(log_weights, "log_weights")
+        return call.give(ancestors, batch)

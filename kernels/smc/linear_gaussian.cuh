@@ -1,0 +1,139 @@
+// x' = A x + L noise, observed as C x + N(0, R). Reference: smc._linear_gaussian.Dynamics.
+
+#pragma once
+
+#include "common/linalg.cuh"
+#include "smc/model.cuh"
+
+// Up to this size the factors for an observation with missing channels are made in shared memory.
+constexpr int kSmallObservation = 8;
+
+template <typename Precision, int D, int E>
+struct LinearGaussian {
+  using Real = Precision;
+  using State = Vector<Real, D>;
+  static constexpr int kStateSize = D, kObservationSize = E;
+
+  // Where each matrix starts among the parameters. Factors and whiteners are lower triangular.
+  static constexpr int kTransition = 0;
+  static constexpr int kProcessFactor = kTransition + D * D;
+  static constexpr int kObserving = kProcessFactor + D * D;
+  static constexpr int kWhitener = kObserving + E * D;
+  static constexpr int kInitialFactor = kWhitener + E * E;
+  static constexpr int kInitialMean = kInitialFactor + D * D;
+  static constexpr int kParameters = kInitialMean + D;
+
+  // Small models live in registers. Unrolling large ones would take minutes to compile.
+  static constexpr int kUnroll = D <= 16 ? 16 : 1;
+  static constexpr int kUnrollObserved = E <= 16 ? 16 : 1;
+
+  const Real* parameters;
+  const double* exact;  // the observation's log normaliser, then R
+
+  struct Observation {
+    Real values[E];  // 0 where missing
+    const Real* whitener;
+    Real scale;  // of the squared residual: -1/2, or 0 if nothing was seen
+    double log_constant;
+  };
+
+  __device__ static LinearGaussian of(const Real* parameters, const double* exact, Index index) {
+    return {parameters + index * kParameters, exact + index * (1 + E * E)};
+  }
+
+  __device__ State initial(const ParticleDraws& draws) const {
+    State state;
+#pragma unroll kUnroll
+    for (int i = 0; i < D; ++i) state[i] = parameters[kInitialMean + i];
+    add_noise(state, parameters + kInitialFactor, draws);
+    return state;
+  }
+
+  __device__ State transition(const State& state, const ParticleDraws& draws) const {
+    State next;
+#pragma unroll kUnroll
+    for (int i = 0; i < D; ++i) next[i] = dot(parameters + kTransition + i * D, state);
+    add_noise(next, parameters + kProcessFactor, draws);
+    return next;
+  }
+
+  // The whole block calls this. `workspace` has 2 E^2 doubles for each block, unless E is small.
+  __device__ Observation observe(const Real* values, double* workspace) const {
+    Observation observation;
+    int n_missing = 0;
+#pragma unroll kUnrollObserved
+    for (int i = 0; i < E; ++i) {
+      n_missing += isnan(values[i]);
+      observation.values[i] = isnan(values[i]) ? 0 : values[i];
+    }
+    observation.whitener = parameters + kWhitener;
+    observation.scale = n_missing == E ? 0 : Real(-0.5);
+    observation.log_constant = n_missing == E ? 0 : exact[0];
+    if (n_missing == 0 || n_missing == E) return observation;
+
+    __shared__ double on_chip[E <= kSmallObservation ? 2 * E * E : 1];
+    double* matrices = E <= kSmallObservation ? on_chip : workspace + blockIdx.x * Index(2 * E * E);
+    observation.log_constant = marginalise(exact + 1, values, matrices);
+    observation.whitener = reinterpret_cast<const Real*>(matrices);
+    return observation;
+  }
+
+  __device__ Real log_weight(const State& state, const Observation& observation) const {
+    Real residuals[E], distance = 0;
+#pragma unroll kUnrollObserved
+    for (int i = 0; i < E; ++i) {
+      residuals[i] = observation.values[i] - dot(parameters + kObserving + i * D, state);
+      Real whitened = 0;
+#pragma unroll kUnrollObserved
+      for (int j = 0; j <= i; ++j) whitened += observation.whitener[i * E + j] * residuals[j];
+      distance += (observation.scale * whitened) * whitened;
+    }
+    return distance;
+  }
+
+ private:
+  __device__ static Real dot(const Real* row, const State& state) {
+    Real total = row[0] * state[0];
+#pragma unroll kUnroll
+    for (int j = 1; j < D; ++j) total += row[j] * state[j];
+    return total;
+  }
+
+  __device__ static void add_noise(State& state, const Real* factor, const ParticleDraws& draws) {
+#pragma unroll kUnroll
+    for (int first = 0; first < D; first += 4) {
+      const Vector<Real, 4> noise = draws.normal_quad<Real>(first / 4);
+#pragma unroll kUnroll
+      for (int i = first; i < D; ++i) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (first + j <= i) state[i] += factor[i * D + first + j] * noise[j];
+        }
+      }
+    }
+  }
+
+  // Leaves the whitener of the channels that were seen, zero elsewhere, at the start of `matrices`,
+  // and returns its log normaliser.
+  __device__ __noinline__ static double marginalise(const double* covariance, const Real* values,
+                                                    double* matrices) {
+    double *factor = matrices, *inverse = matrices + E * E;
+    __syncthreads();
+    for (int at = threadIdx.x; at < E * E; at += blockDim.x) {
+      const int i = at / E, j = at % E;
+      factor[at] = isnan(values[i]) || isnan(values[j]) ? i == j : covariance[at];
+    }
+    block_cholesky(factor, E);
+    block_invert_lower(factor, inverse, E);
+    for (int at = threadIdx.x; at < E * E; at += blockDim.x) {
+      reinterpret_cast<Real*>(matrices)[at] = isnan(values[at / E]) ? 0 : Real(inverse[at]);
+    }
+    __syncthreads();
+    double log_normaliser = 0;
+#pragma unroll 1
+    for (int i = 0; i < E; ++i) {
+      if (!isnan(values[i])) log_normaliser += log(inverse[i * E + i]) - 0.5 * kLog2Pi;
+    }
+    return log_normaliser;
+  }
+};

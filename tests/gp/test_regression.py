@@ -1,0 +1,234 @@
+import numpy as np
+import pytest
+import scipy.linalg
+from scipy import stats
+from scipy.spatial.distance import cdist
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+from gpustats import NumericalError, NumericalWarning, gp
+from tests.accuracy import assert_close, assert_log_close
+
+
+@pytest.fixture(params=["cpu", "auto", "cusolver"])
+def where(request):
+    """The options for the reference and for each solver."""
+    if request.param == "cpu":
+        return {"device": "cpu"}
+    request.getfixturevalue("cupy")
+    return {"device": "cuda", "solver": request.param}
+
+
+def scipy_gp(x, y, x_new, lengthscale=1.0, variance=1.0, noise=0.01, mean=0.0):
+    x, x_new = (np.asarray(a, float).reshape(len(a), -1) for a in (x, x_new))
+    x, x_new, y = (
+        (x - x[0]) / lengthscale,
+        (x_new - x[0]) / lengthscale,
+        np.asarray(y, float) - mean,
+    )
+    matrix, cross = (variance * np.exp(-0.5 * cdist(x, b, "sqeuclidean")) for b in (x, x_new))
+    factor = scipy.linalg.cholesky(matrix + noise * np.eye(len(x)), lower=True)
+    solved = scipy.linalg.cho_solve((factor, True), cross)
+    total = stats.multivariate_normal(cov=stats.Covariance.from_cholesky(factor)).logpdf(y)
+    return mean + y @ solved, variance - (cross * solved).sum(axis=0), total
+
+
+def random_data(rng, batch, n_points, n_new, n_dims, dtype=np.float64):
+    x, x_new = (2 * rng.standard_normal((*batch, n, n_dims)) for n in (n_points, n_new))
+    y = np.sin(x).sum(axis=-1) + 0.3 * rng.standard_normal(x.shape[:-1])
+    return (x + 3000).astype(dtype), y.astype(dtype), (x_new + 3000).astype(dtype)
+
+
+def solve(x, y, x_new, covariance, **options):
+    total = gp.log_marginal_likelihood(x, y, covariance, **options)
+    return *gp.predict(x, y, x_new, covariance, **options), total
+
+
+def assert_same(found, expected, dtype=np.float64, variance=1.0, rows=1):
+    assert_close(found[0], expected[0], dtype)
+    assert_close(found[1], expected[1], dtype, scale=variance)
+    assert_log_close(found[2], expected[2], dtype, rows)
+
+
+@pytest.mark.parametrize(
+    ("n_points", "n_new", "n_dims"),
+    [
+        (1, 1, 1),
+        (9, 70, 2),
+        (32, 3, 7),
+        (33, 65, 3),
+        (64, 64, 4),
+        (90, 5, 3),
+        (128, 129, 3),
+        (129, 4, 3),
+    ],
+)
+def test_each_member_matches_scipy(where, dtype, rng, n_points, n_new, n_dims):
+    data = random_data(rng, (2,), n_points, n_new, n_dims, dtype)
+    lengthscale, variance = rng.uniform(1, 2, (2, n_dims)), np.array([0.7, 3.0])
+    noise, mean = np.array([0.1, 0.2]), np.array([0.5, -1.0])
+    found = solve(*data, gp.RBF(lengthscale, variance), noise=noise, mean=mean, **where)
+    assert [a.dtype for a in found] == [dtype, dtype, np.float64]
+    for i in range(2):
+        expected = scipy_gp(*(a[i] for a in (*data, lengthscale, variance, noise, mean)))
+        assert_same([a[i] for a in found], expected, dtype, variance[i], n_points)
+
+
+@pytest.mark.parametrize(("n_points", "n_dims"), [(1030, 4), (20, 900)])
+def test_one_gp_too_large_for_the_chip(where, dtype, rng, n_points, n_dims):
+    data, scale = random_data(rng, (), n_points, 7, n_dims, dtype), n_dims**0.5 / 2
+    found = solve(*data, gp.RBF(scale * (1 + n_dims / 300)), noise=0.1, **where)
+    assert_same(found, scipy_gp(*data, scale * (1 + n_dims / 300), noise=0.1), dtype, rows=n_points)
+
+
+def test_the_two_solvers_agree_and_are_different_paths(cupy, dtype, rng, monkeypatch):
+    calls, cholesky = [], cupy.linalg.cholesky
+    monkeypatch.setattr(cupy.linalg, "cholesky", lambda a: calls.append(a.shape) or cholesky(a))
+    data = random_data(rng, (5,), 64, 64, 4, dtype)
+    fused = solve(*data, gp.RBF(), device="cuda")
+    assert not calls
+    assert_same(fused, solve(*data, gp.RBF(), device="cuda", solver="cusolver"), dtype, rows=64)
+    assert calls == [(5, 64, 64)] * 2
+
+
+def test_scikit_learn(where, rng):
+    x, y, x_new = random_data(rng, (), 30, 10, 2)
+    point_noise = rng.uniform(0, 0.3, 30)
+    oracle = GaussianProcessRegressor(
+        2 * kernels.RBF([1, 3]), alpha=0.1 + point_noise, optimizer=None
+    )
+    mean, deviation = oracle.fit(x, y).predict(x_new, return_std=True)
+    found = solve(x, y, x_new, gp.RBF([1, 3], 2), noise=0.1, point_noise=point_noise, **where)
+    assert_same(found, (mean, deviation**2, oracle.log_marginal_likelihood_value_))
+
+
+def test_batches_broadcast_and_pieces_change_nothing(where, rng, small_pieces):
+    x, y, x_new = random_data(rng, (2, 1), 9, 40, 2)
+    scales = np.array([[1.0], [2.0], [3.0]])
+    for _ in range(2):
+        found = solve(x, y, x_new[0, 0], gp.RBF(scales), **where)
+        for i, j in np.ndindex(2, 3):
+            expected = scipy_gp(x[i, 0], y[i, 0], x_new[0, 0], scales[j])
+            assert_same([a[i, j] for a in found], expected)
+        small_pieces()
+
+
+def test_nan_drops_a_point(where, dtype):
+    x, y = np.array([[7, 0, 1, 1, 2], [np.nan, 0, np.nan, 1, 0]], dtype)
+    found = solve(x, y, x, gp.RBF(), noise=0.1, **where)
+    assert found[2] == pytest.approx(-3.493578, abs=2e-6)
+    assert_same(found, scipy_gp([0, 1, 2], [0, 1, 0], x, noise=0.1), dtype)
+
+
+@pytest.mark.parametrize("y", [[], [np.nan]])
+def test_no_observations_give_the_prior(where, y):
+    found = solve(np.zeros(len(y)), y, [0.0], gp.RBF(1, 3), mean=2, **where)
+    assert [a.tolist() for a in found] == [[2], [3], 0]
+
+
+def test_two_runs_of_points_far_apart_in_float32(where):
+    x = np.r_[0.25 * np.arange(20), 3650 + 0.25 * np.arange(20)].astype(np.float32)
+    y, x_new = np.sin(x), x + np.float32(0.125)
+    assert_same(
+        solve(x, y, x_new, gp.RBF(), noise=0.1, **where),
+        scipy_gp(x, y, x_new, noise=0.1),
+        np.float32,
+    )
+    # Given one observation of 1 and no noise, the mean is the covariance itself.
+    covariances = gp.predict(x[:, None, None], np.float32([1]), x, gp.RBF(), noise=0, **where).mean
+    assert abs(covariances - np.exp(-0.5 * np.subtract.outer(x, x).astype(float) ** 2)).max() < 1e-7
+
+
+def test_time_stamps_are_centred_before_the_cast_to_float32(where):
+    x = 1.7e9 + 60 * np.arange(30)
+    y, options = 1e6 + np.sin(x / 200), {"noise": 0.1, "mean": 1e6}
+    found = solve(x, y, x + 30, gp.RBF(150), dtype=np.float32, **options, **where)
+    assert found[0].dtype == np.float32
+    assert_same(found, scipy_gp(x, y, x + 30, 150, **options), np.float32)
+
+
+def test_tiny_values_interpolate_and_no_variance_is_negative(where, dtype):
+    x = np.arange(9, dtype=dtype)
+    y = (1e-5 * np.sin(x)).astype(dtype)
+    mean, variance = gp.predict(x, y, x, gp.RBF(1, 1e-10), noise=0, **where)
+    assert_close(mean, y, dtype)
+    assert (variance >= 0).all() and variance.max() < 1e-15
+
+
+def test_repeated_rows_without_noise(where, dtype):
+    x, y = np.array([[0, 1, 2, 3], [0, 1, 1, 2]], dtype)[..., None], np.array([0, 1, 2, 0], dtype)
+    options = {"covariance": gp.RBF(), "noise": 0, **where}
+    with pytest.warns(NumericalWarning, match="member 1, so jitter .* Rows 1, 2 of x .* noise"):
+        mean, _ = gp.predict(x, y, x, **options)
+    assert_close(mean[0], y, dtype)
+    assert mean[1, 1] == pytest.approx(1.5, abs=0.02)
+    np.testing.assert_array_equal(gp.predict(x, y, x, check=False, **options).mean, mean)
+
+    with pytest.warns(NumericalWarning, match="member 1, whose results are NaN. Rows 1, 2"):
+        found = solve(x, y, x, jitter=False, **options)
+    assert all(np.isnan(a[1]).all() and np.isfinite(a[0]).all() for a in found)
+    with pytest.raises(NumericalError, match="Rows 1, 2 of x are repeated"):
+        gp.log_marginal_likelihood(x[1], y, jitter=False, **options)
+
+
+@pytest.mark.parametrize("n_points", [40, 300])
+def test_a_matrix_that_rounding_makes_indefinite_fails_alone(where, dtype, n_points):
+    x = np.linspace(0, 1, n_points, dtype=dtype)
+    with pytest.warns(NumericalWarning, match="cannot be factored .* for member 1,"):
+        found = gp.log_marginal_likelihood(x, x, gp.RBF(), noise=[1, 0, 1], jitter=False, **where)
+    assert np.isnan(found).tolist() == [False, True, False]
+
+
+@pytest.mark.gpu
+def test_the_callers_errstate_does_not_fail_the_batch():
+    import cupyx
+
+    with cupyx.errstate(linalg="raise"), pytest.warns(NumericalWarning, match="jitter"):
+        found = gp.log_marginal_likelihood(
+            [0, 0], [1, 1], gp.RBF(), noise=[1, 0], solver="cusolver"
+        )
+    assert np.isfinite(found).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("x", np.nan), ("x", np.inf), ("y", np.inf), ("x_new", np.nan), ("x_new", -np.inf)],
+        *[("point_noise", np.nan), ("point_noise", np.inf), ("point_noise", -0.001)],
+    ],
+)
+def test_a_bad_value_is_named(where, name, value):
+    given = {name: np.arange(3.0) for name in ("x", "y", "x_new", "point_noise")}
+    given[name][2] = value
+    with pytest.raises(ValueError, match=rf"{name}\[2(, 0)?\] is {value}"):
+        gp.predict(**given, covariance=gp.RBF(), **where)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": np.zeros(4)}, r"y has shape \(4,\)"),
+        ({"y": np.zeros((3, 3))}, "several outputs"),
+        ({"x_new": np.zeros((3, 1))}, "x_new has shape"),
+        ({"covariance": gp.RBF([1, 2, 3])}, "x has 2 columns"),
+        ({"noise": -1}, "noise is -1"),
+        ({"mean": np.nan}, "mean is nan"),
+        ({"solver": "fast"}, "solver is 'fast'"),
+    ],
+)
+def test_bad_arguments(change, message):
+    given = {"x": np.eye(3, 2), "y": np.zeros(3), "x_new": np.eye(2), "covariance": gp.RBF()}
+    with pytest.raises(ValueError, match=message):
+        gp.predict(**given | change)
+
+
+@pytest.mark.parametrize("name", ["lengthscale", "variance"])
+@pytest.mark.parametrize("value", [0, -1, np.nan, np.inf])
+def test_bad_hyperparameters(name, value):
+    with pytest.raises(ValueError, match=f"{name} is {value}"):
+        gp.RBF(**{name: value})
+
+
+def test_no_members_and_no_new_points(where):
+    found = solve(np.zeros((0, 3, 2)), np.zeros((0, 3)), np.zeros((4, 2)), gp.RBF(), **where)
+    assert [a.shape for a in found] == [(0, 4), (0, 4), (0,)]
+    assert gp.predict([0, 1], [0, 1], [], gp.RBF(), **where).mean.shape == (0,)

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+
+from gpustats import NumericalError, NumericalWarning, mixture
+from tests.accuracy import assert_log_close
+from tests.mixture.problems import assert_same_model, random_problem, scipy_em_step, two_clusters
+
+
+def assert_step_matches_scipy(x, model, device):
+    found, total = mixture.em_step(x, model, device=device)
+    expected, expected_total = scipy_em_step(x, model)
+    assert_same_model(found, expected, x.dtype.type)
+    assert_log_close(total, expected_total, x.dtype.type, len(x))
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_dims", "n_components"),
+    [
+        *[(31, 1, 1), (65, 2, 2), (1500, 8, 5), (513, 7, 3), (400, 12, 2), (700, 2, 17)],
+        *[
+            (700, 2, 33),
+            (257, 13, 3),
+            (900, 17, 2),
+            (600, 70, 2),
+        ],  # past the registers, and the chip
+    ],
+)
+def test_a_step_matches_scipy_far_from_zero(device, dtype, rng, n_rows, n_dims, n_components):
+    x, model = random_problem(rng, n_rows, n_dims, n_components, dtype, shift=3000)
+    assert_step_matches_scipy(x, model, device)
+
+
+@pytest.mark.parametrize("n_dims", [2, 13])
+def test_float32_needs_no_second_pass_on_ordinary_data(cupy, rng, monkeypatch, n_dims):
+    """Or a fault in the float32 kernels could hide behind the float64 ones."""
+    from gpustats.mixture import _cuda
+
+    passes, accumulate = [], _cuda.accumulate
+    monkeypatch.setattr(_cuda, "accumulate", lambda *a: passes.append(a[1].dtype) or accumulate(*a))
+    mixture.em_step(*random_problem(rng, 500, n_dims, 2, np.float32, shift=3000), device="cuda")
+    assert passes == [np.float32]
+
+
+def test_a_model_far_from_float32_data_loses_no_digits(device, rng):
+    x = (two_clusters(rng) + 3000).astype(np.float32)
+    model = mixture.Model([0.5, 0.5], [[0, 6008], [6008, 0]], [np.eye(2)] * 2)
+    assert_step_matches_scipy(x, model, device)
+
+
+def test_distances_that_overflow_float32(device, rng):
+    x = (1e25 * rng.standard_normal((65, 2))).astype(np.float32)
+    assert_step_matches_scipy(x, mixture.Model([1], [[0, 0]], [np.eye(2)]), device)
+
+
+@pytest.mark.parametrize("n_dims", [2, 13])
+def test_a_batch_broadcasts_and_pieces_change_nothing(device, rng, small_pieces, n_dims):
+    problems = [random_problem(rng, 70, n_dims, 2) for _ in range(3)]
+    x = np.stack([x for x, _ in problems[:2]])[:, None]
+    means = np.stack([model.means for _, model in problems])
+    models = mixture.Model([0.4, 0.6], means, problems[0][1].covariances)
+    whole, totals = mixture.em_step(x, models, device=device)
+    assert whole.batch_shape == totals.shape == (2, 3)
+    for i, j in np.ndindex(2, 3):
+        expected, total = scipy_em_step(x[i, 0], models[j])
+        assert_same_model(whole[i, j], expected)
+        assert_log_close(totals[i, j], total)
+    small_pieces(20_000, members=32)
+    assert_same_model(mixture.em_step(x, models, device=device).model, whole)
+
+
+def test_only_the_doubtful_members_of_a_batch_are_redone(device, rng):
+    x = np.stack([two_clusters(rng)] * 2).astype(np.float32)
+    models = mixture.Model([0.5, 0.5], [[[0, 0], [8, 8]], [[0, 6008], [6008, 0]]], [np.eye(2)] * 2)
+    found = mixture.em_step(x, models, device=device).model
+    for i in range(2):
+        assert_same_model(found[i], scipy_em_step(x[i], models[i])[0], np.float32)
+
+
+@pytest.mark.parametrize("weights", [[1, 0], [0.5, 0.5]])
+def test_a_component_without_rows_keeps_its_parameters(device, dtype, rng, weights):
+    x = rng.standard_normal((65, 2)).astype(dtype)
+    model = mixture.Model(weights, [[0, 0], [500, 500]], [np.eye(2), 2 * np.eye(2)])
+    found = mixture.em_step(x, model, device=device).model
+    np.testing.assert_array_equal(found.weights, [1, 0])
+    np.testing.assert_array_equal(found.means[1], model.means[1])
+    np.testing.assert_array_equal(found.covariances[1], model.covariances[1])
+
+
+def test_a_failed_member_is_named_marked_and_passed_on(device, dtype, rng):
+    x = rng.standard_normal((3, 65, 2)).astype(dtype)
+    x[1, :, 1] = x[1, :, 0]
+    model = mixture.Model([1], [[0, 0]], [np.eye(2)])
+    with pytest.warns(NumericalWarning, match="EM failed for member 1,.*reg_covar") as caught:
+        model, _ = mixture.em_step(x, model, reg_covar=0, device=device)
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert model.failed.tolist() == [False, True, False]
+    again, totals = mixture.em_step(x, model, device=device)
+    assert again.failed.tolist() == np.isnan(totals).tolist() == [False, True, False]
+    assert np.isnan(mixture.logpdf(x, model, device=device)).all(axis=1).tolist() == [0, 1, 0]
+    assert (mixture.predict(x, model, device=device)[1] == -1).all()
+    assert mixture.fit(x, 1, init=model, device=device).stop_reason[1] == "failed"
+    with pytest.raises(NumericalError, match="EM failed"):
+        mixture.em_step(x[1], model[0], reg_covar=0, device=device)
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("n_dims", [2, 13])
+def test_bad_data_is_named_by_every_function(device, dtype, rng, n_dims, value):
+    x, model = random_problem(rng, 70, n_dims, 2, dtype)
+    x[69, 1] = value
+    for function in (mixture.em_step, mixture.logpdf, mixture.predict, mixture.responsibilities):
+        with pytest.raises(ValueError, match=rf"x\[69, 1\] is {value}"):
+            function(x, model, device=device)
+    with pytest.raises(ValueError, match=rf"x\[69, 1\] is {value}"):
+        mixture.fit(x, 2, device=device)
+
+
+def test_an_empty_batch(device, rng):
+    _, model = random_problem(rng, 1, 2, 2)
+    found, totals = mixture.em_step(np.zeros((0, 5, 2)), model, device=device)
+    assert found.means.shape == (0, 2, 2) and totals.shape == (0,)
+    assert mixture.fit(np.zeros((0, 5, 2)), 2, device=device).n_iter.shape == (0,)
+    with pytest.raises(ValueError, match="x has 0 rows"):
+        mixture.em_step(np.zeros((0, 2)), model, device=device)

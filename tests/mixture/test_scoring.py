@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from scipy.special import logsumexp, softmax
+
+from gpustats import mixture
+from tests.accuracy import assert_close, assert_log_close
+from tests.mixture.problems import random_problem, scipy_log_joint
+
+
+def assert_scores_match_scipy(x, model, device):
+    dtype, log_joint = x.dtype.type, scipy_log_joint(x, model)
+    log_density = mixture.logpdf(x, model, device=device)
+    shares = mixture.responsibilities(x, model, device=device)
+    assert log_density.dtype == shares.dtype == dtype
+    assert_log_close(log_density, logsumexp(log_joint, axis=1), dtype)
+    assert_close(shares, softmax(log_joint, axis=1), dtype)
+    labels = mixture.predict(x, model, device=device)
+    assert_close(log_joint[np.arange(len(x)), labels], log_joint.max(axis=1), dtype, scale=1)
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_dims", "n_components"), [(2, 1, 1), (257, 8, 5), (600, 9, 33), (255, 130, 2)]
+)
+def test_scores_match_scipy_far_from_zero(device, dtype, rng, n_rows, n_dims, n_components):
+    assert_scores_match_scipy(
+        *random_problem(rng, n_rows, n_dims, n_components, dtype, 3000), device
+    )
+
+
+def test_outliers_between_two_components_in_float32(device):
+    x = np.float32([[0.3, 1e3], [0.6, 1e4], [0.5, 0]])
+    assert_scores_match_scipy(
+        x, mixture.Model([0.5, 0.5], [[0, 0], [1, 0]], [np.eye(2)] * 2), device
+    )
+
+
+def test_nearly_collinear_columns_in_float32(device, rng):
+    covariance = [[1, 3], [3, 9 + 1e-7]]
+    x = rng.multivariate_normal([0, 0], covariance, 100).astype(np.float32)
+    assert_scores_match_scipy(x, mixture.Model([1], [[0, 0]], [covariance]), device)
+
+
+def test_a_weight_too_small_for_float64_is_not_lost(device):
+    model = mixture.Model.from_logits([0, -1000], [0, 100], np.ones((2, 1, 1)))
+    assert_log_close(mixture.logpdf([100.0], model, device=device), [-1000.9189385332047])
+
+
+def test_batches_and_pieces(device, rng, small_pieces):
+    x, model = random_problem(rng, 20, 3, 2)
+    models = mixture.Model(
+        model.weights, model.means + np.arange(4)[:, None, None], model.covariances
+    )
+    expected = [softmax(scipy_log_joint(x, member), axis=1) for member in models]
+    assert_close(mixture.responsibilities(x, models, device=device), expected)
+    small_pieces()
+    assert_close(mixture.responsibilities(x, models, device=device), expected)
+
+
+def test_no_rows_and_no_members(device, rng):
+    _, model = random_problem(rng, 1, 3, 2)
+    assert mixture.responsibilities(np.zeros((0, 3)), model, device=device).shape == (0, 2)
+    assert mixture.predict(np.zeros((0, 4, 3)), model, device=device).shape == (0, 4)
+
+
+def test_the_wrong_number_of_columns(device, rng):
+    _, model = random_problem(rng, 1, 3, 2)
+    with pytest.raises(ValueError, match=r"x has shape \(4, 2\); it must be \(..., 3\)"):
+        mixture.logpdf(np.zeros((4, 2)), model, device=device)
