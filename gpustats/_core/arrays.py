@@ -14,12 +14,12 @@ Shape = tuple[int, ...]
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
-_GPU_ARRAY = cupy.ndarray if cupy else ()
+GPU_ARRAY = cupy.ndarray if cupy else None  # `as_array` leaves no subclass of it
 _DLPACK_CUDA = 2
 
 
 def is_on_gpu(array: object) -> bool:
-    return isinstance(array, _GPU_ARRAY)
+    return type(array) is GPU_ARRAY
 
 
 def namespace(array: Array) -> Any:
@@ -33,7 +33,7 @@ def to_host(array: Array) -> np.ndarray:
 
 def as_array(value: ArrayLike, name: str) -> Array:
     """A real-valued array, left where it is and not copied if that can be helped."""
-    if type(value) is not _GPU_ARRAY and type(value) is not np.ndarray:
+    if type(value) is not GPU_ARRAY and type(value) is not np.ndarray:
         value = _convert(value, name)
     if value.dtype.kind in "fiub":
         return value
@@ -51,6 +51,8 @@ def as_array(value: ArrayLike, name: str) -> Array:
 def _convert(value: ArrayLike, name: str) -> Array:
     if value is None:
         raise TypeError(f"{name} is None; pass an array of real numbers.")
+    if GPU_ARRAY and isinstance(value, GPU_ARRAY):
+        return value.view(type=GPU_ARRAY)
     if isinstance(value, np.ma.MaskedArray):
         data = as_array(value.data, name)
         return np.where(value.mask, np.nan, data) if value.mask.any() else data

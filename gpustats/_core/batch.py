@@ -88,16 +88,14 @@ class Parameters(Batched):
 
     def _derive(self, build: Callable[..., Any], *options: Any) -> Any:
         """`build(self, *options)`, computed once."""
-        return self._remember((build, options), lambda: build(self, *options))
+        found = self._derived.get((build, options))
+        return self._remember((build, options), build(self, *options)) if found is None else found
 
-    def _remember(self, key: Any, make: Callable[[], Any]) -> Any:
-        found = self._derived.get(key)
-        if found is None:
-            found = make()
-            if len(self._derived) >= _DERIVED_KEPT:
-                self._derived.clear()
-            self._derived[key] = found
-        return found
+    def _remember(self, key: Any, value: Any) -> Any:
+        if len(self._derived) >= _DERIVED_KEPT:
+            self._derived.clear()
+        self._derived[key] = value
+        return value
 
     def _broadcast_to(self, shape: Shape) -> Self:
         if shape == self.batch_shape:

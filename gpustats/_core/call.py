@@ -3,13 +3,13 @@
 import importlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from gpustats._core import pieces
-from gpustats._core.arrays import Array, Shape, is_on_gpu, to_host
+from gpustats._core.arrays import GPU_ARRAY, Array, Shape, to_host
 from gpustats._core.batch import Parameters
 from gpustats._core.device import Device, cupy, runs_on_gpu
 from gpustats._core.pieces import Operand, Piece
@@ -50,55 +50,68 @@ class Call:
     Attributes: `backend` is the family's module of primitives, and `xp` is NumPy or CuPy to match.
     """
 
-    __slots__ = ("_check", "_context", "_flag", "_gives_cupy", "_home", "backend", "on_gpu", "xp")
+    __slots__ = ("_check", "_contexts", "_flag", "_home", "backend", "on_gpu", "xp")
 
     def __init__(self, backends: Backends, device: Device, check: bool, *data: Array) -> None:
         self.on_gpu = runs_on_gpu(device)
         self.backend = backends.cuda if self.on_gpu else backends.reference
         self.xp = cupy if self.on_gpu else np
         self._check = check
-        self._home = None
+        self._home = None  # the GPU that holds the data
         for array in data:
-            if is_on_gpu(array):
-                index = array.device.id
-                if self._home not in (None, index):
+            if type(array) is GPU_ARRAY:
+                index = array.data.device_id
+                if self._home is not None and self._home != index:
                     raise ValueError(
                         f"The arrays are on GPUs {self._home} and {index}; move them to one."
                     )
                 self._home = index
-        self._gives_cupy = self._home is not None
 
     def __enter__(self) -> Self:
-        self._context: list[Any] = [] if self.on_gpu else [np.errstate(all="ignore")]
-        if self._gives_cupy and self._home != cupy.cuda.runtime.getDevice():
-            self._context.append(cupy.cuda.Device(self._home))
-        for context in self._context:
+        self._contexts: tuple[Any, ...] = () if self.on_gpu else (np.errstate(all="ignore"),)
+        if self._home is not None and self._home != cupy.cuda.runtime.getDevice():
+            self._contexts += (cupy.cuda.Device(self._home),)
+        for context in self._contexts:
             context.__enter__()
-        self._flag = _lowered_flag() if self.on_gpu and self._check else None
+        self._flag = _lowered_flag() if self._check and self.on_gpu else None
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for context in self._context:
+        for context in self._contexts:
             context.__exit__(*exception)
 
     def put(self, array: Array, dtype: np.dtype | None = None) -> Array:
         """`array` on the back end: contiguous, aligned and of `dtype`."""
         if not self.on_gpu:
             return np.asarray(to_host(array), dtype, order="C")
-        if not is_on_gpu(array):
+        if type(array) is not GPU_ARRAY:
             with np.errstate(over="ignore"):
                 return cupy.asarray(np.asarray(array, dtype, order="C"))
-        if array.flags.c_contiguous and array.data.ptr % _VECTOR_ALIGNMENT == 0:
-            return array if dtype is None or array.dtype == dtype else array.astype(dtype)
-        return array.astype(dtype or array.dtype, order="C")
+        array = cupy.ascontiguousarray(array, dtype)
+        return array.copy() if array.data.ptr % _VECTOR_ALIGNMENT else array
 
     def give(self, array: Array, batch_shape: Shape) -> Array:
         """A result with its batch axes restored, as CuPy if the data was on a GPU."""
         if len(batch_shape) != 1:
             array = array.reshape(batch_shape + array.shape[1:])
-        if self._gives_cupy:
+        if self._home is not None:
             return array if self.on_gpu else cupy.asarray(array)
         return to_host(array)[()]
+
+    def start_download(self, array: Array) -> Callable[[], np.ndarray]:
+        """A function that gives `array` on the host, without waiting for work queued after now."""
+        if not self.on_gpu or array.size == 0:
+            return lambda: to_host(array)
+        memory = cupy.cuda.alloc_pinned_memory(array.nbytes)
+        host = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+        array.get(out=host, blocking=False)
+        copied = cupy.cuda.get_current_stream().record()
+
+        def finish() -> np.ndarray:
+            copied.synchronize()
+            return host
+
+        return finish
 
     def keep(self, source: Operand) -> Operand:
         """`source` for use in many passes: uploaded and cast once, not once a pass."""
@@ -111,9 +124,9 @@ class Call:
         upload that is still under way on another.
         """
         place = self.on_gpu and (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
-        return model._remember(
-            (build, options, place),
-            lambda: self.tables(model._derive(build, *options), model.batch_shape),
+        key = build, options, place
+        return model._derived.get(key) or model._remember(
+            key, self.tables(model._derive(build, *options), model.batch_shape)
         )
 
     def tables(self, values: Any, batch_shape: Shape) -> Operand:
@@ -148,7 +161,7 @@ class Call:
         self,
         primitive: Callable[..., Any],
         batch_shape: Shape,
-        operands: tuple[Operand, ...],
+        operands: Sequence[Operand],
         *options: Any,
         scratch_bytes: int = 0,
     ) -> Any:
@@ -164,7 +177,9 @@ class Call:
                 whole = False  # Partly broadcast: each piece gathers a copy.
                 scratch_bytes += pieces.member_bytes(source.values) + 32
         if whole and total <= self._capacity(scratch_bytes):
-            arrays = [v if dtype is None else self.put(v, dtype) for v, _, dtype in operands]
+            arrays = [
+                s.values if s.dtype is None else self.put(s.values, s.dtype) for s in operands
+            ]
             return primitive(Piece(0, total, flag), *arrays, *options)
         results = []
         for span in self.spans(total, scratch_bytes):

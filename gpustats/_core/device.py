@@ -34,14 +34,16 @@ class Card(NamedTuple):
     name: str
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
+    shared_budget: int  # the dynamic shared memory that a plan may ask for
 
 
 @functools.cache
 def _card(index: int) -> Card:
     found = cupy.cuda.runtime.getDeviceProperties(index)
-    return Card(
-        found["name"].decode(), found["multiProcessorCount"], found["sharedMemPerBlockOptin"]
-    )
+    shared_bytes = found["sharedMemPerBlockOptin"]
+    # Room for static arrays, and for two blocks on the largest multiprocessors.
+    budget = min(shared_bytes - 8 * 1024, 110 * 1024)
+    return Card(found["name"].decode(), found["multiProcessorCount"], shared_bytes, budget)
 
 
 def current_card() -> Card:

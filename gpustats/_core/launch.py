@@ -13,9 +13,6 @@ from gpustats._core.device import cupy, current_card
 WARP_SIZE = 32
 # The dynamic shared memory that every card gives a block unasked, less room for static arrays.
 _PLAIN_SHARED_BYTES = 40 * 1024
-_STATIC_SHARED_BYTES = 8 * 1024
-# More would leave room for one block only on the largest multiprocessors.
-_MOST_SHARED_BYTES = 110 * 1024
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed; beside it in a checkout.
@@ -115,11 +112,6 @@ class KernelFile:
         return kernel
 
 
-def shared_budget() -> int:
-    """The dynamic shared memory that a plan may ask for."""
-    return min(current_card().shared_bytes - _STATIC_SHARED_BYTES, _MOST_SHARED_BYTES)
-
-
 class Workspace(NamedTuple):
     """Scratch memory for each block: shared if it fits, else global. See common/workspace.cuh."""
 
@@ -136,7 +128,7 @@ class Workspace(NamedTuple):
     def global_bytes(block_bytes: int) -> int:
         """The global memory that one block's workspace takes."""
         block_bytes = round_up(block_bytes, 32)
-        return block_bytes if block_bytes > shared_budget() else 0
+        return block_bytes if block_bytes > current_card().shared_budget else 0
 
     @property
     def on_chip(self) -> bool:

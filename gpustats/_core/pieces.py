@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,12 +28,16 @@ class Piece(NamedTuple):
     flag: int | None = None  # the address at which kernels report a suspicious value
 
 
-class Operand(NamedTuple):
+@dataclass(slots=True)
+class Operand:
     """An array, or a named tuple of arrays, with its batch axes flattened into one."""
 
     values: Any
     batch_shape: Shape
     dtype: np.dtype | None = None  # to cast to; None if it is on the back end and ready
+
+
+ABSENT = Operand(None, ())  # The primitive gets None.
 
 
 def operand(array: Array, own_axes: int, dtype: np.dtype | None = None) -> Operand:
@@ -53,7 +58,7 @@ def apply(function: Any, values: Any) -> Any:
     """`function` of an array, or of each array of a named tuple."""
     if isinstance(values, tuple):
         return type(values)(*map(function, values))
-    return function(values)
+    return None if values is None else function(values)
 
 
 def arrays_of(values: Any) -> tuple[Array, ...]:

@@ -1,12 +1,32 @@
 """The progress bar of a fit."""
 
-from typing import Any
+import time
+from typing import Any, Self
 
 DELAY_SECONDS = 2.0
 
 
-def progress_bar(description: str, total: int, enabled: bool) -> Any:
-    """A tqdm bar, to be used as a context manager, that appears only if the work takes a while."""
-    from tqdm import tqdm
+class Progress:
+    """A context manager whose tqdm bar is made only once the work has taken a while."""
 
-    return tqdm(desc=description, total=total, delay=DELAY_SECONDS, disable=not enabled)
+    def __init__(self, description: str, total: int, enabled: bool) -> None:
+        self._description, self._total = description, total
+        self._show_at = time.monotonic() + DELAY_SECONDS if enabled else float("inf")
+        self._done = 0
+        self._bar: Any = None
+
+    def advance(self) -> None:
+        self._done += 1
+        if self._bar is not None:
+            self._bar.update()
+        elif time.monotonic() >= self._show_at:
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc=self._description, total=self._total, initial=self._done)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -15,7 +15,6 @@ from gpustats._core.launch import (
     KernelFile,
     ceil_div,
     round_up,
-    shared_budget,
     step,
     with_step,
 )
@@ -50,7 +49,7 @@ def _plan(n_points: int, n_dims: int, dtype: np.dtype, solver: str) -> tuple[int
         return _CAPACITIES[dtype.itemsize][0], 0
     if solver == "cusolver":
         return None
-    return _chip_plan(n_points, n_dims, dtype.itemsize, shared_budget())
+    return _chip_plan(n_points, n_dims, dtype.itemsize, current_card().shared_budget)
 
 
 def scratch_bytes(n_points: int, n_dims: int, dtype: np.dtype, solver: str) -> int:

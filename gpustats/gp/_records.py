@@ -27,8 +27,8 @@ class Problem(NamedTuple):
     x: Array  # (N, D)
     y: Array  # (N,); NaN drops the point
     prior: Prior
-    x_new: Array | None = None  # (M, D)
-    point_noise: Array | None = None  # (N,), in float64
+    x_new: Array | None  # (M, D)
+    point_noise: Array | None  # (N,), in float64
 
 
 class Solution(NamedTuple):

@@ -1,5 +1,6 @@
 """The posterior and the marginal likelihood of a Gaussian process."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,12 @@ from gpustats._core.arrays import (
     Shape,
     as_array,
     as_rows,
-    is_narrow,
     working_dtype,
 )
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends, Call
 from gpustats._core.device import Device
-from gpustats._core.pieces import Operand, Piece, operand
+from gpustats._core.pieces import ABSENT, Operand, Piece, operand
 from gpustats.gp import _diagnosis
 from gpustats.gp._records import JITTER_ATTEMPTS, Prior, Problem, Solution
 from gpustats.gp.model import RBF
@@ -31,6 +31,13 @@ BACKENDS = Backends("gpustats.gp")
 class Prediction(NamedTuple):
     mean: Array
     variance: Array
+
+
+class _Data(NamedTuple):
+    x: Array
+    y: Array
+    x_new: Array | None
+    point_noise: Array | None
 
 
 def predict(
@@ -84,7 +91,7 @@ def predict(
     (array([0.802, 0.   ]), array([0.08, 1.  ]))
     """
     data = _as_data(x, y, as_rows(x_new, "x_new"), point_noise)
-    with Call(BACKENDS, device, check, *data.values()) as call:
+    with Call(BACKENDS, device, check, *data) as call:
         solution, batch = _solve(call, data, covariance, noise, mean, jitter, solver, dtype)
         return Prediction(call.give(solution.mean, batch), call.give(solution.variance, batch))
 
@@ -115,17 +122,16 @@ def log_marginal_likelihood(
     -3.493578
     """
     data = _as_data(x, y, None, point_noise)
-    with Call(BACKENDS, device, check, *data.values()) as call:
+    with Call(BACKENDS, device, check, *data) as call:
         solution, batch = _solve(call, data, covariance, noise, mean, jitter, solver, dtype)
         return call.give(solution.summary[:, 0], batch)
 
 
 def _as_data(
     x: ArrayLike, y: ArrayLike, x_new: Array | None, point_noise: ArrayLike | None
-) -> dict[str, Array]:
-    """The arrays that were given, by their names in Problem, with their shapes checked."""
+) -> _Data:
+    """The arrays, with their shapes checked."""
     x, y = as_rows(x, "x"), as_array(y, "y")
-    data = {"x": x, "y": y}
     if y.ndim == x.ndim:
         raise ValueError(
             f"y has shape {y.shape}, as many axes as x, which stands for several outputs; those "
@@ -134,16 +140,15 @@ def _as_data(
     checks.require_trailing(y, "y", x.shape[-2:-1], "to match the rows of x")
     if x_new is not None:
         checks.require_trailing(x_new, "x_new", x.shape[-1:], "to match the columns of x")
-        data["x_new"] = x_new
     if point_noise is not None:
-        data["point_noise"] = as_array(point_noise, "point_noise")
-        checks.require_trailing(data["point_noise"], "point_noise", y.shape[-1:], "to match y")
-    return data
+        point_noise = as_array(point_noise, "point_noise")
+        checks.require_trailing(point_noise, "point_noise", y.shape[-1:], "to match y")
+    return _Data(x, y, x_new, point_noise)
 
 
 def _solve(
     call: Call,
-    data: dict[str, Array],
+    data: _Data,
     covariance: RBF,
     noise: ArrayLike,
     mean: ArrayLike,
@@ -152,32 +157,40 @@ def _solve(
     dtype: DTypeLike | None,
 ) -> tuple[Solution, Shape]:
     checks.require_choice(solver, "solver", "auto", "cusolver")
-    n_points, n_dims = data["x"].shape[-2:]
-    measured = [array for name, array in data.items() if name != "point_noise"]
-    dtype = working_dtype(dtype, *measured)
-    recentre = dtype == FLOAT32 and not all(map(is_narrow, measured))
+    x, y, x_new, point_noise = data
+    n_points, n_dims = x.shape[-2:]
+    natural = working_dtype(None, x, y, x if x_new is None else x_new)
+    dtype = natural if dtype is None else working_dtype(dtype)
+    recentre = dtype.itemsize < natural.itemsize
     stored = FLOAT64 if recentre else dtype
 
-    operands = {
-        name: operand(array, 2 if name[0] == "x" else 1, FLOAT64 if name[0] == "p" else stored)
-        for name, array in data.items()
-    }
-    operands["prior"] = _prior(call, covariance, noise, mean, n_dims)
-    batch = broadcast_batches(**{name: source.batch_shape for name, source in operands.items()})
-
-    def solve_piece(piece: Piece, *arrays: Array) -> Solution:
-        problem = Problem(**dict(zip(operands, arrays, strict=True)))
-        attempts = JITTER_ATTEMPTS if jitter else 1
-        if recentre:
-            return _solve_recentred(call, piece, problem, attempts, solver)
-        return call.backend.solve(piece, problem, attempts, solver)
-
-    scratch_bytes = call.backend.scratch_bytes(n_points, n_dims, dtype, solver)
-    solution = call.map(solve_piece, batch, tuple(operands.values()), scratch_bytes=scratch_bytes)
+    prior = _prior(call, covariance, noise, mean, n_dims)
+    operands = (
+        operand(x, 2, stored),
+        operand(y, 1, stored),
+        prior,
+        ABSENT if x_new is None else operand(x_new, 2, stored),
+        ABSENT if point_noise is None else operand(point_noise, 1, FLOAT64),
+    )
+    batch = _batch_shape(*[source.batch_shape for source in operands])
+    attempts = JITTER_ATTEMPTS if jitter else 1
+    solve = functools.partial(_solve_recentred, call) if recentre else call.backend.solve
+    solution = call.map(
+        lambda piece, *arrays: solve(piece, Problem._make(arrays), attempts, solver),
+        batch,
+        operands,
+        scratch_bytes=call.backend.scratch_bytes(n_points, n_dims, dtype, solver),
+    )
     if call.needs_a_look():
         _require_valid(data, dtype)
-        _diagnosis.report(solution.summary, data["x"], batch, dtype)
+        _diagnosis.report(solution.summary, x, batch, dtype)
     return solution, batch
+
+
+@functools.lru_cache(maxsize=256)
+def _batch_shape(*shapes: Shape) -> Shape:
+    names = "x", "y", "covariance, noise and mean", "x_new", "point_noise"
+    return broadcast_batches(**dict(zip(names, shapes, strict=True)))
 
 
 def _solve_recentred(
@@ -200,7 +213,7 @@ def _solve_recentred(
 
 def _prior(call: Call, covariance: RBF, noise: ArrayLike, mean: ArrayLike, n_dims: int) -> Operand:
     checks.require_type(covariance, "covariance", RBF, "a covariance such as gp.RBF()")
-    if isinstance(noise, float | int) and isinstance(mean, float | int):
+    if isinstance(noise, (float, int)) and isinstance(mean, (float, int)):
         return call.derive(covariance, _build_prior, noise, mean, n_dims)
     prior = _build_prior(covariance, noise, mean, n_dims)
     return call.tables(prior, prior.values.shape[:-1])
@@ -221,8 +234,10 @@ def _build_prior(covariance: RBF, noise: ArrayLike, mean: ArrayLike, n_dims: int
     return Prior(values)
 
 
-def _require_valid(data: dict[str, Array], dtype: np.dtype) -> None:
-    for name, array in data.items():
+def _require_valid(data: _Data, dtype: np.dtype) -> None:
+    for name, array in data._asdict().items():
+        if array is None:
+            continue
         checks.require_finite(array, name, dtype, missing=name == "y")
         if name == "point_noise":
             checks.reject(array < 0, array, name, "a variance cannot be negative.")

@@ -34,9 +34,7 @@ def _register_plan(n_states: int, itemsize: int) -> tuple[int, int] | None:
     """Lanes per sequence and states per lane, if the transition matrix fits in registers."""
     for lanes in (1, 2, 4, 8, 16, 32):
         own = ceil_div(n_states, lanes)
-        if own <= 4 and lanes * own * own * itemsize <= 4 * _TRANSITION_REGISTERS:
-            return lanes, own
-        if own <= 6 and lanes * own * own * itemsize <= 3.2 * _TRANSITION_REGISTERS:
+        if own <= 8 and lanes * own * own * itemsize <= 4 * _TRANSITION_REGISTERS:
             return lanes, own
     return None
 

@@ -24,6 +24,8 @@ _SUM_PARTIALS = KernelFile("common/sum_partials.cu")
 _TILE_THREADS, _TILE_ROWS, _PANEL = 128, 256, 8
 # A lane adds at most this many rows in the working precision before its sums go to float64.
 _ROWS_PER_LANE = 1024
+# What accumulate_in_registers needs beside a component's parameters, moments and rows.
+_SPARE_REGISTERS = 32
 # The blocks of one launch share this much memory for their partial sums and workspaces.
 _BLOCKS_BYTES = 2**29
 
@@ -76,14 +78,17 @@ def accumulate(piece: Piece, x: Array, components: Components, active: Array | N
 @functools.cache
 def _register_plan(n_components: int, n_dims: int, itemsize: int) -> tuple[int, int] | None:
     """Rows per lane and blocks per multiprocessor, if a component fits in a lane's registers."""
-    for rows in (2, 1):
+    plans = []
+    for rows in (1, 2, 3, 4):
         staged = ceil_div(rows * n_dims, n_components)
-        values = 2 * n_moments(n_dims) + (1 + rows) * n_dims + staged
-        registers = round_up(values * itemsize // 4 + 10, 8)
-        warps = 4 * (512 // registers)
-        if registers < 256 and n_components <= min(warps, 32):
-            return rows, max(min(warps, 16) // n_components, 1)
-    return None
+        values = 2 * n_moments(n_dims) + (1 + rows) * n_dims + staged + rows
+        registers = round_up(values * itemsize // 4 + _SPARE_REGISTERS, 8)
+        # Each of four schedulers has 512 registers a lane. Past ten warps, more rows pay better.
+        resident = min(4 * (512 // registers), 32) // n_components
+        if resident and registers <= 256:
+            resident = min(resident, max(16 // n_components, 1))
+            plans.append((min(resident * n_components, 10), rows, resident))
+    return max(plans)[1:] if plans else None
 
 
 def _accumulate_in_registers(
@@ -143,14 +148,16 @@ def _tables(components: Components, dtype: np.dtype) -> Array:
     return tables
 
 
-def update(statistics: Statistics, old: Components, reg_covar: float) -> tuple[Components, Array]:
+def update(
+    statistics: Statistics, old: Components, active: Array | None, reg_covar: float
+) -> tuple[Components, Array]:
     count, n_components, n_dims = old.means.shape
     new = Components._make([cupy.ndarray(array.shape, np.float64) for array in old])
     report = cupy.ndarray((count, n_components, 2), np.float64)
     _UPDATE("update")(
         count * n_components,
         min(round_up(n_dims**2, WARP_SIZE), 256),
-        *(statistics.sums, *old[:-1], *new, report),
+        *(statistics.sums, active, *old[:-1], *new, report),
         *(n_dims, n_components, reg_covar, EMPTY_COUNT),
     )
     return new, report

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array, Shape, to_host
+from gpustats._core.arrays import FLOAT32, FLOAT64, Array, Shape
 from gpustats._core.call import Call
-from gpustats._core.pieces import Operand, Piece, operand
+from gpustats._core.pieces import ABSENT, Operand, Piece, operand
 from gpustats.mixture._arguments import require_valid_rows
 from gpustats.mixture._records import TRUSTED_GROWTH, Components, Statistics
 
@@ -30,6 +30,7 @@ class Data:
         self.n_rows, self.n_dims = x.shape[-2:]
         self.rows = call.keep(operand(x, 2, dtype))
         self._unchecked = x if check else None
+        self._ahead: tuple[Components, np.ndarray, Statistics] | None = None
 
     def accumulate(
         self, components: Components, active: np.ndarray, dtype: np.dtype | None = None
@@ -39,7 +40,7 @@ class Data:
         row_bytes, member_bytes = backend.scratch_bytes(*components.means.shape[1:])
 
         def over_rows(
-            piece: Piece, x: Array, components: Components, mask: Array | None = None
+            piece: Piece, x: Array, components: Components, mask: Array | None
         ) -> Statistics:
             parts = (
                 backend.accumulate(piece, rows, components, mask)
@@ -47,29 +48,51 @@ class Data:
             )
             return functools.reduce(Statistics.merge, parts)
 
-        operands = [self.rows, Operand(components, self.batch_shape)]
-        if not active.all():
-            operands.append(Operand(call.put(active), self.batch_shape))
+        mask = ABSENT if active.all() else Operand(call.put(active), self.batch_shape)
+        operands = self.rows, Operand(components, self.batch_shape), mask
         scratch_bytes = self.n_rows * row_bytes + member_bytes
-        return call.map(over_rows, self.batch_shape, tuple(operands), scratch_bytes=scratch_bytes)
+        return call.map(over_rows, self.batch_shape, operands, scratch_bytes=scratch_bytes)
 
-    def iterate(self, components: Components, active: np.ndarray, reg_covar: float) -> Iteration:
-        """One E-step and M-step. Members for which float32 is not to be trusted are redone."""
-        updated, total, growth = self._attempt(components, active, reg_covar, self.dtype)
+    def iterate(
+        self, components: Components, active: np.ndarray, reg_covar: float, look_ahead: bool = False
+    ) -> Iteration:
+        """One E-step and M-step. Members for which float32 is not to be trusted are redone.
+
+        `look_ahead` starts the next E-step before this step's report is read, so that a GPU does
+        not wait for the host.
+        """
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] is components and (ahead[1] >= active).all():
+            statistics = ahead[2]
+        else:
+            statistics = self.accumulate(components, active)
+        updated, total, growth = self._maximise(
+            statistics, components, active, reg_covar, look_ahead
+        )
         if self.dtype == FLOAT32:
             doubtful = active & ~(growth <= TRUSTED_GROWTH)
             if doubtful.any():
-                careful, *report = self._attempt(components, doubtful, reg_covar, FLOAT64)
+                statistics = self.accumulate(components, doubtful, FLOAT64)
+                careful, *report = self._maximise(statistics, components, doubtful, reg_covar)
                 updated = self.choose(doubtful, careful, updated)
                 total, growth = np.where(doubtful, report, (total, growth))
         return Iteration(updated, total, active & np.isnan(growth))
 
-    def _attempt(
-        self, components: Components, active: np.ndarray, reg_covar: float, dtype: np.dtype
+    def _maximise(
+        self,
+        statistics: Statistics,
+        components: Components,
+        active: np.ndarray,
+        reg_covar: float,
+        look_ahead: bool = False,
     ) -> tuple[Components, np.ndarray, np.ndarray]:
-        statistics = self.accumulate(components, active, dtype)
-        updated, report = self.call.backend.update(statistics, components, reg_covar)
-        report = to_host(report)
+        """The updated components, each member's log-likelihood, and its growth of rounding error."""
+        mask = None if active.all() else self.call.put(active)
+        updated, report = self.call.backend.update(statistics, components, mask, reg_covar)
+        download = self.call.start_download(report)
+        if look_ahead and self.call.on_gpu:
+            self._ahead = updated, active, self.accumulate(updated, active)
+        report = download()
         total, growth = report[..., 0].sum(axis=1), report[..., 1].max(axis=1)
         finite = np.isfinite(total)
         if not finite.all():  # Any bad value in the data shows here.

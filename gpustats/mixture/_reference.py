@@ -41,9 +41,9 @@ def accumulate(
 
 
 def update(
-    statistics: Statistics, old: Components, reg_covar: float
+    statistics: Statistics, old: Components, active: np.ndarray | None, reg_covar: float
 ) -> tuple[Components, np.ndarray]:
-    """The M-step, and a (B, K, 2) report on each component.
+    """The M-step, and a (B, K, 2) report on each component. Members that are not `active` stay.
 
     The report holds its share of the log-likelihood, and the factor by which rounding errors in
     its statistics grow, which is NaN if the new covariance cannot be factored.
@@ -51,9 +51,10 @@ def update(
     n_dims = old.means.shape[-1]
     counts, first, second = moments.unpack(statistics.sums[..., 1:], n_dims)
     means, covariances = moments.implied_gaussian(first, second, old.means, old.factors)
-    empty, totals = counts < EMPTY_COUNT, counts.sum(axis=1, keepdims=True)
+    still = False if active is None else ~active[:, None]
+    empty = still | (counts < EMPTY_COUNT)
     new = Components.build(
-        np.where(totals == 0, old.log_weights, np.log(counts / totals)),
+        np.where(still, old.log_weights, np.log(counts / counts.sum(axis=1, keepdims=True))),
         np.where(empty[..., None], old.means, means),
         np.where(empty[..., None, None], old.covariances, covariances + reg_covar * np.eye(n_dims)),
     )

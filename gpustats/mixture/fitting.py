@@ -1,7 +1,7 @@
 """Expectation-maximisation: one step, or a whole fit."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,7 +13,7 @@ from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.philox import Rng, key_from
-from gpustats._core.progress import progress_bar
+from gpustats._core.progress import Progress
 from gpustats._gaussian.factors import diagonal
 from gpustats.mixture._arguments import BACKENDS, batch_shape_of
 from gpustats.mixture._em import Data
@@ -161,7 +161,7 @@ def fit(
     _require_rows(x, n_components)
     key = key_from(rng)
 
-    bar = progress_bar("mixture.fit", n_init * settings.max_iter, progress)
+    bar = Progress("mixture.fit", n_init * settings.max_iter, progress)
     with bar, Call(BACKENDS, device, check, x) as call:
         data = Data(call, x, batch, working_dtype(dtype, x), check)
 
@@ -204,7 +204,7 @@ class _Run(NamedTuple):
 
 
 def _run(
-    data: Data, components: Components, active: np.ndarray, settings: _Settings, bar: Any
+    data: Data, components: Components, active: np.ndarray, settings: _Settings, bar: Progress
 ) -> _Run:
     reasons = np.where(active, "max_iter", "failed").astype("U11")
     run = _Run(components, np.full(len(active), np.nan), np.zeros(len(active), np.int64), reasons)
@@ -212,12 +212,14 @@ def _run(
         for _ in range(settings.max_iter):
             if not active.any():
                 break
-            updated, total, failed = data.iterate(run.components, active, settings.reg_covar)
+            updated, total, failed = data.iterate(
+                run.components, active, settings.reg_covar, look_ahead=True
+            )
             converged = active & (abs(total - run.log_likelihood) < settings.tol * data.n_rows)
             run = _Run(updated, total, run.n_iter + active, reasons)
             reasons[converged], reasons[failed] = "converged", "failed"
             active = active & ~(converged | failed)
-            bar.update()
+            bar.advance()
     except KeyboardInterrupt:
         reasons[active] = "interrupted"
     # Each iteration scores the model before it, so the last model is yet to be scored.

@@ -9,7 +9,7 @@ from gpustats._core import checks
 from gpustats._core.arrays import Array, Shape, namespace
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends, Call
-from gpustats._core.pieces import Operand, operand
+from gpustats._core.pieces import operand
 from gpustats._core.probabilities import logits_for
 
 BACKENDS = Backends("gpustats.normal")
@@ -60,10 +60,14 @@ def run(
     The primitive's first result is a log density, NaN where a row failed.
     """
     layout = _layout(tuple(arrays), tuple([array.shape for array in arrays.values()]))
-    values = list(arrays.values())
-    if "logits" in arrays:
-        values[-1] = logits_for(dtype, values[-1])
-    operands = tuple(map(_operand, values, layout.own_shapes, [dtype] * len(values)))
+    operands = []
+    for (name, array), own_shape in zip(arrays.items(), layout.own_shapes, strict=True):
+        n = len(own_shape)
+        if name == "logits":
+            array = logits_for(dtype, array)
+        elif array.shape[-n:] != own_shape:
+            array = namespace(array).broadcast_to(array, array.shape[:-n] + own_shape)
+        operands.append(operand(array, n, dtype))
     results = call.map(
         getattr(call.backend, primitive),
         layout.batch_shape,
@@ -78,13 +82,6 @@ def run(
             failed, f"The draw overflows {dtype}", "Is log_var a logarithm, as it should be?"
         )
     return results, layout.batch_shape
-
-
-def _operand(array: Array, own_shape: Shape, dtype: np.dtype) -> Operand:
-    n = len(own_shape)
-    if array.shape[-n:] != own_shape:
-        array = namespace(array).broadcast_to(array, array.shape[:-n] + own_shape)
-    return operand(array, n, dtype)
 
 
 def _require_valid(arrays: dict[str, Array], dtype: np.dtype) -> None:

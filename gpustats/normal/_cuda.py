@@ -19,22 +19,29 @@ _MIXTURE_LOGPDF = KernelFile("normal/mixture_logpdf.cu")
 _BLOCK_SIZE = 128  # kBlockSize
 _LONG_ROW = 8192  # A longer row gets a block to itself, as such rows come few at a time.
 _LONG_ROW_THREADS = 512
+_DIMS_PER_THREAD = 8  # two quads
+_WIDEST_SWEEP = 5  # More components at a time would spill registers.
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(n_rows: int, n_dims: int, dims_per_thread: int) -> tuple[int, bool, int, int]:
+def _plan(n_rows: int, n_dims: int) -> tuple[int, bool, int, int]:
     """Threads per row, whether quads are packed, blocks, and threads per block."""
     if n_dims > _LONG_ROW:
         team = block = _LONG_ROW_THREADS
     else:
-        team = min(next_power_of_two(ceil_div(n_dims, dims_per_thread)), WARP_SIZE)
+        team = min(next_power_of_two(ceil_div(n_dims, _DIMS_PER_THREAD)), WARP_SIZE)
         block = _BLOCK_SIZE
     return team, n_dims % 4 == 0, ceil_div(n_rows * team, block), block
 
 
+def _sweep_width(n_components: int) -> int:
+    """The fewest sweeps, evenly filled."""
+    return ceil_div(n_components, ceil_div(n_components, _WIDEST_SWEEP))
+
+
 def sample(piece: Piece, mean: Array, log_var: Array, key: np.uint64) -> tuple[Array, ...]:
     n_dims, dtype = mean.shape[1], mean.dtype
-    team, packed, blocks, threads = _plan(piece.count, n_dims, 8)
+    team, packed, blocks, threads = _plan(piece.count, n_dims)
     z, log_q = cupy.ndarray((piece.count, n_dims), dtype), cupy.ndarray(piece.count, dtype)
     inputs = mean, step(mean), log_var, step(log_var)
     _SAMPLE("sample", dtype, team, packed)(
@@ -47,19 +54,19 @@ def sample_mixture(
     piece: Piece, mean: Array, log_var: Array, logits: Array, key: np.uint64
 ) -> tuple[Array, ...]:
     (_, n_components, n_dims), dtype = mean.shape, mean.dtype
-    team, packed, blocks, threads = _plan(piece.count, n_dims, 4)
+    team, packed, blocks, threads = _plan(piece.count, n_dims)
     z, log_q = cupy.ndarray((piece.count, n_dims), dtype), cupy.ndarray(piece.count, dtype)
     component = cupy.ndarray(piece.count, np.int64)
     inputs = mean, step(mean), log_var, step(log_var), logits, step(logits)
     sizes = piece.count, n_components, n_dims
-    _SAMPLE_MIXTURE("sample_mixture", dtype, team, packed)(
+    _SAMPLE_MIXTURE("sample_mixture", dtype, team, packed, _sweep_width(n_components))(
         blocks, threads, *inputs, z, log_q, component, *sizes, piece.first, key, piece.flag
     )
     return log_q, z, component
 
 
 def logpdf(piece: Piece, z: Array, mean: Array, log_var: Array) -> tuple[Array, ...]:
-    team, packed, blocks, threads = _plan(piece.count, z.shape[1], 8)
+    team, packed, blocks, threads = _plan(piece.count, z.shape[1])
     log_density = cupy.ndarray(piece.count, z.dtype)
     inputs = z, step(z), mean, step(mean), log_var, step(log_var)
     _LOGPDF("logpdf", z.dtype, team, packed)(
@@ -71,10 +78,10 @@ def logpdf(piece: Piece, z: Array, mean: Array, log_var: Array) -> tuple[Array, 
 def mixture_logpdf(
     piece: Piece, z: Array, mean: Array, log_var: Array, logits: Array
 ) -> tuple[Array, ...]:
-    team, packed, blocks, threads = _plan(piece.count, z.shape[1], 4)
+    team, packed, blocks, threads = _plan(piece.count, z.shape[1])
     log_density = cupy.ndarray(piece.count, z.dtype)
     inputs = z, step(z), mean, step(mean), log_var, step(log_var), logits, step(logits)
-    _MIXTURE_LOGPDF("mixture_logpdf", z.dtype, team, packed)(
+    _MIXTURE_LOGPDF("mixture_logpdf", z.dtype, team, packed, _sweep_width(mean.shape[1]))(
         blocks, threads, *inputs, log_density, piece.count, *mean.shape[1:], piece.flag
     )
     return (log_density,)

@@ -8,13 +8,13 @@ import cupy
 import numpy as np
 
 from gpustats._core.arrays import Array
+from gpustats._core.device import Card, current_card
 from gpustats._core.launch import (
     WARP_SIZE,
     KernelFile,
     ceil_div,
     instance,
     round_up,
-    shared_budget,
     step,
     with_step,
 )
@@ -33,37 +33,44 @@ _MAX_SIZE = 2048  # of a state or an observation, which a thread holds in its lo
 _SMALL_OBSERVATION = 8  # kSmallObservation
 
 
+class _BlockPlan(NamedTuple):
+    template: tuple[int, int, int]  # particles per thread, and the kernel's launch bounds
+    threads: int
+    shared_bytes: int
+
+
 class _Plan(NamedTuple):
     model: str  # the C++ type
     workspace_bytes: int  # of global memory that the model needs for each block
-    in_block: tuple[int, int, int, int] | None  # see _block_plan
+    # If a filter fits in a block: for a batch that fills the card, and for one that does not.
+    busy: _BlockPlan | None
+    idle: _BlockPlan | None
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(n_particles: int, n_states: int, n_observed: int, dtype: np.dtype, budget: int) -> _Plan:
+def _plan(n_particles: int, n_states: int, n_observed: int, dtype: np.dtype, card: Card) -> _Plan:
     if max(n_states, n_observed) > _MAX_SIZE:
         raise ValueError(
             f"On a GPU a state or an observation has at most {_MAX_SIZE} entries, not "
             f"{max(n_states, n_observed)}. Pass device='cpu'."
         )
+    words = max(n_states, n_observed // 2) * dtype.itemsize // 4  # registers for one particle
+    plans = []
+    for own in (2, 4, 8) if n_states <= 16 else ():
+        threads = round_up(ceil_div(n_particles, own), WARP_SIZE)
+        shared_bytes = threads * own * (n_states * dtype.itemsize + 4)
+        # A small block can have 168 registers a thread; a large one has 128.
+        roomy = threads <= 128 and dtype.itemsize == 4
+        in_registers = own == 2 or own * words <= (64 if roomy else 48)
+        if in_registers and threads <= 512 and shared_bytes <= card.shared_budget - 4096:
+            bounds = (128, 4 if words <= 6 else 3) if threads <= 128 else (512, 1)
+            plans.append(_BlockPlan((own, *bounds), threads, shared_bytes))
+    # Many particles a thread share the cost of the block's sums; few finish a step sooner.
     return _Plan(
         instance("LinearGaussian", dtype, n_states, n_observed),
         16 * n_observed**2 if n_observed > _SMALL_OBSERVATION else 0,
-        _block_plan(n_particles, n_states, n_observed, dtype.itemsize, budget),
+        *((plans[-1], plans[0]) if plans else (None, None)),
     )
-
-
-def _block_plan(
-    n_particles: int, n_states: int, n_observed: int, itemsize: int, budget: int
-) -> tuple[int, int, int, int] | None:
-    """Particles per thread, the bound on threads, threads and shared bytes, if a filter fits."""
-    words = max(n_states, n_observed // 2) * itemsize // 4
-    own = 8 if words <= 6 else 4 if words <= 12 else 2
-    threads = round_up(ceil_div(n_particles, own), WARP_SIZE)
-    shared_bytes = threads * own * (n_states * itemsize + 4)
-    if n_states > 16 or threads > 512 or shared_bytes > budget - 4096:
-        return None
-    return own, 128 if threads <= 128 else 512, threads, shared_bytes
 
 
 def tables(dtype: np.dtype) -> tuple[Any, ...]:
@@ -72,8 +79,8 @@ def tables(dtype: np.dtype) -> tuple[Any, ...]:
 
 def scratch_bytes(settings: Settings, observation_size: int, dtype: np.dtype) -> int:
     n_particles, n_states = settings.n_particles, settings.state_size
-    plan = _plan(n_particles, n_states, observation_size, dtype, shared_budget())
-    if plan.in_block:
+    plan = _plan(n_particles, n_states, observation_size, dtype, current_card())
+    if plan.busy:
         return plan.workspace_bytes
     cloud_bytes = n_particles * (2 * n_states * dtype.itemsize + 16)
     return cloud_bytes + _moving_blocks(n_particles, plan) * plan.workspace_bytes
@@ -90,8 +97,10 @@ def advance(
     count, dtype = piece.count, observations.dtype
     _, n_steps, n_observed = observations.shape
     n_particles, n_states = settings.n_particles, settings.state_size
-    plan = _plan(n_particles, n_states, n_observed, dtype, shared_budget())
-    holds_cloud = settings.keep_particles or not plan.in_block
+    card = current_card()
+    plan = _plan(n_particles, n_states, n_observed, dtype, card)
+    in_block = plan.idle if count <= card.multiprocessors else plan.busy
+    holds_cloud = settings.keep_particles or not in_block
     run = Run(
         cupy.ndarray(count, np.float64),
         cupy.ndarray((count, n_steps, n_states), dtype),
@@ -100,20 +109,19 @@ def advance(
         cupy.ndarray((count, n_particles, n_states), dtype) if holds_cloud else None,
         cupy.ndarray((count, n_particles), dtype) if holds_cloud else None,
     )
-    if not plan.in_block:
+    if not in_block:
         run = _advance_in_tiles(
             piece, settings, plan, model, observations, particles, log_weights, run
         )
         return run if settings.keep_particles else run._replace(particles=None, log_weights=None)
-    own, most_threads, threads, shared_bytes = plan.in_block
-    _FILTER_IN_BLOCK("filter_in_block", plan.model, own, most_threads)(
+    _FILTER_IN_BLOCK("filter_in_block", plan.model, *in_block.template)(
         count,
-        threads,
+        in_block.threads,
         *(*model, step(model.exact), observations, step(observations)),
         *(*with_step(particles), *with_step(log_weights), *run, _model_workspace(plan, count)),
         *(n_steps, n_particles, settings.first_step, piece.first, settings.key),
         *(settings.resample_below, settings.collapsed_below, piece.flag),
-        shared_bytes=shared_bytes,
+        shared_bytes=in_block.shared_bytes,
     )
     return run
 

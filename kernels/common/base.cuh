@@ -5,6 +5,19 @@
 using Index = long long;
 using Uint64 = unsigned long long;
 
+template <bool First, typename A, typename B>
+struct Choice {
+  using Type = A;
+};
+
+template <typename A, typename B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+
+template <bool First, typename A, typename B>
+using Choose = typename Choice<First, A, B>::Type;
+
 constexpr double kLog2Pi = 1.8378770664093454836;
 constexpr double kLn2 = 0.69314718055994530942;
 constexpr double kLog2E = 1.4426950408889634074;
@@ -39,6 +52,10 @@ __device__ Real not_a_number() {
 template <typename T>
 __device__ constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
+}
+
+__device__ constexpr int next_power_of_two(int n) {
+  return n <= 1 ? 1 : 2 * next_power_of_two(ceil_div(n, 2));
 }
 
 template <typename T>

@@ -34,6 +34,19 @@ __device__ T block_reduce(T value, Operation operation) {
   return values[0];
 }
 
+// Lane l of every warp gets the block's sum of values[l % N], for a fraction of the work that
+// block_reduce needs to give every thread all N. N is a power of two up to 32.
+template <int N, typename T>
+__device__ T block_transposed_sum(T (&values)[N], T (*scratch)[N]) {
+  const T in_warp = warp_transposed_sum(values);
+  if (lane_index() < N) scratch[warp_index()][lane_index()] = in_warp;
+  __syncthreads();
+  T total = 0;
+#pragma unroll 1
+  for (int warp = 0; warp < warp_count(); ++warp) total += scratch[warp][lane_index() % N];
+  return total;
+}
+
 template <typename T>
 struct Scan {
   T before;  // over the threads before this one
@@ -77,16 +90,16 @@ __device__ void team_sync() {
 }
 
 // A score and where it was found.
-template <typename Real>
+template <typename Real, typename Position>
 struct Candidate {
   Real score;
-  Index index;
+  Position index;
 };
 
 // The team's highest score, at the lowest index that has it.
-template <int Threads, typename Real>
-__device__ Candidate<Real> team_best(Candidate<Real> own) {
-  constexpr Index kNever = 0x7fffffffffffffffll;
+template <int Threads, typename Real, typename Position>
+__device__ Candidate<Real, Position> team_best(Candidate<Real, Position> own) {
+  constexpr Position kNever = (Uint64(1) << (8 * sizeof(Position) - 1)) - 1;
   const Real best = team_reduce<Threads>(own.score, Max());
   return {best, team_reduce<Threads>(own.score < best ? kNever : own.index, Min())};
 }

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   distances += member * n_rows;
 
   const Index start = blockIdx.x % blocks_per_member * kThreads;
-  Candidate<double> best = {-1, start};
+  Candidate<double, Index> best = {-1, start};
   for (Index row = start + threadIdx.x; row < n_rows; row += blocks_per_member * kThreads) {
     double nearest = infinity<double>();
     if (newest) {

@@ -126,8 +126,19 @@ struct Elimination {
   }
 };
 
+template <int Capacity>
+constexpr int kThreads = ceil_div(Capacity, kWarpSize) * kWarpSize;
+
+// Blocks per multiprocessor, if a thread gets registers for its row and few more.
+constexpr int kSpareRegisters = 56;
 template <typename Real, int Capacity>
-__global__ void __launch_bounds__(ceil_div(Capacity, kWarpSize) * kWarpSize)
+constexpr int kResident =
+    Capacity <= kWarpSize
+        ? 1
+        : 65536 * 4 / sizeof(Real) / kThreads<Capacity> / (Capacity + kSpareRegisters);
+
+template <typename Real, int Capacity>
+__global__ void __launch_bounds__(kThreads<Capacity>, kResident<Real, Capacity>)
     on_chip(GP_TRAINING_PARAMETERS,                                //
             const Real* __restrict__ x_new, Index x_new_step,      // (members or 1, M, D)
             Index n_new,                                           //

@@ -52,8 +52,9 @@ __device__ double error_growth(MeanMoments moments, const double* old_covariance
 }
 
 __global__ void __launch_bounds__(256)
-    update(const double* __restrict__ sums,  // (members, K, 1 + M)
-                                             // The fields of Components, before and after.
+    update(const double* __restrict__ sums,           // (members, K, 1 + M)
+           const unsigned char* __restrict__ active,  // (members,) or null
+                                                      // The fields of Components, before and after.
            const double* __restrict__ old_log_weights, const double* __restrict__ old_means,
            const double* __restrict__ old_covariances, const double* __restrict__ old_factors,
            const double* __restrict__ old_whiteners, double* log_weights, double* means,
@@ -62,7 +63,8 @@ __global__ void __launch_bounds__(256)
            Index n, Index n_components, double reg_covar, double empty_count) {
   const Index own = blockIdx.x, width = 1 + moment_count(n), matrix = own * n * n;
   const MeanMoments moments = {sums + own * width + 1};
-  const bool empty = moments.sums[0] < empty_count;
+  const bool moves = !active || active[own / n_components];
+  const bool empty = !moves || moments.sums[0] < empty_count;
   const double* lower = old_factors + matrix;
   double *covariance = covariances + matrix, *factor = factors + matrix;
 
@@ -94,7 +96,7 @@ __global__ void __launch_bounds__(256)
   log_peak = block_reduce(log_peak, Sum());
   growth = block_reduce(growth, Max());
   if (threadIdx.x > 0) return;
-  const double log_weight = total == 0 ? old_log_weights[own] : log(moments.sums[0] / total);
+  const double log_weight = moves ? log(moments.sums[0] / total) : old_log_weights[own];
   log_weights[own] = log_weight;
   offsets[own] = log_weight + log_peak;
   report[2 * own] = sums[own * width];

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
 
   double total = 0;
 #pragma unroll 2
-  for (Index quad = team.rank; quad < team.n_quads; quad += Threads) {
+  for (auto quad = team.rank; quad < team.n_quads; quad += Threads) {
     const Quad<Real> point = team.load(z, quad);
     const Quad<Real> means = team.load(mean, quad), log_vars = team.load(log_var, quad);
     Real part = 0;

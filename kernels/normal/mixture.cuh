@@ -5,22 +5,25 @@
 #include "common/logsumexp.cuh"
 #include "normal/rows.cuh"
 
-// Components scored in one sweep over the row. Their loads are in flight together, and a sampler
-// draws its noise again for each sweep instead of storing it.
-constexpr int kSweepWidth = 4;
+// Blocks per multiprocessor. Left alone, the compiler spends so many registers that too few warps
+// are left to hide the wait for memory.
+template <typename Real, int Threads>
+constexpr int kResident = Threads > kWarpSize ? 1 : 16 / sizeof(Real);
 
-template <typename Real, int Threads, bool Packed>
+// `Width` components are scored in one sweep over the row. Their loads are in flight together, and
+// a sampler draws its noise again for each sweep instead of storing it.
+template <typename Real, int Threads, bool Packed, int Width>
 struct RowMixture {
   const RowTeam<Real, Threads, Packed>& team;
   const Real* means;     // (K, D)
   const Real* log_vars;  // (K, D)
   const Real* logits;    // (K,)
-  Index n_components;
+  int n_components;
 
   __device__ Real largest_logit() const {
     Real largest = -infinity<Real>();
 #pragma unroll 1
-    for (Index k = team.rank; k < n_components; k += Threads) largest = max(largest, logits[k]);
+    for (int k = team.rank; k < n_components; k += Threads) largest = max(largest, logits[k]);
     return team_reduce<Threads>(largest, Max());
   }
 
@@ -32,11 +35,11 @@ struct RowMixture {
     Real normaliser = 0;
     bool finite = true;
 #pragma unroll 1
-    for (Index first = 0; first < n_components; first += kSweepWidth) {
-      double totals[kSweepWidth] = {};
+    for (int first = 0; first < n_components; first += Width) {
+      double totals[Width] = {};
       sweep(first, point_at, totals);
 #pragma unroll
-      for (int u = 0; u < kSweepWidth; ++u) {
+      for (int u = 0; u < Width; ++u) {
         if (first + u >= n_components) break;
         const Real total = team.sum(totals[u]);
         const Real logit = logits[first + u] - largest_logit;
@@ -52,19 +55,19 @@ struct RowMixture {
 
  private:
   template <typename PointAt>
-  __device__ void sweep(Index first, PointAt point_at, double (&totals)[kSweepWidth]) const {
+  __device__ void sweep(int first, PointAt point_at, double (&totals)[Width]) const {
 #pragma unroll 1
-    for (Index quad = team.rank; quad < team.n_quads; quad += Threads) {
-      Quad<Real> mean[kSweepWidth], log_var[kSweepWidth];
+    for (auto quad = team.rank; quad < team.n_quads; quad += Threads) {
+      Quad<Real> mean[Width], log_var[Width];
 #pragma unroll
-      for (int u = 0; u < kSweepWidth; ++u) {
-        const Index offset = min(first + u, n_components - 1) * team.n_dims;
+      for (int u = 0; u < Width; ++u) {
+        const Index offset = Index(min(first + u, n_components - 1)) * team.n_dims;
         mean[u] = team.load(means + offset, quad);
         log_var[u] = team.load(log_vars + offset, quad);
       }
       const auto point = point_at(quad, first == 0);
 #pragma unroll
-      for (int u = 0; u < kSweepWidth; ++u) {
+      for (int u = 0; u < Width; ++u) {
         Real part = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {

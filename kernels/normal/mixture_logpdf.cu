@@ -8,13 +8,13 @@ template <typename Real>
 struct ObservedQuad {
   Quad<Real> z;
 
-  __device__ Real score(Index, int i, Real mean, Real log_var) const {
+  __device__ Real score(int, int i, Real mean, Real log_var) const {
     return observed_deviance(z[i], mean, log_var);
   }
 };
 
-template <typename Real, int Threads, bool Packed>
-__global__ void __launch_bounds__(kBlockSize<Threads>)
+template <typename Real, int Threads, bool Packed, int Width>
+__global__ void __launch_bounds__(kBlockSize<Threads>, kResident<Real, Threads>)
     mixture_logpdf(const Real* __restrict__ z, Index z_step,              // (rows or 1, D)
                    const Real* __restrict__ mean, Index mean_step,        // (rows or 1, K, D)
                    const Real* __restrict__ log_var, Index log_var_step,  // (rows or 1, K, D)
@@ -23,9 +23,9 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
                    Index n_rows, Index n_components, Index n_dims, int* flag) {
   const RowTeam<Real, Threads, Packed> team(n_rows, n_dims);
   const Index start = team.row * n_components;
-  const RowMixture<Real, Threads, Packed> mixture = {team, mean + start * mean_step * n_dims,
-                                                     log_var + start * log_var_step * n_dims,
-                                                     logits + start * logits_step, n_components};
+  const RowMixture<Real, Threads, Packed, Width> mixture = {
+      team, mean + start * mean_step * n_dims, log_var + start * log_var_step * n_dims,
+      logits + start * logits_step, int(n_components)};
   const auto point_at = [&](Index quad, bool) {
     return ObservedQuad<Real>{team.load(z + team.row * z_step * n_dims, quad)};
   };

@@ -16,9 +16,11 @@ constexpr int kBlockSize = Threads > kWarpSize ? Threads : 128;
 // vector. Otherwise it holds q, q + n_quads, ..., so that scalar accesses still coalesce.
 template <typename Real, int Threads, bool Packed>
 struct RowTeam {
-  Index n_dims, n_quads;
+  // A position in a row. Only a whole block is given rows that 32 bits might not span.
+  using Offset = Choose<(Threads > kWarpSize), Index, int>;
+  Offset n_dims, n_quads;
   Index row;
-  int rank;
+  Offset rank;
   bool live;  // Teams past the last row repeat it and write nothing: collectives need every lane.
 
   __device__ RowTeam(Index n_rows, Index n_dims)
@@ -28,17 +30,21 @@ struct RowTeam {
     row = min(row, n_rows - 1);
   }
 
-  __device__ bool holds(Index quad, int i) const { return Packed || quad + i * n_quads < n_dims; }
+  __device__ bool holds(Offset quad, int i) const {
+    // A team of four has three quads or more. At most three entries are lacking: all last ones.
+    return Packed || i == 0 || (Threads >= 4 && i < 3) || quad + i * n_quads < n_dims;
+  }
 
-  __device__ Quad<Real> load(const Real* values, Index quad) const {
+  // An entry that the quad does not hold repeats the row's last.
+  __device__ Quad<Real> load(const Real* values, Offset quad) const {
     if constexpr (Packed) return load_vector<4>(values + 4 * quad);
     Quad<Real> result;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) result[i] = holds(quad, i) ? values[quad + i * n_quads] : 0;
+    for (int i = 0; i < 4; ++i) result[i] = values[min(quad + i * n_quads, n_dims - 1)];
     return result;
   }
 
-  __device__ void store(Real* values, Index quad, const Quad<Real>& result) const {
+  __device__ void store(Real* values, Offset quad, const Quad<Real>& result) const {
     if (!live) return;
     if constexpr (Packed) return store_vector(values + 4 * quad, result);
 #pragma unroll

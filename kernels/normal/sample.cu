@@ -22,18 +22,18 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
 
   double total = 0;
 #pragma unroll 1
-  for (Index first = team.rank; first < team.n_quads; first += kQuadsInFlight * Threads) {
+  for (auto first = team.rank; first < team.n_quads; first += kQuadsInFlight * Threads) {
     Quad<Real> means[kQuadsInFlight], log_vars[kQuadsInFlight];
 #pragma unroll
     for (int u = 0; u < kQuadsInFlight; ++u) {
-      const Index quad = min(first + u * Threads, team.n_quads - 1);
+      const auto quad = min(first + u * Threads, team.n_quads - 1);
       means[u] = team.load(mean, quad);
       log_vars[u] = team.load(log_var, quad);
     }
     Real part = 0;
 #pragma unroll
     for (int u = 0; u < kQuadsInFlight; ++u) {
-      const Index quad = first + u * Threads;
+      const auto quad = first + u * Threads;
       if (quad >= team.n_quads) break;
       const Quad<Real> noise = draw_noise<Real>(draws, quad);
       Quad<Real> draw;

@@ -7,36 +7,37 @@
 // The draw is kept as centre + offset, so that its density is not spoilt by rounding the sum.
 template <typename Real>
 struct DrawnQuad {
-  Index component;
+  int component;
   Quad<Real> centre, offset, noise;
 
-  __device__ Real score(Index k, int i, Real mean, Real log_var) const {
+  __device__ Real score(int k, int i, Real mean, Real log_var) const {
     const Real other = standardise((centre[i] - mean) + offset[i], log_var);
     return deviance(k == component ? noise[i] : other, log_var);
   }
 };
 
 // The Gumbel-max trick: the largest of logit - log(exponential) falls on k with its probability.
-template <typename Real, int Threads, bool Packed>
-__device__ Index choose_component(const RowMixture<Real, Threads, Packed>& mixture,
-                                  Real largest_logit, const Draws& draws) {
-  Candidate<Real> best = {-infinity<Real>(), 0};
+template <typename Real, int Threads, bool Packed, int Width>
+__device__ int choose_component(const RowMixture<Real, Threads, Packed, Width>& mixture,
+                                Real largest_logit, const Draws& draws) {
+  Candidate<Real, int> best = {-infinity<Real>(), 0};
 #pragma unroll 1
-  for (Index quad = mixture.team.rank; 4 * quad < mixture.n_components; quad += Threads) {
+  for (int quad = mixture.team.rank; 4 * quad < mixture.n_components; quad += Threads) {
     const Words words = draws.words(unsigned(quad), 0, kSiteComponent);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Index k = 4 * quad + i;
+      const int k = 4 * quad + i;
       if (k >= mixture.n_components) break;
-      const Real score = (mixture.logits[k] - largest_logit) - log(exponential<Real>(words[i]));
+      const Real score =
+          (mixture.logits[k] - largest_logit) - Real(kLn2) * fast_log2(exponential<Real>(words[i]));
       if (score > best.score) best = {score, k};
     }
   }
   return team_best<Threads>(best).index;
 }
 
-template <typename Real, int Threads, bool Packed>
-__global__ void __launch_bounds__(kBlockSize<Threads>)
+template <typename Real, int Threads, bool Packed, int Width>
+__global__ void __launch_bounds__(kBlockSize<Threads>, kResident<Real, Threads>)
     sample_mixture(const Real* __restrict__ mean, Index mean_step,        // (rows or 1, K, D)
                    const Real* __restrict__ log_var, Index log_var_step,  // (rows or 1, K, D)
                    const Real* __restrict__ logits, Index logits_step,    // (rows or 1, K)
@@ -47,12 +48,12 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
                    int* flag) {
   const RowTeam<Real, Threads, Packed> team(n_rows, n_dims);
   const Index start = team.row * n_components;
-  const RowMixture<Real, Threads, Packed> mixture = {team, mean + start * mean_step * n_dims,
-                                                     log_var + start * log_var_step * n_dims,
-                                                     logits + start * logits_step, n_components};
+  const RowMixture<Real, Threads, Packed, Width> mixture = {
+      team, mean + start * mean_step * n_dims, log_var + start * log_var_step * n_dims,
+      logits + start * logits_step, int(n_components)};
   const Draws draws = {key, first_row + team.row};
   const Real largest_logit = mixture.largest_logit();
-  const Index component = choose_component(mixture, largest_logit, draws);
+  const int component = choose_component(mixture, largest_logit, draws);
 
   const auto draw_at = [&](Index quad, bool first_sweep) {
     const Quad<Real> log_vars = team.load(mixture.log_vars + component * n_dims, quad);

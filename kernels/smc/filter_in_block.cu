@@ -39,13 +39,13 @@ struct Cloud {
   // Normalises the log weights and returns the log of their former total. Zero weights stay zero.
   __device__ double weigh() {
     __shared__ Vector<Real, 1> peaks[MaxWarps];
-    __shared__ Vector<Real, D + 2> partial_sums[MaxWarps];
+    __shared__ Real partial_sums[MaxWarps][next_power_of_two(D + 2)];
     Vector<Real, 1> peak = {-Limits<Real>::kHuge};
 #pragma unroll
     for (int u = 0; u < Own; ++u) peak[0] = max(peak[0], log_weights[u]);
     block_reduce(peak, Max(), peaks);
 
-    Vector<Real, D + 2> sums = {};
+    Real sums[next_power_of_two(D + 2)] = {};
 #pragma unroll
     for (int u = 0; u < Own; ++u) {
       weights[u] = fast_exp(log_weights[u] -= peak[0]);
@@ -54,7 +54,9 @@ struct Cloud {
       sums[D] += weights[u];
       sums[D + 1] += square(weights[u]);
     }
-    block_reduce(sums, Sum(), partial_sums);
+    const Real own_sum = block_transposed_sum(sums, partial_sums);
+#pragma unroll
+    for (int i = 0; i < D + 2; ++i) sums[i] = __shfl_sync(kAllLanes, own_sum, i);
 
     // A state that has overflowed fails the filter, even if its weight is zero.
 #pragma unroll
@@ -69,19 +71,17 @@ struct Cloud {
     return double(peak[0]) + log_total;
   }
 
-  // A second pass, about the mean, so that a cloud far from zero loses nothing.
-  __device__ State variance() const {
-    __shared__ State partial_sums[MaxWarps];
-    State sums = {};
+  // Lane d gets dimension d's. A second pass, about the mean, so a cloud far from zero loses
+  // nothing.
+  __device__ Real variance() const {
+    __shared__ Real partial_sums[MaxWarps][next_power_of_two(D)];
+    Real sums[next_power_of_two(D)] = {};
 #pragma unroll
     for (int u = 0; u < Own; ++u) {
 #pragma unroll
       for (int d = 0; d < D; ++d) sums[d] += weights[u] * square(states[u][d] - mean[d]);
     }
-    block_reduce(sums, Sum(), partial_sums);
-#pragma unroll
-    for (int d = 0; d < D; ++d) sums[d] *= inverse_total;
-    return sums;
+    return block_transposed_sum(sums, partial_sums) * inverse_total;
   }
 
   __device__ void resample(const Draws& draws, unsigned step) {
@@ -121,8 +121,9 @@ struct Cloud {
   }
 };
 
-template <typename Model, int Own, int MaxThreads, typename Real = typename Model::Real>
-__global__ void __launch_bounds__(MaxThreads, 512 / MaxThreads)
+template <typename Model, int Own, int MaxThreads, int Resident,
+          typename Real = typename Model::Real>
+__global__ void __launch_bounds__(MaxThreads, Resident)
     filter_in_block(const Real* __restrict__ parameters, const double* __restrict__ exact,
                     Index model_step,
                     const Real* __restrict__ observations,  // (members or 1, T, E)
@@ -163,7 +164,7 @@ __global__ void __launch_bounds__(MaxThreads, 512 / MaxThreads)
   } else {
 #pragma unroll
     for (int u = 0; u < Own; ++u) {
-      cloud.states[u] = model.initial({draws, unsigned(cloud.particle(u)), kInitialStep});
+      model.initial(cloud.states[u], {draws, unsigned(cloud.particle(u)), kInitialStep});
     }
   }
 
@@ -175,16 +176,15 @@ __global__ void __launch_bounds__(MaxThreads, 512 / MaxThreads)
     const auto observation = model.observe(observations + i * E, workspace);
 #pragma unroll
     for (int u = 0; u < Own; ++u) {
-      cloud.states[u] =
-          model.transition(cloud.states[u], {draws, unsigned(cloud.particle(u)), step});
+      model.transition(cloud.states[u], {draws, unsigned(cloud.particle(u)), step});
       cloud.log_weights[u] += model.log_weight(cloud.states[u], observation);
     }
     total += cloud.weigh() + observation.log_constant;
-    const auto variance = cloud.variance();
+    const Real variance = cloud.variance();
+    const Index at = member * n_steps + i;
+    if (threadIdx.x < D) variances[at * D + threadIdx.x] = variance;
     if (threadIdx.x == 0) {
-      const Index at = member * n_steps + i;
       store_vector(means + at * D, cloud.mean);
-      store_vector(variances + at * D, variance);
       ess[at] = cloud.ess;
       suspect |= !(cloud.ess >= Real(collapsed_below));
     }

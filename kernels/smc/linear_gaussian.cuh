@@ -24,6 +24,7 @@ struct LinearGaussian {
   static constexpr int kParameters = kInitialMean + D;
 
   // Small models live in registers. Unrolling large ones would take minutes to compile.
+  // Loops over triangles keep constant bounds, or they would not unroll fully.
   static constexpr int kUnroll = D <= 16 ? 16 : 1;
   static constexpr int kUnrollObserved = E <= 16 ? 16 : 1;
 
@@ -31,7 +32,7 @@ struct LinearGaussian {
   const double* exact;  // the observation's log normaliser, then R
 
   struct Observation {
-    Real values[E];  // 0 where missing
+    const Real* values;
     const Real* whitener;
     Real scale;  // of the squared residual: -1/2, or 0 if nothing was seen
     double log_constant;
@@ -41,31 +42,27 @@ struct LinearGaussian {
     return {parameters + index * kParameters, exact + index * (1 + E * E)};
   }
 
-  __device__ State initial(const ParticleDraws& draws) const {
-    State state;
+  __device__ void initial(State& state, const ParticleDraws& draws) const {
 #pragma unroll kUnroll
     for (int i = 0; i < D; ++i) state[i] = parameters[kInitialMean + i];
     add_noise(state, parameters + kInitialFactor, draws);
-    return state;
   }
 
-  __device__ State transition(const State& state, const ParticleDraws& draws) const {
-    State next;
+  __device__ void transition(State& state, const ParticleDraws& draws) const {
+    Real moved[D];
 #pragma unroll kUnroll
-    for (int i = 0; i < D; ++i) next[i] = dot(parameters + kTransition + i * D, state);
-    add_noise(next, parameters + kProcessFactor, draws);
-    return next;
+    for (int i = 0; i < D; ++i) moved[i] = dot(parameters + kTransition + i * D, state);
+#pragma unroll kUnroll
+    for (int i = 0; i < D; ++i) state[i] = moved[i];
+    add_noise(state, parameters + kProcessFactor, draws);
   }
 
   // The whole block calls this. `workspace` has 2 E^2 doubles for each block, unless E is small.
   __device__ Observation observe(const Real* values, double* workspace) const {
-    Observation observation;
     int n_missing = 0;
 #pragma unroll kUnrollObserved
-    for (int i = 0; i < E; ++i) {
-      n_missing += isnan(values[i]);
-      observation.values[i] = isnan(values[i]) ? 0 : values[i];
-    }
+    for (int i = 0; i < E; ++i) n_missing += isnan(values[i]);
+    Observation observation = {values};
     observation.whitener = parameters + kWhitener;
     observation.scale = n_missing == E ? 0 : Real(-0.5);
     observation.log_constant = n_missing == E ? 0 : exact[0];
@@ -82,10 +79,14 @@ struct LinearGaussian {
     Real residuals[E], distance = 0;
 #pragma unroll kUnrollObserved
     for (int i = 0; i < E; ++i) {
-      residuals[i] = observation.values[i] - dot(parameters + kObserving + i * D, state);
+      const Real value = isnan(observation.values[i]) ? 0 : observation.values[i];
+      residuals[i] = value - dot(parameters + kObserving + i * D, state);
       Real whitened = 0;
 #pragma unroll kUnrollObserved
-      for (int j = 0; j <= i; ++j) whitened += observation.whitener[i * E + j] * residuals[j];
+      for (int j = 0; j < E; ++j) {
+        if (j > i) break;
+        whitened += observation.whitener[i * E + j] * residuals[j];
+      }
       distance += (observation.scale * whitened) * whitened;
     }
     return distance;
@@ -104,7 +105,7 @@ struct LinearGaussian {
     for (int first = 0; first < D; first += 4) {
       const Vector<Real, 4> noise = draws.normal_quad<Real>(first / 4);
 #pragma unroll kUnroll
-      for (int i = first; i < D; ++i) {
+      for (int i = 0; i < D; ++i) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           if (first + j <= i) state[i] += factor[i * D + first + j] * noise[j];

@@ -3,10 +3,13 @@
 //   using Real;  using State = Vector<Real, kStateSize>;
 //   kStateSize, kObservationSize
 //   static Model of(parameters, exact, index)   the model of one member, from the packed arrays
-//   State initial(ParticleDraws)
-//   State transition(State, ParticleDraws)
+//   void initial(State&, ParticleDraws)
+//   void transition(State&, ParticleDraws)
 //   Observation observe(values, workspace)      once a step, by the whole block
 //   Real log_weight(State, Observation)         less the observation's `log_constant`
+//
+// Nothing that holds an array is returned by value. A large array lives in local memory, and there
+// CUDA 13.0 gives a returned one the same address as other arrays that are still in use.
 
 #pragma once
 

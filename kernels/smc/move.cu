@@ -10,12 +10,13 @@
 constexpr int kSmallState = 16;
 
 template <int D, typename Real>
-__device__ Vector<Real, D> load_state(const Real* address) {
-  if constexpr (D <= kSmallState) return load_vector<D>(address);
-  Vector<Real, D> state;
+__device__ void load_state(Vector<Real, D>& state, const Real* address) {
+  if constexpr (D <= kSmallState) {
+    state = load_vector<D>(address);
+  } else {
 #pragma unroll 1
-  for (int d = 0; d < D; ++d) state[d] = address[d];
-  return state;
+    for (int d = 0; d < D; ++d) state[d] = address[d];
+  }
 }
 
 template <int D, typename Real>
@@ -49,7 +50,9 @@ __global__ void __launch_bounds__(kThreads)
       for (int d = 0; d < D; ++d) particles[at * D + d] = given[d];
       log_weights[at] = log_weights_in[member * log_weights_step * n_particles + p];
     } else {
-      store_state(particles + at * D, model.initial({draws, unsigned(p), kInitialStep}));
+      typename Model::State state;
+      model.initial(state, {draws, unsigned(p), kInitialStep});
+      store_state(particles + at * D, state);
       log_weights[at] = -log(Real(n_particles));
     }
   }
@@ -76,8 +79,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (Index p = first; p < n_particles; p += blocks_per_member * kThreads) {
     const Index at = member * n_particles + p;
-    const auto state =
-        model.transition(load_state<D>(particles + at * D), {draws, unsigned(p), unsigned(t)});
+    typename Model::State state;
+    load_state(state, particles + at * D);
+    model.transition(state, {draws, unsigned(p), unsigned(t)});
     store_state(particles + at * D, state);
     log_weights[at] += model.log_weight(state, observation);
   }

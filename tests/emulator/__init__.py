@@ -42,7 +42,7 @@ def _module(name, **members):
 
 def install():
     """Put the stand-in in CuPy's place. Call it before gpustats is imported."""
-    stream = SimpleNamespace(ptr=0, synchronize=lambda: None)
+    stream = SimpleNamespace(ptr=0, synchronize=lambda: None, record=lambda: stream)
     cuda = SimpleNamespace(
         alloc_pinned_memory=kernels.alloc_pinned_memory,
         get_current_stream=lambda: stream,

@@ -14,7 +14,6 @@ class ndarray:
 
     __array_ufunc__ = None
     __hash__ = None
-    device = SimpleNamespace(id=0)
 
     def __init__(self, shape, dtype=float):
         dtype = np.dtype(dtype)
@@ -31,14 +30,17 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._values.ctypes.data)
+        return SimpleNamespace(ptr=self._values.ctypes.data, device_id=0)
 
     @property
     def T(self):
         return _wrap(self._values.T, [self])
 
-    def get(self):
-        return np.array(self._values, order="C")
+    def get(self, out=None, blocking=True):
+        if out is None:
+            return np.array(self._values, order="C")
+        out[...] = self._values
+        return out
 
     def item(self):
         return self._values.item()

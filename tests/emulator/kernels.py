@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +15,7 @@ card = {"name": b"emulator", "multiProcessorCount": 2, "sharedMemPerBlockOptin":
 settings = SimpleNamespace(use_nvrtc=False)
 
 _PLAIN_SHARED_BYTES = 48 * 1024
-_pinned = {}
+_pinned = weakref.WeakValueDictionary()
 _one_at_a_time = threading.Lock()
 
 

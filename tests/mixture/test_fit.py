@@ -121,10 +121,10 @@ def test_an_interrupted_fit_hands_back_its_last_model(device, rng, monkeypatch):
     expected = mixture.fit(x, 2, init=start, tol=0, max_iter=2, device=device)
     calls, iterate = iter(range(100)), Data.iterate
 
-    def interrupt_the_third(*arguments):
+    def interrupt_the_third(*arguments, **options):
         if next(calls) == 2:
             raise KeyboardInterrupt
-        return iterate(*arguments)
+        return iterate(*arguments, **options)
 
     monkeypatch.setattr(Data, "iterate", interrupt_the_third)
     with pytest.warns(ConvergenceWarning, match="interrupted"):

@@ -19,7 +19,17 @@ IN_A_BLOCK, IN_TILES = 300, 4500
 either_path = pytest.mark.parametrize("n_particles", [IN_A_BLOCK, IN_TILES])
 each_size = pytest.mark.parametrize(
     ("n_particles", "n_states", "n_observed"),
-    [(1, 1, 1), (1024, 4, 2), (1100, 1, 1), (257, 7, 9), (70, 16, 3), (4500, 4, 2), (130, 21, 18)],
+    [
+        (1, 1, 1),
+        (1024, 4, 2),
+        (1100, 1, 1),
+        (257, 7, 9),
+        (70, 16, 3),
+        (4500, 4, 2),
+        (130, 21, 18),
+        (130, 40, 3),
+        (130, 3, 40),
+    ],
 )
 
 
