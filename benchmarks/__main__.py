@@ -1,6 +1,8 @@
 """Check and time every workload beside the peers, and rewrite the table of docs/performance.md."""
 
 import argparse
+import os
+import tempfile
 
 from benchmarks import report
 from benchmarks.timing import measure_apart
@@ -22,13 +24,18 @@ def main() -> None:
         parser.exit(1, f"The benchmarks need a GPU, but {device.gpu_problem()}.\n")
     from benchmarks.with_gpustats import measure_ceilings
 
-    ours = measure_apart("gpustats", chosen)
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ.update(CUPY_CACHE_DIR=empty_cache, CUDA_CACHE_DISABLE="1")
+        ours = measure_apart("gpustats", chosen)
+        del os.environ["CUPY_CACHE_DIR"], os.environ["CUDA_CACHE_DISABLE"]
     theirs = [measure_apart(peer, chosen) for peer in peers]
     ceilings = measure_ceilings()
     table = report.setting(device.current_card().name, device.cupy.__version__, ceilings, peers)
     for i, workload in enumerate(chosen):
         times = {name: time for peer in theirs for name, time in peer[i].items()}
         table += report.row(workload, ours[i], times, ceilings)
+    slowest = max(result["first"] for result in ours)
+    table += f"\nWith an empty kernel cache, the slowest first call took {slowest:.1f} s.\n"
     print(table)
     if peers and not options.prefixes:
         report.write(table)

@@ -1,7 +1,9 @@
 """Each job through our public API, with a check of its answer against float64 on the CPU."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import cupy
@@ -11,6 +13,9 @@ from benchmarks import workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
 from gpustats import gp, hmm, mixture, normal, smc
+
+# Among thousands of filters a few collapse at the first step, where the prior is vague.
+warnings.filterwarnings("ignore", "The weights collapsed")
 
 TOLERANCE = 1e-4
 CHECKED = 256  # members of a batch
@@ -23,9 +28,11 @@ class Job(NamedTuple):
 
 
 def measure(workload: Workload) -> dict[str, float]:
-    """The error, and then the milliseconds by default and with check=False."""
+    """The error, the first call's seconds, and the milliseconds by default and unchecked."""
     job = JOBS[workload.job](workload, *workload.inputs())
-    error = job.error(job.call())
+    start = perf_counter()
+    result = job.call()
+    first_call, error = perf_counter() - start, job.error(result)
     if not error <= TOLERANCE:
         raise AssertionError(f"{workload.name}: the answer is off by {error:.2g}")
     wait = cupy.cuda.get_current_stream().synchronize
@@ -33,7 +40,7 @@ def measure(workload: Workload) -> dict[str, float]:
     def time(**options: bool) -> float:
         return median_milliseconds(lambda: (job.call(**options), wait())) / workload.repeats
 
-    return {"error": error, "default": time(), "unchecked": time(check=False)}
+    return {"error": error, "first": first_call, "default": time(), "unchecked": time(check=False)}
 
 
 def measure_ceilings() -> dict[str, float]:

@@ -17,6 +17,7 @@ check : bool
 """
 
 from gpustats import gp, hmm, mixture, normal, smc
+from gpustats._core.device import default_device
 from gpustats._core.errors import (
     ConvergenceWarning,
     DeviceWarning,
@@ -32,6 +33,7 @@ __all__ = [
     "DeviceWarning",
     "NumericalError",
     "NumericalWarning",
+    "default_device",
     "gp",
     "hmm",
     "mixture",

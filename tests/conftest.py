@@ -14,6 +14,7 @@ os.environ.pop("GPUSTATS_DEVICE", None)
 def pytest_addoption(parser):
     parser.addoption("--no-nvrtc", action="store_true", help="skip the NVRTC builds, for speed")
     parser.addoption("--all-layers", action="store_true", help="fail rather than leave a layer out")
+    parser.addoption("--sanitizer", action="store_true", help="suit the run to compute-sanitizer")
 
 
 def _left_out(config):
@@ -29,6 +30,20 @@ def pytest_configure(config):
     kernels.settings.use_nvrtc = not _left_out(config)
     if config.getoption("--all-layers") and _left_out(config):
         raise pytest.UsageError(f"This run would leave out {_left_out(config)}.")
+    if config.getoption("--sanitizer"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sanitizer"):
+        kernel_tests = (
+            item for item in items if {"cupy", "device", "where"} & {*item.fixturenames}
+        )
+        items[:] = [
+            i for i in kernel_tests if "cpu" not in i.name and not i.get_closest_marker("long")
+        ]
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -112,6 +112,11 @@ def runs_on_gpu(device: Device) -> bool:
     return choice == "cuda"
 
 
+def default_device() -> Literal["cuda", "cpu"]:
+    """Where a call runs if it names no device. `python -m gpustats` says why."""
+    return "cuda" if runs_on_gpu(None) else "cpu"
+
+
 def describe() -> str:
     """The default device, and why it was chosen."""
     name = f"cuda ({current_card().name})" if runs_on_gpu(None) else "cpu"

@@ -86,7 +86,7 @@ class Data:
         reg_covar: float,
         look_ahead: bool = False,
     ) -> tuple[Components, np.ndarray, np.ndarray]:
-        """The updated components, each member's log-likelihood, and its growth of rounding error."""
+        """The updated components, and each member's log-likelihood and growth of error."""
         mask = None if active.all() else self.call.put(active)
         updated, report = self.call.backend.update(statistics, components, mask, reg_covar)
         download = self.call.start_download(report)

@@ -166,7 +166,7 @@ def _advance_in_tiles(
         _MOVE("move", plan.model)(
             piece.count * blocks,
             _THREADS,
-            *(*shared, observations, step(observations), n_steps, i, t, workspace),
+            *(*shared, observations, step(observations), n_steps, i, t, workspace, piece.flag),
             *(cloud, run.log_weights, run.log_likelihood),
         )
         tiles.weigh(settings.resample_below, cloud, run, i, settings.collapsed_below)

@@ -61,8 +61,14 @@ def dynamics_of(model: LinearGaussian) -> Dynamics:
     )
 
 
+def resolvable(model: LinearGaussian, dtype: np.dtype) -> np.ndarray:
+    """How large each entry of the state can be before rounding swamps its process noise."""
+    deviations = np.sqrt(abs(factors.diagonal(model.process_covariance)))
+    return np.where(deviations > 0, deviations / (2 * float(np.finfo(dtype).eps)), np.inf)
+
+
 class Packed(NamedTuple):
-    parameters: Array  # in the working precision: the first six fields of Dynamics, flattened
+    parameters: Array  # in the working dtype: the first six fields of Dynamics, then `resolvable`
     exact: Array  # in float64: the observation's log normaliser, then its covariance
 
 
@@ -75,5 +81,5 @@ def packed(model: LinearGaussian, dtype: np.dtype) -> Packed:
 
     constant = factors.log_normaliser(dynamics.observation_whitener)
     with np.errstate(over="ignore"):
-        parameters = join(*dynamics[:6]).astype(dtype)
+        parameters = join(*dynamics[:6], resolvable(model, dtype)).astype(dtype)
     return Packed(parameters, join(constant, dynamics.observation_covariance))

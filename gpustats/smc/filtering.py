@@ -14,16 +14,15 @@ from gpustats._core.arrays import (
     Shape,
     as_array,
     as_rows,
-    to_host,
     working_dtype,
 )
 from gpustats._core.batch import Batched, broadcast_batches
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats._core.errors import warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.pieces import Operand, operand
 from gpustats._core.probabilities import logits_for
+from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import (
     BACKENDS,
     MAX_PARTICLES,
@@ -109,7 +108,7 @@ def filter(
         run = _run(call, model, settings, batch, dtype, operand(observations, 2, dtype))
         if call.needs_a_look():
             checks.require_finite(observations, "observations", dtype, missing=True)
-            _report(run, settings, batch)
+            _diagnosis.report(run, model, settings, batch)
         return FilterResult(*[call.give(array, batch) for array in run[:4]])
 
 
@@ -189,7 +188,7 @@ def step(
             checks.require_finite(particles, "particles", dtype)
             checks.require_logits(log_weights, "log_weights")
             checks.require_finite(observation, "observation", dtype, missing=True)
-            _report(run, settings, batch)
+            _diagnosis.report(run, model, settings, batch)
         results = run.particles, run.log_weights, run.log_likelihood
         return Step._make([call.give(array, batch) for array in results])
 
@@ -260,27 +259,3 @@ def _run(
         (call.derive(model, *backend.tables(dtype)), *data),
         scratch_bytes=backend.scratch_bytes(settings, model.observation_size, dtype),
     )
-
-
-def _report(run: Run, settings: Settings, batch: Shape) -> None:
-    log_likelihood = to_host(run.log_likelihood).reshape(batch)
-    ess = to_host(run.ess).reshape(*batch, run.ess.shape[1])
-
-    def first_step(marked: np.ndarray) -> int:
-        return settings.first_step + int(np.argwhere(marked)[0, -1])
-
-    failed = np.isnan(log_likelihood)
-    if failed.any():
-        checks.report_failures(
-            failed,
-            f"The weights became NaN at step {first_step(~(ess >= 0) & failed[..., None])}",
-            f"The state has probably overflowed {run.ess.dtype}: is the model explosive?",
-        )
-    collapsed = ~(ess >= settings.collapsed_below) & ~failed[..., None]
-    if collapsed.any():
-        warn(
-            f"The weights collapsed at step {first_step(collapsed)}"
-            f"{checks.for_members(collapsed.any(axis=-1))}: a few particles or none explain the "
-            "observation, so the estimates are unreliable. Look for an outlier, or raise "
-            "n_particles or ess_threshold."
-        )

@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(MaxThreads, Resident)
     if (threadIdx.x == 0) {
       store_vector(means + at * D, cloud.mean);
       ess[at] = cloud.ess;
-      suspect |= !(cloud.ess >= Real(collapsed_below));
+      suspect |= !(cloud.ess >= Real(collapsed_below)) || !model.resolves(cloud.mean);
     }
     if (cloud.ess < Real(resample_below)) cloud.resample(draws, step);
   }

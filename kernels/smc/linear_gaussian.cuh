@@ -21,7 +21,8 @@ struct LinearGaussian {
   static constexpr int kWhitener = kObserving + E * D;
   static constexpr int kInitialFactor = kWhitener + E * E;
   static constexpr int kInitialMean = kInitialFactor + D * D;
-  static constexpr int kParameters = kInitialMean + D;
+  static constexpr int kResolvable = kInitialMean + D;
+  static constexpr int kParameters = kResolvable + D;
 
   // Small models live in registers. Unrolling large ones would take minutes to compile.
   // Loops over triangles keep constant bounds, or they would not unroll fully.
@@ -90,6 +91,13 @@ struct LinearGaussian {
       distance += (observation.scale * whitened) * whitened;
     }
     return distance;
+  }
+
+  __device__ bool resolves(const State& state) const {
+    bool resolved = true;
+#pragma unroll kUnroll
+    for (int i = 0; i < D; ++i) resolved &= fabs(state[i]) <= parameters[kResolvable + i];
+    return resolved;
   }
 
  private:

@@ -7,6 +7,7 @@
 //   void transition(State&, ParticleDraws)
 //   Observation observe(values, workspace)      once a step, by the whole block
 //   Real log_weight(State, Observation)         less the observation's `log_constant`
+//   bool resolves(State)                        whether rounding leaves room for the noise
 //
 // Nothing that holds an array is returned by value. A large array lives in local memory, and there
 // CUDA 13.0 gives a returned one the same address as other arrays that are still in use.

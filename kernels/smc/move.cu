@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads)
     move(const Real* __restrict__ parameters, const double* __restrict__ exact, Index model_step,
          Index n_particles, Index blocks_per_member, Index first_member, Uint64 key,
          const Real* __restrict__ observations, Index observations_step,  // (members or 1, T, E)
-         Index n_steps, Index i, Index t, double* workspace,
+         Index n_steps, Index i, Index t, double* workspace, int* flag,
          Real* __restrict__ particles,           // (members, P, D)
          Real* __restrict__ log_weights,         // (members, P)
          double* __restrict__ log_likelihood) {  // (members,)
@@ -84,5 +84,6 @@ __global__ void __launch_bounds__(kThreads)
     model.transition(state, {draws, unsigned(p), unsigned(t)});
     store_state(particles + at * D, state);
     log_weights[at] += model.log_weight(state, observation);
+    if (threadIdx.x == 0 && !model.resolves(state)) raise_flag(flag);
   }
 }

@@ -146,6 +146,7 @@ def test_an_impossible_sequence_is_no_failure(device, dtype):
     assert_close(found, [0, -np.inf, -np.inf], dtype, scale=1)
 
 
+@pytest.mark.long
 def test_ten_million_steps_in_float32(device, rng):
     # Equal rows make the symbols independent, so the answer is a count.
     weights, emission = np.array([0.3, 0.7]), rng.dirichlet(np.ones(4), 2)

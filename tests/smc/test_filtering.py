@@ -6,6 +6,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from gpustats import NumericalWarning, smc
+from gpustats._core.device import current_card
 from tests.accuracy import assert_close, assert_log_close
 from tests.smc.problems import (
     RANDOM_WALK,
@@ -33,10 +34,21 @@ each_size = pytest.mark.parametrize(
 )
 
 
-def assert_same_result(found, expected):
-    assert_log_close(found.log_likelihood, expected.log_likelihood)
+def assert_same_result(found, expected, dtype=np.float64):
+    assert_log_close(found.log_likelihood, expected.log_likelihood, dtype)
     for name in ("mean", "variance", "ess"):
-        assert_close(getattr(found, name), getattr(expected, name))
+        assert_close(getattr(found, name), getattr(expected, name), dtype)
+
+
+@pytest.mark.parametrize(("n_states", "n_observed"), [(1, 1), (4, 2), (7, 3)])
+def test_a_batch_that_fills_the_card_agrees_too(cupy, dtype, rng, n_states, n_observed):
+    """Such a batch gives each thread more particles. In float32 only resampling would part them."""
+    count = current_card().multiprocessors + 1
+    model = random_model(rng, n_states, n_observed)
+    series = gappy_observations(rng, (count,), n_observed).astype(dtype)
+    options = {"n_particles": 600, "ess_threshold": float(dtype == np.float64), "rng": 5}
+    found = smc.filter(series, model, device="cuda", **options)
+    assert_same_result(found, smc.filter(series, model, device="cpu", **options), dtype)
 
 
 @each_size
@@ -110,6 +122,7 @@ def assert_unbiased(estimates, exact):
         ([[0.5, np.nan]], TWO_RANDOM_WALKS, -1.328012),
     ],
 )
+@pytest.mark.long
 def test_the_likelihood_is_unbiased(device, dtype, series, model, exact, threshold):
     batch = np.array([series] * 300, dtype)
     found = smc.filter(batch, model, n_particles=256, ess_threshold=threshold, rng=1, device=device)
@@ -144,6 +157,15 @@ def test_the_variance_of_a_cloud_far_from_zero_in_float32(device, n_particles):
     cloud = smc.initial_particles(model, **options).astype(float)
     assert_close(smc.filter([np.nan], model, **options).variance, [[cloud.var()]], np.float32)
     assert cloud.var() == pytest.approx(2 / 3, rel=0.25)
+
+
+@either_path
+def test_process_noise_that_float32_rounds_away_is_said_aloud(device, n_particles):
+    levels = np.float32([[1e2], [1e6]])
+    model, series = smc.LinearGaussian(1, 1e-4, 1, 1, levels, 1), levels[:, None]
+    with pytest.warns(NumericalWarning, match="step 0 for member 1 .* dtype=float64"):
+        smc.filter(series, model, n_particles=n_particles, device=device)
+    smc.filter(series, model, n_particles=n_particles, dtype=float, device=device)
 
 
 @either_path

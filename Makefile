@@ -1,0 +1,58 @@
+# Each target sets up what it needs in .venv. `make test CUDA=cuda12` chooses the CuPy build.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# CUDA 13 needs both a driver for it and compute capability 7.5. Without a driver this is empty.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && { \
+	nvidia-smi | grep -Eq 'CUDA[A-Z ]* Version *: (1[3-9]|[2-9][0-9])' && \
+	! nvidia-smi --query-gpu=compute_cap --format=csv,noheader | grep -Eq '^([0-6]\.|7\.[0-4])' && \
+	echo cuda13 || echo cuda12; })
+CUDA := $(CUDA)
+
+# The extra for the card; without one, the compilers that check the kernels instead.
+DEMO_EXTRAS := demo $(CUDA)
+TEST_EXTRAS := test $(or $(CUDA),nvrtc)
+installed = $(addprefix $(VENV)/.has-,$(1))
+
+.PHONY: demo test lint format benchmark sanitize
+
+demo: $(call installed,$(DEMO_EXTRAS))
+	$(BIN)/python examples/tour.py
+
+test: $(call installed,$(TEST_EXTRAS))
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
+
+CUDA_SOURCES := $(wildcard kernels/*/*.cu kernels/*/*.cuh tests/emulator/*.h tests/emulator/*.cpp)
+
+lint: $(call installed,lint)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+
+format: $(call installed,lint)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+benchmark: $(call installed,$(or $(CUDA),cuda12))
+	$(BIN)/python -m pip install --quiet torch 'jax[$(or $(CUDA),cuda12)]'
+	$(BIN)/python -m benchmarks
+
+# Without its memory pool, CuPy lets memcheck see where each array ends.
+sanitize: $(call installed,$(TEST_EXTRAS))
+	for tool in memcheck racecheck; do \
+		compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
+			$(BIN)/python -m pytest -q -n 8 --sanitizer || exit; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+.NOTPARALLEL:

@@ -1,0 +1,48 @@
+"""The examples in docstrings, pages and examples/ run as written."""
+
+import doctest
+import importlib
+import re
+import runpy
+
+import numpy as np
+import pytest
+
+from tests.processes import ROOT
+
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "gpustats").rglob("*.py"))
+    if ">>>" in path.read_text()
+]
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name, monkeypatch):
+    monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
+    result = doctest.testmod(importlib.import_module(name), extraglobs={"np": np})
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages_run_without_errors_or_warnings(page, monkeypatch, recwarn):
+    monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
+    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    assert not recwarn
+
+
+@pytest.mark.long
+def test_the_tour_agrees_with_its_oracles(device, monkeypatch, capsys):
+    monkeypatch.setenv("GPUSTATS_DEVICE", device)
+    assert runpy.run_path(str(ROOT / "examples" / "tour.py"))["main"]() == 0
+    assert capsys.readouterr().out.count(f"gpustats, {device}") == 5
+
+
+@pytest.mark.parametrize("wrong", [0.0, np.nan])
+def test_the_tour_fails_on_a_wrong_answer(monkeypatch, wrong):
+    monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
+    monkeypatch.setattr("gpustats.hmm.log_likelihood", lambda *_: wrong)
+    assert runpy.run_path(str(ROOT / "examples" / "tour.py"))["main"]() == 1
