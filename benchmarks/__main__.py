@@ -35,7 +35,9 @@ def main() -> None:
         times = {name: time for peer in theirs for name, time in peer[i].items()}
         table += report.row(workload, ours[i], times, ceilings)
     slowest = max(result["first"] for result in ours)
-    table += f"\nWith an empty kernel cache, the slowest first call took {slowest:.1f} s.\n"
+    table += (
+        f"\nWith CUDA loaded and no kernel cached, the slowest first call took {slowest:.1f} s.\n"
+    )
     print(table)
     if peers and not options.prefixes:
         report.write(table)

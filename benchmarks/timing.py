@@ -13,7 +13,7 @@ from benchmarks.workloads import Workload
 def median_milliseconds(call: Callable[[], object]) -> float:
     """`call` must wait for its result. It is warmed up, then timed 300 times or for 1 s."""
     call()
-    warm_until = time.perf_counter() + 0.05
+    warm_until = time.perf_counter() + 0.3  # long enough for BLAS threads to stop spinning
     while time.perf_counter() < warm_until:
         call()
     seconds: list[float] = []

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Job(NamedTuple):
 def measure(workload: Workload) -> dict[str, float]:
     """The error, the first call's seconds, and the milliseconds by default and unchecked."""
     job = JOBS[workload.job](workload, *workload.inputs())
+    _start_cuda()
     start = perf_counter()
     result = job.call()
     first_call, error = perf_counter() - start, job.error(result)
@@ -43,12 +44,20 @@ def measure(workload: Workload) -> dict[str, float]:
     return {"error": error, "first": first_call, "default": time(), "unchecked": time(check=False)}
 
 
+@cache
+def _start_cuda() -> Any:
+    """Loads CUDA and its compiler, and returns a kernel that does nothing."""
+    empty = cupy.RawKernel('extern "C" __global__ void empty() {}', "empty")
+    empty((1,), (32,), ())
+    return empty
+
+
 def measure_ceilings() -> dict[str, float]:
     """Bytes and float32 operations per millisecond, and the milliseconds of an empty launch."""
     wait = cupy.cuda.get_current_stream().synchronize
     source, target = cupy.random.random(2**28, dtype=np.float32), cupy.empty(2**28, np.float32)
     matrix = source[: 8192**2].reshape(8192, 8192)
-    empty = cupy.RawKernel('extern "C" __global__ void empty() {}', "empty")
+    empty = _start_cuda()
     return {
         "bytes": 2**31 / median_milliseconds(lambda: (cupy.copyto(target, source), wait())),
         "operations": 2 * 8192**3 / median_milliseconds(lambda: (matrix @ matrix, wait())),

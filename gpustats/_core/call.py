@@ -155,7 +155,7 @@ class Call:
 
     def _capacity(self, scratch_bytes: int) -> int:
         budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
-        return min(budget // max(scratch_bytes, 1), pieces.MAX_PIECE_MEMBERS)
+        return min(budget // (scratch_bytes or 1), pieces.MAX_PIECE_MEMBERS)
 
     def map(
         self,
@@ -171,12 +171,12 @@ class Call:
         """
         total = math.prod(batch_shape)
         flag = self._flag.address if self._flag else None
-        whole = True
+        whole = total <= self._capacity(scratch_bytes)
         for source in operands:
-            if source.batch_shape != batch_shape and math.prod(source.batch_shape) != 1:
+            if source.batch_shape not in (batch_shape, ()) and math.prod(source.batch_shape) != 1:
                 whole = False  # Partly broadcast: each piece gathers a copy.
                 scratch_bytes += pieces.member_bytes(source.values) + 32
-        if whole and total <= self._capacity(scratch_bytes):
+        if whole:
             arrays = [
                 s.values if s.dtype is None else self.put(s.values, s.dtype) for s in operands
             ]

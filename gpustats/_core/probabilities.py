@@ -37,7 +37,7 @@ def from_logits(value: ArrayLike, name: str, *axes: str) -> tuple[np.ndarray, np
 
 def logits_for(dtype: np.dtype, logits: Array) -> Array:
     """Equivalent logits whose differences survive a cast to `dtype`."""
-    if dtype in (FLOAT64, logits.dtype):
+    if dtype in (logits.dtype, FLOAT64):
         return logits
     logits = logits.astype(FLOAT64)
     with np.errstate(invalid="ignore"):

@@ -28,7 +28,6 @@ _POSTERIOR = KernelFile("gp/posterior.cu")
 
 # The fused kernel keeps a row of the matrix in a thread's registers: at most this many points.
 _CAPACITIES = {4: (16, 32, 48, 64, 96, 128), 8: (16, 32, 48, 64, 96)}
-_PANEL = 8  # kPanel
 _THREADS = 256
 
 
@@ -37,8 +36,9 @@ def _chip_plan(n_points: int, n_dims: int, itemsize: int, budget: int) -> tuple[
     """The capacity in points and the shared memory of the fused kernel, if a GP fits on chip."""
     for capacity in _CAPACITIES[itemsize]:
         if n_points <= capacity:
-            panels = ceil_div(n_points, _PANEL)
-            columns = _PANEL**2 * panels * (panels + 1) // 2
+            panel = 8 if capacity <= 64 else 16  # kPanel
+            panels = ceil_div(n_points, panel)
+            columns = panel**2 * panels * (panels + 1) // 2
             shared_bytes = (columns + n_dims * capacity) * itemsize
             return (capacity, shared_bytes) if shared_bytes <= budget else None
     return None

@@ -1,6 +1,7 @@
 """The arguments that the functions of `normal` share: their shapes and their checks."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +10,21 @@ from gpustats._core import checks
 from gpustats._core.arrays import Array, Shape, namespace
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends, Call
-from gpustats._core.pieces import operand
+from gpustats._core.pieces import Operand
 from gpustats._core.probabilities import logits_for
 
 BACKENDS = Backends("gpustats.normal")
 
 
+class Argument(NamedTuple):
+    batch_shape: Shape
+    full_shape: Shape | None  # if its own axes have to be broadcast
+    flat_shape: Shape | None  # if it does not have exactly one batch axis
+
+
 class Layout(NamedTuple):
     batch_shape: Shape
-    own_shapes: tuple[Shape, ...]  # of each argument, once broadcast
+    arguments: tuple[Argument, ...]
     row_size: int  # K * D
 
 
@@ -41,8 +48,14 @@ def _layout(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> Layout:
     for name, axis in (("z", "D"), ("logits", "K")):
         if name in given and (given[name] or (1,))[-1] != sizes[axis]:
             raise ValueError(f"{axis} differs: {_describe(names, shapes, axes)}.")
-    own_shapes = tuple(tuple(sizes[axis] for axis in own) for own in axes)
-    return Layout(broadcast_batches(**batches), own_shapes, sizes["K"] * sizes["D"])
+    arguments = []
+    for shape, batch, own in zip(shapes, batches.values(), axes, strict=True):
+        own_shape = tuple(sizes[axis] for axis in own)
+        full, flat = batch + own_shape, (math.prod(batch), *own_shape)
+        arguments.append(
+            Argument(batch, None if full == shape else full, None if flat == full else flat)
+        )
+    return Layout(broadcast_batches(**batches), tuple(arguments), sizes["K"] * sizes["D"])
 
 
 def _describe(names: tuple[str, ...], shapes: tuple[Shape, ...], axes: list[str]) -> str:
@@ -61,13 +74,11 @@ def run(
     """
     layout = _layout(tuple(arrays), tuple([array.shape for array in arrays.values()]))
     operands = []
-    for (name, array), own_shape in zip(arrays.items(), layout.own_shapes, strict=True):
-        n = len(own_shape)
-        if name == "logits":
-            array = logits_for(dtype, array)
-        elif array.shape[-n:] != own_shape:
-            array = namespace(array).broadcast_to(array, array.shape[:-n] + own_shape)
-        operands.append(operand(array, n, dtype))
+    for name, (batch, full, flat) in zip(arrays, layout.arguments, strict=True):
+        array = logits_for(dtype, arrays[name]) if name == "logits" else arrays[name]
+        if full:
+            array = namespace(array).broadcast_to(array, full)
+        operands.append(Operand(array.reshape(flat) if flat else array, batch, dtype))
     results = call.map(
         getattr(call.backend, primitive),
         layout.batch_shape,

@@ -19,7 +19,7 @@ _MIXTURE_LOGPDF = KernelFile("normal/mixture_logpdf.cu")
 _BLOCK_SIZE = 128  # kBlockSize
 _LONG_ROW = 8192  # A longer row gets a block to itself, as such rows come few at a time.
 _LONG_ROW_THREADS = 512
-_DIMS_PER_THREAD = 8  # two quads
+_SMALL_CALL = 2**18  # entries. Below this a thread takes one quad, to finish sooner; else two.
 _WIDEST_SWEEP = 5  # More components at a time would spill registers.
 
 
@@ -29,11 +29,13 @@ def _plan(n_rows: int, n_dims: int) -> tuple[int, bool, int, int]:
     if n_dims > _LONG_ROW:
         team = block = _LONG_ROW_THREADS
     else:
-        team = min(next_power_of_two(ceil_div(n_dims, _DIMS_PER_THREAD)), WARP_SIZE)
+        dims_per_thread = 4 if n_rows * n_dims < _SMALL_CALL else 8
+        team = min(next_power_of_two(ceil_div(n_dims, dims_per_thread)), WARP_SIZE)
         block = _BLOCK_SIZE
     return team, n_dims % 4 == 0, ceil_div(n_rows * team, block), block
 
 
+@functools.cache
 def _sweep_width(n_components: int) -> int:
     """The fewest sweeps, evenly filled."""
     return ceil_div(n_components, ceil_div(n_components, _WIDEST_SWEEP))

@@ -54,9 +54,10 @@ def _plan(n_particles: int, n_states: int, n_observed: int, dtype: np.dtype, car
             f"On a GPU a state or an observation has at most {_MAX_SIZE} entries, not "
             f"{max(n_states, n_observed)}. Pass device='cpu'."
         )
-    words = max(n_states, n_observed // 2) * dtype.itemsize // 4  # registers for one particle
+    unrolled = max(n_states, n_observed if n_observed <= _SMALL_OBSERVATION else 0)
+    words = unrolled * dtype.itemsize // 4  # registers for one particle
     plans = []
-    for own in (2, 4, 8) if n_states <= 16 else ():
+    for own in (2, 4, 8) if n_states <= 16 and words <= 24 else ():
         threads = round_up(ceil_div(n_particles, own), WARP_SIZE)
         shared_bytes = threads * own * (n_states * dtype.itemsize + 4)
         # A small block can have 168 registers a thread; a large one has 128.

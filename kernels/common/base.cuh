@@ -86,6 +86,21 @@ __device__ Real power_of_two(int e) {
   }
 }
 
+// 2^x for x <= 0. The float64 form has no branches, so many copies of it compile quickly: it is the
+// Taylor series of 2^f for |f| <= 1/2, cut off below the rounding error.
+__device__ inline float exp2_of_negative(float x) { return exp2(x); }
+__device__ inline double exp2_of_negative(double x) {
+  constexpr double kInverseFactorials[] = {
+      1,         1,          1. / 2,      1. / 6,       1. / 24,       1. / 120,      1. / 720,
+      1. / 5040, 1. / 40320, 1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600};
+  x = x < -1100 ? -1100 : x;
+  const double whole = rint(x), rest = (x - whole) * kLn2;
+  double series = kInverseFactorials[12];
+#pragma unroll
+  for (int n = 11; n >= 0; --n) series = series * rest + kInverseFactorials[n];
+  return series * power_of_two<double>(int(whole));
+}
+
 // N values that move in accesses of up to 16 bytes. The address must be aligned to match.
 template <typename T, int N>
 struct alignas(N * sizeof(T) % 16 == 0  ? 16

@@ -1,7 +1,8 @@
 // Collectives over a block of whole warps. All its threads must call them, and all get the result.
 //
-// The forms that take `scratch`, shared memory with a slot per warp, cost one barrier. Nothing may
-// write to that scratch again until the block has passed a later barrier.
+// The forms that take `scratch`, shared memory with a slot for each of a power of two of warps,
+// cost one barrier. Nothing may write to that scratch again until the block has passed a later
+// barrier.
 
 #pragma once
 
@@ -34,17 +35,28 @@ __device__ T block_reduce(T value, Operation operation) {
   return values[0];
 }
 
+template <int MaxWarps, typename T>
+__device__ T block_max(T value, T (&scratch)[MaxWarps]) {
+  value = warp_reduce(value, Max());
+  if (lane_index() == 0) scratch[warp_index()] = value;
+  __syncthreads();
+  return warp_reduce<MaxWarps>(scratch[min(lane_index() % MaxWarps, warp_count() - 1)], Max());
+}
+
 // Lane l of every warp gets the block's sum of values[l % N], for a fraction of the work that
 // block_reduce needs to give every thread all N. N is a power of two up to 32.
-template <int N, typename T>
-__device__ T block_transposed_sum(T (&values)[N], T (*scratch)[N]) {
+template <int MaxWarps, int N, typename T>
+__device__ T block_transposed_sum(T (&values)[N], T (&scratch)[MaxWarps][N]) {
   const T in_warp = warp_transposed_sum(values);
   if (lane_index() < N) scratch[warp_index()][lane_index()] = in_warp;
   __syncthreads();
   T total = 0;
-#pragma unroll 1
-  for (int warp = 0; warp < warp_count(); ++warp) total += scratch[warp][lane_index() % N];
-  return total;
+#pragma unroll
+  for (int first = 0; first < MaxWarps; first += kWarpSize / N) {
+    const int warp = first + lane_index() / N;
+    if (warp < warp_count()) total += scratch[warp][lane_index() % N];
+  }
+  return warp_strided_sum<N>(total);
 }
 
 template <typename T>
@@ -54,20 +66,17 @@ struct Scan {
 };
 
 // For operations whose identity is zero.
-template <typename T, typename Operation>
-__device__ Scan<T> block_scan(T value, Operation operation, T* scratch) {
+template <int MaxWarps, typename T, typename Operation>
+__device__ Scan<T> block_scan(T value, Operation operation, T (&scratch)[MaxWarps]) {
   const T inclusive = warp_inclusive_scan(value, operation);
   const T in_warp = __shfl_up_sync(kAllLanes, inclusive, 1);
   if (lane_index() == kWarpSize - 1) scratch[warp_index()] = inclusive;
   __syncthreads();
-  Scan<T> scan = {0, 0};
-#pragma unroll 1
-  for (int warp = 0; warp < warp_count(); ++warp) {
-    if (warp == warp_index()) scan.before = scan.total;
-    scan.total = operation(scan.total, scratch[warp]);
-  }
-  if (lane_index() > 0) scan.before = operation(scan.before, in_warp);
-  return scan;
+  T by_warp = lane_index() < warp_count() ? scratch[lane_index()] : 0;
+  by_warp = warp_inclusive_scan<MaxWarps>(by_warp, operation);
+  const T earlier = __shfl_sync(kAllLanes, by_warp, max(warp_index() - 1, 0));
+  return {operation(warp_index() > 0 ? earlier : 0, lane_index() > 0 ? in_warp : 0),
+          __shfl_sync(kAllLanes, by_warp, MaxWarps - 1)};
 }
 
 // A team is an aligned group of up to 32 lanes, or else the whole block.

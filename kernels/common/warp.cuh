@@ -43,13 +43,23 @@ __device__ T warp_reduce(T value, Operation operation) {
   return value;
 }
 
-// Each lane gets the reduction of its own value and those of the lanes before it.
-template <typename T, typename Operation>
+// Each of the first `Lanes` lanes gets the reduction of its value and those of the lanes before it.
+template <int Lanes = kWarpSize, typename T, typename Operation>
 __device__ T warp_inclusive_scan(T value, Operation operation) {
 #pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+  for (int distance = 1; distance < Lanes; distance *= 2) {
     const T before = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_index() >= distance) value = operation(before, value);
+  }
+  return value;
+}
+
+// Each lane gets the sum over the lanes that are a multiple of `Stride`, a power of two, away.
+template <int Stride, typename T>
+__device__ T warp_strided_sum(T value) {
+#pragma unroll
+  for (int distance = Stride; distance < kWarpSize; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
 }
@@ -69,9 +79,5 @@ __device__ T warp_transposed_sum(T (&values)[N]) {
       values[i] = kept + __shfl_xor_sync(kAllLanes, given, half);
     }
   }
-#pragma unroll
-  for (int distance = N; distance < kWarpSize; distance *= 2) {
-    values[0] += __shfl_xor_sync(kAllLanes, values[0], distance);
-  }
-  return values[0];
+  return warp_strided_sum<N>(values[0]);
 }

@@ -11,11 +11,14 @@
 #include "common/workspace.cuh"
 #include "gp/problem.cuh"
 
-// Rows shorten by this many entries at a time.
-constexpr int kPanel = 8;
+// Rows shorten by this many entries at a time. Each length has a loop of its own, and a long row
+// with many of them is slow to compile.
+template <int Capacity>
+constexpr int kPanel = Capacity <= 64 ? 8 : 16;
 
 template <typename Real, int Capacity>
 struct Row {
+  static constexpr int kRun = kPanel<Capacity>;
   Real entries[Capacity];
   Real target, diagonal;  // what is left of them
 
@@ -28,11 +31,11 @@ struct Row {
     for (int d = 0; d < (width > 0 ? training.n_dims : 0); ++d, staged += Capacity) {
       const Real own = point[d], scale = training.inverse_lengthscale(d);
 #pragma unroll
-      for (int first = 0; first < Capacity; first += kPanel) {
+      for (int first = 0; first < Capacity; first += kRun) {
         if (first >= width) break;
-        const Vector<Real, kPanel> others = load_vector<kPanel>(staged + first);
+        const Vector<Real, kRun> others = load_vector<kRun>(staged + first);
 #pragma unroll
-        for (int k = 0; k < kPanel; ++k) entries[first + k] += square((own - others[k]) * scale);
+        for (int k = 0; k < kRun; ++k) entries[first + k] += square((own - others[k]) * scale);
       }
     }
 #pragma unroll
@@ -63,11 +66,11 @@ struct WidthOf {
 };
 
 // Calls `step(WidthOf<width>, j, column)` for each column j, where width >= n_points - j.
-template <int Width, typename Real, typename Step>
+template <int Width, int Panel = kPanel<Width>, typename Real, typename Step>
 __device__ __forceinline__ void for_each_column(int n_points, Real* column, Step step, int j = 0) {
 #pragma unroll 1
-  for (; n_points - j > Width - kPanel; ++j, column += Width) step(WidthOf<Width>(), j, column);
-  if constexpr (Width > kPanel) for_each_column<Width - kPanel>(n_points, column, step, j);
+  for (; n_points - j > Width - Panel; ++j, column += Width) step(WidthOf<Width>(), j, column);
+  if constexpr (Width > Panel) for_each_column<Width - Panel, Panel>(n_points, column, step, j);
 }
 
 template <typename Real, int Capacity>

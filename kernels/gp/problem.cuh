@@ -25,7 +25,7 @@
 // The RBF correlation at a squared distance in length scales.
 template <typename Real>
 __device__ Real rbf(Real squared_distance) {
-  return exp2(Real(-0.5 * kLog2E) * squared_distance);
+  return exp2_of_negative(Real(-0.5 * kLog2E) * squared_distance);
 }
 
 template <typename Real>

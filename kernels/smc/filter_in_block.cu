@@ -36,19 +36,32 @@ struct Cloud {
       log_weights[u] = particle(u) < n_particles ? equal : -infinity<Real>();
   }
 
+  // By way of shared memory, which a loop can index, so that the model's code is there only once.
+  template <typename Model>
+  __device__ void draw_initial(const Model& model, const Draws& draws) {
+    State* drawn = dynamic_shared<State>();
+#pragma unroll 1
+    for (int u = 0; u < Own; ++u) {
+      model.initial(states[0], {draws, unsigned(particle(u)), kInitialStep});
+      drawn[slot(particle(u))] = states[0];
+    }
+#pragma unroll
+    for (int u = 0; u < Own; ++u) states[u] = drawn[slot(particle(u))];
+  }
+
   // Normalises the log weights and returns the log of their former total. Zero weights stay zero.
   __device__ double weigh() {
-    __shared__ Vector<Real, 1> peaks[MaxWarps];
+    __shared__ Real peaks[MaxWarps];
     __shared__ Real partial_sums[MaxWarps][next_power_of_two(D + 2)];
-    Vector<Real, 1> peak = {-Limits<Real>::kHuge};
+    Real peak = -Limits<Real>::kHuge;
 #pragma unroll
-    for (int u = 0; u < Own; ++u) peak[0] = max(peak[0], log_weights[u]);
-    block_reduce(peak, Max(), peaks);
+    for (int u = 0; u < Own; ++u) peak = max(peak, log_weights[u]);
+    peak = block_max(peak, peaks);
 
     Real sums[next_power_of_two(D + 2)] = {};
 #pragma unroll
     for (int u = 0; u < Own; ++u) {
-      weights[u] = fast_exp(log_weights[u] -= peak[0]);
+      weights[u] = fast_exp(log_weights[u] -= peak);
 #pragma unroll
       for (int d = 0; d < D; ++d) sums[d] += weights[u] * states[u][d];
       sums[D] += weights[u];
@@ -68,7 +81,7 @@ struct Cloud {
     for (int d = 0; d < D; ++d) mean[d] = sums[d] * inverse_total;
 #pragma unroll
     for (int u = 0; u < Own; ++u) log_weights[u] -= total == 0 ? 0 : log_total;
-    return double(peak[0]) + log_total;
+    return double(peak) + log_total;
   }
 
   // Lane d gets dimension d's. A second pass, about the mean, so a cloud far from zero loses
@@ -162,10 +175,7 @@ __global__ void __launch_bounds__(MaxThreads, Resident)
     }
     cloud.weigh();
   } else {
-#pragma unroll
-    for (int u = 0; u < Own; ++u) {
-      model.initial(cloud.states[u], {draws, unsigned(cloud.particle(u)), kInitialStep});
-    }
+    cloud.draw_initial(model, draws);
   }
 
   double total = 0;

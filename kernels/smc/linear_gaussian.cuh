@@ -5,7 +5,7 @@
 #include "common/linalg.cuh"
 #include "smc/model.cuh"
 
-// Up to this size the factors for an observation with missing channels are made in shared memory.
+// Up to this size an observation's loops are unrolled, and its factors are made in shared memory.
 constexpr int kSmallObservation = 8;
 
 template <typename Precision, int D, int E>
@@ -27,7 +27,7 @@ struct LinearGaussian {
   // Small models live in registers. Unrolling large ones would take minutes to compile.
   // Loops over triangles keep constant bounds, or they would not unroll fully.
   static constexpr int kUnroll = D <= 16 ? 16 : 1;
-  static constexpr int kUnrollObserved = E <= 16 ? 16 : 1;
+  static constexpr int kUnrollObserved = E <= kSmallObservation ? E : 1;
 
   const Real* parameters;
   const double* exact;  // the observation's log normaliser, then R

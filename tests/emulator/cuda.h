@@ -28,6 +28,7 @@ EMULATE_UNARY(log2)
 EMULATE_UNARY(sqrt)
 EMULATE_UNARY(fabs)
 EMULATE_UNARY(floor)
+EMULATE_UNARY(rint)
 
 // Overloads, not templates: mixed types are as ambiguous here as they are in CUDA.
 #define EMULATE_ORDER(T)                                     \

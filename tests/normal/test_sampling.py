@@ -31,6 +31,19 @@ def test_sample_mixture_matches_scipy_and_the_reference(
     np.testing.assert_array_equal(found.component, expected.component)
 
 
+@pytest.mark.parametrize("n_dims", [9, 17, 36])
+def test_large_calls_match_the_reference(cupy, rng, n_dims):
+    """They give a row fewer threads."""
+    mean = rng.standard_normal((2**18 // n_dims + 1, 2, n_dims), np.float32)
+    for function, arguments in [
+        (normal.sample, (mean[:, 0], 0.5)),
+        (normal.sample_mixture, (mean, 0.5, [0, 1])),
+    ]:
+        found, expected = (function(*arguments, rng=3, device=on) for on in ("cuda", "cpu"))
+        assert_close(found.z, expected.z, np.float32)
+        assert_log_close(found.log_q, expected.log_q, np.float32)
+
+
 @pytest.mark.parametrize("n_dims", [7, 8])
 def test_draws_are_normal_and_independent_across_rows_and_dimensions(device, dtype, n_dims):
     z = normal.sample(np.zeros((20_001, n_dims), dtype), 0.0, rng=1, device=device).z
