@@ -41,11 +41,11 @@ benchmark: $(call installed,$(or $(CUDA),cuda12))
 	$(BIN)/python -m pip install --quiet torch 'jax[$(or $(CUDA),cuda12)]'
 	$(BIN)/python -m benchmarks
 
-# Without its memory pool, CuPy lets memcheck see where each array ends.
+# In one process: under pytest-xdist the sanitizer never gets past starting the workers.
 sanitize: $(call installed,$(TEST_EXTRAS))
 	for tool in memcheck racecheck; do \
-		compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
-			$(BIN)/python -m pytest -q -n 8 --sanitizer || exit; \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python -m pytest -q --sanitizer $(PYTEST_OPTIONS) || exit; \
 	done
 
 $(BIN)/python:

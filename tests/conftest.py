@@ -33,7 +33,7 @@ def pytest_configure(config):
     if config.getoption("--sanitizer"):
         import cupy
 
-        cupy.cuda.set_allocator(None)
+        cupy.cuda.set_allocator(None)  # The pool would hide from memcheck where an array ends.
 
 
 def pytest_collection_modifyitems(config, items):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,8 @@ GPU_PIECE_BYTES = 2**31
 MAX_PIECE_MEMBERS = 2**28
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """The members first, ..., first + count - 1 of a flattened batch.
 
     A primitive gets a piece, and arrays whose leading axis is `count`, or 1 where all members
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
     """
 
     first: int
-    count: int  # type: ignore[assignment]
+    count: int
     flag: int | None = None  # the address at which kernels report a suspicious value
 
 

@@ -1,5 +1,6 @@
 """What the filtering primitives take and return. Each array starts with an axis of members."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from gpustats._core.arrays import Array
 INITIAL_STEP = 2**32 - 1  # the Philox step of the initial draw; kInitialStep
 
 
-class Settings(NamedTuple):
+@dataclass(slots=True)
+class Settings:
     n_particles: int
     state_size: int
     first_step: int

@@ -45,6 +45,7 @@ def test_large_calls_match_the_reference(cupy, rng, n_dims):
 
 
 @pytest.mark.parametrize("n_dims", [7, 8])
+@pytest.mark.long
 def test_draws_are_normal_and_independent_across_rows_and_dimensions(device, dtype, n_dims):
     z = normal.sample(np.zeros((20_001, n_dims), dtype), 0.0, rng=1, device=device).z
     assert stats.kstest(z.ravel(), "norm").pvalue > 1e-3
