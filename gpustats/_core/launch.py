@@ -11,8 +11,8 @@ from gpustats._core.arrays import Array
 from gpustats._core.device import cupy, current_card
 
 WARP_SIZE = 32
-# The dynamic shared memory that every card gives a block unasked, less room for static arrays.
-_PLAIN_SHARED_BYTES = 40 * 1024
+# The shared memory that every card gives a block unasked, less room for small static arrays.
+PLAIN_SHARED_BYTES = 40 * 1024
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed; beside it in a checkout.
@@ -66,7 +66,7 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._shared_allowed = _PLAIN_SHARED_BYTES
+        self._shared_allowed = PLAIN_SHARED_BYTES
 
     def __call__(self, blocks: int, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
         if blocks == 0:  # CuPy would run one.

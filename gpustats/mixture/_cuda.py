@@ -7,7 +7,15 @@ import numpy as np
 
 from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, KernelFile, Workspace, ceil_div, round_up, step
+from gpustats._core.launch import (
+    PLAIN_SHARED_BYTES,
+    WARP_SIZE,
+    KernelFile,
+    Workspace,
+    ceil_div,
+    round_up,
+    step,
+)
 from gpustats._core.pieces import Piece
 from gpustats._gaussian.moments import n_moments
 from gpustats.mixture._records import EMPTY_COUNT, Components, Scores, Statistics
@@ -85,7 +93,8 @@ def _register_plan(n_components: int, n_dims: int, itemsize: int) -> tuple[int, 
         registers = round_up(values * itemsize // 4 + _SPARE_REGISTERS, 8)
         # Each of four schedulers has 512 registers a lane. Past ten warps, more rows pay better.
         resident = min(4 * (512 // registers), 32) // n_components
-        if resident and registers <= 256:
+        shared_bytes = 2 * WARP_SIZE * rows * ((n_dims | 1) + n_components) * itemsize
+        if resident and registers <= 256 and shared_bytes <= PLAIN_SHARED_BYTES:
             resident = min(resident, max(16 // n_components, 1))
             plans.append((min(resident * n_components, 10), rows, resident))
     return max(plans)[1:] if plans else None

@@ -80,6 +80,21 @@ def test_one_gp_too_large_for_the_chip(where, dtype, rng, n_points, n_dims):
     assert_same(found, scipy_gp(*data, scale * (1 + n_dims / 300), noise=0.1), dtype, rows=n_points)
 
 
+@pytest.mark.parametrize("noise", [1e-2, 1e-4])
+def test_an_ill_conditioned_gp_is_within_four_times_lapacks_float32_error(where, rng, noise):
+    x, y, x_new = random_data(rng, (20,), 64, 64, 1, np.float32)
+    found = gp.predict(x, y, x_new, gp.RBF(), noise=noise, **where).mean
+    ours, lapacks = [], []
+    for i in range(20):
+        exact = scipy_gp(x[i], y[i], x_new[i], noise=noise)[0]
+        matrix, cross = (np.exp(-0.5 * (x[i] - b.T) ** 2) for b in (x[i], x_new[i]))
+        factor = scipy.linalg.cho_factor(matrix + np.float32(noise) * np.eye(64, dtype=np.float32))
+        lapack = scipy.linalg.cho_solve(factor, y[i]) @ cross
+        ours.append(abs(found[i] - exact).max() / abs(exact).max())
+        lapacks.append(abs(lapack - exact).max() / abs(exact).max())
+    assert np.max(ours) <= max(1e-4, 4 * max(lapacks))
+
+
 def test_the_two_solvers_agree_and_are_different_paths(cupy, dtype, rng, monkeypatch):
     calls, cholesky = [], cupy.linalg.cholesky
     monkeypatch.setattr(cupy.linalg, "cholesky", lambda a: calls.append(a.shape) or cholesky(a))
