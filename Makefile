@@ -41,12 +41,14 @@ benchmark: $(call installed,$(or $(CUDA),cuda12))
 	$(BIN)/python -m pip install --quiet torch 'jax[$(or $(CUDA),cuda12)]'
 	$(BIN)/python -m benchmarks
 
-# In one process: under pytest-xdist the sanitizer never gets past starting the workers.
+# One process, since the sanitizer stalls while pytest-xdist starts its workers. Racecheck is kept to
+# our own kernels: it takes minutes over each call of cuSOLVER and cuBLAS.
+OUR_KERNELS = $(shell cat gpustats/*/_cuda.py | tr -d ' \n' | grep -oE '_[A-Z_]+."[a-z_]+"' | cut -d'"' -f2)
+SANITIZED = --error-exitcode 1 $(BIN)/python -m pytest -q --sanitizer $(PYTEST_OPTIONS)
+
 sanitize: $(call installed,$(TEST_EXTRAS))
-	for tool in memcheck racecheck; do \
-		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q --sanitizer $(PYTEST_OPTIONS) || exit; \
-	done
+	compute-sanitizer --tool memcheck $(SANITIZED)
+	compute-sanitizer --tool racecheck $(addprefix --kernel-name kns=,$(OUR_KERNELS)) $(SANITIZED)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -38,12 +38,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--sanitizer"):
-        kernel_tests = (
-            item for item in items if {"cupy", "device", "where"} & {*item.fixturenames}
-        )
-        items[:] = [
-            i for i in kernel_tests if "cpu" not in i.name and not i.get_closest_marker("long")
-        ]
+        items[:] = filter(_is_a_short_kernel_test, items)
+
+
+def _is_a_short_kernel_test(item):
+    runs_kernels = {"cupy", "device", "where"} & {*item.fixturenames} and "cpu" not in item.name
+    return runs_kernels and not item.get_closest_marker("long")
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -94,16 +94,11 @@ def as_rows(value: ArrayLike, name: str) -> Array:
     return array[:, None] if array.ndim == 1 else array
 
 
-def is_narrow(array: Array) -> bool:
-    """Whether `array` holds float32 or float16."""
-    return array.dtype.char in "fe"
-
-
 def working_dtype(dtype: DTypeLike | None, *data: Array) -> np.dtype:
     """`dtype` if given; else float32 if all the data is float32 or float16; else float64."""
     if dtype is None:
         for array in data:
-            if not is_narrow(array):
+            if array.dtype.char not in "fe":
                 return FLOAT64
         return FLOAT32
     chosen = np.dtype(dtype)

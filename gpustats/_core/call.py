@@ -148,10 +148,8 @@ class Call:
         if dtype is not None and dtype != x.dtype:
             scratch_bytes += 2 * x.nbytes // max(x.shape[1], 1)
         for span in self.spans(x.shape[1], scratch_bytes):
-            yield (
-                span.start,
-                self.put(x if span.stop - span.start == x.shape[1] else x[:, span], dtype),
-            )
+            rows = x if span.stop - span.start == x.shape[1] else x[:, span]
+            yield span.start, self.put(rows, dtype)
 
     def _capacity(self, scratch_bytes: int) -> int:
         budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
@@ -171,7 +169,9 @@ class Call:
         """
         total = math.prod(batch_shape)
         flag = self._flag.address if self._flag else None
-        whole = total <= self._capacity(scratch_bytes)
+        whole = total <= (
+            self._capacity(scratch_bytes) if scratch_bytes else pieces.MAX_PIECE_MEMBERS
+        )
         for source in operands:
             if source.batch_shape not in (batch_shape, ()) and math.prod(source.batch_shape) != 1:
                 whole = False  # Partly broadcast: each piece gathers a copy.

@@ -98,11 +98,18 @@ def _default_is_gpu() -> bool:
     return not problem
 
 
-def runs_on_gpu(device: Device) -> bool:
+# A miss in os.environ raises and catches an exception, which would be 5% of a small call. The
+# dictionary behind it has the same keys, encoded.
+_ENCODED_VARIABLE = os.environ.encodekey("GPUSTATS_DEVICE")
+_ENCODED_ENVIRONMENT = getattr(os.environ, "_data", {_ENCODED_VARIABLE})
+
+
+def runs_on_gpu(device: str | None) -> bool:
     """The argument decides, then GPUSTATS_DEVICE, then whether a GPU is usable."""
     source, choice = "device", device
     if device is None:
-        source, choice = "GPUSTATS_DEVICE", os.environ.get("GPUSTATS_DEVICE")  # type: ignore[assignment]
+        source = "GPUSTATS_DEVICE"
+        choice = os.environ.get(source) if _ENCODED_VARIABLE in _ENCODED_ENVIRONMENT else None
         if not choice:
             return _default_is_gpu()
     if choice not in ("cuda", "cpu"):

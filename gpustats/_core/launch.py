@@ -141,7 +141,7 @@ class Workspace(NamedTuple):
 
 def step(array: Array) -> int:
     """The members from one member's part of `array` to the next: 0 if they share it, else 1."""
-    return 0 if array.shape[0] == 1 else 1
+    return 0 if len(array) == 1 else 1
 
 
 def with_step(array: Array | None) -> tuple[Array | None, int]:

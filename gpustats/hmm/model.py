@@ -1,6 +1,7 @@
 """The parameters of a hidden Markov model."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -39,11 +40,11 @@ class Categorical(Parameters):
     def _build(self, rows: _WithLogs) -> None:
         self._settle(probabilities=(rows[0], 2), log_probabilities=(rows[1], 2))
 
-    @property
+    @cached_property
     def batch_shape(self) -> Shape:
         return self.probabilities.shape[:-2]
 
-    @property
+    @cached_property
     def n_states(self) -> int:
         return self.probabilities.shape[-2]
 
@@ -122,10 +123,10 @@ class Model(Parameters):
         )
         vars(self)["emission"] = emission._broadcast_to(batch)
 
-    @property
+    @cached_property
     def batch_shape(self) -> Shape:
         return self.initial.shape[:-1]
 
-    @property
+    @cached_property
     def n_states(self) -> int:
         return self.initial.shape[-1]

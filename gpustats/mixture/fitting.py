@@ -280,7 +280,7 @@ def _report_failures(failed: np.ndarray) -> None:
         failed,
         "EM failed",
         "A covariance became singular or overflowed: raise reg_covar, use fewer components, or "
-        "rescale the data.",
+        "rescale the data. Under check=False, x may also hold NaN or infinity.",
     )
 
 

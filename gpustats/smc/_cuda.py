@@ -57,13 +57,12 @@ def _plan(n_particles: int, n_states: int, n_observed: int, dtype: np.dtype, car
     unrolled = max(n_states, n_observed if n_observed <= _SMALL_OBSERVATION else 0)
     words = unrolled * dtype.itemsize // 4  # registers for one particle
     plans = []
-    for own in () if n_states > 16 or words > 24 else (2,) if words > 12 else (4, 8):
+    # What fits in a thread's registers, and compiles in a second or two.
+    choices = (4, 8) if words <= 6 else (4,) if words <= 12 else (2,) if words <= 24 else ()
+    for own in choices if n_states <= 16 else ():
         threads = round_up(ceil_div(n_particles, own), WARP_SIZE)
         shared_bytes = threads * own * (n_states * dtype.itemsize + 4)
-        # A small block can have 168 registers a thread; a large one has 128.
-        roomy = threads <= 128 and dtype.itemsize == 4
-        in_registers = own < 8 or own * words <= (64 if roomy else 48)
-        if in_registers and threads <= 512 and shared_bytes <= card.shared_budget - 4096:
+        if threads <= 512 and shared_bytes <= card.shared_budget - 4096:
             bounds = (128, 4 if words <= 6 else 3) if threads <= 128 else (512, 1)
             plans.append(_BlockPlan((own, *bounds), threads, shared_bytes))
     # Many particles a thread share the cost of the block's sums; few finish a step sooner.

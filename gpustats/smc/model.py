@@ -1,6 +1,7 @@
 """State-space models."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -78,15 +79,15 @@ class LinearGaussian(Parameters):
             initial_covariance=covariance(initial_covariance, "initial_covariance", n_states, True),
         )
 
-    @property
+    @cached_property
     def batch_shape(self) -> Shape:
         return self.initial_mean.shape[:-1]
 
-    @property
+    @cached_property
     def state_size(self) -> int:
         return self.observation_matrix.shape[-1]
 
-    @property
+    @cached_property
     def observation_size(self) -> int:
         return self.observation_matrix.shape[-2]
 
