@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -26,7 +27,12 @@ def median_milliseconds(call: Callable[[], object]) -> float:
 
 def _measure_all(library: str, workloads: list[Workload]) -> list[dict[str, float]]:
     module = importlib.import_module(f"benchmarks.with_{library}")
-    return [module.measure(workload) for workload in workloads]
+    readings = []
+    for workload in workloads:
+        readings.append(module.measure(workload))
+        listed = ", ".join(f"{name} {value:.4g}" for name, value in readings[-1].items())
+        print(f"{library} {workload.name}: {listed or 'not timed'}", file=sys.stderr, flush=True)
+    return readings
 
 
 def measure_apart(library: str, workloads: list[Workload]) -> list[dict[str, float]]:
