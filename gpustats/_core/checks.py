@@ -1,13 +1,19 @@
-"""Checks of arguments, and reports of numerical failure, worded alike for every family."""
+"""Checks of arguments, and reports of numerical failure, worded alike for every family.
+
+Values are examined on the host. CuPy takes seconds to compile a reduction such as `any`, which
+would make the first call that warns many times slower than one that does not.
+"""
 
 import math
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpustats._core.arrays import Array, ArrayLike, as_parameter, namespace, to_host
+from gpustats._core import pieces
+from gpustats._core.arrays import Array, ArrayLike, as_parameter, is_on_gpu, to_host
 from gpustats._core.errors import NumericalError, warn
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
@@ -15,7 +21,7 @@ ROUNDING_TOLERANCE = 1e-5
 _MEMBERS_NAMED = 8
 
 
-def first_index(mask: Array) -> tuple[int, ...] | None:
+def first_index(mask: np.ndarray | np.bool) -> tuple[int, ...] | None:
     """Where `mask` is first true, or None."""
     if not mask.any():
         return None
@@ -26,11 +32,26 @@ def entry(name: str, index: tuple[int, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
-def reject(bad: Array, values: Array, name: str, remedy: str) -> None:
+def reject(bad: np.ndarray, values: np.ndarray, name: str, remedy: str) -> None:
     """Raise ValueError for the first entry of `values` that is marked `bad`."""
     index = first_index(bad)
     if index is not None:
         raise ValueError(f"{entry(name, index)} is {values[index].item()}; {remedy}")
+
+
+def screen(
+    values: Array, is_bad: Callable[[np.ndarray], np.ndarray], name: str, remedy: str
+) -> None:
+    """`reject` for data that may be on a GPU, from where it is fetched a piece at a time."""
+    if not is_on_gpu(values):
+        reject(is_bad(values), values, name, remedy)
+        return
+    flat = values.reshape(-1)
+    for span in pieces.spans(flat.size, pieces.CPU_PIECE_BYTES // flat.dtype.itemsize):
+        piece = flat[span].get()
+        if found := first_index(is_bad(piece)):
+            index = tuple(map(int, np.unravel_index(span.start + found[0], values.shape)))
+            raise ValueError(f"{entry(name, index)} is {piece[found].item()}; {remedy}")
 
 
 def require_finite(
@@ -39,20 +60,19 @@ def require_finite(
     """Refuse infinities, NaN unless it means `missing`, and numbers too large for `dtype`."""
     if values.dtype.kind != "f":
         return
-    xp = namespace(values)
     if missing:
-        reject(xp.isinf(values), values, name, "it must be finite, or NaN if it is missing.")
+        screen(values, np.isinf, name, "it must be finite, or NaN if it is missing.")
     else:
-        reject(~xp.isfinite(values), values, name, "it must be finite.")
+        screen(values, lambda v: ~np.isfinite(v), name, "it must be finite.")
     if dtype is not None and dtype.itemsize < values.dtype.itemsize:
-        too_large = abs(values) > float(np.finfo(dtype).max)
-        reject(too_large, values, name, f"that is too large for {dtype}. Rescale the data.")
+        largest, remedy = np.finfo(dtype).max, f"that is too large for {dtype}. Rescale the data."
+        screen(values, lambda v: abs(v) > largest, name, remedy)
 
 
 def require_logits(logits: Array, name: str) -> None:
-    xp = namespace(logits)
+    logits = to_host(logits)
     reject(~(logits < math.inf), logits, name, "a logit must be finite or -inf.")
-    index = first_index(xp.isneginf(logits).all(axis=-1))
+    index = first_index(np.isneginf(logits).all(axis=-1))
     if index is not None:
         raise ValueError(f"{entry(name, index)} is -inf throughout; one logit must be finite.")
 
@@ -118,9 +138,8 @@ def for_members(mask: np.ndarray) -> str:
     return f" for member{'s' * (len(found) > 1)} {', '.join(names)}{more}"
 
 
-def report_failures(failed: Array, what: str, remedy: str) -> None:
+def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
     """Warn once about the members marked `failed`, or raise if that is all of them."""
-    failed = np.asarray(to_host(failed))
     if not failed.any():
         return
     if failed.all():

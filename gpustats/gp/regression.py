@@ -198,7 +198,7 @@ def _solve_recentred(
 ) -> Solution:
     """Float64 data in float32: take the offsets off before the cast, and put them back after."""
     x, y, prior, x_new, point_noise = problem
-    centre = x.sum(axis=1, keepdims=True) / max(x.shape[1], 1)
+    centre = x[:, :1] if x.shape[1] else 0
     offset, values = prior.values[:, 2:3], prior.values.copy()
     values[:, 2] = 0
     x, y = call.put(x - centre, FLOAT32), call.put(y - offset, FLOAT32)
@@ -240,4 +240,4 @@ def _require_valid(data: _Data, dtype: np.dtype) -> None:
             continue
         checks.require_finite(array, name, dtype, missing=name == "y")
         if name == "point_noise":
-            checks.reject(array < 0, array, name, "a variance cannot be negative.")
+            checks.screen(array, lambda v: v < 0, name, "a variance cannot be negative.")

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, as_array, namespace, working_dtype
+from gpustats._core.arrays import Array, ArrayLike, as_array, working_dtype
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends, Call
 from gpustats._core.device import Device
@@ -87,10 +87,9 @@ def _sequences(call: Call, symbols: Array, lengths: ArrayLike | None) -> tuple[O
 
 
 def _require_symbols(symbols: Array, n_symbols: int) -> None:
-    xp = namespace(symbols)
-    if symbols.dtype.kind == "f":
-        bad = (xp.floor(symbols) < symbols) | (symbols < 0) | (symbols >= np.float64(n_symbols))
-    else:
-        bad = (symbols < np.int64(0)) | (symbols >= np.int64(n_symbols))
+    def is_bad(values: np.ndarray) -> np.ndarray:
+        outside = (values < 0) | (values >= np.float64(n_symbols))
+        return outside | (np.floor(values) < values) if values.dtype.kind == "f" else outside
+
     remedy = f"the model's symbols are the integers 0 to {n_symbols - 1}. Mark a gap with NaN."
-    checks.reject(bad, symbols, "observations", remedy)
+    checks.screen(symbols, is_bad, "observations", remedy)

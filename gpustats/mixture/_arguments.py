@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpustats._core import checks
-from gpustats._core.arrays import Array, Shape, namespace
+from gpustats._core.arrays import Array, Shape
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends
 from gpustats.mixture.model import Model
@@ -21,4 +21,4 @@ def require_valid_rows(x: Array, dtype: np.dtype) -> None:
     checks.require_finite(x, "x", dtype, missing=True)
     if x.dtype.kind == "f":
         remedy = "mixtures do not take missing values. Drop that row or fill it in."
-        checks.reject(namespace(x).isnan(x), x, "x", remedy)
+        checks.screen(x, np.isnan, "x", remedy)

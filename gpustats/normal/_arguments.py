@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._core import checks
-from gpustats._core.arrays import Array, Shape, namespace
+from gpustats._core.arrays import Array, Shape, namespace, to_host
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends, Call
 from gpustats._core.pieces import Operand
@@ -88,7 +88,7 @@ def run(
     )
     if call.needs_a_look():
         _require_valid(arrays, dtype)
-        failed = call.xp.isnan(results[0]).reshape(layout.batch_shape)
+        failed = np.isnan(to_host(results[0])).reshape(layout.batch_shape)
         checks.report_failures(
             failed, f"The draw overflows {dtype}", "Is log_var a logarithm, as it should be?"
         )

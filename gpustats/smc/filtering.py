@@ -14,6 +14,7 @@ from gpustats._core.arrays import (
     Shape,
     as_array,
     as_rows,
+    to_host,
     working_dtype,
 )
 from gpustats._core.batch import Batched, broadcast_batches
@@ -107,8 +108,10 @@ def filter(
     with Call(BACKENDS, device, check, observations) as call:
         run = _run(call, model, settings, batch, dtype, operand(observations, 2, dtype))
         if call.needs_a_look():
-            checks.require_finite(observations, "observations", dtype, missing=True)
-            _diagnosis.report(run, model, settings, batch)
+            # A bad observation spoils the likelihood, and most flags are for something else.
+            if not np.isfinite(to_host(run.log_likelihood)).all():
+                checks.require_finite(observations, "observations", dtype, missing=True)
+            _diagnosis.report(call, run, model, settings, batch)
         return FilterResult(*[call.give(array, batch) for array in run[:4]])
 
 
@@ -188,7 +191,7 @@ def step(
             checks.require_finite(particles, "particles", dtype)
             checks.require_logits(log_weights, "log_weights")
             checks.require_finite(observation, "observation", dtype, missing=True)
-            _diagnosis.report(run, model, settings, batch)
+            _diagnosis.report(call, run, model, settings, batch)
         results = run.particles, run.log_weights, run.log_likelihood
         return Step._make([call.give(array, batch) for array in results])
 

@@ -60,6 +60,24 @@ def test_gpu_data_gives_cupy_results_and_is_not_modified(cupy, device, call):
 
 
 @each_call
+def test_a_bad_value_in_gpu_data_is_found_in_a_later_piece(cupy, call, small_pieces):
+    spoilt = X.copy()
+    spoilt[37, 1] = np.inf
+    small_pieces(200, members=1000)
+    for form in (cupy.asarray(spoilt), cupy.asarray(spoilt.T.copy()).T):
+        with pytest.raises(ValueError, match=r"\[37, 1\] is inf"):
+            call(form)
+
+
+def test_warnings_about_gpu_data(cupy):
+    twins, outlier = cupy.asarray(np.zeros((2, 1))), cupy.asarray(np.full((1, 2), 1e3))
+    with pytest.warns(gpustats.NumericalWarning, match="Rows 0, 1 of x are repeated"):
+        gp.log_marginal_likelihood(twins, twins[:, 0], gp.RBF(), noise=0)
+    with pytest.warns(gpustats.NumericalWarning, match="collapsed at step 0"):
+        smc.step(cupy.asarray(np.zeros((500, 2))), np.zeros(500), outlier, WALKS, t=0, rng=0)
+
+
+@each_call
 def test_the_same_call_gives_the_same_bits_checked_or_not(device, dtype, call):
     first = call(X, device=device, dtype=dtype)
     np.testing.assert_array_equal(call(X, device=device, dtype=dtype, check=False), first)

@@ -104,9 +104,8 @@ def _reflected(function):
 
 for _name in ("shape", "ndim", "size", "dtype", "nbytes", "flags"):
     setattr(ndarray, _name, property(operator.attrgetter(f"_values.{_name}")))
-for _name in ("all", "any", "argmax", "astype", "copy", "diagonal", "max", "min"):
-    setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
-for _name in ("mean", "reshape", "sum", "swapaxes"):
+# Reductions such as `any` and `argmax` are left out on purpose: CuPy takes seconds to compile each.
+for _name in ("astype", "copy", "max", "reshape", "swapaxes"):
     setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
 for _name in ("abs", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", on_device(getattr(operator, f"__{_name}__")))
@@ -119,8 +118,5 @@ for _type in (bool, int, float, len):
 
 FUNCTIONS = {
     name: on_device(getattr(np, name))
-    for name in (
-        *("arange", "ascontiguousarray", "broadcast_to", "concatenate", "eye", "floor", "full"),
-        *("isfinite", "isinf", "isnan", "isneginf", "log", "ones", "sqrt", "where", "zeros"),
-    )
+    for name in ("arange", "ascontiguousarray", "broadcast_to", "concatenate", "where")
 }
