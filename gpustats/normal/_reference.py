@@ -6,17 +6,16 @@ from scipy.special import logsumexp
 from gpustats._core import philox
 from gpustats._core.arrays import FLOAT64
 from gpustats._core.pieces import Piece
+from gpustats._gaussian.factors import LOG_2PI
 
 SCRATCH_BYTES_PER_ENTRY = 64
-
-_LOG_2PI = np.log(2 * np.pi)
 
 
 def sample(
     piece: Piece, mean: np.ndarray, log_var: np.ndarray, key: np.uint64
 ) -> tuple[np.ndarray, ...]:
     noise, _, z = _draw(piece, mean, log_var, key)
-    log_q = -0.5 * (noise**2 + log_var + _LOG_2PI).sum(axis=-1)
+    log_q = -0.5 * (noise**2 + log_var + LOG_2PI).sum(axis=-1)
     return _nan_unless_finite(log_q, z), z
 
 
@@ -36,7 +35,7 @@ def sample_mixture(
     noise, offset, z = _draw(piece, centre, np.broadcast_to(log_var, shape)[chosen], key)
     standardised = _standardise((centre[:, None].astype(FLOAT64) - mean) + offset[:, None], log_var)
     standardised[chosen] = noise
-    each = -0.5 * (standardised**2 + log_var + _LOG_2PI).sum(axis=-1)
+    each = -0.5 * (standardised**2 + log_var + LOG_2PI).sum(axis=-1)
     return _nan_unless_finite(logsumexp(log_weights + each, axis=-1), z), z, component
 
 
@@ -78,7 +77,7 @@ def _standardise(difference: np.ndarray, log_var: np.ndarray) -> np.ndarray:
 
 
 def _observed_log_density(z: np.ndarray, mean: np.ndarray, log_var: np.ndarray) -> np.ndarray:
-    deviance = _standardise(z.astype(FLOAT64) - mean, log_var) ** 2 + log_var + _LOG_2PI
+    deviance = _standardise(z.astype(FLOAT64) - mean, log_var) ** 2 + log_var + LOG_2PI
     return -0.5 * np.where(np.isnan(z), 0, deviance).sum(axis=-1)
 
 

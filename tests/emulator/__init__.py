@@ -51,7 +51,6 @@ def install():
             getDevice=lambda: 0,
             getDeviceCount=lambda: 1,
             getDeviceProperties=lambda index: kernels.card,
-            runtimeGetVersion=lambda: 13000,
         ),
     )
     _module(
