@@ -15,6 +15,7 @@ from gpustats._core.arrays import (
     Shape,
     as_array,
     as_rows,
+    to_host,
     working_dtype,
 )
 from gpustats._core.batch import broadcast_batches
@@ -198,7 +199,10 @@ def _solve_recentred(
 ) -> Solution:
     """Float64 data in float32: take the offsets off before the cast, and put them back after."""
     x, y, prior, x_new, point_noise = problem
-    centre = x[:, :1] if x.shape[1] else 0
+    centre = 0
+    if x.shape[1]:  # The first point that is kept: a dropped one may be padding, and lie anywhere.
+        first_kept = np.isnan(to_host(y)).argmin(axis=1)
+        centre = x[call.put(np.arange(len(x))), call.put(first_kept)][:, None]
     offset, values = prior.values[:, 2:3], prior.values.copy()
     values[:, 2] = 0
     x, y = call.put(x - centre, FLOAT32), call.put(y - offset, FLOAT32)

@@ -161,6 +161,16 @@ def test_time_stamps_are_centred_before_the_cast_to_float32(where):
     assert_same(found, scipy_gp(x, y, x + 30, 150, **options), np.float32)
 
 
+@pytest.mark.parametrize("shared", ["x", "y", "neither"])
+def test_padding_does_not_move_the_centre_of_time_stamps(where, shared):
+    times = 1.7e9 + 60 * np.arange(30)
+    x, y = np.r_[0, times][None, :, None], np.r_[np.nan, np.sin(times / 200)][None]
+    x, y = (a if name == shared else a.repeat(2, axis=0) for name, a in (("x", x), ("y", y)))
+    found = solve(x, y, times + 30, gp.RBF(150), noise=0.1, dtype=np.float32, **where)
+    expected = scipy_gp(times, y[0, 1:], times + 30, 150, noise=0.1)
+    assert_same([a[1] for a in found], expected, np.float32)
+
+
 def test_tiny_values_interpolate_and_no_variance_is_negative(where, dtype):
     x = np.arange(9, dtype=dtype)
     y = (1e-5 * np.sin(x)).astype(dtype)
