@@ -54,12 +54,12 @@ def test_an_installed_copy_finds_its_kernels(checkout, tmp_path, source):
 
 def test_imports_run_one_way():
     below = {"_core": {"_core"}, "_gaussian": {"_core", "_gaussian"}}
-    for path in (ROOT / "gpustats").glob("*/*.py"):
-        package = path.parent.name
+    for path in (ROOT / "gpustats").glob("*/**/*.py"):
+        package, module = path.relative_to(ROOT / "gpustats").with_suffix("").parts[:2]
         for node in ast.walk(ast.parse(path.read_text())):
             names = [node.module] if isinstance(node, ast.ImportFrom) else []
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for top, second, *_ in (f"{name}.".split(".") for name in names):
                 if top == "gpustats":
                     assert second in below.get(package, {"_core", "_gaussian", package}), path
-                assert path.name == "_cuda.py" or top not in ("cupy", "cupyx"), path
+                assert module == "_cuda" or top not in ("cupy", "cupyx"), path

@@ -57,6 +57,8 @@ class Batched:
         def select(value: Any) -> Any:
             if isinstance(value, Batched):
                 return value[index]
+            if isinstance(value, tuple):
+                return tuple(map(select, value))
             if not hasattr(value, "ndim"):
                 return value
             return value[index + (slice(None),) * (value.ndim - len(shape))]

@@ -15,6 +15,7 @@ from gpustats._core.device import Device, cupy, runs_on_gpu
 from gpustats._core.pieces import Operand, Piece
 
 _VECTOR_ALIGNMENT = 16  # bytes; kernels may read any array they are given in vectors this wide
+_PINNED_FROM = 2**17  # bytes
 
 
 class Backends:
@@ -94,9 +95,11 @@ class Call:
         """A result with its batch axes restored, as CuPy if the data was on a GPU."""
         if len(batch_shape) != 1:
             array = array.reshape(batch_shape + array.shape[1:])
-        if self._home is not None:
-            return array if self.on_gpu else cupy.asarray(array)
-        return to_host(array)[()]
+        return array if self.on_gpu and self._home is not None else self.hand_over(array)
+
+    def hand_over(self, array: Array) -> Array:
+        """A finished result from anywhere, as CuPy if the data was on a GPU."""
+        return to_host(array)[()] if self._home is None else cupy.asarray(array)
 
     def start_download(self, array: Array) -> Callable[[], np.ndarray]:
         """A function that gives `array` on the host, without waiting for work queued after now."""
@@ -112,6 +115,10 @@ class Call:
             return host
 
         return finish
+
+    def fetch(self, array: Array) -> np.ndarray:
+        """`array` on the host, to be read and let go. A large one comes through pinned memory."""
+        return self.start_download(array)() if array.nbytes > _PINNED_FROM else to_host(array)
 
     def keep(self, source: Operand) -> Operand:
         """`source` for use in many passes: uploaded and cast once, not once a pass."""
@@ -140,16 +147,6 @@ class Call:
     def spans(self, total: int, scratch_bytes: int) -> Iterator[slice]:
         """Slices of `total` items, as long as the memory allows at `scratch_bytes` an item."""
         return pieces.spans(total, self._capacity(scratch_bytes))
-
-    def row_pieces(
-        self, x: Array, scratch_bytes: int, dtype: np.dtype | None = None
-    ) -> Iterator[tuple[int, Array]]:
-        """(first row, rows) for runs of rows of x (members, N, ...), at `scratch_bytes` a row."""
-        if dtype is not None and dtype != x.dtype:
-            scratch_bytes += 2 * x.nbytes // max(x.shape[1], 1)
-        for span in self.spans(x.shape[1], scratch_bytes):
-            rows = x if span.stop - span.start == x.shape[1] else x[:, span]
-            yield span.start, self.put(rows, dtype)
 
     def _capacity(self, scratch_bytes: int) -> int:
         budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES

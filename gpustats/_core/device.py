@@ -35,6 +35,7 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     shared_budget: int  # the dynamic shared memory that a plan may ask for
+    tensor_cores: bool  # whether it has those that common/tensor_cores.cuh uses
 
 
 @functools.cache
@@ -43,7 +44,8 @@ def _card(index: int) -> Card:
     shared_bytes = found["sharedMemPerBlockOptin"]
     # Room for static arrays, and for two blocks on the largest multiprocessors.
     budget = min(shared_bytes - 8 * 1024, 110 * 1024)
-    return Card(found["name"].decode(), found["multiProcessorCount"], shared_bytes, budget)
+    name, multiprocessors = found["name"].decode(), found["multiProcessorCount"]
+    return Card(name, multiprocessors, shared_bytes, budget, found["major"] >= 8)
 
 
 def current_card() -> Card:

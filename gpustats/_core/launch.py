@@ -2,6 +2,7 @@
 
 import functools
 import re
+import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,11 +81,17 @@ class Kernel:
     def _registers(self) -> int:
         return self._function.num_regs
 
-    def resident_blocks(self, threads: int) -> int:
-        """About how many blocks the whole card runs at once, as far as registers decide."""
+    @functools.cached_property
+    def _static_bytes(self) -> int:
+        return self._function.shared_size_bytes
+
+    def resident_blocks(self, threads: int, shared_bytes: int = 0) -> int:
+        """About how many blocks the whole card runs at once."""
         # A multiprocessor has four files of 16,384 registers, dealt out 256 at a time.
         warps = min(4 * (16384 // round_up(self._registers * WARP_SIZE, 256)), 48)
-        return current_card().multiprocessors * max(warps // ceil_div(threads, WARP_SIZE), 1)
+        card = current_card()
+        room = card.shared_bytes // (self._static_bytes + shared_bytes + 1024)
+        return card.multiprocessors * max(min(warps // ceil_div(threads, WARP_SIZE), room, 32), 1)
 
 
 class KernelFile:
@@ -137,6 +144,21 @@ class Workspace(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         return self.block_bytes if self.on_chip else 0
+
+
+def by_value(*fields: int | float) -> np.ndarray:
+    """The argument for a struct of `Index` and `double` fields."""
+    spelled = "".join("d" if isinstance(field, float) else "q" for field in fields)
+    return np.frombuffer(struct.pack(spelled, *fields), f"V{8 * len(fields)}")
+
+
+def splits_for(resident: int, tasks: int, most: int) -> int:
+    """Into how many blocks, up to `most`, to split each task so that whole waves fill the card."""
+    for waves in range(1, 8):
+        splits = waves * resident // max(tasks, 1)
+        if splits * tasks >= 0.9 * waves * resident:
+            break
+    return max(min(splits, most), 1)
 
 
 def step(array: Array) -> int:

@@ -27,6 +27,8 @@ class Site(enum.IntEnum):
     COMPONENT = 1
     SEEDING = 2
     RESAMPLING = 3
+    SKETCH = 4
+    SHARE = 5
     PARTICLE = 16  # and upwards: one site for every four normals of a particle
 
 
@@ -61,11 +63,17 @@ def philox(counter: tuple[ArrayLike, ...], key: np.uint64) -> np.ndarray:
 
 
 def draw_words(
-    key: np.uint64, piece: Piece, item: ArrayLike, step: int, site: ArrayLike
+    key: np.uint64, piece: Piece, item: ArrayLike, step: ArrayLike, site: ArrayLike
 ) -> np.ndarray:
     """Words of shape (piece.count, *broadcast of item and site, 4)."""
-    member = np.arange(piece.first, piece.first + piece.count, dtype=np.int64)
-    member = member.reshape(-1, *[1] * max(np.ndim(item), np.ndim(site)))
+    return words_of(key, np.arange(piece.first, piece.first + piece.count), item, step, site)
+
+
+def words_of(
+    key: np.uint64, members: np.ndarray, item: ArrayLike, step: ArrayLike, site: ArrayLike
+) -> np.ndarray:
+    """`draw_words` for members with any numbers."""
+    member = members.reshape(-1, *[1] * max(map(np.ndim, (item, step, site))))
     return philox((item, step, member & 0xFFFFFFFF, (member >> 32 << 24) | site), key)
 
 

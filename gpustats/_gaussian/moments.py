@@ -1,54 +1,40 @@
-"""Weighted moments of whitened points, and the Gaussian that they imply.
+"""Weighted moments of whitened points.
 
 A point x is whitened by the previous Gaussian, y = W (x - mean). Its moments are the lower triangle
-of weight * (1, y) (1, y)^T, packed by rows. As EM settles they approach the identity matrix, so
-they lose no digits to the data's offset, units or correlations.
+of weight * (1, y) (1, y)^T, packed by rows; for a diagonal Gaussian, weight * (1, y, y^2). As EM
+settles they approach those of a standard normal, so they lose no digits to the data's offset, units
+or correlations.
 """
+
+import functools
 
 import numpy as np
 
-from gpustats._gaussian.factors import diagonal
+
+def n_moments(n_dims: int, diagonal: bool) -> int:
+    return 1 + 2 * n_dims if diagonal else (n_dims + 1) * (n_dims + 2) // 2
 
 
-def n_moments(n_dims: int) -> int:
-    return (n_dims + 1) * (n_dims + 2) // 2
+@functools.lru_cache(maxsize=8)
+def _triangle(n_dims: int) -> tuple[np.ndarray, ...]:
+    return np.tril_indices(n_dims + 1)
 
 
-def whiten(x: np.ndarray, means: np.ndarray, whiteners: np.ndarray) -> np.ndarray:
-    """(B, K, D, N) whitened points, from x (B, N, D), means (B, K, D), whiteners (B, K, D, D)."""
-    columns = np.ascontiguousarray(x.swapaxes(1, 2))
-    return whiteners @ (columns[:, None] - means[..., None])
+def pack(counts: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Packed moments from the sums of the weights, of y, and of y y^T or y^2."""
+    if second.ndim == first.ndim:
+        return np.concatenate([counts[..., None], first, second], axis=-1)
+    size = first.shape[-1] + 1
+    full = np.empty((*counts.shape, size, size))
+    full[..., 0, 0], full[..., 1:, 0], full[..., 1:, 1:] = counts, first, second
+    return full[..., *_triangle(size - 1)]
 
 
-def weighted_moments(whitened: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Packed moments from whitened points (..., D, N) and their weights (..., N)."""
-    size = whitened.shape[-2] + 1
-    weighted = whitened * weights[..., None, :]
-    full = np.empty((*weights.shape[:-1], size, size))
-    full[..., 0, 0] = weights.sum(axis=-1)
-    full[..., 1:, 0] = weighted.sum(axis=-1)
-    full[..., 1:, 1:] = weighted @ whitened.swapaxes(-1, -2)
-    return full[..., *np.tril_indices(size)]
-
-
-def unpack(moments: np.ndarray, n_dims: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The total weight, and the weighted means of y and of y y^T."""
-    rows, columns = np.tril_indices(n_dims + 1)
+def unpack(moments: np.ndarray, n_dims: int, diagonal: bool) -> tuple[np.ndarray, ...]:
+    """The three sums that `pack` takes."""
+    if diagonal:
+        return moments[..., 0], moments[..., 1 : 1 + n_dims], moments[..., 1 + n_dims :]
+    rows, columns = _triangle(n_dims)
     full = np.empty((*moments.shape[:-1], n_dims + 1, n_dims + 1))
-    full[..., rows, columns] = full[..., columns, rows] = moments / moments[..., :1]
+    full[..., rows, columns] = full[..., columns, rows] = moments
     return moments[..., 0], full[..., 1:, 0], full[..., 1:, 1:]
-
-
-def implied_gaussian(
-    first: np.ndarray, second: np.ndarray, means: np.ndarray, factors: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and covariance of x, from those of y and the Gaussian that whitened it."""
-    central = second - first[..., :, None] * first[..., None, :]
-    covariances = factors @ central @ factors.swapaxes(-1, -2)
-    means = means + (factors @ first[..., None])[..., 0]
-    return means, (covariances + covariances.swapaxes(-1, -2)) / 2
-
-
-def cancellation(second: np.ndarray, whiteners: np.ndarray, new_factors: np.ndarray) -> np.ndarray:
-    """How many times larger the second moments are than the pivots that are left of them."""
-    return (diagonal(second) / (diagonal(new_factors) * diagonal(whiteners)) ** 2).max(axis=-1)

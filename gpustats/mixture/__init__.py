@@ -1,7 +1,46 @@
-"""Gaussian mixtures, fitted by expectation-maximisation."""
+"""Gaussian mixtures, fitted by expectation-maximisation.
 
-from gpustats.mixture.fitting import EMStep, Fit, em_step, fit
+`GaussianMixture`, the drop-in for scikit-learn's class, imports scikit-learn when first named.
+"""
+
+from typing import TYPE_CHECKING
+
+from gpustats.mixture.conditioning import condition
+from gpustats.mixture.criteria import aic, bic, icl
+from gpustats.mixture.fitting import em_step, fit
 from gpustats.mixture.model import Model
-from gpustats.mixture.scoring import logpdf, predict, responsibilities
+from gpustats.mixture.results import EMStep, Fit
+from gpustats.mixture.sampling import Draws, sample
+from gpustats.mixture.scoring import impute, logpdf, predict, responsibilities
+from gpustats.mixture.selection import Selection, select
 
-__all__ = ["EMStep", "Fit", "Model", "em_step", "fit", "logpdf", "predict", "responsibilities"]
+__all__ = [
+    "Draws",
+    "EMStep",
+    "Fit",
+    "Model",
+    "Selection",
+    "aic",
+    "bic",
+    "condition",
+    "em_step",
+    "fit",
+    "icl",
+    "impute",
+    "logpdf",
+    "predict",
+    "responsibilities",
+    "sample",
+    "select",
+]
+
+if TYPE_CHECKING:
+    from gpustats.mixture.estimator import GaussianMixture as GaussianMixture
+else:
+
+    def __getattr__(name: str) -> type:
+        if name != "GaussianMixture":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from gpustats.mixture.estimator import GaussianMixture
+
+        return GaussianMixture

@@ -1,118 +1,115 @@
-"""One iteration of EM over a batch of data sets, written once for both back ends."""
+"""EM for many members at once, written once for both back ends.
 
-import functools
-import math
+The host keeps a table of the members. A back end is handed those that want the same kind of pass,
+makes as many passes as it sees fit, and updates their entries; a member that is done is never seen
+again. The members need not keep step.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array, Shape
-from gpustats._core.call import Call
-from gpustats._core.pieces import ABSENT, Operand, Piece, operand
-from gpustats.mixture._arguments import require_valid_rows
-from gpustats.mixture._records import TRUSTED_GROWTH, Components, Statistics
+from gpustats._core.arrays import Array
+from gpustats._core.progress import Progress
+from gpustats.mixture._data import Data, groups
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Stop, as_members
+from gpustats.mixture.model import Model, packed, routes
+
+_FIRST_HISTORY = 128  # entries; it doubles when it is full
 
 
-class Iteration(NamedTuple):
-    components: Components  # updated; those of inactive members are as they were
-    log_likelihood: np.ndarray  # (B,), of the components passed in
-    failed: np.ndarray  # (B,); their updated components are meaningless
+class Runs(NamedTuple):
+    """Mixtures ready for EM. Member i has slot i."""
 
+    members: np.ndarray
+    parameters: Array
+    layout: Layout
 
-class Data:
-    """The rows that EM passes over, held on the call's back end."""
+    @classmethod
+    def of(cls, data: Data, members: np.ndarray, layout: Layout, parameters: np.ndarray) -> "Runs":
+        """From parameters on the host, which are not copied for the CPU."""
+        data.plan(members, layout, layout.routes(parameters))
+        return cls._fresh(members, data.call.put(parameters), layout)
 
-    def __init__(
-        self, call: Call, x: Array, batch_shape: Shape, dtype: np.dtype, check: bool
-    ) -> None:
-        self.call, self.batch_shape, self.dtype = call, batch_shape, dtype
-        self.n_members = math.prod(batch_shape)
-        self.n_rows, self.n_dims = x.shape[-2:]
-        self.rows = call.keep(operand(x, 2, dtype))
-        self._unchecked = x if check else None
-        self._ahead: tuple[Components, np.ndarray, Statistics] | None = None
-
-    def accumulate(
-        self, components: Components, active: np.ndarray, dtype: np.dtype | None = None
-    ) -> Statistics:
-        """The statistics of all rows; zero for the members that are not active."""
-        call, backend = self.call, self.call.backend
-        row_bytes, member_bytes = backend.scratch_bytes(*components.means.shape[1:])
-
-        def over_rows(
-            piece: Piece, x: Array, components: Components, mask: Array | None
-        ) -> Statistics:
-            parts = (
-                backend.accumulate(piece, rows, components, mask)
-                for _, rows in call.row_pieces(x, piece.count * row_bytes, dtype)
-            )
-            return functools.reduce(Statistics.merge, parts)
-
-        mask = ABSENT if active.all() else Operand(call.put(active), self.batch_shape)
-        operands = self.rows, Operand(components, self.batch_shape), mask
-        scratch_bytes = self.n_rows * row_bytes + member_bytes
-        return call.map(over_rows, self.batch_shape, operands, scratch_bytes=scratch_bytes)
-
-    def iterate(
-        self, components: Components, active: np.ndarray, reg_covar: float, look_ahead: bool = False
-    ) -> Iteration:
-        """One E-step and M-step. Members for which float32 is not to be trusted are redone.
-
-        `look_ahead` starts the next E-step before this step's report is read, so that a GPU does
-        not wait for the host.
-        """
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0] is components and (ahead[1] >= active).all():
-            statistics = ahead[2]
+    @classmethod
+    def from_model(cls, data: Data, model: Model, span: slice) -> "Runs":
+        members, layout = data.members[span].copy(), model._layout
+        if model.batch_shape == data.batch_shape:
+            own: slice | np.ndarray = span
+            parameters = data.call.derive(model, packed).values.parameters[span].copy()
         else:
-            statistics = self.accumulate(components, active)
-        updated, total, growth = self._maximise(
-            statistics, components, active, reg_covar, look_ahead
-        )
-        if self.dtype == FLOAT32:
-            doubtful = active & ~(growth <= TRUSTED_GROWTH)
-            if doubtful.any():
-                statistics = self.accumulate(components, doubtful, FLOAT64)
-                careful, *report = self._maximise(statistics, components, doubtful, reg_covar)
-                updated = self.choose(doubtful, careful, updated)
-                total, growth = np.where(doubtful, report, (total, growth))
-        return Iteration(updated, total, active & np.isnan(growth))
+            own = data.sample.positions(model.batch_shape)[span]
+            parameters = model._derive(packed).parameters.reshape(-1, layout.size)[own]
+            parameters = data.call.put(parameters)
+        data.plan(members, layout, model._derive(routes)[own])
+        runs = cls._fresh(members, parameters, layout)
+        runs.fail(model.failed.reshape(-1)[own])
+        return runs
 
-    def _maximise(
-        self,
-        statistics: Statistics,
-        components: Components,
-        active: np.ndarray,
-        reg_covar: float,
-        look_ahead: bool = False,
-    ) -> tuple[Components, np.ndarray, np.ndarray]:
-        """The updated components, and each member's log-likelihood and growth of error."""
-        mask = None if active.all() else self.call.put(active)
-        updated, report = self.call.backend.update(statistics, components, mask, reg_covar)
-        download = self.call.start_download(report)
-        if look_ahead and self.call.on_gpu:
-            self._ahead = updated, active, self.accumulate(updated, active)
-        report = download()
-        total, growth = report[..., 0].sum(axis=1), report[..., 1].max(axis=1)
-        finite = np.isfinite(total)
-        if not finite.all():  # Any bad value in the data shows here.
-            self._check_rows()
-            growth[~finite] = np.nan
-        return updated, total, growth
+    @classmethod
+    def _fresh(cls, members: np.ndarray, parameters: Array, layout: Layout) -> "Runs":
+        members["slot"] = np.arange(len(members))
+        return cls(members, parameters, layout)
 
-    def _check_rows(self) -> None:
-        if self._unchecked is not None:
-            require_valid_rows(self._unchecked, self.dtype)
-            self._unchecked = None
+    def fail(self, marked: np.ndarray) -> None:
+        self.members["stop"][marked], self.members["route"][marked] = Stop.FAILED, Route.DONE
 
-    def choose(self, mask: np.ndarray, chosen: Components | None, others: Components) -> Components:
-        """`chosen`, or NaN if that is None, for the members in `mask`; `others` for the rest."""
-        if not mask.any():
-            return others
-        if mask.all() and chosen is not None:
-            return chosen
-        mask = self.call.put(mask)
-        return Components._make(
-            self.call.xp.where(mask.reshape(-1, *[1] * (b.ndim - 1)), a, b)
-            for a, b in zip(chosen or [np.nan] * len(others), others, strict=True)
-        )
+    @property
+    def failed(self) -> np.ndarray:
+        return self.members["stop"] == Stop.FAILED
+
+
+def iterate(
+    data: Data,
+    runs: Runs,
+    rule: Rule,
+    *,
+    variances: Array | None = None,
+    bar: Progress | None = None,
+    score: bool = True,
+    rows: Rows | None = None,
+    assignment: Assignment | None = None,
+) -> Array:
+    """Runs EM in place until every member stops, and returns their history.
+
+    Without `score`, a member's log-likelihood is that before its last update. With a `bar`, Ctrl-C
+    stops the members where they are. `rows` replace the data's.
+    """
+    call, members = data.call, runs.members
+    first_stop = Stop.RUNNING if rule.max_iter else Stop.MAX_ITER
+    members["stop"][~runs.failed] = first_stop
+    passes, shown = rule.max_iter + score, 0
+    history = call.xp.empty((len(members), min(passes, _FIRST_HISTORY)))
+    state = State(runs.parameters, history, variances, assignment)
+    group = None
+
+    def running() -> np.ndarray:
+        return members["stop"] == Stop.RUNNING
+
+    while True:
+        try:
+            for chosen, group in groups(call, members, None if score else running()):
+                done = int(group.members["n_iter"].max())
+                if done == state.history.shape[1]:
+                    state = state._replace(history=call.xp.concatenate([state.history] * 2, axis=1))
+                room = min(state.history.shape[1], passes) - done
+                call.backend.advance(rows or data.rows, group, runs.layout, state, rule, room)
+                members[chosen] = as_members(call.fetch(group.table))
+                group = None
+            if not data.surveyed and members["setbacks"].any():
+                members["stop"][data.found_gaps(members)] = first_stop
+            waiting = members["route"] != Route.DONE if score else running()
+            if bar is not None:
+                reached = int(members["n_iter"][waiting].min(initial=rule.max_iter))
+                bar.advance(reached - shown)
+                shown = reached
+            if not waiting.any():
+                return state.history
+        except KeyboardInterrupt:
+            if bar is None:
+                raise
+            if group is not None:
+                members[chosen] = as_members(call.fetch(group.table))
+            members["stop"][running()] = first_stop = Stop.INTERRUPTED
+            bar = None

@@ -1,73 +1,131 @@
-"""What the mixture primitives take and return. Each array starts with an axis of members."""
+"""What the mixture primitives take and return. kernels/mixture/records.cuh has the twins."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array, Shape, to_host
-from gpustats._gaussian import factors
-from gpustats.mixture.model import Model
+from gpustats._core.arrays import Array
 
 # A component with less weight than this many rows keeps its mean and covariance. Float32 has
 # lost the responsibilities not far below.
 EMPTY_COUNT = 1e-25
+# A variance below this part of the second moment it came from is only rounding, and counts as zero.
+LOST_VARIANCE = 4e-15
 # Float32 is trusted while it magnifies its rounding error, about 2e-7, by no more than this.
 TRUSTED_GROWTH = 32.0
+# Diagonal Gaussians are expanded into products while their squared distance from the centre, and
+# the ratios of their variances to the usual ones, are within this.
+TRUSTED_REACH = 64.0
 
 
-class Components(NamedTuple):
-    """A mixture in float64, with what is derived from it."""
+class Route(IntEnum):
+    """How a pass over a member's rows is made, from the fastest to the most careful."""
 
-    log_weights: Array  # (K,)
-    means: Array  # (K, D)
-    covariances: Array  # (K, D, D)
-    factors: Array  # (K, D, D), lower Cholesky factors
-    whiteners: Array  # (K, D, D), their inverses
-    offsets: Array  # (K,), the log of weight times density at the mean
-
-    @classmethod
-    def build(
-        cls, log_weights: np.ndarray, means: np.ndarray, covariances: np.ndarray
-    ) -> "Components":
-        lower = factors.cholesky(covariances)
-        whiteners = factors.whitener(lower)
-        offsets = log_weights + factors.log_normaliser(whiteners)
-        return cls(log_weights, means, covariances, lower, whiteners, offsets)
+    SPLIT = 0  # float32, on tensor cores
+    PLAIN = 1  # float32
+    EXACT = 2  # float64
+    GAPS = 3  # float64, marginalising NaN
+    DONE = 4  # No pass is wanted.
 
 
-def components_of(model: Model) -> Components:
-    return Components.build(model.log_weights, model.means, model.covariances)
+class Stop(IntEnum):
+    """Why EM stopped. A member that has stopped, and has not failed, gets a last pass to score."""
+
+    RUNNING = 0
+    CONVERGED = 1
+    MAX_ITER = 2
+    INTERRUPTED = 3
+    FAILED = 4
 
 
-def model_of(components: Components, batch_shape: Shape) -> Model:
-    log_weights, means, covariances = (
-        to_host(array).reshape(batch_shape + array.shape[1:]) for array in components[:3]
-    )
-    return Model._unchecked(
-        weights=np.exp(log_weights),
-        means=means,
-        covariances=covariances,
-        covariance_type="full",
-        log_weights=log_weights,
-    )
+class Mode(IntEnum):
+    SOFT = 0  # EM
+    HARD = 1  # Each row belongs to its best component.
+    LLOYD = 2  # So, and only the means move.
 
 
-def whitening_growth(components: Components) -> np.ndarray:
-    """The growth of rounding error in whitening a row, for each component on the host."""
-    return factors.amplification(components.whiteners, components.covariances) / 2
+# One mixture at work on one run of rows. Members that broadcast, or restart, share their rows.
+MEMBER = np.dtype(
+    [
+        ("first_row", np.int64),  # in x
+        ("n_rows", np.int64),
+        ("first_entry", np.int64),  # in the weights and labels, or in the results of scoring
+        ("slot", np.int64),  # of its parameters, history and variances
+        ("identity", np.int64),  # which counts its draws
+        ("route", np.int64),  # of its next pass
+        ("launched", np.int64),  # the route of the passes under way
+        ("least", np.int64),  # the fastest route that it may take
+        ("stop", np.int64),
+        ("n_iter", np.int64),
+        ("setbacks", np.int64),  # passes that could not be trusted
+        ("log_likelihood", np.float64),  # from its latest pass
+        ("weight_unit", np.float64),  # its largest sample weight; statistics are in this unit
+    ]
+)
+
+
+def as_members(table: np.ndarray) -> np.ndarray:
+    """A view of a group's table, once it is on the host."""
+    return table.view(MEMBER)[:, 0]
+
+
+class Rows(NamedTuple):
+    """The rows of all members, on the back end."""
+
+    x: Array  # (rows, D)
+    weights: Array | None  # (entries,), float64
+    most_missing: int = 0  # from one row, as far as is known
+    specialise: bool = True  # whether it pays to compile a kernel for the model's sizes
+
+
+class Group(NamedTuple):
+    """Members of about one length that take the same route."""
+
+    members: np.ndarray  # (B,) of MEMBER, as they were at the start
+    table: Array  # (B, fields): the same on the back end, where primitives update them
+    route: int
+    longest: int
+
+
+class Rule(NamedTuple):
+    reg_covar: float
+    tol: float
+    max_iter: int
+    mode: Mode = Mode.SOFT
+
+
+class Assignment(NamedTuple):
+    """Shares that replace the E-step's: from labels, or else drawn."""
+
+    labels: Array | None  # (entries,), int32
+    key: np.uint64
+
+
+class State(NamedTuple):
+    """What EM updates in place, and what it needs beside. Arrays start with an axis of slots."""
+
+    parameters: Array  # (Layout.size,)
+    history: Array  # the log-likelihood after each number of iterations
+    variances: Array | None  # (D,), if reg_covar is relative to them
+    assignment: Assignment | None
 
 
 class Statistics(NamedTuple):
     """What some rows tell EM about one model. Those of different rows add up."""
 
-    # (K, 1 + M): a share of the log-likelihood, then the M moments of _gaussian.moments.
+    # (B, K, 1 + M): a share of the log-likelihood, then the M moments of _gaussian.moments.
     sums: Array
 
     def merge(self, other: "Statistics") -> "Statistics":
         return Statistics(self.sums + other.sums)
 
 
-class Scores(NamedTuple):
-    log_density: Array  # (N,)
-    labels: Array | None  # (N,)
-    responsibilities: Array | None  # (N, K)
+class Survey(NamedTuple):
+    """What each member's rows hold, on the host."""
+
+    weight: np.ndarray  # the total
+    n_counted: np.ndarray  # rows of positive weight
+    heaviest: np.ndarray
+    most_missing: np.ndarray  # from one row
+    n_bad: np.ndarray  # rows with an infinite entry, or a weight that is not allowed

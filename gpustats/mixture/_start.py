@@ -1,75 +1,223 @@
-"""Starting points for EM: k-means++ centres, optionally moved by Lloyd's algorithm."""
+"""Starting points for EM.
+
+A start from the data clusters a sketch, a weighted sample of bounded size. One pass then gives each
+row to its nearest centre, and the clusters so formed are the first components.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array, to_host
-from gpustats._core.pieces import Piece
-from gpustats._gaussian import moments
-from gpustats.mixture._em import Data, Iteration
-from gpustats.mixture._records import EMPTY_COUNT, Components
-
-LLOYD_ROUNDS = {"kmeans": 10, "k-means++": 0}
-# With deviations this far below the distances in the data, an E-step is a nearest-centre rule.
-_SHARPNESS = 1e-4
+from gpustats._core import pieces
+from gpustats._core.arrays import Array
+from gpustats._gaussian import factors
+from gpustats.mixture._data import Data, groups
+from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Assignment, Mode, Route, Rows, Rule
 
 
-def start(
-    data: Data, n_components: int, method: str, reg_covar: float, key: np.uint64, restart: int
-) -> Iteration:
-    """The mixture of the clusters that the centres' nearest rows form."""
-    everyone = np.ones(data.n_members, bool)
-    with np.errstate(all="ignore"):
-        centres, spacing = _seed(data, n_components, key, restart)
-        deviation = _SHARPNESS * spacing[:, None, None]
-        sharp = _sharp_mixture(data, centres, deviation)
-        for _ in range(LLOYD_ROUNDS[method]):
-            sums = to_host(data.accumulate(sharp, everyone).sums)
-            counts, shifts, _ = moments.unpack(sums[..., 1:], data.n_dims)
-            movable = (counts[..., None] > EMPTY_COUNT) & np.isfinite(shifts)
-            shifts = np.where(movable, shifts, 0)
-            centres = centres + deviation * shifts
-            sharp = sharp._replace(means=data.call.put(centres))
-            if (abs(shifts) < 1).all():
-                break
-    return data.iterate(sharp, everyone, reg_covar)
+class _Method(NamedTuple):
+    lloyd_rounds: int = 0
+    greedy: bool = True  # k-means++; else the centres are any distinct rows
+    scale_free: bool = False
 
 
-def _seed(
-    data: Data, n_components: int, key: np.uint64, restart: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """k-means++ centres (B, K, D), and a typical distance from a row to its nearest centre (B,).
-
-    Each round is a race: the row with the largest squared distance over an exponential draw wins,
-    which happens in proportion to that squared distance however the rows are cut into pieces.
-    """
-    call = data.call
-
-    def seed_piece(piece: Piece, x: Array) -> tuple[np.ndarray, np.ndarray]:
-        distances: dict[int, Array] = {}
-        centres: list[np.ndarray] = []
-        spacing = np.ones(piece.count)
-        for turn in range(n_components + 1):  # The last round only measures the spacing.
-            newest = call.put(centres[-1]) if centres else None
-            draw = key, restart * (n_components + 1) + turn
-            finalists = []
-            for first, rows in call.row_pieces(x, piece.count * row_bytes):
-                distances[first], found = call.backend.seeding_round(
-                    piece, rows, first, newest, distances.get(first), *draw
-                )
-                finalists.append(to_host(found))
-            field = np.concatenate(finalists, axis=1)
-            winner = field[np.arange(piece.count), field[..., 0].argmax(axis=1)]
-            spacing = np.where(winner[:, 1] > 0, np.sqrt(winner[:, 1]), spacing)
-            centres.append(winner[:, 2:])
-        return np.stack(centres[:-1], axis=1), spacing
-
-    row_bytes, _ = call.backend.scratch_bytes(1, data.n_dims)
-    scratch_bytes = data.n_rows * (row_bytes + 16)
-    return call.map(seed_piece, data.batch_shape, (data.rows,), scratch_bytes=scratch_bytes)
+_METHODS = {
+    "kmeans": _Method(20),
+    "k-means++": _Method(),
+    "random_from_data": _Method(greedy=False),
+    "scale-free": _Method(20, scale_free=True),
+}
+NAMES = (*_METHODS, "random")
+_MOST_TRIES = 8
+_LLOYD_TOLERANCE = 1e-3  # of the potential
 
 
-def _sharp_mixture(data: Data, centres: np.ndarray, deviation: np.ndarray) -> Components:
-    n_members, n_components, n_dims = centres.shape
-    covariances = (deviation[..., None] ** 2 * np.eye(n_dims)).repeat(n_components, axis=1)
-    log_weights = np.full((n_members, n_components), -np.log(n_components))
-    return Components._make(map(data.call.put, Components.build(log_weights, centres, covariances)))
+def sketch_size(n_components: int) -> int:
+    return max(2048, 32 * n_components)
+
+
+def scratch_bytes(data: Data, layout: Layout) -> int:
+    """The memory that one start needs beside its mixture."""
+    size = min(sketch_size(layout.n_components), int(data.members["n_rows"].max(initial=0)))
+    return 8 * size * (layout.n_dims + 1 + _MOST_TRIES) + 64 * layout.n_components * layout.n_dims
+
+
+class Starter:
+    """Starts for some members of the data; restarts have identities beyond the first batch."""
+
+    def __init__(
+        self,
+        data: Data,
+        members: np.ndarray,
+        layout: Layout,
+        reg_covar: float,
+        variances: Array | None,
+        key: np.uint64,
+    ) -> None:
+        self._data, self._call, self._members, self._layout = data, data.call, members, layout
+        self._reg_covar, self._floor_variances, self._key = reg_covar, variances, key
+        self.sources = data.sources(members)
+        self._means, self._variances = (array[self.sources] for array in data.columns)
+
+    def named(self, name: str) -> Runs:
+        if name == "random":
+            return self.from_labels()
+        method = _METHODS[name]
+        variances = self._variances if method.scale_free else self._isotropic()
+        deviations, correlations = np.sqrt(variances), None
+        if method.scale_free and not self._layout.diagonal:
+            correlations = self._correlations()
+        lower = None if correlations is None else factors.cholesky(correlations)
+        sketch = self._sketch(deviations, None if lower is None else factors.whitener(lower))
+        centres, spread = self._cluster(*sketch, method)
+        centres = centres if lower is None else centres @ lower.mT
+        centres = self._means[:, None] + centres * deviations[:, None]
+        if correlations is None:
+            return self._nearest(centres, spread * self._metric(variances))
+        scale = np.sqrt(spread) * deviations
+        return self._nearest(centres, scale[:, :, None] * correlations * scale[:, None])
+
+    def from_means(self, means: np.ndarray) -> Runs:
+        """Keeps the means. Their nearest rows give the weights, and the covariances about them."""
+        layout, nearest = self._layout, self._nearest(means, self._metric(self._isotropic()))
+        parts = layout.split(self._call.fetch(nearest.parameters))
+        # A mean that no row is nearest to gets the weight of one, so that EM can still move it.
+        weights = np.exp(parts.log_weights)
+        weights = np.where(weights > 0, weights, 1 / self._members["n_rows"][:, None])
+        weights /= weights.sum(axis=1, keepdims=True)
+        away = parts.means - means
+        extra = away**2 if layout.diagonal else away[..., None] * away[..., None, :]
+        if layout.covariance_type == "tied":
+            extra = np.einsum("bk,bkij->bij", weights, extra)[:, None]
+        matrices = parts.covariances + extra
+        if layout.covariance_type == "spherical":
+            matrices[...] = matrices.mean(axis=2, keepdims=True)
+        return self._replace(nearest, layout.pack(np.log(weights), means, matrices))
+
+    def from_labels(self) -> Runs:
+        """Each label's rows make a component. Without labels, the rows are shared at random."""
+        runs = self._equals(self._layout, self._means[:, None], self._variances)
+        runs.members["route"] = np.maximum(runs.members["least"], Route.EXACT)
+        return self._step(runs, Mode.SOFT, Assignment(self._data.labels, self._key))
+
+    def amend(
+        self, runs: Runs, log_weights: np.ndarray | None, covariances: np.ndarray | None
+    ) -> Runs:
+        """The same starts, with the weights (K,) or the covariances that are given."""
+        layout = self._layout
+        parts = layout.split(self._call.fetch(runs.parameters))
+        log_weights = parts.log_weights if log_weights is None else log_weights
+        matrices = (
+            parts.covariances if covariances is None else layout.as_matrices(covariances[None])
+        )
+        return self._replace(runs, layout.pack(log_weights, parts.means, matrices))
+
+    def _replace(self, runs: Runs, parameters: np.ndarray) -> Runs:
+        replaced = Runs.of(self._data, self._members.copy(), self._layout, parameters)
+        replaced.fail(runs.failed)
+        return replaced
+
+    def _isotropic(self) -> np.ndarray:
+        return np.broadcast_to(self._variances.mean(axis=1, keepdims=True), self._variances.shape)
+
+    def _metric(self, variances: np.ndarray) -> np.ndarray:
+        """A gap counts with the variance in the metric, so there it must be the column's own."""
+        return np.where((self._members["least"] == Route.GAPS)[:, None], self._variances, variances)
+
+    def _equals(self, layout: Layout, means: np.ndarray, spread: np.ndarray) -> Runs:
+        """Components that differ in their means only. `spread` is (B, D) or (B, D, D)."""
+        parameters = layout.pack(-np.log(layout.n_components), means, spread[:, None])
+        return Runs.of(self._data, self._members.copy(), layout, parameters)
+
+    def _nearest(self, centres: np.ndarray, spread: np.ndarray) -> Runs:
+        return self._step(self._equals(self._layout, centres, spread), Mode.HARD)
+
+    def _step(self, runs: Runs, mode: Mode, assignment: Assignment | None = None) -> Runs:
+        """One update, after which the runs are as new."""
+        rule, variances = Rule(self._reg_covar, 0.0, 1, mode), self._floor_variances
+        iterate(self._data, runs, rule, variances=variances, score=False, assignment=assignment)
+        runs.members["n_iter"] = runs.members["setbacks"] = 0
+        runs.members["log_likelihood"] = np.nan
+        return runs
+
+    def _correlations(self) -> np.ndarray:
+        """The columns' correlations, kept clear of singular."""
+        layout = Layout(1, self._data.n_dims, "full")
+        runs = self._equals(layout, self._means[:, None], self._variances)
+        variances = self._call.put(self._variances)
+        iterate(self._data, runs, Rule(1e-6, 0.0, 1), variances=variances, score=False)
+        covariances = layout.split(self._call.fetch(runs.parameters)).covariances[:, 0]
+        deviations = np.sqrt(self._variances)
+        return covariances / deviations[:, :, None] / deviations[:, None]
+
+    def _sketch(
+        self, deviations: np.ndarray, whiteners: np.ndarray | None
+    ) -> tuple[Rows, np.ndarray]:
+        """Standardised points, and members to match."""
+        call, members, n_dims = self._call, self._members.copy(), self._data.n_dims
+        frames = np.stack([self._means, 1 / deviations], axis=1)
+        limit, parts, total = sketch_size(self._layout.n_components), [], 0
+        sketched = members.copy()
+        members["route"] = Route.EXACT
+        for chosen, group in groups(call, members):
+            own = None if whiteners is None else call.put(whiteners[chosen])
+            size, count = min(group.longest, limit), len(group.members)
+            frame = call.put(frames[chosen])
+            parts.append(call.backend.sketch(self._data.rows, group, frame, own, size, self._key))
+            sketched["first_row"][chosen] = total + size * np.arange(count)
+            total += size * count
+        sketched["first_entry"], sketched["n_rows"] = (
+            sketched["first_row"],
+            members["n_rows"].clip(max=limit),
+        )
+        sketched["weight_unit"] = 1
+        sketched["least"] = sketched["route"] = Route.SPLIT
+        points = pieces.concatenate([points.reshape(-1, n_dims) for points, _ in parts])
+        weights = pieces.concatenate([weights.reshape(-1) for _, weights in parts])
+        return Rows(points, weights, 0, self._data.rows.specialise), sketched
+
+    def _cluster(
+        self, rows: Rows, sketched: np.ndarray, method: _Method
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Centres (B, K, D) for the sketch, and its variance about them (B, 1)."""
+        call, (n_components, n_dims) = self._call, self._layout[:2]
+        tries = self._tries(method)
+        members = sketched.repeat(tries)
+        members["identity"] = _MOST_TRIES * members["identity"] + np.tile(
+            range(tries), len(sketched)
+        )
+        trials = min(2 + (n_components - 1).bit_length(), 8) if method.greedy else 0
+        centres, potentials = np.empty((len(members), n_components, n_dims)), np.empty(len(members))
+        for chosen, group in groups(call, members):
+            found = call.backend.seed(rows, group, n_components, trials, self._key)
+            centres[chosen], potentials[chosen] = map(call.fetch, found)
+        # The sketch's weights add up to about the data's.
+        total = self._data.total_weight[self.sources] / self._members["weight_unit"]
+        least = potentials.reshape(-1, tries).min(axis=1) / (total * n_dims)
+        spread = np.where(least > 1e-14, least, 1)[:, None]
+        if not method.lloyd_rounds:
+            return centres, spread
+
+        layout = Layout(n_components, n_dims, "diag")
+        members["weight_unit"] = total.repeat(tries)
+        variances = np.broadcast_to(
+            spread.repeat(tries, axis=0)[:, None], (len(members), 1, n_dims)
+        )
+        runs = Runs.of(
+            self._data, members, layout, layout.pack(-np.log(n_components), centres, variances)
+        )
+        rule = Rule(0.0, _LLOYD_TOLERANCE * n_dims / 2, method.lloyd_rounds, Mode.LLOYD)
+        iterate(self._data, runs, rule, rows=rows, score=False)
+        best = members["log_likelihood"].reshape(-1, tries).argmax(axis=1)
+        centres = layout.split(call.fetch(runs.parameters)).means
+        return centres[tries * np.arange(len(best)) + best], spread
+
+    def _tries(self, method: _Method) -> int:
+        """How many clusterings of the sketch compete. On long data a few more cost nothing."""
+        if method.scale_free:  # Standardised clusters are seldom round, and k-means often errs.
+            return _MOST_TRIES
+        longest = int(self._data.members["n_rows"].max())
+        affordable = longest // (32 * sketch_size(self._layout.n_components))
+        return min(max(affordable, 1), 4) if method.lloyd_rounds else 1

@@ -1,56 +1,23 @@
 """Expectation-maximisation: one step, or a whole fit."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, Shape, as_rows, working_dtype
-from gpustats._core.batch import Batched
-from gpustats._core.call import Call
+from gpustats._core import checks, pieces
+from gpustats._core.arrays import ArrayLike, as_array, to_host
 from gpustats._core.device import Device
-from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
-from gpustats._gaussian.factors import diagonal
-from gpustats.mixture._arguments import BACKENDS, batch_shape_of
-from gpustats.mixture._em import Data
-from gpustats.mixture._records import EMPTY_COUNT, Components, components_of, model_of
-from gpustats.mixture._start import LLOYD_ROUNDS, start
+from gpustats.mixture import _diagnosis, _restarts, _start
+from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._layout import COVARIANCE_AXES, Layout
+from gpustats.mixture._records import Rule
+from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.model import Model
-
-
-class EMStep(NamedTuple):
-    model: Model
-    log_likelihood: Array
-
-
-@dataclass(frozen=True, eq=False)
-class Fit(Batched):
-    """The result of `fit`. It indexes like an array of its batch shape.
-
-    Attributes
-    ----------
-    model : Model
-    log_likelihood : (...) float64 array
-        The total over the rows, under `model`.
-    n_iter : (...) int64 array
-    converged : (...) bool array
-    stop_reason : (...) NumPy array of str
-        "converged", "max_iter", "interrupted" or "failed".
-    """
-
-    model: Model
-    log_likelihood: Array
-    n_iter: Array
-    converged: Array
-    stop_reason: np.ndarray
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self.model.batch_shape
+from gpustats.mixture.results import EMStep, Fit
 
 
 def em_step(
@@ -58,18 +25,22 @@ def em_step(
     model: Model,
     *,
     reg_covar: float = 1e-6,
+    reg_relative: bool = False,
+    sample_weight: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
 ) -> EMStep:
-    """One iteration of EM, in one pass over the data.
+    """One iteration of EM.
 
     Parameters
     ----------
     x : (..., N, D) array
+        NaN is missing.
     model : Model
-    reg_covar : float
-        Added to the diagonal of each new covariance.
+    reg_covar, reg_relative, sample_weight, lengths
+        As in `fit`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -78,7 +49,7 @@ def em_step(
     model : Model
         The updated mixture. A component that no row belongs to keeps its mean and covariance.
     log_likelihood : (...) float64 array
-        The total over the rows, under the model that was passed in.
+        The weighted total over the rows, under the model that was passed in.
 
     Examples
     --------
@@ -86,29 +57,47 @@ def em_step(
     >>> model.means
     array([[3.]])
     """
-    x = as_rows(x, "x")
-    batch = batch_shape_of(x, model)
-    reg_covar = checks.as_number(reg_covar, "reg_covar", 0)
-    _require_rows(x, 1)
-    with Call(BACKENDS, device, check, x) as call:
-        data = Data(call, x, batch, working_dtype(dtype, x), check)
-        components, active = _given_start(data, model)
-        updated, total, failed = data.iterate(components, active, reg_covar)
-        _report_failures(failed.reshape(batch))
-        total = call.give(call.put(np.where(active, total, np.nan)), batch)
-        return EMStep(model_of(data.choose(failed, None, updated), batch), total)
+    sample = Sample.of(x, lengths, sample_weight).under(model)
+    rule, layout = Rule(checks.as_number(reg_covar, "reg_covar", 0), 0.0, 1), model._layout
+    with sample.call(device, check) as call:
+        data = Data(call, sample, dtype, check)
+        data.require_rows(1)
+        parts = []
+        for span in _restarts.spans(data, layout):
+            variances = _restarts.floor_variances(data, span, reg_relative)
+            runs = Runs.from_model(data, model, span)
+            iterate(data, runs, rule, variances=variances, score=False)
+            log_weights, means, matrices = _restarts.fetch_components(data, runs)[:3]
+            arrays = (
+                log_weights,
+                means,
+                layout.as_covariances(matrices),
+                runs.members["log_likelihood"],
+            )
+            parts.append(tuple(array.copy() for array in arrays))
+        *fields, total = (
+            a.reshape(data.batch_shape + a.shape[1:]) for a in pieces.concatenate(parts)
+        )
+        updated = Model._of(*fields, model.covariance_type)
+        _diagnosis.report_failures(updated.failed & ~model.failed)
+        return EMStep(updated, call.hand_over(total))
 
 
 def fit(
     x: ArrayLike,
     n_components: int,
     *,
-    covariance_type: str = "full",
+    covariance_type: str | None = None,
     init: str | Model = "kmeans",
+    means_init: ArrayLike | None = None,
+    labels_init: ArrayLike | None = None,
     n_init: int = 1,
     max_iter: int = 100,
     tol: float = 1e-3,
     reg_covar: float = 1e-6,
+    reg_relative: bool = False,
+    sample_weight: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     rng: Rng = None,
     progress: bool = True,
     dtype: DTypeLike | None = None,
@@ -120,19 +109,34 @@ def fit(
     Parameters
     ----------
     x : (..., N, D) array
+        NaN is missing.
     n_components : int
-    covariance_type : "full"
-    init : "kmeans", "k-means++" or Model
-        "k-means++" clusters the rows around centres drawn from them; "kmeans" first moves those
-        centres by up to ten rounds of Lloyd's algorithm.
+    covariance_type : "full", "tied", "diag" or "spherical"
+        By default "full", or that of the model in `init`.
+    init : str or Model
+        The first components are the clusters of rows around some centres. "k-means++" and
+        "random_from_data" draw those from the rows; "kmeans" then moves them by Lloyd's algorithm;
+        "scale-free" does so in coordinates where the columns are standardised and uncorrelated,
+        which finds stretched clusters. "random" shares each row out at random.
+    means_init : (..., K, D) array, optional
+        Start from these means. The rows nearest to each give its weight and covariance.
+    labels_init : (..., N) array, optional
+        Start from these clusters, numbered from 0. A row labelled -1 has no say in the start.
     n_init : int
-        The number of starts. Each member keeps the fit with the highest likelihood.
+        The number of starts, all run at once. Each member keeps the fit with the highest
+        likelihood, and one with a collapsed component only if it has no other.
     max_iter : int
     tol : float
         A member has converged when its log-likelihood per row changes by less than this.
         0 runs `max_iter` iterations.
     reg_covar : float
         Added to the diagonal of each covariance.
+    reg_relative : bool
+        Whether `reg_covar` is a fraction of each column's variance, so that units do not matter.
+    sample_weight : (..., N) array, optional
+        How many times each row counts.
+    lengths : (B,) array, optional
+        The rows in each member of a ragged batch; `x` is then (rows, D).
     progress : bool
         Whether to show a progress bar after two seconds.
     rng, dtype, device, check
@@ -148,157 +152,92 @@ def fit(
     >>> np.sort(result.model.means[:, 0]).round(3), bool(result.converged)
     (array([-5.,  5.]), True)
     """
-    x = as_rows(x, "x")
-    n_components = checks.as_integer(n_components, "n_components", 1)
-    checks.require_choice(covariance_type, "covariance_type", "full")
-    n_init = checks.as_integer(n_init, "n_init", 1)
-    settings = _Settings(
-        checks.as_integer(max_iter, "max_iter", 0),
-        checks.as_number(tol, "tol", 0),
-        checks.as_number(reg_covar, "reg_covar", 0),
-    )
-    batch = _batch_shape_of_fit(x, n_components, init, n_init)
-    _require_rows(x, n_components)
+    sample = Sample.of(x, lengths, sample_weight)
+    if covariance_type is None:
+        covariance_type = init.covariance_type if isinstance(init, Model) else "full"
+    layout = checked_layout(n_components, sample, covariance_type)
+    settings = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative)
+    sample, start = checked_start(sample, layout, settings, init, means_init, labels_init)
     key = key_from(rng)
+    bar = Progress("mixture.fit", settings.rule.max_iter, progress)
+    with bar, sample.call(device, check) as call:
+        result = _restarts.fit(Data(call, sample, dtype, check), layout, start, settings, key, bar)
 
-    bar = Progress("mixture.fit", n_init * settings.max_iter, progress)
-    with bar, Call(BACKENDS, device, check, x) as call:
-        data = Data(call, x, batch, working_dtype(dtype, x), check)
-
-        def run_from(restart: int) -> _Run:
-            if isinstance(init, Model):
-                return _run(data, *_given_start(data, init), settings, bar)
-            components, _, failed = start(
-                data, n_components, init, settings.reg_covar, key, restart
-            )
-            return _run(data, components, ~failed, settings, bar)
-
-        best = latest = run_from(0)
-        try:
-            for restart in range(1, n_init):
-                if (latest.stop_reason == "interrupted").any():
-                    break
-                latest = run_from(restart)
-                best = _better(data, best, latest)
-            interrupted = (latest.stop_reason == "interrupted").any()
-        except KeyboardInterrupt:
-            interrupted = True
-        if interrupted:
-            warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
-        return _conclude(data, best, settings, init)
+    reasons = np.asarray(result.stop_reason)
+    if not (reasons == "converged").all():
+        failed = reasons == "failed"
+        _diagnosis.report_failures(failed & ~init.failed if isinstance(init, Model) else failed)
+        _diagnosis.report_unconverged(reasons, settings.rule)
+    remedy = "lower reg_covar" if settings.relative else "rescale it, or pass reg_relative=True"
+    _diagnosis.report_degenerate(result, settings.rule.reg_covar, remedy, settings.relative)
+    return result
 
 
-class _Settings(NamedTuple):
-    max_iter: int
-    tol: float
-    reg_covar: float
+def checked_layout(n_components: Any, sample: Sample, covariance_type: Any) -> Layout:
+    checks.require_choice(covariance_type, "covariance_type", *COVARIANCE_AXES)
+    n_components = checks.as_integer(n_components, "n_components", 1)
+    return Layout(n_components, sample.x.shape[-1], covariance_type)
 
 
-class _Run(NamedTuple):
-    """EM from one start. All but the components are (B,) arrays on the host."""
-
-    components: Components
-    log_likelihood: np.ndarray
-    n_iter: np.ndarray
-    stop_reason: np.ndarray
-
-
-def _run(
-    data: Data, components: Components, active: np.ndarray, settings: _Settings, bar: Progress
-) -> _Run:
-    reasons = np.where(active, "max_iter", "failed").astype("U11")
-    run = _Run(components, np.full(len(active), np.nan), np.zeros(len(active), np.int64), reasons)
-    try:
-        for _ in range(settings.max_iter):
-            if not active.any():
-                break
-            updated, total, failed = data.iterate(
-                run.components, active, settings.reg_covar, look_ahead=True
-            )
-            converged = active & (abs(total - run.log_likelihood) < settings.tol * data.n_rows)
-            run = _Run(updated, total, run.n_iter + active, reasons)
-            reasons[converged], reasons[failed] = "converged", "failed"
-            active = active & ~(converged | failed)
-            bar.advance()
-    except KeyboardInterrupt:
-        reasons[active] = "interrupted"
-    # Each iteration scores the model before it, so the last model is yet to be scored.
-    total = data.iterate(run.components, reasons != "failed", settings.reg_covar).log_likelihood
-    reasons[~np.isfinite(total)] = "failed"
-    return run._replace(log_likelihood=np.where(reasons == "failed", np.nan, total))
-
-
-def _better(data: Data, best: _Run, other: _Run) -> _Run:
-    wins = (other.log_likelihood > best.log_likelihood) | (best.stop_reason == "failed")
-    rest = (np.where(wins, a, b) for a, b in zip(other[1:], best[1:], strict=True))
-    return _Run(data.choose(wins, other.components, best.components), *rest)
-
-
-def _conclude(data: Data, run: _Run, settings: _Settings, init: str | Model) -> Fit:
-    call, batch = data.call, data.batch_shape
-    reasons = run.stop_reason.reshape(batch)
-    failed = reasons == "failed"
-    _report_failures(failed & ~init.failed if isinstance(init, Model) else failed)
-    model = model_of(data.choose(failed.reshape(-1), None, run.components), batch)
-    if settings.tol > 0 and settings.max_iter > 0 and (reasons == "max_iter").any():
-        warn(
-            f"EM did not converge in {settings.max_iter} iterations"
-            f"{checks.for_members(reasons == 'max_iter')}. Raise max_iter or tol.",
-            ConvergenceWarning,
-        )
-    _report_degenerate_components(model, data.n_rows, settings.reg_covar)
-    results = run.log_likelihood, run.n_iter, run.stop_reason == "converged"
-    total, n_iter, converged = (call.give(call.put(array), batch) for array in results)
-    return Fit(model, total, n_iter, converged, reasons[()])
-
-
-def _batch_shape_of_fit(x: Array, n_components: int, init: str | Model, n_init: int) -> Shape:
+def checked_start(
+    sample: Sample,
+    layout: Layout,
+    settings: Settings,
+    init: Any,
+    means: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+) -> tuple[Sample, Start]:
+    """The start, and the sample broadcast against it."""
     if isinstance(init, str):
-        checks.require_choice(init, "init", *LLOYD_ROUNDS)
-        return x.shape[:-2]
-    batch = batch_shape_of(x, init, "init")
-    if init.n_components != n_components:
-        raise ValueError(f"init has {init.n_components} components, not {n_components}.")
-    if n_init != 1:
-        raise ValueError(f"n_init is {n_init}, but every start from init would be the same.")
-    return batch
+        checks.require_choice(init, "init", *_start.NAMES)
+    elif not isinstance(init, Model):
+        raise TypeError(
+            f"init is of type {type(init).__name__}; pass the name of a start or a mixture.Model. "
+            "Arrays go in means_init or labels_init."
+        )
+    options = {
+        "init": init if init != "kmeans" else None,
+        "means_init": means,
+        "labels_init": labels,
+    }
+    given = [name for name, value in options.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} each give a start; pass only one of them.")
+    if isinstance(init, str) and means is None and labels is None:
+        return sample, lambda starter: starter.named(init)
+    if settings.n_init != 1:
+        raise ValueError(
+            f"n_init is {settings.n_init}, but every start from {given[0]} would be the same."
+        )
+    if means is not None:
+        return _start_from_means(sample, layout, means)
+    if labels is not None:
+        return _start_from_labels(sample, layout, labels)
+    if init.n_components != layout.n_components:
+        raise ValueError(f"init has {init.n_components} components, not {layout.n_components}.")
+    if init.covariance_type != layout.covariance_type:
+        raise ValueError(
+            f"init has covariance_type {init.covariance_type!r}, not {layout.covariance_type!r}. "
+            "To change the type, pass its means as means_init."
+        )
+    return sample.under(init, "init"), init
 
 
-def _given_start(data: Data, model: Model) -> tuple[Components, np.ndarray]:
-    """The model's components for every member, and which of those have not failed before."""
-    model = model._broadcast_to(data.batch_shape)
-    return data.call.derive(model, components_of).values, ~model.failed.reshape(-1)
+def _start_from_means(sample: Sample, layout: Layout, value: ArrayLike) -> tuple[Sample, Start]:
+    means = checks.finite_parameter(value, "means_init", "D")
+    means = means[:, None] if means.ndim == 1 else means
+    checks.require_trailing(means, "means_init", layout[:2], "to match n_components and x")
+    sample = sample.broadcast_with("means_init", means.shape[:-2])
+    flat, positions = means.reshape(-1, *layout[:2]), sample.positions(means.shape[:-2])
+    return sample, lambda starter: starter.from_means(flat[positions[starter.sources]])
 
 
-def _require_rows(x: Array, least: int) -> None:
-    if x.shape[-2] < least:
-        raise ValueError(f"x has {x.shape[-2]} rows; at least {least} are needed.")
-
-
-def _report_failures(failed: np.ndarray) -> None:
-    checks.report_failures(
-        failed,
-        "EM failed",
-        "A covariance became singular or overflowed: raise reg_covar, use fewer components, or "
-        "rescale the data. Under check=False, x may also hold NaN or infinity.",
-    )
-
-
-def _report_degenerate_components(model: Model, n_rows: int, reg_covar: float) -> None:
-    empty = model.weights * n_rows < EMPTY_COUNT
-    floored = ~empty & (diagonal(model.covariances) < 2 * reg_covar).all(axis=-1)
-    problems = (
-        (empty, "are empty. Use fewer components or another start."),
-        (
-            floored,
-            f"owe most of their variance to reg_covar={reg_covar:g}. They have collapsed onto "
-            "repeated rows, or the data is on a small scale: use fewer components, rescale the "
-            "data, or lower reg_covar.",
-        ),
-    )
-    for marked, problem in problems:
-        member = checks.first_index(marked.any(axis=-1))
-        if member is not None:
-            where = checks.for_members(marked.any(axis=-1))
-            which = f"{np.flatnonzero(marked[member]).tolist()}{' of the first' * bool(where)}"
-            warn(f"The fit is degenerate{where}: components {which} {problem}")
+def _start_from_labels(sample: Sample, layout: Layout, value: ArrayLike) -> tuple[Sample, Start]:
+    labels = to_host(as_array(value, "labels_init"))
+    valid = (labels >= -1) & (labels < layout.n_components) & (labels == np.round(labels))
+    remedy = f"a label must be a whole number from 0 to {layout.n_components - 1}, or -1."
+    checks.reject(~valid, labels, "labels_init", remedy)
+    sample = sample.labelled(labels, "labels_init")
+    if labels.size and (labels < 0).all(axis=-1).any():
+        raise ValueError("labels_init is -1 for every row of a data set; label some of them.")
+    return sample, lambda starter: starter.from_labels()

@@ -1,14 +1,16 @@
 """The parameters of a Gaussian mixture."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from gpustats._core import checks, probabilities
-from gpustats._core.arrays import ArrayLike, Shape
+from gpustats._core.arrays import Array, ArrayLike, Shape
 from gpustats._core.batch import Parameters
 from gpustats._gaussian.factors import as_covariances
+from gpustats.mixture._layout import COVARIANCE_AXES, Layout
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -24,9 +26,11 @@ class Model(Parameters):
         Non-negative, and summing to one.
     means : (..., K, D) array
         One axis means D = 1.
-    covariances : (..., K, D, D) array
-        Symmetric and positive definite.
-    covariance_type : "full"
+    covariances : array
+        Positive definite, and shaped as `covariance_type` says.
+    covariance_type : "full", "tied", "diag" or "spherical"
+        A matrix for each component (..., K, D, D), one for all (..., D, D), a variance for each
+        component and column (..., K, D), or one for each component (..., K).
 
     Examples
     --------
@@ -73,21 +77,35 @@ class Model(Parameters):
         covariances: ArrayLike,
         covariance_type: str,
     ) -> None:
-        checks.require_choice(covariance_type, "covariance_type", "full")
+        checks.require_choice(covariance_type, "covariance_type", *COVARIANCE_AXES)
         means = checks.finite_parameter(means, "means", "D")
         means = means[:, None] if means.ndim == 1 else means
-        n_components, n_dims = weights.shape[-1], means.shape[-1]
-        reason = f"for {n_components} weights and means of {n_dims} dimensions"
-        checks.require_trailing(means, "means", (n_components, n_dims), "to match the weights")
-        covariances = as_covariances(covariances, "covariances", n_dims, reason)
-        checks.require_trailing(covariances, "covariances", (n_components, n_dims, n_dims), reason)
+        layout = Layout(weights.shape[-1], means.shape[-1], covariance_type)
+        checks.require_trailing(means, "means", layout[:2], "to match the weights")
         self._settle(
             weights=(weights, 1),
             means=(means, 2),
-            covariances=(covariances, 3),
+            covariances=(checked_covariances(covariances, layout), len(layout.covariance_shape)),
             log_weights=(log_weights, 1),
         )
         vars(self)["covariance_type"] = covariance_type
+
+    @classmethod
+    def _of(
+        cls, log_weights: np.ndarray, means: np.ndarray, covariances: np.ndarray, kind: str
+    ) -> Self:
+        """A model from parameters that are valid or NaN, and that nothing else will change."""
+        return cls._unchecked(
+            weights=np.exp(log_weights),
+            means=means,
+            covariances=covariances,
+            covariance_type=kind,
+            log_weights=log_weights,
+        )
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.n_components, self.n_dims, self.covariance_type)
 
     @property
     def batch_shape(self) -> Shape:
@@ -102,6 +120,47 @@ class Model(Parameters):
         return self.means.shape[-1]
 
     @property
+    def n_parameters(self) -> int:
+        """The number of free parameters of one member."""
+        return self._layout.n_parameters
+
+    @property
     def failed(self) -> np.ndarray:
         """Which members a fit failed for. Their parameters, and all results from them, are NaN."""
         return np.isnan(self.weights[..., 0])
+
+
+def checked_covariances(
+    covariances: ArrayLike, layout: Layout, name: str = "covariances"
+) -> np.ndarray:
+    reason = (
+        f"for covariance_type={layout.covariance_type!r}, {layout.n_components} weights and means "
+        f"of {layout.n_dims} dimensions"
+    )
+    values = checks.finite_parameter(covariances, name)
+    checks.require_trailing(values, name, layout.covariance_shape, reason)
+    if not layout.diagonal:
+        return as_covariances(values, name, layout.n_dims, reason)
+    checks.reject(values <= 0, values, name, "it must be positive.")
+    return values
+
+
+class Packed(NamedTuple):
+    parameters: Array  # (..., Layout.size)
+
+
+def packed(model: Model) -> Packed:
+    """The model as the primitives take it. Ask for it through `derive`, which keeps it."""
+    layout, count = model._layout, math.prod(model.batch_shape)
+    parameters = layout.pack(
+        model.log_weights.reshape(count, layout.n_components),
+        model.means.reshape(count, *layout[:2]),
+        layout.as_matrices(model.covariances.reshape(count, *layout.covariance_shape)),
+    )
+    return Packed(parameters.reshape(*model.batch_shape, layout.size))
+
+
+def routes(model: Model) -> np.ndarray:
+    """The fastest route that can be trusted with each member, flattened."""
+    layout = model._layout
+    return layout.routes(model._derive(packed).parameters.reshape(-1, layout.size))

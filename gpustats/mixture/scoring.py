@@ -1,36 +1,34 @@
-"""Scoring rows under a fitted mixture."""
+"""What a mixture says of each row: its density, its component, and its missing entries."""
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import pieces
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array, ArrayLike, as_rows, working_dtype
-from gpustats._core.call import Call
+from gpustats._core.arrays import Array, ArrayLike
 from gpustats._core.device import Device
-from gpustats._core.pieces import Piece, operand
-from gpustats.mixture._arguments import BACKENDS, batch_shape_of, require_valid_rows
-from gpustats.mixture._records import (
-    TRUSTED_GROWTH,
-    Components,
-    components_of,
-    whitening_growth,
-)
-from gpustats.mixture.model import Model
+from gpustats.mixture import _restarts
+from gpustats.mixture._data import Data, Sample, groups
+from gpustats.mixture._records import Route
+from gpustats.mixture.model import Model, packed, routes
 
 
 def logpdf(
     x: ArrayLike,
     model: Model,
     *,
+    lengths: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
 ) -> Array:
-    """The log density of each row.
+    """The log density of each row's observed entries.
 
     Parameters
     ----------
     x : (..., N, D) array
+        NaN is missing.
     model : Model
+    lengths : (B,) array, optional
+        The rows in each member of a ragged batch; `x` is then (rows, D).
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -43,13 +41,14 @@ def logpdf(
     >>> logpdf([0.0], Model([0.5, 0.5], [-1, 1], np.ones((2, 1, 1)))).round(4)
     array([-1.4189])
     """
-    return _score("log_density", x, model, dtype, device, check)
+    return _score("log_density", Sample.of(x, lengths).under(model), model, dtype, device, check)
 
 
 def responsibilities(
     x: ArrayLike,
     model: Model,
     *,
+    lengths: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -59,7 +58,10 @@ def responsibilities(
     Parameters
     ----------
     x : (..., N, D) array
+        NaN is missing.
     model : Model
+    lengths : (B,) array, optional
+        The rows in each member of a ragged batch; `x` is then (rows, D).
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -72,13 +74,16 @@ def responsibilities(
     >>> responsibilities([0.0], Model([0.2, 0.8], [-1, 1], np.ones((2, 1, 1))))
     array([[0.2, 0.8]])
     """
-    return _score("responsibilities", x, model, dtype, device, check)
+    return _score(
+        "responsibilities", Sample.of(x, lengths).under(model), model, dtype, device, check
+    )
 
 
 def predict(
     x: ArrayLike,
     model: Model,
     *,
+    lengths: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -88,7 +93,10 @@ def predict(
     Parameters
     ----------
     x : (..., N, D) array
+        NaN is missing.
     model : Model
+    lengths : (B,) array, optional
+        The rows in each member of a ragged batch; `x` is then (rows, D).
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -102,35 +110,70 @@ def predict(
     >>> predict([-3.0, 0.5], Model([0.5, 0.5], [-1, 1], np.ones((2, 1, 1))))
     array([0, 1])
     """
-    return _score("labels", x, model, dtype, device, check)
+    return _score("labels", Sample.of(x, lengths).under(model), model, dtype, device, check)
+
+
+def impute(
+    x: ArrayLike,
+    model: Model,
+    *,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Array:
+    """The rows, with each missing entry replaced by its mean given the rest of its row.
+
+    Parameters
+    ----------
+    x : (..., N, D) array
+        NaN is missing.
+    model : Model
+    lengths : (B,) array, optional
+        The rows in each member of a ragged batch; `x` is then (rows, D).
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    (..., N, D) array
+
+    Examples
+    --------
+    >>> impute([[2.0, np.nan]], Model([1], [[0, 0]], [[[1, 0.5], [0.5, 1]]]))
+    array([[2., 1.]])
+    """
+    return _score("filled", Sample.of(x, lengths).under(model), model, dtype, device, check)
 
 
 def _score(
-    wanted: str, x: ArrayLike, model: Model, dtype: DTypeLike | None, device: Device, check: bool
+    wanted: str, sample: Sample, model: Model, dtype: DTypeLike | None, device: Device, check: bool
 ) -> Array:
-    x = as_rows(x, "x")
-    batch = batch_shape_of(x, model)
-    dtype = working_dtype(dtype, x)
-    arithmetic = FLOAT64 if dtype == FLOAT32 and model._derive(_defeats_float32) else dtype
-    with Call(BACKENDS, device, check, x) as call:
-        row_bytes, member_bytes = call.backend.scratch_bytes(model.n_components, model.n_dims)
+    layout = model._layout
+    with sample.call(device, check) as call:
+        data = Data(call, sample, dtype, check)
+        own_shape = {"responsibilities": layout[:1], "filled": layout[1:2]}.get(wanted, ())
+        ends = data.members["n_rows"].cumsum()
+        shape = (int(ends[-1]) if len(ends) else 0, *own_shape)
+        result = call.xp.empty(shape, np.int64 if wanted == "labels" else data.dtype)
+        if wanted == "filled":
+            data.survey()
+        slots = data.members["slot"] = sample.positions(model.batch_shape)
+        data.members["first_entry"] = ends - data.members["n_rows"]
+        parameters = call.derive(model, packed).values.parameters
 
-        def over_rows(piece: Piece, x: Array, components: Components) -> Array:
-            parts = [
-                getattr(call.backend.score(piece, rows, components, wanted), wanted)
-                for _, rows in call.row_pieces(x, piece.count * row_bytes, arithmetic)
-            ]
-            result = pieces.concatenate(parts, axis=1)
-            return result if wanted == "labels" else result.astype(dtype, copy=False)
-
-        operands = operand(x, 2, dtype), call.derive(model, components_of)
-        scratch_bytes = x.shape[-2] * row_bytes + member_bytes
-        result = call.map(over_rows, batch, operands, scratch_bytes=scratch_bytes)
-        if call.needs_a_look():
-            require_valid_rows(x, dtype)
-        return call.give(result, batch)
-
-
-def _defeats_float32(model: Model) -> bool:
-    """Whether some component's columns are so nearly collinear that float32 cannot whiten them."""
-    return bool((whitening_growth(model._derive(components_of)) > TRUSTED_GROWTH).any())
+        for span in _restarts.spans(data, layout):
+            members = data.members[span].copy()
+            fastest = Route.EXACT if wanted == "filled" else model._derive(routes)[slots[span]]
+            data.plan(members, layout, fastest, scoring=True)
+            pending = members["n_rows"] > 0
+            while pending.any():
+                doubtful = np.zeros(len(members), bool)
+                for chosen, group in groups(call, members, pending):
+                    arguments = data.rows, group, layout, parameters, wanted, result
+                    doubtful[chosen] = call.backend.score(*arguments)
+                pending = doubtful & (members["route"] < Route.EXACT)
+                members["route"][pending] = Route.EXACT
+                if doubtful.any():
+                    pending |= data.found_gaps(members)
+        return call.hand_over(result.reshape(sample.rows_shape + own_shape))

@@ -11,6 +11,8 @@ constexpr unsigned kSiteNormal = 0;
 constexpr unsigned kSiteComponent = 1;
 constexpr unsigned kSiteSeeding = 2;
 constexpr unsigned kSiteResampling = 3;
+constexpr unsigned kSiteSketch = 4;
+constexpr unsigned kSiteShare = 5;
 constexpr unsigned kSiteParticle = 16;
 
 __device__ inline Words philox(Words counter, Uint64 key) {

@@ -66,18 +66,19 @@ __device__ T warp_strided_sum(T value) {
 
 // Sums N values over the warp with about N shuffles, not 5 N: at each stage a lane hands half of
 // its values to its partner. Lane l gets the sum of values[l % N]. N is a power of two up to 32.
-template <int N, typename T>
+// With a Stride, the sums are over the lanes that far apart, and l counts those lanes.
+template <int N, int Stride = 1, typename T>
 __device__ T warp_transposed_sum(T (&values)[N]) {
 #pragma unroll
   for (int half = N / 2; half > 0; half /= 2) {
-    const bool upper = lane_index() & half;
+    const bool upper = lane_index() & half * Stride;
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       if (i >= half) break;
       const T kept = upper ? values[i + half] : values[i];
       const T given = upper ? values[i] : values[i + half];
-      values[i] = kept + __shfl_xor_sync(kAllLanes, given, half);
+      values[i] = kept + __shfl_xor_sync(kAllLanes, given, half * Stride);
     }
   }
-  return warp_strided_sum<N>(values[0]);
+  return warp_strided_sum<N * Stride>(values[0]);
 }

@@ -27,8 +27,9 @@ struct RowTile {
   __device__ static int own_row(int u) { return threadIdx.x * kRowsPerThread + u; }
 
   // Rows past the last one repeat it.
-  __device__ void load(const Real* x, Index first_row, Index n_rows) const {
-    const Real* rows[kRowsPerThread];
+  template <typename Stored>
+  __device__ void load(const Stored* x, Index first_row, Index n_rows) const {
+    const Stored* rows[kRowsPerThread];
 #pragma unroll
     for (int u = 0; u < kRowsPerThread; ++u) {
       rows[u] = x + min(first_row + own_row(u), n_rows - 1) * n_dims;

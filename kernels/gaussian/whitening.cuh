@@ -14,25 +14,15 @@ __device__ Real whitening_bias(const double* mean, const double* whitener, Index
   return Real(bias);
 }
 
-// The squared length of the whitened x, all in float64.
-template <typename Real>
-__device__ double exact_distance(const Real* x, const double* mean, const double* whitener,
-                                 Index n_dims) {
-  double distance = 0;
-#pragma unroll 1
-  for (Index i = 0; i < n_dims; ++i) {
-    double y = 0;
-#pragma unroll 1
-    for (Index j = 0; j <= i; ++j) y += whitener[i * n_dims + j] * (x[j] - mean[j]);
-    distance += y * y;
-  }
-  return distance;
-}
-
 // The number of moments of (1, y), which _gaussian/moments.py describes.
 template <typename T>
-__device__ constexpr T moment_count(T n_dims) {
-  return triangle_index(n_dims + 1, T(0));
+__device__ constexpr T moment_count(T n_dims, bool diagonal) {
+  return diagonal ? 1 + 2 * n_dims : triangle_index(n_dims + 1, T(0));
+}
+
+// The power of two at or below a positive x. Scaling by it loses nothing.
+__device__ inline double round_down_to_power_of_two(double x) {
+  return power_of_two<double>(exponent_of(x));
 }
 
 // The log of weight times density, from that at the mean and the squared whitened distance.

@@ -42,6 +42,9 @@ class ndarray:
         out[...] = self._values
         return out
 
+    def fill(self, value):
+        self._values.fill(value)
+
     def item(self):
         return self._values.item()
 
@@ -118,5 +121,5 @@ for _type in (bool, int, float, len):
 
 FUNCTIONS = {
     name: on_device(getattr(np, name))
-    for name in ("arange", "ascontiguousarray", "broadcast_to", "concatenate", "where")
+    for name in ("arange", "ascontiguousarray", "broadcast_to", "concatenate", "where", "zeros")
 }

@@ -95,12 +95,32 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance, int line = __builtin
   return emulator::read_lane(mask, value, lane >= distance ? lane - distance : lane, line);
 }
 
-inline int __any_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
+inline unsigned __ballot_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
   const unsigned long long* lanes = emulator::exchange(mask, predicate != 0, line);
-  for (int lane = 0; lane < 32; ++lane) {
-    if (lanes[lane]) return 1;
-  }
-  return 0;
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= lanes[lane] << lane;
+  return votes;
+}
+
+inline int __any_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
+  return __ballot_sync(mask, predicate, line) != 0;
+}
+
+inline int __syncthreads_or(int predicate, int line = __builtin_LINE()) {
+  static int votes;
+  votes |= predicate != 0;
+  __syncthreads(line);
+  const int result = votes;
+  __syncthreads(line);
+  votes = 0;
+  __syncthreads(line);
+  return result;
+}
+
+// Blocks run one after another, and a fiber until it waits.
+inline void __threadfence() {}
+inline unsigned atomicAdd(unsigned* counter, unsigned amount) {
+  return (*counter += amount) - amount;
 }
 
 namespace emulator {
@@ -108,7 +128,14 @@ namespace emulator {
 // A parameter's type as NumPy spells it: its kind and size, and whether it is a pointer to that.
 template <typename T>
 struct Describe {
-  static constexpr Parameter value = {T(0.5) != 0 ? 'f' : T(-1) < 0 ? 'i' : 'u', sizeof(T), 0};
+  static constexpr int kind() {
+    if constexpr (__is_class(T)) {
+      return 'V';
+    } else {
+      return T(0.5) != 0 ? 'f' : T(-1) < 0 ? 'i' : 'u';
+    }
+  }
+  static constexpr Parameter value = {kind(), sizeof(T), 0};
 };
 
 template <typename T>
@@ -128,7 +155,8 @@ void invoke(void (*kernel)(A...), const unsigned long long* slots) {
     InOrder(void (*kernel)(A...), A... arguments) { kernel(arguments...); }
   };
   const auto next = [&](auto value) {
-    __builtin_memcpy(&value, slots++, sizeof value);
+    __builtin_memcpy(&value, slots, sizeof value);
+    slots += (sizeof value + 7) / 8;
     return value;
   };
   InOrder{kernel, next(A())...};

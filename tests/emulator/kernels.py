@@ -11,7 +11,12 @@ from tests.emulator import build, nvrtc
 from tests.emulator.arrays import ndarray
 
 # Few multiprocessors, so that small inputs already make blocks loop. Shared memory is a T4's.
-card = {"name": b"emulator", "multiProcessorCount": 2, "sharedMemPerBlockOptin": 64 * 1024}
+card = {
+    "name": b"emulator",
+    "multiProcessorCount": 2,
+    "sharedMemPerBlockOptin": 64 * 1024,
+    "major": 8,
+}
 settings = SimpleNamespace(use_nvrtc=False)
 
 _PLAIN_SHARED_BYTES = 48 * 1024
@@ -78,6 +83,8 @@ class RawKernel:
     def _pack(self, position, value):
         dtype, is_pointer = self._parameters[position]
         wrong = f"argument {position} must be {dtype}{'*' * is_pointer}, not "
+        if dtype.kind == "V":
+            return self._pack_struct(value, dtype, is_pointer, wrong)
         if not is_pointer:
             self._require(isinstance(value, int | float | np.generic), wrong + str(type(value)))
             self._require(np.array(value).dtype == dtype, wrong + str(np.array(value).dtype))
@@ -91,6 +98,19 @@ class RawKernel:
             known = value is None or (type(value) is int and value in _pinned)
             self._require(known, wrong + str(type(value)))
         return np.uint64(value or 0).tobytes()
+
+    def _pack_struct(self, value, dtype, is_pointer, wrong):
+        """A struct is a NumPy array of one item; an array of them has one along its last axis."""
+        if is_pointer and value is None:
+            return bytes(8)
+        if is_pointer:
+            self._require(isinstance(value, ndarray) and value.flags.c_contiguous, wrong + "that")
+            size = value.shape[-1] * value.dtype.itemsize
+        else:
+            self._require(isinstance(value, np.ndarray) and value.size == 1, wrong + "that")
+            size = value.nbytes
+        self._require(size == dtype.itemsize, wrong + f"{size} bytes")
+        return np.uint64(value.data.ptr).tobytes() if is_pointer else value.tobytes()
 
     def _require(self, condition, problem):
         if not condition:

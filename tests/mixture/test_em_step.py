@@ -3,7 +3,13 @@ import pytest
 
 from gpustats import NumericalError, NumericalWarning, mixture
 from tests.accuracy import assert_log_close
-from tests.mixture.problems import assert_same_model, random_problem, scipy_em_step, two_clusters
+from tests.mixture.problems import (
+    assert_same_model,
+    of_type,
+    random_problem,
+    scipy_em_step,
+    two_clusters,
+)
 
 
 def assert_step_matches_scipy(x, model, device):
@@ -30,19 +36,28 @@ def test_a_step_matches_scipy_far_from_zero(device, dtype, rng, n_rows, n_dims, 
     assert_step_matches_scipy(x, model, device)
 
 
-@pytest.mark.parametrize("n_dims", [2, 13])
-def test_float32_needs_no_second_pass_on_ordinary_data(cupy, rng, monkeypatch, n_dims):
-    """Or a fault in the float32 kernels could hide behind the float64 ones."""
-    from gpustats.mixture import _cuda
-
-    passes, accumulate = [], _cuda.accumulate
-    monkeypatch.setattr(_cuda, "accumulate", lambda *a: passes.append(a[1].dtype) or accumulate(*a))
-    mixture.em_step(*random_problem(rng, 500, n_dims, 2, np.float32, shift=3000), device="cuda")
-    assert passes == [np.float32]
+@pytest.mark.parametrize("kind", ["tied", "diag", "spherical"])
+@pytest.mark.parametrize(
+    ("n_rows", "n_dims", "n_components"), [(65, 2, 2), (700, 2, 33), (300, 70, 3)]
+)
+def test_the_other_covariance_types(device, dtype, rng, kind, n_rows, n_dims, n_components):
+    x, model = random_problem(rng, n_rows, n_dims, n_components, dtype, 3000, kind)
+    assert_step_matches_scipy(x, model, device)
 
 
-def test_a_model_far_from_float32_data_loses_no_digits(device, rng):
+@pytest.mark.parametrize("n_dims", [2, 70])
+def test_clusters_a_million_deviations_apart(device, dtype, rng, kind, n_dims):
+    x, model = random_problem(rng, 400, n_dims, 2, kind=kind)
+    means = model.means.copy()
+    means[0, 1], x[:200, 1] = 1e6, x[:200, 1] + 1e6
+    model = mixture.Model(model.weights, means, model.covariances, kind)
+    assert_step_matches_scipy(x.astype(dtype), model, device)
+
+
+def test_a_model_far_from_float32_data_loses_no_digits(device, rng, kind):
     x = (two_clusters(rng) + 3000).astype(np.float32)
+    model = of_type(kind, [0.5, 0.5], [[2800, 3208], [3208, 2800]], np.array([np.eye(2)] * 2))
+    assert_step_matches_scipy(x, model, device)
     model = mixture.Model([0.5, 0.5], [[0, 6008], [6008, 0]], [np.eye(2)] * 2)
     assert_step_matches_scipy(x, model, device)
 
@@ -77,9 +92,10 @@ def test_only_the_doubtful_members_of_a_batch_are_redone(device, rng):
 
 
 @pytest.mark.parametrize("weights", [[1, 0], [0.5, 0.5]])
-def test_a_component_without_rows_keeps_its_parameters(device, dtype, rng, weights):
+@pytest.mark.parametrize("kind", ["full", "diag", "spherical"])
+def test_a_component_without_rows_keeps_its_parameters(device, dtype, rng, weights, kind):
     x = rng.standard_normal((65, 2)).astype(dtype)
-    model = mixture.Model(weights, [[0, 0], [500, 500]], [np.eye(2), 2 * np.eye(2)])
+    model = of_type(kind, weights, [[0, 0], [500, 500]], np.array([np.eye(2), 2 * np.eye(2)]))
     found = mixture.em_step(x, model, device=device).model
     np.testing.assert_array_equal(found.weights, [1, 0])
     np.testing.assert_array_equal(found.means[1], model.means[1])
@@ -103,7 +119,7 @@ def test_a_failed_member_is_named_marked_and_passed_on(device, dtype, rng):
         mixture.em_step(x[1], model[0], reg_covar=0, device=device)
 
 
-@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("value", [np.inf, -np.inf])
 @pytest.mark.parametrize("n_dims", [2, 13])
 def test_bad_data_is_named_by_every_function(device, dtype, rng, n_dims, value):
     x, model = random_problem(rng, 70, n_dims, 2, dtype)

@@ -3,41 +3,54 @@ import pytest
 from sklearn.datasets import load_iris
 from sklearn.mixture import GaussianMixture
 
-from gpustats import ConvergenceWarning, NumericalWarning, mixture
+from gpustats import ConvergenceWarning, NumericalWarning, mixture, pack
 from gpustats._core import progress
-from gpustats.mixture._em import Data
+from gpustats.mixture import _em
+from gpustats.mixture._data import BACKENDS
+from gpustats.mixture._start import Starter
 from tests.accuracy import assert_close, assert_log_close
-from tests.mixture.problems import assert_same_model, random_problem, two_clusters
+from tests.mixture.problems import assert_same_model, of_type, random_problem, two_clusters
 
 
-def test_fit_follows_scikit_learn_from_the_same_start(device, dtype, rng):
-    x, start = random_problem(rng, 513, 7, 3, dtype)
+@pytest.mark.parametrize(("n_dims", "n_components"), [(7, 3), (2, 33)])
+def test_fit_follows_scikit_learn_from_the_same_start(
+    device, dtype, rng, kind, n_dims, n_components
+):
+    x, start = random_problem(rng, 513, n_dims, n_components, dtype, kind=kind)
+    diagonal = kind in ("diag", "spherical")
     oracle = GaussianMixture(
-        3,
+        n_components,
+        covariance_type=kind,
+        tol=3e-3,
         weights_init=start.weights,
         means_init=start.means,
-        precisions_init=np.linalg.inv(start.covariances),
+        precisions_init=1 / start.covariances if diagonal else np.linalg.inv(start.covariances),
     ).fit(x.astype(float))
-    fit = mixture.fit(x, 3, init=start, device=device)
+    fit = mixture.fit(x, n_components, init=start, tol=3e-3, device=device)
     assert (fit.n_iter, fit.converged, fit.stop_reason) == (oracle.n_iter_, True, "converged")
-    expected = mixture.Model(oracle.weights_, oracle.means_, oracle.covariances_)
+    expected = mixture.Model(oracle.weights_, oracle.means_, oracle.covariances_, kind)
     assert_same_model(fit.model, expected, dtype)
-    assert_log_close(fit.log_likelihood, oracle.score(x.astype(float)) * len(x), dtype)
+    history = [*oracle.lower_bounds_, oracle.score(x.astype(float))]
+    assert_log_close(fit.history / len(x), history, dtype)
+    assert fit.history[-1] == fit.log_likelihood
 
 
-def test_iris(device):
-    x = load_iris().data
-    fit = mixture.fit(x, 3, n_init=3, tol=1e-12, reg_covar=0, rng=0, device=device)
-    assert fit.log_likelihood == pytest.approx(-180.185477, abs=1e-6)
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("full", -180.185477), ("tied", -256.354043), ("spherical", -384.314095)]
+)
+def test_iris(device, kind, expected):
+    options = {"n_init": 3, "tol": 1e-12, "reg_covar": 0, "rng": 0, "device": device}
+    fit = mixture.fit(load_iris().data, 3, covariance_type=kind, **options)
+    assert fit.log_likelihood == pytest.approx(expected, abs=1e-6)
 
 
-def test_clusters_far_from_zero_and_a_constant_column_in_float32(device, rng):
+def test_clusters_far_from_zero_and_a_constant_column_in_float32(device, rng, kind):
     x = np.column_stack([two_clusters(rng) + 3000, np.full(2000, 100.1)]).astype(np.float32)
-    model = mixture.fit(x, 2, rng=0, device=device).model
+    model = mixture.fit(x, 2, covariance_type=kind, rng=0, device=device).model
     halves = x.astype(float).reshape(2, 1000, 3)[np.argsort(model.means[:, 0])]
-    covariances = [np.cov(half.T, ddof=0) + 1e-6 * np.eye(3) for half in halves]
+    covariances = np.array([np.cov(half.T, ddof=0) + 1e-6 * np.eye(3) for half in halves])
     assert_same_model(
-        model, mixture.Model([0.5, 0.5], halves.mean(axis=1), covariances), np.float32
+        model, of_type(kind, [0.5, 0.5], halves.mean(axis=1), covariances), np.float32
     )
 
 
@@ -50,25 +63,34 @@ def test_collinear_columns_in_float32(device, rng, scale):
     assert_log_close(found.log_likelihood, expected.log_likelihood, np.float32, len(x))
 
 
-@pytest.mark.parametrize("init", ["kmeans", "k-means++"])
-def test_the_start_is_the_same_on_both_back_ends_and_in_pieces(device, rng, small_pieces, init):
-    x = np.stack([random_problem(rng, 1100, 2, 2)[0] for _ in range(2)])
-    expected = mixture.fit(x, 2, init=init, max_iter=0, rng=4, device="cpu").model
-    assert_same_model(
-        mixture.fit(x, 2, init=init, max_iter=0, rng=4, device=device).model, expected
-    )
-    small_pieces(20_000, members=500)
-    assert_same_model(
-        mixture.fit(x, 2, init=init, max_iter=0, rng=4, device=device).model, expected
-    )
+@pytest.mark.parametrize("n_dims", [2, 13])
+def test_a_ragged_batch_equals_its_members_alone(device, rng, small_pieces, n_dims):
+    x, start = random_problem(rng, 1500, n_dims, 2)
+    members = np.split(x, [100, 1300, 1390])
+    members[2][5, 0] = np.nan
+    options = {"init": start, "tol": 1e-2}
+    alone = [mixture.fit(rows, 2, device="cpu", **options) for rows in members]
+    rows, lengths = pack(members)
+    for _ in range(2):
+        batch = mixture.fit(rows, 2, lengths=lengths, device=device, **options)
+        for found, expected in zip(batch, alone, strict=True):
+            assert_same_model(found.model, expected.model)
+            assert_log_close(found.history[: found.n_iter + 1], expected.history)
+            assert np.isnan(found.history[found.n_iter + 1 :]).all()
+        small_pieces(50_000)
+    with pytest.raises(ValueError, match="x has 1 rows for member 1; at least 2"):
+        mixture.fit(rows, 2, lengths=[1499, 1], device=device)
 
 
-@pytest.mark.filterwarnings("ignore:The fit is degenerate")
-def test_kmeans_plus_plus_draws_in_proportion_to_squared_distance():
-    # The first two rows share a cluster unless they are the two centres.
-    x = np.broadcast_to([[0.0], [1.0], [3.0]], (4000, 3, 1))
-    means = mixture.fit(x, 2, init="k-means++", max_iter=0, rng=0, device="cpu").model.means
-    assert np.isclose(means.min(axis=1), 0).mean() == pytest.approx((1 / 10 + 1 / 5) / 3, abs=0.015)
+@pytest.mark.parametrize("n_dims", [2, 13])
+def test_a_long_history(device, rng, monkeypatch, n_dims):
+    x, start = random_problem(rng, 100, n_dims, 2)
+    expected = mixture.fit(x, 2, init=start, tol=0, max_iter=6, device="cpu").history
+    monkeypatch.setattr(_em, "_FIRST_HISTORY", 2)
+    assert_log_close(
+        mixture.fit(x, 2, init=start, tol=0, max_iter=6, device=device).history, expected
+    )
+    assert mixture.fit(x, 2, init=start, max_iter=10**15, device=device).converged
 
 
 @pytest.mark.parametrize("n_dims", [2, 13])
@@ -93,44 +115,78 @@ def test_max_iter(device, rng):
         mixture.fit(x, 2, init=start, tol=1e-12, max_iter=2, device=device)
 
 
-def test_a_failed_restart_does_not_spoil_the_others(device, rng, monkeypatch):
-    def first_fails(*arguments):
-        result = start(*arguments)
-        return result._replace(failed=result.failed | (arguments[-1] == 0))
+def test_the_best_of_the_restarts_that_do_not_fail(device, rng, monkeypatch):
+    def best_fails(starter, name):
+        runs = named(starter, name)
+        runs.fail(np.arange(20) == each.argmax())
+        return runs
 
-    start, x = mixture.fitting.start, two_clusters(rng)
-    expected = mixture.fit(x, 2, rng=0, device="cpu")
-    monkeypatch.setattr(mixture.fitting, "start", first_fails)
-    found = mixture.fit(x, 2, n_init=3, rng=0, device=device)
-    assert_log_close(found.log_likelihood, expected.log_likelihood)
-
-
-def test_degenerate_fits_are_said_aloud(device, dtype, rng):
-    repeated = np.repeat([[0, 0], [1, 5], [4, 2]], 50, axis=0).astype(dtype)
-    with pytest.warns(NumericalWarning, match=r"components \[0, 1, 2, 3, 4\] owe .* reg_covar"):
-        mixture.fit(repeated, 5, rng=0, device=device)
-    with pytest.warns(NumericalWarning, match="reg_covar=1e-06.*small scale"):
-        mixture.fit((two_clusters(rng) * 1e-4).astype(dtype), 2, rng=0, device=device)
-    start = mixture.Model([0.5, 0.5], [[0, 0], [900, 900]], [np.eye(2)] * 2)
-    with pytest.warns(NumericalWarning, match=r"components \[1\] are empty"):
-        mixture.fit(repeated, 2, init=start, device=device)
+    x, named = rng.random((60, 2)), Starter.named
+    options = {"init": "random_from_data", "tol": 0, "max_iter": 2, "rng": 0}
+    each = mixture.fit([x] * 20, 2, device="cpu", **options).log_likelihood
+    assert_log_close(
+        mixture.fit(x, 2, n_init=20, device=device, **options).log_likelihood, each.max()
+    )
+    monkeypatch.setattr(Starter, "named", best_fails)
+    found = mixture.fit(x, 2, n_init=20, device=device, **options)
+    assert_log_close(found.log_likelihood, np.sort(each)[-2])
 
 
-def test_an_interrupted_fit_hands_back_its_last_model(device, rng, monkeypatch):
+def test_a_collapsed_restart_does_not_win(rng):
+    x = np.r_[rng.standard_normal(30), 5 + rng.standard_normal(30), 14]
+    options = {"init": "random_from_data", "rng": 1, "device": "cpu", "tol": 0, "max_iter": 8}
+    with pytest.warns(NumericalWarning, match="degenerate for member"):
+        each = mixture.fit(np.tile(x[:, None], (30, 1, 1)), 2, **options)
+    assert each.collapsed[each.log_likelihood.argmax()].any()
+    best = mixture.fit(x, 2, n_init=30, **options)
+    assert_log_close(best.log_likelihood, each.log_likelihood[~each.collapsed.any(axis=1)].max())
+
+
+@pytest.fixture
+def interrupt(device, monkeypatch):
+    """Call it to have Ctrl-C arrive just after that many single passes."""
+    backend = BACKENDS.cuda if device == "cuda" else BACKENDS.reference
+
+    def after(passes):
+        made, advance = iter(range(1, 1000)), backend.advance
+
+        def one_pass(*arguments):
+            advance(*arguments[:-1], 1)
+            if next(made) == passes:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(backend, "advance", one_pass)
+
+    return after
+
+
+def test_an_interrupted_fit_hands_back_its_last_model(device, rng, interrupt):
     x, start = random_problem(rng, 65, 2, 2)
     expected = mixture.fit(x, 2, init=start, tol=0, max_iter=2, device=device)
-    calls, iterate = iter(range(100)), Data.iterate
-
-    def interrupt_the_third(*arguments, **options):
-        if next(calls) == 2:
-            raise KeyboardInterrupt
-        return iterate(*arguments, **options)
-
-    monkeypatch.setattr(Data, "iterate", interrupt_the_third)
+    interrupt(2)
     with pytest.warns(ConvergenceWarning, match="interrupted"):
         fit = mixture.fit(x, 2, init=start, tol=0, device=device)
     assert (fit.n_iter, fit.stop_reason) == (2, "interrupted")
-    assert_close(fit.log_likelihood, expected.log_likelihood)
+    assert_close(fit.history, expected.history)
+
+
+def test_an_interruption_keeps_the_pieces_that_are_done(device, rng, interrupt, small_pieces):
+    x, start = random_problem(rng, 65, 2, 2)
+    small_pieces(members=1)
+    interrupt(5)
+    with pytest.warns(ConvergenceWarning, match="interrupted"):
+        fit = mixture.fit([x] * 3, 2, init=start, tol=0, max_iter=3, device=device)
+    assert fit.stop_reason.tolist() == ["max_iter", "interrupted", "interrupted"]
+    assert fit.n_iter.tolist() == [3, 1, 0] and fit.model.failed.tolist() == [False, False, True]
+
+
+def test_an_interrupted_selection_keeps_its_candidates(device, rng, interrupt):
+    interrupt(4)
+    with pytest.warns(ConvergenceWarning, match="Interrupted after 1 of 8"):
+        found = mixture.select(
+            rng.random(50), [1, 2], init="random", tol=0, max_iter=0, device=device
+        )
+    assert found.best.model.n_components == 1
 
 
 def test_progress_shows_only_after_the_delay(rng, capsys, monkeypatch):
@@ -152,7 +208,17 @@ def test_progress_shows_only_after_the_delay(rng, capsys, monkeypatch):
         ({"n_components": 6}, ValueError, "x has 5 rows; at least 6"),
         ({"tol": np.nan}, ValueError, "tol is nan"),
         ({"reg_covar": -1}, ValueError, "reg_covar is -1"),
-        ({"init": "random"}, ValueError, "init is 'random'"),
+        ({"init": "best"}, ValueError, "init is 'best'"),
+        ({"covariance_type": "round"}, ValueError, "covariance_type is 'round'"),
+        ({"means_init": np.eye(3, 2)}, ValueError, "means_init has shape"),
+        ({"means_init": np.eye(2), "n_init": 2}, ValueError, "every start from means_init"),
+        ({"means_init": np.eye(2), "init": "random"}, ValueError, "init and means_init each"),
+        ({"labels_init": [0, 1, 2, 0, 1]}, ValueError, r"labels_init\[2\] is 2"),
+        ({"labels_init": [0, 1, 0.5, 0, 1]}, ValueError, r"labels_init\[2\] is 0.5"),
+        ({"labels_init": [0, 1]}, ValueError, "labels_init has shape"),
+        ({"labels_init": [-1] * 5}, ValueError, "-1 for every row"),
+        ({"sample_weight": [1, 1]}, ValueError, "sample_weight has shape"),
+        ({"lengths": [2, 2]}, ValueError, "lengths sums to 4"),
         ({"init": [[0, 0]]}, TypeError, "init is of type list"),
         ({"init": mixture.Model([1], [[0, 0]], [np.eye(2)])}, ValueError, "init has 1 components"),
     ],

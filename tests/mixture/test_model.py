@@ -21,7 +21,10 @@ GOOD = {"weights": [0.25, 0.75], "means": [[0, 0], [1, 1]], "covariances": [np.e
         ({"covariances": [np.eye(2), [[1, 0.5], [0, 1]]]}, r"covariances\[1, 0, 1\].*symmetric"),
         ({"covariances": np.eye(2)}, "covariances has shape"),
         ({"covariances": np.ones((2, 3))}, "covariances has shape"),
-        ({"covariance_type": "diag"}, "covariance_type is 'diag'"),
+        ({"covariance_type": "round"}, "covariance_type is 'round'"),
+        ({"covariance_type": "spherical", "covariances": [1, 2, 3]}, r"must be \(..., 2\)"),
+        ({"covariance_type": "diag", "covariances": [[1, 1], [0, 1]]}, r"\[1, 0\] is 0.0"),
+        ({"covariance_type": "tied", "covariances": np.ones((2, 2))}, "not positive definite"),
     ],
 )
 def test_bad_parameters_are_named(change, message):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from gpustats import mixture
+from gpustats import mixture, unpack
 from tests.accuracy import assert_close, assert_log_close
-from tests.mixture.problems import random_problem, scipy_log_joint
+from tests.mixture.problems import random_problem, scipy_log_joint, with_gaps
 
 
 def assert_scores_match_scipy(x, model, device):
@@ -21,10 +21,37 @@ def assert_scores_match_scipy(x, model, device):
 @pytest.mark.parametrize(
     ("n_rows", "n_dims", "n_components"), [(2, 1, 1), (257, 8, 5), (600, 9, 33), (255, 130, 2)]
 )
-def test_scores_match_scipy_far_from_zero(device, dtype, rng, n_rows, n_dims, n_components):
+def test_scores_match_scipy_far_from_zero(device, dtype, rng, kind, n_rows, n_dims, n_components):
     assert_scores_match_scipy(
-        *random_problem(rng, n_rows, n_dims, n_components, dtype, 3000), device
+        *random_problem(rng, n_rows, n_dims, n_components, dtype, 3000, kind), device
     )
+
+
+@pytest.mark.parametrize("n_dims", [1, 2, 9])
+def test_missing_entries_are_marginalised(device, dtype, rng, kind, n_dims):
+    x, model = random_problem(rng, 130, n_dims, 3, dtype, 3000, kind)
+    x = with_gaps(rng, x)
+    assert_scores_match_scipy(x, model, device)
+    unchecked = mixture.logpdf(np.ma.masked_invalid(x), model, device=device, check=False)
+    assert_log_close(unchecked, logsumexp(scipy_log_joint(x, model), axis=1), dtype)
+
+
+def test_float32_responsibilities_survive_large_normalisers(device, rng):
+    x, model = random_problem(rng, 100, 130, 2, kind="spherical")
+    tiny = mixture.Model(model.weights, 1e-20 * model.means, 1e-40 * model.covariances, "spherical")
+    assert_scores_match_scipy((1e-20 * x).astype(np.float32), tiny, device)
+
+
+def test_a_ragged_batch_with_a_model_for_each(device, rng):
+    x, model = random_problem(rng, 1200, 3, 2)
+    lengths = [70, 0, 1100, 30]
+    models = mixture.Model(model.weights, model.means + rng.random((2, 4, 1, 1)), model.covariances)
+    found = mixture.logpdf(x, models, lengths=lengths, device=device)
+    for rows, own in zip(found, models, strict=True):
+        pairs = zip(unpack(x, lengths), own, strict=True)
+        assert_log_close(rows, logsumexp(np.vstack([scipy_log_joint(*p) for p in pairs]), axis=1))
+    with pytest.raises(ValueError, match="only one length"):
+        mixture.logpdf(x, models, lengths=[1200], device=device)
 
 
 def test_outliers_between_two_components_in_float32(device):

@@ -1,0 +1,18 @@
+"""The primitives of `mixture` as launches of kernels/mixture/."""
+
+from gpustats.mixture._cuda.drawing import sample, seed, sketch
+from gpustats.mixture._cuda.iteration import advance, fastest, run_bytes
+from gpustats.mixture._cuda.survey import survey_columns, survey_rows
+from gpustats.mixture._cuda.windows import score
+
+__all__ = [
+    "advance",
+    "fastest",
+    "run_bytes",
+    "sample",
+    "score",
+    "seed",
+    "sketch",
+    "survey_columns",
+    "survey_rows",
+]

@@ -1,0 +1,85 @@
+"""The primitives that draw: a sketch of the rows, centres from the sketch, rows from a mixture."""
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.device import current_card
+from gpustats._core.launch import (
+    WARP_SIZE,
+    KernelFile,
+    by_value,
+    ceil_div,
+    next_power_of_two,
+    round_up,
+)
+from gpustats._core.pieces import Piece
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Group, Rows
+
+_SKETCH = KernelFile("mixture/sketch.cu")
+_SEED = KernelFile("mixture/seed.cu")
+_SAMPLE = KernelFile("mixture/sample.cu")
+
+_NOTES_BYTES = 256  # of the struct in seed.cu
+# One block takes a round over this many values in about the time of two launches.
+_VALUES_FOR_ONE_BLOCK = 2**16
+
+
+def sketch(
+    rows: Rows, group: Group, frames: Array, whiteners: Array | None, size: int, key: np.uint64
+) -> tuple[Array, Array]:
+    count, n_dims = len(group.members), rows.x.shape[1]
+    points = cupy.ndarray((count, size, n_dims), rows.x.dtype)
+    weights = cupy.ndarray((count, size), np.float64)
+    lanes = min(next_power_of_two(max(group.longest // size, n_dims // 8)), WARP_SIZE)
+    _SKETCH("sketch", rows.x.dtype)(
+        ceil_div(count * size * lanes, 256),
+        256,
+        *(rows.x, rows.weights, group.table, frames, whiteners, points, weights),
+        *(count, n_dims, size, lanes, key),
+    )
+    return points, weights
+
+
+def seed(
+    rows: Rows, group: Group, n_components: int, n_trials: int, key: np.uint64
+) -> tuple[Array, Array]:
+    count, size, n_dims = len(group.members), group.longest, rows.x.shape[1]
+    splits = min(ceil_div(size, 128), 2 * current_card().multiprocessors // count)
+    if splits <= 1 or size * n_dims <= _VALUES_FOR_ONE_BLOCK:
+        threads = min(round_up(size, WARP_SIZE), 512 if splits > 1 else 128)
+        splits, phases = 1, [(0, 2 * n_components)]
+    else:
+        threads, phases = 128, [(phase, phase) for phase in range(2 * n_components + 1)]
+    distances = cupy.ndarray((count, size), np.float64)
+    notes = cupy.ndarray((count, splits, _NOTES_BYTES), np.uint8)
+    found = cupy.ndarray((count, n_components, n_dims), np.float64), cupy.ndarray(count, np.float64)
+    kernel = _SEED("seed", rows.x.dtype)
+    arguments = (
+        *(rows.x, rows.weights, group.table, distances, notes, *found),
+        *(size, n_dims, n_components, max(n_trials, 1), int(n_trials == 0), splits),
+    )
+    for first, last in phases:
+        kernel(count * splits, threads, *arguments, first, last, key)
+    return found
+
+
+def sample(
+    piece: Piece,
+    layout: Layout,
+    parameters: Array,
+    cumulative: Array,
+    n_rows: int,
+    dtype: np.dtype,
+    key: np.uint64,
+) -> tuple[Array, Array]:
+    x = cupy.ndarray((piece.count, n_rows, layout.n_dims), dtype)
+    components = cupy.ndarray((piece.count, n_rows), np.int64)
+    _SAMPLE("sample", dtype)(
+        ceil_div(piece.count * n_rows, 256),
+        256,
+        *(parameters, cumulative, x, components, by_value(*layout.fields)),
+        *(piece.count, n_rows, piece.first, key),
+    )
+    return x, components

@@ -1,0 +1,34 @@
+"""Surveying the rows."""
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.device import current_card
+from gpustats._core.launch import KernelFile, ceil_div
+from gpustats.mixture._records import Group, Rows, Survey
+
+_SURVEY = KernelFile("mixture/survey.cu")
+
+
+def survey_rows(rows: Rows, group: Group) -> np.ndarray:
+    found = _survey(rows, group, None, (len(Survey._fields),))
+    largest = [name in ("heaviest", "most_missing") for name in Survey._fields]
+    with np.errstate(all="ignore"):
+        return np.where(largest, found.max(axis=1), found.sum(axis=1))
+
+
+def survey_columns(rows: Rows, group: Group, centres: Array) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return _survey(rows, group, centres, (3, rows.x.shape[1])).sum(axis=1)
+
+
+def _survey(rows: Rows, group: Group, centres: Array | None, shape: tuple[int, ...]) -> np.ndarray:
+    count, n_dims = len(group.members), rows.x.shape[1]
+    splits = ceil_div(6 * current_card().multiprocessors, count)
+    splits = max(min(splits, group.longest * n_dims // 4096, group.longest), 1)
+    findings = cupy.ndarray((count, splits, *shape), np.float64)
+    _SURVEY("survey", rows.x.dtype)(
+        count * splits, 256, rows.x, rows.weights, group.table, centres, findings, n_dims, splits
+    )
+    return findings.get()

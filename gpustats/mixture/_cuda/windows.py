@@ -1,0 +1,115 @@
+"""The general E-step, and scoring: windows of rows pass through a table of bounded size.
+
+kernels/mixture/window.cuh describes the steps, and `densities` chooses the kernels for two of them.
+"""
+
+import functools
+import math
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import FLOAT32, FLOAT64, Array
+from gpustats._core.device import current_card
+from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, round_up
+from gpustats.mixture._cuda import densities
+from gpustats.mixture._cuda.densities import Launch, Work
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Group, Mode, Route, Rows, State, Statistics, as_members
+
+_NORMALISE = KernelFile("mixture/normalise.cu")
+_ASSIGN = KernelFile("mixture/assign.cu")
+_SCORE = KernelFile("mixture/score.cu")
+_SUM_PARTIALS = KernelFile("common/sum_partials.cu")
+
+_ROW_THREADS = 256  # A window's width is a multiple of it.
+# A table has rows enough to fill the card many times, or to fill its cache; and no more than this.
+_TABLE_ROWS, _CACHED_BYTES, _MOST_TABLE_BYTES = 2**18, 2**25, 2**29 + 2**21
+# In a large batch, narrower windows would spend their time on the models.
+_LEAST_WIDTH = 1024
+
+
+def member_bytes(layout: Layout, longest: int) -> int:
+    """The memory that one member of a large batch needs here."""
+    width = min(round_up(longest, _ROW_THREADS), _LEAST_WIDTH)
+    return 8 * (layout.n_components + 2) * width + densities.member_bytes(layout)
+
+
+def _work(rows: Rows, group: Group, layout: Layout, parameters: Array) -> Work:
+    real = FLOAT32 if group.route < Route.EXACT else FLOAT64
+    count, row_bytes = len(group.members), (layout.n_components + 2) * real.itemsize
+    table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), _MOST_TABLE_BYTES // row_bytes)
+    n_windows = ceil_div(group.longest, max(table_rows // count, _LEAST_WIDTH))
+    width = round_up(ceil_div(group.longest, n_windows), _ROW_THREADS)
+    table = cupy.ndarray((count, layout.n_components + 2, width), real)
+    return Work(rows, group, layout, parameters, table)
+
+
+def _by_rows(
+    work: Work, kernel: object, first: tuple, rest: tuple, most: float = math.inf
+) -> Launch:
+    wanted = ceil_div(16 * current_card().multiprocessors, work.count)
+    splits = int(min(work.width // _ROW_THREADS, wanted, most))
+    return Launch(work, kernel, _ROW_THREADS, 1, splits, first, rest)
+
+
+def _normalise(work: Work, partials: Array | None, hard: bool) -> Launch:
+    n_partials = 0 if partials is None else partials.shape[1]
+    kernel, most = _NORMALISE("normalise", work.real), n_partials * work.layout.n_components
+    rest = partials, n_partials, int(hard)
+    return _by_rows(work, kernel, (work.rows.weights,), rest, most or math.inf)
+
+
+class Accumulator:
+    """The launches of one group's E-step, planned once for many passes."""
+
+    def __init__(self, rows: Rows, group: Group, layout: Layout, state: State, mode: Mode) -> None:
+        work = self._work = _work(rows, group, layout, state.parameters)
+        self._density = densities.choose(work)
+        summing, self._partials = self._density.summing()
+        if state.assignment is None:
+            shares = [self._density.weighing(), _normalise(work, self._partials, mode != Mode.SOFT)]
+        else:
+            shares = [_by_rows(work, _ASSIGN("assign"), (rows.weights,), state.assignment)]
+        self._launches = [*shares, summing]
+
+    @functools.cached_property
+    def _sums(self) -> Array:
+        return cupy.ndarray((self._work.count, *self._work.layout.sums_shape), np.float64)
+
+    def accumulate(self) -> Statistics:
+        """Valid until the next call."""
+        self._partials.fill(0)
+        self._density.tabulate()
+        self._work.run(self._launches)
+        count, n_partials, *shape = self._partials.shape
+        if n_partials == 1:
+            return Statistics(self._partials)
+        width, warps = math.prod(shape), min(ceil_div(n_partials, 8), 32)
+        _SUM_PARTIALS("sum_partials")(
+            count * ceil_div(width, WARP_SIZE),
+            warps * WARP_SIZE,
+            self._partials,
+            self._sums,
+            n_partials,
+            width,
+        )
+        return Statistics(self._sums)
+
+
+def score(
+    rows: Rows, group: Group, layout: Layout, parameters: Array, wanted: str, out: Array
+) -> np.ndarray:
+    work = _work(rows, group, layout, parameters)
+    density = densities.choose(work)
+    if wanted == "filled":
+        finish = [_normalise(work, None, False), densities.imputing(work, out)]
+    else:
+        outs = [
+            out if wanted == name else None
+            for name in ("log_density", "labels", "responsibilities")
+        ]
+        finish = [_by_rows(work, _SCORE("score", rows.x.dtype, work.real), (), tuple(outs))]
+    density.tabulate()
+    work.run([density.weighing(), *finish])
+    return as_members(group.table.get())["setbacks"] > 0

@@ -1,0 +1,235 @@
+"""The data sets of one call: checked, placed on the back end, and described member by member."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks, ragged
+from gpustats._core.arrays import (
+    FLOAT64,
+    Array,
+    ArrayLike,
+    Shape,
+    as_array,
+    as_rows,
+    namespace,
+    working_dtype,
+)
+from gpustats._core.batch import broadcast_batches
+from gpustats._core.call import Backends, Call
+from gpustats._core.device import Device
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey
+from gpustats.mixture.model import Model
+
+BACKENDS = Backends("gpustats.mixture")
+
+
+class Sample(NamedTuple):
+    """The data as it was passed, with its shapes checked."""
+
+    x: Array  # (..., N, D)
+    bounds: np.ndarray | None  # (B, 2), if the batch is ragged
+    weights: Array | None  # (..., N)
+    labels: np.ndarray | None  # shaped like the weights
+    batch_shape: Shape
+
+    @classmethod
+    def of(
+        cls, x: ArrayLike, lengths: ArrayLike | None, sample_weight: ArrayLike | None = None
+    ) -> "Sample":
+        x = as_rows(x, "x")
+        sample = cls(x, None, None, None, x.shape[:-2])
+        if lengths is not None:
+            if x.ndim > 2:
+                raise ValueError(f"x has shape {x.shape}; with lengths it must be (rows, columns).")
+            bounds = ragged.row_bounds(lengths, len(x))
+            sample = cls(x, bounds, None, None, (len(bounds),))
+        if sample_weight is None:
+            return sample
+        weights = as_array(sample_weight, "sample_weight")
+        return sample._with_entries(weights, "sample_weight")._replace(weights=weights)
+
+    def under(self, model: Model, name: str = "model") -> "Sample":
+        checks.require_type(model, name, Model, "a mixture.Model")
+        checks.require_trailing(self.x, "x", (model.n_dims,), f"to match the means of {name}")
+        return self.broadcast_with(name, model.batch_shape)
+
+    def labelled(self, labels: np.ndarray, name: str) -> "Sample":
+        sample, weights = self._with_entries(labels, name), self.weights
+        if weights is not None and weights.shape != labels.shape:
+            shape = np.broadcast_shapes(weights.shape, labels.shape)
+            weights = namespace(weights).broadcast_to(weights, shape)
+            labels = np.broadcast_to(labels, shape)
+        return sample._replace(weights=weights, labels=labels)
+
+    def broadcast_with(self, name: str, shape: Shape) -> "Sample":
+        if shape == self.batch_shape:
+            return self
+        batch = broadcast_batches(**{"x": self.batch_shape, name: shape})
+        if self.bounds is not None and batch[-1] != len(self.bounds):
+            raise ValueError(f"{name} has batch shape {shape}, but there is only one length.")
+        return self._replace(batch_shape=batch)
+
+    def _with_entries(self, entries: Array, name: str) -> "Sample":
+        checks.require_trailing(entries, name, self.x.shape[-2:-1], "to match the rows of x")
+        if self.bounds is not None and entries.ndim > 1:
+            raise ValueError(f"{name} has shape {entries.shape}; with lengths it has one axis.")
+        return self.broadcast_with(name, entries.shape[:-1])
+
+    @property
+    def rows_shape(self) -> Shape:
+        """The shape of a result with one number for each row."""
+        batch = self.batch_shape if self.bounds is None else self.batch_shape[:-1]
+        return *batch, self.x.shape[-2]
+
+    def call(self, device: Device, check: bool) -> Call:
+        return Call(BACKENDS, device, check, self.x, self.weights)
+
+    def positions(self, own_shape: Shape) -> np.ndarray:
+        """For each member, the flat index of its part of an argument with that batch shape."""
+        positions = np.arange(math.prod(own_shape))
+        if own_shape == self.batch_shape:
+            return positions
+        return np.broadcast_to(positions.reshape(own_shape), self.batch_shape).reshape(-1)
+
+    def members(self) -> np.ndarray:
+        members = np.zeros(math.prod(self.batch_shape), MEMBER)
+        members["identity"] = np.arange(len(members))
+        members["log_likelihood"], members["weight_unit"] = np.nan, 1
+        if self.bounds is not None:
+            first, stop = self.bounds[self.positions((len(self.bounds),))].T
+            members["first_row"] = members["first_entry"] = first
+            members["n_rows"] = stop - first
+            return members
+        n_rows = members["n_rows"] = self.x.shape[-2]
+        members["first_row"] = self.positions(self.x.shape[:-2]) * n_rows
+        entries = self.labels if self.weights is None else self.weights
+        if entries is not None:
+            members["first_entry"] = self.positions(entries.shape[:-1]) * n_rows
+        return members
+
+
+class Data:
+    """A sample on the call's back end.
+
+    Unweighted rows are taken to be complete and finite until a pass over them goes wrong, or a
+    start needs their moments. Only then are they surveyed.
+    """
+
+    def __init__(self, call: Call, sample: Sample, dtype: DTypeLike | None, check: bool) -> None:
+        self.call, self.sample, self.batch_shape = call, sample, sample.batch_shape
+        self.dtype, self._check = working_dtype(dtype, sample.x), check
+        self.n_dims = sample.x.shape[-1]
+        x, weights = call.put(sample.x, self.dtype), sample.weights
+        self.rows = Rows(
+            x if x.ndim == 2 else x.reshape(-1, self.n_dims),
+            None if weights is None else call.put(weights, FLOAT64).reshape(-1),
+        )
+        labels = sample.labels
+        self.labels = None if labels is None else call.put(labels, np.dtype(np.int32)).reshape(-1)
+        self.members = sample.members()
+        self.surveyed = False
+        if weights is not None:
+            self.survey()
+
+    def survey(self) -> Survey:
+        """Refuses bad values, and sends the members with gaps the careful way."""
+        if self.surveyed:
+            return self._survey
+        found = np.empty((len(self.members), len(Survey._fields)))
+        for chosen, group in groups(self.call, self.members):
+            found[chosen] = self.call.backend.survey_rows(self.rows, group)
+        survey = self._survey = Survey(*found.T)
+        self.surveyed = True
+        if self._check and survey.n_bad.any():
+            self._refuse_bad_values()
+        self.members["weight_unit"] = np.where(survey.heaviest > 0, survey.heaviest, 1)
+        self.members["least"][survey.most_missing > 0] = Route.GAPS
+        self.rows = self.rows._replace(most_missing=int(survey.most_missing.max(initial=0)))
+        return survey
+
+    def _refuse_bad_values(self) -> None:
+        checks.require_finite(self.sample.x, "x", self.dtype, missing=True)
+        if self.sample.weights is not None:
+            remedy = "a weight must be finite and not negative."
+            weights = self.sample.weights
+            checks.screen(weights, lambda w: ~((w >= 0) & (w < np.inf)), "sample_weight", remedy)
+
+    @property
+    def n_counted(self) -> np.ndarray:
+        return self.survey().n_counted if self.surveyed else self.members["n_rows"]
+
+    @property
+    def total_weight(self) -> np.ndarray:
+        return self.survey().weight if self.surveyed else self.members["n_rows"]
+
+    def require_rows(self, least: int) -> None:
+        counts = self.n_counted.reshape(self.batch_shape)
+        if counts.size and counts.min() < least:
+            short = counts < least
+            weighted = " whose sample weight is not zero" * (self.rows.weights is not None)
+            raise ValueError(
+                f"x has {int(counts[short].max())} rows{weighted}{checks.for_members(short)}; "
+                f"at least {least} are needed."
+            )
+
+    @functools.cached_property
+    def columns(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each member's weighted column means and variances (B, D). A constant's variance is 1."""
+        self.survey()
+        means, variances = np.zeros((2, len(self.members), self.n_dims))
+        for chosen, group in groups(self.call, self.members):
+            centres = np.zeros((len(group.members), self.n_dims))
+            for _ in range(2):  # The second pass, about the means, does not cancel.
+                sums = self.call.backend.survey_columns(self.rows, group, self.call.put(centres))
+                with np.errstate(all="ignore"):
+                    first, second = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
+                    centres, spread = centres + first, second - first**2
+            means[chosen], variances[chosen] = centres, np.where(spread > 1e-9 * second, spread, 1)
+        unseen = np.isnan(means) & (self.survey().n_bad == 0)[:, None]
+        if index := checks.first_index(unseen):
+            where = checks.for_members(unseen.any(axis=1).reshape(self.batch_shape))
+            raise ValueError(f"Column {index[1]} of x is NaN throughout{where}; drop that column.")
+        return means, variances
+
+    def sources(self, members: np.ndarray) -> np.ndarray:
+        """The data's member that each of these is, or restarts."""
+        return members["identity"] % len(self.members)
+
+    def plan(
+        self, members: np.ndarray, layout: Layout, routes: np.ndarray | int, scoring: bool = False
+    ) -> None:
+        """Sets the members' first routes, given the fastest that their models allow."""
+        fastest = self.call.backend.fastest(self.rows, layout, scoring)
+        members["least"] = np.maximum(members["least"], fastest)
+        members["route"] = np.maximum(members["least"], routes)
+
+    def found_gaps(self, members: np.ndarray) -> np.ndarray:
+        """After a setback: which of these members turn out to have gaps. They are rerouted."""
+        self.survey()
+        least = self.members["least"][self.sources(members)]
+        gapped = (least == Route.GAPS) & (members["least"] < Route.GAPS)
+        members["least"][gapped] = members["route"][gapped] = Route.GAPS
+        return gapped
+
+
+def groups(
+    call: Call, members: np.ndarray, wanted: np.ndarray | None = None
+) -> Iterator[tuple[np.ndarray | slice, Group]]:
+    """The members that want a pass, by route and by length, so that the cost follows the rows."""
+    routes = members["route"] if wanted is None else np.where(wanted, members["route"], Route.DONE)
+    kinds = routes + len(Route) * (np.frexp(members["n_rows"] >> 8)[1] // 2)
+    distinct = set(kinds.tolist())
+    for kind in sorted(distinct):
+        if kind % len(Route) == Route.DONE:
+            continue
+        chosen = slice(None) if len(distinct) == 1 else np.flatnonzero(kinds == kind)
+        own = members[chosen].copy()
+        own["launched"] = own["route"]
+        table = call.put(own.view(np.int64).reshape(len(own), -1))
+        yield chosen, Group(own, table, kind % len(Route), int(own["n_rows"].max()))

@@ -1,0 +1,149 @@
+"""A mixture's sizes, and its parameters as one float64 row, with all that is derived from them."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import ArrayLike, Shape
+from gpustats._gaussian import factors, moments
+from gpustats.mixture._records import TRUSTED_GROWTH, TRUSTED_REACH, Route
+
+COVARIANCE_AXES = {"full": "KDD", "tied": "DD", "diag": "KD", "spherical": "K"}
+
+
+class Components(NamedTuple):
+    """Views of packed parameters, in their order. Each starts with an axis of members.
+
+    The matrices are (K, D, D), (1, D, D) if tied, or their diagonals (K, D).
+    """
+
+    log_weights: np.ndarray  # (K,)
+    means: np.ndarray  # (K, D)
+    covariances: np.ndarray
+    factors: np.ndarray  # lower Cholesky factors
+    whiteners: np.ndarray  # their inverses
+    offsets: np.ndarray  # (K,), the log of weight times density at the mean, less the shift
+    shift: np.ndarray  # (1,), which keeps the offsets small enough for float32
+    # The frame in which diagonal Gaussians are expanded: (x - centre) * scale.
+    centre: np.ndarray  # (D,), float32 numbers
+    scale: np.ndarray  # (D,), powers of two
+
+
+class Layout(NamedTuple):
+    n_components: int
+    n_dims: int
+    covariance_type: str
+
+    @property
+    def diagonal(self) -> bool:
+        return self.covariance_type in ("diag", "spherical")
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the M-step averages: tied covariances over components, spherical over columns."""
+        return self.covariance_type in ("tied", "spherical")
+
+    @property
+    def fields(self) -> tuple[int, ...]:
+        """Those of the kernels' struct."""
+        return self.n_components, self.n_dims, self.diagonal, self.pooled
+
+    @property
+    def covariance_shape(self) -> Shape:
+        """As users see it."""
+        sizes = {"K": self.n_components, "D": self.n_dims}
+        return tuple(sizes[axis] for axis in COVARIANCE_AXES[self.covariance_type])
+
+    @property
+    def size(self) -> int:
+        return _sections(self)[-1][0].stop
+
+    @property
+    def sums_shape(self) -> Shape:
+        return self.n_components, 1 + moments.n_moments(self.n_dims, self.diagonal)
+
+    @property
+    def n_parameters(self) -> int:
+        entries = math.prod(self.covariance_shape)
+        if not self.diagonal:
+            entries = entries // self.n_dims * (self.n_dims + 1) // 2
+        return entries + self.n_components * (self.n_dims + 1) - 1
+
+    def as_matrices(self, covariances: np.ndarray) -> np.ndarray:
+        """Users' covariances, with any batch axes, shaped as in Components."""
+        if self.covariance_type == "spherical":
+            return np.broadcast_to(covariances[..., None], (*covariances.shape, self.n_dims))
+        return covariances[..., None, :, :] if self.pooled else covariances
+
+    def as_covariances(self, matrices: np.ndarray) -> np.ndarray:
+        if not self.pooled:
+            return matrices
+        return matrices[..., 0] if self.diagonal else matrices[..., 0, :, :]
+
+    def variances(self, matrices: np.ndarray) -> np.ndarray:
+        return matrices if self.diagonal else factors.diagonal(matrices)
+
+    def split(self, parameters: np.ndarray) -> Components:
+        count = len(parameters)
+        return Components._make(
+            parameters[:, section].reshape(count, *shape) for section, shape in _sections(self)
+        )
+
+    def pack(self, log_weights: ArrayLike, means: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+        """(B, size) parameters. The matrices may be shared by the components, or be variances.
+
+        A covariance that cannot be factored gives NaN offsets.
+        """
+        parameters = np.zeros((len(means), self.size))
+        parts = self.split(parameters)
+        parts.log_weights[...], parts.means[...] = log_weights, means
+        with np.errstate(all="ignore"):
+            offsets = parts.log_weights + self._factor(matrices, parts)
+            weights = np.exp(parts.log_weights)
+            parts.shift[:, 0] = np.vecdot(weights, np.where(weights > 0, offsets, 0))
+            parts.offsets[...] = offsets - parts.shift
+            if self.diagonal:
+                centre = (weights[:, None] @ parts.means)[:, 0]
+                rounded = centre.astype(np.float32)
+                parts.centre[...] = np.where(np.isfinite(rounded), rounded, centre)
+                usual = (weights[:, None] @ parts.covariances)[:, 0]
+                parts.scale[...] = np.exp2(np.floor(-0.5 * np.log2(usual)))
+        return parameters
+
+    def _factor(self, matrices: np.ndarray, parts: Components) -> np.ndarray:
+        """Fills in the three matrices, and returns the log densities at the means."""
+        targets = parts.covariances, parts.factors, parts.whiteners
+        if matrices.ndim == 4:
+            lower = factors.cholesky(matrices)
+            whiteners = factors.whitener(lower)
+            inverse_deviations = factors.diagonal(whiteners)
+        else:
+            lower = np.sqrt(np.where((matrices > 0) & (matrices < np.inf), matrices, np.nan))
+            whiteners = inverse_deviations = 1 / lower
+        for target, values in zip(targets, (matrices, lower, whiteners), strict=True):
+            (np.einsum("bkii->bki", target) if target.ndim > values.ndim else target)[...] = values
+        return np.log(inverse_deviations).sum(axis=-1) - 0.5 * self.n_dims * factors.LOG_2PI
+
+    def routes(self, parameters: np.ndarray) -> np.ndarray:
+        """The fastest route that can be trusted with each member."""
+        parts = self.split(parameters)
+        with np.errstate(all="ignore"):
+            if not self.diagonal:
+                growth = factors.amplification(parts.whiteners, parts.covariances).max(axis=1) / 2
+                return np.where(growth <= TRUSTED_GROWTH, Route.SPLIT, Route.EXACT)
+            away = (parts.means - parts.centre[:, None]) * parts.whiteners
+            widths = parts.covariances * parts.scale[:, None] ** 2
+            reach = np.maximum(np.vecdot(away, away), np.maximum(widths, 1 / widths).max(axis=2))
+        return np.where(reach.max(axis=1) <= TRUSTED_REACH, Route.SPLIT, Route.PLAIN)
+
+
+@functools.lru_cache(maxsize=256)
+def _sections(layout: Layout) -> list[tuple[slice, Shape]]:
+    k, d = layout[:2]
+    matrices = (k, d) if layout.diagonal else (1 if layout.pooled else k, d, d)
+    shapes = [(k,), (k, d), matrices, matrices, matrices, (k,), (1,), (d,), (d,)]
+    ends = [0, *itertools.accumulate(map(math.prod, shapes))]
+    return [(slice(*bounds), s) for bounds, s in zip(itertools.pairwise(ends), shapes, strict=True)]

@@ -1,0 +1,110 @@
+"""The primitives that draw: a sketch of the rows, centres from the sketch, rows from a mixture."""
+
+import numpy as np
+
+from gpustats._core import philox, pieces
+from gpustats._core.philox import Site
+from gpustats._core.pieces import Piece
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Group, Rows
+from gpustats.mixture._reference.rows import read
+
+# Trials within this ratio of the best potential tie, so that rounding does not choose.
+_TIE = 1 + 1e-9
+
+
+def sketch(
+    rows: Rows,
+    group: Group,
+    frames: np.ndarray,
+    whiteners: np.ndarray | None,
+    size: int,
+    key: np.uint64,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Standardised points (B, size, D) and their weights; see kernels/mixture/sketch.cu.
+
+    A row wins its race with a chance that follows its weight times its importance, and then stands
+    for all in the race, discounted by its importance. A missing entry is put at its column's mean.
+    """
+    count, n_dims = len(group.members), rows.x.shape[1]
+    points, importances = np.zeros((count, size, n_dims)), np.ones((count, size))
+    totals, best = np.zeros((count, size)), np.zeros((count, size))
+    for span in pieces.spans(group.longest, size):
+        window, n = read(rows, group.members, span), span.stop - span.start
+        z = (window.x - frames[:, :1]) * frames[:, 1:]
+        z[np.isnan(window.x) | ~(window.weights > 0)[..., None]] = 0
+        importance = 1 + np.vecdot(z, z) / n_dims
+        counter = window.numbers & 0xFFFFFFFF, window.numbers >> 32, Site.SKETCH
+        words = philox.words_of(key, group.members["identity"], *counter)
+        scores = window.weights * importance / philox.exponential(words[..., 0])
+        totals[:, :n] += window.weights * importance
+        wins = scores > best[:, :n]
+        for kept, new in ((best, scores), (importances, importance), (points, z)):
+            kept[:, :n][wins] = new[wins]
+    points = points if whiteners is None else points @ whiteners.mT
+    return points.astype(rows.x.dtype), totals / importances
+
+
+def seed(
+    rows: Rows, group: Group, n_components: int, n_trials: int, key: np.uint64
+) -> tuple[np.ndarray, np.ndarray]:
+    """Centres (B, K, D) by greedy k-means++, or distinct rows if there are no trials to compare.
+
+    Also returns their potential (B,). See kernels/mixture/seed.cu.
+    """
+    window, each = read(rows, group.members, slice(0, group.longest)), np.arange(len(group.members))
+    points, weights = window.x, window.weights
+    nearest, centres = np.full(weights.shape, np.inf), []
+    for turn in range(n_components):
+        trials = max(n_trials, 1) if turn else 1
+        steps = 2 * turn + np.arange(-(-trials // 4))
+        words = philox.words_of(
+            key, group.members["identity"], window.numbers[:, None], steps, Site.SEEDING
+        )
+        draws = philox.exponential(words.reshape(*weights.shape, -1)[..., :trials])
+        rates = np.where(weights > 0, weights * (nearest if n_trials and turn else nearest > 0), -1)
+        candidates = points[each[:, None], (rates[..., None] / draws).argmax(axis=1)]
+        distances = np.stack(
+            [np.minimum(nearest, _distances(points, c)) for c in candidates.swapaxes(0, 1)], axis=1
+        )
+        potentials = np.vecdot(distances, weights[:, None])
+        best = (potentials <= _TIE * potentials.min(axis=1, keepdims=True)).argmax(axis=1)
+        centres.append(candidates[each, best])
+        nearest = distances[each, best]
+    return np.stack(centres, axis=1), potentials[each, best]
+
+
+def _distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    differences = points - centres[:, None]
+    return np.einsum("bnd,bnd->bn", differences, differences)
+
+
+def sample(
+    piece: Piece,
+    layout: Layout,
+    parameters: np.ndarray,
+    cumulative: np.ndarray,
+    n_rows: int,
+    dtype: np.dtype,
+    key: np.uint64,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows (B, N, D) and their components, given each member's cumulative weights."""
+    parts, n_dims, each = layout.split(parameters), layout.n_dims, np.arange(piece.count)[:, None]
+    x, components = (
+        np.empty((piece.count, n_rows, n_dims), dtype),
+        np.empty((piece.count, n_rows), np.int64),
+    )
+    row_bytes = layout.n_components + 8 * n_dims * (8 + n_dims * (not layout.diagonal))
+    for span in pieces.spans(n_rows, pieces.CPU_PIECE_BYTES // (max(piece.count, 1) * row_bytes)):
+        numbers = np.arange(span.start, span.stop)
+        u = philox.uniform(philox.draw_words(key, piece, numbers, 0, Site.COMPONENT)[..., :1])
+        k = (cumulative[:, None] < u).sum(axis=2)
+        words = philox.draw_words(
+            key, piece, numbers[:, None], np.arange(-(-n_dims // 4)), Site.NORMAL
+        )
+        noise = philox.normal(words).reshape(*k.shape, 4 * words.shape[2])[..., :n_dims]
+        factors = parts.factors[each, k * (parts.factors.shape[1] > 1)]
+        away = factors * noise if layout.diagonal else (factors @ noise[..., None])[..., 0]
+        x[:, span], components[:, span] = parts.means[each, k] + away, k
+    components[np.isnan(cumulative[:, 0])] = -1
+    return x, components

@@ -1,0 +1,115 @@
+"""The E-step, and scoring. All of it is in float64."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpustats._core import philox
+from gpustats._gaussian import moments
+from gpustats._gaussian.densities import Correlated, Uncorrelated
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Assignment, Group, Mode, Route, Rows, State, Statistics, Stop
+from gpustats.mixture._reference.rows import Window, windows
+
+# Shorter windows would spend their time on the model, not on the rows.
+_LEAST_WINDOW = 256
+# Log joint densities this close share a row equally, when each row goes to its best component.
+_TIE = 1e-10
+
+
+def fastest(rows: Rows, layout: Layout, scoring: bool) -> Route:
+    """The fastest route that this back end has for EM, or for scoring."""
+    return Route.EXACT
+
+
+def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
+    """The memory that one member needs."""
+    model_bytes = 48 * (layout.size + math.prod(layout.sums_shape))
+    return model_bytes + min(longest, _LEAST_WINDOW) * _row_bytes(rows, layout)
+
+
+def _row_bytes(rows: Rows, layout: Layout) -> int:
+    n_components, n_dims = layout[:2]
+    if layout.diagonal:
+        return 64 * (n_components + n_dims + 1)
+    return 16 * n_components * (n_dims + 1) * (4 + rows.most_missing)
+
+
+class _Pass:
+    """A group's rows under its mixtures."""
+
+    def __init__(self, rows: Rows, group: Group, layout: Layout, parameters: np.ndarray) -> None:
+        parts, gaps = layout.split(parameters[group.members["slot"]]), group.route == Route.GAPS
+        self.offsets = (parts.offsets + parts.shift)[..., None]
+        self.density: Correlated | Uncorrelated = (
+            Uncorrelated(parts.means, parts.whiteners, parts.centre, gaps)
+            if layout.diagonal
+            else Correlated(parts.means, parts.factors, parts.whiteners, gaps)
+        )
+        least = _LEAST_WINDOW // (1 + rows.most_missing * (not layout.diagonal)) + 1
+        self.windows: Iterator[Window] = windows(rows, group, _row_bytes(rows, layout), least)
+
+    def weigh(self, x: np.ndarray, hard: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Log densities (B, W), responsibilities (B, K, W) before division, and their sums."""
+        table = self.density.distances(x)
+        table *= -0.5
+        table += self.offsets
+        peaks = np.maximum(table.max(axis=1), -np.finfo(float).max)
+        table -= peaks[:, None]
+        if hard:
+            table = (table >= -_TIE).astype(float)
+            totals = table.sum(axis=1)
+            return np.where(totals > 0, peaks, np.nan), table, totals
+        totals = np.exp(table, out=table).sum(axis=1)
+        return peaks + np.log(totals), table, totals
+
+
+def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: Mode) -> Statistics:
+    """The statistics of the group's rows. Members that have all stopped get no moments."""
+    over = _Pass(rows, group, layout, state.parameters)
+    running = (group.members["stop"] == Stop.RUNNING).any()
+    statistics = Statistics(np.zeros((len(group.members), *layout.sums_shape)))
+    for window in over.windows:
+        counts = window.weights > 0
+        x = window.x if counts.all() else np.where(counts[..., None], window.x, 0)
+        log_density, shares, totals = over.weigh(x, hard=mode != Mode.SOFT)
+        if state.assignment is not None:
+            shares = _assigned(state.assignment, group, window, layout.n_components)
+            totals = np.maximum(shares.sum(axis=1), 1e-300)
+        sums = np.zeros(statistics.sums.shape)
+        sums[:, 0, 0] = np.vecdot(window.weights, np.where(counts, log_density, 0))
+        if running:
+            shares *= (window.weights / totals)[:, None]
+            sums[..., 1:] = moments.pack(shares.sum(axis=2), *over.density.moments(shares))
+        statistics = statistics.merge(Statistics(sums))
+    return statistics
+
+
+def _assigned(assignment: Assignment, group: Group, window: Window, count: int) -> np.ndarray:
+    components = np.arange(count)[:, None]
+    if assignment.labels is not None:
+        return (assignment.labels[window.entries][:, None] == components).astype(float)
+    counter = window.numbers, components, philox.Site.SHARE
+    return philox.uniform(
+        philox.words_of(assignment.key, group.members["identity"], *counter)[..., 0]
+    )
+
+
+def score(
+    rows: Rows, group: Group, layout: Layout, parameters: np.ndarray, wanted: str, out: np.ndarray
+) -> np.ndarray:
+    """Writes what is `wanted` at the members' entries. Returns which had a doubtful row."""
+    over, doubtful = _Pass(rows, group, layout, parameters), np.zeros(len(group.members), bool)
+    for window in over.windows:
+        values, shares, totals = over.weigh(window.x)
+        doubtful |= ~np.isfinite(values).all(axis=1)
+        if wanted == "labels":
+            values = np.where(totals > 0, shares.argmax(axis=1), -1)
+        elif wanted == "responsibilities":
+            values = (shares / totals[:, None]).mT
+        elif wanted == "filled":
+            expected = over.density.expected_rows(shares / totals[:, None])
+            values = np.where(np.isnan(window.x), expected, window.x)
+        out[window.entries[window.exists]] = values[window.exists]
+    return doubtful

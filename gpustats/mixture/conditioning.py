@@ -1,0 +1,89 @@
+"""The mixture of some columns, given the values of the others."""
+
+import numpy as np
+from scipy.special import log_softmax
+
+from gpustats._core import checks
+from gpustats._core.arrays import ArrayLike, as_array, as_parameter, to_host
+from gpustats._core.batch import broadcast_batches
+from gpustats._gaussian import factors
+from gpustats.mixture.model import Model
+
+
+def condition(values: ArrayLike, model: Model, columns: ArrayLike) -> Model:
+    """The mixture of the other columns, in their order, given that `columns` have `values`.
+
+    It is computed on the host, where models live.
+
+    Parameters
+    ----------
+    values : (..., C) array
+        Leading axes broadcast with the model's, so N rows give a batch of N mixtures. NaN is
+        missing; with all NaN, the result is the marginal mixture of the other columns.
+    model : Model
+    columns : (C,) integers
+        Distinct, and not all of the model's.
+
+    Returns
+    -------
+    Model
+        Of the same covariance type.
+
+    Examples
+    --------
+    >>> given = condition([2.0], Model([1], [[0, 0]], [[[1, 0.5], [0.5, 1]]]), columns=[0])
+    >>> given.means, given.covariances
+    (array([[1.]]), array([[[0.75]]]))
+    """
+    checks.require_type(model, "model", Model, "a mixture.Model")
+    given, rest = _split_columns(columns, model.n_dims)
+    values = np.atleast_1d(as_parameter(values, "values"))
+    checks.require_trailing(values, "values", given.shape, "to match columns")
+    checks.require_finite(values, "values", missing=True)
+    batch = broadcast_batches(values=values.shape[:-1], model=model.batch_shape)
+
+    layout = model._layout
+    matrices, means = layout.as_matrices(model.covariances), model.means[..., rest]
+    seen = ~np.isnan(values[..., None, :])
+    away = np.where(seen, values[..., None, :] - model.means[..., given], 0)
+    seen = seen if not seen.all() else np.ones(len(given), bool)
+    if layout.diagonal:
+        inverse_deviations = np.where(seen, matrices[..., given] ** -0.5, 1)
+        y, matrices = away * inverse_deviations, matrices[..., rest]
+    else:
+        # A missing column is made independent of all others, and so tells nothing.
+        block = matrices[..., given[:, None], given]
+        block = np.where(seen[..., None] & seen[..., None, :], block, np.eye(len(given)))
+        whiteners = factors.whitener(factors.cholesky(block, epsilon=0))
+        links = whiteners @ (seen[..., None] * matrices[..., given[:, None], rest])
+        y, inverse_deviations = whiteners @ away[..., None], factors.diagonal(whiteners)
+        means, y = means + (links.mT @ y)[..., 0], y[..., 0]
+        matrices = matrices[..., rest[:, None], rest] - links.mT @ links
+        matrices = (matrices + matrices.mT) / 2
+
+    with np.errstate(all="ignore"):
+        evidence = (np.log(inverse_deviations) - y**2 / 2).sum(axis=-1)
+        log_weights = log_softmax(model.log_weights + evidence, axis=-1)
+    failed = np.isnan(log_weights[..., 0])
+    checks.report_failures(failed & ~model.failed, "Conditioning overflowed", "Rescale the values.")
+    covariances = layout.as_covariances(matrices)
+    own_shape = covariances.shape[covariances.ndim - len(layout.covariance_shape) :]
+    return Model._of(
+        log_weights,
+        np.broadcast_to(means, batch + means.shape[-2:]),
+        np.broadcast_to(covariances, batch + own_shape),
+        model.covariance_type,
+    )
+
+
+def _split_columns(columns: ArrayLike, n_dims: int) -> tuple[np.ndarray, np.ndarray]:
+    given = np.atleast_1d(to_host(as_array(columns, "columns")))
+    if given.ndim > 1 or given.size == 0 or given.dtype.kind not in "iu":
+        raise ValueError(f"columns is {columns!r}; pass a list of one or more column numbers.")
+    outside = (given < -n_dims) | (given >= n_dims)
+    checks.reject(outside, given, "columns", f"the model has {n_dims} columns.")
+    given = given.astype(np.int64) % n_dims
+    rest = np.setdiff1d(np.arange(n_dims), given)
+    if len(rest) + len(given) != n_dims or len(rest) == 0:
+        raise ValueError(f"columns is {given.tolist()}; they must be distinct, and leave one out.")
+    return given, rest

@@ -1,0 +1,143 @@
+"""Information criteria, for choosing between mixtures. Lower is better."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core.arrays import Array, ArrayLike
+from gpustats._core.device import Device
+from gpustats.mixture import _restarts
+from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._records import Mode, Rule
+from gpustats.mixture.model import Model
+
+NAMES = ("bic", "aic", "icl")
+
+
+def bic(
+    x: ArrayLike,
+    model: Model,
+    *,
+    sample_weight: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Array:
+    """-2 log-likelihood + parameters * log(N), where N is the total weight of the rows.
+
+    Parameters
+    ----------
+    x : (..., N, D) array
+    model : Model
+    sample_weight, lengths
+        As in `fit`.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    (...) float64 array
+
+    Examples
+    --------
+    >>> bic([-1.0, 1.0], Model([0.5, 0.5], [-1, 1], [1, 1], "spherical")).round(2)
+    np.float64(9.41)
+    """
+    sample = Sample.of(x, lengths, sample_weight).under(model)
+    return _criterion("bic", sample, model, dtype, device, check)
+
+
+def aic(
+    x: ArrayLike,
+    model: Model,
+    *,
+    sample_weight: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Array:
+    """-2 log-likelihood + 2 * parameters.
+
+    Parameters
+    ----------
+    x : (..., N, D) array
+    model : Model
+    sample_weight, lengths
+        As in `fit`.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    (...) float64 array
+
+    Examples
+    --------
+    >>> aic([-1.0, 1.0], Model([0.5, 0.5], [-1, 1], [1, 1], "spherical")).round(2)
+    np.float64(15.94)
+    """
+    sample = Sample.of(x, lengths, sample_weight).under(model)
+    return _criterion("aic", sample, model, dtype, device, check)
+
+
+def icl(
+    x: ArrayLike,
+    model: Model,
+    *,
+    sample_weight: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Array:
+    """The integrated completed likelihood: `bic` with each row given to its likeliest component.
+
+    It favours components that do not overlap, and so counts clusters where `bic` counts Gaussians.
+
+    Parameters
+    ----------
+    x : (..., N, D) array
+    model : Model
+    sample_weight, lengths
+        As in `fit`.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    (...) float64 array
+
+    Examples
+    --------
+    >>> icl([-1.0, 1.0], Model([0.5, 0.5], [-1, 1], [1, 1], "spherical")).round(2)
+    np.float64(9.91)
+    """
+    sample = Sample.of(x, lengths, sample_weight).under(model)
+    return _criterion("icl", sample, model, dtype, device, check)
+
+
+def _criterion(
+    name: str, sample: Sample, model: Model, dtype: DTypeLike | None, device: Device, check: bool
+) -> Array:
+    with sample.call(device, check) as call:
+        data = Data(call, sample, dtype, check)
+        data.require_rows(1)
+        total = total_log_likelihood(data, model, hard=name == "icl")
+        return call.hand_over(penalised(name, total, data, model).reshape(data.batch_shape))
+
+
+def penalised(name: str, log_likelihood: np.ndarray, data: Data, model: Model) -> np.ndarray:
+    price = 2 if name == "aic" else np.log(data.total_weight)
+    return price * model.n_parameters - 2 * log_likelihood
+
+
+def total_log_likelihood(data: Data, model: Model, hard: bool = False) -> np.ndarray:
+    """For each member, flattened. If `hard`, a row counts under its likeliest component only."""
+    totals = np.empty(len(data.members))
+    for span in _restarts.spans(data, model._layout):
+        runs = Runs.from_model(data, model, span)
+        iterate(data, runs, Rule(0.0, 0.0, 0, Mode.HARD if hard else Mode.SOFT))
+        totals[span] = runs.members["log_likelihood"]
+    return totals

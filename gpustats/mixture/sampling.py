@@ -1,0 +1,67 @@
+"""Drawing rows from a mixture."""
+
+from typing import NamedTuple
+
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks
+from gpustats._core.arrays import FLOAT64, Array, working_dtype
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats._core.philox import Rng, key_from
+from gpustats._core.pieces import Piece, operand
+from gpustats.mixture._data import BACKENDS
+from gpustats.mixture.model import Model, packed
+
+
+class Draws(NamedTuple):
+    x: Array
+    component: Array
+
+
+def sample(
+    model: Model,
+    n_samples: int = 1,
+    *,
+    rng: Rng = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+) -> Draws:
+    """Independent draws from a mixture, as NumPy arrays.
+
+    Parameters
+    ----------
+    model : Model
+    n_samples : int
+        For each member; at most 2^32.
+    rng, dtype, device
+        The common options; see `gpustats`. The dtype is float64 by default.
+
+    Returns
+    -------
+    x : (..., n_samples, D) array
+    component : (..., n_samples) int64 array
+        -1 for a member whose model has failed.
+
+    Examples
+    --------
+    >>> x, component = sample(Model([0.5, 0.5], [-9, 9], [1, 1], "spherical"), 100, rng=0)
+    >>> x.shape, bool(((x[:, 0] > 0) == component).all())
+    ((100, 1), True)
+    """
+    checks.require_type(model, "model", Model, "a mixture.Model")
+    n_samples = checks.as_integer(n_samples, "n_samples", 0, 2**32)
+    dtype, key, layout = working_dtype(dtype, model.means), key_from(rng), model._layout
+    cumulative = model.weights.cumsum(axis=-1)
+    with Call(BACKENDS, device, False) as call:
+
+        def draw(piece: Piece, parameters: Array, cumulative: Array) -> tuple[Array, Array]:
+            return call.backend.sample(piece, layout, parameters, cumulative, n_samples, dtype, key)
+
+        operands = (
+            operand(model._derive(packed).parameters, 1, FLOAT64),
+            operand(cumulative / cumulative[..., -1:], 1, FLOAT64),
+        )
+        scratch_bytes = 8 * layout.size + 64 * min(n_samples, 256) * layout.n_dims
+        draws = call.map(draw, model.batch_shape, operands, scratch_bytes=scratch_bytes)
+        return Draws._make(call.give(array, model.batch_shape) for array in draws)

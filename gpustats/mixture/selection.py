@@ -1,0 +1,197 @@
+"""Choosing the number of components and the covariance type."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks
+from gpustats._core.arrays import ArrayLike, Shape, to_host
+from gpustats._core.batch import Batched
+from gpustats._core.device import Device
+from gpustats._core.errors import ConvergenceWarning, warn
+from gpustats._core.philox import Rng, key_from
+from gpustats._core.progress import Progress
+from gpustats.mixture import _diagnosis, _restarts, _start, criteria
+from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._layout import COVARIANCE_AXES
+from gpustats.mixture._restarts import Settings
+from gpustats.mixture.fitting import checked_layout
+from gpustats.mixture.results import Fit
+
+# Below this many values in all restarts, compiling a kernel for each size costs more than it saves.
+_VALUES_TO_SPECIALISE = 2**25
+
+
+@dataclass(frozen=True, eq=False)
+class Selection(Batched):
+    """The result of `select`. It indexes like an array of its batch shape.
+
+    Attributes
+    ----------
+    fits : tuple of Fit
+        One for each of the C candidates.
+    criterion : str
+    bic, aic, icl : (..., C) NumPy arrays
+    """
+
+    fits: tuple[Fit, ...]
+    criterion: str
+    bic: np.ndarray
+    aic: np.ndarray
+    icl: np.ndarray
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.bic.shape[:-1]
+
+    @property
+    def ranking(self) -> np.ndarray:
+        """(..., C) indices into `fits`, best first. Degenerate fits come after all sound ones."""
+        scores = getattr(self, self.criterion)
+        return np.lexsort([scores, self._each("degenerate"), np.isnan(scores)])
+
+    @property
+    def best(self) -> Fit:
+        """The winner. Those of a batch differ in size, so ask for ``selection[i].best``."""
+        if self.batch_shape:
+            raise TypeError("Each member of a batch has its own winner; use selection[i].best.")
+        return self.fits[self.ranking[0]]
+
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for ``pandas.DataFrame``: a row for each member and candidate, in rank order."""
+        ranking = self.ranking
+        *member, rank = np.indices(ranking.shape).reshape(ranking.ndim, -1)
+        names = ["member"] if len(member) == 1 else [f"member_{i}" for i in range(len(member))]
+        table = dict(zip(names, member, strict=True), rank=rank + 1)
+        for name in ("n_components", "covariance_type", "n_parameters"):
+            table[name] = np.array([getattr(fit.model, name) for fit in self.fits])[ranking.ravel()]
+        columns = {name: getattr(self, name) for name in criteria.NAMES}
+        for name in ("log_likelihood", "n_iter", "stop_reason", "degenerate"):
+            columns[name] = self._each(name)
+        return table | {
+            name: np.take_along_axis(values, ranking, -1).ravel()
+            for name, values in columns.items()
+        }
+
+    def _each(self, name: str) -> np.ndarray:
+        return np.stack([to_host(getattr(fit, name)) for fit in self.fits], axis=-1)
+
+
+def select(
+    x: ArrayLike,
+    n_components: int | Iterable[int] = range(1, 10),
+    *,
+    covariance_type: str | Iterable[str] = tuple(COVARIANCE_AXES),
+    criterion: str = "bic",
+    init: str = "kmeans",
+    n_init: int = 1,
+    max_iter: int = 100,
+    tol: float = 1e-3,
+    reg_covar: float = 1e-6,
+    reg_relative: bool = False,
+    sample_weight: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    rng: Rng = None,
+    progress: bool = True,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Selection:
+    """Fit every pairing of a number of components and a covariance type, and rank the fits.
+
+    Ctrl-C keeps the candidates fitted so far.
+
+    Parameters
+    ----------
+    x : (..., N, D) array
+    n_components : int or several
+    covariance_type : str or several
+        All four by default.
+    criterion : "bic", "aic" or "icl"
+    init, n_init, max_iter, tol, reg_covar, reg_relative, sample_weight, lengths, progress
+        As in `fit`, with `init` the name of a start.
+    rng, dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    Selection
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=300) + 9 * (np.arange(300) % 3)
+    >>> select(x, range(1, 6), covariance_type="tied", rng=0).best.model.n_components
+    3
+    """
+    sample = Sample.of(x, lengths, sample_weight)
+    pairs = itertools.product(
+        _listed(n_components, "n_components"), _listed(covariance_type, "covariance_type")
+    )
+    layouts = list(dict.fromkeys(checked_layout(count, sample, kind) for count, kind in pairs))
+    checks.require_choice(criterion, "criterion", *criteria.NAMES)
+    checks.require_choice(init, "init", *_start.NAMES)
+    settings, key = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative), key_from(rng)
+
+    fits, scores = [], []
+    bar = Progress("mixture.select", len(layouts) * settings.rule.max_iter, progress)
+    with bar, sample.call(device, check) as call:
+        data = Data(call, sample, dtype, check)
+        data.require_rows(max(layout.n_components for layout in layouts))
+        values = settings.n_init * data.n_dims * int(data.members["n_rows"].sum())
+        data.rows = data.rows._replace(specialise=values >= _VALUES_TO_SPECIALISE)
+        try:
+            for layout in layouts:
+                fit = _restarts.fit(data, layout, lambda s: s.named(init), settings, key, bar)
+                if fits and np.any(fit.stop_reason == "interrupted"):
+                    break
+                scores.append(_criteria_of(data, fit))
+                fits.append(fit)
+                if np.any(fit.stop_reason == "interrupted"):
+                    break
+        except KeyboardInterrupt:
+            if not fits:
+                raise
+    if len(fits) < len(layouts):
+        warn(f"Interrupted after {len(fits)} of {len(layouts)} candidates.", ConvergenceWarning)
+    stacked = np.stack(scores[: len(fits)], axis=-1).reshape(3, *sample.batch_shape, len(fits))
+    selection = Selection(tuple(fits), criterion, *stacked)
+    _report(selection, settings)
+    return selection
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    values = [value] if isinstance(value, str) or not np.iterable(value) else list(value)
+    if not values:
+        raise ValueError(f"{name} is empty; pass at least one candidate.")
+    return values
+
+
+def _criteria_of(data: Data, fit: Fit) -> list[np.ndarray]:
+    soft = np.reshape(to_host(fit.log_likelihood), math.prod(data.batch_shape))
+    hard = criteria.total_log_likelihood(data, fit.model, hard=True)
+    return [
+        criteria.penalised(name, hard if name == "icl" else soft, data, fit.model)
+        for name in criteria.NAMES
+    ]
+
+
+def _report(selection: Selection, settings: Settings) -> None:
+    """Speaks of the winners only; the table shows the others' troubles."""
+    first = selection.ranking[..., :1]
+    reasons, degenerate = (
+        np.take_along_axis(selection._each(name), first, -1)[..., 0]
+        for name in ("stop_reason", "degenerate")
+    )
+    _diagnosis.report_failures(reasons == "failed")
+    _diagnosis.report_unconverged(reasons, settings.rule)
+    if degenerate.any():
+        warn(
+            f"Every candidate is degenerate{checks.for_members(degenerate)}, so the ranking means "
+            "little. Try fewer components; if the data is on a small scale, reg_relative=True."
+        )

@@ -1,0 +1,93 @@
+// The end of a pass over a member's rows: take the proposed parameters or ask for a more careful
+// pass, record the likelihood, and decide whether to stop.
+//
+// Reference: mixture._reference.maximisation, which is always careful.
+
+#pragma once
+
+#include "mixture/update.cuh"
+
+// On split operands a row's share of a component is lost below 2^-40, so a component needs this
+// much weight for each row of the data.
+constexpr double kLeastSplitShare = 3e-8;
+
+struct Summary {
+  double log_likelihood, weight, shift, cancellation, amplification;
+};
+
+// Every lane gets the same. The reports count only if `updated`.
+__device__ inline Summary summarise(const Member& member, const Mixture& proposed,
+                                    const double* sums, const Report* reports, bool updated) {
+  Summary all = {0, 0, 0, 0, 0};
+  const double least_count = member.route == kSplit ? kLeastSplitShare * member.n_rows : 0;
+  for (Index k = lane_index(); k < proposed.n_components; k += kWarpSize) {
+    const double count = sums[k * proposed.sums_width() + 1];
+    all.log_likelihood += sums[k * proposed.sums_width()];
+    all.weight += count;
+    if (!updated) continue;
+    const Report report = reports[proposed.tied() ? 0 : k];
+    const bool starved = count > kEmptyCount && count < least_count;
+    all.shift += count > 0 ? count * (proposed.log_weight(k) + report.log_peak) : 0;
+    all.cancellation = max(all.cancellation, starved ? infinity<double>() : report.cancellation);
+    all.amplification = max(all.amplification, report.amplification);
+  }
+  all.log_likelihood = warp_reduce(all.log_likelihood, Sum()) * member.weight_unit;
+  all.weight = warp_reduce(all.weight, Sum());
+  all.shift = warp_reduce(all.shift, Sum()) / all.weight;
+  all.cancellation = warp_reduce(all.cancellation, Max());
+  all.amplification = warp_reduce(all.amplification, Max());
+  return all;
+}
+
+__device__ inline void accept(const Mixture& current, const Mixture& proposed,
+                              const Report* reports, double shift, bool means_only) {
+  const Index first = means_only ? current.n_components : 0;
+  const Index last = (means_only ? current.covariance(0) : &current.offset(0)) - current.values;
+  const double* __restrict__ source = proposed.values;
+  double* __restrict__ target = current.values;
+#pragma unroll 4
+  for (Index i = first + threadIdx.x; i < last; i += blockDim.x) target[i] = source[i];
+  if (means_only) return;
+  for (Index k = threadIdx.x; k < current.n_components; k += blockDim.x) {
+    current.offset(k) = proposed.log_weight(k) + reports[current.tied() ? 0 : k].log_peak - shift;
+  }
+  if (threadIdx.x == 0) current.shift() = shift;
+}
+
+// The whole block calls this, after a barrier. `member` may be a copy of `stored`, which thread 0
+// updates. Returns whether the parameters changed.
+__device__ inline bool conclude(const Member& member, Member& stored, const Mixture& current,
+                                const Mixture& proposed, const double* sums, const Report* reports,
+                                const Rule& rule, double* history) {
+  const bool running = member.stop == kRunning, careful = member.route >= kExact;
+  const bool means_only = rule.mode == kLloyd;
+  const Summary all = summarise(member, proposed, sums, reports, running && !means_only);
+  const double limit = careful ? Limits<double>::kHuge : kTrustedGrowth;
+  const bool sound = isfinite(all.log_likelihood) && all.cancellation <= limit;
+  if (sound && running) accept(current, proposed, reports, all.shift, means_only);
+  __syncthreads();
+  if (threadIdx.x > 0) return sound && running;
+
+  if (!sound) {
+    stored.route = careful ? kDone : kExact;
+    if (careful) stored.stop = kFailed;
+    // A second setback is taken for a habit, which would waste a pass in every iteration.
+    if (member.setbacks > 0) stored.least = max(member.least, Index(kPlain));
+    stored.setbacks = member.setbacks + 1;
+    return false;
+  }
+  history[member.n_iter] = all.log_likelihood;
+  const double change = fabs(all.log_likelihood - member.log_likelihood);
+  stored.log_likelihood = all.log_likelihood;
+  if (!running) {
+    stored.route = kDone;
+    return false;
+  }
+  const bool converged = change < rule.tol * all.weight * member.weight_unit;
+  stored.stop = converged ? kConverged : member.n_iter + 1 >= rule.max_iter ? kMaxIter : kRunning;
+  stored.n_iter = member.n_iter + 1;
+  if (!means_only) {
+    stored.route = max(member.least, Index(all.amplification > kTrustedGrowth ? kExact : kSplit));
+  }
+  return true;
+}

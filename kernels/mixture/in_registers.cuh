@@ -1,0 +1,184 @@
+// The E-step of a small mixture in one pass: the log-likelihood and each component's moments.
+//
+// Warp k keeps component k's parameters and moments in registers. Only rows and their log joint
+// densities cross between warps, with one barrier per tile of rows.
+
+#pragma once
+
+#include "common/warp.cuh"
+#include "mixture/records.cuh"
+
+// Log joint densities times this give each row to its best component, or share it between ties.
+constexpr double kSharpness = 0x1p40;
+
+template <typename Real, int D, bool Diagonal>
+struct Component {
+  Real high[D], bias[D], whitener[Diagonal ? D : triangle_index(D, 0)];
+  Real offset, slope;  // in base 2, as are the log joint densities
+
+  __device__ Component(const Mixture& mixture, int k, double sharpness)
+      : offset(Real(mixture.offset(k) * kLog2E * sharpness)),
+        slope(Real(-0.5 * kLog2E * sharpness)) {
+    const double *mean = mixture.mean(k), *matrix = mixture.whitener(k);
+    Real low[D];
+#pragma unroll
+    for (int i = 0; i < D; ++i) {
+      high[i] = Real(mean[i]);
+      low[i] = Real(high[i] - mean[i]);
+      if constexpr (Diagonal) {
+        whitener[i] = Real(matrix[i]);
+        bias[i] = sizeof(Real) == 8 ? 0 : Real(matrix[i] * (high[i] - mean[i]));
+      } else {
+        bias[i] = 0;
+#pragma unroll
+        for (int j = 0; j <= i; ++j) {
+          whitener[triangle_index(i, j)] = Real(matrix[i * D + j]);
+          if constexpr (sizeof(Real) == 4) bias[i] += whitener[triangle_index(i, j)] * low[j];
+        }
+      }
+    }
+  }
+
+  // Whitens `row` into y and returns its log joint density.
+  __device__ Real score(const Real* row, Real (&y)[D]) const {
+#pragma unroll
+    for (int i = 0; i < D; ++i) y[i] = bias[i];
+    Real distance = 0;
+#pragma unroll
+    for (int j = 0; j < D; ++j) {
+      const Real difference = row[j] - high[j];
+      if constexpr (Diagonal) {
+        y[j] += whitener[j] * difference;
+      } else {
+#pragma unroll
+        for (int i = j; i < D; ++i) y[i] += whitener[triangle_index(i, j)] * difference;
+      }
+      distance += square(y[j]);
+    }
+    return offset + slope * distance;
+  }
+};
+
+template <typename Real, int D, bool Diagonal>
+struct Moments {
+  static constexpr int kCount = moment_count(D, Diagonal);
+  Real sums[kCount] = {};
+
+  __device__ void add(Real weight, const Real (&y)[D]) {
+    sums[0] += weight;
+#pragma unroll
+    for (int i = 0; i < D; ++i) {
+      const Real weighted = weight * y[i];
+      if constexpr (Diagonal) {
+        sums[1 + i] += weighted;
+        sums[1 + D + i] += weighted * y[i];
+      } else {
+        sums[triangle_index(i + 1, 0)] += weighted;
+#pragma unroll
+        for (int j = 0; j <= i; ++j) sums[triangle_index(i + 1, j + 1)] += weighted * y[j];
+      }
+    }
+  }
+
+  // The whole warp calls this.
+  __device__ void add_warp_total_to(double* out) const {
+    constexpr int kRun = 16;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kRun) {
+      Real run[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) run[i] = first + i < kCount ? sums[first + i] : 0;
+      const Real total = warp_transposed_sum(run);
+      const int at = first + lane_index();
+      if (lane_index() < kRun && at < kCount) out[at] += total;
+    }
+  }
+};
+
+// This thread's share of a tile on its way from global to shared memory.
+template <typename Stored, int D, int Rows, int Threads>
+struct Staging {
+  // An odd stride between rows keeps the lanes that read them in different banks.
+  static constexpr int kStride = D | 1;
+  static constexpr int kShare = ceil_div(Rows * D, Threads);
+  Stored values[kShare];
+
+  // Rows that do not exist read as zero.
+  __device__ void fetch(const Stored* __restrict__ tile, int rows_left) {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      const int at = i * Threads + threadIdx.x;
+      values[i] = at < min(rows_left, Rows) * D ? tile[at] : 0;
+    }
+  }
+
+  template <typename Real>
+  __device__ void publish(Real* tile) const {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      const unsigned at = i * Threads + threadIdx.x;
+      if ((i + 1) * Threads <= Rows * D || at < Rows * D)
+        tile[at + at / D * (kStride - D)] = values[i];
+    }
+  }
+};
+
+// Adds the statistics of `rows_left` rows to `sums`, this warp's (1 + M,). The whole block calls
+// it.
+template <typename Real, int D, int K, bool Diagonal, bool Weighted, int RowsPerLane,
+          typename Stored>
+__device__ void accumulate_in_registers(const Stored* __restrict__ x,
+                                        const double* __restrict__ weights, double weight_unit,
+                                        int rows_left, const Mixture& mixture, bool hard,
+                                        double* sums) {
+  constexpr int kRows = RowsPerLane * kWarpSize;
+  using Stage = Staging<Stored, D, kRows, K * kWarpSize>;
+  __shared__ Real tiles[2][kRows * Stage::kStride];
+  __shared__ Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize];
+  const int k = warp_index(), lane = lane_index();
+
+  Stage stage;
+  stage.fetch(x, rows_left);
+  const Component<Real, D, Diagonal> component(mixture, k, hard ? kSharpness : 1);
+  stage.publish(tiles[0]);
+  stage.fetch(x += kRows * D, rows_left - kRows);
+  __syncthreads();
+
+  Moments<Real, D, Diagonal> moments;
+  const double weight_scale = Weighted ? 1 / weight_unit : 1;
+  double log2_likelihood = 0;
+#pragma unroll 1
+  for (int side = 0; rows_left > 0; rows_left -= kRows, side ^= 1) {
+    stage.publish(tiles[side ^ 1]);
+    stage.fetch(x += kRows * D, rows_left - 2 * kRows);
+
+    Real y[RowsPerLane][D], weight[RowsPerLane];
+    Vector<Real, RowsPerLane> mine;
+#pragma unroll
+    for (int u = 0; u < RowsPerLane; ++u) {
+      const int row = u * kWarpSize + lane;
+      if constexpr (Weighted) weight[u] = row < rows_left ? Real(weights[row] * weight_scale) : 0;
+      mine[u] = component.score(tiles[side] + row * Stage::kStride, y[u]);
+    }
+    weights += kRows;
+    log_joints[side][k][lane] = mine;
+    __syncthreads();
+
+#pragma unroll
+    for (int u = 0; u < RowsPerLane; ++u) {
+      Real largest = mine[u], total = 0;
+#pragma unroll
+      for (int c = 0; c < K; ++c) largest = max(largest, log_joints[side][c][lane][u]);
+#pragma unroll
+      for (int c = 0; c < K; ++c) total += exp2(log_joints[side][c][lane][u] - largest);
+      const Real scale = Weighted ? weight[u] : 1;
+      const bool counts = Weighted ? scale > 0 : u * kWarpSize + lane < rows_left;
+      moments.add(counts ? scale * fast_divide(exp2(mine[u] - largest), total) : 0, y[u]);
+      if (k == u % K && counts) log2_likelihood += scale * (largest + fast_log2(total));
+    }
+  }
+
+  moments.add_warp_total_to(sums + 1);
+  log2_likelihood = warp_reduce(log2_likelihood, Sum());
+  if (lane == 0) sums[0] += log2_likelihood * (hard ? kLn2 / kSharpness : kLn2);
+}

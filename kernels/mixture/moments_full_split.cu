@@ -1,0 +1,125 @@
+// Moments for full covariances, on tensor cores. See window.cuh.
+//
+// With u = sqrt(share) y, the second moments are the sum of u u^T, and whitening leaves u in just
+// the lanes that must supply both operands.
+//
+// Launch: a warp for each component of a group, up to kMostWarps.
+
+#include "mixture/split_full.cuh"
+
+// Lifts small shares clear of float16's floor, and leaves room for a y of 1,000.
+constexpr float kLift = 64;
+
+template <int Tiles>
+struct SplitMoments {
+  float first[Tiles][2] = {};
+  float second[triangle_index(Tiles, 0)][2][4] = {};
+
+  __device__ void add(const float (&y)[Tiles][2][4], const Vector<float, 4>& roots) {
+    Split<4> u[Tiles];
+#pragma unroll
+    for (int i = 0; i < Tiles; ++i) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Vector<float, 4> run;
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          run[e] = roots[e] * y[i][e / 2][2 * half + e % 2];
+          first[i][half] += roots[e] * run[e];
+        }
+        u[i].set_run(run, half);
+      }
+#pragma unroll
+      for (int j = 0; j <= i; ++j) {
+#pragma unroll
+        for (int p = 0; p < 2; ++p) {
+          const Split<2> across = {{u[j].high[p], u[j].high[p + 2]},
+                                   {u[j].low[p], u[j].low[p + 2]}};
+          multiply_add(second[triangle_index(i, j)][p], u[i], across);
+        }
+      }
+    }
+  }
+
+  __device__ void add(const SplitMoments& other) {
+#pragma unroll
+    for (int i = 0; i < 2 * Tiles; ++i) first[i / 2][i % 2] += other.first[i / 2][i % 2];
+#pragma unroll
+    for (int i = 0; i < 8 * triangle_index(Tiles, 0); ++i) {
+      second[i / 8][i / 4 % 2][i % 4] += other.second[i / 8][i / 4 % 2][i % 4];
+    }
+  }
+
+  // The whole warp calls this.
+  __device__ void add_to(double* moments, int n_dims) const {
+    constexpr float kUnlift = 1 / (kLift * kLift);
+#pragma unroll
+    for (int i = 0; i < 2 * Tiles; ++i) {
+      const int row = 8 * i + lane_row();
+      const float sum = warp_reduce<4>(first[i / 2][i % 2], Sum());
+      if (row >= n_dims) continue;
+      double* out = moments + triangle_index(row + 1, 0);
+      if (lane_column() == 0) out[0] += sum * kUnlift;
+#pragma unroll
+      for (int j = 0; j <= i; ++j) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          const int column = 8 * j + 2 * lane_column() + e;
+          const float entry = second[triangle_index(i / 2, j / 2)][j % 2][2 * (i % 2) + e];
+          if (column <= row) out[1 + column] += entry * kUnlift;
+        }
+      }
+    }
+  }
+};
+
+template <int Tiles>
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, Tiles <= 2 ? 2 : 1)
+    moments_full_split(const float* __restrict__ x, const Member* members, double* parameters,
+                       float* tables, Plan plan, double* partials) {
+  constexpr int kRows = RowRuns<Tiles>::kRows, kOwnRows = kRows / kWarpSize;
+  __shared__ RowRuns<Tiles> rows;
+  __shared__ __align__(16) float all_roots[kMostWarps][kRows];
+  const Window<float> window(members, parameters, tables, plan);
+  if (!window.needs_moments(kRows)) return;
+  const Index own = window.group * warp_count() + warp_index();
+  const Index k = min(own, plan.layout.n_components - 1);
+  const SplitWhitener<Tiles> whitener(window.mixture, k);
+  float* roots = all_roots[warp_index()];
+
+  SplitMoments<Tiles> total;
+  float count = 0;
+  rows.for_each(x, window, [&](int first, const auto& run) {
+    if (own != k) return;
+    const int row = first + kOwnRows * lane_index();
+    auto shares = load_vector<kOwnRows>(window.log_joints(k) + row);
+    const auto peaks = load_vector<kOwnRows>(window.peaks() + row);
+    const auto scales = load_vector<kOwnRows>(window.scales() + row);
+    float weight = 0;
+#pragma unroll
+    for (int u = 0; u < kOwnRows; ++u) {
+      const float share = window.share(shares[u], peaks[u], scales[u]);
+      weight += share;
+      shares[u] = kLift * sqrt(share);
+    }
+    count += weight;
+    store_vector(roots + kOwnRows * lane_index(), shares);
+    __syncwarp();
+    const unsigned lanes_with_weight = __ballot_sync(kAllLanes, weight > 0);
+
+    SplitMoments<Tiles> of_run;
+#pragma unroll 1
+    for (int step = 0; step < kRows; step += kStep) {
+      if ((lanes_with_weight >> step / kOwnRows & (1 << kStep / kOwnRows) - 1) == 0) continue;
+      float y[Tiles][2][4];
+      whitener.whiten(run, step, y);
+      of_run.add(y, load_vector<4>(roots + step + 4 * lane_column()));
+    }
+    total.add(of_run);
+  });
+  if (own != k) return;
+  double* moments = window.moments(partials, k);
+  total.add_to(moments, plan.layout.n_dims);
+  count = warp_reduce(count, Sum());
+  if (lane_index() == 0) moments[0] += count;
+}

@@ -1,0 +1,68 @@
+// The records that the mixture kernels share with the host. Their twins, which say what each field
+// means, are in mixture/_records.py and mixture/_layout.py.
+
+#pragma once
+
+#include "gaussian/whitening.cuh"
+
+enum Route : Index { kSplit, kPlain, kExact, kGaps, kDone };
+enum Stop : Index { kRunning, kConverged, kMaxIter, kInterrupted, kFailed };
+enum Mode : Index { kSoft, kHard, kLloyd };
+
+constexpr double kEmptyCount = 1e-25;
+constexpr double kLostVariance = 4e-15;
+constexpr double kTrustedGrowth = 32;
+constexpr double kTrustedReach = 64;
+
+struct Member {
+  Index first_row, n_rows, first_entry, slot, identity;
+  Index route, launched, least, stop, n_iter, setbacks;
+  double log_likelihood, weight_unit;
+
+  // Whether its next pass is the kind that this launch makes.
+  __device__ bool waits() const { return route == launched; }
+};
+
+struct Rule {
+  double reg_covar, tol;
+  Index max_iter, mode;
+};
+
+struct Layout {
+  Index n_components, n_dims, diagonal, pooled;
+
+  __device__ bool tied() const { return pooled && !diagonal; }
+  __device__ Index n_matrices() const { return tied() ? 1 : n_components; }
+  __device__ Index matrix_size() const { return diagonal ? n_dims : n_dims * n_dims; }
+
+  // One component's statistics: a share of the log-likelihood, then its moments.
+  __device__ Index sums_width() const { return 1 + moment_count(n_dims, diagonal); }
+  __device__ Index sums_size() const { return n_components * sums_width(); }
+
+  __device__ Index size() const {
+    return n_components * (n_dims + 2) + 3 * n_matrices() * matrix_size() + 1 + 2 * n_dims;
+  }
+};
+
+// The parameters of one member.
+struct Mixture : Layout {
+  double* values;
+
+  __device__ Mixture(Layout layout, double* all, Index slot = 0)
+      : Layout(layout), values(all + slot * layout.size()) {}
+
+  __device__ double& log_weight(Index k) const { return values[k]; }
+  __device__ double* mean(Index k) const { return values + n_components + k * n_dims; }
+  __device__ double* covariance(Index k) const { return matrix(0, k); }
+  __device__ double* factor(Index k) const { return matrix(1, k); }
+  __device__ double* whitener(Index k) const { return matrix(2, k); }
+  __device__ double& offset(Index k) const { return matrix(3, 0)[k]; }
+  __device__ double& shift() const { return offset(n_components); }
+  __device__ double* centre() const { return &shift() + 1; }
+  __device__ double* scale() const { return centre() + n_dims; }
+
+ private:
+  __device__ double* matrix(int section, Index k) const {
+    return mean(n_components) + (section * n_matrices() + (tied() ? 0 : k)) * matrix_size();
+  }
+};

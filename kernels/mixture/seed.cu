@@ -1,0 +1,172 @@
+// Greedy k-means++. Each round holds several races, which a point wins in proportion to its weight
+// times its squared distance from the centres, and keeps the winner that leaves the least
+// potential: the weighted sum of those distances. If `blind`, distance only rules out repeats.
+//
+// A round has two phases. Launch: `splits` blocks a member and one phase at a time, or one block a
+// member and all 2 K + 1 phases at once. Reference: mixture._reference.seed.
+
+#include "common/block.cuh"
+#include "common/philox.cuh"
+#include "mixture/records.cuh"
+
+constexpr int kTrials = 8;
+// Trials within this ratio of the best potential tie, so that rounding does not choose.
+constexpr double kTie = 1 + 1e-9;
+
+using Finalist = Candidate<double, Index>;
+
+// What the phases of one block leave for the next phase.
+struct Notes {
+  Finalist finalists[kTrials];
+  double potentials[kTrials];
+  Index candidates[kTrials];
+};
+
+template <typename Stored>
+struct Seeding {
+  const Stored* points;
+  const double* weights;
+  double* distances;
+  Notes* notes;  // (splits,)
+  int n_points, n_dims, split, splits, n_trials;
+
+  __device__ int first() const { return split * blockDim.x + threadIdx.x; }
+  __device__ int stride() const { return splits * blockDim.x; }
+
+  // The best of the last round's candidates, and its potential. A warp calls this.
+  __device__ Finalist choose(bool only_the_first) const {
+    const int trial = lane_index() % kTrials;
+    double potential = 0;
+    for (int s = lane_index() / kTrials; s < splits; s += kWarpSize / kTrials) {
+      potential += notes[s].potentials[trial];
+    }
+    potential = warp_strided_sum<kTrials>(potential);
+    if (trial >= (only_the_first ? 1 : n_trials)) potential = infinity<double>();
+    const bool ties = !(potential > kTie * warp_reduce<kTrials>(potential, Min()));
+    const int best = warp_reduce<kTrials>(ties ? trial : kTrials - 1, Min());
+    return {__shfl_sync(kAllLanes, potential, best), notes[split].candidates[best]};
+  }
+
+  // Brings the distances up to date with `newest`, and names this block's finalists.
+  __device__ void race(const Stored* newest, const Draws& draws, int round, bool blind) const {
+    __shared__ Finalist by_warp[kMaxWarps][kTrials];
+    Finalist best[kTrials];
+#pragma unroll
+    for (int t = 0; t < kTrials; ++t) best[t] = {-1, 0};
+    for (int i = first(); i < n_points; i += stride()) {
+      double nearest = infinity<double>();
+      if (newest) {
+        double distance = 0;
+#pragma unroll 4
+        for (int j = 0; j < n_dims; ++j)
+          distance += square(double(points[Index(i) * n_dims + j]) - newest[j]);
+        nearest = min(distances[i], distance);
+      }
+      distances[i] = nearest;
+      if (!(weights[i] > 0)) continue;
+      const double rate = weights[i] * (blind || !newest ? nearest > 0 : nearest);
+#pragma unroll
+      for (int half = 0; half < kTrials / 4 && 4 * half < n_trials; ++half) {
+        const Words words = draws.words(i, 2 * round + half, kSiteSeeding);
+#pragma unroll
+        for (int t = 0; t < 4; ++t) {
+          Finalist& own = best[4 * half + t];
+          // An exponential draw is at least 1 - u, which rules most points out without a logarithm.
+          if (rate <= own.score * (1 - uniform<double>(words[t]))) continue;
+          const double score = score_of(rate, words[t]);
+          if (score > own.score) own = {score, i};
+        }
+      }
+    }
+#pragma unroll
+    for (int t = 0; t < kTrials; ++t) {
+      const Finalist in_warp = team_best<kWarpSize>(best[t]);
+      if (lane_index() == 0) by_warp[warp_index()][t] = in_warp;
+    }
+    __syncthreads();
+    for (int t = warp_index(); t < kTrials; t += warp_count()) {
+      const Finalist own = team_best<kWarpSize>(by_warp[min(lane_index(), warp_count() - 1)][t]);
+      if (lane_index() == 0) notes[split].finalists[t] = own;
+    }
+  }
+
+  // Names the round's candidates, and finds this block's share of each one's potential.
+  __device__ void try_candidates() const {
+    __shared__ Index candidates[kTrials];
+    __shared__ double by_warp[kMaxWarps][kTrials];
+    for (int t = warp_index(); t < kTrials; t += warp_count()) {
+      Finalist best = {-2, 0};
+      for (int s = lane_index(); s < splits; s += kWarpSize) {
+        const Finalist other = notes[s].finalists[t];
+        if (other.score > best.score || (other.score == best.score && other.index < best.index))
+          best = other;
+      }
+      best = team_best<kWarpSize>(best);
+      if (lane_index() == 0) notes[split].candidates[t] = candidates[t] = best.index;
+    }
+    __syncthreads();
+    double potentials[kTrials] = {};
+    for (int i = first(); i < n_points; i += stride()) {
+      double distance[kTrials] = {};
+#pragma unroll 2
+      for (int j = 0; j < n_dims; ++j) {
+        const Stored own = points[Index(i) * n_dims + j];
+#pragma unroll
+        for (int t = 0; t < kTrials; ++t) {
+          if (t < n_trials) distance[t] += square(double(own) - points[candidates[t] * n_dims + j]);
+        }
+      }
+#pragma unroll
+      for (int t = 0; t < kTrials; ++t)
+        potentials[t] += weights[i] * min(distances[i], distance[t]);
+    }
+    const double total = block_transposed_sum(potentials, by_warp);
+    if (threadIdx.x < kTrials) notes[split].potentials[threadIdx.x] = total;
+  }
+
+  __device__ __noinline__ static double score_of(double rate, unsigned word) {
+    return rate / exponential<double>(word);
+  }
+};
+
+template <typename Stored>
+__global__ void __launch_bounds__(512)
+    seed(const Stored* __restrict__ points, const double* __restrict__ weights,
+         const Member* members,
+         double* distances,   // (members, size)
+         Notes* notes,        // (members, splits)
+         double* centres,     // (members, K, D)
+         double* potentials,  // (members,)
+         Index size, Index n_dims, Index n_components, Index n_trials, Index blind, Index splits,
+         Index first_phase, Index last_phase, Uint64 key) {
+  const Index position = blockIdx.x / splits;
+  const Member& member = members[position];
+  const Seeding<Stored> seeding = {points + member.first_row * n_dims,
+                                   weights + member.first_entry,
+                                   distances + position * size,
+                                   notes + position * splits,
+                                   int(member.n_rows),
+                                   int(n_dims),
+                                   int(blockIdx.x % splits),
+                                   int(splits),
+                                   int(n_trials)};
+#pragma unroll 1
+  for (int phase = first_phase; phase <= last_phase; ++phase) {
+    __syncthreads();
+    const int round = phase / 2;
+    if (phase % 2) {
+      seeding.try_candidates();
+      continue;
+    }
+    const Stored* newest = nullptr;
+    if (round > 0) {
+      const Finalist chosen = seeding.choose(round == 1);
+      newest = seeding.points + chosen.index * n_dims;
+      for (Index j = threadIdx.x; j < n_dims && seeding.split == 0; j += blockDim.x) {
+        centres[(position * n_components + round - 1) * n_dims + j] = newest[j];
+      }
+      if (seeding.first() == 0) potentials[position] = chosen.score;
+    }
+    if (round < n_components) seeding.race(newest, {key, member.identity}, round, blind);
+  }
+}

@@ -1,0 +1,74 @@
+// The general E-step works on a window of each member's rows, through a table of bounded size:
+//
+//   weigh_*     fills the table with log joint densities, less the mixture's shift;
+//   normalise   adds each row's peak and scale: its share of k is scale * exp(table[k] - peak);
+//   moments_*   adds up moments under those shares.
+//
+// Each launch has `groups` x `splits` blocks a member: a block takes a group of the components or
+// columns, and every `splits`-th run of rows. Reference: mixture._reference.expectation.
+
+#pragma once
+
+#include "common/warp.cuh"
+#include "mixture/records.cuh"
+
+struct Plan {
+  Layout layout;
+  Index first, width;  // of the window, in rows; the width is a multiple of 256
+  Index groups, splits;
+};
+
+// One block's view of its member's window.
+template <typename Real>
+struct Window {
+  const Index position;
+  const Member& member;
+  const Mixture mixture;
+  const int group, split, splits, width;
+  const int n_rows;  // 0 if the member does not wait for this pass
+  const Index first_row, first_entry;
+  Real* const table;  // (K + 2, width)
+
+  __device__ Window(const Member* members, double* parameters, Real* tables, const Plan& plan,
+                    Index block = blockIdx.x)
+      : position(unsigned(block) / unsigned(plan.groups * plan.splits)),
+        member(members[position]),
+        mixture(plan.layout, parameters, member.slot),
+        group(unsigned(block) % unsigned(plan.groups)),
+        split(unsigned(block) / unsigned(plan.groups) % unsigned(plan.splits)),
+        splits(plan.splits),
+        width(plan.width),
+        n_rows(member.waits() ? max(min(member.n_rows - plan.first, plan.width), Index(0)) : 0),
+        first_row(member.first_row + plan.first),
+        first_entry(member.first_entry + plan.first),
+        table(tables + position * (plan.layout.n_components + 2) * plan.width) {}
+
+  __device__ Real* log_joints(Index k) const { return table + k * width; }
+  __device__ Real* peaks() const { return log_joints(mixture.n_components); }
+  __device__ Real* scales() const { return peaks() + width; }
+
+  // Scales are 0 from the last row to the next multiple of 256.
+  __device__ static Real share(Real log_joint, Real peak, Real scale) {
+    return scale > 0 ? scale * fast_exp(log_joint - peak) : 0;
+  }
+
+  __device__ Real share(Index k, int row) const {
+    return share(log_joints(k)[row], peaks()[row], scales()[row]);
+  }
+
+  // Whether a block with runs of `run` rows has moments to take. The last pass only scores.
+  __device__ bool needs_moments(int run) const {
+    return split * run < n_rows && member.stop == kRunning;
+  }
+
+  // The row's weight, in units of the member's largest.
+  __device__ double weight(const double* weights, int row) const {
+    return row >= n_rows ? 0 : weights ? weights[first_entry + row] / member.weight_unit : 1;
+  }
+
+  // This block's moments of component k, in partials (members, splits, K, 1 + M).
+  __device__ double* moments(double* partials, Index k) const {
+    return partials + (position * splits + split) * mixture.sums_size() + k * mixture.sums_width() +
+           1;
+  }
+};

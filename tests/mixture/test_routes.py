@@ -1,0 +1,179 @@
+"""Each kernel is right by itself: no more careful pass hides its faults, until one has to."""
+
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+from gpustats import mixture
+from tests.accuracy import assert_log_close
+from tests.mixture.problems import (
+    assert_same_model,
+    random_problem,
+    scipy_em_step,
+    scipy_log_joint,
+    with_gaps,
+)
+
+
+def assert_step_is_right(x, model, weights=None):
+    found, total = mixture.em_step(x, model, sample_weight=weights, device="cuda")
+    expected, expected_total = scipy_em_step(x, model, weights=weights)
+    assert_same_model(found, expected, x.dtype.type)
+    assert_log_close(total, expected_total, x.dtype.type, len(x))
+
+
+@pytest.mark.parametrize("route", ["SPLIT", "PLAIN"])
+@pytest.mark.parametrize(
+    ("kind", "n_rows", "n_dims", "n_components"),
+    [
+        *[("full", 515, 13, 9), ("full", 290, 32, 2), ("tied", 270, 33, 3), ("full", 600, 64, 1)],
+        *[("diag", 515, 12, 33), ("spherical", 270, 67, 25), ("diag", 1000, 16, 130)],
+    ],
+)
+def test_float32_alone(rng, routes_taken, tensor_cores, route, kind, n_rows, n_dims, n_components):
+    tensor_cores(route == "SPLIT")
+    x, model = random_problem(rng, n_rows, n_dims, n_components, np.float32, 3000, kind)
+    assert_step_is_right(x, model, rng.random(n_rows) * (rng.random(n_rows) > 0.1))
+    expected = logsumexp(scipy_log_joint(x[:130], model), axis=1)
+    assert_log_close(mixture.logpdf(x[:130], model, device="cuda"), expected, np.float32)
+    assert routes_taken == [route] * 2
+
+
+def test_a_small_fit_is_one_launch(rng, routes_taken, kind):
+    x, model = random_problem(rng, 1500, 2, 2, np.float32, 3000, kind)
+    options = {"init": model, "tol": 0, "max_iter": 4}
+    found = mixture.fit(x, 2, device="cuda", **options)
+    assert routes_taken == ["PLAIN"]
+    expected = mixture.fit(x, 2, device="cpu", **options)
+    assert_same_model(found.model, expected.model, np.float32)
+    assert_log_close(found.history, expected.history, np.float32)
+
+
+@pytest.mark.parametrize("kind", ["full", "diag"])
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+def test_tensor_cores_take_columns_of_any_size(rng, routes_taken, tensor_cores, kind, scale):
+    tensor_cores(True)
+    x, model = random_problem(rng, 200, 13, 3 if kind == "full" else 24, kind=kind)
+    units = np.geomspace(1, scale, 13)
+    covariances = model.covariances * (np.outer(units, units) if kind == "full" else units**2)
+    model = mixture.Model(model.weights, model.means * units, covariances, kind)
+    x = (x * units).astype(np.float32)
+    found = mixture.em_step(x, model, reg_covar=0, device="cuda").model
+    assert_same_model(found, scipy_em_step(x, model, reg_covar=0)[0], np.float32)
+    assert routes_taken == ["SPLIT"]
+
+
+@pytest.mark.parametrize(("distance", "route"), [(6, "SPLIT"), (30, "PLAIN"), (3000, "PLAIN")])
+def test_squares_are_expanded_only_near_the_centre(
+    rng, routes_taken, tensor_cores, distance, route
+):
+    tensor_cores(True)
+    x, model = random_problem(rng, 600, 12, 24, kind="diag")
+    means, x[::2, 0] = model.means.copy(), x[::2, 0] + distance
+    means[::2, 0] += distance
+    model = mixture.Model(model.weights, means, model.covariances, "diag")
+    assert_step_is_right(x.astype(np.float32), model)
+    assert routes_taken == [route]
+
+
+def test_a_fit_leaves_the_tensor_cores_when_its_clusters_draw_apart(
+    rng, routes_taken, tensor_cores
+):
+    tensor_cores(True)
+    means = 3 * rng.standard_normal((24, 12))
+    x = (means.repeat(20, axis=0) + rng.standard_normal((480, 12))).astype(np.float32)
+    start = mixture.Model.from_logits(np.zeros(24), means, np.full(24, 9), "spherical")
+    found, expected = (
+        mixture.fit(x, 24, init=start, tol=0, max_iter=3, device=device)
+        for device in ("cuda", "cpu")
+    )
+    assert_same_model(found.model, expected.model, np.float32)
+    assert routes_taken == ["SPLIT", "PLAIN"]
+
+
+@pytest.mark.parametrize(("kind", "n_components"), [("full", 3), ("diag", 24)])
+def test_what_float16_cannot_hold_is_redone(rng, routes_taken, tensor_cores, kind, n_components):
+    tensor_cores(True)
+    x, model = random_problem(rng, 200, 13, n_components, np.float32, kind=kind)
+    faint = mixture.Model.from_logits(
+        -24.0 * (np.arange(n_components) == 1), model.means, model.covariances, kind
+    )
+    assert_step_is_right(x, faint)
+    assert routes_taken == ["SPLIT", "EXACT"]
+    x[7, 3] = 1e5
+    expected = logsumexp(scipy_log_joint(x, model), axis=1)
+    assert_log_close(mixture.logpdf(x, model, device="cuda"), expected, np.float32)
+    assert routes_taken[2:] == ["SPLIT", "EXACT"]
+
+
+def test_collinear_columns_go_straight_to_float64(rng, routes_taken):
+    x = (rng.standard_normal((200, 1)) * [1, 2]).astype(np.float32)
+    start = mixture.Model([1], [[0, 0]], [np.cov(x.T) + 1e-6 * np.eye(2)])
+    mixture.fit(x, 1, init=start, device="cuda")
+    assert routes_taken == ["EXACT"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "n_dims", "n_components"), [("full", 13, 3), ("diag", 12, 33), ("tied", 70, 2)]
+)
+@pytest.mark.parametrize("gaps", [False, True])
+def test_many_windows_and_members(cupy, rng, monkeypatch, kind, n_dims, n_components, gaps):
+    from gpustats.mixture._cuda import windows
+
+    monkeypatch.setattr(windows, "_MOST_TABLE_BYTES", 0)
+    monkeypatch.setattr(windows, "_LEAST_WIDTH", 256)
+    x, model = random_problem(rng, 900, n_dims, n_components, np.float32, kind=kind)
+    x = with_gaps(rng, x, 0.01) if gaps else x
+    for function in (mixture.logpdf, mixture.bic):
+        found, expected = (
+            function(x, model, lengths=[600, 300], device=d) for d in ("cuda", "cpu")
+        )
+        assert_log_close(found, expected, np.float32)
+    found, expected = (
+        mixture.em_step(x, model, lengths=[600, 300], device=d) for d in ("cuda", "cpu")
+    )
+    assert_same_model(found.model, expected.model, np.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "n_rows", "n_dims", "n_components"),
+    [
+        *[("full", 20_000_000, 2, 2), ("full", 300_000, 32, 8), ("full", 6000, 512, 3)],
+        *[("tied", 3000, 512, 64), ("full", 60_000, 4, 4096), ("diag", 40_000, 512, 4096)],
+        *[("spherical", 300_000, 101, 200), ("diag", 1_000_000, 12, 24)],
+    ],
+)
+def test_large_sizes(cupy, rng, kind, n_rows, n_dims, n_components):
+    means = 3000 + rng.standard_normal((n_components, n_dims)) * 3 / np.sqrt(n_dims)
+    x = means[rng.integers(n_components, size=n_rows)] + rng.standard_normal((n_rows, n_dims))
+    shape = {"full": (n_components, 1, 1), "tied": (1, 1), "diag": means.shape}.get(
+        kind, n_components
+    )
+    covariances = np.tile(np.eye(n_dims), shape) if kind in ("full", "tied") else np.ones(shape)
+    model = mixture.Model.from_logits(np.zeros(n_components), means, covariances, kind)
+    x = x.astype(np.float32)
+    expected = mixture.em_step(x, model, device="cpu")
+    for dtype in (np.float32, np.float64):
+        found = mixture.em_step(x, model, dtype=dtype, device="cuda")
+        assert_log_close(found.log_likelihood, expected.log_likelihood, dtype)
+        assert_same_model(found.model, expected.model, dtype)
+        again = mixture.em_step(x, model, dtype=dtype, device="cuda")
+        assert (again.model.covariances == found.model.covariances).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "n_dims", "n_components"), [("full", 4, 3), ("full", 16, 64), ("diag", 16, 256)]
+)
+def test_memory_does_not_grow_with_the_rows(cupy, kind, n_dims, n_components):
+    def peak_bytes(n_rows):
+        x = cupy.asarray(np.random.default_rng(0).standard_normal((n_rows, n_dims), np.float32))
+        pool = cupy.cuda.MemoryPool()
+        with cupy.cuda.using_allocator(pool.malloc):
+            mixture.fit(x, n_components, covariance_type=kind, tol=0, max_iter=2, rng=0)
+        return pool.total_bytes()
+
+    assert peak_bytes(2**23) <= 1.2 * peak_bytes(2**21)
