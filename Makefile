@@ -43,7 +43,7 @@ benchmark: $(call installed,$(or $(CUDA),cuda12))
 
 # One process, since the sanitizer stalls while pytest-xdist starts its workers. Racecheck is kept to
 # our own kernels: it takes minutes over each call of cuSOLVER and cuBLAS.
-OUR_KERNELS = $(shell cat gpustats/*/_cuda.py gpustats/*/_cuda/*.py | tr -d ' \n' | grep -oE '_[A-Z_]+."[a-z_]+"' | cut -d'"' -f2)
+OUR_KERNELS = $(shell cat gpustats/*/_cuda.py gpustats/*/_cuda/*.py | tr -d ' \n' | grep -oE '[A-Z_]+."[a-z_]+"' | cut -d'"' -f2)
 SANITIZED = --error-exitcode 1 $(BIN)/python -m pytest -q --sanitizer $(PYTEST_OPTIONS)
 
 sanitize: $(call installed,$(TEST_EXTRAS))

@@ -1,6 +1,7 @@
 """One call of a public function: where it runs, what is uploaded, and what is handed back."""
 
 import importlib
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -100,6 +101,19 @@ class Call:
     def hand_over(self, array: Array) -> Array:
         """A finished result from anywhere, as CuPy if the data was on a GPU."""
         return to_host(array)[()] if self._home is None else cupy.asarray(array)
+
+    def hand_over_all(self, *arrays: np.ndarray) -> list[Array]:
+        """`hand_over` for host arrays in order of falling item size, with only one upload."""
+        if self._home is None:
+            return [array[()] for array in arrays]
+        joined = cupy.asarray(
+            np.frombuffer(b"".join(array.tobytes() for array in arrays), np.uint8)
+        )
+        ends = itertools.accumulate(array.nbytes for array in arrays)
+        return [
+            joined[end - array.nbytes : end].view(array.dtype).reshape(array.shape)
+            for array, end in zip(arrays, ends, strict=True)
+        ]
 
     def start_download(self, array: Array) -> Callable[[], np.ndarray]:
         """A function that gives `array` on the host, without waiting for work queued after now."""

@@ -36,6 +36,7 @@ class Card(NamedTuple):
     shared_bytes: int  # the most that one block can have
     shared_budget: int  # the dynamic shared memory that a plan may ask for
     tensor_cores: bool  # whether it has those that common/tensor_cores.cuh uses
+    fast_float64: bool  # whether they are as fast in float64 as its other units are in float32
 
 
 @functools.cache
@@ -45,7 +46,8 @@ def _card(index: int) -> Card:
     # Room for static arrays, and for two blocks on the largest multiprocessors.
     budget = min(shared_bytes - 8 * 1024, 110 * 1024)
     name, multiprocessors = found["name"].decode(), found["multiProcessorCount"]
-    return Card(name, multiprocessors, shared_bytes, budget, found["major"] >= 8)
+    fast_float64 = found["major"] in (8, 9, 10) and found["minor"] == 0
+    return Card(name, multiprocessors, shared_bytes, budget, found["major"] >= 8, fast_float64)
 
 
 def current_card() -> Card:

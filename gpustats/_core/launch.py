@@ -1,8 +1,11 @@
 """Loading, specialising and launching the CUDA kernels of kernels/."""
 
+import contextlib
 import functools
 import re
 import struct
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +15,6 @@ from gpustats._core.arrays import Array
 from gpustats._core.device import cupy, current_card
 
 WARP_SIZE = 32
-# The shared memory that every card gives a block unasked, less room for small static arrays.
-PLAIN_SHARED_BYTES = 40 * 1024
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed; beside it in a checkout.
@@ -59,21 +60,34 @@ def instance(template: str, *arguments: Any) -> str:
 
 
 class Kernel:
-    """One compiled kernel on one GPU.
+    """One kernel on one GPU. It compiles on a thread of its own, so asking for several kernels
+    before using any compiles them side by side.
 
     CuPy checks no arguments: an int goes as `long long`, a float as `double`, None as a null
     pointer, and an array as its address whatever its strides.
     """
 
-    def __init__(self, function: Any) -> None:
-        self._function = function
-        self._shared_allowed = PLAIN_SHARED_BYTES
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._load, self._loaded, self._shared_allowed = load, None, 0
+        device = cupy.cuda.runtime.getDevice()
+        self._loader = threading.Thread(target=self._load_ahead, args=(device,))
+        self._loader.start()
+
+    def _load_ahead(self, device: int) -> None:
+        with contextlib.suppress(Exception):  # The first use tries again, and raises.
+            cupy.cuda.runtime.setDevice(device)
+            self._loaded = self._load()
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        self._loader.join()
+        return self._loaded or self._load()
 
     def __call__(self, blocks: int, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
         if blocks == 0:  # CuPy would run one.
             return
         if shared_bytes > self._shared_allowed:
-            most = current_card().shared_bytes - self._function.shared_size_bytes
+            most = current_card().shared_bytes - self._static_bytes
             self._function.max_dynamic_shared_size_bytes = self._shared_allowed = most
         self._function((blocks,), (threads,), arguments, shared_mem=shared_bytes)
 
@@ -115,7 +129,7 @@ class KernelFile:
             module = cupy.RawModule(
                 code=self._module.code, options=self._module.options, name_expressions=[name]
             )
-            kernel = self._kernels[key] = Kernel(module.get_function(name))
+            kernel = self._kernels[key] = Kernel(functools.partial(module.get_function, name))
         return kernel
 
 

@@ -27,7 +27,8 @@ def pack(counts: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarra
     size = first.shape[-1] + 1
     full = np.empty((*counts.shape, size, size))
     full[..., 0, 0], full[..., 1:, 0], full[..., 1:, 1:] = counts, first, second
-    return full[..., *_triangle(size - 1)]
+    rows, columns = _triangle(size - 1)
+    return full[..., rows, columns]
 
 
 def unpack(moments: np.ndarray, n_dims: int, diagonal: bool) -> tuple[np.ndarray, ...]:

@@ -23,7 +23,7 @@ from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Backends, Call
 from gpustats._core.device import Device
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey
+from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey, as_table, pick
 from gpustats.mixture.model import Model
 
 BACKENDS = Backends("gpustats.mixture")
@@ -133,25 +133,28 @@ class Data:
         labels = sample.labels
         self.labels = None if labels is None else call.put(labels, np.dtype(np.int32)).reshape(-1)
         self.members = sample.members()
-        self.surveyed = False
+        self._survey: Survey | None = None
         if weights is not None:
             self.survey()
 
     def survey(self) -> Survey:
         """Refuses bad values, and sends the members with gaps the careful way."""
-        if self.surveyed:
+        if self._survey is not None:
             return self._survey
         found = np.empty((len(self.members), len(Survey._fields)))
         for chosen, group in groups(self.call, self.members):
             found[chosen] = self.call.backend.survey_rows(self.rows, group)
         survey = self._survey = Survey(*found.T)
-        self.surveyed = True
         if self._check and survey.n_bad.any():
             self._refuse_bad_values()
         self.members["weight_unit"] = np.where(survey.heaviest > 0, survey.heaviest, 1)
         self.members["least"][survey.most_missing > 0] = Route.GAPS
         self.rows = self.rows._replace(most_missing=int(survey.most_missing.max(initial=0)))
         return survey
+
+    @property
+    def surveyed(self) -> bool:
+        return self._survey is not None
 
     def _refuse_bad_values(self) -> None:
         checks.require_finite(self.sample.x, "x", self.dtype, missing=True)
@@ -169,8 +172,8 @@ class Data:
         return self.survey().weight if self.surveyed else self.members["n_rows"]
 
     def require_rows(self, least: int) -> None:
-        counts = self.n_counted.reshape(self.batch_shape)
-        if counts.size and counts.min() < least:
+        if self.n_counted.min(initial=least) < least:
+            counts = self.n_counted.reshape(self.batch_shape)
             short = counts < least
             weighted = " whose sample weight is not zero" * (self.rows.weights is not None)
             raise ValueError(
@@ -223,13 +226,20 @@ def groups(
 ) -> Iterator[tuple[np.ndarray | slice, Group]]:
     """The members that want a pass, by route and by length, so that the cost follows the rows."""
     routes = members["route"] if wanted is None else np.where(wanted, members["route"], Route.DONE)
-    kinds = routes + len(Route) * (np.frexp(members["n_rows"] >> 8)[1] // 2)
-    distinct = set(kinds.tolist())
-    for kind in sorted(distinct):
-        if kind % len(Route) == Route.DONE:
-            continue
-        chosen = slice(None) if len(distinct) == 1 else np.flatnonzero(kinds == kind)
-        own = members[chosen].copy()
+    lengths = members["n_rows"]
+    if len(members) == 1 or (
+        len(members) and (routes == routes[0]).all() and (lengths == lengths[0]).all()
+    ):
+        choices: list[np.ndarray | slice] = [slice(None)] if routes[0] != Route.DONE else []
+    else:
+        # Within a class, lengths differ at most fourfold, or are all short.
+        kinds = routes + Route.DONE * (np.frexp(lengths >> 8)[1] // 2)
+        waiting = routes != Route.DONE
+        choices = [np.flatnonzero(waiting & (kinds == kind)) for kind in np.unique(kinds[waiting])]
+    for chosen in choices:
+        own = pick(members, chosen)
         own["launched"] = own["route"]
-        table = call.put(own.view(np.int64).reshape(len(own), -1))
-        yield chosen, Group(own, table, kind % len(Route), int(own["n_rows"].max()))
+        yield (
+            chosen,
+            Group(own, call.put(as_table(own)), int(own["route"][0]), int(own["n_rows"].max())),
+        )

@@ -1,11 +1,14 @@
 """Finding degenerate components, and saying what went wrong in a fit."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpustats._core import checks
+from gpustats._core.arrays import ArrayLike
 from gpustats._core.errors import ConvergenceWarning, warn
-from gpustats.mixture._layout import Components, Layout
-from gpustats.mixture._records import Rule
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Rule, Unpacked
 from gpustats.mixture.results import Fit
 
 _EMPTY_ROWS = 1e-3
@@ -15,55 +18,67 @@ _SAME = 1e-2
 _ROUNDING = 1e-13
 
 
-def empty(parts: Components, n_rows: np.ndarray) -> np.ndarray:
-    return parts.log_weights < np.log(_EMPTY_ROWS / n_rows)[:, None]
+class Marks(NamedTuple):
+    """As in Fit."""
+
+    empty: np.ndarray
+    coincident: np.ndarray
+    collapsed: np.ndarray
+    drowned: np.ndarray
 
 
-def collapsed(layout: Layout, parts: Components, floors: np.ndarray | float) -> np.ndarray:
-    """Components whose variance is mostly the floor, in more directions than the whole data's.
+def no_marks(count: int, layout: Layout) -> Marks:
+    return Marks._make([np.zeros((count, layout[axis]), bool) for axis in (0, 0, 0, 1)])
 
-    A constant or repeated column thus marks none, unless all columns are such.
-    """
-    floors = np.maximum(floors, (_ROUNDING * parts.means[:, 0]) ** 2)
+
+def diagnose(layout: Layout, found: Unpacked, n_rows: np.ndarray, floors: ArrayLike) -> Marks:
+    """`floors` is what was added to the variances: a number, or (B, D)."""
+    marks = no_marks(len(n_rows), layout)
+    if not found.suspects.any():
+        return marks
+    chosen = found.suspects.any(axis=1)
+    weights, means = np.exp(found.log_weights[chosen]), found.means[chosen]
+    matrices = layout.as_matrices(found.covariances[chosen])
+    floors = np.broadcast_to(floors, marks.drowned.shape)[chosen]
     if layout.covariance_type == "spherical":
         floors = np.broadcast_to(floors.mean(axis=1, keepdims=True), floors.shape)
-    marked = np.zeros(parts.log_weights.shape, bool)
-    # The trace of floor / covariance bounds its eigenvalues, and rules most members out at once.
-    traces = np.einsum(
-        "bkj,bkj,bj->bk" if layout.diagonal else "bkij,bkij,bj->bk",
-        *(parts.whiteners, parts.whiteners, floors),
+
+    # The covariance of the whole mixture, which is the data's plus the floor.
+    away = means - weights[:, None] @ means
+    between = (
+        weights[:, None] @ away**2
+        if layout.diagonal
+        else ((away.mT * weights[:, None]) @ away)[:, None]
     )
-    suspects = (traces > 0.5).any(axis=1) & np.isfinite(traces).all(axis=1)
-    if not suspects.any():
-        return marked
-    parts, floors = Components._make(array[suspects] for array in parts), floors[suspects]
-    weights = np.exp(parts.log_weights)[:, None]
-    away = parts.means - weights @ parts.means
-    if layout.diagonal:
-        own = (parts.covariances < 2 * floors[:, None]).sum(axis=2)
-        whole = (weights @ (parts.covariances + away**2) < 2 * floors[:, None]).sum(axis=2)
-    else:
-        within = np.einsum("bk,bkij->bij", weights[:, 0], parts.covariances)
-        own = _floored_directions(parts.covariances, floors)
-        whole = _floored_directions((within + (away.mT * weights) @ away)[:, None], floors)
-    marked[suspects] = (own > whole) | (own == layout.n_dims)
-    return marked
+    whole = np.einsum("bk,bk...->b...", weights, matrices)[:, None] + between
+    variances = layout.variances(whole)[:, 0]
+    marks.drowned[chosen] = (variances > floors * (1 + 1e-6)) & (variances < 2 * floors)
+
+    # A constant or repeated column is floored in the whole too, and so marks no component.
+    floors = np.maximum(floors, (_ROUNDING * means[:, 0]) ** 2)
+    own, inherent = _floored_directions(matrices, floors), _floored_directions(whole, floors)
+    empty = marks.empty[chosen] = weights * n_rows[chosen, None] < _EMPTY_ROWS
+    marks.collapsed[chosen] = ~empty & ((own > inherent) | (own == layout.n_dims))
+    marks.coincident[chosen] = ~empty & _coincident(layout, means, matrices)
+    return marks
 
 
 def _floored_directions(covariances: np.ndarray, floors: np.ndarray) -> np.ndarray:
     """The negative eigenvalues of covariance - 2 floor, whose number no scaling changes."""
+    if covariances.ndim == 3:
+        return (covariances < 2 * floors[:, None]).sum(axis=2)
     scale = np.diagonal(covariances, axis1=2, axis2=3) ** -0.5
     excess = covariances - 2 * floors[:, None, None] * np.eye(floors.shape[1])
     values = np.linalg.eigvalsh(excess * scale[..., None] * scale[..., None, :])
     return (values < 1e-14 * floors.shape[1]).sum(axis=2)
 
 
-def coincident(layout: Layout, parts: Components) -> np.ndarray:
+def _coincident(layout: Layout, means: np.ndarray, matrices: np.ndarray) -> np.ndarray:
     """Sorting by a mix of the parameters brings equal components together."""
-    marked = np.zeros(parts.log_weights.shape, bool)
-    variances = layout.variances(parts.covariances)
+    marked = np.zeros(means.shape[:2], bool)
+    variances = layout.variances(matrices)
     mix = np.sqrt(np.arange(2, layout.n_dims + 2)) / layout.n_dims**1.5
-    keys = (parts.means / np.sqrt(variances[:, :1]) + np.log(variances)) @ mix
+    keys = (means / np.sqrt(variances[:, :1]) + np.log(variances)) @ mix
     order = keys.argsort(axis=1)
     keys.sort(axis=1)
     widest = np.sqrt(variances / variances[:, :1]).max(initial=1, where=variances > 0)
@@ -73,15 +88,12 @@ def coincident(layout: Layout, parts: Components) -> np.ndarray:
     a, b = order[member, place], order[member, place + 1]
     matrix_a, matrix_b = (k * (variances.shape[1] > 1) for k in (a, b))
     deviations = np.sqrt(variances[member, matrix_a])
-    near = (abs(parts.means[member, a] - parts.means[member, b]) < _SAME * deviations).all(axis=1)
+    near = (abs(means[member, a] - means[member, b]) < _SAME * deviations).all(axis=1)
     member, a, b, matrix_a, matrix_b, deviations = (
         array[near] for array in (member, a, b, matrix_a, matrix_b, deviations)
     )
     scale = deviations**2 if layout.diagonal else deviations[:, :, None] * deviations[:, None]
-    alike = (
-        abs(parts.covariances[member, matrix_a] - parts.covariances[member, matrix_b])
-        < _SAME * scale
-    )
+    alike = abs(matrices[member, matrix_a] - matrices[member, matrix_b]) < _SAME * scale
     same = alike.all(axis=tuple(range(1, alike.ndim)))
     marked[member[same], a[same]] = marked[member[same], b[same]] = True
     return marked
@@ -107,8 +119,10 @@ def report_unconverged(reasons: np.ndarray, rule: Rule) -> None:
         )
 
 
-def report_degenerate(fit: Fit, reg_covar: float, remedy: str, relative: bool = False) -> None:
+def report_degenerate(fit: Fit, reg_covar: float, remedy: str) -> None:
     """One warning for all that is wrong. The `remedy` is for data on a small scale."""
+    if not (fit.empty | fit.coincident | fit.collapsed).any() and not fit.drowned.any():
+        return
     floored = (
         f"owe most of their variance to reg_covar={reg_covar:g} in some direction: they have "
         f"collapsed onto a few or repeated values, or the data is on a small scale ({remedy})"
@@ -122,29 +136,18 @@ def report_degenerate(fit: Fit, reg_covar: float, remedy: str, relative: bool = 
             if marked[member].any()
         )
         warn(f"The fit is degenerate{where}.{of_the_first} {problems}. Try fewer components.")
-    elif not relative and (small := _first(drowned := _drowned(fit, reg_covar))):
+    elif small := _first(fit.drowned):
         member, where, of_the_first = small
         warn(
             f"reg_covar={reg_covar:g} dominates the fit{where}.{of_the_first} columns "
-            f"{_listed(drowned[member])} vary by less than it. The data is on a small scale there: "
-            f"{remedy}."
+            f"{_listed(fit.drowned[member])} vary by less than it. The data is on a small scale "
+            f"there: {remedy}."
         )
-
-
-def _drowned(fit: Fit, reg_covar: float) -> np.ndarray:
-    """Columns (..., D) that are not constant, but have less variance than the floor."""
-    model, layout = fit.model, fit.model._layout
-    variances = layout.variances(layout.as_matrices(model.covariances))
-    if not (variances < 2 * reg_covar).any():
-        return np.zeros(1, bool)
-    weights = model.weights[..., None, :]
-    whole = (weights @ (variances + (model.means - weights @ model.means) ** 2))[..., 0, :]
-    return (whole > reg_covar * (1 + 1e-6)) & (whole < 2 * reg_covar)
 
 
 def _first(marked: np.ndarray) -> tuple[tuple[int, ...], str, str] | None:
     """The first member with a mark, words for all that have one, and words to open its details."""
-    members = marked.any(axis=-1)
+    members = np.asarray(marked.any(axis=-1))
     first = checks.first_index(members)
     if first is None:
         return None

@@ -9,11 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._core.arrays import Array, ArrayLike
 from gpustats._core.progress import Progress
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Stop, as_members
+from gpustats.mixture._records import (
+    Assignment,
+    Route,
+    Rows,
+    Rule,
+    State,
+    Stop,
+    Unpacked,
+    as_table,
+    pick,
+)
 from gpustats.mixture.model import Model, packed, routes
 
 _FIRST_HISTORY = 128  # entries; it doubles when it is full
@@ -27,14 +37,19 @@ class Runs(NamedTuple):
     layout: Layout
 
     @classmethod
-    def of(cls, data: Data, members: np.ndarray, layout: Layout, parameters: np.ndarray) -> "Runs":
-        """From parameters on the host, which are not copied for the CPU."""
-        data.plan(members, layout, layout.routes(parameters))
+    def of(cls, data: Data, members: np.ndarray, layout: Layout, *parts: ArrayLike) -> "Runs":
+        """From the `parts` that Layout.pack takes."""
+        parameters = layout.pack(*parts)
+        data.plan(members, layout, Route.SPLIT)
+        # Only correlations can call for float64, and only tensor cores can be refused otherwise.
+        slowest = Route.PLAIN if layout.diagonal else Route.EXACT
+        if (layout.diagonal or parts[-1].ndim == 4) and (members["least"] < slowest).any():
+            data.plan(members, layout, layout.routes(parameters))
         return cls._fresh(members, data.call.put(parameters), layout)
 
     @classmethod
     def from_model(cls, data: Data, model: Model, span: slice) -> "Runs":
-        members, layout = data.members[span].copy(), model._layout
+        members, layout = pick(data.members, span), model._layout
         if model.batch_shape == data.batch_shape:
             own: slice | np.ndarray = span
             parameters = data.call.derive(model, packed).values.parameters[span].copy()
@@ -44,7 +59,8 @@ class Runs(NamedTuple):
             parameters = data.call.put(parameters)
         data.plan(members, layout, model._derive(routes)[own])
         runs = cls._fresh(members, parameters, layout)
-        runs.fail(model.failed.reshape(-1)[own])
+        if model._derive(_has_failures):
+            runs.fail(model.failed.reshape(-1)[own])
         return runs
 
     @classmethod
@@ -58,6 +74,22 @@ class Runs(NamedTuple):
     @property
     def failed(self) -> np.ndarray:
         return self.members["stop"] == Stop.FAILED
+
+
+def _has_failures(model: Model) -> bool:
+    return bool(model.failed.any())
+
+
+def unpack(data: Data, runs: Runs, rule: Rule, variances: Array | None = None) -> Unpacked:
+    """NaN for the members that failed."""
+    least_rows, failed = int(runs.members["n_rows"].min(initial=2**62)), runs.failed
+    found = data.call.backend.unpack(
+        runs.parameters, runs.layout, variances, rule.reg_covar, least_rows
+    )
+    if failed.any():
+        for array, value in zip(found, (np.nan, np.nan, np.nan, 0), strict=True):
+            array[failed] = value
+    return found
 
 
 def iterate(
@@ -95,21 +127,22 @@ def iterate(
                     state = state._replace(history=call.xp.concatenate([state.history] * 2, axis=1))
                 room = min(state.history.shape[1], passes) - done
                 call.backend.advance(rows or data.rows, group, runs.layout, state, rule, room)
-                members[chosen] = as_members(call.fetch(group.table))
+                as_table(members)[chosen] = call.fetch(group.table)
                 group = None
             if not data.surveyed and members["setbacks"].any():
                 members["stop"][data.found_gaps(members)] = first_stop
             waiting = members["route"] != Route.DONE if score else running()
+            finished = not waiting.any()
             if bar is not None:
-                reached = int(members["n_iter"][waiting].min(initial=rule.max_iter))
+                reached = rule.max_iter if finished else int(members["n_iter"][waiting].min())
                 bar.advance(reached - shown)
                 shown = reached
-            if not waiting.any():
+            if finished:
                 return state.history
         except KeyboardInterrupt:
             if bar is None:
                 raise
             if group is not None:
-                members[chosen] = as_members(call.fetch(group.table))
+                as_table(members)[chosen] = call.fetch(group.table)
             members["stop"][running()] = first_stop = Stop.INTERRUPTED
             bar = None

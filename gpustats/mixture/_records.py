@@ -1,6 +1,5 @@
 """What the mixture primitives take and return. kernels/mixture/records.cuh has the twins."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,8 @@ TRUSTED_GROWTH = 32.0
 TRUSTED_REACH = 64.0
 
 
-class Route(IntEnum):
+# These three are plain numbers, since NumPy takes microseconds over each enum member it meets.
+class Route:
     """How a pass over a member's rows is made, from the fastest to the most careful."""
 
     SPLIT = 0  # float32, on tensor cores
@@ -29,7 +29,7 @@ class Route(IntEnum):
     DONE = 4  # No pass is wanted.
 
 
-class Stop(IntEnum):
+class Stop:
     """Why EM stopped. A member that has stopped, and has not failed, gets a last pass to score."""
 
     RUNNING = 0
@@ -37,9 +37,10 @@ class Stop(IntEnum):
     MAX_ITER = 2
     INTERRUPTED = 3
     FAILED = 4
+    NAMES = np.array(["running", "converged", "max_iter", "interrupted", "failed"])
 
 
-class Mode(IntEnum):
+class Mode:
     SOFT = 0  # EM
     HARD = 1  # Each row belongs to its best component.
     LLOYD = 2  # So, and only the means move.
@@ -70,6 +71,16 @@ def as_members(table: np.ndarray) -> np.ndarray:
     return table.view(MEMBER)[:, 0]
 
 
+def as_table(members: np.ndarray) -> np.ndarray:
+    """The opposite view, which NumPy also copies many times faster."""
+    return members.view(np.int64).reshape(-1, MEMBER.itemsize // 8)
+
+
+def pick(members: np.ndarray, chosen: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+    """A copy of some members."""
+    return as_members(as_table(members)[chosen].copy())
+
+
 class Rows(NamedTuple):
     """The rows of all members, on the back end."""
 
@@ -92,7 +103,7 @@ class Rule(NamedTuple):
     reg_covar: float
     tol: float
     max_iter: int
-    mode: Mode = Mode.SOFT
+    mode: int = Mode.SOFT
 
 
 class Assignment(NamedTuple):
@@ -116,9 +127,19 @@ class Statistics(NamedTuple):
 
     # (B, K, 1 + M): a share of the log-likelihood, then the M moments of _gaussian.moments.
     sums: Array
+    whitened: bool = True  # else they are moments of x - mean; all rows of one pass have the same
 
     def merge(self, other: "Statistics") -> "Statistics":
-        return Statistics(self.sums + other.sums)
+        return self._replace(sums=self.sums + other.sums)
+
+
+class Unpacked(NamedTuple):
+    """Parameters as users see them, on the host. Each starts with an axis of members."""
+
+    log_weights: np.ndarray
+    means: np.ndarray
+    covariances: np.ndarray
+    suspects: np.ndarray  # (K,), not zero for the components that may be degenerate
 
 
 class Survey(NamedTuple):

@@ -10,14 +10,12 @@ from gpustats._core.arrays import Array
 from gpustats._core.progress import Progress
 from gpustats.mixture import _diagnosis, _start
 from gpustats.mixture._data import Data
-from gpustats.mixture._em import Runs, iterate
-from gpustats.mixture._layout import Components, Layout
-from gpustats.mixture._records import Rule, Stop
+from gpustats.mixture._em import Runs, iterate, unpack
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Rule, Stop, pick
 from gpustats.mixture._start import Starter
 from gpustats.mixture.model import Model
 from gpustats.mixture.results import Fit
-
-_REASONS = np.array([stop.name.lower() for stop in Stop])
 
 Start = Model | Callable[[Starter], Runs]
 
@@ -53,6 +51,7 @@ class _Outcome(NamedTuple):
     empty: np.ndarray
     coincident: np.ndarray
     collapsed: np.ndarray
+    drowned: np.ndarray
     history: np.ndarray
 
 
@@ -73,6 +72,7 @@ def fit(
     """Says nothing of trouble; the result shows it."""
     data.require_rows(layout.n_components)
     start_bytes = 0 if isinstance(start, Model) else _start.scratch_bytes(data, layout)
+    data.call.backend.prepare(data.rows, drawing=start_bytes > 0)
     all_spans = spans(data, layout, settings.n_init, start_bytes)
     bar.total += settings.rule.max_iter * (len(all_spans) - 1)
     outcomes: list[_Outcome] = []
@@ -109,52 +109,38 @@ def _fit_piece(
         runs = Runs.from_model(data, start, span)
     else:
         data.survey()
-        members = data.members[sources]
+        members = pick(data.members, sources)
         members["identity"] += len(data.members) * (np.arange(len(members)) % n_init)
         runs = start(Starter(data, members, layout, rule.reg_covar, variances, key))
     history = call.fetch(iterate(data, runs, rule, variances=variances, bar=bar))
 
-    members, parts = runs.members, fetch_components(data, runs)
+    members, found = runs.members, unpack(data, runs, rule, variances)
     floors = rule.reg_covar * (data.columns[1][sources] if relative else 1)
-    empty = _diagnosis.empty(parts, data.n_counted[sources])
-    collapsed = _diagnosis.collapsed(layout, parts, floors) & ~empty
-    log_likelihood = np.where(runs.failed, np.nan, members["log_likelihood"])
-    best: np.ndarray | slice = slice(None)
+    marks = _diagnosis.diagnose(layout, found, members["n_rows"], floors)
+    n_iter, stop, failed = members["n_iter"], members["stop"], runs.failed
+    width = int(n_iter.max()) + 1
+    history = history[:, :width].copy()
+    if n_iter.min() + 1 < width or failed.any():
+        history[np.arange(width) >= (n_iter + ~failed)[:, None]] = np.nan
+    log_likelihood = history[np.arange(len(members)), n_iter]
+    outcome = _Outcome._make([*found[:3], log_likelihood, n_iter.copy(), stop, *marks, history])
     if n_init > 1:
-        keys: tuple[np.ndarray, ...] = -log_likelihood, collapsed.any(axis=1), runs.failed
+        keys: tuple[Any, ...] = -log_likelihood, marks.collapsed.any(axis=1), failed
         if by_lower_bound:
-            bounds = history[np.arange(len(members)), np.maximum(members["n_iter"] - 1, 0)]
-            keys = -bounds, runs.failed
+            keys = -history[np.arange(len(members)), np.maximum(n_iter - 1, 0)], failed
         best = np.lexsort([key.reshape(-1, n_init) for key in keys])[:, 0]
         best += n_init * np.arange(len(best))
-        parts = Components._make(array[best] for array in parts)
-    n_iter, stop = members["n_iter"][best], members["stop"][best]
-    recorded = n_iter + (stop != Stop.FAILED)
-    history = history[best, : n_iter.max() + 1]
-    outcome = _Outcome(
-        *(array.copy() for array in (*parts[:2], layout.as_covariances(parts.covariances))),
-        *(log_likelihood[best], n_iter, stop, empty[best]),
-        _diagnosis.coincident(layout, parts) & ~empty[best],
-        collapsed[best],
-        np.where(np.arange(history.shape[1]) < recorded[:, None], history, np.nan),
-    )
-    return outcome, bool((members["stop"] == Stop.INTERRUPTED).any())
-
-
-def fetch_components(data: Data, runs: Runs) -> Components:
-    """NaN for the members that failed."""
-    parameters = data.call.fetch(runs.parameters)
-    parameters[runs.failed] = np.nan
-    return runs.layout.split(parameters)
+        outcome = _Outcome._make(array[best] for array in outcome)
+        outcome = outcome._replace(history=outcome.history[:, : outcome.n_iter.max() + 1])
+    return outcome, bool((stop == Stop.INTERRUPTED).any())
 
 
 def _never_started(count: int, layout: Layout) -> _Outcome:
     shapes = layout[:1], layout[:2], layout.covariance_shape, ()
-    return _Outcome(
-        *(np.full((count, *shape), np.nan) for shape in shapes),
-        *(np.zeros(count, np.int64), np.full(count, Stop.INTERRUPTED)),
-        *np.zeros((3, count, layout.n_components), bool),
-        np.full((count, 1), np.nan),
+    results = [np.full((count, *shape), np.nan) for shape in shapes]
+    results += [np.zeros(count, np.int64), np.full(count, Stop.INTERRUPTED)]
+    return _Outcome._make(
+        [*results, *_diagnosis.no_marks(count, layout), np.full((count, 1), np.nan)]
     )
 
 
@@ -164,11 +150,13 @@ def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
         if missing := width - outcome.history.shape[1]:
             padded = np.pad(outcome.history, [(0, 0), (0, missing)], constant_values=np.nan)
             outcomes[i] = outcome._replace(history=padded)
-    call, batch, flat = data.call, data.batch_shape, pieces.concatenate(outcomes)
-    whole = _Outcome._make(array.reshape(batch + array.shape[1:]) for array in flat)
-    results = whole.log_likelihood, whole.n_iter, whole.stop == Stop.CONVERGED
-    return Fit(
-        Model._of(*whole[:3], layout.covariance_type),
-        *map(call.hand_over, results),
-        *(_REASONS[whole.stop], whole.history, whole.empty, whole.coincident, whole.collapsed),
+    batch, whole = data.batch_shape, pieces.concatenate(outcomes)
+    if len(batch) != 1:
+        whole = _Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])
+    model = Model._of(whole.log_weights, whole.means, whole.covariances, layout.covariance_type)
+    converged = np.asarray(whole.stop == Stop.CONVERGED)
+    total, n_iter, converged = data.call.hand_over_all(
+        whole.log_likelihood, whole.n_iter, converged
     )
+    marks = whole.empty, whole.coincident, whole.collapsed, whole.drowned
+    return Fit(model, total, n_iter, converged, Stop.NAMES[whole.stop], whole.history, *marks)

@@ -12,9 +12,9 @@ from gpustats._core import pieces
 from gpustats._core.arrays import Array
 from gpustats._gaussian import factors
 from gpustats.mixture._data import Data, groups
-from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._em import Runs, iterate, unpack
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Assignment, Mode, Route, Rows, Rule
+from gpustats.mixture._records import Assignment, Mode, Route, Rows, Rule, pick
 
 
 class _Method(NamedTuple):
@@ -32,6 +32,9 @@ _METHODS = {
 NAMES = (*_METHODS, "random")
 _MOST_TRIES = 8
 _LLOYD_TOLERANCE = 1e-3  # of the potential
+# Which centre is nearest does not depend on the variance about them. A wider one than the rows'
+# keeps a centre that is a single row within reach of the tensor cores.
+_WIDENING = 4
 
 
 def sketch_size(n_components: int) -> int:
@@ -94,7 +97,7 @@ class Starter:
         matrices = parts.covariances + extra
         if layout.covariance_type == "spherical":
             matrices[...] = matrices.mean(axis=2, keepdims=True)
-        return self._replace(nearest, layout.pack(np.log(weights), means, matrices))
+        return self._replace(nearest, np.log(weights), means, matrices)
 
     def from_labels(self) -> Runs:
         """Each label's rows make a component. Without labels, the rows are shared at random."""
@@ -112,10 +115,10 @@ class Starter:
         matrices = (
             parts.covariances if covariances is None else layout.as_matrices(covariances[None])
         )
-        return self._replace(runs, layout.pack(log_weights, parts.means, matrices))
+        return self._replace(runs, log_weights, parts.means, matrices)
 
-    def _replace(self, runs: Runs, parameters: np.ndarray) -> Runs:
-        replaced = Runs.of(self._data, self._members.copy(), self._layout, parameters)
+    def _replace(self, runs: Runs, *parts: np.ndarray) -> Runs:
+        replaced = Runs.of(self._data, pick(self._members), self._layout, *parts)
         replaced.fail(runs.failed)
         return replaced
 
@@ -128,13 +131,13 @@ class Starter:
 
     def _equals(self, layout: Layout, means: np.ndarray, spread: np.ndarray) -> Runs:
         """Components that differ in their means only. `spread` is (B, D) or (B, D, D)."""
-        parameters = layout.pack(-np.log(layout.n_components), means, spread[:, None])
-        return Runs.of(self._data, self._members.copy(), layout, parameters)
+        log_weight = -np.log(layout.n_components)
+        return Runs.of(self._data, pick(self._members), layout, log_weight, means, spread[:, None])
 
     def _nearest(self, centres: np.ndarray, spread: np.ndarray) -> Runs:
         return self._step(self._equals(self._layout, centres, spread), Mode.HARD)
 
-    def _step(self, runs: Runs, mode: Mode, assignment: Assignment | None = None) -> Runs:
+    def _step(self, runs: Runs, mode: int, assignment: Assignment | None = None) -> Runs:
         """One update, after which the runs are as new."""
         rule, variances = Rule(self._reg_covar, 0.0, 1, mode), self._floor_variances
         iterate(self._data, runs, rule, variances=variances, score=False, assignment=assignment)
@@ -156,10 +159,10 @@ class Starter:
         self, deviations: np.ndarray, whiteners: np.ndarray | None
     ) -> tuple[Rows, np.ndarray]:
         """Standardised points, and members to match."""
-        call, members, n_dims = self._call, self._members.copy(), self._data.n_dims
+        call, members, n_dims = self._call, pick(self._members), self._data.n_dims
         frames = np.stack([self._means, 1 / deviations], axis=1)
         limit, parts, total = sketch_size(self._layout.n_components), [], 0
-        sketched = members.copy()
+        sketched = pick(members)
         members["route"] = Route.EXACT
         for chosen, group in groups(call, members):
             own = None if whiteners is None else call.put(whiteners[chosen])
@@ -181,7 +184,7 @@ class Starter:
     def _cluster(
         self, rows: Rows, sketched: np.ndarray, method: _Method
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Centres (B, K, D) for the sketch, and its variance about them (B, 1)."""
+        """Centres (B, K, D) for the sketch, and a variance about them (B, 1)."""
         call, (n_components, n_dims) = self._call, self._layout[:2]
         tries = self._tries(method)
         members = sketched.repeat(tries)
@@ -196,7 +199,7 @@ class Starter:
         # The sketch's weights add up to about the data's.
         total = self._data.total_weight[self.sources] / self._members["weight_unit"]
         least = potentials.reshape(-1, tries).min(axis=1) / (total * n_dims)
-        spread = np.where(least > 1e-14, least, 1)[:, None]
+        spread = _WIDENING * np.where(least > 1e-14, least, 1)[:, None]
         if not method.lloyd_rounds:
             return centres, spread
 
@@ -205,13 +208,13 @@ class Starter:
         variances = np.broadcast_to(
             spread.repeat(tries, axis=0)[:, None], (len(members), 1, n_dims)
         )
-        runs = Runs.of(
-            self._data, members, layout, layout.pack(-np.log(n_components), centres, variances)
+        runs = Runs.of(self._data, members, layout, -np.log(n_components), centres, variances)
+        rule = Rule(
+            0.0, _LLOYD_TOLERANCE * n_dims / (2 * _WIDENING), method.lloyd_rounds, Mode.LLOYD
         )
-        rule = Rule(0.0, _LLOYD_TOLERANCE * n_dims / 2, method.lloyd_rounds, Mode.LLOYD)
         iterate(self._data, runs, rule, rows=rows, score=False)
         best = members["log_likelihood"].reshape(-1, tries).argmax(axis=1)
-        centres = layout.split(call.fetch(runs.parameters)).means
+        centres = unpack(self._data, runs, rule).means
         return centres[tries * np.arange(len(best)) + best], spread
 
     def _tries(self, method: _Method) -> int:

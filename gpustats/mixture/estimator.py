@@ -50,6 +50,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     array([-5.,  5.])
     """
 
+    lower_bound_: float
+
     def __init__(
         self,
         n_components: int = 1,
@@ -187,9 +189,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def model_(self) -> Model:
         """Follows the attributes, if the user has set or changed them."""
         check_is_fitted(self)
-        model, shown = getattr(self, "_adopted", (None, {}))
-        current = {name: getattr(self, name, None) for name in _PARAMETERS}
-        changed = {n for n, value in current.items() if not np.array_equal(value, shown.get(n))}
+        adopted: tuple[Any, dict[str, Any]] = getattr(self, "_adopted", (None, {}))
+        model, shown = adopted
+        current: dict[str, Any] = {name: getattr(self, name, None) for name in _PARAMETERS}
+        changed = {n for n, value in current.items() if not np.array_equal(value, shown.get(n, ()))}
         if model is not None and not changed:
             return model
         kind = self.covariance_type if model is None else model.covariance_type
@@ -208,7 +211,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return tags
 
     def _sample(
-        self, X: ArrayLike, weights: ArrayLike | None = None, reset: bool = False, **limits: int
+        self, X: ArrayLike, weights: ArrayLike | None = None, reset: bool = False, **limits: Any
     ) -> Sample:
         foreign = hasattr(X, "__cuda_array_interface__") or isinstance(X, np.ma.MaskedArray)
         x = as_array(X, "X") if foreign else X
@@ -257,7 +260,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         shown = {
             name: value.astype(dtype, "C") for name, value in zip(_PARAMETERS, values, strict=True)
         }
-        vars(self).update({name: value.copy() for name, value in shown.items()})
+        for name, value in shown.items():
+            setattr(self, name, value.copy())
         self._adopted = model, shown
 
     def _report(self, result: Fit) -> None:

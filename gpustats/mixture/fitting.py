@@ -12,7 +12,7 @@ from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats.mixture import _diagnosis, _restarts, _start
 from gpustats.mixture._data import Data, Sample
-from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._em import Runs, iterate, unpack
 from gpustats.mixture._layout import COVARIANCE_AXES, Layout
 from gpustats.mixture._records import Rule
 from gpustats.mixture._restarts import Settings, Start
@@ -67,18 +67,12 @@ def em_step(
             variances = _restarts.floor_variances(data, span, reg_relative)
             runs = Runs.from_model(data, model, span)
             iterate(data, runs, rule, variances=variances, score=False)
-            log_weights, means, matrices = _restarts.fetch_components(data, runs)[:3]
-            arrays = (
-                log_weights,
-                means,
-                layout.as_covariances(matrices),
-                runs.members["log_likelihood"],
-            )
-            parts.append(tuple(array.copy() for array in arrays))
-        *fields, total = (
-            a.reshape(data.batch_shape + a.shape[1:]) for a in pieces.concatenate(parts)
+            total = np.where(runs.failed, np.nan, runs.members["log_likelihood"])
+            parts.append((*unpack(data, runs, rule)[:3], total))
+        log_weights, means, covariances, total = (
+            array.reshape(data.batch_shape + array.shape[1:]) for array in pieces.concatenate(parts)
         )
-        updated = Model._of(*fields, model.covariance_type)
+        updated = Model._of(log_weights, means, covariances, model.covariance_type)
         _diagnosis.report_failures(updated.failed & ~model.failed)
         return EMStep(updated, call.hand_over(total))
 
@@ -169,7 +163,7 @@ def fit(
         _diagnosis.report_failures(failed & ~init.failed if isinstance(init, Model) else failed)
         _diagnosis.report_unconverged(reasons, settings.rule)
     remedy = "lower reg_covar" if settings.relative else "rescale it, or pass reg_relative=True"
-    _diagnosis.report_degenerate(result, settings.rule.reg_covar, remedy, settings.relative)
+    _diagnosis.report_degenerate(result, settings.rule.reg_covar, remedy)
     return result
 
 

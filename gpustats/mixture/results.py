@@ -37,6 +37,8 @@ class Fit(Batched):
     collapsed : (..., K) NumPy bool array
         Those whose variance is mostly `reg_covar` in some direction in which the data's is not, or
         in all directions. Their likelihood is an artefact.
+    drowned : (..., D) NumPy bool array
+        The columns that are not constant, but vary by less than `reg_covar`.
     """
 
     model: Model
@@ -48,6 +50,7 @@ class Fit(Batched):
     empty: np.ndarray
     coincident: np.ndarray
     collapsed: np.ndarray
+    drowned: np.ndarray
 
     @property
     def batch_shape(self) -> Shape:

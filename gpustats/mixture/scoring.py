@@ -7,7 +7,7 @@ from gpustats._core.arrays import Array, ArrayLike
 from gpustats._core.device import Device
 from gpustats.mixture import _restarts
 from gpustats.mixture._data import Data, Sample, groups
-from gpustats.mixture._records import Route
+from gpustats.mixture._records import Route, pick
 from gpustats.mixture.model import Model, packed, routes
 
 
@@ -163,7 +163,7 @@ def _score(
         parameters = call.derive(model, packed).values.parameters
 
         for span in _restarts.spans(data, layout):
-            members = data.members[span].copy()
+            members = pick(data.members, span)
             fastest = Route.EXACT if wanted == "filled" else model._derive(routes)[slots[span]]
             data.plan(members, layout, fastest, scoring=True)
             pending = members["n_rows"] > 0

@@ -138,7 +138,8 @@ def select(
     checks.require_choice(init, "init", *_start.NAMES)
     settings, key = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative), key_from(rng)
 
-    fits, scores = [], []
+    fits: list[Fit] = []
+    scores = []
     bar = Progress("mixture.select", len(layouts) * settings.rule.max_iter, progress)
     with bar, sample.call(device, check) as call:
         data = Data(call, sample, dtype, check)

@@ -46,9 +46,16 @@ __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], const unsigned
 template <int N>
 __device__ void start_copy(float* target, const float* source, bool exists) {
   const unsigned address = unsigned(__cvta_generic_to_shared(target));
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source),
-               "n"(4 * N), "r"(exists ? 4 * N : 0)
-               : "memory");
+  const int size = exists ? 4 * N : 0;
+  if constexpr (N == 4) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
+                 "r"(size)
+                 : "memory");
+  }
 }
 
 // Waits for this thread's copies. Other threads see them after a barrier.

@@ -66,8 +66,8 @@ __device__ T warp_strided_sum(T value) {
 
 // Sums N values over the warp with about N shuffles, not 5 N: at each stage a lane hands half of
 // its values to its partner. Lane l gets the sum of values[l % N]. N is a power of two up to 32.
-// With a Stride, the sums are over the lanes that far apart, and l counts those lanes.
-template <int N, int Stride = 1, typename T>
+// The sums may also be over the lanes `Stride` apart, all of them or N at a time; l counts those.
+template <int N, int Stride = 1, int Lanes = kWarpSize / Stride, typename T>
 __device__ T warp_transposed_sum(T (&values)[N]) {
 #pragma unroll
   for (int half = N / 2; half > 0; half /= 2) {
@@ -80,5 +80,5 @@ __device__ T warp_transposed_sum(T (&values)[N]) {
       values[i] = kept + __shfl_xor_sync(kAllLanes, given, half * Stride);
     }
   }
-  return warp_strided_sum<N * Stride>(values[0]);
+  return Lanes == N ? values[0] : warp_strided_sum<N * Stride>(values[0]);
 }

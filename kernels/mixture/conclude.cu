@@ -54,15 +54,14 @@ __global__ void __launch_bounds__(1024)
                   const Report* reports,                // (members, K)
                   double* history,                      // (slots, history_width)
                   Index history_width, Layout layout, Rule rule) {
-  Member& stored = members[blockIdx.x];
-  const Member member = stored;
+  Member& member = members[blockIdx.x];
   if (!member.waits()) return;
   const Mixture mixture(layout, parameters, member.slot);
   sums += blockIdx.x * layout.sums_size();
-  const bool changed = conclude(member, stored, mixture, Mixture(layout, proposals, blockIdx.x),
-                                sums, reports + blockIdx.x * layout.n_components, rule,
+  const bool changed = conclude(member, mixture, Mixture(layout, proposals, blockIdx.x), sums,
+                                reports + blockIdx.x * layout.n_components, rule,
                                 history + member.slot * history_width);
   if (!changed || !layout.diagonal || member.least != kSplit || rule.mode == kLloyd) return;
   standardise(mixture, sums);
-  if (out_of_reach(mixture) && threadIdx.x == 0) stored.route = kPlain;
+  if (out_of_reach(mixture) && threadIdx.x == 0) member.route = kPlain;
 }

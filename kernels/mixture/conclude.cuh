@@ -12,30 +12,35 @@
 constexpr double kLeastSplitShare = 3e-8;
 
 struct Summary {
-  double log_likelihood, weight, shift, cancellation, amplification;
+  double log_likelihood, weight, shift;
+  bool singular, cancels, amplifies;
 };
 
 // Every lane gets the same. The reports count only if `updated`.
 __device__ inline Summary summarise(const Member& member, const Mixture& proposed,
                                     const double* sums, const Report* reports, bool updated) {
-  Summary all = {0, 0, 0, 0, 0};
+  Summary all = {};
   const double least_count = member.route == kSplit ? kLeastSplitShare * member.n_rows : 0;
-  for (Index k = lane_index(); k < proposed.n_components; k += kWarpSize) {
+  const bool few = proposed.n_components <= kFewComponents;
+  for (int k = few ? 0 : lane_index(); k < proposed.n_components; k += few ? 1 : kWarpSize) {
     const double count = sums[k * proposed.sums_width() + 1];
     all.log_likelihood += sums[k * proposed.sums_width()];
     all.weight += count;
     if (!updated) continue;
     const Report report = reports[proposed.tied() ? 0 : k];
-    const bool starved = count > kEmptyCount && count < least_count;
     all.shift += count > 0 ? count * (proposed.log_weight(k) + report.log_peak) : 0;
-    all.cancellation = max(all.cancellation, starved ? infinity<double>() : report.cancellation);
-    all.amplification = max(all.amplification, report.amplification);
+    all.singular |= !isfinite(report.log_peak);
+    all.cancels |= report.cancels || (count > kEmptyCount && count < least_count);
+    all.amplifies |= report.amplifies;
   }
-  all.log_likelihood = warp_reduce(all.log_likelihood, Sum()) * member.weight_unit;
-  all.weight = warp_reduce(all.weight, Sum());
-  all.shift = warp_reduce(all.shift, Sum()) / all.weight;
-  all.cancellation = warp_reduce(all.cancellation, Max());
-  all.amplification = warp_reduce(all.amplification, Max());
+  if (!few) {
+    all = {warp_reduce(all.log_likelihood, Sum()), warp_reduce(all.weight, Sum()),
+           warp_reduce(all.shift, Sum()),          team_any<kWarpSize>(all.singular),
+           team_any<kWarpSize>(all.cancels),       team_any<kWarpSize>(all.amplifies)};
+  }
+  all.shift /= all.weight;
+  all.log_likelihood *= member.weight_unit;
+  all.weight *= member.weight_unit;
   return all;
 }
 
@@ -54,40 +59,36 @@ __device__ inline void accept(const Mixture& current, const Mixture& proposed,
   if (threadIdx.x == 0) current.shift() = shift;
 }
 
-// The whole block calls this, after a barrier. `member` may be a copy of `stored`, which thread 0
-// updates. Returns whether the parameters changed.
-__device__ inline bool conclude(const Member& member, Member& stored, const Mixture& current,
-                                const Mixture& proposed, const double* sums, const Report* reports,
-                                const Rule& rule, double* history) {
+// The whole block calls this, after a barrier; thread 0 updates `member` after another. `history`
+// may be null. Returns whether the parameters changed.
+__device__ inline bool conclude(Member& member, const Mixture& current, const Mixture& proposed,
+                                const double* sums, const Report* reports, const Rule& rule,
+                                double* history) {
   const bool running = member.stop == kRunning, careful = member.route >= kExact;
   const bool means_only = rule.mode == kLloyd;
   const Summary all = summarise(member, proposed, sums, reports, running && !means_only);
-  const double limit = careful ? Limits<double>::kHuge : kTrustedGrowth;
-  const bool sound = isfinite(all.log_likelihood) && all.cancellation <= limit;
+  const bool sound = isfinite(all.log_likelihood) && !all.singular && (careful || !all.cancels);
   if (sound && running) accept(current, proposed, reports, all.shift, means_only);
   __syncthreads();
   if (threadIdx.x > 0) return sound && running;
 
   if (!sound) {
-    stored.route = careful ? kDone : kExact;
-    if (careful) stored.stop = kFailed;
+    member.route = careful ? kDone : kExact;
+    if (careful) member.stop = kFailed;
     // A second setback is taken for a habit, which would waste a pass in every iteration.
-    if (member.setbacks > 0) stored.least = max(member.least, Index(kPlain));
-    stored.setbacks = member.setbacks + 1;
+    if (member.setbacks++ > 0) member.least = max(member.least, Index(kPlain));
     return false;
   }
-  history[member.n_iter] = all.log_likelihood;
-  const double change = fabs(all.log_likelihood - member.log_likelihood);
-  stored.log_likelihood = all.log_likelihood;
+  const bool converged = fabs(all.log_likelihood - member.log_likelihood) < rule.tol * all.weight;
+  const Index n_iter = member.n_iter, least = member.least;
+  if (history) history[n_iter] = all.log_likelihood;
+  member.log_likelihood = all.log_likelihood;
   if (!running) {
-    stored.route = kDone;
+    member.route = kDone;
     return false;
   }
-  const bool converged = change < rule.tol * all.weight * member.weight_unit;
-  stored.stop = converged ? kConverged : member.n_iter + 1 >= rule.max_iter ? kMaxIter : kRunning;
-  stored.n_iter = member.n_iter + 1;
-  if (!means_only) {
-    stored.route = max(member.least, Index(all.amplification > kTrustedGrowth ? kExact : kSplit));
-  }
+  member.n_iter = n_iter + 1;
+  member.stop = converged ? kConverged : n_iter + 1 >= rule.max_iter ? kMaxIter : kRunning;
+  if (!means_only) member.route = max(least, Index(all.amplifies ? kExact : kSplit));
   return true;
 }

@@ -16,9 +16,9 @@ struct Component {
   Real high[D], bias[D], whitener[Diagonal ? D : triangle_index(D, 0)];
   Real offset, slope;  // in base 2, as are the log joint densities
 
-  __device__ Component(const Mixture& mixture, int k, double sharpness)
-      : offset(Real(mixture.offset(k) * kLog2E * sharpness)),
-        slope(Real(-0.5 * kLog2E * sharpness)) {
+  __device__ Component(const Mixture& mixture, int k, Real sharpness)
+      : offset(Real(mixture.offset(k) * kLog2E) * sharpness),
+        slope(Real(-0.5 * kLog2E) * sharpness) {
     const double *mean = mixture.mean(k), *matrix = mixture.whitener(k);
     Real low[D];
 #pragma unroll
@@ -123,23 +123,30 @@ struct Staging {
   }
 };
 
+// What the warps share, twice over, so that one side is written while the other is read.
+template <typename Real, int D, int K, int RowsPerLane>
+struct Exchange {
+  Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize];
+  Real tiles[2][RowsPerLane * kWarpSize * (D | 1)];
+};
+
 // Adds the statistics of `rows_left` rows to `sums`, this warp's (1 + M,). The whole block calls
 // it.
-template <typename Real, int D, int K, bool Diagonal, bool Weighted, int RowsPerLane,
-          typename Stored>
+template <bool Diagonal, bool Weighted, typename Stored, typename Real, int D, int K,
+          int RowsPerLane>
 __device__ void accumulate_in_registers(const Stored* __restrict__ x,
                                         const double* __restrict__ weights, double weight_unit,
                                         int rows_left, const Mixture& mixture, bool hard,
-                                        double* sums) {
+                                        Exchange<Real, D, K, RowsPerLane>& exchange, double* sums) {
   constexpr int kRows = RowsPerLane * kWarpSize;
   using Stage = Staging<Stored, D, kRows, K * kWarpSize>;
-  __shared__ Real tiles[2][kRows * Stage::kStride];
-  __shared__ Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize];
+  auto& tiles = exchange.tiles;
+  auto& log_joints = exchange.log_joints;
   const int k = warp_index(), lane = lane_index();
 
   Stage stage;
   stage.fetch(x, rows_left);
-  const Component<Real, D, Diagonal> component(mixture, k, hard ? kSharpness : 1);
+  const Component<Real, D, Diagonal> component(mixture, k, hard ? Real(kSharpness) : 1);
   stage.publish(tiles[0]);
   stage.fetch(x += kRows * D, rows_left - kRows);
   __syncthreads();

@@ -1,135 +1,155 @@
 // Up to `rounds` whole iterations of EM for small mixtures, each member until it stops.
 //
-// A member's rows are cut into chunks. Its blocks take (round, chunk) tasks in order from a
-// counter, and the one that finishes a round's last chunk does the M-step. A block waits only for
-// tasks that running blocks hold, so the blocks need not be resident together.
+// A block keeps its member's parameters in shared memory. If the rows are cut into several chunks,
+// blocks claim those in the first round and keep them. After each round they meet, and each makes
+// the same M-step; after the last, only the latest block does. A block waits only for chunks that
+// running blocks hold, so the blocks need not be resident together.
 //
-// Launch: `chunks` blocks of K warps a member. Reference: mixture._reference.advance.
+// Launch: `chunks` blocks of K warps a member, and one round if that is over 32.
+// Reference: mixture._reference.advance.
 
+#include "common/grid.cuh"
 #include "mixture/conclude.cuh"
 #include "mixture/in_registers.cuh"
 
 // A lane adds at most this many rows in the working precision before its sums go to float64.
 constexpr int kSegmentRows = 2048 * kWarpSize;
 
-// The tasks taken and finished, and the rounds published. They start at zero.
+// Of chunks. They start at zero.
 struct Counters {
-  unsigned taken, finished, published, padding;
+  unsigned claimed, finished;
 };
 
-// One thread's hold on the counters of a member. A member with one chunk needs none.
-struct Tasks {
+// The chunks of one block. All its threads call these.
+struct Chunks {
   Counters* counters;
-  unsigned chunks, rounds;
-  unsigned next;
+  int count;
+  unsigned owned = 0, left = 0;  // as bits
+  int done = 0;                  // in this round
 
-  __device__ void take() { next = chunks > 1 ? atomicAdd(&counters->taken, 1) : next + 1; }
-
-  // Waits until the next task's round may start. Returns its chunk, or -1 if there is none.
-  __device__ int await() const {
-    const unsigned round = next / chunks;
-    if (round >= rounds) return -1;
-    if (chunks > 1) {
-      while (*static_cast<volatile unsigned*>(&counters->published) < round) {
-      }
-      __threadfence();
+  // The next chunk of this round, or -1.
+  __device__ int next(int round) {
+    int chunk = done ? -1 : 0;
+    if (count > 1 && round == 0) {
+      chunk = from_thread_0([&] { return atomicAdd(&counters->claimed, 1); });
+      if (chunk >= count) return -1;
+      owned |= 1u << chunk % 32;
+    } else if (count > 1) {
+      chunk = __ffs(left) - 1;
+      left &= left - 1;
     }
-    return next % chunks;
+    done += chunk >= 0;
+    return chunk;
   }
 
-  // Returns whether that was the last chunk of its round.
-  __device__ bool finish() {
-    const unsigned round = next / chunks;
-    if (chunks > 1) __threadfence();
-    const bool last = chunks == 1 || atomicAdd(&counters->finished, 1) + 1 == (round + 1) * chunks;
-    take();
-    if (chunks > 1 && last) __threadfence();
-    return last;
+  // Ends the round. Returns whether this block was the last to.
+  __device__ bool meet(int round, bool waits) {
+    const unsigned amount = done, target = (round + 1) * count;
+    done = 0, left = owned;
+    if (count == 1) return true;
+    return from_thread_0([&] { return arrive(&counters->finished, amount, target, waits); });
   }
 
-  __device__ void publish(bool goes_on) const {
-    if (chunks == 1) return;
-    __threadfence();
-    atomicAdd(&counters->published, goes_on ? 1 : rounds);
+  template <typename Act>
+  __device__ static int from_thread_0(Act act) {
+    __shared__ int result;
+    __syncthreads();
+    if (threadIdx.x == 0) result = act();
+    __syncthreads();
+    return result;
   }
 };
 
-// The whole block calls this. Size is even.
+// Size is even.
 template <int Size>
 __device__ void sum_chunks(const double* partials, int chunks, double* sums) {
+  constexpr int kAtOnce = 24;
   for (int i = 2 * threadIdx.x; i < Size; i += 2 * blockDim.x) {
     Vector<double, 2> total = {};
-#pragma unroll 16
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      const Vector<double, 2> pair = load_vector<2>(partials + chunk * Size + i);
-      total[0] += pair[0];
-      total[1] += pair[1];
+#pragma unroll 1
+    for (int first = 0; first < chunks; first += kAtOnce) {
+      Vector<double, 2> pairs[kAtOnce];
+#pragma unroll
+      for (int c = 0; c < kAtOnce; ++c)
+        pairs[c] = load_vector<2>(partials + min(first + c, chunks - 1) * Size + i);
+#pragma unroll
+      for (int c = 0; c < kAtOnce; ++c) {
+        if (first + c < chunks) total = {total[0] + pairs[c][0], total[1] + pairs[c][1]};
+      }
     }
     store_vector(sums + i, total);
   }
 }
 
-template <typename Stored, typename Real, int D, int K, bool Diagonal, bool Weighted,
+template <int Size>
+__device__ void copy(const double* __restrict__ source, double* __restrict__ target) {
+#pragma unroll 4
+  for (int i = threadIdx.x; i < Size; i += blockDim.x) target[i] = source[i];
+}
+
+template <typename Stored, typename Real, int K, int D, bool Diagonal, bool Pooled, bool Weighted,
           int RowsPerLane, int Resident>
 __global__ void __launch_bounds__(K* kWarpSize, Resident)
     iterate_in_registers(const Stored* __restrict__ x,          // (rows, D)
                          const double* __restrict__ weights,    // (entries,) or null
                          Member* members, double* parameters,   // (slots, size)
                          const double* __restrict__ variances,  // (slots, D) or null
-                         double* partials,    // (members, chunks, K (1 + M) rounded up to even)
-                         Counters* counters,  // (members,)
-                         double* history,     // (slots, history_width)
-                         Index history_width, Index pooled, Index chunks, Index rounds, Rule rule) {
-  constexpr int kWidth = 1 + moment_count(D, Diagonal), kSums = ceil_div(K * kWidth, 2) * 2;
-  constexpr int kTileRows = RowsPerLane * kWarpSize;
+                         double* history,                       // (slots, history_width)
+                         double* partials,    // (members, 2, chunks, K (1 + M) rounded up to even)
+                         Counters* counters,  // (launches, members)
+                         Index history_width, Index first_counter, Index n_chunks, Index rounds,
+                         Rule rule) {
+  constexpr Layout layout = {K, D, Diagonal, Pooled};
+  constexpr int kWidth = layout.sums_width(), kSums = ceil_div(K * kWidth, 2) * 2;
+  constexpr int kSize = layout.size(), kTileRows = RowsPerLane * kWarpSize;
+  __shared__ union {
+    Exchange<Real, D, K, RowsPerLane> exchange;
+    double proposal[kSize];
+  } scratch;
   __shared__ __align__(16) double sums[kSums];
-  __shared__ double proposal[K * (D + 1 + 3 * (Diagonal ? D : D * D))];
+  __shared__ double current[kSize];
   __shared__ Report reports[K];
   __shared__ Member member;
-  __shared__ int chunk, last;
 
-  const Index position = blockIdx.x / unsigned(chunks);
-  const Layout layout = {K, D, Diagonal, pooled};
+  const unsigned position = blockIdx.x / unsigned(n_chunks);
+  const Index slot = members[position].slot;
+  if (threadIdx.x == 0) member = members[position];
+  copy<kSize>(parameters + slot * kSize, current);
+  __syncthreads();
+  if (!member.waits()) return;
+
+  const Mixture mixture(layout, current), proposed(layout, scratch.proposal);
+  // A chunk is a run of whole tiles; only the last tile of the data is short.
+  const Index share = ceil_div(ceil_div(member.n_rows, Index(kTileRows)), n_chunks) * kTileRows;
+  Chunks chunks = {counters + first_counter + position, int(n_chunks)};
   const int k = warp_index();
-  partials += position * chunks * kSums;
-  Member& stored = members[position];
-  Tasks tasks = {counters + position, unsigned(chunks), unsigned(rounds), ~0u};
-  if (threadIdx.x == 0) tasks.take();
+  double* own_sums = sums + k * kWidth;
 
 #pragma unroll 1
-  while (true) {
-    if (threadIdx.x == 0) {
-      chunk = tasks.await();
-      if (chunk >= 0) member = stored;
-    }
-    for (int i = threadIdx.x; i < kSums; i += blockDim.x) sums[i] = 0;
-    __syncthreads();
-    if (chunk < 0 || !member.waits()) return;
-    const Mixture mixture(layout, parameters, member.slot);
-
-    // A chunk is a run of whole tiles; only the last tile of the data is short.
-    const Index share = ceil_div(ceil_div(member.n_rows, Index(kTileRows)), chunks) * kTileRows;
-    const Index end = min((chunk + 1) * share, member.n_rows);
+  for (int round = 0;; ++round) {
+    double* by_chunk = partials + (2 * Index(position) + round % 2) * n_chunks * kSums;
 #pragma unroll 1
-    for (Index row = chunk * share; row < end; row += kSegmentRows) {
-      accumulate_in_registers<Real, D, K, Diagonal, Weighted, RowsPerLane>(
-          x + (member.first_row + row) * D, weights + member.first_entry + row, member.weight_unit,
-          int(min(end - row, Index(kSegmentRows))), mixture, rule.mode != kSoft, sums + k * kWidth);
-      __syncthreads();
+    for (int chunk; (chunk = chunks.next(round)) >= 0;) {
+      for (int i = threadIdx.x; i < kSums; i += blockDim.x) sums[i] = 0;
+#pragma unroll 1
+      for (Index row = chunk * share; row < min((chunk + 1) * share, member.n_rows);
+           row += kSegmentRows) {
+        const Index n_rows = min((chunk + 1) * share, member.n_rows) - row;
+        accumulate_in_registers<Diagonal, Weighted>(
+            x + (member.first_row + row) * D, weights + member.first_entry + row,
+            member.weight_unit, int(min(n_rows, Index(kSegmentRows))), mixture, rule.mode != kSoft,
+            scratch.exchange, own_sums);
+        __syncthreads();
+      }
+      if (n_chunks > 1) copy<kSums>(sums, by_chunk + chunk * kSums);
     }
-    if (lane_index() == 0) sums[k * kWidth] += mixture.shift() * sums[k * kWidth + 1];
-    __syncthreads();
-    if (chunks > 1) {
-      for (int i = threadIdx.x; i < kSums; i += blockDim.x) partials[chunk * kSums + i] = sums[i];
-      __syncthreads();
-    }
-    if (threadIdx.x == 0) last = tasks.finish();
-    __syncthreads();
-    if (!last) continue;
-    if (chunks > 1) sum_chunks<kSums>(partials, int(chunks), sums);
+    if (chunks.done == 0) return;
+    const bool final = round + 1 == rounds, last = chunks.meet(round, !final);
+    if (final && !last) return;
+    if (n_chunks > 1) sum_chunks<kSums>(by_chunk, int(n_chunks), sums);
     __syncthreads();
 
-    const Mixture proposed(layout, proposal);
+    if (lane_index() == 0) own_sums[0] += mixture.shift() * own_sums[1];
     if (member.stop == kRunning) {
       const Update<kWarpSize> propose = {mixture, proposed, sums,
                                          variances ? variances + member.slot * D : nullptr,
@@ -137,8 +157,12 @@ __global__ void __launch_bounds__(K* kWarpSize, Resident)
       propose(k, reports + k, rule.mode == kLloyd, false);
     }
     __syncthreads();
-    conclude(member, stored, mixture, proposed, sums, reports, rule,
-             history + member.slot * history_width);
-    if (threadIdx.x == 0) tasks.publish(stored.waits());
+    conclude(member, mixture, proposed, sums, reports, rule,
+             last ? history + member.slot * history_width : nullptr);
+    __syncthreads();
+    if (member.waits() && !final) continue;
+    if (last) copy<kSize>(current, parameters + member.slot * kSize);
+    if (last && threadIdx.x == 0) members[position] = member;
+    return;
   }
 }

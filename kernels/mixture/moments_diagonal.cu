@@ -59,8 +59,8 @@ template <typename Stored, typename Real, bool Gaps>
 __global__ void __launch_bounds__(256)
     moments_diagonal(const Stored* __restrict__ x, const Member* members, double* parameters,
                      Real* tables, Plan plan, double* partials) {
-  __shared__ Real shares[kRows][kWarpSize + 1];
-  __shared__ __align__(16) Real rows[kRows][kMostColumns];
+  __shared__ __align__(16) Real shares[kWarpSize][kRows + 4];  // padded across the banks
+  __shared__ __align__(16) Real rows[kRows][kMostColumns + kPanel];
   const Window<Real> window(members, parameters, tables, plan);
   if (!window.needs_moments(kRows)) return;
   const Mixture& mixture = window.mixture;
@@ -75,26 +75,42 @@ __global__ void __launch_bounds__(256)
   const int stride = window.splits * kRows;
 #pragma unroll 1
   for (int first = window.split * kRows, run = 1; first < window.n_rows; first += stride, ++run) {
-    __syncthreads();
+    // No load is conditional, so that they are in flight together.
+    constexpr int kDown = kWarpSize / kPanel;
+    const Stored* source = x + (window.first_row + first) * n_dims;
+    const int j = min(column + lane_index() % kPanel, n_dims - 1), top = lane_index() / kPanel;
+    Stored values[kRows / kDown];
+#pragma unroll
+    for (int i = 0; i < kRows / kDown; ++i) {
+      values[i] = source[min(top + i * kDown, window.n_rows - first - 1) * n_dims + j];
+    }
     const Real peak = window.peaks()[first + lane_index()];
     const Real scale = window.scales()[first + lane_index()];
-#pragma unroll 4
-    for (int c = warp_index(); c < n_own; c += warp_count()) {
-      const Real log_joint = window.log_joints(first_component + c)[first + lane_index()];
-      shares[lane_index()][c] = window.share(log_joint, peak, scale);
-    }
-    const int j = lane_index() % kPanel;
-#pragma unroll
-    for (int row = lane_index() / kPanel; row < kRows; row += kWarpSize / kPanel) {
-      const bool exists = first + row < window.n_rows && column + j < n_dims;
-      rows[row][own + j] = exists ? x[(window.first_row + first + row) * n_dims + column + j] : 0;
-    }
+    const Real* table = window.log_joints(first_component) + first + lane_index();
     __syncthreads();
-#pragma unroll 4
-    for (int row = 0; row < kRows; ++row) {
+#pragma unroll 1
+    for (int c = 4 * warp_index(); c < n_own; c += 4 * warp_count()) {
+      Real log_joints[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        log_joints[i] = table[Index(min(c + i, n_own - 1)) * window.width];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        shares[c + i][lane_index()] = window.share(log_joints[i], peak, scale);
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / kDown; ++i)
+      rows[top + i * kDown][own + lane_index() % kPanel] = values[i];
+    __syncthreads();
+#pragma unroll 2
+    for (int row = 0; row < kRows && writes; row += 4) {
       // Clusters too far apart to expand leave most shares zero, and whole warps skip.
-      const Real share = writes ? shares[row][lane_index()] : 0;
-      if (share > 0) panel.add(share, rows[row] + own);
+      const Vector<Real, 4> four = load_vector<4>(shares[lane_index()] + row);
+      if (!(four[0] + four[1] + four[2] + four[3] > 0)) continue;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (four[i] > 0) panel.add(four[i], rows[row + i] + own);
+      }
     }
     if (writes && (run % kRunsPerFlush == 0 || first + stride >= window.n_rows)) {
       panel.flush(mixture, k, column, window.moments(partials, k));

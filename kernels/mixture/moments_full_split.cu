@@ -41,13 +41,11 @@ struct SplitMoments {
     }
   }
 
-  __device__ void add(const SplitMoments& other) {
-#pragma unroll
-    for (int i = 0; i < 2 * Tiles; ++i) first[i / 2][i % 2] += other.first[i / 2][i % 2];
-#pragma unroll
-    for (int i = 0; i < 8 * triangle_index(Tiles, 0); ++i) {
-      second[i / 8][i / 4 % 2][i % 4] += other.second[i / 8][i / 4 % 2][i % 4];
-    }
+  static constexpr int kCount = 2 * Tiles + 8 * triangle_index(Tiles, 0);
+
+  __device__ float& operator[](int i) {
+    const int j = i - 2 * Tiles;
+    return j < 0 ? first[i / 2][i % 2] : second[j / 8][j / 4 % 2][j % 4];
   }
 
   // The whole warp calls this.
@@ -87,7 +85,11 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, Tiles <= 2 ? 2 : 1)
   const SplitWhitener<Tiles> whitener(window.mixture, k);
   float* roots = all_roots[warp_index()];
 
-  SplitMoments<Tiles> total;
+  // Volatile keeps these in local memory, which leaves the registers to the inner loop.
+  constexpr int kCount = SplitMoments<Tiles>::kCount;
+  volatile float totals[kCount];
+#pragma unroll 1
+  for (int i = 0; i < kCount; ++i) totals[i] = 0;
   float count = 0;
   rows.for_each(x, window, [&](int first, const auto& run) {
     if (own != k) return;
@@ -100,25 +102,31 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, Tiles <= 2 ? 2 : 1)
     for (int u = 0; u < kOwnRows; ++u) {
       const float share = window.share(shares[u], peaks[u], scales[u]);
       weight += share;
-      shares[u] = kLift * sqrt(share);
+      shares[u] = share > 0 ? kLift * share * rsqrt(share) : 0;
     }
     count += weight;
     store_vector(roots + kOwnRows * lane_index(), shares);
     __syncwarp();
-    const unsigned lanes_with_weight = __ballot_sync(kAllLanes, weight > 0);
+    unsigned lanes_with_weight = __ballot_sync(kAllLanes, weight > 0);
 
     SplitMoments<Tiles> of_run;
 #pragma unroll 1
-    for (int step = 0; step < kRows; step += kStep) {
-      if ((lanes_with_weight >> step / kOwnRows & (1 << kStep / kOwnRows) - 1) == 0) continue;
+    for (int step = 0; step < kRows; step += kStep, lanes_with_weight >>= kStep / kOwnRows) {
+      if (lanes_with_weight % (1 << kStep / kOwnRows) == 0) continue;
       float y[Tiles][2][4];
       whitener.whiten(run, step, y);
       of_run.add(y, load_vector<4>(roots + step + 4 * lane_column()));
     }
-    total.add(of_run);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) of_run[i] += totals[i];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) totals[i] = of_run[i];
   });
   if (own != k) return;
   double* moments = window.moments(partials, k);
+  SplitMoments<Tiles> total;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) total[i] = totals[i];
   total.add_to(moments, plan.layout.n_dims);
   count = warp_reduce(count, Sum());
   if (lane_index() == 0) moments[0] += count;

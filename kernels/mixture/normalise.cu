@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(256)
       log_likelihood += weight * (value + mixture.shift());
       scale = Real(weight) / (hard ? keep_the_best(window, row, density.largest) : density.total);
     }
-    window.peaks()[row] = density.largest;
+    window.peaks()[row] = weight > 0 ? density.largest : Limits<Real>::kHuge;
     window.scales()[row] = scale;
   }
   log_likelihood = block_reduce(log_likelihood, Sum());

@@ -31,15 +31,15 @@ struct Rule {
 struct Layout {
   Index n_components, n_dims, diagonal, pooled;
 
-  __device__ bool tied() const { return pooled && !diagonal; }
-  __device__ Index n_matrices() const { return tied() ? 1 : n_components; }
-  __device__ Index matrix_size() const { return diagonal ? n_dims : n_dims * n_dims; }
+  __device__ constexpr bool tied() const { return pooled && !diagonal; }
+  __device__ constexpr Index n_matrices() const { return tied() ? 1 : n_components; }
+  __device__ constexpr Index matrix_size() const { return diagonal ? n_dims : n_dims * n_dims; }
 
   // One component's statistics: a share of the log-likelihood, then its moments.
-  __device__ Index sums_width() const { return 1 + moment_count(n_dims, diagonal); }
-  __device__ Index sums_size() const { return n_components * sums_width(); }
+  __device__ constexpr Index sums_width() const { return 1 + moment_count(n_dims, diagonal); }
+  __device__ constexpr Index sums_size() const { return n_components * sums_width(); }
 
-  __device__ Index size() const {
+  __device__ constexpr Index size() const {
     return n_components * (n_dims + 2) + 3 * n_matrices() * matrix_size() + 1 + 2 * n_dims;
   }
 };

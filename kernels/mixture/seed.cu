@@ -29,9 +29,32 @@ struct Seeding {
   double* distances;
   Notes* notes;  // (splits,)
   int n_points, n_dims, split, splits, n_trials;
+  int lanes;  // that share a point, a power of two
 
-  __device__ int first() const { return split * blockDim.x + threadIdx.x; }
-  __device__ int stride() const { return splits * blockDim.x; }
+  // Calls `visit(i, squared distances)` in one thread for each of this block's points, with its
+  // distances from the first `count` of the points `from`. The whole block calls this.
+  template <int N, typename Visit>
+  __device__ void measure(const Index* from, int count, Visit visit) const {
+    const int lane = threadIdx.x % lanes, at_once = blockDim.x / lanes;
+    const Stored* others[N];
+#pragma unroll
+    for (int t = 0; t < N; ++t) others[t] = points + (t < count ? from[t] : 0) * n_dims;
+    for (int first = split * at_once; first < n_points; first += splits * at_once) {
+      const int i = first + threadIdx.x / lanes;
+      const Stored* own = points + Index(min(i, n_points - 1)) * n_dims;
+      Stored sums[N] = {};
+#pragma unroll 4
+      for (int j = lane; j < n_dims; j += lanes) {
+#pragma unroll
+        for (int t = 0; t < N; ++t) sums[t] += square(own[j] - others[t][j]);
+      }
+      for (int distance = 1; distance < lanes; distance *= 2) {
+#pragma unroll
+        for (int t = 0; t < N; ++t) sums[t] += __shfl_xor_sync(kAllLanes, sums[t], distance);
+      }
+      if (lane == 0 && i < n_points) visit(i, sums);
+    }
+  }
 
   // The best of the last round's candidates, and its potential. A warp calls this.
   __device__ Finalist choose(bool only_the_first) const {
@@ -47,24 +70,23 @@ struct Seeding {
     return {__shfl_sync(kAllLanes, potential, best), notes[split].candidates[best]};
   }
 
-  // Brings the distances up to date with `newest`, and names this block's finalists.
-  __device__ void race(const Stored* newest, const Draws& draws, int round, bool blind) const {
+  // Brings the distances up to date with the `newest` centre, and names this block's finalists.
+  __device__ void race(Index newest, const Draws& draws, int round, bool blind) const {
     __shared__ Finalist by_warp[kMaxWarps][kTrials];
+    measure<1>(&newest, 1, [&](int i, const Stored* distance) {
+      distances[i] = round ? min(distances[i], double(*distance)) : infinity<double>();
+    });
+    __syncthreads();
     Finalist best[kTrials];
 #pragma unroll
     for (int t = 0; t < kTrials; ++t) best[t] = {-1, 0};
-    for (int i = first(); i < n_points; i += stride()) {
-      double nearest = infinity<double>();
-      if (newest) {
-        double distance = 0;
-#pragma unroll 4
-        for (int j = 0; j < n_dims; ++j)
-          distance += square(double(points[Index(i) * n_dims + j]) - newest[j]);
-        nearest = min(distances[i], distance);
-      }
-      distances[i] = nearest;
+    // The same points as `measure` gave this block, now a thread each.
+    const int at_once = blockDim.x / lanes;
+    for (int i = (split + threadIdx.x / at_once * splits) * at_once + threadIdx.x % at_once;
+         i < n_points; i += splits * blockDim.x) {
+      const double nearest = distances[i];
       if (!(weights[i] > 0)) continue;
-      const double rate = weights[i] * (blind || !newest ? nearest > 0 : nearest);
+      const double rate = weights[i] * (blind || !round ? nearest > 0 : nearest);
 #pragma unroll
       for (int half = 0; half < kTrials / 4 && 4 * half < n_trials; ++half) {
         const Words words = draws.words(i, 2 * round + half, kSiteSeeding);
@@ -106,20 +128,11 @@ struct Seeding {
     }
     __syncthreads();
     double potentials[kTrials] = {};
-    for (int i = first(); i < n_points; i += stride()) {
-      double distance[kTrials] = {};
-#pragma unroll 2
-      for (int j = 0; j < n_dims; ++j) {
-        const Stored own = points[Index(i) * n_dims + j];
-#pragma unroll
-        for (int t = 0; t < kTrials; ++t) {
-          if (t < n_trials) distance[t] += square(double(own) - points[candidates[t] * n_dims + j]);
-        }
-      }
+    measure<kTrials>(candidates, n_trials, [&](int i, const Stored* distance) {
 #pragma unroll
       for (int t = 0; t < kTrials; ++t)
-        potentials[t] += weights[i] * min(distances[i], distance[t]);
-    }
+        potentials[t] += weights[i] * min(distances[i], double(distance[t]));
+    });
     const double total = block_transposed_sum(potentials, by_warp);
     if (threadIdx.x < kTrials) notes[split].potentials[threadIdx.x] = total;
   }
@@ -138,7 +151,7 @@ __global__ void __launch_bounds__(512)
          double* centres,     // (members, K, D)
          double* potentials,  // (members,)
          Index size, Index n_dims, Index n_components, Index n_trials, Index blind, Index splits,
-         Index first_phase, Index last_phase, Uint64 key) {
+         Index lanes, Index first_phase, Index last_phase, Uint64 key) {
   const Index position = blockIdx.x / splits;
   const Member& member = members[position];
   const Seeding<Stored> seeding = {points + member.first_row * n_dims,
@@ -149,7 +162,8 @@ __global__ void __launch_bounds__(512)
                                    int(n_dims),
                                    int(blockIdx.x % splits),
                                    int(splits),
-                                   int(n_trials)};
+                                   int(n_trials),
+                                   int(lanes)};
 #pragma unroll 1
   for (int phase = first_phase; phase <= last_phase; ++phase) {
     __syncthreads();
@@ -158,14 +172,15 @@ __global__ void __launch_bounds__(512)
       seeding.try_candidates();
       continue;
     }
-    const Stored* newest = nullptr;
+    Index newest = 0;
     if (round > 0) {
       const Finalist chosen = seeding.choose(round == 1);
-      newest = seeding.points + chosen.index * n_dims;
+      newest = chosen.index;
       for (Index j = threadIdx.x; j < n_dims && seeding.split == 0; j += blockDim.x) {
-        centres[(position * n_components + round - 1) * n_dims + j] = newest[j];
+        centres[(position * n_components + round - 1) * n_dims + j] =
+            seeding.points[newest * n_dims + j];
       }
-      if (seeding.first() == 0) potentials[position] = chosen.score;
+      if (seeding.split == 0 && threadIdx.x == 0) potentials[position] = chosen.score;
     }
     if (round < n_components) seeding.race(newest, {key, member.identity}, round, blind);
   }

@@ -43,12 +43,12 @@ __device__ inline void multiply_stage(const Coefficients& a, const Features& fea
 
 // z = x * scale + shift for one column. Columns past the last give zero.
 struct Standardiser {
-  float scale = 0, shift = 0;
+  float scale, shift;
 
-  __device__ void load(const Mixture& mixture, int column) {
-    if (column >= mixture.n_dims) return;
-    scale = float(mixture.scale()[column]);
-    shift = -float(mixture.centre()[column]) * scale;
+  __device__ static Standardiser of(const Mixture& mixture, int column) {
+    if (column >= mixture.n_dims) return {0, 0};
+    const float scale = float(mixture.scale()[column]);
+    return {scale, -float(mixture.centre()[column]) * scale};
   }
 
   __device__ float operator()(float x) const { return x * scale + shift; }

@@ -10,14 +10,16 @@ __global__ void __launch_bounds__(1024)
            const double* __restrict__ variances,       // (slots, D) or null
            double* proposals,                          // (members, size)
            Report* reports,                            // (members, K)
-           Layout layout, Rule rule) {
+           Layout layout, Rule rule, Index whitened) {
   const Index position = blockIdx.x / layout.n_components;
   const Member& member = members[position];
   if (!member.waits() || member.stop != kRunning) return;
-  const Update<1024> propose = {
-      Mixture(layout, parameters, member.slot), Mixture(layout, proposals, position),
-      sums + position * layout.sums_size(),
-      variances ? variances + member.slot * layout.n_dims : nullptr, rule.reg_covar};
+  const Update<1024> propose = {Mixture(layout, parameters, member.slot),
+                                Mixture(layout, proposals, position),
+                                sums + position * layout.sums_size(),
+                                variances ? variances + member.slot * layout.n_dims : nullptr,
+                                rule.reg_covar,
+                                whitened != 0};
   propose(blockIdx.x % layout.n_components, reports + blockIdx.x, rule.mode == kLloyd,
           layout.diagonal && member.route == kSplit);
 }

@@ -10,10 +10,13 @@
 
 // What `conclude` needs to know of a new covariance.
 struct Report {
-  double log_peak;       // the log density at the mean
-  double cancellation;   // by how much errors in the moments grew; infinite if it is singular
-  double amplification;  // by how much whitening with it will magnify errors in a row
+  double log_peak;  // the log density at the mean; not finite if the covariance is singular
+  int cancels;      // whether errors in the moments grew by more than float32 can afford
+  int amplifies;    // whether whitening with it will so magnify the errors in a row
 };
+
+// Up to this many components, each thread sums over them sooner than a team could share the work.
+constexpr int kFewComponents = 12;
 
 template <int Threads>
 struct Update {
@@ -21,6 +24,7 @@ struct Update {
   const double* sums;       // (K, 1 + M)
   const double* variances;  // (D,) if reg_covar is relative to them, else null
   double reg_covar;
+  bool whitened = true;  // else the moments are those of x - mean
 
   __device__ static int rank() { return threadIdx.x % Threads; }
   __device__ static int size() { return Threads == kWarpSize ? Threads : blockDim.x; }
@@ -45,51 +49,60 @@ struct Update {
 
   // Writes component k of `proposed`, all but its offset. Component 0 writes a tied covariance.
   __device__ void operator()(Index k, Report* report, bool means_only, bool expanded) const {
+    const bool few = old.n_components <= kFewComponents;
     double total = 0;
-    for (Index c = rank(); c < old.n_components; c += size()) total += count(c);
-    total = team_reduce<Threads>(total, Sum());
-    move_mean(k);
-    if (means_only || (old.tied() && k > 0)) {
-      if (rank() == 0) proposed.log_weight(k) = log(count(k) / total);
-      return;
+    for (int c = few ? 0 : rank(); c < old.n_components; c += few ? 1 : size()) total += count(c);
+    if (!few) total = team_reduce<Threads>(total, Sum());
+    const double share = 1 / count(k), share_of_all = 1 / total;
+    move_mean(k, share);
+    if (means_only) return;
+
+    const int n = old.tied() && k > 0 ? 0 : old.n_dims;
+    Report own = {0, 0, 0};
+    if (n > 0) {
+      own = old.diagonal ? new_variances(k, share, expanded)
+                         : new_covariance(k, old.tied() ? share_of_all : share);
     }
-    Report own = old.diagonal ? new_variances(k, expanded) : new_covariance(k, total);
-    own.log_peak = team_reduce<Threads>(own.log_peak, Sum()) - 0.5 * kLog2Pi * old.n_dims;
-    own.cancellation = team_reduce<Threads>(own.cancellation, Max());
-    own.amplification = team_reduce<Threads>(own.amplification, Max());
-    if (!isfinite(own.log_peak)) own.cancellation = infinity<double>();
-    if (rank() > 0) return;
-    proposed.log_weight(k) = log(count(k) / total);
-    *report = own;
+    // Logarithms are slow, so the weight's is taken beside those of the whitener's diagonal.
+    for (int i = rank(); i <= n; i += size()) {
+      const double value = log(i == n ? count(k) * share_of_all
+                                      : proposed.whitener(k)[old.diagonal ? i : i * n + i]);
+      if (i == n) proposed.log_weight(k) = value;
+      own.log_peak += i == n ? -0.5 * kLog2Pi * n : value;
+    }
+    own = {team_reduce<Threads>(own.log_peak, Sum()), team_any<Threads>(own.cancels),
+           team_any<Threads>(own.amplifies)};
+    if (rank() == 0) *report = own;
   }
 
-  __device__ void move_mean(Index k) const {
+  __device__ void move_mean(Index k, double share) const {
     const int n = old.n_dims;
     const double* factor = old.factor(k);
     for (int i = rank(); i < n; i += size()) {
       double shift = 0;
       if (old.diagonal) {
         shift = factor[i] * first(k, i);
+      } else if (!whitened) {
+        shift = first(k, i);
       } else {
-#pragma unroll 4
+#pragma unroll 8
         for (int j = 0; j < n; ++j) shift += factor[i * n + j] * first(k, j);
       }
-      proposed.mean(k)[i] = old.mean(k)[i] + (count(k) < kEmptyCount ? 0 : shift / count(k));
+      proposed.mean(k)[i] = old.mean(k)[i] + (count(k) < kEmptyCount ? 0 : shift * share);
     }
   }
 
-  // This and new_covariance return each thread's part of the report.
-  __device__ Report new_variances(Index k, bool expanded) const {
+  // This and new_covariance return each thread's flags for the report.
+  __device__ Report new_variances(Index k, double share, bool expanded) const {
     const int n = old.n_dims;
     const bool empty = count(k) < kEmptyCount;
-    const double share = 1 / count(k);
     const auto own_variance = [&](int j) {
       return central(k, j, j, share) * share * old.covariance(k)[j] + floor_of(j);
     };
     double average = 0;
     if (old.pooled) {
-      for (int j = rank(); j < n; j += size()) average += own_variance(j) / n;
-      average = team_reduce<Threads>(average, Sum());
+      for (int j = rank(); j < n; j += size()) average += own_variance(j);
+      average = team_reduce<Threads>(average, Sum()) / n;
     }
     Report report = {0, 0, 0};
     for (int j = rank(); j < n; j += size()) {
@@ -98,70 +111,82 @@ struct Update {
       proposed.covariance(k)[j] = variance;
       proposed.factor(k)[j] = variance * whitener;
       proposed.whitener(k)[j] = whitener;
-      report.log_peak += log(whitener);
-      // Expanded moments were summed about the centre, with a quarter of the usual rounding.
+      // Expanded moments were summed about the centre, but in short runs that round less.
       const double summed =
           expanded
               ? (square(proposed.mean(k)[j] - old.centre()[j]) + 1 / square(old.scale()[j])) / 4
               : second(k, j, j) * share * old.covariance(k)[j];
-      if (!empty) report.cancellation = max(report.cancellation, summed * square(whitener));
+      report.cancels |= !empty && summed > kTrustedGrowth * variance;
     }
     return report;
   }
 
-  __device__ Report new_covariance(Index k, double total) const {
+  __device__ Report new_covariance(Index k, double share) const {
     const int n = old.n_dims;
-    const Index last = old.tied() ? old.n_components : k + 1;
     const bool empty = !old.tied() && count(k) < kEmptyCount;
-    const double share = 1 / (old.tied() ? total : count(k));
     double *covariance = proposed.covariance(k), *factor = proposed.factor(k);
     double* whitener = proposed.whitener(k);
+    const double* lower = old.factor(k);
+
+    const auto times_lower = [&](int i, const double* column) {
+      double sum = 0;
+#pragma unroll 8
+      for (int c = 0; c < n; ++c) sum += lower[i * n + c] * column[c * n];
+      return sum;
+    };
 
     // The covariance of y, then L times that, then that times L^T.
-    for (int at = rank(); at < n * n; at += size()) {
-      const int i = max(at / n, at % n), j = min(at / n, at % n);
-      double sum = 0;
-#pragma unroll 1
-      for (Index c = k; c < last; ++c) {
-        const double inverse = old.tied() ? 1 / count(c) : share;
-        if (!(count(c) < kEmptyCount)) sum += central(c, i, j, inverse);
-      }
+    for_entries([&](int at, int row, int column) {
+      const int i = max(row, column), j = min(row, column);
+      const double sum = !old.tied() ? central(k, i, j, share) : over_all([&](Index c) {
+        return count(c) < kEmptyCount ? 0 : central(c, i, j, 1 / count(c));
+      });
       factor[at] = sum * share;
+    });
+    if (whitened) {
+      for_entries([&](int at, int i, int j) { whitener[j * n + i] = times_lower(i, factor + j); });
     }
-    team_sync<Threads>();
-    const double* lower = old.factor(k);
-    for (int at = rank(); at < n * n; at += size()) {
-      const int i = at / n, j = at % n;
-      double entry = 0;
-#pragma unroll 8
-      for (int c = 0; c < n; ++c) entry += lower[i * n + c] * factor[c * n + j];
-      whitener[j * n + i] = entry;
-    }
-    team_sync<Threads>();
-    for (int at = rank(); at < n * n; at += size()) {
-      const int i = at / n, j = at % n;
-      if (j < i) continue;
-      double entry = i == j ? floor_of(i) : 0;
-#pragma unroll 8
-      for (int c = 0; c < n; ++c) entry += lower[i * n + c] * whitener[c * n + j];
+    for_entries([&](int at, int i, int j) {
+      if (j < i) return;
+      double entry =
+          (whitened ? times_lower(i, whitener + j) : factor[at]) + (i == j ? floor_of(i) : 0);
       if (empty) entry = old.covariance(k)[at];
       factor[at] = covariance[at] = covariance[j * n + i] = entry;
-    }
+    });
     factor_and_invert(covariance, factor, whitener);
 
     Report report = {0, 0, 0};
     for (int i = rank(); i < n; i += size()) {
-      double summed = 0, amplified = 0;
-#pragma unroll 1
-      for (Index c = k; c < last; ++c) summed += second(c, i, i);
-#pragma unroll 4
-      for (int j = 0; j < n; ++j) amplified += square(whitener[i * n + j]) * covariance[j * n + j];
+      const double summed =
+          old.tied() ? over_all([&](Index c) { return second(c, i, i); }) : second(k, i, i);
       const double shrinkage = square(lower[i * n + i] * whitener[i * n + i]);
-      report.log_peak += log(whitener[i * n + i]);
-      if (!empty) report.cancellation = max(report.cancellation, summed * share * shrinkage);
-      report.amplification = max(report.amplification, sqrt(amplified) / 2);
+      double amplified = 0;  // the square of twice the growth
+#pragma unroll 8
+      for (int j = 0; j < n; ++j) amplified += square(whitener[i * n + j]) * covariance[j * n + j];
+      report.cancels |= !empty && summed * share * shrinkage > kTrustedGrowth;
+      report.amplifies |= amplified > square(2 * kTrustedGrowth);
     }
     return report;
+  }
+
+  // Shares out the entries of a matrix from row `first` on, and ends with a barrier.
+  template <typename Visit>
+  __device__ void for_entries(Visit visit, unsigned first = 0) const {
+    const unsigned n = old.n_dims;
+#pragma unroll 2
+    for (unsigned start = first * n; start < n * n; start += size()) {
+      const unsigned at = start + rank();
+      if (at < n * n) visit(int(at), int(at / n), int(at % n));
+    }
+    team_sync<Threads>();
+  }
+
+  template <typename Term>
+  __device__ double over_all(Term term) const {
+    double sum = 0;
+#pragma unroll 2
+    for (Index c = 0; c < old.n_components; ++c) sum += term(c);
+    return sum;
   }
 
   // `work` holds the covariance's upper triangle, and ends as its Cholesky factor L. Eliminating a
@@ -170,32 +195,29 @@ struct Update {
   __device__ void factor_and_invert(const double* covariance, double* work,
                                     double* whitener) const {
     const int n = old.n_dims;
-    team_sync<Threads>();
 #pragma unroll 1
     for (int j = 0; j < n - 1; ++j) {
       const double* pivot_row = work + j * n;
       const double inverse = 1 / pivot_row[j];
-      for (int at = (j + 1) * n + rank(); at < n * n; at += size()) {
-        const int i = at / n, c = at % n;
-        if (c > j && c < i) continue;
+      const auto eliminate = [&](int at, int i, int c) {
+        if (c > j && c < i) return;
         const double multiple = pivot_row[i] * inverse;
         work[at] = c == j ? -multiple : work[at] - multiple * pivot_row[c];
-      }
-      team_sync<Threads>();
+      };
+      for_entries(eliminate, j + 1);
     }
-    for (int at = rank(); at < n * n; at += size()) {
-      const int i = at / n, c = at % n;
+    for (int i = rank(); i < n; i += size()) {
       const double pivot = work[i * n + i];
       const bool positive = pivot > 8 * Limits<double>::kEpsilon * covariance[i * n + i];
-      const double root = positive ? rsqrt(pivot) : not_a_number<double>();
-      whitener[at] = c > i ? 0 : c == i ? root : work[at] * root;
+      whitener[i * n + i] = positive ? rsqrt(pivot) : not_a_number<double>();
     }
     team_sync<Threads>();
-    for (int at = rank(); at < n * n; at += size()) {
-      const int i = at / n, c = at % n;
-      if (c < i) continue;
-      work[c * n + i] = work[at] * whitener[i * n + i];
-      if (c > i) work[at] = 0;
-    }
+    for_entries([&](int at, int i, int c) {
+      if (c > i) return;
+      const double multiplier = work[at], mirrored = work[c * n + i];
+      if (c < i) whitener[at] = multiplier * whitener[i * n + i];
+      if (c < i) whitener[c * n + i] = work[c * n + i] = 0;
+      work[at] = mirrored * whitener[c * n + c];
+    });
   }
 };

@@ -12,28 +12,38 @@ template <typename Real>
 struct Stage {
   Real x[kColumns][kRows + 4];  // The padding spreads the transposing stores over the banks.
   // y = (x - high) * whitener + bias. In place of y^2, a missing entry cancels its normaliser.
-  Real high[kColumns][kGroup], whitener[kColumns][kGroup], bias[kColumns][kGroup];
-  Real missing[kColumns][kGroup];
+  Real high[kColumns][kGroup + 4], whitener[kColumns][kGroup + 4], bias[kColumns][kGroup + 4];
+  Real missing[kColumns][kGroup + 4];
 };
 
 template <bool Gaps, typename Stored, typename Real>
 __device__ void fill(Stage<Real>& stage, const Stored* x, int n_rows, const Mixture& mixture,
                      Index first_component, int first_column, int n_columns) {
-  const int j = threadIdx.x % kColumns;
+  constexpr int kDown = kThreads / kColumns;
+  const int j = threadIdx.x % kColumns, top = threadIdx.x / kColumns, n_dims = mixture.n_dims;
   if (j >= n_columns) return;
+  // All loads come first and none is conditional, so that they are in flight together.
+  Stored values[kRows / kDown];
+  double means[kGroup / kDown], whiteners[kGroup / kDown];
 #pragma unroll
-  for (int row = threadIdx.x / kColumns; row < kRows; row += kThreads / kColumns) {
-    stage.x[j][row] = row < n_rows ? x[row * mixture.n_dims + first_column + j] : 0;
+  for (int i = 0; i < kRows / kDown; ++i) {
+    values[i] = x[min(top + i * kDown, n_rows - 1) * n_dims + first_column + j];
   }
 #pragma unroll
-  for (int c = threadIdx.x / kColumns; c < kGroup; c += kThreads / kColumns) {
-    const Index k = min(first_component + c, mixture.n_components - 1);
-    const double mean = mixture.mean(k)[first_column + j];
-    const double whitener = mixture.whitener(k)[first_column + j];
-    stage.high[j][c] = Real(mean);
-    stage.whitener[j][c] = Real(whitener);
-    stage.bias[j][c] = Real((Real(mean) - mean) * whitener);
-    if constexpr (Gaps) stage.missing[j][c] = 2 * log(whitener) - kLog2Pi;
+  for (int i = 0; i < kGroup / kDown; ++i) {
+    const Index k = min(first_component + top + i * kDown, mixture.n_components - 1);
+    means[i] = mixture.mean(k)[first_column + j];
+    whiteners[i] = mixture.whitener(k)[first_column + j];
+  }
+#pragma unroll
+  for (int i = 0; i < kRows / kDown; ++i) stage.x[j][top + i * kDown] = values[i];
+#pragma unroll
+  for (int i = 0; i < kGroup / kDown; ++i) {
+    const int c = top + i * kDown;
+    stage.high[j][c] = Real(means[i]);
+    stage.whitener[j][c] = Real(whiteners[i]);
+    stage.bias[j][c] = Real((Real(means[i]) - means[i]) * whiteners[i]);
+    if constexpr (Gaps) stage.missing[j][c] = 2 * log(whiteners[i]) - kLog2Pi;
   }
 }
 

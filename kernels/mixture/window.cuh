@@ -47,7 +47,7 @@ struct Window {
   __device__ Real* peaks() const { return log_joints(mixture.n_components); }
   __device__ Real* scales() const { return peaks() + width; }
 
-  // Scales are 0 from the last row to the next multiple of 256.
+  // From the last row to the next multiple of 256, scales are 0 and peaks are huge.
   __device__ static Real share(Real log_joint, Real peak, Real scale) {
     return scale > 0 ? scale * fast_exp(log_joint - peak) : 0;
   }

@@ -49,6 +49,7 @@ def install():
         nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
         runtime=SimpleNamespace(
             getDevice=lambda: 0,
+            setDevice=lambda index: None,
             getDeviceCount=lambda: 1,
             getDeviceProperties=lambda index: kernels.card,
         ),

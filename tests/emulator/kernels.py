@@ -16,6 +16,7 @@ card = {
     "multiProcessorCount": 2,
     "sharedMemPerBlockOptin": 64 * 1024,
     "major": 8,
+    "minor": 0,
 }
 settings = SimpleNamespace(use_nvrtc=False)
 
@@ -55,7 +56,8 @@ class RawKernel:
             (np.dtype(f"{chr(kind)}{size}"), is_pointer)
             for kind, size, is_pointer in described[: library.describe(described.ctypes)]
         ]
-        self.shared_size_bytes = build.runtime().static_shared_bytes(library.touch_shared)
+        with _one_at_a_time:
+            self.shared_size_bytes = build.runtime().static_shared_bytes(library.touch_shared)
         self.max_dynamic_shared_size_bytes = _PLAIN_SHARED_BYTES - self.shared_size_bytes
 
     def __call__(self, grid, block, args, *, shared_mem=0):

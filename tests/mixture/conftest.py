@@ -14,10 +14,10 @@ def routes_taken(cupy, monkeypatch):
     from gpustats.mixture import _cuda
     from gpustats.mixture._records import Route
 
-    taken = []
+    taken, names = [], {number: name for name, number in vars(Route).items() if name.isupper()}
 
     def recording(primitive):
-        return lambda *a: taken.append(Route(a[1].route).name) or primitive(*a)
+        return lambda *a: taken.append(names[a[1].route]) or primitive(*a)
 
     for name in ("advance", "score"):
         monkeypatch.setattr(_cuda, name, recording(getattr(_cuda, name)))
@@ -27,12 +27,13 @@ def routes_taken(cupy, monkeypatch):
 @pytest.fixture
 def tensor_cores(cupy, monkeypatch):
     """Call it with False for a card that has none. With True, it skips the test on such a card."""
-    from gpustats.mixture._cuda import iteration
+    from gpustats.mixture._cuda import densities
 
     def have(wanted):
-        card = iteration.current_card()
+        card = densities.current_card()
         if wanted and not card.tensor_cores:
             pytest.skip("needs tensor cores")
-        monkeypatch.setattr(iteration, "current_card", lambda: card._replace(tensor_cores=wanted))
+        card = card._replace(tensor_cores=wanted, fast_float64=wanted)
+        monkeypatch.setattr(densities, "current_card", lambda: card)
 
     return have

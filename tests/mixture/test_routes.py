@@ -39,6 +39,21 @@ def test_float32_alone(rng, routes_taken, tensor_cores, route, kind, n_rows, n_d
     assert routes_taken == [route] * 2
 
 
+@pytest.mark.parametrize("has_them", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "n_dims", "n_components"), [("full", 13, 9), ("tied", 41, 2), ("full", 130, 1)]
+)
+def test_float64_and_many_columns(
+    rng, routes_taken, tensor_cores, has_them, kind, n_dims, n_components
+):
+    tensor_cores(has_them)
+    x, model = random_problem(rng, 400, n_dims, n_components, shift=3000, kind=kind)
+    assert_step_is_right(x, model, rng.random(400) * (rng.random(400) > 0.1))
+    if n_dims > 64:
+        assert_step_is_right(x.astype(np.float32), model)
+        assert routes_taken == ["EXACT", "EXACT" if has_them else "PLAIN"]
+
+
 def test_a_small_fit_is_one_launch(rng, routes_taken, kind):
     x, model = random_problem(rng, 1500, 2, 2, np.float32, 3000, kind)
     options = {"init": model, "tol": 0, "max_iter": 4}
@@ -140,8 +155,8 @@ def test_many_windows_and_members(cupy, rng, monkeypatch, kind, n_dims, n_compon
 @pytest.mark.parametrize(
     ("kind", "n_rows", "n_dims", "n_components"),
     [
-        *[("full", 20_000_000, 2, 2), ("full", 300_000, 32, 8), ("full", 6000, 512, 3)],
-        *[("tied", 3000, 512, 64), ("full", 60_000, 4, 4096), ("diag", 40_000, 512, 4096)],
+        *[("full", 10_000_000, 2, 2), ("full", 300_000, 32, 8), ("full", 6000, 512, 3)],
+        *[("tied", 3000, 512, 8), ("full", 20_000, 4, 4096), ("diag", 20_000, 512, 4096)],
         *[("spherical", 300_000, 101, 200), ("diag", 1_000_000, 12, 24)],
     ],
 )

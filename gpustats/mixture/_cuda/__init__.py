@@ -1,13 +1,14 @@
 """The primitives of `mixture` as launches of kernels/mixture/."""
 
 from gpustats.mixture._cuda.drawing import sample, seed, sketch
-from gpustats.mixture._cuda.iteration import advance, fastest, run_bytes
+from gpustats.mixture._cuda.iteration import advance, fastest, prepare, run_bytes, unpack
 from gpustats.mixture._cuda.survey import survey_columns, survey_rows
 from gpustats.mixture._cuda.windows import score
 
 __all__ = [
     "advance",
     "fastest",
+    "prepare",
     "run_bytes",
     "sample",
     "score",
@@ -15,4 +16,5 @@ __all__ = [
     "sketch",
     "survey_columns",
     "survey_rows",
+    "unpack",
 ]

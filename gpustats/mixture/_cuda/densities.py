@@ -8,6 +8,7 @@ import cupy
 import numpy as np
 
 from gpustats._core.arrays import Array
+from gpustats._core.device import current_card
 from gpustats._core.launch import (
     WARP_SIZE,
     Kernel,
@@ -26,6 +27,8 @@ _WEIGH_FULL = KernelFile("mixture/weigh_full.cu")
 _MOMENTS_FULL = KernelFile("mixture/moments_full.cu")
 _WEIGH_FULL_SPLIT = KernelFile("mixture/weigh_full_split.cu")
 _MOMENTS_FULL_SPLIT = KernelFile("mixture/moments_full_split.cu")
+_WEIGH_FULL_EXACT = KernelFile("mixture/weigh_full_exact.cu")
+_MOMENTS_FULL_EXACT = KernelFile("mixture/moments_full_exact.cu")
 _WEIGH_GAPS = KernelFile("mixture/weigh_gaps.cu")
 _MOMENTS_GAPS = KernelFile("mixture/moments_gaps.cu")
 _IMPUTE = KernelFile("mixture/impute.cu")
@@ -41,11 +44,16 @@ _TILE_THREADS, _TILE_ROWS, _PANEL, _GAP_ROWS = 128, 256, 8, 64
 _BLOCKS_BYTES = 2**28
 
 
-def suits_tensor_cores(layout: Layout) -> bool:
-    """Below these sizes most of a tile is padding; above, a component outgrows a warp."""
+def fastest_for_float32(layout: Layout) -> int:
+    """Below the sizes for split operands most of a tile is padding."""
+    card, (n_components, n_dims) = current_card(), layout[:2]
     if layout.diagonal:
-        return layout.n_components >= 24 and layout.n_dims >= 12
-    return 4 <= layout.n_dims <= 64
+        suits = n_components >= 24 and 12 <= n_dims <= 1024
+    elif n_dims > 64:  # A component outgrows a warp's registers.
+        return Route.EXACT if card.fast_float64 else Route.PLAIN
+    else:
+        suits = n_dims >= 4
+    return Route.SPLIT if suits and card.tensor_cores else Route.PLAIN
 
 
 def member_bytes(layout: Layout) -> int:
@@ -65,7 +73,7 @@ class Work(NamedTuple):
     table: Array  # (B, K + 2, width)
 
     @property
-    def count(self) -> int:
+    def n_members(self) -> int:
         return self.table.shape[0]
 
     @property
@@ -99,7 +107,7 @@ class Launch(NamedTuple):
         work = self.work
         plan = by_value(*work.layout.fields, first, work.width, self.groups, self.splits)
         self.kernel(
-            self.blocks or work.count * self.groups * self.splits,
+            self.blocks or work.n_members * self.groups * self.splits,
             self.threads,
             *(*self.before, work.group.table, work.parameters, work.table, plan, *self.after),
             shared_bytes=self.shared_bytes,
@@ -107,9 +115,19 @@ class Launch(NamedTuple):
 
 
 class _Density:
+    """The two kernels for one kind of pass, each compiling from when it is first named."""
+
+    whitens = True  # the rows, before it takes their moments
+
     def __init__(self, work: Work) -> None:
         self.work, self.x = work, work.rows.x
         self.n_components, self.n_dims = work.layout[:2]
+
+    def weigher(self) -> Kernel:
+        raise NotImplementedError
+
+    def summer(self) -> Kernel:
+        raise NotImplementedError
 
     def tabulate(self) -> None:
         """Lays out the latest parameters, if the kernels need that."""
@@ -126,11 +144,11 @@ class _Density:
     ) -> Launch:
         """With whole waves of blocks, each of at least `least_rows`."""
         resident = kernel.resident_blocks(threads, shared_bytes)
-        splits = splits_for(resident, self.work.count * groups, self.work.width // least_rows)
+        splits = splits_for(resident, self.work.n_members * groups, self.work.width // least_rows)
         return Launch(self.work, kernel, threads, groups, splits, (self.x,), (), shared_bytes)
 
     def _with_partials(self, launch: Launch) -> tuple[Launch, Array]:
-        count, shape = self.work.count, self.work.layout.sums_shape
+        count, shape = self.work.n_members, self.work.layout.sums_shape
         splits = max(min(launch.splits, _BLOCKS_BYTES // (8 * count * math.prod(shape))), 1)
         partials = cupy.ndarray((count, splits, *shape), np.float64)
         return launch._replace(splits=splits, after=(partials,)), partials
@@ -139,70 +157,100 @@ class _Density:
 class _Full(_Density):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        shape = work.count, self.n_components, self.n_dims + 2, round_up(self.n_dims, _PANEL)
+        shape = work.n_members, self.n_components, self.n_dims + 2, round_up(self.n_dims, _PANEL)
         self._panels = cupy.ndarray(shape, work.real)
+        self._tabulator = _TABULATE_FULL("tabulate_full", work.real)
+        self._weighing_bytes = _TILE_ROWS * self.n_dims * work.real.itemsize
+        self._summing_bytes = _TILE_ROWS * (2 * self.n_dims + 2) * work.real.itemsize
+
+    def weigher(self) -> Kernel:
+        on_chip = not Workspace.global_bytes(self._weighing_bytes)
+        return _WEIGH_FULL("weigh_full", self.x.dtype, self.work.real, on_chip)
+
+    def summer(self) -> Kernel:
+        on_chip = not Workspace.global_bytes(self._summing_bytes)
+        return _MOMENTS_FULL("moments_full", self.x.dtype, self.work.real, on_chip)
 
     def tabulate(self) -> None:
         work = self.work
-        _TABULATE_FULL("tabulate_full", work.real)(
-            work.count * self.n_components,
-            256,
-            *(work.group.table, work.parameters, self._panels, by_value(*work.layout.fields)),
-        )
+        arguments = work.group.table, work.parameters, self._panels, by_value(*work.layout.fields)
+        self._tabulator(work.n_members * self.n_components, 256, *arguments)
 
     def weighing(self) -> Launch:
-        tile_bytes = _TILE_ROWS * self.n_dims * self.work.real.itemsize
-        return self._with_workspace(self._tiled(_WEIGH_FULL, "weigh_full", tile_bytes), tile_bytes)
+        launch = self._tiled(self.weigher(), self._weighing_bytes)
+        return self._with_workspace(launch, self._weighing_bytes)
 
     def summing(self) -> tuple[Launch, Array]:
-        tile_bytes = _TILE_ROWS * (2 * self.n_dims + 2) * self.work.real.itemsize
-        launch, partials = self._with_partials(
-            self._tiled(_MOMENTS_FULL, "moments_full", tile_bytes)
-        )
-        return self._with_workspace(launch, tile_bytes), partials
+        launch, partials = self._with_partials(self._tiled(self.summer(), self._summing_bytes))
+        return self._with_workspace(launch, self._summing_bytes), partials
 
-    def _tiled(self, file: KernelFile, name: str, tile_bytes: int) -> Launch:
+    def _tiled(self, kernel: Kernel, tile_bytes: int) -> Launch:
+        """A block takes as many components as it can, since loading a tile costs about two."""
         spilled, work = Workspace.global_bytes(tile_bytes), self.work
-        kernel = file(name, self.x.dtype, work.real, not spilled)
         resident = kernel.resident_blocks(_TILE_THREADS, 0 if spilled else tile_bytes)
-        blocks = max(min(resident, 2 * _BLOCKS_BYTES // (spilled or 1)) // work.count, 1)
-        # Loading a tile costs about as much as whitening it for two components.
-        runs, most = (
-            work.width // _TILE_ROWS,
-            _BLOCKS_BYTES // (8 * math.prod(work.layout.sums_shape)),
-        )
-        groups = min(ceil_div(blocks, max(min(runs, most), 1)), self.n_components)
-        return Launch(
-            work, kernel, _TILE_THREADS, groups, max(min(blocks // groups, runs), 1), (self.x,)
-        )
+        blocks = max(min(resident, 4 * _BLOCKS_BYTES // (spilled or 1)) // work.n_members, 1)
+        affordable = _BLOCKS_BYTES // (8 * work.n_members * math.prod(work.layout.sums_shape))
+        splits = max(min(blocks, work.width // _TILE_ROWS, affordable), 1)
+        groups = min(blocks // splits, self.n_components)
+        return Launch(work, kernel, _TILE_THREADS, groups, splits, (self.x,))
 
     def _with_workspace(self, launch: Launch, tile_bytes: int) -> Launch:
-        workspace = Workspace.allocate(self.work.count * launch.groups * launch.splits, tile_bytes)
+        blocks = self.work.n_members * launch.groups * launch.splits
+        workspace = Workspace.allocate(blocks, tile_bytes)
         after = *launch.after, self._panels, *workspace
         return launch._replace(after=after, shared_bytes=workspace.shared_bytes)
 
 
 class _SplitFull(_Density):
+    def weigher(self) -> Kernel:
+        return _WEIGH_FULL_SPLIT("weigh_full_split", ceil_div(self.n_dims, 16))
+
+    def summer(self) -> Kernel:
+        return _MOMENTS_FULL_SPLIT("moments_full_split", ceil_div(self.n_dims, 16))
+
     def weighing(self) -> Launch:
-        return self._by_warps(_WEIGH_FULL_SPLIT("weigh_full_split", ceil_div(self.n_dims, 16)))
+        return self._by_warps(self.weigher())
 
     def summing(self) -> tuple[Launch, Array]:
-        kernel = _MOMENTS_FULL_SPLIT("moments_full_split", ceil_div(self.n_dims, 16))
-        return self._with_partials(self._by_warps(kernel))
+        return self._with_partials(self._by_warps(self.summer()))
 
     def _by_warps(self, kernel: Kernel) -> Launch:
         groups = ceil_div(self.n_components, 8)
         return self._launch(kernel, WARP_SIZE * ceil_div(self.n_components, groups), groups, 256)
 
 
-class _GappedFull(_Density):
+class _ExactFull(_Density):
+    whitens = False
+
+    def weigher(self) -> Kernel:
+        return _WEIGH_FULL_EXACT("weigh_full_exact", self.x.dtype)
+
+    def summer(self) -> Kernel:
+        return _MOMENTS_FULL_EXACT("moments_full_exact", self.x.dtype)
+
     def weighing(self) -> Launch:
-        return self.taking_turns(self.spread(_WEIGH_GAPS("weigh_gaps", self.x.dtype)))
+        return self._launch(
+            self.weigher(), 128, ceil_div(self.n_components, 8 if self.n_dims <= 32 else 1), 128
+        )
 
     def summing(self) -> tuple[Launch, Array]:
-        launch, partials = self._with_partials(
-            self.spread(_MOMENTS_GAPS("moments_gaps", self.x.dtype))
-        )
+        across = ceil_div(self.n_dims, 32)
+        groups = ceil_div(self.n_components * across * (across + 1) // 2, 4)
+        return self._with_partials(self._launch(self.summer(), 128, groups, 256))
+
+
+class _GappedFull(_Density):
+    def weigher(self) -> Kernel:
+        return _WEIGH_GAPS("weigh_gaps", self.x.dtype)
+
+    def summer(self) -> Kernel:
+        return _MOMENTS_GAPS("moments_gaps", self.x.dtype)
+
+    def weighing(self) -> Launch:
+        return self.taking_turns(self.spread(self.weigher()))
+
+    def summing(self) -> tuple[Launch, Array]:
+        launch, partials = self._with_partials(self.spread(self.summer()))
         return self.taking_turns(launch), partials
 
     def spread(self, kernel: Kernel, groups: int = 0) -> Launch:
@@ -211,7 +259,7 @@ class _GappedFull(_Density):
     def taking_turns(self, launch: Launch, most_missing: int = 0) -> Launch:
         most_missing = most_missing or self.work.rows.most_missing
         size = (most_missing + 1) * (self.n_dims + 1) * _GAP_ROWS
-        tasks = self.work.count * launch.groups * launch.splits
+        tasks = self.work.n_members * launch.groups * launch.splits
         affordable = max(2 * _BLOCKS_BYTES // (8 * size), 1)
         blocks = min(tasks, launch.kernel.resident_blocks(_GAP_ROWS), affordable)
         after = *launch.after, cupy.ndarray(blocks * size, np.float64), most_missing, tasks
@@ -225,45 +273,58 @@ def imputing(work: Work, filled: Array) -> Launch:
 
 
 class _Diagonal(_Density):
+    def weigher(self) -> Kernel:
+        return _WEIGH_DIAGONAL("weigh_diagonal", *self._instance())
+
+    def summer(self) -> Kernel:
+        return _MOMENTS_DIAGONAL("moments_diagonal", *self._instance())
+
     def weighing(self) -> Launch:
-        kernel = _WEIGH_DIAGONAL("weigh_diagonal", *self._instance())
-        return self._launch(kernel, 128, ceil_div(self.n_components, 32), 128)
+        return self._launch(self.weigher(), 128, ceil_div(self.n_components, 32), 128)
 
     def summing(self) -> tuple[Launch, Array]:
-        kernel = _MOMENTS_DIAGONAL("moments_diagonal", *self._instance())
         threads = WARP_SIZE * min(ceil_div(self.n_dims, 8), 8)
         groups = ceil_div(self.n_components, 32) * ceil_div(self.n_dims, 64)
-        return self._with_partials(self._launch(kernel, threads, groups, 128))
+        return self._with_partials(self._launch(self.summer(), threads, groups, 128))
 
     def _instance(self) -> tuple[np.dtype, np.dtype, bool]:
         return self.x.dtype, self.work.real, self.work.group.route == Route.GAPS
 
 
 class _SplitDiagonal(_Density):
+    _SHARES_BYTES = 4 * (4096 + 256)  # of moments_diagonal_split.cu
+
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         tiles, stages = 2 * ceil_div(self.n_components, 32), ceil_div(self.n_dims, 16)
-        self._coefficients = cupy.ndarray((work.count, tiles, stages, 2, WARP_SIZE, 8), np.uint32)
-        self._constants = cupy.ndarray((work.count, tiles, 16), np.float32)
+        shape = work.n_members, tiles, stages, 2, WARP_SIZE, 8
+        self._coefficients = cupy.ndarray(shape, np.uint32)
+        self._constants = cupy.ndarray((work.n_members, tiles, 16), np.float32)
+        self._tabulator = _TABULATE_DIAGONAL("tabulate_diagonal")
+
+    def weigher(self) -> Kernel:
+        return _WEIGH_DIAGONAL_SPLIT("weigh_diagonal_split")
+
+    def summer(self) -> Kernel:
+        return _MOMENTS_DIAGONAL_SPLIT("moments_diagonal_split")
 
     def tabulate(self) -> None:
         work, tiles = self.work, self._constants.shape[1]
-        _TABULATE_DIAGONAL("tabulate_diagonal")(
-            work.count * tiles,
+        self._tabulator(
+            work.n_members * tiles,
             WARP_SIZE,
             *(work.group.table, work.parameters, self._coefficients, self._constants),
             *(by_value(*work.layout.fields), tiles),
         )
 
     def weighing(self) -> Launch:
-        kernel = _WEIGH_DIAGONAL_SPLIT("weigh_diagonal_split")
-        launch = self._launch(kernel, 128, ceil_div(self.n_components, 128), 128)
+        launch = self._launch(self.weigher(), 128, ceil_div(self.n_components, 128), 128)
         return launch._replace(after=(self._coefficients, self._constants))
 
     def summing(self) -> tuple[Launch, Array]:
         groups = ceil_div(self.n_components, 128) * ceil_div(self.n_dims, 64)
-        kernel = _MOMENTS_DIAGONAL_SPLIT("moments_diagonal_split")
-        return self._with_partials(self._launch(kernel, 128, groups, 256))
+        launch = self._launch(self.summer(), 128, groups, 256, self._SHARES_BYTES)
+        return self._with_partials(launch)
 
 
 def choose(work: Work) -> _Density:
@@ -272,4 +333,7 @@ def choose(work: Work) -> _Density:
         return _SplitDiagonal(work) if route == Route.SPLIT else _Diagonal(work)
     if route == Route.GAPS:
         return _GappedFull(work)
-    return _SplitFull(work) if route == Route.SPLIT else _Full(work)
+    if route == Route.SPLIT:
+        return _SplitFull(work)
+    products = route == Route.EXACT and current_card().fast_float64 and work.layout.n_dims >= 8
+    return _ExactFull(work) if products else _Full(work)

@@ -17,8 +17,8 @@ from gpustats._core.pieces import Piece
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Group, Rows
 
-_SKETCH = KernelFile("mixture/sketch.cu")
-_SEED = KernelFile("mixture/seed.cu")
+SKETCH = KernelFile("mixture/sketch.cu")
+SEED = KernelFile("mixture/seed.cu")
 _SAMPLE = KernelFile("mixture/sample.cu")
 
 _NOTES_BYTES = 256  # of the struct in seed.cu
@@ -33,7 +33,7 @@ def sketch(
     points = cupy.ndarray((count, size, n_dims), rows.x.dtype)
     weights = cupy.ndarray((count, size), np.float64)
     lanes = min(next_power_of_two(max(group.longest // size, n_dims // 8)), WARP_SIZE)
-    _SKETCH("sketch", rows.x.dtype)(
+    SKETCH("sketch", rows.x.dtype)(
         ceil_div(count * size * lanes, 256),
         256,
         *(rows.x, rows.weights, group.table, frames, whiteners, points, weights),
@@ -46,19 +46,20 @@ def seed(
     rows: Rows, group: Group, n_components: int, n_trials: int, key: np.uint64
 ) -> tuple[Array, Array]:
     count, size, n_dims = len(group.members), group.longest, rows.x.shape[1]
-    splits = min(ceil_div(size, 128), 2 * current_card().multiprocessors // count)
+    lanes = min(next_power_of_two(n_dims // 8), WARP_SIZE)
+    splits = min(ceil_div(size * lanes, 512), current_card().multiprocessors // count)
     if splits <= 1 or size * n_dims <= _VALUES_FOR_ONE_BLOCK:
-        threads = min(round_up(size, WARP_SIZE), 512 if splits > 1 else 128)
+        threads = min(round_up(size * lanes, WARP_SIZE), 512 if splits else 128)
         splits, phases = 1, [(0, 2 * n_components)]
     else:
-        threads, phases = 128, [(phase, phase) for phase in range(2 * n_components + 1)]
+        threads, phases = 512, [(phase, phase) for phase in range(2 * n_components + 1)]
     distances = cupy.ndarray((count, size), np.float64)
     notes = cupy.ndarray((count, splits, _NOTES_BYTES), np.uint8)
     found = cupy.ndarray((count, n_components, n_dims), np.float64), cupy.ndarray(count, np.float64)
-    kernel = _SEED("seed", rows.x.dtype)
+    kernel = SEED("seed", rows.x.dtype)
     arguments = (
         *(rows.x, rows.weights, group.table, distances, notes, *found),
-        *(size, n_dims, n_components, max(n_trials, 1), int(n_trials == 0), splits),
+        *(size, n_dims, n_components, max(n_trials, 1), int(n_trials == 0), splits, lanes),
     )
     for first, last in phases:
         kernel(count * splits, threads, *arguments, first, last, key)

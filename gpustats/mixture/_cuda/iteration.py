@@ -1,34 +1,39 @@
 """Iterations of EM: many in one launch for a small mixture, and else step by step."""
 
 import functools
+import itertools
 import math
 
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64
-from gpustats._core.device import current_card
+from gpustats._core.arrays import FLOAT32, FLOAT64, Array
 from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, splits_for
 from gpustats.mixture._cuda import densities, windows
+from gpustats.mixture._cuda.drawing import SEED, SKETCH
+from gpustats.mixture._cuda.survey import SURVEY
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Route, Rows, Rule, State, Statistics
+from gpustats.mixture._records import Group, Route, Rows, Rule, State, Statistics, Unpacked
 
 _ITERATE_IN_REGISTERS = KernelFile("mixture/iterate_in_registers.cu")
 _UPDATE = KernelFile("mixture/update.cu")
+_UNPACK = KernelFile("mixture/unpack.cu")
 _CONCLUDE = KernelFile("mixture/conclude.cu")
 
 # What iterate_in_registers needs beside a component's parameters, moments and rows.
 _SPARE_REGISTERS = 32
 _STATIC_SHARED_BYTES = 47 * 1024
 # The products between two looks from the host: some tens of milliseconds' worth.
-_BURST = 2e11
+_BURST = 3e11
 # Once all members stop, the rest of a burst of separate launches is wasted, so those are short.
 _MOST_SEPARATE_ROUNDS = 4
+# Up to this many blocks of iterate_in_registers can go on together for many rounds.
+_MOST_MEETING = 32
 # The kernels index one matrix with 32 bits.
 _MOST_CORRELATED_DIMS = 2**15
 
 
-def fastest(rows: Rows, layout: Layout, scoring: bool) -> Route:
+def fastest(rows: Rows, layout: Layout, scoring: bool) -> int:
     if not layout.diagonal and layout.n_dims > _MOST_CORRELATED_DIMS:
         raise ValueError(
             f"On a GPU, full and tied covariances take at most {_MOST_CORRELATED_DIMS} columns."
@@ -37,8 +42,13 @@ def fastest(rows: Rows, layout: Layout, scoring: bool) -> Route:
         return Route.EXACT
     if not scoring and rows.specialise and _register_plan(layout, 4):
         return Route.PLAIN
-    split = current_card().tensor_cores and densities.suits_tensor_cores(layout)
-    return Route.SPLIT if split else Route.PLAIN
+    return densities.fastest_for_float32(layout)
+
+
+def prepare(rows: Rows, drawing: bool) -> None:
+    _UNPACK("unpack")
+    if drawing:
+        SURVEY("survey", rows.x.dtype), SKETCH("sketch", rows.x.dtype), SEED("seed", rows.x.dtype)
 
 
 def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
@@ -53,22 +63,23 @@ def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, 
     if plan := fused and _register_plan(layout, real.itemsize):
         _iterate_in_registers(rows, group, layout, state, rule, rounds, real, *plan)
         return
+    _UPDATE("update"), _CONCLUDE("conclude_pass")  # to compile beside the E-step's kernels
     accumulator = windows.Accumulator(rows, group, layout, state, rule.mode)
-    for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS)):
+    for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS) if rule.tol else rounds):
         update(accumulator.accumulate(), group, layout, state, rule)
 
 
 def update(statistics: Statistics, group: Group, layout: Layout, state: State, rule: Rule) -> None:
     count, (n_components, n_dims) = len(group.members), layout[:2]
     proposals = cupy.ndarray((count, layout.size), np.float64)
-    reports = cupy.ndarray((count, n_components, 3), np.float64)
+    reports = cupy.ndarray((count, n_components, 2), np.float64)
     common = group.table, state.parameters, statistics.sums
     structs = by_value(*layout.fields), by_value(*rule)
     entries = n_dims if layout.diagonal else n_dims**2 // 2
     _UPDATE("update")(
         count * n_components,
         min(round_up(entries + 1, WARP_SIZE), 1024),
-        *(*common, state.variances, proposals, reports, *structs),
+        *(*common, state.variances, proposals, reports, *structs, int(statistics.whitened)),
     )
     _CONCLUDE("conclude_pass")(
         count,
@@ -77,12 +88,31 @@ def update(statistics: Statistics, group: Group, layout: Layout, state: State, r
     )
 
 
+def unpack(
+    parameters: Array, layout: Layout, variances: Array | None, reg_covar: float, least_rows: int
+) -> Unpacked:
+    count, n_components = len(parameters), layout.n_components
+    shapes = layout[:1], layout[:1], layout[:2], layout.covariance_shape
+    ends = [0, *itertools.accumulate(count * math.prod(shape) for shape in shapes)]
+    out = cupy.ndarray(ends[-1], np.float64)
+    _UNPACK("unpack")(
+        ceil_div(count * n_components, 4),
+        4 * WARP_SIZE,
+        *(parameters, variances, out, by_value(*layout.fields), count, least_rows, reg_covar),
+    )
+    found = out.get()
+    suspects, log_weights, means, covariances = (
+        found[first:last].reshape(count, *shape)
+        for (first, last), shape in zip(itertools.pairwise(ends), shapes, strict=True)
+    )
+    return Unpacked(log_weights, means, covariances, suspects)
+
+
 @functools.cache
 def _register_plan(layout: Layout, itemsize: int) -> tuple[int, int] | None:
     """Rows per lane and blocks per multiprocessor, if a component fits in a lane's registers."""
     (n_components, width), n_dims = layout.sums_shape, layout.n_dims
-    matrix = n_dims if layout.diagonal else n_dims**2
-    update_bytes = 8 * n_components * (width + n_dims + 4 + 3 * matrix)
+    kept_bytes = 8 * (n_components * (width + 2) + layout.size)
     plans = []
     for rows in (1, 2, 3, 4):
         staged = ceil_div(rows * n_dims, n_components)
@@ -90,8 +120,9 @@ def _register_plan(layout: Layout, itemsize: int) -> tuple[int, int] | None:
         registers = round_up(values * itemsize // 4 + _SPARE_REGISTERS, 8)
         # Each of four schedulers has 512 registers a lane. Past ten warps, more rows pay better.
         resident = min(4 * (512 // registers), 32) // n_components
-        shared_bytes = 2 * WARP_SIZE * rows * ((n_dims | 1) + n_components) * itemsize
-        if resident and registers <= 256 and shared_bytes + update_bytes <= _STATIC_SHARED_BYTES:
+        tile_bytes = 2 * WARP_SIZE * rows * ((n_dims | 1) + n_components) * itemsize
+        shared_bytes = kept_bytes + max(tile_bytes, 8 * layout.size)
+        if resident and registers <= 256 and shared_bytes <= _STATIC_SHARED_BYTES:
             resident = min(resident, max(16 // n_components, 1))
             plans.append((min(resident * n_components, 10), rows, resident))
     return max(plans)[1:] if plans else None
@@ -108,28 +139,36 @@ def _iterate_in_registers(
     rows_per_lane: int,
     resident: int,
 ) -> None:
-    count, (n_components, n_dims) = len(group.members), layout[:2]
+    count = len(group.members)
     kernel = _ITERATE_IN_REGISTERS(
         "iterate_in_registers",
-        *(rows.x.dtype, real, n_dims, n_components, layout.diagonal, rows.weights is not None),
-        *(rows_per_lane, resident),
+        *(rows.x.dtype, real, *layout.fields, rows.weights is not None, rows_per_lane, resident),
     )
-    threads, tiles = WARP_SIZE * n_components, ceil_div(group.longest, WARP_SIZE * rows_per_lane)
-    # Meeting the other blocks costs about as much as eight tiles.
-    chunks = splits_for(kernel.resident_blocks(threads), count, tiles // 2 if tiles > 10 else 1)
-    size = round_up(math.prod(layout.sums_shape), 2)
-    partials = cupy.ndarray((count, chunks, size), np.float64) if chunks > 1 else None
-    counters = cupy.zeros((count, 4), np.uint32) if chunks > 1 else None
-    kernel(
-        count * chunks,
-        threads,
-        *(rows.x, rows.weights, group.table, state.parameters, state.variances, partials, counters),
-        *(
-            state.history,
-            state.history.shape[1],
-            int(layout.pooled),
-            chunks,
-            rounds,
+    threads = WARP_SIZE * layout.n_components
+    tiles = ceil_div(group.longest, WARP_SIZE * rows_per_lane)
+    # In the time of a tile's work, meeting other blocks costs about 8, and a launch about 16.
+    most = (
+        1
+        if tiles <= 10
+        else min(ceil_div(tiles, 2), _MOST_MEETING)
+        if tiles <= 16 * _MOST_MEETING
+        else tiles // 2
+    )
+    chunks = splits_for(kernel.resident_blocks(threads), count, most) if most > 1 else 1
+    chunks = ceil_div(tiles, ceil_div(tiles, chunks))
+    launches = 1
+    if chunks > _MOST_MEETING:
+        launches, rounds = min(rounds, 3 * _MOST_SEPARATE_ROUNDS) if rule.tol else rounds, 1
+    partials = counters = None
+    if chunks > 1:
+        size = round_up(math.prod(layout.sums_shape), 2)
+        partials = cupy.ndarray((count, 2, chunks, size), np.float64)
+        counters = cupy.zeros((launches, count, 2), np.uint32)
+    arrays = rows.x, rows.weights, group.table, state.parameters, state.variances, state.history
+    for launch in range(launches):
+        kernel(
+            count * chunks,
+            threads,
+            *(*arrays, partials, counters, state.history.shape[1], launch * count, chunks, rounds),
             by_value(*rule),
-        ),
-    )
+        )

@@ -8,7 +8,7 @@ from gpustats._core.device import current_card
 from gpustats._core.launch import KernelFile, ceil_div
 from gpustats.mixture._records import Group, Rows, Survey
 
-_SURVEY = KernelFile("mixture/survey.cu")
+SURVEY = KernelFile("mixture/survey.cu")
 
 
 def survey_rows(rows: Rows, group: Group) -> np.ndarray:
@@ -28,7 +28,7 @@ def _survey(rows: Rows, group: Group, centres: Array | None, shape: tuple[int, .
     splits = ceil_div(6 * current_card().multiprocessors, count)
     splits = max(min(splits, group.longest * n_dims // 4096, group.longest), 1)
     findings = cupy.ndarray((count, splits, *shape), np.float64)
-    _SURVEY("survey", rows.x.dtype)(
+    SURVEY("survey", rows.x.dtype)(
         count * splits, 256, rows.x, rows.weights, group.table, centres, findings, n_dims, splits
     )
     return findings.get()

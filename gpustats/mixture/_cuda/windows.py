@@ -48,7 +48,7 @@ def _work(rows: Rows, group: Group, layout: Layout, parameters: Array) -> Work:
 def _by_rows(
     work: Work, kernel: object, first: tuple, rest: tuple, most: float = math.inf
 ) -> Launch:
-    wanted = ceil_div(16 * current_card().multiprocessors, work.count)
+    wanted = ceil_div(16 * current_card().multiprocessors, work.n_members)
     splits = int(min(work.width // _ROW_THREADS, wanted, most))
     return Launch(work, kernel, _ROW_THREADS, 1, splits, first, rest)
 
@@ -63,9 +63,13 @@ def _normalise(work: Work, partials: Array | None, hard: bool) -> Launch:
 class Accumulator:
     """The launches of one group's E-step, planned once for many passes."""
 
-    def __init__(self, rows: Rows, group: Group, layout: Layout, state: State, mode: Mode) -> None:
+    def __init__(self, rows: Rows, group: Group, layout: Layout, state: State, mode: int) -> None:
         work = self._work = _work(rows, group, layout, state.parameters)
         self._density = densities.choose(work)
+        # Naming the kernels before any is planned lets them compile side by side.
+        self._density.summer(), _SUM_PARTIALS("sum_partials")
+        if state.assignment is None:
+            self._density.weigher(), _NORMALISE("normalise", work.real)
         summing, self._partials = self._density.summing()
         if state.assignment is None:
             shares = [self._density.weighing(), _normalise(work, self._partials, mode != Mode.SOFT)]
@@ -75,7 +79,7 @@ class Accumulator:
 
     @functools.cached_property
     def _sums(self) -> Array:
-        return cupy.ndarray((self._work.count, *self._work.layout.sums_shape), np.float64)
+        return cupy.ndarray((self._work.n_members, *self._work.layout.sums_shape), np.float64)
 
     def accumulate(self) -> Statistics:
         """Valid until the next call."""
@@ -84,7 +88,7 @@ class Accumulator:
         self._work.run(self._launches)
         count, n_partials, *shape = self._partials.shape
         if n_partials == 1:
-            return Statistics(self._partials)
+            return Statistics(self._partials, self._density.whitens)
         width, warps = math.prod(shape), min(ceil_div(n_partials, 8), 32)
         _SUM_PARTIALS("sum_partials")(
             count * ceil_div(width, WARP_SIZE),
@@ -94,7 +98,7 @@ class Accumulator:
             n_partials,
             width,
         )
-        return Statistics(self._sums)
+        return Statistics(self._sums, self._density.whitens)
 
 
 def score(

@@ -1,13 +1,14 @@
 """The primitives of `mixture` in NumPy."""
 
 from gpustats.mixture._reference.drawing import sample, seed, sketch
-from gpustats.mixture._reference.expectation import fastest, run_bytes, score
-from gpustats.mixture._reference.maximisation import advance
+from gpustats.mixture._reference.expectation import fastest, prepare, run_bytes, score
+from gpustats.mixture._reference.maximisation import advance, unpack
 from gpustats.mixture._reference.rows import survey_columns, survey_rows
 
 __all__ = [
     "advance",
     "fastest",
+    "prepare",
     "run_bytes",
     "sample",
     "score",
@@ -15,4 +16,5 @@ __all__ = [
     "sketch",
     "survey_columns",
     "survey_rows",
+    "unpack",
 ]

@@ -18,9 +18,13 @@ _LEAST_WINDOW = 256
 _TIE = 1e-10
 
 
-def fastest(rows: Rows, layout: Layout, scoring: bool) -> Route:
+def fastest(rows: Rows, layout: Layout, scoring: bool) -> int:
     """The fastest route that this back end has for EM, or for scoring."""
     return Route.EXACT
+
+
+def prepare(rows: Rows, drawing: bool) -> None:
+    """Hears that a fit is coming, and whether it draws a start. A GPU begins to compile."""
 
 
 def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
@@ -65,7 +69,7 @@ class _Pass:
         return peaks + np.log(totals), table, totals
 
 
-def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: Mode) -> Statistics:
+def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: int) -> Statistics:
     """The statistics of the group's rows. Members that have all stopped get no moments."""
     over = _Pass(rows, group, layout, state.parameters)
     running = (group.members["stop"] == Stop.RUNNING).any()

@@ -15,7 +15,9 @@ from gpustats.mixture._records import (
     State,
     Statistics,
     Stop,
-    as_members,
+    Unpacked,
+    as_table,
+    pick,
 )
 from gpustats.mixture._reference.expectation import accumulate
 
@@ -26,7 +28,7 @@ def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, 
 
 
 def update(statistics: Statistics, group: Group, layout: Layout, state: State, rule: Rule) -> None:
-    members = group.members.copy()
+    members = pick(group.members)
     slots, running = members["slot"], members["stop"] == Stop.RUNNING
     total = statistics.sums[..., 0].sum(axis=1) * members["weight_unit"]
     weight = statistics.sums[..., 1].sum(axis=1) * members["weight_unit"]
@@ -46,11 +48,24 @@ def update(statistics: Statistics, group: Group, layout: Layout, state: State, r
     members["stop"][~sound] = Stop.FAILED
     members["setbacks"] += ~sound
     members["route"][~moves] = Route.DONE
-    state.parameters[slots[moves]], as_members(group.table)[...] = proposed[moves], members
+    state.parameters[slots[moves]], group.table[...] = proposed[moves], as_table(members)
+
+
+def unpack(
+    parameters: np.ndarray,
+    layout: Layout,
+    variances: np.ndarray | None,
+    reg_covar: float,
+    least_rows: int,
+) -> Unpacked:
+    """The last three arguments help to clear components of suspicion. Here none is cleared."""
+    parts = layout.split(parameters)
+    covariances, suspects = layout.as_covariances(parts.covariances), np.ones(parts.offsets.shape)
+    return Unpacked(parts.log_weights.copy(), parts.means.copy(), covariances.copy(), suspects)
 
 
 def _propose(
-    statistics: Statistics, layout: Layout, old: Components, floors: np.ndarray | float, mode: Mode
+    statistics: Statistics, layout: Layout, old: Components, floors: np.ndarray | float, mode: int
 ) -> np.ndarray:
     counts, first, second = moments.unpack(statistics.sums[..., 1:], layout.n_dims, layout.diagonal)
     empty = (counts < EMPTY_COUNT)[..., None]
