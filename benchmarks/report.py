@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks.workloads import Workload
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-_TABLE = re.compile(r"(?<=<!-- benchmark -->\n).*(?=<!-- end of benchmark -->)", re.DOTALL)
 
 _HEADER = """\
 | Workload | Shape | gpustats | Fastest peer | Its time | Ratio | Target | Floor | Error |
@@ -32,21 +31,28 @@ def row(
     workload: Workload, ours: dict[str, float], peers: dict[str, float], ceilings: dict[str, float]
 ) -> str:
     moved, operations = workload.cost()
-    floor = max(moved / ceilings["bytes"], operations / ceilings["operations"], ceilings["launch"])
+    launch = ceilings["launch"] / workload.repeats
+    floor = max(moved / ceilings["bytes"], operations / ceilings["operations"], launch)
+    digits = 4 if floor < 0.005 else 3
     time = ours["unchecked" if workload.is_small else "default"]
     cells = [
         workload.name,
         ", ".join(f"{axis} {size:,}" for axis, size in workload.shape.items()),
-        f"{time:.3f}" + f" ({ours['default']:.3f})" * workload.is_small,
+        f"{time:.{digits}f}" + f" ({ours['default']:.{digits}f})" * workload.is_small,
     ]
     if peers:
         fastest = min(peers, key=peers.__getitem__)
         cells += [fastest, f"{peers[fastest]:.3f}", f"**{peers[fastest] / time:.1f}x**"]
     else:
         cells += [""] * 3
-    cells += [f"{workload.target:g}x", f"{floor:.3f}", f"{ours['error']:.0e}"]
+    cells += [
+        f"{workload.target:g}x" if workload.target else "",
+        f"{floor:.{digits}f}",
+        f"{ours['error']:.0e}",
+    ]
     return f"| {' | '.join(cells)} |\n"
 
 
-def write(table: str) -> None:
-    PAGE.write_text(_TABLE.sub(lambda _: table, PAGE.read_text()))
+def write(table: str, name: str = "benchmark") -> None:
+    place = re.compile(f"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)", re.DOTALL)
+    PAGE.write_text(place.sub(lambda _: table, PAGE.read_text()))

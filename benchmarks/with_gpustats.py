@@ -81,28 +81,29 @@ def _draws(function: Callable[..., Any], _: Workload, *inputs: np.ndarray) -> Jo
     return Job(partial(function, *map(cupy.asarray, inputs), rng=0), error)
 
 
-def _em(_: Workload, x: np.ndarray, means: np.ndarray) -> Job:
-    n_components, n_dims = means.shape
-    start = mixture.Model.from_logits(
-        np.zeros(n_components), means, [np.eye(n_dims)] * n_components
-    )
-    on_gpu, options = cupy.asarray(x), {"init": start, "tol": 0, "reg_covar": workloads.REG_COVAR}
+def _em(kind: str, workload: Workload, x: np.ndarray, means: np.ndarray) -> Job:
+    start, on_gpu = workloads.unit_mixture(means, kind), cupy.asarray(x)
+    options = {"tol": 0, "reg_covar": workloads.REG_COVAR, "progress": False}
+    fit = partial(mixture.fit, on_gpu, start.n_components, init=start, **options)
 
     def error(found: mixture.Fit) -> float:
-        """The CPU checks the last iteration, since all of them would take it minutes."""
-        before = mixture.fit(on_gpu, n_components, max_iter=workloads.EM_ITERATIONS - 1, **options)
-        exact, total = mixture.em_step(x, before.model, reg_covar=workloads.REG_COVAR, **EXACT)
-        deviations = np.sqrt(exact.covariances.diagonal(axis1=1, axis2=2))
+        """Of the last iteration. Where even that would take the CPU long, the GPU checks it."""
+        before, some = fit(max_iter=workload.repeats - 1), np.s_[-CHECKED:] if x.ndim == 3 else ()
+        how = EXACT | {"device": "cuda"} if workload.cost()[1] > 5e10 else EXACT
+        exact, total = mixture.em_step(
+            x[some], before.model[some], reg_covar=workloads.REG_COVAR, **how
+        )
+        variances = exact.covariances if kind == "diag" else exact.covariances.diagonal(0, -2, -1)
+        model = found.model[some]
         errors = (
-            _error(before.log_likelihood, total, abs(total)),
-            _error(found.model.weights, exact.weights),
-            _error(found.model.means, exact.means, deviations),
-            _error(found.model.covariances, exact.covariances),
+            _error(before.log_likelihood[some], total, abs(total)),
+            _error(model.weights, exact.weights),
+            _error(model.means, exact.means, np.sqrt(variances)),
+            _error(model.covariances, exact.covariances),
         )
         return np.max(errors)
 
-    call = partial(mixture.fit, on_gpu, n_components, max_iter=workloads.EM_ITERATIONS, **options)
-    return Job(call, error)
+    return Job(partial(fit, max_iter=workload.repeats), error)
 
 
 def _forward(_: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
@@ -154,7 +155,10 @@ def _filter(workload: Workload, observations: np.ndarray, matrix: np.ndarray) ->
 JOBS: dict[str, Callable[..., Job]] = {
     "sample": partial(_draws, normal.sample),
     "sample_mixture": partial(_draws, normal.sample_mixture),
-    "em": _em,
+    "em": partial(_em, "full"),
+    "em_many": partial(_em, "full"),
+    "em_diagonal": partial(_em, "diag"),
+    "em_diagonal_far": partial(_em, "diag"),
     "forward": _forward,
     "posterior": _posterior,
     "filter": _filter,

@@ -40,10 +40,16 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
     def filters(ancestors: Callable[..., Array]) -> Callable[..., Any]:
         return jax.vmap(partial(particle_filter, ancestors, workload.shape.get("P")), (0, 0, None))
 
+    steps = {", whitened": em_whitened, ", expanded": em_expanded}
+    fits = {name: partial(fit, step, workload.repeats) for name, step in steps.items()}
+    diagonal = {", expanded": partial(fit, em_diagonal, workload.repeats)}
     return {
         "sample": {"": sample},
         "sample_mixture": {"": sample_mixture},
-        "em": {", whitened": partial(fit, em_whitened), ", expanded": partial(fit, em_expanded)},
+        "em": fits,
+        "em_many": {name: jax.vmap(function) for name, function in fits.items()},
+        "em_diagonal": diagonal,
+        "em_diagonal_far": diagonal,
         "forward": {f", unrolled {n}": partial(forward, n) for n in (4, 16)},
         "posterior": {"": jax.vmap(posterior)},
         "filter": {
@@ -67,11 +73,12 @@ def sample_mixture(key: Array, mean: Array, log_var: Array, logits: Array) -> tu
     return z, jax.nn.logsumexp(each + jax.nn.log_softmax(logits), -1)
 
 
-def fit(step: Callable[..., Any], x: Array, means: Array) -> Any:
+def fit(step: Callable[..., Any], iterations: int, x: Array, means: Array) -> Any:
     n_components, n_dims = means.shape
-    weights, covariances = jnp.full(n_components, 1 / n_components), jnp.eye(n_dims)
-    start = weights, means, jnp.tile(covariances, (n_components, 1, 1))
-    return jax.lax.scan(lambda model, _: step(x, *model), start, length=workloads.EM_ITERATIONS)
+    unit = jnp.tile(jnp.eye(n_dims), (n_components, 1, 1))
+    covariances = jnp.ones(means.shape) if step is em_diagonal else unit
+    start = jnp.full(n_components, 1 / n_components), means, covariances
+    return jax.lax.scan(lambda model, _: step(x, *model), start, length=iterations)
 
 
 def _responsibilities(log_joint: Array) -> tuple[Array, Array]:
@@ -116,6 +123,17 @@ def em_expanded(x: Array, weights: Array, means: Array, covariances: Array) -> A
         second - means[:, :, None] * means[:, None] + workloads.REG_COVAR * jnp.eye(n_dims)
     )
     return (counts / len(x), means, covariances), total
+
+
+def em_diagonal(x: Array, weights: Array, means: Array, variances: Array) -> Any:
+    """Two matrix products on (x, x^2)."""
+    offset = jnp.log(weights) - 0.5 * (jnp.log(variances) + means**2 / variances).sum(-1)
+    features = jnp.concatenate([x, x * x], 1)
+    coefficients = jnp.concatenate([means / variances, -0.5 / variances], 1)
+    shares, total = _responsibilities(offset + features @ coefficients.T)
+    counts = shares.sum(0)
+    means, squares = jnp.split(shares.T @ features / counts[:, None], 2, 1)
+    return (counts / len(x), means, squares - means**2 + workloads.REG_COVAR), total
 
 
 def forward(

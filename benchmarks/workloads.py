@@ -1,10 +1,13 @@
 """The benchmark's shapes and seeded inputs, and the least work that each needs."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-EM_ITERATIONS, REG_COVAR = 20, 1e-4
+from gpustats import mixture
+
+REG_COVAR = 1e-4
 GP_NOISE = 0.01
 SMC_DECAY, SMC_PROCESS_DEVIATION, SMC_OBSERVATION_DEVIATION = 0.9, 0.1, 0.5
 
@@ -14,17 +17,19 @@ class Workload:
     name: str
     job: str
     shape: dict[str, int]
-    target: float  # the ratio to reach
+    target: float  # the ratio to reach, or 0
 
     @property
     def is_small(self) -> bool:
         """These measure latency, so they are timed with check=False: the peers check nothing."""
-        return self.name.endswith("-small")
+        return "-small" in self.name
 
     @property
     def repeats(self) -> int:
         """How many times one call does the job."""
-        return EM_ITERATIONS if self.job == "em" else 1
+        if not self.job.startswith("em"):
+            return 1
+        return 50 if self.shape["N"] < 10_000 else 20
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         return _JOBS[self.job][0](np.random.default_rng(0), *self.shape.values())
@@ -47,6 +52,13 @@ WORKLOADS = [
     ),
     Workload("normal-small", "sample_mixture", {"B": 1024, "K": 5, "D": 64}, 1.5),
     *_with_odd_twin("gmm-tall", "em", 11, {"D": 7, "K": 6}, N=10_000_000, D=8, K=5),
+    *_with_odd_twin("gmm-small", "em", 4, {"D": 7, "K": 6}, N=4096, D=8, K=5),
+    *_with_odd_twin("gmm-many", "em_many", 12, {"N": 997, "D": 5}, B=4096, N=1000, D=4, K=3),
+    *_with_odd_twin("gmm-wide", "em", 3, {"D": 29, "K": 61}, N=1_000_000, D=32, K=64),
+    *_with_odd_twin(
+        "gmm-diag", "em_diagonal", 2, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
+    ),
+    Workload("gmm-diag-far", "em_diagonal_far", {"N": 1_000_000, "D": 128, "K": 1024}, 0),
     *_with_odd_twin("hmm-batch", "forward", 8, {"T": 1001, "S": 13}, B=16_384, T=1024, S=16, V=32),
     Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 4),
     *_with_odd_twin(
@@ -72,11 +84,27 @@ def _gaussian_mixtures(rng: Generator, rows: int, components: int, dims: int) ->
     return *_gaussians(rng, rows, components, dims), rng.standard_normal(components, np.float32)
 
 
-def _clusters(rng: Generator, rows: int, dims: int, components: int) -> Inputs:
-    """Rows from unit clusters about four deviations apart, and means to start from."""
-    centres = rng.standard_normal((components, dims), np.float32) * np.float32(3 / np.sqrt(dims))
+def clusters(rng: Generator, rows: int, dims: int, components: int, apart: float = 3) -> Inputs:
+    """Rows from unit clusters about 1.4 `apart` deviations apart, and means to start from."""
+    centres = rng.standard_normal((components, dims), np.float32) * np.float32(apart / dims**0.5)
     x = rng.standard_normal((rows, dims), np.float32) + centres[rng.integers(components, size=rows)]
     return x, centres + 0.1 * rng.standard_normal(centres.shape, np.float32)
+
+
+def _many_clusters(rng: Generator, count: int, *shape: int) -> Inputs:
+    return tuple(map(np.stack, zip(*(clusters(rng, *shape) for _ in range(count)), strict=True)))
+
+
+def unit_mixture(means: np.ndarray, kind: str) -> mixture.Model:
+    """Equal weights and unit covariances."""
+    k, d = means.shape[-2:]
+    unit = {
+        "full": [np.eye(d)] * k,
+        "tied": np.eye(d),
+        "diag": np.ones((k, d)),
+        "spherical": np.ones(k),
+    }
+    return mixture.Model.from_logits(np.zeros(k), means, unit[kind], kind)
 
 
 def _sequences(rng: Generator, count: int, steps: int, states: int, symbols: int) -> Inputs:
@@ -108,13 +136,21 @@ def _series(rng: Generator, count: int, _: int, steps: int, states: int, observe
 
 _PER_NORMAL = 45  # operations for one draw: a quarter of a Philox call, and Box-Muller
 
+
+def _em_cost(rows: int, dims: int, components: int) -> tuple[int, int]:
+    return 4 * rows * dims, rows * components * (2 * dims * dims + 8 * dims + 8)
+
+
 _JOBS = {
     "sample": (_gaussians, lambda B, D: (12 * B * D, _PER_NORMAL * B * D)),
     "sample_mixture": (
         _gaussian_mixtures,
         lambda B, K, D: (4 * B * D * (2 * K + 1), B * D * (_PER_NORMAL + 6 * K)),
     ),
-    "em": (_clusters, lambda N, D, K: (4 * N * D, N * K * (2 * D * D + 8 * D + 8))),
+    "em": (clusters, _em_cost),
+    "em_many": (_many_clusters, lambda B, N, D, K: _em_cost(B * N, D, K)),
+    "em_diagonal": (clusters, lambda N, D, K: (4 * N * D, 8 * N * K * D)),
+    "em_diagonal_far": (partial(clusters, apart=30), lambda N, D, K: (4 * N * D, 4 * N * K * D)),
     "forward": (_sequences, lambda B, T, S, V: (4 * B * T, 2 * B * T * S * S)),
     "posterior": (
         _regressions,

@@ -31,6 +31,30 @@ def to_host(array: Array) -> np.ndarray:
     return array.get() if is_on_gpu(array) else array
 
 
+def blank(shape: Shape) -> Array:
+    """A float64 array on the GPU with all bits set, which is NaN. No kernel is needed."""
+    array = cupy.ndarray(shape, FLOAT64)
+    array.data.memset_async(0xFF, array.nbytes)
+    return array
+
+
+def upload(array: np.ndarray) -> Array:
+    """For an array of our own, in ordinary memory, this takes a fifth of `cupy.asarray`'s time."""
+    array = np.asarray(array, order="C")
+    copy = cupy.ndarray(array.shape, array.dtype)
+    copy.data.copy_from_host_async(array.ctypes.data, array.nbytes)
+    return copy
+
+
+def duplicate(array: Array) -> Array:
+    """A copy of a contiguous array, wherever it is."""
+    if not is_on_gpu(array):
+        return array.copy()
+    copy = cupy.ndarray(array.shape, array.dtype)
+    copy.data.copy_from_device_async(array.data, array.nbytes)
+    return copy
+
+
 def as_array(value: ArrayLike, name: str) -> Array:
     """A real-valued array, left where it is and not copied if that can be helped."""
     if type(value) is not GPU_ARRAY and type(value) is not np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpustats._core import pieces
-from gpustats._core.arrays import GPU_ARRAY, Array, Shape, to_host
+from gpustats._core.arrays import GPU_ARRAY, Array, Shape, blank, to_host, upload
 from gpustats._core.batch import Parameters
 from gpustats._core.device import Device, cupy, runs_on_gpu
 from gpustats._core.pieces import Operand, Piece
@@ -92,6 +92,14 @@ class Call:
         array = cupy.ascontiguousarray(array, dtype)
         return array.copy() if array.data.ptr % _VECTOR_ALIGNMENT else array
 
+    def send(self, array: np.ndarray) -> Array:
+        """`put` for an array that we made, which is quicker."""
+        return upload(array) if self.on_gpu else np.asarray(array, order="C")
+
+    def blank(self, shape: Shape) -> Array:
+        """An array of NaN on the back end."""
+        return blank(shape) if self.on_gpu else np.full(shape, np.nan)
+
     def give(self, array: Array, batch_shape: Shape) -> Array:
         """A result with its batch axes restored, as CuPy if the data was on a GPU."""
         if len(batch_shape) != 1:
@@ -106,9 +114,7 @@ class Call:
         """`hand_over` for host arrays in order of falling item size, with only one upload."""
         if self._home is None:
             return [array[()] for array in arrays]
-        joined = cupy.asarray(
-            np.frombuffer(b"".join(array.tobytes() for array in arrays), np.uint8)
-        )
+        joined = upload(np.frombuffer(b"".join(array.tobytes() for array in arrays), np.uint8))
         ends = itertools.accumulate(array.nbytes for array in arrays)
         return [
             joined[end - array.nbytes : end].view(array.dtype).reshape(array.shape)

@@ -19,7 +19,7 @@ class Progress:
         self._done += steps
         if self._bar is not None:
             self._bar.update(steps)
-        elif time.monotonic() >= self._show_at:
+        elif self._done < self.total and time.monotonic() >= self._show_at:
             from tqdm import tqdm
 
             self._bar = tqdm(desc=self._description, total=self.total, initial=self._done)

@@ -189,7 +189,7 @@ class Data:
         for chosen, group in groups(self.call, self.members):
             centres = np.zeros((len(group.members), self.n_dims))
             for _ in range(2):  # The second pass, about the means, does not cancel.
-                sums = self.call.backend.survey_columns(self.rows, group, self.call.put(centres))
+                sums = self.call.backend.survey_columns(self.rows, group, self.call.send(centres))
                 with np.errstate(all="ignore"):
                     first, second = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
                     centres, spread = centres + first, second - first**2
@@ -237,9 +237,9 @@ def groups(
         waiting = routes != Route.DONE
         choices = [np.flatnonzero(waiting & (kinds == kind)) for kind in np.unique(kinds[waiting])]
     for chosen in choices:
-        own = pick(members, chosen)
+        own = members if isinstance(chosen, slice) else pick(members, chosen)
         own["launched"] = own["route"]
         yield (
             chosen,
-            Group(own, call.put(as_table(own)), int(own["route"][0]), int(own["n_rows"].max())),
+            Group(own, call.send(as_table(own)), int(own["route"][0]), int(own["n_rows"].max())),
         )

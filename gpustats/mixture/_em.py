@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array, ArrayLike
+from gpustats._core.arrays import Array, ArrayLike, duplicate
 from gpustats._core.progress import Progress
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._layout import Layout
@@ -45,18 +45,21 @@ class Runs(NamedTuple):
         slowest = Route.PLAIN if layout.diagonal else Route.EXACT
         if (layout.diagonal or parts[-1].ndim == 4) and (members["least"] < slowest).any():
             data.plan(members, layout, layout.routes(parameters))
-        return cls._fresh(members, data.call.put(parameters), layout)
+        return cls._fresh(members, data.call.send(parameters), layout)
 
     @classmethod
     def from_model(cls, data: Data, model: Model, span: slice) -> "Runs":
         members, layout = pick(data.members, span), model._layout
         if model.batch_shape == data.batch_shape:
             own: slice | np.ndarray = span
-            parameters = data.call.derive(model, packed).values.parameters[span].copy()
+            parameters = data.call.derive(model, packed).values.parameters
+            parameters = duplicate(
+                parameters if len(members) == len(data.members) else parameters[span]
+            )
         else:
             own = data.sample.positions(model.batch_shape)[span]
             parameters = model._derive(packed).parameters.reshape(-1, layout.size)[own]
-            parameters = data.call.put(parameters)
+            parameters = data.call.send(parameters)
         data.plan(members, layout, model._derive(routes)[own])
         runs = cls._fresh(members, parameters, layout)
         if model._derive(_has_failures):
@@ -112,7 +115,7 @@ def iterate(
     first_stop = Stop.RUNNING if rule.max_iter else Stop.MAX_ITER
     members["stop"][~runs.failed] = first_stop
     passes, shown = rule.max_iter + score, 0
-    history = call.xp.empty((len(members), min(passes, _FIRST_HISTORY)))
+    history = call.blank((len(members), min(passes, _FIRST_HISTORY)))
     state = State(runs.parameters, history, variances, assignment)
     group = None
 
@@ -124,7 +127,8 @@ def iterate(
             for chosen, group in groups(call, members, None if score else running()):
                 done = int(group.members["n_iter"].max())
                 if done == state.history.shape[1]:
-                    state = state._replace(history=call.xp.concatenate([state.history] * 2, axis=1))
+                    halves = [state.history, call.blank(state.history.shape)]
+                    state = state._replace(history=call.xp.concatenate(halves, axis=1))
                 room = min(state.history.shape[1], passes) - done
                 call.backend.advance(rows or data.rows, group, runs.layout, state, rule, room)
                 as_table(members)[chosen] = call.fetch(group.table)

@@ -93,7 +93,7 @@ class Rows(NamedTuple):
 class Group(NamedTuple):
     """Members of about one length that take the same route."""
 
-    members: np.ndarray  # (B,) of MEMBER, as they were at the start
+    members: np.ndarray  # (B,) of MEMBER, on the host
     table: Array  # (B, fields): the same on the back end, where primitives update them
     route: int
     longest: int

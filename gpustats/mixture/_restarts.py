@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._core import checks, pieces
-from gpustats._core.arrays import Array
+from gpustats._core.arrays import Array, to_host
 from gpustats._core.progress import Progress
 from gpustats.mixture import _diagnosis, _start
 from gpustats.mixture._data import Data
@@ -40,7 +40,7 @@ class Settings(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """Of some members, on the host."""
+    """Of some members. All but the history, which has room to spare, is on the host."""
 
     log_weights: np.ndarray
     means: np.ndarray
@@ -63,7 +63,7 @@ def spans(data: Data, layout: Layout, n_init: int = 1, start_bytes: int = 0) -> 
 
 
 def floor_variances(data: Data, sources: np.ndarray | slice, relative: bool) -> Array | None:
-    return data.call.put(data.columns[1][sources]) if relative else None
+    return data.call.send(data.columns[1][sources]) if relative else None
 
 
 def fit(
@@ -102,7 +102,7 @@ def _fit_piece(
     bar: Progress,
 ) -> tuple[_Outcome, bool]:
     """Also returns whether it was interrupted."""
-    call, (n_init, rule, relative, by_lower_bound) = data.call, settings
+    n_init, rule, relative, by_lower_bound = settings
     sources = np.arange(span.start, span.stop).repeat(n_init)
     variances = floor_variances(data, sources, relative)
     if isinstance(start, Model):
@@ -112,26 +112,22 @@ def _fit_piece(
         members = pick(data.members, sources)
         members["identity"] += len(data.members) * (np.arange(len(members)) % n_init)
         runs = start(Starter(data, members, layout, rule.reg_covar, variances, key))
-    history = call.fetch(iterate(data, runs, rule, variances=variances, bar=bar))
+    history = iterate(data, runs, rule, variances=variances, bar=bar)
 
     members, found = runs.members, unpack(data, runs, rule, variances)
     floors = rule.reg_covar * (data.columns[1][sources] if relative else 1)
     marks = _diagnosis.diagnose(layout, found, members["n_rows"], floors)
     n_iter, stop, failed = members["n_iter"], members["stop"], runs.failed
-    width = int(n_iter.max()) + 1
-    history = history[:, :width].copy()
-    if n_iter.min() + 1 < width or failed.any():
-        history[np.arange(width) >= (n_iter + ~failed)[:, None]] = np.nan
-    log_likelihood = history[np.arange(len(members)), n_iter]
+    log_likelihood = np.where(failed, np.nan, members["log_likelihood"])
     outcome = _Outcome._make([*found[:3], log_likelihood, n_iter.copy(), stop, *marks, history])
     if n_init > 1:
+        history = to_host(history)
         keys: tuple[Any, ...] = -log_likelihood, marks.collapsed.any(axis=1), failed
         if by_lower_bound:
             keys = -history[np.arange(len(members)), np.maximum(n_iter - 1, 0)], failed
         best = np.lexsort([key.reshape(-1, n_init) for key in keys])[:, 0]
         best += n_init * np.arange(len(best))
-        outcome = _Outcome._make(array[best] for array in outcome)
-        outcome = outcome._replace(history=outcome.history[:, : outcome.n_iter.max() + 1])
+        outcome = _Outcome._make(array[best] for array in outcome._replace(history=history))
     return outcome, bool((stop == Stop.INTERRUPTED).any())
 
 
@@ -144,12 +140,15 @@ def _never_started(count: int, layout: Layout) -> _Outcome:
     )
 
 
+def _widened(history: np.ndarray, width: int) -> np.ndarray:
+    history = history[:, :width]
+    return np.pad(history, [(0, 0), (0, width - history.shape[1])], constant_values=np.nan)
+
+
 def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
-    width = max(outcome.history.shape[1] for outcome in outcomes)
-    for i, outcome in enumerate(outcomes):
-        if missing := width - outcome.history.shape[1]:
-            padded = np.pad(outcome.history, [(0, 0), (0, missing)], constant_values=np.nan)
-            outcomes[i] = outcome._replace(history=padded)
+    width = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
+    if len(outcomes) > 1:
+        outcomes = [o._replace(history=_widened(to_host(o.history), width)) for o in outcomes]
     batch, whole = data.batch_shape, pieces.concatenate(outcomes)
     if len(batch) != 1:
         whole = _Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])
@@ -158,5 +157,7 @@ def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
     total, n_iter, converged = data.call.hand_over_all(
         whole.log_likelihood, whole.n_iter, converged
     )
+    history = data.call.hand_over(whole.history)
+    history = history if history.shape[-1] == width else history[..., :width]
     marks = whole.empty, whole.coincident, whole.collapsed, whole.drowned
-    return Fit(model, total, n_iter, converged, Stop.NAMES[whole.stop], whole.history, *marks)
+    return Fit(model, total, n_iter, converged, Stop.NAMES[whole.stop], history, *marks)

@@ -149,7 +149,7 @@ class Starter:
         """The columns' correlations, kept clear of singular."""
         layout = Layout(1, self._data.n_dims, "full")
         runs = self._equals(layout, self._means[:, None], self._variances)
-        variances = self._call.put(self._variances)
+        variances = self._call.send(self._variances)
         iterate(self._data, runs, Rule(1e-6, 0.0, 1), variances=variances, score=False)
         covariances = layout.split(self._call.fetch(runs.parameters)).covariances[:, 0]
         deviations = np.sqrt(self._variances)
@@ -165,9 +165,9 @@ class Starter:
         sketched = pick(members)
         members["route"] = Route.EXACT
         for chosen, group in groups(call, members):
-            own = None if whiteners is None else call.put(whiteners[chosen])
+            own = None if whiteners is None else call.send(whiteners[chosen])
             size, count = min(group.longest, limit), len(group.members)
-            frame = call.put(frames[chosen])
+            frame = call.send(frames[chosen])
             parts.append(call.backend.sketch(self._data.rows, group, frame, own, size, self._key))
             sketched["first_row"][chosen] = total + size * np.arange(count)
             total += size * count

@@ -133,7 +133,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         _diagnosis.report_failures(result.model.failed)
         self._adopt(result.model, working_dtype(None, sample.x))
         self.n_iter_, self.converged_ = int(result.n_iter), settled or bool(result.converged)
-        self.lower_bounds_ = (result.history[: self.n_iter_] / weight).tolist()
+        self.lower_bounds_ = (to_host(result.history)[: self.n_iter_] / weight).tolist()
         self.lower_bound_ = self.lower_bounds_[-1] if self.n_iter_ else -np.inf
         self._report(result)
         return self

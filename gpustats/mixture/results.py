@@ -28,7 +28,7 @@ class Fit(Batched):
     converged : (...) bool array
     stop_reason : (...) NumPy array of str
         "converged", "max_iter", "interrupted" or "failed".
-    history : (..., 1 + the largest n_iter) NumPy array
+    history : (..., 1 + the largest n_iter) float64 array
         The log-likelihood of the start, and after each iteration. NaN once a member has stopped.
     empty : (..., K) NumPy bool array
         The components with less than a thousandth of a row.

@@ -89,12 +89,6 @@ __device__ T team_reduce(T value, Operation operation) {
   }
 }
 
-// For teams of a whole warp or the whole block.
-template <int Threads>
-__device__ bool team_any(bool own) {
-  return Threads == kWarpSize ? __any_sync(kAllLanes, own) : __syncthreads_or(own);
-}
-
 template <int Threads>
 __device__ void team_sync() {
   if constexpr (Threads <= kWarpSize) {

@@ -3,6 +3,51 @@
 // Launch: a block per member. Reference: mixture._reference.maximisation, and Layout.pack.
 
 #include "mixture/conclude.cuh"
+#include "mixture/update.cuh"
+
+// On split operands a row's share of a component is lost below 2^-40, so a component needs this
+// much weight for each row of the data.
+constexpr double kLeastSplitShare = 3e-8;
+
+// The whole block calls this and gets the result. The reports count only if `updated`.
+__device__ Summary summarise(const Member& member, const Mixture& proposed, const double* sums,
+                             const Report* reports, bool updated) {
+  Summary all = {};
+  const double least_count = member.route == kSplit ? kLeastSplitShare * member.n_rows : 0;
+  for (Index k = threadIdx.x; k < proposed.n_components; k += blockDim.x) {
+    const double count = sums[k * proposed.sums_width() + 1];
+    all.log_likelihood += sums[k * proposed.sums_width()];
+    all.weight += count;
+    if (!updated) continue;
+    const Report report = reports[proposed.tied() ? 0 : k];
+    all.shift += count > 0 ? count * (proposed.log_weight(k) + report.log_peak) : 0;
+    all.singular |= !isfinite(report.log_peak);
+    all.cancels |= report.cancels || (count > kEmptyCount && count < least_count);
+    all.amplifies |= report.amplifies;
+  }
+  all.log_likelihood = block_reduce(all.log_likelihood, Sum());
+  all.weight = block_reduce(all.weight, Sum());
+  all.shift = block_reduce(all.shift, Sum()) / all.weight;
+  all.singular = __syncthreads_or(all.singular);
+  all.cancels = __syncthreads_or(all.cancels);
+  all.amplifies = __syncthreads_or(all.amplifies);
+  return all;
+}
+
+__device__ void accept(const Mixture& current, const Mixture& proposed, const Report* reports,
+                       double shift, bool means_only) {
+  const Index first = means_only ? current.n_components : 0;
+  const Index last = (means_only ? current.covariance(0) : &current.offset(0)) - current.values;
+  const double* __restrict__ source = proposed.values;
+  double* __restrict__ target = current.values;
+#pragma unroll 4
+  for (Index i = first + threadIdx.x; i < last; i += blockDim.x) target[i] = source[i];
+  if (means_only) return;
+  for (Index k = threadIdx.x; k < current.n_components; k += blockDim.x) {
+    current.offset(k) = proposed.log_weight(k) + reports[current.tied() ? 0 : k].log_peak - shift;
+  }
+  if (threadIdx.x == 0) current.shift() = shift;
+}
 
 // The centre and scale of each column: its mean, and the inverse of its usual deviation.
 __device__ void standardise(const Mixture& mixture, const double* sums) {
@@ -58,10 +103,17 @@ __global__ void __launch_bounds__(1024)
   if (!member.waits()) return;
   const Mixture mixture(layout, parameters, member.slot);
   sums += blockIdx.x * layout.sums_size();
-  const bool changed = conclude(member, mixture, Mixture(layout, proposals, blockIdx.x), sums,
-                                reports + blockIdx.x * layout.n_components, rule,
-                                history + member.slot * history_width);
-  if (!changed || !layout.diagonal || member.least != kSplit || rule.mode == kLloyd) return;
+  reports += blockIdx.x * layout.n_components;
+  const Mixture proposed(layout, proposals, blockIdx.x);
+  const bool running = member.stop == kRunning, careful = member.route >= kExact;
+  const bool means_only = rule.mode == kLloyd, expands = layout.diagonal && member.least == kSplit;
+
+  const Summary all = summarise(member, proposed, sums, reports, running && !means_only);
+  if (threadIdx.x == 0) conclude(member, all, rule, history + member.slot * history_width);
+  if (!running || !all.sound(careful)) return;
+  accept(mixture, proposed, reports, all.shift, means_only);
+  if (!expands || means_only) return;
+  __syncthreads();
   standardise(mixture, sums);
   if (out_of_reach(mixture) && threadIdx.x == 0) member.route = kPlain;
 }

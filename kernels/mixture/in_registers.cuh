@@ -12,37 +12,33 @@
 constexpr double kSharpness = 0x1p40;
 
 template <typename Real, int D, bool Diagonal>
-struct Component {
+struct alignas(16) Component {
   Real high[D], bias[D], whitener[Diagonal ? D : triangle_index(D, 0)];
   Real offset, slope;  // in base 2, as are the log joint densities
 
-  __device__ Component(const Mixture& mixture, int k, Real sharpness)
-      : offset(Real(mixture.offset(k) * kLog2E) * sharpness),
-        slope(Real(-0.5 * kLog2E) * sharpness) {
-    const double *mean = mixture.mean(k), *matrix = mixture.whitener(k);
-    Real low[D];
+  // A warp calls this on a Component in shared memory, and each lane rounds one row.
+  __device__ void fill(const Mixture& mixture, int k, Real sharpness) {
+    const int i = min(lane_index(), D - 1);
+    const double mean = mixture.mean(k)[i], *row = mixture.whitener(k) + (Diagonal ? i : i * D);
+    const Real low = Real(Real(mean) - mean);
+    const bool writes = lane_index() < D;
+    Real sum = 0;
 #pragma unroll
-    for (int i = 0; i < D; ++i) {
-      high[i] = Real(mean[i]);
-      low[i] = Real(high[i] - mean[i]);
-      if constexpr (Diagonal) {
-        whitener[i] = Real(matrix[i]);
-        bias[i] = sizeof(Real) == 8 ? 0 : Real(matrix[i] * (high[i] - mean[i]));
-      } else {
-        bias[i] = 0;
-#pragma unroll
-        for (int j = 0; j <= i; ++j) {
-          whitener[triangle_index(i, j)] = Real(matrix[i * D + j]);
-          if constexpr (sizeof(Real) == 4) bias[i] += whitener[triangle_index(i, j)] * low[j];
-        }
-      }
+    for (int j = 0; j < (Diagonal ? 1 : D); ++j) {
+      const Real entry = Real(row[j]);
+      sum += entry * (Diagonal ? low : __shfl_sync(kAllLanes, low, j));
+      if (writes && j <= i) whitener[Diagonal ? i : triangle_index(i, j)] = entry;
     }
+    if (writes) high[i] = Real(mean), bias[i] = sum;
+    if (lane_index() > 0) return;
+    offset = Real(mixture.offset(k) * kLog2E) * sharpness;
+    slope = Real(-0.5 * kLog2E) * sharpness;
   }
 
   // Whitens `row` into y and returns its log joint density.
   __device__ Real score(const Real* row, Real (&y)[D]) const {
 #pragma unroll
-    for (int i = 0; i < D; ++i) y[i] = bias[i];
+    for (int i = 0; i < D; ++i) y[i] = sizeof(Real) == 4 ? bias[i] : 0;
     Real distance = 0;
 #pragma unroll
     for (int j = 0; j < D; ++j) {
@@ -123,34 +119,29 @@ struct Staging {
   }
 };
 
-// What the warps share, twice over, so that one side is written while the other is read.
-template <typename Real, int D, int K, int RowsPerLane>
-struct Exchange {
-  Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize];
-  Real tiles[2][RowsPerLane * kWarpSize * (D | 1)];
-};
-
 // Adds the statistics of `rows_left` rows to `sums`, this warp's (1 + M,). The whole block calls
 // it.
-template <bool Diagonal, bool Weighted, typename Stored, typename Real, int D, int K,
-          int RowsPerLane>
+template <typename Real, int K, int D, bool Diagonal, bool Weighted, int RowsPerLane,
+          typename Stored>
 __device__ void accumulate_in_registers(const Stored* __restrict__ x,
                                         const double* __restrict__ weights, double weight_unit,
                                         int rows_left, const Mixture& mixture, bool hard,
-                                        Exchange<Real, D, K, RowsPerLane>& exchange, double* sums) {
+                                        double* sums) {
   constexpr int kRows = RowsPerLane * kWarpSize;
   using Stage = Staging<Stored, D, kRows, K * kWarpSize>;
-  auto& tiles = exchange.tiles;
-  auto& log_joints = exchange.log_joints;
+  __shared__ Component<Real, D, Diagonal> components[K];
+  __shared__ Real tiles[2][kRows * Stage::kStride];
+  __shared__ Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize];
   const int k = warp_index(), lane = lane_index();
 
   Stage stage;
   stage.fetch(x, rows_left);
-  const Component<Real, D, Diagonal> component(mixture, k, hard ? Real(kSharpness) : 1);
+  components[k].fill(mixture, k, hard ? Real(kSharpness) : 1);
   stage.publish(tiles[0]);
   stage.fetch(x += kRows * D, rows_left - kRows);
   __syncthreads();
 
+  const Component<Real, D, Diagonal> component = components[k];
   Moments<Real, D, Diagonal> moments;
   const double weight_scale = Weighted ? 1 / weight_unit : 1;
   double log2_likelihood = 0;
@@ -177,10 +168,11 @@ __device__ void accumulate_in_registers(const Stored* __restrict__ x,
 #pragma unroll
       for (int c = 0; c < K; ++c) largest = max(largest, log_joints[side][c][lane][u]);
 #pragma unroll
-      for (int c = 0; c < K; ++c) total += exp2(log_joints[side][c][lane][u] - largest);
+      for (int c = 0; c < K; ++c) total += exp2_of_negative(log_joints[side][c][lane][u] - largest);
       const Real scale = Weighted ? weight[u] : 1;
       const bool counts = Weighted ? scale > 0 : u * kWarpSize + lane < rows_left;
-      moments.add(counts ? scale * fast_divide(exp2(mine[u] - largest), total) : 0, y[u]);
+      moments.add(counts ? scale * fast_divide(exp2_of_negative(mine[u] - largest), total) : 0,
+                  y[u]);
       if (k == u % K && counts) log2_likelihood += scale * (largest + fast_log2(total));
     }
   }

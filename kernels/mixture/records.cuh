@@ -14,6 +14,17 @@ constexpr double kLostVariance = 4e-15;
 constexpr double kTrustedGrowth = 32;
 constexpr double kTrustedReach = 64;
 
+// A mean square less the square of the mean. A variance that is lost in rounding is zero.
+__device__ inline double about_mean(double second, double square_of_mean, bool is_variance) {
+  const double central = second - square_of_mean;
+  return is_variance && central < kLostVariance * second ? 0 : central;
+}
+
+// Whether a pivot of Cholesky's method stands clear of the rounding in its diagonal entry.
+__device__ inline bool is_pivot(double pivot, double variance) {
+  return pivot > 8 * Limits<double>::kEpsilon * variance;
+}
+
 struct Member {
   Index first_row, n_rows, first_entry, slot, identity;
   Index route, launched, least, stop, n_iter, setbacks;

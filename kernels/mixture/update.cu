@@ -14,12 +14,12 @@ __global__ void __launch_bounds__(1024)
   const Index position = blockIdx.x / layout.n_components;
   const Member& member = members[position];
   if (!member.waits() || member.stop != kRunning) return;
-  const Update<1024> propose = {Mixture(layout, parameters, member.slot),
-                                Mixture(layout, proposals, position),
-                                sums + position * layout.sums_size(),
-                                variances ? variances + member.slot * layout.n_dims : nullptr,
-                                rule.reg_covar,
-                                whitened != 0};
+  const Update propose = {Mixture(layout, parameters, member.slot),
+                          Mixture(layout, proposals, position),
+                          sums + position * layout.sums_size(),
+                          variances ? variances + member.slot * layout.n_dims : nullptr,
+                          rule.reg_covar,
+                          whitened != 0};
   propose(blockIdx.x % layout.n_components, reports + blockIdx.x, rule.mode == kLloyd,
           layout.diagonal && member.route == kSplit);
 }

@@ -1,6 +1,6 @@
 // The M-step for one component, in float64: its new weight, mean, covariance and factors.
 //
-// A team does it: a warp if Threads is 32, and else the whole block, however large.
+// A block does it, whatever its size.
 // Reference: mixture._reference.maximisation.
 
 #pragma once
@@ -15,19 +15,12 @@ struct Report {
   int amplifies;    // whether whitening with it will so magnify the errors in a row
 };
 
-// Up to this many components, each thread sums over them sooner than a team could share the work.
-constexpr int kFewComponents = 12;
-
-template <int Threads>
 struct Update {
   Mixture old, proposed;
   const double* sums;       // (K, 1 + M)
   const double* variances;  // (D,) if reg_covar is relative to them, else null
   double reg_covar;
-  bool whitened = true;  // else the moments are those of x - mean
-
-  __device__ static int rank() { return threadIdx.x % Threads; }
-  __device__ static int size() { return Threads == kWarpSize ? Threads : blockDim.x; }
+  bool whitened;  // else the moments are those of x - mean
 
   __device__ const double* moments(Index k) const { return sums + k * old.sums_width() + 1; }
   __device__ double count(Index k) const { return moments(k)[0]; }
@@ -41,44 +34,38 @@ struct Update {
     return moments(k)[old.diagonal ? 1 + old.n_dims + i : triangle_index(i + 1, j + 1)];
   }
 
-  // The sum of products about the mean, given 1 / count. A variance lost in rounding is zero.
+  // The sum of products about the mean, given 1 / count.
   __device__ double central(Index k, int i, int j, double share) const {
-    const double sum = second(k, i, j) - first(k, i) * share * first(k, j);
-    return i == j && sum < kLostVariance * second(k, i, i) ? 0 : sum;
+    return about_mean(second(k, i, j), first(k, i) * share * first(k, j), i == j);
   }
 
   // Writes component k of `proposed`, all but its offset. Component 0 writes a tied covariance.
   __device__ void operator()(Index k, Report* report, bool means_only, bool expanded) const {
-    const bool few = old.n_components <= kFewComponents;
     double total = 0;
-    for (int c = few ? 0 : rank(); c < old.n_components; c += few ? 1 : size()) total += count(c);
-    if (!few) total = team_reduce<Threads>(total, Sum());
-    const double share = 1 / count(k), share_of_all = 1 / total;
+    for (Index c = threadIdx.x; c < old.n_components; c += blockDim.x) total += count(c);
+    total = block_reduce(total, Sum());
+    const double share = 1 / count(k);
     move_mean(k, share);
     if (means_only) return;
 
-    const int n = old.tied() && k > 0 ? 0 : old.n_dims;
-    Report own = {0, 0, 0};
-    if (n > 0) {
-      own = old.diagonal ? new_variances(k, share, expanded)
-                         : new_covariance(k, old.tied() ? share_of_all : share);
+    if (threadIdx.x == 0) proposed.log_weight(k) = log(count(k) / total);
+    if (old.tied() && k > 0) return;
+
+    Report own = old.diagonal ? new_variances(k, share, expanded)
+                              : new_covariance(k, old.tied() ? 1 / total : share);
+    for (Index i = threadIdx.x; i < old.n_dims; i += blockDim.x) {
+      own.log_peak +=
+          log(proposed.whitener(k)[old.diagonal ? i : i * old.n_dims + i]) - 0.5 * kLog2Pi;
     }
-    // Logarithms are slow, so the weight's is taken beside those of the whitener's diagonal.
-    for (int i = rank(); i <= n; i += size()) {
-      const double value = log(i == n ? count(k) * share_of_all
-                                      : proposed.whitener(k)[old.diagonal ? i : i * n + i]);
-      if (i == n) proposed.log_weight(k) = value;
-      own.log_peak += i == n ? -0.5 * kLog2Pi * n : value;
-    }
-    own = {team_reduce<Threads>(own.log_peak, Sum()), team_any<Threads>(own.cancels),
-           team_any<Threads>(own.amplifies)};
-    if (rank() == 0) *report = own;
+    own = {block_reduce(own.log_peak, Sum()), __syncthreads_or(own.cancels),
+           __syncthreads_or(own.amplifies)};
+    if (threadIdx.x == 0) *report = own;
   }
 
   __device__ void move_mean(Index k, double share) const {
     const int n = old.n_dims;
     const double* factor = old.factor(k);
-    for (int i = rank(); i < n; i += size()) {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) {
       double shift = 0;
       if (old.diagonal) {
         shift = factor[i] * first(k, i);
@@ -101,11 +88,11 @@ struct Update {
     };
     double average = 0;
     if (old.pooled) {
-      for (int j = rank(); j < n; j += size()) average += own_variance(j);
-      average = team_reduce<Threads>(average, Sum()) / n;
+      for (int j = threadIdx.x; j < n; j += blockDim.x) average += own_variance(j);
+      average = block_reduce(average, Sum()) / n;
     }
     Report report = {0, 0, 0};
-    for (int j = rank(); j < n; j += size()) {
+    for (int j = threadIdx.x; j < n; j += blockDim.x) {
       const double variance = empty ? old.covariance(k)[j] : old.pooled ? average : own_variance(j);
       const double whitener = rsqrt(variance);
       proposed.covariance(k)[j] = variance;
@@ -156,7 +143,7 @@ struct Update {
     factor_and_invert(covariance, factor, whitener);
 
     Report report = {0, 0, 0};
-    for (int i = rank(); i < n; i += size()) {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) {
       const double summed =
           old.tied() ? over_all([&](Index c) { return second(c, i, i); }) : second(k, i, i);
       const double shrinkage = square(lower[i * n + i] * whitener[i * n + i]);
@@ -173,12 +160,10 @@ struct Update {
   template <typename Visit>
   __device__ void for_entries(Visit visit, unsigned first = 0) const {
     const unsigned n = old.n_dims;
-#pragma unroll 2
-    for (unsigned start = first * n; start < n * n; start += size()) {
-      const unsigned at = start + rank();
-      if (at < n * n) visit(int(at), int(at / n), int(at % n));
+    for (unsigned at = first * n + threadIdx.x; at < n * n; at += blockDim.x) {
+      visit(int(at), int(at / n), int(at % n));
     }
-    team_sync<Threads>();
+    __syncthreads();
   }
 
   template <typename Term>
@@ -206,12 +191,12 @@ struct Update {
       };
       for_entries(eliminate, j + 1);
     }
-    for (int i = rank(); i < n; i += size()) {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) {
       const double pivot = work[i * n + i];
-      const bool positive = pivot > 8 * Limits<double>::kEpsilon * covariance[i * n + i];
-      whitener[i * n + i] = positive ? rsqrt(pivot) : not_a_number<double>();
+      whitener[i * n + i] =
+          is_pivot(pivot, covariance[i * n + i]) ? rsqrt(pivot) : not_a_number<double>();
     }
-    team_sync<Threads>();
+    __syncthreads();
     for_entries([&](int at, int i, int c) {
       if (c > i) return;
       const double multiplier = work[at], mirrored = work[c * n + i];

@@ -1,12 +1,32 @@
 """A strict stand-in for CuPy's arrays, and for the few array functions that the package calls."""
 
+import ctypes
 import operator
-from types import SimpleNamespace
 
 import numpy as np
 
 _RED_ZONE = 512  # poisoned bytes either side of an allocation
 _POISON = 0xFF  # NaN as a float, -1 as an integer
+
+
+class MemoryPointer:
+    device_id = 0
+
+    def __init__(self, values):
+        self.ptr, self._values = values.ctypes.data, values
+
+    def _checked(self, size):
+        assert self._values.flags.c_contiguous and size == self._values.nbytes
+        return self.ptr
+
+    def memset_async(self, value, size):
+        ctypes.memset(self._checked(size), value, size)
+
+    def copy_from_host_async(self, address, size):
+        ctypes.memmove(self._checked(size), address, size)
+
+    def copy_from_device_async(self, source, size):
+        ctypes.memmove(self._checked(size), source._checked(size), size)
 
 
 class ndarray:
@@ -30,7 +50,7 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._values.ctypes.data, device_id=0)
+        return MemoryPointer(self._values)
 
     @property
     def T(self):

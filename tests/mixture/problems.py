@@ -100,6 +100,14 @@ def scipy_em_step(x, model, reg_covar=1e-6, weights=None):
 
 def assert_same_model(found, expected, dtype=np.float64):
     assert found.covariance_type == expected.covariance_type
+    if expected.covariance_type in ("diag", "spherical"):
+        variances = expected.covariances
+        assert_close(found.weights, expected.weights, dtype)
+        assert_close(
+            found.means, expected.means, dtype, variances.reshape(*found.weights.shape, -1) ** 0.5
+        )
+        assert_close(found.covariances, variances, dtype, variances)
+        return
     deviations = np.sqrt(np.diagonal(full_covariances(expected), axis1=-2, axis2=-1))
     assert_close(found.weights, expected.weights, dtype)
     assert_close(found.means, expected.means, dtype, deviations)

@@ -7,7 +7,7 @@ import math
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array
+from gpustats._core.arrays import FLOAT32, FLOAT64, Array, blank
 from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, splits_for
 from gpustats.mixture._cuda import densities, windows
 from gpustats.mixture._cuda.drawing import SEED, SKETCH
@@ -29,6 +29,7 @@ _BURST = 3e11
 _MOST_SEPARATE_ROUNDS = 4
 # Up to this many blocks of iterate_in_registers can go on together for many rounds.
 _MOST_MEETING = 32
+_MAIL_BYTES = 2**23  # for their sums
 # The kernels index one matrix with 32 bits.
 _MOST_CORRELATED_DIMS = 2**15
 
@@ -112,7 +113,9 @@ def unpack(
 def _register_plan(layout: Layout, itemsize: int) -> tuple[int, int] | None:
     """Rows per lane and blocks per multiprocessor, if a component fits in a lane's registers."""
     (n_components, width), n_dims = layout.sums_shape, layout.n_dims
-    kept_bytes = 8 * (n_components * (width + 2) + layout.size)
+    kept_bytes = 8 * (n_components * width + width + layout.size)
+    if n_dims >= WARP_SIZE:  # The M-step needs a lane for each row, and one more.
+        return None
     plans = []
     for rows in (1, 2, 3, 4):
         staged = ceil_div(rows * n_dims, n_components)
@@ -121,7 +124,7 @@ def _register_plan(layout: Layout, itemsize: int) -> tuple[int, int] | None:
         # Each of four schedulers has 512 registers a lane. Past ten warps, more rows pay better.
         resident = min(4 * (512 // registers), 32) // n_components
         tile_bytes = 2 * WARP_SIZE * rows * ((n_dims | 1) + n_components) * itemsize
-        shared_bytes = kept_bytes + max(tile_bytes, 8 * layout.size)
+        shared_bytes = kept_bytes + tile_bytes + n_components * (width + n_dims + 4) * itemsize
         if resident and registers <= 256 and shared_bytes <= _STATIC_SHARED_BYTES:
             resident = min(resident, max(16 // n_components, 1))
             plans.append((min(resident * n_components, 10), rows, resident))
@@ -156,19 +159,14 @@ def _iterate_in_registers(
     )
     chunks = splits_for(kernel.resident_blocks(threads), count, most) if most > 1 else 1
     chunks = ceil_div(tiles, ceil_div(tiles, chunks))
-    launches = 1
+    launches, mail, mail_size = 1, None, chunks * round_up(math.prod(layout.sums_shape), 2)
     if chunks > _MOST_MEETING:
         launches, rounds = min(rounds, 3 * _MOST_SEPARATE_ROUNDS) if rule.tol else rounds, 1
-    partials = counters = None
-    if chunks > 1:
-        size = round_up(math.prod(layout.sums_shape), 2)
-        partials = cupy.ndarray((count, 2, chunks, size), np.float64)
-        counters = cupy.zeros((launches, count, 2), np.uint32)
+    elif chunks > 1:
+        rounds = min(rounds, _MAIL_BYTES // (8 * count * mail_size) + 1)
     arrays = rows.x, rows.weights, group.table, state.parameters, state.variances, state.history
-    for launch in range(launches):
-        kernel(
-            count * chunks,
-            threads,
-            *(*arrays, partials, counters, state.history.shape[1], launch * count, chunks, rounds),
-            by_value(*rule),
-        )
+    for _ in range(launches):
+        if chunks > 1:
+            mail = blank((count, 1 + rounds * mail_size))
+        sizes = state.history.shape[1], chunks, rounds
+        kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(*rule))

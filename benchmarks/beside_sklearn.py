@@ -1,0 +1,120 @@
+"""Time mixtures beside scikit-learn, and rewrite that table of docs/performance.md."""
+
+import argparse
+import datetime
+import os
+import platform
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+
+import numpy as np
+from sklearn.mixture import GaussianMixture
+
+from benchmarks import report, workloads
+from benchmarks.timing import median_milliseconds
+from gpustats import mixture
+from gpustats._core import device
+
+FIT_SHAPE = 1_000_000, 16, 20
+CPU_SHAPES = [(200_000, 2, 3), (100_000, 8, 5), (20_000, 32, 64), (10_000, 256, 8)]
+CPU_ITERATIONS = 4
+TYPES = ("full", "tied", "diag", "spherical")
+
+
+def whole_fit() -> str:
+    """Both with their defaults, from a NumPy array."""
+    table = f"{device.current_card().name}, {_setting()}\n\n"
+    table += "| dtype | Library | Seconds | Iterations | Log-likelihood per row | Ratio |\n"
+    table += "|---|---|--:|--:|--:|--:|\n"
+    rows = workloads.clusters(np.random.default_rng(0), *FIT_SHAPE)[0]
+    for x in (rows, rows.astype(float)):
+        ours = mixture.GaussianMixture(FIT_SHAPE[2], random_state=0)
+        our_seconds = median_milliseconds(partial(ours.fit, x)) / 1e3
+        theirs = GaussianMixture(FIT_SHAPE[2], random_state=0)
+        their_seconds = _seconds(partial(theirs.fit, x))
+        for name, fitted, seconds in (
+            ("scikit-learn", theirs, their_seconds),
+            ("gpustats", ours, our_seconds),
+        ):
+            judge = mixture.GaussianMixture.from_parameters(
+                fitted.weights_, fitted.means_, fitted.covariances_
+            )
+            ratio = f"**{their_seconds / seconds:.0f}x**" if fitted is ours else ""
+            cells = (
+                x.dtype,
+                name,
+                f"{seconds:.3g}",
+                fitted.n_iter_,
+                f"{judge.score(x.astype(float)):.4f}",
+                ratio,
+            )
+            table += f"| {' | '.join(map(str, cells))} |\n"
+    return table
+
+
+def cpu_iterations() -> str:
+    table = f"{_setting()}\n\n| Shape | {' | '.join(TYPES)} |\n|---|{'--:|' * len(TYPES)}\n"
+    for shape in CPU_SHAPES:
+        x, means = workloads.clusters(np.random.default_rng(0), *shape)
+        ratios = [
+            [_cpu_ratio(x.astype(dtype), means, kind) for dtype in (np.float64, np.float32)]
+            for kind in TYPES
+        ]
+        cells = [f"{double:.2f} ({single:.2f})" for double, single in ratios]
+        table += f"| N {shape[0]:,}, D {shape[1]}, K {shape[2]} | {' | '.join(cells)} |\n"
+    return table
+
+
+def _cpu_ratio(x: np.ndarray, means: np.ndarray, kind: str) -> float:
+    """Our time over scikit-learn's, for the same iterations and one pass to score."""
+    start = workloads.unit_mixture(means, kind)
+    options = {"tol": 0, "max_iter": CPU_ITERATIONS, "covariance_type": kind}
+    ours = partial(mixture.fit, x, len(means), init=start, device="cpu", progress=False, **options)
+    theirs = GaussianMixture(
+        len(means),
+        init_params="random_from_data",  # It is drawn, though it is not used.
+        weights_init=start.weights.astype(x.dtype),
+        means_init=means.astype(x.dtype),
+        precisions_init=start.covariances.astype(x.dtype),
+        **options,
+    )
+    return min(_seconds(ours) for _ in range(2)) / min(
+        _seconds(partial(theirs.fit, x)) for _ in range(2)
+    )
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _setting() -> str:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (
+        f"{cores} {platform.machine()} cores, {datetime.date.today()}: "
+        f"scikit-learn {version('scikit-learn')}, numpy {np.__version__}."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.beside_sklearn", description=__doc__
+    )
+    parser.add_argument(
+        "part", choices=["fit", "cpu"], help="a whole fit, or iterations with no GPU"
+    )
+    part = parser.parse_args().part
+    if part == "fit" and device.gpu_problem():
+        parser.exit(1, f"That part needs a GPU, but {device.gpu_problem()}.\n")
+    warnings.filterwarnings("ignore", ".*did not converge")
+    table = whole_fit() if part == "fit" else cpu_iterations()
+    print(table)
+    report.write(table, part)
+
+
+if __name__ == "__main__":
+    main()
