@@ -46,3 +46,11 @@ def test_the_tour_fails_on_a_wrong_answer(monkeypatch, wrong):
     monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
     monkeypatch.setattr("gpustats.hmm.log_likelihood", lambda *_: wrong)
     assert runpy.run_path(str(ROOT / "examples" / "tour.py"))["main"]() == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_mixture_restores_a_photograph(monkeypatch, where):
+    monkeypatch.setenv("GPUSTATS_DEVICE", where)
+    errors = runpy.run_path(str(ROOT / "examples" / "patches.py"))["main"](4000)
+    assert errors["the best mixture"] < 0.75 * errors["the patch's mean"]

@@ -35,6 +35,12 @@ def _factor_those_that_can_be(matrices: np.ndarray) -> np.ndarray:
 def whitener(factors: np.ndarray) -> np.ndarray:
     """The inverses of lower triangular factors. NaN gives NaN."""
     failed = np.isnan(factors[..., :1, :1])
+    if (half := factors.shape[-1] // 2) > 8:  # By halves, which makes matrix products of the work.
+        inverses = np.zeros(factors.shape)
+        top = inverses[..., :half, :half] = whitener(factors[..., :half, :half])
+        bottom = inverses[..., half:, half:] = whitener(factors[..., half:, half:])
+        inverses[..., half:, :half] = -(bottom @ factors[..., half:, :half] @ top)
+        return np.where(failed, np.nan, inverses)
     # LU swaps no rows of an upper triangle, so this is plain back substitution.
     upper = np.where(failed, np.eye(factors.shape[-1]), factors).swapaxes(-1, -2)
     return np.where(failed, np.nan, np.linalg.inv(upper).swapaxes(-1, -2))

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 from gpustats import NumericalError, NumericalWarning, mixture
+from gpustats.mixture._data import Data, Sample, groups
+from gpustats.mixture._em import Runs, unpack
+from gpustats.mixture._records import Rule, State
 from tests.accuracy import assert_log_close
 from tests.mixture.problems import (
     assert_same_model,
@@ -81,6 +84,21 @@ def test_a_batch_broadcasts_and_pieces_change_nothing(device, rng, small_pieces,
         assert_log_close(totals[i, j], total)
     small_pieces(20_000, members=32)
     assert_same_model(mixture.em_step(x, models, device=device).model, whole)
+
+
+def test_a_step_can_be_made_from_the_merged_statistics_of_pieces(device, rng):
+    x, model = random_problem(rng, 300, 9, 3)
+    layout, rule, parts = model._layout, Rule(1e-6, 0.0, 1), []
+    with Sample.of(x, None).call(device, True) as call:
+        for rows in (x[:100], x[100:]):
+            data = Data(call, Sample.of(rows, None), None, True)
+            runs = Runs.from_model(data, model, slice(0, 1))
+            [(_, group)] = groups(call, runs.members)
+            state = State(runs.parameters, call.blank((1, 1)), None, None)
+            parts.append(call.backend.accumulate(data.rows, group, layout, state, rule.mode))
+        call.backend.update(parts[0].merge(parts[1]), group, layout, state, rule)
+        found = mixture.Model.from_logits(*unpack(data, runs, rule)[:3])[0]
+    assert_same_model(found, scipy_em_step(x, model)[0])
 
 
 def test_only_the_doubtful_members_of_a_batch_are_redone(device, rng):

@@ -1,11 +1,12 @@
 """The primitives of `mixture` as launches of kernels/mixture/."""
 
 from gpustats.mixture._cuda.drawing import sample, seed, sketch
-from gpustats.mixture._cuda.iteration import advance, fastest, prepare, run_bytes, unpack
+from gpustats.mixture._cuda.iteration import advance, fastest, prepare, run_bytes, unpack, update
 from gpustats.mixture._cuda.survey import survey_columns, survey_rows
-from gpustats.mixture._cuda.windows import score
+from gpustats.mixture._cuda.windows import accumulate, score
 
 __all__ = [
+    "accumulate",
     "advance",
     "fastest",
     "prepare",
@@ -17,4 +18,5 @@ __all__ = [
     "survey_columns",
     "survey_rows",
     "unpack",
+    "update",
 ]

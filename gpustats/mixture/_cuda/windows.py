@@ -101,6 +101,10 @@ class Accumulator:
         return Statistics(self._sums, self._density.whitens)
 
 
+def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: int) -> Statistics:
+    return Accumulator(rows, group, layout, state, mode).accumulate()
+
+
 def score(
     rows: Rows, group: Group, layout: Layout, parameters: Array, wanted: str, out: Array
 ) -> np.ndarray:

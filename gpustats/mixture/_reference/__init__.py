@@ -1,11 +1,12 @@
 """The primitives of `mixture` in NumPy."""
 
 from gpustats.mixture._reference.drawing import sample, seed, sketch
-from gpustats.mixture._reference.expectation import fastest, prepare, run_bytes, score
-from gpustats.mixture._reference.maximisation import advance, unpack
+from gpustats.mixture._reference.expectation import accumulate, fastest, prepare, run_bytes, score
+from gpustats.mixture._reference.maximisation import advance, unpack, update
 from gpustats.mixture._reference.rows import survey_columns, survey_rows
 
 __all__ = [
+    "accumulate",
     "advance",
     "fastest",
     "prepare",
@@ -17,4 +18,5 @@ __all__ = [
     "survey_columns",
     "survey_rows",
     "unpack",
+    "update",
 ]

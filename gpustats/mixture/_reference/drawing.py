@@ -53,7 +53,7 @@ def seed(
     Also returns their potential (B,). See kernels/mixture/seed.cu.
     """
     window, each = read(rows, group.members, slice(0, group.longest)), np.arange(len(group.members))
-    points, weights = window.x, window.weights
+    points, weights = window.x.astype(float), window.weights
     nearest, centres = np.full(weights.shape, np.inf), []
     for turn in range(n_components):
         trials = max(n_trials, 1) if turn else 1

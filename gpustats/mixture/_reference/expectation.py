@@ -7,8 +7,8 @@ import numpy as np
 
 from gpustats._core import philox
 from gpustats._gaussian import moments
-from gpustats._gaussian.densities import Correlated, Uncorrelated
-from gpustats.mixture._layout import Layout
+from gpustats._gaussian.densities import Correlated, Tied, Uncorrelated
+from gpustats.mixture._layout import Components, Layout
 from gpustats.mixture._records import Assignment, Group, Mode, Route, Rows, State, Statistics, Stop
 from gpustats.mixture._reference.rows import Window, windows
 
@@ -33,11 +33,20 @@ def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
     return model_bytes + min(longest, _LEAST_WINDOW) * _row_bytes(rows, layout)
 
 
-def _row_bytes(rows: Rows, layout: Layout) -> int:
+def _row_bytes(rows: Rows, layout: Layout, tied: bool = False) -> int:
     n_components, n_dims = layout[:2]
+    if layout.diagonal or tied:
+        return 32 * (n_components + n_dims + 1)
+    return 16 * n_components * (n_dims + 1) * (3 + rows.most_missing)
+
+
+def _density(layout: Layout, parts: Components, gaps: bool) -> Correlated | Tied | Uncorrelated:
+    centre = (np.exp(parts.log_weights)[:, None] @ parts.means)[:, 0]
     if layout.diagonal:
-        return 64 * (n_components + n_dims + 1)
-    return 16 * n_components * (n_dims + 1) * (4 + rows.most_missing)
+        return Uncorrelated(parts.means, parts.whiteners, centre, gaps)
+    if layout.pooled and not gaps and (tied := Tied(parts.means, parts.whiteners, centre)).in_reach:
+        return tied
+    return Correlated(parts.means, parts.factors, parts.whiteners, centre, gaps)
 
 
 class _Pass:
@@ -46,13 +55,10 @@ class _Pass:
     def __init__(self, rows: Rows, group: Group, layout: Layout, parameters: np.ndarray) -> None:
         parts, gaps = layout.split(parameters[group.members["slot"]]), group.route == Route.GAPS
         self.offsets = (parts.offsets + parts.shift)[..., None]
-        self.density: Correlated | Uncorrelated = (
-            Uncorrelated(parts.means, parts.whiteners, parts.centre, gaps)
-            if layout.diagonal
-            else Correlated(parts.means, parts.factors, parts.whiteners, gaps)
-        )
+        self.density = _density(layout, parts, gaps)
+        row_bytes = _row_bytes(rows, layout, isinstance(self.density, Tied))
         least = _LEAST_WINDOW // (1 + rows.most_missing * (not layout.diagonal)) + 1
-        self.windows: Iterator[Window] = windows(rows, group, _row_bytes(rows, layout), least)
+        self.windows: Iterator[Window] = windows(rows, group, row_bytes, least)
 
     def weigh(self, x: np.ndarray, hard: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Log densities (B, W), responsibilities (B, K, W) before division, and their sums."""
@@ -73,7 +79,8 @@ def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: int
     """The statistics of the group's rows. Members that have all stopped get no moments."""
     over = _Pass(rows, group, layout, state.parameters)
     running = (group.members["stop"] == Stop.RUNNING).any()
-    statistics = Statistics(np.zeros((len(group.members), *layout.sums_shape)))
+    sums = np.zeros((len(group.members), *layout.sums_shape))
+    totals_of_moments: list[np.ndarray] = []
     for window in over.windows:
         counts = window.weights > 0
         x = window.x if counts.all() else np.where(counts[..., None], window.x, 0)
@@ -81,13 +88,16 @@ def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: int
         if state.assignment is not None:
             shares = _assigned(state.assignment, group, window, layout.n_components)
             totals = np.maximum(shares.sum(axis=1), 1e-300)
-        sums = np.zeros(statistics.sums.shape)
-        sums[:, 0, 0] = np.vecdot(window.weights, np.where(counts, log_density, 0))
+        sums[:, 0, 0] += np.vecdot(window.weights, np.where(counts, log_density, 0))
         if running:
             shares *= (window.weights / totals)[:, None]
-            sums[..., 1:] = moments.pack(shares.sum(axis=2), *over.density.moments(shares))
-        statistics = statistics.merge(Statistics(sums))
-    return statistics
+            found = [shares.sum(axis=2), *over.density.moments(shares)]
+            for new, before in zip(found, totals_of_moments, strict=False):
+                new += before
+            totals_of_moments = found
+    if running:
+        sums[..., 1:] = moments.pack(*totals_of_moments)
+    return Statistics(sums)
 
 
 def _assigned(assignment: Assignment, group: Group, window: Window, count: int) -> np.ndarray:

@@ -58,9 +58,17 @@ def unpack(
     reg_covar: float,
     least_rows: int,
 ) -> Unpacked:
-    """The last three arguments help to clear components of suspicion. Here none is cleared."""
+    """Errs towards suspicion; see kernels/mixture/unpack.cu. `least_rows` is of any member."""
     parts = layout.split(parameters)
-    covariances, suspects = layout.as_covariances(parts.covariances), np.ones(parts.offsets.shape)
+    floors = reg_covar * (1 if variances is None else variances)
+    floors = np.maximum(floors, (1e-13 * parts.means[:, 0]) ** 2)
+    traces = np.einsum(
+        "bkj,bj->bk" if layout.diagonal else "bkij,bj->bk", parts.whiteners**2, floors
+    )
+    gaps = np.diff(np.sort(parts.means, axis=1), axis=1).min(axis=1, initial=np.inf)
+    crowded = (gaps**2 < 4e-4 * layout.variances(parts.covariances).max(axis=1)).all(axis=1)
+    suspects = (traces > 0.4) | crowded[:, None] | (np.exp(parts.log_weights) * least_rows < 2e-3)
+    covariances = layout.as_covariances(parts.covariances)
     return Unpacked(parts.log_weights.copy(), parts.means.copy(), covariances.copy(), suspects)
 
 
@@ -78,20 +86,26 @@ def _propose(
         return layout.pack(old.log_weights, means, old.covariances)
 
     weights = counts / counts.sum(axis=1, keepdims=True)
-    squares = layout.variances(second) / divisor
-    variances = np.where(squares - shift**2 < LOST_VARIANCE * squares, 0, squares - shift**2)
     if layout.diagonal:
-        matrices = variances * old.covariances + floors
+        matrices = _about_mean(second / divisor, shift**2) * old.covariances + floors
         if layout.pooled:
             matrices = matrices.mean(axis=2, keepdims=True)
         return layout.pack(np.log(weights), means, np.where(empty, old.covariances, matrices))
-    central = second / divisor[..., None] - shift[..., None] * shift[..., None, :]
-    np.einsum("bkii->bki", central)[...] = variances
     if layout.pooled:
-        central = np.einsum("bk,bkij->bij", weights, central)[:, None]
+        second = second.sum(axis=1, keepdims=True) / counts.sum(axis=1)[:, None, None, None]
+        of_mean = ((shift.mT * weights[:, None]) @ shift)[:, None]
+    else:
+        second, of_mean = second / divisor[..., None], shift[..., None] * shift[..., None, :]
+    central = second - of_mean
+    np.einsum("bkii->bki", central)[...] = _about_mean(*map(layout.variances, (second, of_mean)))
     matrices = old.factors @ central @ old.factors.mT
     matrices = (matrices + matrices.mT) / 2
     np.einsum("bkii->bki", matrices)[...] += floors
     if not layout.pooled:
         matrices = np.where(empty[..., None], old.covariances, matrices)
     return layout.pack(np.log(weights), means, matrices)
+
+
+def _about_mean(squares: np.ndarray, of_mean: np.ndarray) -> np.ndarray:
+    variances = squares - of_mean
+    return np.where(variances < LOST_VARIANCE * squares, 0, variances)

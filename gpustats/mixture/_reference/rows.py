@@ -13,7 +13,7 @@ class Window(NamedTuple):
     """The same run of rows of each member. Past its end, a member repeats its last row."""
 
     numbers: np.ndarray  # (W,), counted within the member
-    x: np.ndarray  # (B, W, D), float64
+    x: np.ndarray  # (B, W, D), not to be changed
     weights: np.ndarray  # (B, W), in the member's unit, and 0 past its end
     entries: np.ndarray  # (B, W)
     exists: np.ndarray  # (B, W)
@@ -23,7 +23,10 @@ def read(rows: Rows, members: np.ndarray, span: slice) -> Window:
     numbers, n_rows = np.arange(span.start, span.stop), members["n_rows"][:, None]
     own, exists = np.minimum(numbers, n_rows - 1), numbers < n_rows
     entries = members["first_entry"][:, None] + own
-    x = rows.x.take(members["first_row"][:, None] + own, axis=0).astype(float, copy=False)
+    if len(members) == 1:
+        x = rows.x[None, members["first_row"][0] :][:, span]
+    else:
+        x = rows.x.take(members["first_row"][:, None] + own, axis=0)
     weights = (
         1.0 if rows.weights is None else rows.weights[entries] / members["weight_unit"][:, None]
     )
