@@ -52,7 +52,20 @@ def whole_fit() -> str:
                 ratio,
             )
             table += f"| {' | '.join(map(str, cells))} |\n"
-    return table
+    return f"{table}\n{_start_cost(rows)}\n"
+
+
+def _start_cost(rows: np.ndarray) -> str:
+    x, count = device.cupy.asarray(rows), FIT_SHAPE[2]
+    model = mixture.fit(x, count, rng=0).model
+    start, score, step = (
+        median_milliseconds(partial(mixture.fit, x, count, init=init, max_iter=n, rng=0, tol=0))
+        for init, n in (("kmeans", 0), (model, 0), (model, 1))
+    )
+    return (
+        f"With the float32 data on the GPU, the start takes {start - score:.1f} ms, and one more "
+        f"iteration {step - score:.1f} ms."
+    )
 
 
 def cpu_iterations() -> str:

@@ -212,8 +212,10 @@ class Starter:
         rule = Rule(
             0.0, _LLOYD_TOLERANCE * n_dims / (2 * _WIDENING), method.lloyd_rounds, Mode.LLOYD
         )
-        iterate(self._data, runs, rule, rows=rows, score=False)
-        best = members["log_likelihood"].reshape(-1, tries).argmax(axis=1)
+        iterate(self._data, runs, rule, rows=rows, score=tries > 1)
+        # Tries that found the same clusters tie, whatever the rounding.
+        scores = members["log_likelihood"].reshape(-1, tries)
+        best = (scores >= scores.max(axis=1, keepdims=True) - 1e-9 * total[:, None]).argmax(axis=1)
         centres = unpack(self._data, runs, rule).means
         return centres[tries * np.arange(len(best)) + best], spread
 

@@ -152,7 +152,7 @@ def fit(
     layout = checked_layout(n_components, sample, covariance_type)
     settings = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative)
     sample, start = checked_start(sample, layout, settings, init, means_init, labels_init)
-    key = key_from(rng)
+    key = key_from(0 if rng is None and isinstance(start, Model) else rng)  # It draws nothing.
     bar = Progress("mixture.fit", settings.rule.max_iter, progress)
     with bar, sample.call(device, check) as call:
         result = _restarts.fit(Data(call, sample, dtype, check), layout, start, settings, key, bar)

@@ -105,12 +105,12 @@ __global__ void __launch_bounds__(1024)
   sums += blockIdx.x * layout.sums_size();
   reports += blockIdx.x * layout.n_components;
   const Mixture proposed(layout, proposals, blockIdx.x);
-  const bool running = member.stop == kRunning, careful = member.route >= kExact;
+  const bool running = member.stop == kRunning, tolerant = tolerates_cancellation(member, rule);
   const bool means_only = rule.mode == kLloyd, expands = layout.diagonal && member.least == kSplit;
 
   const Summary all = summarise(member, proposed, sums, reports, running && !means_only);
   if (threadIdx.x == 0) conclude(member, all, rule, history + member.slot * history_width);
-  if (!running || !all.sound(careful)) return;
+  if (!running || !all.sound(tolerant)) return;
   accept(mixture, proposed, reports, all.shift, means_only);
   if (!expands || means_only) return;
   __syncthreads();

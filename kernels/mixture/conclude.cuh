@@ -12,17 +12,22 @@ struct Summary {
   double log_likelihood, weight, shift;
   bool singular, cancels, amplifies;
 
-  __device__ bool sound(bool careful) const {
-    return isfinite(log_likelihood) && !singular && (careful || !cancels);
+  __device__ bool sound(bool tolerant) const {
+    return isfinite(log_likelihood) && !singular && (tolerant || !cancels);
   }
 };
+
+// Float64 has digits to lose, and the clusters of a start need few.
+__device__ inline bool tolerates_cancellation(const Member& member, const Rule& rule) {
+  return member.route >= kExact || rule.mode != kSoft;
+}
 
 // One thread calls this, once no other reads `member`. `history` may be null.
 __device__ inline void conclude(Member& member, const Summary& all, const Rule& rule,
                                 double* history) {
   const Member before = member;
   const bool careful = before.route >= kExact;
-  if (!all.sound(careful)) {
+  if (!all.sound(tolerates_cancellation(before, rule))) {
     member.route = careful ? kDone : kExact;
     if (careful) member.stop = kFailed;
     // A second setback is taken for a habit, which would waste a pass in every iteration.

@@ -34,13 +34,9 @@ struct GappedRow {
   template <typename Stored>
   __device__ double whiten(const Stored* x, const Mixture& mixture, Index k) {
     const double *mean = mixture.mean(k), *whitener = mixture.whitener(k);
-    for (int i = 0; i < n_dims; ++i) {
-      double y = 0;
 #pragma unroll 4
-      for (int j = 0; j <= i; ++j)
-        y += isnan(x[j]) ? 0 : whitener[i * n_dims + j] * (x[j] - mean[j]);
-      entry(0, i) = y;
-    }
+    for (int j = 0; j < n_dims; ++j) entry(0, j) = isnan(x[j]) ? 0 : x[j] - mean[j];
+    whiten_in_place(whitener);
     // Taking the gaps from the last keeps q zero above its own entry, as the whitener is.
     double value = mixture.offset(k);
     n_missing = 0;
@@ -48,7 +44,8 @@ struct GappedRow {
       while (j >= 0 && !isnan(x[j])) --j;
       if (j < 0) break;
       const int q = ++n_missing;
-      for (int i = 0; i < n_dims; ++i) entry(q, i) = whitener[i * n_dims + j];
+#pragma unroll 4
+      for (int i = 0; i < n_dims; ++i) entry(q, i) = __ldg(whitener + i * n_dims + j);
       for (int earlier = 1; earlier < q; ++earlier) project_out(earlier, q, j);
       const double scale = rsqrt(dot(q, q, j));
       for (int i = j; i < n_dims; ++i) entry(q, i) *= scale;
@@ -59,6 +56,25 @@ struct GappedRow {
   }
 
  private:
+  // From the last entries to the first, a panel at a time.
+  __device__ void whiten_in_place(const double* whitener) const {
+    constexpr int kPanel = 8;
+    for (int top = (n_dims - 1) / kPanel * kPanel; top >= 0; top -= kPanel) {
+      double y[kPanel] = {};
+#pragma unroll 2
+      for (int j = 0; j < min(top + kPanel, n_dims); ++j) {
+        const double difference = entry(0, j);
+#pragma unroll
+        for (int i = 0; i < kPanel; ++i)
+          y[i] += whitener[min(top + i, n_dims - 1) * n_dims + j] * difference;
+      }
+#pragma unroll
+      for (int i = 0; i < kPanel; ++i) {
+        if (top + i < n_dims) entry(0, top + i) = y[i];
+      }
+    }
+  }
+
   __device__ double dot(int a, int b, int first) const {
     double sum = 0;
 #pragma unroll 4

@@ -55,7 +55,8 @@ __device__ void maximise(Member& member, const Mixture& mixture, const double* s
   using Update = RowUpdate<K, D, Diagonal, Pooled>;
   __shared__ double pooled[Update::kTied ? Update::kWidth : 1];
   if constexpr (Update::kTied) Update::pool(sums, pooled);
-  const bool moves = member.stop == kRunning && Update::works(), careful = member.route >= kExact;
+  const bool moves = member.stop == kRunning && Update::works(),
+             tolerant = tolerates_cancellation(member, rule);
 
   // The new shift is the mean of the old offsets, which is near enough and is known already.
   Summary all = {};
@@ -73,9 +74,9 @@ __device__ void maximise(Member& member, const Mixture& mixture, const double* s
     const double floor = rule.reg_covar * (variances ? variances[member.slot * D + update.i] : 1);
     update.propose(mixture, sums, pooled, all.weight, floor, rule.mode == kLloyd);
   }
-  all.singular = __syncthreads_or(update.singular || (update.cancels && !careful));
+  all.singular = __syncthreads_or(update.singular || (update.cancels && !tolerant));
   all.amplifies = !Diagonal && __syncthreads_or(update.amplifies);
-  if (moves && all.sound(careful)) update.store(mixture, all.shift, rule.mode == kLloyd);
+  if (moves && all.sound(tolerant)) update.store(mixture, all.shift, rule.mode == kLloyd);
   if (threadIdx.x == blockDim.x - 1) conclude(member, all, rule, history);
 }
 

@@ -57,6 +57,10 @@ inline void sincospi(double x, double* sine, double* cosine) {
   __builtin_sincos(3.14159265358979323846 * x, sine, cosine);
 }
 
+template <typename T>
+T __ldg(const T* address) {
+  return *address;
+}
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }

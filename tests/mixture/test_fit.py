@@ -106,6 +106,17 @@ def test_each_member_stops_on_its_own(device, rng, n_dims):
         assert_log_close(batch[i].log_likelihood, alone.log_likelihood)
 
 
+@pytest.mark.parametrize("batch", [(), (0,), (2, 1)])
+@pytest.mark.parametrize("n_init", [1, 2])
+def test_data_on_the_gpu_gives_results_there(cupy, device, rng, batch, n_init):
+    x = rng.standard_normal((*batch, 60, 2)) + 8 * (np.arange(60) % 2)[:, None]
+    expected = mixture.fit(x, 2, n_init=n_init, rng=0, device="cpu")
+    found = mixture.fit(cupy.asarray(x), 2, n_init=n_init, rng=0, device=device)
+    for name in ("log_likelihood", "n_iter", "converged", "history"):
+        assert getattr(found, name).dtype == getattr(expected, name).dtype
+        np.testing.assert_allclose(getattr(found, name).get(), getattr(expected, name), rtol=1e-9)
+
+
 def test_max_iter(device, rng):
     x, start = random_problem(rng, 65, 2, 2)
     fit = mixture.fit(x, 2, init=start, tol=0, max_iter=3, device=device)

@@ -31,6 +31,12 @@ def test_a_start_is_the_same_on_both_back_ends_and_in_pieces(
     assert_same_model(mixture.fit(x, 5, init=init, device=device, **options).model, expected)
 
 
+def test_the_best_try_is_judged_after_its_last_round(cupy, rng):
+    x = rng.standard_normal((6, 300, 2))
+    options = {"covariance_type": "diag", "init": "scale-free", "max_iter": 0, "rng": 0}
+    assert_same_model(*(mixture.fit(x, 5, device=d, **options).model for d in ("cuda", "cpu")))
+
+
 def test_seeding_in_many_blocks(cupy, rng, monkeypatch):
     from gpustats.mixture._cuda import drawing
 

@@ -25,6 +25,7 @@ _SPARE_REGISTERS = 32
 _STATIC_SHARED_BYTES = 47 * 1024
 # The products between two looks from the host: some tens of milliseconds' worth.
 _BURST = 3e11
+_UPDATE_ROWS = 500  # An M-step costs about as much as these.
 # Once all members stop, the rest of a burst of separate launches is wasted, so those are short.
 _MOST_SEPARATE_ROUNDS = 4
 # Up to this many blocks of iterate_in_registers can go on together for many rounds.
@@ -57,7 +58,9 @@ def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
 
 
 def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, most: int) -> None:
-    products = len(group.members) * group.longest * 2 * math.prod(layout.sums_shape)
+    products = (
+        len(group.members) * (group.longest + _UPDATE_ROWS) * 2 * math.prod(layout.sums_shape)
+    )
     rounds = min(most, int(_BURST / max(products, 1e8)) + 1)
     real = FLOAT32 if group.route < Route.EXACT else FLOAT64
     fused = rows.specialise and state.assignment is None and group.route != Route.GAPS
@@ -66,7 +69,7 @@ def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, 
         return
     _UPDATE("update"), _CONCLUDE("conclude_pass")  # to compile beside the E-step's kernels
     accumulator = windows.Accumulator(rows, group, layout, state, rule.mode)
-    for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS) if rule.tol else rounds):
+    for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS * (4 if fused and not rule.tol else 1))):
         update(accumulator.accumulate(), group, layout, state, rule)
 
 
