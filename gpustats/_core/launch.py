@@ -162,7 +162,7 @@ class Workspace(NamedTuple):
 
 def by_value(*fields: int | float) -> np.ndarray:
     """The argument for a struct of `Index` and `double` fields."""
-    spelled = "".join("d" if isinstance(field, float) else "q" for field in fields)
+    spelled = "".join(["d" if isinstance(field, float) else "q" for field in fields])
     return np.frombuffer(struct.pack(spelled, *fields), f"V{8 * len(fields)}")
 
 

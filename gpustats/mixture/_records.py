@@ -11,6 +11,8 @@ from gpustats._core.arrays import Array
 EMPTY_COUNT = 1e-25
 # A variance below this part of the second moment it came from is only rounding, and counts as zero.
 LOST_VARIANCE = 4e-15
+# Log joint densities this close share a row equally, when each row goes to its best component.
+TIED_LOG_JOINTS = 1e-10
 # Float32 is trusted while it magnifies its rounding error, about 2e-7, by no more than this.
 TRUSTED_GROWTH = 32.0
 # Diagonal Gaussians are expanded into products while their squared distance from the centre, and
@@ -43,7 +45,7 @@ class Stop:
 class Mode:
     SOFT = 0  # EM
     HARD = 1  # Each row belongs to its best component.
-    LLOYD = 2  # So, and only the means move.
+    LLOYD = 2  # So, and only the means move. The weights and variances must all be the same.
 
 
 # One mixture at work on one run of rows. Members that broadcast, or restart, share their rows.

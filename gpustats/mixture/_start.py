@@ -44,7 +44,10 @@ def sketch_size(n_components: int) -> int:
 def scratch_bytes(data: Data, layout: Layout) -> int:
     """The memory that one start needs beside its mixture."""
     size = min(sketch_size(layout.n_components), int(data.members["n_rows"].max(initial=0)))
-    return 8 * size * (layout.n_dims + 1 + _MOST_TRIES) + 64 * layout.n_components * layout.n_dims
+    return (
+        8 * size * (layout.n_dims + 3) * (1 + _MOST_TRIES)
+        + 64 * layout.n_components * layout.n_dims
+    )
 
 
 class Starter:

@@ -72,11 +72,11 @@ __device__ void maximise(Member& member, const Mixture& mixture, const double* s
   if (moves) {
     all.shift = mixture.shift() + all.shift * (1 / all.weight);
     const double floor = rule.reg_covar * (variances ? variances[member.slot * D + update.i] : 1);
-    update.propose(mixture, sums, pooled, all.weight, floor, rule.mode == kLloyd);
+    update.propose(mixture, sums, pooled, all.weight, floor);
   }
   all.singular = __syncthreads_or(update.singular || (update.cancels && !tolerant));
   all.amplifies = !Diagonal && __syncthreads_or(update.amplifies);
-  if (moves && all.sound(tolerant)) update.store(mixture, all.shift, rule.mode == kLloyd);
+  if (moves && all.sound(tolerant)) update.store(mixture, all.shift);
   if (threadIdx.x == blockDim.x - 1) conclude(member, all, rule, history);
 }
 
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(K* kWarpSize, Resident)
         accumulate_in_registers<Real, K, D, Diagonal, Weighted, RowsPerLane>(
             x + (member.first_row + row) * D, weights + member.first_entry + row,
             member.weight_unit, int(min(end() - row, Index(kSegmentRows))), mixture,
-            rule.mode != kSoft, sums + warp_index() * kWidth);
+            rule.mode == kHard, sums + warp_index() * kWidth);
         __syncthreads();
       }
       if (n_chunks > 1) post<kSums>(sums, mail + chunk * kSums);

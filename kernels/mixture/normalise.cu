@@ -11,7 +11,7 @@
 template <typename Real>
 __device__ Real keep_the_best(const Window<Real>& window, int row, Real peak) {
   // A row with nothing observed ties for all equal components, whatever the rounding.
-  const Real least = peak - Real(sizeof(Real) == 8 ? 1e-10 : 0);
+  const Real least = peak - Real(sizeof(Real) == 8 ? kTiedLogJoints : 0);
   Real ties = 0;
 #pragma unroll 4
   for (Index k = 0; k < window.mixture.n_components; ++k) {

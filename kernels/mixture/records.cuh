@@ -11,6 +11,7 @@ enum Mode : Index { kSoft, kHard, kLloyd };
 
 constexpr double kEmptyCount = 1e-25;
 constexpr double kLostVariance = 4e-15;
+constexpr double kTiedLogJoints = 1e-10;
 constexpr double kTrustedGrowth = 32;
 constexpr double kTrustedReach = 64;
 

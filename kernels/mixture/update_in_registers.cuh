@@ -42,7 +42,7 @@ struct RowUpdate {
 
   // The whole warp calls this.
   __device__ void propose(const Mixture& old, const double* sums, const double* pooled,
-                          double total, double floor, bool means_only) {
+                          double total, double floor) {
     const double* moments = sums + k * kWidth + 1;
     const bool empty = moments[0] < kEmptyCount;
     const double share = empty ? 0 : 1 / moments[0], share_of_all = 1 / total;
@@ -54,7 +54,6 @@ struct RowUpdate {
     }
     shift *= share;
     mean = old.mean(k)[i] + shift;
-    if (means_only) return;
 
     double inverse_deviation;
     if constexpr (Diagonal) {
@@ -81,10 +80,9 @@ struct RowUpdate {
     offset = warp_reduce<kLanes>(lane <= D ? logarithm : 0, Sum()) - 0.5 * kLog2Pi * D;
   }
 
-  __device__ void store(const Mixture& mixture, double shift, bool means_only) const {
+  __device__ void store(const Mixture& mixture, double shift) const {
     if (threadIdx.x >= K * kLanes) return;
     if (lane < D) mixture.mean(k)[i] = mean;
-    if (means_only) return;
     if (lane == D) mixture.log_weight(k) = logarithm, mixture.offset(k) = offset - shift;
     if (threadIdx.x == D) mixture.shift() = shift;
     if (lane >= D || (kTied && k > 0)) return;

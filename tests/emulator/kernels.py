@@ -10,7 +10,8 @@ import numpy as np
 from tests.emulator import build, nvrtc
 from tests.emulator.arrays import ndarray
 
-# Few multiprocessors, so that small inputs already make blocks loop. Shared memory is a T4's.
+# Few multiprocessors, so that small inputs already make blocks loop. Shared memory is a T4's,
+# the least of any card; the instructions are an A100's.
 card = {
     "name": b"emulator",
     "multiProcessorCount": 2,

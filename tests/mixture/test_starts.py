@@ -37,6 +37,15 @@ def test_the_best_try_is_judged_after_its_last_round(cupy, rng):
     assert_same_model(*(mixture.fit(x, 5, device=d, **options).model for d in ("cuda", "cpu")))
 
 
+@pytest.mark.parametrize(("n_dims", "n_components"), [(33, 7), (2, 64), (2, 65)])
+def test_lloyds_rounds_with_ties_in_one_block_or_many(cupy, rng, n_dims, n_components):
+    x = rng.integers(30, size=(300, n_dims))
+    options = {"covariance_type": "spherical", "max_iter": 0, "rng": 0}
+    assert_same_model(
+        *(mixture.fit(x, n_components, device=d, **options).model for d in ("cuda", "cpu"))
+    )
+
+
 def test_seeding_in_many_blocks(cupy, rng, monkeypatch):
     from gpustats.mixture._cuda import drawing
 

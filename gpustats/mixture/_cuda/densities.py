@@ -42,7 +42,6 @@ _MOMENTS_DIAGONAL_SPLIT = KernelFile("mixture/moments_diagonal_split.cu")
 _TILE_THREADS, _TILE_ROWS, _PANEL, _GAP_ROWS = 128, 256, 8, 64
 # The blocks of one launch share this much memory for their partial sums, and for their workspaces.
 _BLOCKS_BYTES = 2**28
-_GAP_CACHE_BYTES, _GAP_LEAST = 2**19, 4
 
 
 def fastest_for_float32(layout: Layout) -> int:
@@ -262,7 +261,8 @@ class _GappedFull(_Density):
         size = (most_missing + 1) * (self.n_dims + 1) * _GAP_ROWS
         tasks = self.work.n_members * launch.groups * launch.splits
         affordable = max(2 * _BLOCKS_BYTES // (8 * size), 1)
-        cached = current_card().multiprocessors * max(_GAP_CACHE_BYTES // (8 * size), _GAP_LEAST)
+        # Past six blocks a multiprocessor, large workspaces only crowd the cache.
+        cached = current_card().multiprocessors * max(2**19 // (8 * size), 6)
         blocks = min(tasks, launch.kernel.resident_blocks(_GAP_ROWS), affordable, cached)
         after = *launch.after, cupy.ndarray(blocks * size, np.float64), most_missing, tasks
         return launch._replace(after=after, blocks=blocks)

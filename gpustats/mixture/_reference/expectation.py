@@ -9,13 +9,21 @@ from gpustats._core import philox
 from gpustats._gaussian import moments
 from gpustats._gaussian.densities import Correlated, Tied, Uncorrelated
 from gpustats.mixture._layout import Components, Layout
-from gpustats.mixture._records import Assignment, Group, Mode, Route, Rows, State, Statistics, Stop
+from gpustats.mixture._records import (
+    TIED_LOG_JOINTS,
+    Assignment,
+    Group,
+    Mode,
+    Route,
+    Rows,
+    State,
+    Statistics,
+    Stop,
+)
 from gpustats.mixture._reference.rows import Window, windows
 
 # Shorter windows would spend their time on the model, not on the rows.
 _LEAST_WINDOW = 256
-# Log joint densities this close share a row equally, when each row goes to its best component.
-_TIE = 1e-10
 
 
 def fastest(rows: Rows, layout: Layout, scoring: bool) -> int:
@@ -68,7 +76,7 @@ class _Pass:
         peaks = np.maximum(table.max(axis=1), -np.finfo(float).max)
         table -= peaks[:, None]
         if hard:
-            table = (table >= -_TIE).astype(float)
+            table = (table >= -TIED_LOG_JOINTS).astype(float)
             totals = table.sum(axis=1)
             return np.where(totals > 0, peaks, np.nan), table, totals
         totals = np.exp(table, out=table).sum(axis=1)
