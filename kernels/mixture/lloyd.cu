@@ -9,7 +9,7 @@
 constexpr int kMostValues = 4096;  // of the centres, with K rounded up to whole panels
 constexpr int kPanel = 4;
 
-struct Assigned {
+struct alignas(16) Assigned {
   Uint64 centres;  // the nearest, as bits
   double share;    // the point's weight for each of them
 };
@@ -39,25 +39,24 @@ __device__ Real find_nearest(const Real* column, int stride, const Real* centres
   return least;
 }
 
-// Moves centre k to the mean of its points. The whole warp calls this.
+// Moves a panel of centre k's entries to the mean of its points. The whole warp calls this.
 template <typename Real>
-__device__ void move_centre(const Real* points, const Assigned* assigned, int n_points, int n_dims,
-                            int k, double* centre) {
-  for (int top = 0; top < n_dims; top += kWarpSize) {
-    const int j = min(top + lane_index(), n_dims - 1);
-    double sum = 0, count = 0;
-#pragma unroll 2
-    for (int first = 0; first < n_points; first += kWarpSize) {
-      const int own = first + lane_index();
-      unsigned belong = __ballot_sync(kAllLanes, own < n_points && assigned[own].centres >> k & 1);
-      for (; belong; belong &= belong - 1) {
-        const int i = first + __ffs(belong) - 1;
-        count += assigned[i].share;
-        sum += assigned[i].share * points[i * n_dims + j];
-      }
-    }
-    if (top + lane_index() < n_dims && count >= kEmptyCount) centre[j] = sum / count;
+__device__ void move_centre(const Real* columns, int stride, const Assigned* assigned, int n_points,
+                            int n_dims, int k, int top, double* centre) {
+  double sums[kPanel] = {}, count = 0;
+#pragma unroll 4
+  for (int i = lane_index(); i < n_points; i += kWarpSize) {
+    const Assigned own = assigned[i];
+    const double share = own.centres >> k & 1 ? own.share : 0;
+    count += share;
+#pragma unroll
+    for (int j = 0; j < kPanel; ++j)
+      sums[j] += share * columns[min(top + j, n_dims - 1) * stride + i];
   }
+  count = warp_reduce(count, Sum());
+  const double sum = warp_transposed_sum(sums);
+  const int j = top + lane_index();
+  if (lane_index() < kPanel && j < n_dims && count >= kEmptyCount) centre[j] = sum / count;
 }
 
 template <typename Real>
@@ -98,8 +97,10 @@ __global__ void __launch_bounds__(1024)
     const bool running = member.stop == kRunning;
     all.log_likelihood = block_reduce(all.log_likelihood, Sum());
     all.weight = block_reduce(all.weight, Sum());
-    for (int k = warp_index(); k < n_centres && running; k += warp_count()) {
-      move_centre(points, assigned, n_points, n_dims, k, mixture.mean(k));
+    const int n_tasks = running ? n_centres * ceil_div(n_dims, kPanel) : 0;
+    for (int task = warp_index(); task < n_tasks; task += warp_count()) {
+      const int k = task % n_centres, top = task / n_centres * kPanel;
+      move_centre(columns, size, assigned, n_points, n_dims, k, top, mixture.mean(k));
     }
     if (threadIdx.x == 0) conclude(member, all, rule, history + member.slot * history_width);
     __syncthreads();

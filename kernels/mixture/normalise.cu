@@ -13,17 +13,15 @@ __device__ Real keep_the_best(const Window<Real>& window, int row, Real peak) {
   // A row with nothing observed ties for all equal components, whatever the rounding.
   const Real least = peak - Real(sizeof(Real) == 8 ? kTiedLogJoints : 0);
   Real ties = 0;
-#pragma unroll 4
-  for (Index k = 0; k < window.mixture.n_components; ++k) {
-    Real& entry = window.log_joints(k)[row];
-    ties += entry >= least;
-    entry = entry >= least ? peak : -infinity<Real>();
-  }
+  window.for_components(row, [&](Index k, Real term) {
+    ties += term >= least;
+    window.log_joints(k)[row] = term >= least ? peak : -infinity<Real>();
+  });
   return ties;
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(256, 4)
     normalise(const double* __restrict__ weights,  // (entries,) or null
               const Member* members, double* parameters, Real* tables, Plan plan,
               double* partials,  // (members, n_partials, K, 1 + M) or null
@@ -39,9 +37,7 @@ __global__ void __launch_bounds__(256)
     LogSumExp<Real> density;
     Real scale = 0;
     if (weight > 0) {
-      const Real* column = window.table + row;
-#pragma unroll 8
-      for (Index k = 0; k < mixture.n_components; ++k) density.add(column[k * window.width]);
+      window.for_components(row, [&](Index, Real term) { density.add(term); });
       const Real value = hard && density.total >= 1 ? density.largest : density.value();
       log_likelihood += weight * (value + mixture.shift());
       scale = Real(weight) / (hard ? keep_the_best(window, row, density.largest) : density.total);

@@ -23,12 +23,10 @@ __global__ void __launch_bounds__(256)
     const Real* column = window.table + row;
     LogSumExp<Real> density;
     Index label = -1;
-#pragma unroll 8
-    for (Index k = 0; k < n_components; ++k) {
-      const Real term = column[k * window.width];
+    window.for_components(row, [&](Index k, Real term) {
       if (term > density.largest) label = k;
       density.add(term);
-    }
+    });
     const double value = density.value() + window.mixture.shift();
     // A log density needs only relative accuracy; differences between components need more.
     const double room = kFarOut * (log_density ? max(fabs(value), 1.0) : 1.0);

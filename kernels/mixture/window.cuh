@@ -47,6 +47,24 @@ struct Window {
   __device__ Real* peaks() const { return log_joints(mixture.n_components); }
   __device__ Real* scales() const { return peaks() + width; }
 
+  // Calls `visit(k, log joint density)` for one row. With many components a window has few rows,
+  // so each thread must keep many loads in flight.
+  template <typename Visit>
+  __device__ void for_components(int row, Visit visit) const {
+    constexpr int kAtOnce = 128 / sizeof(Real);
+    const Real* entry = table + row;
+    Index k = 0;
+    for (; k + kAtOnce <= mixture.n_components; k += kAtOnce) {
+      Real terms[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i, entry += width) terms[i] = *entry;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) visit(k + i, terms[i]);
+    }
+#pragma unroll 8
+    for (; k < mixture.n_components; ++k, entry += width) visit(k, *entry);
+  }
+
   // From the last row to the next multiple of 256, scales are 0 and peaks are huge.
   __device__ static Real share(Real log_joint, Real peak, Real scale) {
     return scale > 0 ? scale * fast_exp(log_joint - peak) : 0;
