@@ -145,7 +145,7 @@ class Data:
         for chosen, group in groups(self.call, self.members):
             found[chosen] = self.call.backend.survey_rows(self.rows, group)
         survey = self._survey = Survey(*found.T)
-        if self._check and survey.n_bad.any():
+        if survey.n_bad.any():
             self._refuse_bad_values()
         self.members["weight_unit"] = np.where(survey.heaviest > 0, survey.heaviest, 1)
         self.members["least"][survey.most_missing > 0] = Route.GAPS
@@ -157,8 +157,9 @@ class Data:
         return self._survey is not None
 
     def _refuse_bad_values(self) -> None:
-        checks.require_finite(self.sample.x, "x", self.dtype, missing=True)
-        if self.sample.weights is not None:
+        if self._check:
+            checks.require_finite(self.sample.x, "x", self.dtype, missing=True)
+        if self.sample.weights is not None:  # Unlike infinite data, they would not fail the fit.
             remedy = "a weight must be finite and not negative."
             weights = self.sample.weights
             checks.screen(weights, lambda w: ~((w >= 0) & (w < np.inf)), "sample_weight", remedy)

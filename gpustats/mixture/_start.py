@@ -35,6 +35,9 @@ _LLOYD_TOLERANCE = 1e-3  # of the potential
 # Which centre is nearest does not depend on the variance about them. A wider one than the rows'
 # keeps a centre that is a single row within reach of the tensor cores.
 _WIDENING = 4
+# Of the data's variance. One far outlier makes the clusters tiny beside that, but below this their
+# squared distances could overflow float32.
+_LEAST_SPREAD = 1e-24
 
 
 def sketch_size(n_components: int) -> int:
@@ -202,7 +205,7 @@ class Starter:
         # The sketch's weights add up to about the data's.
         total = self._data.total_weight[self.sources] / self._members["weight_unit"]
         least = potentials.reshape(-1, tries).min(axis=1) / (total * n_dims)
-        spread = _WIDENING * np.where(least > 1e-14, least, 1)[:, None]
+        spread = _WIDENING * np.where(least > _LEAST_SPREAD, least, 1)[:, None]
         if not method.lloyd_rounds:
             return centres, spread
 

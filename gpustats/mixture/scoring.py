@@ -3,8 +3,10 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._core import checks
 from gpustats._core.arrays import Array, ArrayLike
 from gpustats._core.device import Device
+from gpustats._core.errors import warn
 from gpustats.mixture import _restarts
 from gpustats.mixture._data import Data, Sample, groups
 from gpustats.mixture._records import Route, pick
@@ -161,6 +163,7 @@ def _score(
         slots = data.members["slot"] = sample.positions(model.batch_shape)
         data.members["first_entry"] = ends - data.members["n_rows"]
         parameters = call.derive(model, packed).values.parameters
+        unresolved = np.zeros(len(slots), bool)
 
         for span in _restarts.spans(data, layout):
             members = pick(data.members, span)
@@ -172,8 +175,20 @@ def _score(
                 for chosen, group in groups(call, members, pending):
                     arguments = data.rows, group, layout, parameters, wanted, result
                     doubtful[chosen] = call.backend.score(*arguments)
+                unresolved[span][pending] = doubtful[pending]
                 pending = doubtful & (members["route"] < Route.EXACT)
                 members["route"][pending] = Route.EXACT
                 if doubtful.any():
                     pending |= data.found_gaps(members)
+        if check and wanted != "log_density" and unresolved.any():
+            _report_lost_rows(unresolved.reshape(sample.batch_shape) & ~model.failed)
         return call.hand_over(result.reshape(sample.rows_shape + own_shape))
+
+
+def _report_lost_rows(members: np.ndarray) -> None:
+    if members.any():
+        warn(
+            f"Some rows of x{checks.for_members(members)} are so far from every component that "
+            "their squared distances overflow. Their results are NaN, or -1 for a label; logpdf "
+            "gives -inf there."
+        )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax
 
-from gpustats import mixture, unpack
+from gpustats import NumericalWarning, mixture, unpack
 from tests.accuracy import assert_close, assert_log_close
 from tests.mixture.problems import random_problem, scipy_log_joint, with_gaps
 
@@ -59,6 +59,13 @@ def test_outliers_between_two_components_in_float32(device):
     assert_scores_match_scipy(
         x, mixture.Model([0.5, 0.5], [[0, 0], [1, 0]], [np.eye(2)] * 2), device
     )
+
+
+def test_a_row_whose_distances_overflow_is_reported(device):
+    x, model = [[[0.0]], [[1e200]]], mixture.Model([0.6, 0.4], [0, 1], [1, 1], "spherical")
+    assert mixture.logpdf(x, model, device=device)[1] == -np.inf
+    with pytest.warns(NumericalWarning, match="rows of x for member 1 are so far"):
+        assert mixture.predict(x, model, device=device).tolist() == [[0], [-1]]
 
 
 def test_nearly_collinear_columns_in_float32(device, rng):

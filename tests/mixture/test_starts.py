@@ -6,7 +6,13 @@ from sklearn.metrics import adjusted_rand_score
 from gpustats import mixture
 from gpustats.mixture import _start
 from tests.accuracy import assert_close
-from tests.mixture.problems import assert_same_model, of_type, random_problem, with_gaps
+from tests.mixture.problems import (
+    assert_same_model,
+    of_type,
+    random_problem,
+    two_clusters,
+    with_gaps,
+)
 
 STARTS = ["kmeans", "k-means++", "random_from_data", "scale-free", "random"]
 pytestmark = pytest.mark.filterwarnings("ignore:The fit is degenerate")
@@ -62,6 +68,12 @@ def test_each_start_finds_two_clusters_in_float32_with_gaps(device, rng, kind, i
     x[::9, 0] = np.nan
     fit = mixture.fit(x, 2, covariance_type=kind, init=init, n_init=3, rng=0, device=device)
     assert adjusted_rand_score(truth, mixture.predict(x, fit.model, device=device)) == 1
+
+
+def test_one_far_outlier_does_not_hide_the_clusters(device, dtype, rng):
+    x = np.vstack([two_clusters(rng), [[1e9, 1e9]]]).astype(dtype)
+    weights = mixture.fit(x, 3, rng=0, device=device).model.weights
+    assert_close(np.sort(weights) * len(x), [1, 1000, 1000], np.float32)
 
 
 def test_greedy_seeding_draws_in_proportion_to_squared_distance():

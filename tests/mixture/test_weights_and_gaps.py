@@ -97,6 +97,11 @@ def test_a_column_with_no_values(device, rng):
         mixture.fit(x, 2, device=device)
 
 
+def test_a_negative_weight_is_refused_even_unchecked(device):
+    with pytest.raises(ValueError, match=r"sample_weight\[1\] is -1"):
+        mixture.fit([0.0, 1, 2], 1, sample_weight=[1, -1, 1], check=False, device=device)
+
+
 def test_infinity_beside_a_gap_is_still_an_error(device, rng):
     x, model = random_problem(rng, 70, 2, 2)
     x[3], x[50, 0] = np.nan, np.inf
