@@ -27,32 +27,31 @@ TYPES = ("full", "tied", "diag", "spherical")
 def whole_fit() -> str:
     """Both with their defaults, from a NumPy array."""
     table = f"{device.current_card().name}, {_setting()}\n\n"
-    table += "| dtype | Library | Seconds | Iterations | Log-likelihood per row | Ratio |\n"
-    table += "|---|---|--:|--:|--:|--:|\n"
-    rows = workloads.clusters(np.random.default_rng(0), *FIT_SHAPE)[0]
-    for x in (rows, rows.astype(float)):
-        ours = mixture.GaussianMixture(FIT_SHAPE[2], random_state=0)
-        our_seconds = median_milliseconds(partial(ours.fit, x)) / 1e3
-        theirs = GaussianMixture(FIT_SHAPE[2], random_state=0)
-        their_seconds = _seconds(partial(theirs.fit, x))
-        for name, fitted, seconds in (
-            ("scikit-learn", theirs, their_seconds),
-            ("gpustats", ours, our_seconds),
-        ):
-            judge = mixture.GaussianMixture.from_parameters(
-                fitted.weights_, fitted.means_, fitted.covariances_
-            )
-            ratio = f"**{their_seconds / seconds:.0f}x**" if fitted is ours else ""
-            cells = (
-                x.dtype,
-                name,
-                f"{seconds:.3g}",
-                fitted.n_iter_,
-                f"{judge.score(x.astype(float)):.4f}",
-                ratio,
-            )
-            table += f"| {' | '.join(map(str, cells))} |\n"
-    return f"{table}\n{_start_cost(rows)}\n"
+    table += "| Library | Seconds | Iterations | Log-likelihood per row | Ratio |\n"
+    table += "|---|--:|--:|--:|--:|\n"
+    x = workloads.clusters(np.random.default_rng(0), *FIT_SHAPE)[0]
+    theirs = GaussianMixture(FIT_SHAPE[2], random_state=0)
+    ours = mixture.GaussianMixture(FIT_SHAPE[2], random_state=0)
+    our_seconds = median_milliseconds(partial(ours.fit, x)) / 1e3
+    their_seconds = _seconds(partial(theirs.fit, x))
+    for name, fitted, seconds, ratio in (
+        ("scikit-learn", theirs, their_seconds, ""),
+        ("gpustats", ours, our_seconds, f"**{their_seconds / our_seconds:,.0f}x**"),
+    ):
+        table += (
+            f"| {name} | {seconds:.3g} | {fitted.n_iter_} | {_score(fitted, x):.4f} | {ratio} |\n"
+        )
+    seeds = [_score(ours.set_params(random_state=seed).fit(x), x) for seed in range(1, 11)]
+    low, middle, high = np.quantile(seeds, [0, 0.5, 1])
+    return (
+        f"{table}\nTen other seeds give us {low:.4f} to {high:.4f}, with a median of {middle:.4f}.\n"
+        f"{_start_cost(x)}\n"
+    )
+
+
+def _score(fitted: GaussianMixture, x: np.ndarray) -> float:
+    model = mixture.Model.from_logits(np.log(fitted.weights_), fitted.means_, fitted.covariances_)
+    return mixture.logpdf(x, model, dtype=np.float64).mean()
 
 
 def _start_cost(rows: np.ndarray) -> str:
@@ -63,7 +62,7 @@ def _start_cost(rows: np.ndarray) -> str:
         for init, n in (("kmeans", 0), (model, 0), (model, 1))
     )
     return (
-        f"With the float32 data on the GPU, the start takes {start - score:.1f} ms, and one more "
+        f"With the data on the GPU, the start takes {start - score:.1f} ms, and one more "
         f"iteration {step - score:.1f} ms."
     )
 

@@ -153,6 +153,10 @@ class Data:
         return survey
 
     @property
+    def longest(self) -> int:
+        return int(self.members["n_rows"].max(initial=0))
+
+    @property
     def surveyed(self) -> bool:
         return self._survey is not None
 

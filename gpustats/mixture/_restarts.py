@@ -57,8 +57,7 @@ class _Outcome(NamedTuple):
 
 def spans(data: Data, layout: Layout, n_init: int = 1, start_bytes: int = 0) -> list[slice]:
     """The pieces of the batch."""
-    longest = int(data.members["n_rows"].max(initial=0))
-    run_bytes = data.call.backend.run_bytes(data.rows, layout, longest) + start_bytes
+    run_bytes = data.call.backend.run_bytes(data.rows, layout, data.longest) + start_bytes
     return list(data.call.spans(len(data.members), n_init * run_bytes))
 
 

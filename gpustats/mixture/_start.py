@@ -31,7 +31,7 @@ _METHODS = {
 }
 NAMES = (*_METHODS, "random")
 _MOST_TRIES = 8
-_LLOYD_TOLERANCE = 1e-3  # of the potential
+_LLOYD_TOLERANCE = 1e-4  # of the potential
 # Which centre is nearest does not depend on the variance about them. A wider one than the rows'
 # keeps a centre that is a single row within reach of the tensor cores.
 _WIDENING = 4
@@ -40,13 +40,19 @@ _WIDENING = 4
 _LEAST_SPREAD = 1e-24
 
 
-def sketch_size(n_components: int) -> int:
+def _least_sketch(n_components: int) -> int:
     return max(2048, 32 * n_components)
+
+
+def sketch_size(n_components: int, longest: int) -> int:
+    """Long data can afford more points, and overlapping clusters need them to be told apart."""
+    return max(_least_sketch(n_components), min(longest // 64, 2**14))
 
 
 def scratch_bytes(data: Data, layout: Layout) -> int:
     """The memory that one start needs beside its mixture."""
-    size = min(sketch_size(layout.n_components), int(data.members["n_rows"].max(initial=0)))
+    longest = data.longest
+    size = min(sketch_size(layout.n_components, longest), longest)
     return (
         8 * size * (layout.n_dims + 3) * (1 + _MOST_TRIES)
         + 64 * layout.n_components * layout.n_dims
@@ -167,7 +173,7 @@ class Starter:
         """Standardised points, and members to match."""
         call, members, n_dims = self._call, pick(self._members), self._data.n_dims
         frames = np.stack([self._means, 1 / deviations], axis=1)
-        limit, parts, total = sketch_size(self._layout.n_components), [], 0
+        limit, parts, total = sketch_size(self._layout.n_components, self._data.longest), [], 0
         sketched = pick(members)
         members["route"] = Route.EXACT
         for chosen, group in groups(call, members):
@@ -229,6 +235,5 @@ class Starter:
         """How many clusterings of the sketch compete. On long data a few more cost nothing."""
         if method.scale_free:  # Standardised clusters are seldom round, and k-means often errs.
             return _MOST_TRIES
-        longest = int(self._data.members["n_rows"].max())
-        affordable = longest // (32 * sketch_size(self._layout.n_components))
+        affordable = self._data.longest // (32 * _least_sketch(self._layout.n_components))
         return min(max(affordable, 1), 4) if method.lloyd_rounds else 1

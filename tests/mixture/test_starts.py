@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The fit is degenerate")
 
 @pytest.fixture
 def small_sketches(monkeypatch):
-    monkeypatch.setattr(_start, "sketch_size", lambda n_components: 40)
+    monkeypatch.setattr(_start, "sketch_size", lambda n_components, longest: 40)
 
 
 @pytest.mark.parametrize("init", STARTS)

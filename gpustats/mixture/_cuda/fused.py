@@ -88,8 +88,10 @@ def iterate_in_registers(
         kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(*rule))
 
 
-def suits_lloyd(layout: Layout) -> bool:
-    return layout.n_components <= 64 and round_up(layout.n_components, 4) * layout.n_dims <= 4096
+def suits_lloyd(layout: Layout, n_points: int) -> bool:
+    """Whether the centres fit in one block, and the points are too few to spread over many."""
+    n_values = round_up(layout.n_components, 4) * layout.n_dims
+    return layout.n_components <= 64 and n_values <= 4096 and n_points <= 4096
 
 
 def lloyd(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, rounds: int) -> None:
