@@ -14,7 +14,7 @@ PEERS = ["jax", "torch"]
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("prefixes", nargs="*", help="print only the workloads that start so")
+    parser.add_argument("prefixes", nargs="*", help="time only the workloads that start so")
     parser.add_argument("--no-peers", action="store_true", help="print our own times only")
     options = parser.parse_args()
     chosen = [w for w in WORKLOADS if w.name.startswith(tuple(options.prefixes) or "")]
@@ -30,17 +30,15 @@ def main() -> None:
         del os.environ["CUPY_CACHE_DIR"], os.environ["CUDA_CACHE_DISABLE"]
     theirs = [measure_apart(peer, chosen) for peer in peers]
     ceilings = measure_ceilings()
-    table = report.setting(device.current_card().name, device.cupy.__version__, ceilings, peers)
+    setting = report.setting(device.current_card().name, device.cupy.__version__, peers)
+    rows = {}
     for i, workload in enumerate(chosen):
         times = {name: time for peer in theirs for name, time in peer[i].items()}
-        table += report.row(workload, ours[i], times, ceilings)
-    slowest = max(result["first"] for result in ours)
-    table += (
-        f"\nWith CUDA loaded and no kernel cached, the slowest first call took {slowest:.1f} s.\n"
-    )
-    print(table)
-    if peers and not options.prefixes:
-        report.write(table)
+        times |= {name: time for name, time in ours[i].items() if name.startswith("ours")}
+        rows[workload.name] = report.row(workload, ours[i], times, ceilings)
+    print(report.table(setting, ceilings, rows))
+    if peers:
+        report.update(setting, ceilings, rows)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def whole_fit() -> str:
     seeds = [_score(ours.set_params(random_state=seed).fit(x), x) for seed in range(1, 11)]
     low, middle, high = np.quantile(seeds, [0, 0.5, 1])
     return (
-        f"{table}\nTen other seeds give us {low:.4f} to {high:.4f}, with a median of {middle:.4f}.\n"
+        f"{table}\nTen other seeds give us {low:.4f} to {high:.4f} (median {middle:.4f}).\n"
         f"{_start_cost(x)}\n"
     )
 

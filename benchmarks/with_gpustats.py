@@ -25,6 +25,7 @@ EXACT = {"device": "cpu", "dtype": np.float64}
 class Job(NamedTuple):
     call: Callable[..., Any]
     error: Callable[[Any], float]  # of a result, relative to its scale
+    rival: tuple[str, Callable[[], Any]] | None = None  # a call of our own, in place of a peer
 
 
 def measure(workload: Workload) -> dict[str, float]:
@@ -41,7 +42,11 @@ def measure(workload: Workload) -> dict[str, float]:
     def time(**options: bool) -> float:
         return median_milliseconds(lambda: (job.call(**options), wait())) / workload.repeats
 
-    return {"error": error, "first": first_call, "default": time(), "unchecked": time(check=False)}
+    found = {"error": error, "first": first_call, "default": time(), "unchecked": time(check=False)}
+    if job.rival:
+        name, call = job.rival
+        found[f"ours, {name}"] = median_milliseconds(lambda: (call(), wait()))
+    return found
 
 
 @cache
@@ -106,11 +111,69 @@ def _em(kind: str, workload: Workload, x: np.ndarray, means: np.ndarray) -> Job:
     return Job(partial(fit, max_iter=workload.repeats), error)
 
 
+def _chain(initial: np.ndarray, transition: np.ndarray, emission: np.ndarray) -> hmm.Model:
+    return hmm.Model(initial, transition, hmm.Categorical(emission))
+
+
 def _forward(_: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
-    model = hmm.Model(*tables[:2], hmm.Categorical(tables[2]))
+    model = _chain(*tables)
     exact = hmm.log_likelihood(symbols[-CHECKED:], model, **EXACT)
     call = partial(hmm.log_likelihood, cupy.asarray(symbols), model, dtype=np.float32)
     return Job(call, lambda found: _error(found[-CHECKED:], exact, abs(exact)))
+
+
+def _left_to_right(workload: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
+    n_states = workload.shape["S"]
+    transition = 0.98 * np.eye(n_states) + 0.02 * np.eye(n_states, k=1)
+    transition[-1, -1] = 1
+    job = _forward(workload, symbols, np.eye(n_states)[0], transition, tables[2])
+    return job._replace(rival=("dense", _forward(workload, symbols, *tables).call))
+
+
+def _ragged(_: Workload, x: np.ndarray, means: np.ndarray, lengths: np.ndarray) -> Job:
+    n_states, on_gpu = len(means), cupy.asarray(x)
+    emission = hmm.Gaussian(means, np.ones(means.shape))
+    model = hmm.Model.from_logits(np.zeros(n_states), 2 * np.eye(n_states), emission)
+    some = lengths[:CHECKED]
+    exact = hmm.log_likelihood(x[: some.sum()], model, lengths=some, **EXACT)
+    equal = partial(hmm.log_likelihood, on_gpu.reshape(len(lengths), -1, x.shape[1]), model)
+    return Job(
+        partial(hmm.log_likelihood, on_gpu, model, lengths=lengths),
+        lambda found: _error(found[:CHECKED], exact, abs(exact)),
+        ("equal lengths", equal),
+    )
+
+
+def _baum_welch(_: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
+    step = partial(hmm.em_step, cupy.asarray(symbols), _chain(*tables))
+
+    def error(found: hmm.EMStep) -> float:
+        """The sequences are pooled, so the GPU checks them all."""
+        (exact, total), model = step(dtype=np.float64), found.model
+        errors = (
+            _error(found.log_likelihood, total.get(), abs(total.get())),
+            _error(model.initial, exact.initial),
+            _error(model.transition, exact.transition),
+            _error(model.emission.probabilities, exact.emission.probabilities),
+        )
+        return np.max(errors)
+
+    return Job(partial(step, dtype=np.float32), error)
+
+
+def _viterbi(_: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
+    model, some = _chain(*tables), symbols[-CHECKED:]
+
+    def error(found: hmm.Decoding) -> float:
+        """Of the scores that it gives, and of its paths' true scores."""
+        best, paths = hmm.viterbi(some, model, **EXACT).log_probability, found.path[-CHECKED:].get()
+        scores = model.log_initial[paths[:, 0]] + model.emission.log_probabilities[paths, some].sum(
+            1
+        )
+        scores += model.log_transition[paths[:, :-1], paths[:, 1:]].sum(1)
+        return max(_error(own, best, -best) for own in (scores, found.log_probability[-CHECKED:]))
+
+    return Job(partial(hmm.viterbi, cupy.asarray(symbols), model, dtype=np.float32), error)
 
 
 def _posterior(_: Workload, *inputs: np.ndarray) -> Job:
@@ -160,6 +223,12 @@ JOBS: dict[str, Callable[..., Job]] = {
     "em_diagonal": partial(_em, "diag"),
     "em_diagonal_far": partial(_em, "diag"),
     "forward": _forward,
+    "forward_long": _forward,
+    "forward_sparse": _left_to_right,
+    "forward_ragged": _ragged,
+    "counts": _baum_welch,
+    "counts_long": _baum_welch,
+    "viterbi": _viterbi,
     "posterior": _posterior,
     "filter": _filter,
 }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from benchmarks import workloads
+from benchmarks import jax_chains, workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
 
@@ -50,13 +50,17 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
         "em_many": {name: jax.vmap(function) for name, function in fits.items()},
         "em_diagonal": diagonal,
         "em_diagonal_far": diagonal,
-        "forward": {f", unrolled {n}": partial(forward, n) for n in (4, 16)},
+        "forward": {f", unrolled {n}": partial(jax_chains.forward, n) for n in (4, 16)},
+        "forward_long": {", in pairs": jax_chains.forward_in_pairs},
+        "counts": {"": jax_chains.counts},
+        "counts_long": {", scanned": jax_chains.counts_by_scans},
+        "viterbi": {"": jax_chains.viterbi},
         "posterior": {"": jax.vmap(posterior)},
         "filter": {
             ", search": filters(ancestors_by_search),
             ", scatter": filters(ancestors_by_scatter),
         },
-    }[workload.job]
+    }.get(workload.job, {})
 
 
 def sample(key: Array, mean: Array, log_var: Array) -> tuple[Array, Array]:
@@ -134,20 +138,6 @@ def em_diagonal(x: Array, weights: Array, means: Array, variances: Array) -> Any
     counts = shares.sum(0)
     means, squares = jnp.split(shares.T @ features / counts[:, None], 2, 1)
     return (counts / len(x), means, squares - means**2 + workloads.REG_COVAR), total
-
-
-def forward(
-    unroll: int, symbols: Array, initial: Array, transition: Array, emission: Array
-) -> Array:
-    """Plain scaling with no guard. The product is written as a sum, which fuses."""
-
-    def step(predicted: Array, column: Array) -> tuple[Array, Array]:
-        joint = predicted * emission.T[column]
-        total = joint.sum(-1, keepdims=True)
-        return ((joint / total)[:, :, None] * transition).sum(1), jnp.log(total[:, 0])
-
-    start = jnp.tile(initial, (len(symbols), 1))
-    return jax.lax.scan(step, start, symbols.T, unroll=unroll)[1].sum(0)
 
 
 def posterior(x: Array, y: Array, x_new: Array) -> tuple[Array, Array]:

@@ -45,6 +45,9 @@ def _with_odd_twin(name: str, job: str, target: float, odd: dict, **shape: int) 
     return [Workload(name, job, shape, target), twin]
 
 
+_HMM_BATCH = {"B": 16_384, "T": 1024, "S": 16, "V": 32}
+_HMM_LONG = {"B": 1, "T": 10_000_000, "S": 4, "V": 4}
+
 WORKLOADS = [
     *_with_odd_twin("normal-diag", "sample", 1.7, {"D": 251}, B=262_144, D=256),
     *_with_odd_twin(
@@ -59,8 +62,15 @@ WORKLOADS = [
         "gmm-diag", "em_diagonal", 2, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
     ),
     Workload("gmm-diag-far", "em_diagonal_far", {"N": 1_000_000, "D": 128, "K": 1024}, 0),
-    *_with_odd_twin("hmm-batch", "forward", 8, {"T": 1001, "S": 13}, B=16_384, T=1024, S=16, V=32),
+    *_with_odd_twin("hmm-batch", "forward", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
     Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 4),
+    *_with_odd_twin("hmm-batch-em", "counts", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
+    *_with_odd_twin("hmm-batch-viterbi", "viterbi", 5, {"T": 1001, "S": 13}, **_HMM_BATCH),
+    *_with_odd_twin("hmm-states", "forward", 2, {"B": 4001, "S": 250}, B=4096, T=512, S=256, V=64),
+    *_with_odd_twin("hmm-long", "forward_long", 8, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
+    *_with_odd_twin("hmm-long-em", "counts_long", 12, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
+    Workload("hmm-left-to-right", "forward_sparse", _HMM_BATCH, 0.25),
+    Workload("hmm-ragged", "forward_ragged", {"B": 16_384, "T": 10_000, "S": 4, "D": 4}, 0.5),
     *_with_odd_twin(
         "gp-many", "posterior", 7, {"N": 53, "M": 41, "D": 7}, B=16_384, N=64, M=64, D=4
     ),
@@ -115,6 +125,13 @@ def _sequences(rng: Generator, count: int, steps: int, states: int, symbols: int
     return rng.integers(symbols, size=(count, steps), dtype=np.int32), initial, transition, emission
 
 
+def _ragged_series(rng: Generator, count: int, longest: int, states: int, dims: int) -> Inputs:
+    """Rows, the states' means, and lengths that are uniform in their logarithm."""
+    lengths = np.exp(rng.uniform(np.log(10), np.log(longest), count)).astype(int)
+    lengths[: -lengths.sum() % count] += 1  # so that the rows also make equal sequences
+    return *clusters(rng, lengths.sum(), dims, states), lengths
+
+
 def _regressions(rng: Generator, count: int, points: int, new_points: int, dims: int) -> Inputs:
     """x, y and x_new."""
     x = rng.standard_normal((count, points, dims))
@@ -141,6 +158,12 @@ def _em_cost(rows: int, dims: int, components: int) -> tuple[int, int]:
     return 4 * rows * dims, rows * components * (2 * dims * dims + 8 * dims + 8)
 
 
+def _chain_cost(
+    moved: int, per_pair: int, count: int, steps: int, states: int, _: int
+) -> tuple[int, int]:
+    return moved * count * steps, per_pair * count * steps * states**2
+
+
 _JOBS = {
     "sample": (_gaussians, lambda B, D: (12 * B * D, _PER_NORMAL * B * D)),
     "sample_mixture": (
@@ -151,7 +174,16 @@ _JOBS = {
     "em_many": (_many_clusters, lambda B, N, D, K: _em_cost(B * N, D, K)),
     "em_diagonal": (clusters, lambda N, D, K: (4 * N * D, 8 * N * K * D)),
     "em_diagonal_far": (partial(clusters, apart=30), lambda N, D, K: (4 * N * D, 4 * N * K * D)),
-    "forward": (_sequences, lambda B, T, S, V: (4 * B * T, 2 * B * T * S * S)),
+    "forward": (_sequences, partial(_chain_cost, 4, 2)),
+    "forward_long": (_sequences, partial(_chain_cost, 4, 2)),
+    "forward_sparse": (_sequences, lambda B, T, S, V: (4 * B * T, 4 * B * T * S)),
+    "forward_ragged": (
+        _ragged_series,
+        lambda B, T, S, D: np.multiply((4 * D, S * (2 * S + 3 * D)), B * T / np.log(T / 10)),
+    ),
+    "counts": (_sequences, partial(_chain_cost, 4, 6)),
+    "counts_long": (_sequences, partial(_chain_cost, 4, 6)),
+    "viterbi": (_sequences, partial(_chain_cost, 12, 4)),
     "posterior": (
         _regressions,
         lambda B, N, M, D: (

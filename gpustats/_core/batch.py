@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
@@ -22,6 +23,14 @@ def broadcast_batches(**shapes: Shape) -> Shape:
         raise ValueError(
             f"The batch axes do not broadcast: {listed}. Leading axes must be equal or 1."
         ) from None
+
+
+def positions(own_shape: Shape, batch_shape: Shape) -> np.ndarray:
+    """For each member of a batch, the flat index of its part of an argument that broadcasts."""
+    flat = np.arange(math.prod(own_shape))
+    if own_shape == batch_shape:
+        return flat
+    return np.broadcast_to(flat.reshape(own_shape), batch_shape).reshape(-1)
 
 
 class Batched:
@@ -99,18 +108,30 @@ class Parameters(Batched):
         self._derived[key] = value
         return value
 
-    def _broadcast_to(self, shape: Shape) -> Self:
-        if shape == self.batch_shape:
-            return self
+    def _replace(self, **fields: Any) -> Self:
+        """A copy with some fields that are known to be valid."""
+        return self._unchecked(**self._fields() | fields)
 
-        def widen(value: Any) -> Any:
+    def _map(self, function: Callable[..., np.ndarray], *others: Self) -> Self:
+        """The model whose arrays are `function` of this one's, and of the same in `others`."""
+        fields = self._fields()
+        for name, value in fields.items():
+            rest = [getattr(other, name) for other in others]
             if isinstance(value, Parameters):
-                return value._broadcast_to(shape)
-            if not hasattr(value, "ndim"):
-                return value
-            return np.broadcast_to(value, shape + value.shape[len(self.batch_shape) :])
+                fields[name] = value._map(function, *rest)
+            elif isinstance(value, np.ndarray):
+                fields[name] = function(value, *rest)
+        return self._unchecked(**fields)
 
-        return self._unchecked(**{name: widen(value) for name, value in self._fields().items()})
+    def _broadcast_to(self, shape: Shape) -> Self:
+        if shape == (own := self.batch_shape):
+            return self
+        return self._map(lambda array: np.broadcast_to(array, shape + array.shape[len(own) :]))
+
+    def _reshape(self, shape: Shape) -> Self:
+        if shape == (own := self.batch_shape):
+            return self
+        return self._map(lambda array: array.reshape(shape + array.shape[len(own) :]))
 
     def _settle(self, **fields: tuple[np.ndarray, int]) -> None:
         """Store each (array, number of its own axes), broadcast to the batch shape of them all."""

@@ -4,7 +4,7 @@ import importlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -82,6 +82,17 @@ class Call:
         for context in self._contexts:
             context.__exit__(*exception)
 
+    @property
+    def place(self) -> Hashable:
+        """The key for what is kept on the back end between calls. Each stream has its own, so that
+        none reads an upload that is still under way on another."""
+        return self.on_gpu and (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
+
+    @property
+    def flag(self) -> int | None:
+        """The address at which kernels report a suspicious value."""
+        return self._flag.address if self._flag else None
+
     def put(self, array: Array, dtype: np.dtype | None = None) -> Array:
         """`array` on the back end: contiguous, aligned and of `dtype`."""
         if not self.on_gpu:
@@ -147,11 +158,9 @@ class Call:
     def derive(self, model: Parameters, build: Callable[..., Any], *options: Any) -> Operand:
         """`build(model, *options)`, a named tuple of arrays with the model's batch axes.
 
-        The model keeps the back end's copy. Each stream has its own, so that no stream reads an
-        upload that is still under way on another.
+        The model keeps the back end's copy.
         """
-        place = self.on_gpu and (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
-        key = build, options, place
+        key = build, options, self.place
         return model._derived.get(key) or model._remember(
             key, self.tables(model._derive(build, *options), model.batch_shape)
         )
@@ -166,9 +175,10 @@ class Call:
 
     def spans(self, total: int, scratch_bytes: int) -> Iterator[slice]:
         """Slices of `total` items, as long as the memory allows at `scratch_bytes` an item."""
-        return pieces.spans(total, self._capacity(scratch_bytes))
+        return pieces.spans(total, self.capacity(scratch_bytes))
 
-    def _capacity(self, scratch_bytes: int) -> int:
+    def capacity(self, scratch_bytes: int) -> int:
+        """How many items of that size one piece may have."""
         budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
         return min(budget // (scratch_bytes or 1), pieces.MAX_PIECE_MEMBERS)
 
@@ -184,10 +194,9 @@ class Call:
 
         `scratch_bytes` is the temporary memory that the primitive needs for each member.
         """
-        total = math.prod(batch_shape)
-        flag = self._flag.address if self._flag else None
+        total, flag = math.prod(batch_shape), self.flag
         whole = total <= (
-            self._capacity(scratch_bytes) if scratch_bytes else pieces.MAX_PIECE_MEMBERS
+            self.capacity(scratch_bytes) if scratch_bytes else pieces.MAX_PIECE_MEMBERS
         )
         for source in operands:
             if source.batch_shape not in (batch_shape, ()) and math.prod(source.batch_shape) != 1:

@@ -29,6 +29,9 @@ class Site(enum.IntEnum):
     RESAMPLING = 3
     SKETCH = 4
     SHARE = 5
+    PATH = 6
+    STATE = 7
+    EMISSION = 8
     PARTICLE = 16  # and upwards: one site for every four normals of a particle
 
 
@@ -74,6 +77,13 @@ def words_of(
 ) -> np.ndarray:
     """`draw_words` for members with any numbers."""
     member = members.reshape(-1, *[1] * max(map(np.ndim, (item, step, site))))
+    return words_at(key, member, item, step, site)
+
+
+def words_at(
+    key: np.uint64, member: np.ndarray, item: ArrayLike, step: ArrayLike, site: ArrayLike
+) -> np.ndarray:
+    """Words of shape (*broadcast of all four, 4)."""
     return philox((item, step, member & 0xFFFFFFFF, (member >> 32 << 24) | site), key)
 
 

@@ -1,18 +1,16 @@
-"""Inference in a hidden Markov model."""
+"""The likelihood of sequences, and the probabilities of their states."""
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, as_array, working_dtype
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.call import Backends, Call
+from gpustats._core.arrays import Array, ArrayLike, to_host
+from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats._core.pieces import Operand, operand
-from gpustats._core.ragged import row_bounds
+from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
-
-BACKENDS = Backends("gpustats.hmm")
+from gpustats.hmm.results import Filtered, Posterior
 
 
 def log_likelihood(
@@ -26,18 +24,15 @@ def log_likelihood(
 ) -> Array:
     """The log probability of each sequence, by the forward algorithm.
 
-    A sequence whose probabilities span more than the precision can hold is noticed and redone
-    with an exponent for each state, so none is lost to underflow.
-
     Parameters
     ----------
-    observations : (..., T) array
-        Symbols from 0 to V - 1. NaN, or a masked entry, is a missing observation.
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
     model : Model
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     dtype, device, check
-        The common options; see `gpustats`. Integer symbols are computed in float64 by default.
+        The common options; see `gpustats`.
 
     Returns
     -------
@@ -51,45 +46,178 @@ def log_likelihood(
     >>> np.exp(log_likelihood([0, 0, 1], model, lengths=[2, 1]))
     array([0.625, 0.25 ])
     """
-    symbols = as_array(observations, "observations")
-    checks.require_type(model, "model", Model, "an hmm.Model")
-    dtype = working_dtype(dtype, symbols)
-    with Call(BACKENDS, device, check, symbols) as call:
-        sequences = _sequences(call, symbols, lengths)
-        batch = broadcast_batches(observations=sequences[-1].batch_shape, model=model.batch_shape)
-        fast, careful = call.backend.tables(model.n_states, dtype)
-        operands = call.derive(model, *fast), call.derive(model, *careful), *sequences
-        result = call.map(
-            call.backend.log_likelihood,
-            batch,
-            operands,
-            scratch_bytes=call.backend.scratch_bytes(model.n_states),
+    sequences = Sequences.under(observations, lengths, model)
+    with Call(BACKENDS, device, check, sequences.observations) as call:
+        passes = Passes(call, sequences, model, dtype)
+        totals, _, _ = passes.forward(keep=False, end=False)
+        passes.refuse_bad_values()
+        return call.give(totals, sequences.batch_shape)
+
+
+def filter(
+    observations: ArrayLike,
+    model: Model,
+    *,
+    after: Filtered | None = None,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Filtered:
+    """The probability of each state at each step, given the observations up to that step.
+
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    model : Model
+    after : Filtered, optional
+        An earlier result, whose sequences these continue. It takes the place of `model.initial`,
+        and the log-likelihood is that of the new observations given the earlier ones.
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    probabilities : (..., T, S) array
+        NaN from an impossible observation on.
+    log_likelihood : (...) float64 array
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Gaussian
+    >>> model = Model([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Gaussian([0, 3], [1, 1]))
+    >>> filter([1.6], model, after=filter([0.0], model)).probabilities.round(6)
+    array([[0.858534, 0.141466]])
+    """
+    sequences, entries = Sequences.under(observations, lengths, model), None
+    if after is not None:
+        entries = _entries_after(after, model)
+        sequences = sequences.entered("after", entries.shape[:-1])
+    with Call(BACKENDS, device, check, sequences.observations) as call:
+        passes = Passes(call, sequences, model, dtype, entries)
+        leads_on = (
+            not model._varies or model._log_matrices.shape[1] >= sequences.arrangement.longest
         )
-        if call.needs_a_look():
-            _require_symbols(symbols, model.emission.n_symbols)
-        return call.give(result, batch)
+        totals, table, ends = passes.forward(keep=True, end=leads_on)
+        passes.refuse_bad_values()
+        batch = sequences.batch_shape
+        result = Filtered(call.give(table, sequences.rows_shape), call.give(totals, batch))
+        result.log_predicted = call.give(ends, batch) if leads_on else None
+        return result
 
 
-def _sequences(call: Call, symbols: Array, lengths: ArrayLike | None) -> tuple[Operand, ...]:
-    """The symbols, in their own dtype where kernels can read it, and a ragged batch's bounds."""
-    stored = np.dtype({"?": "B", "e": "f", "g": "d"}.get(symbols.dtype.char, symbols.dtype.char))
-    if lengths is None:
-        if symbols.ndim == 0:
-            raise ValueError("observations is a single number; pass (..., T) symbols.")
-        return (operand(symbols, 1, stored),)
-    if symbols.ndim == 0 or symbols.shape[1:] not in ((), (1,)):
+def _entries_after(after: Filtered, model: Model) -> np.ndarray:
+    checks.require_type(after, "after", Filtered, "what an earlier hmm.filter returned")
+    if after.log_predicted is None:
         raise ValueError(
-            f"observations has shape {symbols.shape}; with lengths it must have one axis, "
-            "the sequences one after another."
+            "after cannot be continued: its transitions ended with its observations. Give the "
+            "earlier call as many matrices as steps, so that the last leads on."
         )
-    bounds = row_bounds(lengths, len(symbols))
-    return call.keep(operand(symbols.reshape(-1), 1, stored)), operand(bounds, 1, bounds.dtype)
+    checks.require_trailing(after.log_predicted, "after", (model.n_states,), "to match the model")
+    return to_host(after.log_predicted)
 
 
-def _require_symbols(symbols: Array, n_symbols: int) -> None:
-    def is_bad(values: np.ndarray) -> np.ndarray:
-        outside = (values < 0) | (values >= np.float64(n_symbols))
-        return outside | (np.floor(values) < values) if values.dtype.kind == "f" else outside
+def smooth(
+    observations: ArrayLike,
+    model: Model,
+    *,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Posterior:
+    """The probability of each state at each step, given the whole sequence.
 
-    remedy = f"the model's symbols are the integers 0 to {n_symbols - 1}. Mark a gap with NaN."
-    checks.screen(symbols, is_bad, "observations", remedy)
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    model : Model
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    probabilities : (..., T, S) array
+        NaN for a sequence that the model cannot produce.
+    log_likelihood : (...) float64 array
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Gaussian
+    >>> model = Model([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Gaussian([0, 3], [1, 1]))
+    >>> smooth([0, np.nan, 3], model).probabilities[1]
+    array([0.5, 0.5])
+    """
+    sequences = Sequences.under(observations, lengths, model)
+    with Call(BACKENDS, device, check, sequences.observations) as call:
+        passes = Passes(call, sequences, model, dtype)
+        totals, table = passes.smooth()
+        passes.refuse_bad_values()
+        return Posterior(
+            call.give(table, sequences.rows_shape), call.give(totals, sequences.batch_shape)
+        )
+
+
+def forecast(
+    observations: ArrayLike,
+    model: Model,
+    n_steps: int = 1,
+    *,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Array:
+    """The probability of each state at the steps that follow each sequence.
+
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    model : Model
+    n_steps : int
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    (..., n_steps, S) float64 array
+        NaN for a sequence that the model cannot produce.
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Gaussian
+    >>> model = Model([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Gaussian([0, 3], [1, 1]))
+    >>> forecast([0, 3], model).round(6)
+    array([[0.166732, 0.833268]])
+    """
+    sequences = Sequences.under(observations, lengths, model)
+    n_steps = checks.as_integer(n_steps, "n_steps", 1)
+    model._require_matrices(sequences.arrangement.longest + n_steps - 1, "this forecast")
+    with Call(BACKENDS, device, check, sequences.observations) as call:
+        passes = Passes(call, sequences, model, dtype)
+        _, _, ends = passes.forward(keep=False, end=True)
+        passes.refuse_bad_values()
+        found = _walk(np.exp(to_host(ends)), model, sequences, n_steps)
+        return call.hand_over(found.reshape(*sequences.batch_shape, n_steps, model.n_states))
+
+
+def _walk(first: np.ndarray, model: Model, sequences: Sequences, n_steps: int) -> np.ndarray:
+    found, tasks = np.empty((len(first), n_steps, model.n_states)), sequences.arrangement.tasks()
+    with np.errstate(invalid="ignore"):
+        found[:, 0] = first / first.sum(axis=1, keepdims=True)
+    models = tasks["model"] if model.batch_shape else 0
+    for ahead in range(1, n_steps):
+        if model._varies or ahead == 1:
+            steps = tasks["n_steps"] + ahead - 1 if model._varies else 0
+            matrices = np.exp(model._log_matrices[models, steps])
+        found[:, ahead] = (found[:, ahead - 1, None] @ matrices)[:, 0]
+    return found

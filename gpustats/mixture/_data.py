@@ -19,7 +19,7 @@ from gpustats._core.arrays import (
     namespace,
     working_dtype,
 )
-from gpustats._core.batch import broadcast_batches
+from gpustats._core.batch import broadcast_batches, positions
 from gpustats._core.call import Backends, Call
 from gpustats._core.device import Device
 from gpustats.mixture._layout import Layout
@@ -91,11 +91,7 @@ class Sample(NamedTuple):
         return Call(BACKENDS, device, check, self.x, self.weights)
 
     def positions(self, own_shape: Shape) -> np.ndarray:
-        """For each member, the flat index of its part of an argument with that batch shape."""
-        positions = np.arange(math.prod(own_shape))
-        if own_shape == self.batch_shape:
-            return positions
-        return np.broadcast_to(positions.reshape(own_shape), self.batch_shape).reshape(-1)
+        return positions(own_shape, self.batch_shape)
 
     def members(self) -> np.ndarray:
         members = np.zeros(math.prod(self.batch_shape), MEMBER)

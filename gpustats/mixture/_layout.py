@@ -9,9 +9,8 @@ import numpy as np
 
 from gpustats._core.arrays import ArrayLike, Shape
 from gpustats._gaussian import factors, moments
+from gpustats._gaussian.covariances import Covariances
 from gpustats.mixture._records import TRUSTED_GROWTH, TRUSTED_REACH, Route
-
-COVARIANCE_AXES = {"full": "KDD", "tied": "DD", "diag": "KD", "spherical": "K"}
 
 
 class Components(NamedTuple):
@@ -32,30 +31,13 @@ class Components(NamedTuple):
     scale: np.ndarray  # (D,), powers of two
 
 
-class Layout(NamedTuple):
-    n_components: int
-    n_dims: int
-    covariance_type: str
-
-    @property
-    def diagonal(self) -> bool:
-        return self.covariance_type in ("diag", "spherical")
-
-    @property
-    def pooled(self) -> bool:
-        """Whether the M-step averages: tied covariances over components, spherical over columns."""
-        return self.covariance_type in ("tied", "spherical")
+class Layout(Covariances):
+    __slots__ = ()
 
     @property
     def fields(self) -> tuple[int, ...]:
         """Those of the kernels' struct."""
         return self.n_components, self.n_dims, self.diagonal, self.pooled
-
-    @property
-    def covariance_shape(self) -> Shape:
-        """As users see it."""
-        sizes = {"K": self.n_components, "D": self.n_dims}
-        return tuple(sizes[axis] for axis in COVARIANCE_AXES[self.covariance_type])
 
     @property
     def size(self) -> int:
@@ -67,24 +49,7 @@ class Layout(NamedTuple):
 
     @property
     def n_parameters(self) -> int:
-        entries = math.prod(self.covariance_shape)
-        if not self.diagonal:
-            entries = entries // self.n_dims * (self.n_dims + 1) // 2
-        return entries + self.n_components * (self.n_dims + 1) - 1
-
-    def as_matrices(self, covariances: np.ndarray) -> np.ndarray:
-        """Users' covariances, with any batch axes, shaped as in Components."""
-        if self.covariance_type == "spherical":
-            return np.broadcast_to(covariances[..., None], (*covariances.shape, self.n_dims))
-        return covariances[..., None, :, :] if self.pooled else covariances
-
-    def as_covariances(self, matrices: np.ndarray) -> np.ndarray:
-        if not self.pooled:
-            return matrices
-        return matrices[..., 0] if self.diagonal else matrices[..., 0, :, :]
-
-    def variances(self, matrices: np.ndarray) -> np.ndarray:
-        return matrices if self.diagonal else factors.diagonal(matrices)
+        return self.n_covariance_parameters + self.n_components * (self.n_dims + 1) - 1
 
     def split(self, parameters: np.ndarray) -> Components:
         count = len(parameters)

@@ -5,15 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-try:
-    from sklearn.base import BaseEstimator, DensityMixin
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.utils import check_random_state
-    from sklearn.utils.validation import check_is_fitted, validate_data
-except ImportError as error:
-    raise ImportError(
-        'GaussianMixture needs scikit-learn: pip install "scikit-learn>=1.6"'
-    ) from error
+from gpustats._core.estimators import rng_from  # It says what to install if scikit-learn is absent.
+
+# isort: split
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpustats._core import checks, probabilities
 from gpustats._core.arrays import Array, ArrayLike, as_array, is_on_gpu, to_host, working_dtype
@@ -26,7 +23,7 @@ from gpustats.mixture._data import Data, Sample
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.fitting import checked_layout
-from gpustats.mixture.model import Model, checked_covariances, packed
+from gpustats.mixture.model import Model, packed
 from gpustats.mixture.results import Fit
 
 _PARAMETERS = ("weights_", "means_", "covariances_", "precisions_", "precisions_cholesky_")
@@ -128,7 +125,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
                 bound = criteria.total_log_likelihood(data, start)[0] / weight
                 if settled := bool(abs(bound - self.lower_bound_) < settings.rule.tol):
                     settings = settings._replace(rule=settings.rule._replace(max_iter=1))
-            result = _restarts.fit(data, layout, start, settings, key_from(self._seed()), bar)
+            result = _restarts.fit(
+                data, layout, start, settings, key_from(rng_from(self.random_state)), bar
+            )
 
         _diagnosis.report_failures(result.model.failed)
         self._adopt(result.model, working_dtype(None, sample.x))
@@ -181,7 +180,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows drawn from the mixture, and their components, in order of component."""
         model, n_samples = self.model_, checks.as_integer(n_samples, "n_samples", 1)
-        x, components = sampling.sample(model, n_samples, rng=self._seed())
+        x, components = sampling.sample(model, n_samples, rng=rng_from(self.random_state))
         order = components.argsort(kind="stable")
         return x[order], components[order]
 
@@ -225,11 +224,6 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             raise ValueError("sample_weight has more than one axis; pass one weight for each row.")
         return sample
 
-    def _seed(self) -> Any:
-        if isinstance(self.random_state, np.random.Generator):
-            return self.random_state
-        return int(check_random_state(self.random_state).randint(2**63, dtype=np.int64))
-
     def _warm_model(self, layout: Layout) -> Model:
         model = self.model_
         if model._layout != layout:
@@ -243,7 +237,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         means = _given(self.means_init, "means_init", layout[:2])
         covariances = _given(self.precisions_init, "precisions_init", layout.covariance_shape)
         if covariances is not None:
-            precisions = checked_covariances(covariances, layout, "precisions_init")
+            precisions = layout.checked(covariances, "precisions_init")
             covariances = 1 / precisions if layout.diagonal else _inverse(precisions)
         if weights is not None:
             weights = probabilities.from_probabilities(weights, "weights_init", "K")[1]

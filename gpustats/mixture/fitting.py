@@ -10,10 +10,11 @@ from gpustats._core.arrays import ArrayLike, as_array, to_host
 from gpustats._core.device import Device
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
+from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start
 from gpustats.mixture._data import Data, Sample
 from gpustats.mixture._em import Runs, iterate, unpack
-from gpustats.mixture._layout import COVARIANCE_AXES, Layout
+from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Rule
 from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.model import Model

@@ -9,8 +9,8 @@ import numpy as np
 from gpustats._core import checks, probabilities
 from gpustats._core.arrays import Array, ArrayLike, Shape
 from gpustats._core.batch import Parameters
-from gpustats._gaussian.factors import as_covariances
-from gpustats.mixture._layout import COVARIANCE_AXES, Layout
+from gpustats._gaussian.covariances import COVARIANCE_AXES
+from gpustats.mixture._layout import Layout
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -85,7 +85,7 @@ class Model(Parameters):
         self._settle(
             weights=(weights, 1),
             means=(means, 2),
-            covariances=(checked_covariances(covariances, layout), len(layout.covariance_shape)),
+            covariances=(layout.checked(covariances), len(layout.covariance_shape)),
             log_weights=(log_weights, 1),
         )
         vars(self)["covariance_type"] = covariance_type
@@ -128,21 +128,6 @@ class Model(Parameters):
     def failed(self) -> np.ndarray:
         """Which members a fit failed for. Their parameters, and all results from them, are NaN."""
         return np.isnan(self.weights[..., 0])
-
-
-def checked_covariances(
-    covariances: ArrayLike, layout: Layout, name: str = "covariances"
-) -> np.ndarray:
-    reason = (
-        f"for covariance_type={layout.covariance_type!r}, {layout.n_components} weights and means "
-        f"of {layout.n_dims} dimensions"
-    )
-    values = checks.finite_parameter(covariances, name)
-    checks.require_trailing(values, name, layout.covariance_shape, reason)
-    if not layout.diagonal:
-        return as_covariances(values, name, layout.n_dims, reason)
-    checks.reject(values <= 0, values, name, "it must be positive.")
-    return values
 
 
 class Packed(NamedTuple):

@@ -16,9 +16,9 @@ from gpustats._core.device import Device
 from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
+from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria
 from gpustats.mixture._data import Data, Sample
-from gpustats.mixture._layout import COVARIANCE_AXES
 from gpustats.mixture._restarts import Settings
 from gpustats.mixture.fitting import checked_layout
 from gpustats.mixture.results import Fit

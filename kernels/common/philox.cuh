@@ -13,6 +13,7 @@ constexpr unsigned kSiteSeeding = 2;
 constexpr unsigned kSiteResampling = 3;
 constexpr unsigned kSiteSketch = 4;
 constexpr unsigned kSiteShare = 5;
+constexpr unsigned kSitePath = 6;
 constexpr unsigned kSiteParticle = 16;
 
 __device__ inline Words philox(Words counter, Uint64 key) {

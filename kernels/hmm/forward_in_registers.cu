@@ -1,135 +1,213 @@
-// The forward algorithm for few states: the log-likelihood, or NaN where underflow may have spoilt
-// it.
+// The forward recursion for few states: the sum over paths in probabilities, rescaled by powers of
+// two, or the best path in logs. See records.cuh.
 //
-// A group of lanes shares a sequence; each lane keeps its states' columns of the transition matrix
-// in registers. Rescaling is by powers of two, so the loop takes no logarithm.
-//
-// Launch: `Lanes` threads a sequence. Reference: hmm._reference.log_likelihood.
+// Launch: `Lanes` threads a recursion. Reference: hmm._reference.forward.
 
-#include "common/warp.cuh"
-#include "hmm/sequence.cuh"
+#include "hmm/emissions.cuh"
+#include "hmm/in_registers.cuh"
 
-// Steps between rescalings, and symbols that a lane reads at a time.
+// Steps between rescalings, and rows that a lane reads at a time.
 constexpr int kRun = 4;
 
-template <typename Real, int Lanes, int Own>
-struct Chain {
-  static constexpr int kWidth = Lanes * Own;
-  // columns[m][i][j] leads from state i of lane (rank ^ m) to this lane's state j.
-  Real columns[Lanes][Own][Own];
-  Real predicted[Own];
+template <typename Real, typename Emission, int States, int Lanes, int Rule, int Keep>
+struct Chain : Columns<Real, States, Lanes> {
+  using Base = Columns<Real, States, Lanes>;
+  using Base::exists, Base::kOwn, Base::kWidth, Base::reduce, Base::state;
+  using Own = typename Base::Own;
+  static constexpr bool kInLogs = Rule == kBest;
+
+  Own predicted;
   Real smallest = 1;
   Index exponent = 0;
+  double level = 0;  // taken out of all the lanes' logs
+  bool doubtful = false;
 
-  __device__ Chain(const Real* initial, const Real* transition, int rank) {
+  __device__ explicit Chain(const double* log_entry) {
 #pragma unroll
-    for (int j = 0; j < Own; ++j) {
-      predicted[j] = initial[rank * Own + j];
-#pragma unroll
-      for (int at = 0; at < kWidth; ++at) {
-        const int source = (rank ^ at / Own) * Own + at % Own;
-        columns[at / Own][at % Own][j] = transition[source * kWidth + rank * Own + j];
-      }
+    for (int j = 0; j < kOwn; ++j) {
+      const double entry = log_entry[Base::clamped(state(j))];
+      predicted[j] = Real(kInLogs ? entry : exp(entry));
+      doubtful |= isnan(entry);
     }
   }
 
-  __device__ void step(const Vector<Real, Own>& emitted) {
-    Real joint[Own];
+  // The densities over their largest, or the logs of that.
+  __device__ Own emitted(const Emission& emission, int code, Index row, bool active) {
+    if constexpr (Emission::kListed) {
+      return load_vector<kOwn>(emission.listed(code) + state(0));
+    } else {
+      using Entry = typename Emission::Entry;
+      Vector<Entry, kOwn> logs;
 #pragma unroll
-    for (int j = 0; j < Own; ++j) joint[j] = predicted[j] * emitted[j];
+      for (int j = 0; j < kOwn; ++j) {
+        const Entry value = emission.log_density(code, row, Base::clamped(state(j)));
+        logs[j] = exists(state(j)) ? value : -infinity<Entry>();
+      }
+      const Entry best = reduce(logs, Max());
+      if (active) level += best, doubtful |= Emission::is_far(best);
+      Own result;
 #pragma unroll
-    for (int m = 0; m < Lanes; ++m) {
+      for (int j = 0; j < kOwn; ++j) {
+        result[j] = kInLogs ? Real(logs[j] - best) : fast_exp(Real(logs[j] - best));
+      }
+      return result;
+    }
+  }
+
+  // An inactive group only keeps the warp in step. A best path `stays` after its last step.
+  __device__ void step(const Own& emitted, Real* kept, bool active, bool stays) {
+    Own joint, next;
 #pragma unroll
-      for (int i = 0; i < Own; ++i) {
-        const Real source = m == 0 ? joint[i] : __shfl_xor_sync(kAllLanes, joint[i], m);
+    for (int j = 0; j < kOwn; ++j) {
+      joint[j] = kInLogs ? predicted[j] + emitted[j] : predicted[j] * emitted[j];
+    }
 #pragma unroll
-        for (int j = 0; j < Own; ++j) {
-          const Real term = source * columns[m][i][j];
-          predicted[j] = m + i == 0 ? term : predicted[j] + term;
+    for (int at = 0; at < kWidth; ++at) {
+      const Real source = Base::gather(joint, at);
+#pragma unroll
+      for (int j = 0; j < kOwn; ++j) {
+        if constexpr (kInLogs) {
+          const Real term = source + this->entries[at][j];
+          next[j] = at == 0 ? term : max(next[j], term);
+        } else {
+          next[j] =
+              at == 0 ? source * this->entries[at][j] : next[j] + source * this->entries[at][j];
         }
       }
     }
 #pragma unroll
-    for (int j = 0; j < Own; ++j) smallest = min(smallest, predicted[j]);
-  }
-
-  // This lane's part of the probability, counting its first `n_real` states.
-  __device__ Real own_total(int n_real = Own) const {
-    Real total = 0;
+    for (int j = 0; j < kOwn; ++j) {
+      if (active) predicted[j] = kInLogs && stays ? joint[j] : next[j];
+      if (active && !kInLogs) smallest = min(smallest, next[j]);
+    }
+    if constexpr (Keep != kNothing) {
+      if constexpr (!kInLogs) Base::normalise(joint);
 #pragma unroll
-    for (int j = 0; j < Own; ++j) total += j < n_real ? predicted[j] : 0;
-    return total;
+      for (int j = 0; j < kOwn && !kInLogs && Keep == kLogs; ++j) joint[j] = log(joint[j]);
+      if (active) Base::write(kept, joint);
+    }
   }
 
   __device__ void rescale() {
-    const int shift = exponent_of(warp_reduce<Lanes>(own_total(), Sum()));
-    exponent += shift;
+    if constexpr (kInLogs) {
+      const Real top = level_of(reduce(predicted, Max()));
+      level += top;
 #pragma unroll
-    for (int j = 0; j < Own; ++j) predicted[j] *= power_of_two<Real>(-shift);
+      for (int j = 0; j < kOwn; ++j) predicted[j] -= top;
+    } else {
+      const int shift = exponent_of(reduce(predicted, Sum()));
+      exponent += shift;
+#pragma unroll
+      for (int j = 0; j < kOwn; ++j) predicted[j] *= power_of_two<Real>(-shift);
+    }
+  }
+
+  __device__ bool is_lost() {
+    doubtful |= smallest < underflow_guard<Real>(kWidth);
+    return warp_reduce<Lanes>(int(doubtful), Max());
+  }
+
+  // The log of the sum or of the best, less `level`.
+  __device__ double log_total() const {
+    Own own;
+#pragma unroll
+    for (int j = 0; j < kOwn; ++j) {
+      own[j] = exists(state(j)) ? predicted[j] : kInLogs ? -infinity<Real>() : 0;
+    }
+    return kInLogs ? double(reduce(own, Max())) : log(double(reduce(own, Sum())));
   }
 };
 
-template <typename Real, typename Symbol, int Lanes, int Own>
+template <typename Real, typename Emission, int States, int Lanes, int Rule, int Keep, bool Varying>
 __global__ void __launch_bounds__(128)
-    forward_in_registers(const Symbol* __restrict__ symbols, const Index* __restrict__ bounds,
-                         Index sequence_step, Index n_steps, Index n_members, Index n_symbols,
-                         Index n_states, Index model_step,
-                         double* __restrict__ log_likelihood,  // (members,)
-                         const Real* __restrict__ initial,     // (models, width)
-                         const Real* __restrict__ transition,  // (models, width, width)
-                         const Real* __restrict__ emission,    // (models, V + 1, width)
-                         const double* __restrict__ shifts) {  // (models, V + 1)
-  constexpr int kWidth = Lanes * Own, kChunk = Lanes * kRun;
-  const Index member = global_thread_index() / Lanes;
-  const Index model = min(member, n_members - 1) * model_step;
-  const int rank = threadIdx.x % Lanes;
-  const auto sequence =
-      Sequence<Symbol>::of(symbols, bounds, sequence_step, n_steps, n_members, n_symbols, member);
-  Chain<Real, Lanes, Own> chain(initial + model * kWidth, transition + model * kWidth * kWidth,
-                                rank);
-  emission += model * (n_symbols + 1) * kWidth + rank * Own;
-  shifts += model * (n_symbols + 1);
+    forward_in_registers(const Task* __restrict__ tasks, Index n_tasks, Index units, Sizes sizes,
+                         const typename Emission::Stored* __restrict__ observations,
+                         const double* __restrict__ log_transitions,  // (models, matrices, S, S)
+                         const double* __restrict__ entries,          // (entries, S)
+                         double* __restrict__ totals,                 // (slots,)
+                         double* __restrict__ ends,                   // (slots, S) or null
+                         Real* __restrict__ table,                    // (rows, S) or null
+                         const typename Emission::Entry* __restrict__ emissions,
+                         const double* __restrict__ shifts,
+                         const Real* __restrict__ transitions) {  // as the rule needs them
+  constexpr int kChunk = Lanes * kRun;
+  const Recursion task(tasks, n_tasks, global_thread_index() / Lanes, units, sizes, entries,
+                       log_transitions);
+  const Emission emission(observations, emissions, shifts, sizes, task.model);
+  Chain<Real, Emission, States, Lanes, Rule, Keep> chain(task.log_entry);
+  const int rank = chain.rank();
+  const auto load_matrix = [&](Index t) {
+    chain.load(transitions + sizes.matrix(task.model, task.step + t) * (States * States));
+  };
+  const auto kept = [&](Index t) { return table + (task.table_row + t) * States; };
+  if (!Varying) load_matrix(0);
 
-  Symbol ahead[kRun];
-#pragma unroll
-  for (int s = 0; s < kRun; ++s) ahead[s] = sequence.fetch(rank * kRun + s);
-
-  // A warp runs until its last sequence ends, so each keeps its result as of its own end.
-  Real own_total = rank == 0;
-  Index exponent = 0;
+  // While all the warp's recursions have steps to spare, each lane reads its share of the rows.
+  // Those past the last repeat it, and so write the same values.
+  const Index in_common =
+      warp_reduce(task.slot < 0 ? tasks[n_tasks - 1].n_steps - units : task.n_steps, Min());
   double own_shift = 0;
-  bool redo = false;
-#pragma unroll 1
-  for (Index t = 0; __any_sync(kAllLanes, t < sequence.length && !redo); t += kChunk) {
-    int rows[kRun];
+  Index t = 0;
+  bool lost = false;
+  if (!Varying && in_common > kChunk) {
+    typename Emission::Stored ahead[kRun];
 #pragma unroll
-    for (int s = 0; s < kRun; ++s) {
-      rows[s] = sequence.decode(ahead[s], t + rank * kRun + s, redo);
-      ahead[s] = sequence.fetch(t + kChunk + rank * kRun + s);
-      own_shift += shifts[rows[s]];
-    }
-#pragma unroll(Lanes <= 4 ? Lanes : 1)
-    for (int reader = 0; reader < Lanes; ++reader) {
-      Vector<Real, Own> emitted[kRun];
+    for (int s = 0; s < kRun; ++s) ahead[s] = emission.fetch(task.first_row + rank * kRun + s);
+#pragma unroll 1
+    for (; t + kChunk < in_common && __any_sync(kAllLanes, !lost); t += kChunk) {
+      int codes[kRun];
 #pragma unroll
       for (int s = 0; s < kRun; ++s) {
-        const int row = Lanes == 1 ? rows[s] : __shfl_sync(kAllLanes, rows[s], reader, Lanes);
-        emitted[s] = load_vector<Own>(emission + Index(row) * kWidth);
+        const Index own = t + rank * kRun + s;
+        const Reading reading = emission.read(ahead[s], task.first_row + own);
+        ahead[s] = emission.fetch(task.first_row + min(own + kChunk, in_common - 1));
+        codes[s] = reading.code, own_shift += reading.shift;
+        chain.doubtful |= reading.bad || reading.hard;
       }
+#pragma unroll(Emission::kListed&& Lanes <= 4 ? Lanes : 1)
+      for (int reader = 0; reader < Lanes; ++reader) {
+        const Index first = t + reader * kRun;
+        const auto emitted = [&](int s) {
+          const int own = s == 0 ? codes[0] : s == 1 ? codes[1] : s == 2 ? codes[2] : codes[3];
+          const int code = Lanes == 1 ? own : __shfl_sync(kAllLanes, own, reader, Lanes);
+          return chain.emitted(emission, code, task.first_row + first + s, true);
+        };
+        if constexpr (Emission::kCheap) {
+          const decltype(emitted(0)) run[kRun] = {emitted(0), emitted(1), emitted(2), emitted(3)};
 #pragma unroll
-      for (int s = 0; s < kRun; ++s) chain.step(emitted[s]);
-      chain.rescale();
+          for (int s = 0; s < kRun; ++s) chain.step(run[s], kept(first + s), true, false);
+        } else {
+#pragma unroll 1
+          for (int s = 0; s < kRun; ++s) chain.step(emitted(s), kept(first + s), true, false);
+        }
+        chain.rescale();
+      }
+      lost = chain.is_lost();
     }
-    if (t < sequence.length) {
-      own_total = chain.own_total(int(n_states) - rank * Own);
-      exponent = chain.exponent;
-      redo |= chain.smallest < underflow_guard<Real>(kWidth);
-    }
-    redo = warp_reduce<Lanes>(int(redo), Max());
   }
 
-  const double total = warp_reduce<Lanes>(own_total, Sum());
-  const double shift = warp_reduce<Lanes>(own_shift, Sum());
-  if (rank > 0 || member >= n_members) return;
-  log_likelihood[member] = redo ? not_a_number<double>() : log(total) + exponent * kLn2 + shift;
+#pragma unroll 1
+  for (; __any_sync(kAllLanes, t < task.n_steps && !lost); ++t) {
+    const bool active = t < task.n_steps;
+    const Index row = active ? task.first_row + t : 0;
+    const Reading reading = emission.read(emission.fetch(row), row);
+    if (active && rank == 0) own_shift += reading.shift;
+    chain.doubtful |= active && (reading.bad || reading.hard);
+    if (Varying) load_matrix(t);
+    chain.step(chain.emitted(emission, reading.code, row, active), kept(t), active,
+               task.last && t == task.n_steps - 1);
+    if (t % kRun == kRun - 1) chain.rescale(), lost = chain.is_lost();
+  }
+
+  const double log_total = chain.log_total();
+  const double scale = chain.level + chain.exponent * kLn2 + warp_reduce<Lanes>(own_shift, Sum());
+  lost = chain.is_lost() || task.n_steps == 0;
+  if (task.slot < 0) return;
+  if (rank == 0) totals[task.slot] = lost ? not_a_number<double>() : scale + log_total;
+#pragma unroll
+  for (int j = 0; j < chain.kOwn; ++j) {
+    if (!ends || !chain.exists(chain.state(j))) break;
+    const double end = Rule == kBest ? chain.predicted[j] : log(double(chain.predicted[j]));
+    ends[task.slot * States + chain.state(j)] = units ? end + scale : end - level_of(log_total);
+  }
 }

@@ -1,0 +1,24 @@
+"""The primitives of `hmm` as launches of kernels/hmm/."""
+
+from gpustats.hmm._cuda.chunks import descend, multiply
+from gpustats.hmm._cuda.counting import count
+from gpustats.hmm._cuda.kernels import pace, prepare, row_bytes, table_dtype
+from gpustats.hmm._cuda.paths import map_back, trace
+from gpustats.hmm._cuda.recursions import forward, smooth, transfer
+from gpustats.hmm._cuda.tables import initial
+
+__all__ = [
+    "count",
+    "descend",
+    "forward",
+    "initial",
+    "map_back",
+    "multiply",
+    "pace",
+    "prepare",
+    "row_bytes",
+    "smooth",
+    "table_dtype",
+    "trace",
+    "transfer",
+]

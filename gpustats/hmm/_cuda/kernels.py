@@ -1,0 +1,217 @@
+"""Which kernel serves a model, and in what shape it is launched.
+
+| States | The sum over paths | The best path | What those give up on |
+|---|---|---|---|
+| Up to 32 | In registers | In registers | In logs |
+| More | In tiles, or in logs if the transitions vary | In logs | In logs |
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import Array, upload
+from gpustats._core.device import current_card
+from gpustats._core.launch import (
+    WARP_SIZE,
+    Kernel,
+    KernelFile,
+    Workspace,
+    ceil_div,
+    next_power_of_two,
+    round_up,
+)
+from gpustats.hmm._cuda.emissions import Listing
+from gpustats.hmm._cuda.tables import Tables, tables_of
+from gpustats.hmm._records import (
+    MOST_STATES_CUT,
+    Job,
+    Keep,
+    Pace,
+    Plan,
+    Rule,
+    run_lengths,
+    runs_of,
+    split_counts,
+)
+
+_FORWARD_IN_REGISTERS = KernelFile("hmm/forward_in_registers.cu")
+_BACKWARD_IN_REGISTERS = KernelFile("hmm/backward_in_registers.cu")
+_FORWARD_IN_TILES = KernelFile("hmm/forward_in_tiles.cu")
+_BACKWARD_IN_TILES = KernelFile("hmm/backward_in_tiles.cu")
+_FORWARD_IN_LOGS = KernelFile("hmm/forward_in_logs.cu")
+_SMOOTH_IN_LOGS = KernelFile("hmm/smooth_in_logs.cu")
+_TALLY = KernelFile("hmm/tally.cu")
+_TRACE = KernelFile("hmm/trace.cu")
+COUNT_TRANSITIONS = KernelFile("hmm/count_transitions.cu")
+SUM_RUNS = KernelFile("hmm/sum_runs.cu")
+MULTIPLY = KernelFile("hmm/multiply.cu")
+DESCEND = KernelFile("hmm/descend.cu")
+
+THREADS = 128
+# That a lane can spare for its columns of the matrix. Going back, the counts take as many again.
+_FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 64
+_MOST_HELD = 4  # sources of a state that the kernels in logs keep in registers
+
+
+@functools.cache
+def _lanes(n_states: int, itemsize: int, registers: int) -> int:
+    for lanes in (1, 2, 4, 8, 16):
+        own = ceil_div(n_states, lanes)
+        if own <= 8 and lanes * own * own * itemsize <= 4 * registers:
+            return lanes
+    return WARP_SIZE
+
+
+def in_registers(tables: Tables) -> bool:
+    return tables.n_states <= MOST_STATES_CUT
+
+
+def in_tiles(tables: Tables, rule: int) -> bool:
+    return tables.n_states > MOST_STATES_CUT and rule == Rule.SUM and not tables.varies
+
+
+def pace(job: Job) -> Pace:
+    lanes = _lanes(job.model.n_states, job.dtype.itemsize, _FORWARD_REGISTERS)
+    # Past eight states a lane has so much to do that few warps fill a multiprocessor.
+    threads = 512 if job.model.n_states <= 8 else 256
+    return Pace(current_card().multiprocessors * threads / lanes, 600)
+
+
+def row_bytes(job: Job) -> int:
+    n_tables = 1 if job.model.n_states <= MOST_STATES_CUT else 3
+    return n_tables * job.model.n_states * job.dtype.itemsize
+
+
+def table_dtype(job: Job) -> np.dtype:
+    return job.dtype
+
+
+def forward_in_registers(tables: Tables, rule: int, keep: int) -> tuple[Kernel, int, Listing]:
+    """Also its lanes for each recursion, and its emission."""
+    n, dtype = tables.n_states, tables.dtype
+    lanes = _lanes(n, dtype.itemsize, _FORWARD_REGISTERS)
+    emission = tables.fast_emission(rule == Rule.BEST, round_up(n, lanes))
+    sizes = n, lanes, rule, keep, tables.varies
+    return (
+        _FORWARD_IN_REGISTERS("forward_in_registers", dtype, emission.struct, *sizes),
+        lanes,
+        emission,
+    )
+
+
+def backward_in_registers(tables: Tables, counting: bool) -> tuple[Kernel, int]:
+    lanes = _lanes(tables.n_states, tables.dtype.itemsize, _BACKWARD_REGISTERS)
+    sizes = tables.n_states, lanes, counting, tables.varies
+    return _BACKWARD_IN_REGISTERS("backward_in_registers", tables.dtype, *sizes), lanes
+
+
+class Tiling(NamedTuple):
+    tiles: Array  # runs of tasks
+    together: int
+    team: int
+    width: int  # of the padded matrix
+    block_bytes: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Blocks and threads."""
+        return len(self.tiles), self.together * self.team
+
+    @property
+    def on_chip(self) -> bool:
+        return not Workspace.global_bytes(self.block_bytes)
+
+
+def tiling(tables: Tables, plan: Plan) -> Tiling:
+    """Large tiles read the matrix least, but there must be enough of them to fill the card."""
+    key = "tiles", tables.dtype
+    if key not in plan.kept:
+        card, width = current_card(), round_up(tables.n_states, 16)
+        counts, task_bytes = (
+            run_lengths(plan.tasks["model"]),
+            2 * (width + 4) * tables.dtype.itemsize,
+        )
+        for together in (32, 16, 8):
+            full = (counts // together).sum() >= 0.9 * card.multiprocessors
+            if full and together * task_bytes <= card.shared_budget:
+                break
+        team = min(max(next_power_of_two(width // 32), WARP_SIZE // together), 256 // together)
+        tiles = upload(runs_of(split_counts(counts, -(-counts // together))))
+        plan.kept[key] = Tiling(tiles, together, team, width, together * task_bytes)
+    return plan.kept[key]
+
+
+def forward_in_tiles(tables: Tables, tiles: Tiling, keep: int) -> tuple[Kernel, Listing]:
+    emission = tables.fast_emission(False, tiles.width)
+    sizes = tiles.together, tiles.team, keep, tiles.on_chip
+    return _FORWARD_IN_TILES("forward_in_tiles", tables.dtype, emission.struct, *sizes), emission
+
+
+def backward_in_tiles(tables: Tables, tiles: Tiling) -> Kernel:
+    sizes = tiles.together, tiles.team, tiles.on_chip
+    return _BACKWARD_IN_TILES("backward_in_tiles", tables.dtype, *sizes)
+
+
+def _teams(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
+    """For the kernels in logs: a team's threads, the sources it holds, and a block's bytes."""
+    n, sources = tables.n_states, tables.sources.length
+    team = next_power_of_two(n) if n <= WARP_SIZE else THREADS
+    held = sources if sources <= _MOST_HELD and n <= team and not tables.varies else 0
+    return team, held, THREADS // team * n_vectors * n * 8
+
+
+def forward_in_logs(tables: Tables, rule: int, keep: int) -> tuple[Kernel, int, int]:
+    """Also its team, and the bytes of a block's workspace."""
+    team, held, block_bytes = _teams(tables, 2)
+    sizes = team, held, rule, keep, not Workspace.global_bytes(block_bytes)
+    struct = tables.careful_emission.struct
+    return _FORWARD_IN_LOGS("forward_in_logs", tables.dtype, struct, *sizes), team, block_bytes
+
+
+def smooth_in_logs(tables: Tables) -> tuple[Kernel, int, int]:
+    team, held, block_bytes = _teams(tables, 4)
+    sizes = team, held, not Workspace.global_bytes(block_bytes)
+    struct = tables.careful_emission.struct
+    return _SMOOTH_IN_LOGS("smooth_in_logs", tables.dtype, struct, *sizes), team, block_bytes
+
+
+def tally(tables: Tables, n_entries: int) -> tuple[Kernel, int]:
+    """Also its shared memory."""
+    on_chip = not Workspace.global_bytes(8 * THREADS * n_entries)
+    kernel = _TALLY("tally", tables.dtype, tables.careful_emission.struct, on_chip)
+    return kernel, on_chip * 8 * THREADS * n_entries
+
+
+def trace(tables: Tables, rule: int) -> tuple[Kernel, int]:
+    team = min(next_power_of_two(tables.n_states), WARP_SIZE)
+    return _TRACE("trace", tables.dtype, team, tables.n_states > team, rule), team
+
+
+def prepare(job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: int = 0) -> None:
+    """Names the kernels that a pass will need, so that they compile side by side."""
+    tables, back = tables_of(job), goal in ("smooth", "count")
+    if (key := (tables.careful_emission.struct, job.dtype, goal, rule, keep)) in plan.kept:
+        return
+    plan.kept[key] = True
+    if plan.levels:
+        (
+            forward_in_registers(tables, rule, Keep.NOTHING),
+            forward_in_logs(tables, rule, Keep.NOTHING),
+        )
+        for own in {rule, Rule.BEST} if goal == "trace" else {rule}:
+            MULTIPLY("multiply", own, tables.n_states), DESCEND("descend", own, tables.n_states)
+    smooth_in_logs(tables) if back else forward_in_logs(tables, rule, keep)
+    if in_registers(tables):
+        forward_in_registers(tables, rule, keep)
+        if back:
+            backward_in_registers(tables, n_matrices > 0 and not tables.varies)
+    elif in_tiles(tables, rule):
+        forward_in_tiles(tables, tiling(tables, plan), keep)
+        if back:
+            backward_in_tiles(tables, tiling(tables, plan))
+    if goal == "count":
+        tally(tables, job.model.emission._n_entries), SUM_RUNS("sum_runs")
+    elif goal == "trace":
+        trace(tables, rule)

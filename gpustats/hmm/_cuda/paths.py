@@ -1,0 +1,60 @@
+"""Paths, from the last step back."""
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.launch import ceil_div
+from gpustats.hmm._cuda import kernels
+from gpustats.hmm._cuda.kernels import THREADS
+from gpustats.hmm._cuda.tables import tables_of
+from gpustats.hmm._records import Job, Plan
+
+
+def trace(
+    job: Job,
+    plan: Plan,
+    rule: int,
+    table: Array,
+    messages: Array | None,
+    paths: Array,
+    draws: range,
+    key: np.uint64,
+) -> None:
+    _launch(
+        job,
+        plan,
+        rule,
+        table,
+        (messages, None, paths, paths.shape[1]),
+        len(draws),
+        draws.start,
+        key,
+    )
+
+
+def map_back(job: Job, plan: Plan, rule: int, table: Array, draw: int, key: np.uint64) -> Array:
+    n_states = job.model.n_states
+    maps = cupy.ndarray((len(plan.tasks), n_states, n_states), np.float64)
+    _launch(job, plan, rule, table, (None, maps, None, 0), n_states, draw, key)
+    return maps
+
+
+def _launch(
+    job: Job,
+    plan: Plan,
+    rule: int,
+    table: Array,
+    results: tuple,
+    n_chains: int,
+    first_draw: int,
+    key: np.uint64,
+) -> None:
+    tables, count = tables_of(job), len(plan.tasks)
+    kernel, team = kernels.trace(tables, rule)
+    kernel(
+        ceil_div(count * n_chains * team, THREADS),
+        THREADS,
+        *(plan.table, count, tables.sizes, table, tables.transitions(True, transposed=True)),
+        *(*results, n_chains, first_draw, key),
+    )

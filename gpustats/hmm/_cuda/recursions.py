@@ -1,0 +1,165 @@
+"""The forward and backward recursions: a fast kernel, then one in logs for what it gave up on."""
+
+from typing import NamedTuple
+
+import cupy
+import numpy as np
+
+from gpustats._core import pieces
+from gpustats._core.arrays import Array
+from gpustats._core.device import current_card
+from gpustats._core.launch import Workspace, ceil_div
+from gpustats.hmm._cuda import kernels
+from gpustats.hmm._cuda.kernels import THREADS
+from gpustats.hmm._cuda.tables import Tables, tables_of
+from gpustats.hmm._records import Job, Keep, Plan, Rule
+
+_BACKWARD_THREADS = 64  # Small blocks pack its many registers best.
+
+
+class Counting(NamedTuple):
+    """Where transitions are counted: a row for each bundle, a run of one model's tasks."""
+
+    bundles: Array
+    rows: Array
+    n_matrices: int
+
+
+def forward(
+    job: Job,
+    plan: Plan,
+    rule: int,
+    keep: int,
+    entries: Array | None,
+    totals: Array,
+    ends: Array | None,
+    table: Array | None,
+) -> None:
+    """Without `entries`, each task has a recursion from each state."""
+    tables = tables_of(job)
+    kernel, team, block_bytes = kernels.forward_in_logs(tables, rule, keep)
+    tried = _fast_forward(job, tables, plan, rule, keep, entries, totals, ends, table)
+    blocks = ceil_div(len(plan.tasks) * (tables.n_states if entries is None else 1) * team, THREADS)
+    workspace = Workspace.allocate(blocks, block_bytes)
+    kernel(
+        blocks,
+        THREADS,
+        *(plan.table, len(plan.tasks), int(entries is None), tables.sizes, job.observations),
+        *(tables.log_transitions, entries, totals, ends, table, *tables.careful_emission[1:]),
+        *(*tables.sources, int(not tried), *workspace, job.flag),
+        shared_bytes=workspace.shared_bytes,
+    )
+
+
+def transfer(job: Job, plan: Plan, rule: int) -> Array:
+    count, n_states = len(plan.tasks), job.model.n_states
+    matrices = cupy.ndarray((count, n_states, n_states), np.float64)
+    totals = cupy.ndarray(count * n_states, np.float64)
+    forward(job, plan, rule, Keep.NOTHING, None, totals, matrices, None)
+    return matrices
+
+
+def _fast_forward(
+    job: Job,
+    tables: Tables,
+    plan: Plan,
+    rule: int,
+    keep: int,
+    entries: Array | None,
+    *results: Array,
+) -> bool:
+    """Whether there is a fast kernel for the job. `results` are the totals, ends and table."""
+    if kernels.in_registers(tables):
+        kernel, lanes, emission = kernels.forward_in_registers(tables, rule, keep)
+        count = len(plan.tasks) * (tables.n_states if entries is None else 1)
+        kernel(
+            ceil_div(count * lanes, THREADS),
+            THREADS,
+            *(plan.table, len(plan.tasks), int(entries is None), tables.sizes, job.observations),
+            *(tables.log_transitions, entries, *results, *emission[1:]),
+            tables.transitions(rule == Rule.BEST),
+        )
+        return True
+    if not kernels.in_tiles(tables, rule):
+        return False
+    tiling = kernels.tiling(tables, plan)
+    kernel, emission = kernels.forward_in_tiles(tables, tiling, keep)
+    workspace = Workspace.allocate(len(tiling.tiles), tiling.block_bytes)
+    kernel(
+        *tiling.shape,
+        *(plan.table, tiling.tiles, tables.sizes, job.observations, entries, *results),
+        *(*emission[1:], tables.transitions(False, False, tiling.width), *workspace),
+        shared_bytes=workspace.shared_bytes,
+    )
+    return True
+
+
+def smooth(
+    job: Job,
+    plan: Plan,
+    entries: Array,
+    exits: Array | None,
+    totals: Array,
+    table: Array,
+    counting: Counting | None = None,
+) -> None:
+    tables = tables_of(job)
+    bundles, rows, n_matrices = counting or (None, None, 0)
+    n_bundles = len(plan.tasks if bundles is None else bundles)
+    counts = (rows, rows.shape[1]) if rows is not None and n_matrices else (None, 0)
+    shared = plan.table, bundles, n_bundles, tables.sizes, totals, exits, table, *counts
+    by_step = tables.varies and n_matrices > 0  # Only the kernel in logs counts those.
+    spare = n_matrices > 0 and kernels.in_tiles(tables, Rule.SUM)
+    filtered = cupy.ndarray(table.shape, table.dtype) if spare else table
+    tried = not by_step and _fast_forward(
+        job, tables, plan, Rule.SUM, Keep.PROBABILITIES, entries, totals, None, filtered
+    )
+    if tried and kernels.in_registers(tables):
+        kernel, lanes = kernels.backward_in_registers(tables, n_matrices > 0)
+        blocks = ceil_div(n_bundles * lanes, _BACKWARD_THREADS)
+        kernel(blocks, _BACKWARD_THREADS, *shared, tables.transitions(False))
+    elif tried:
+        _backward_in_tiles(tables, plan, totals, filtered, table, counting if spare else None)
+
+    kernel, team, block_bytes = kernels.smooth_in_logs(tables)
+    longest = plan.longest
+    room = pieces.GPU_PIECE_BYTES // 2 // (8 * tables.n_states * max(longest, 1))
+    n_teams = max(min(n_bundles, room, 1024 * current_card().multiprocessors // team), 1)
+    blocks = ceil_div(n_teams * team, THREADS)
+    workspace = Workspace.allocate(blocks, block_bytes)
+    kernel(
+        blocks,
+        THREADS,
+        *(*shared, int(by_step), job.observations, tables.log_transitions, entries),
+        *(*tables.careful_emission[1:], *tables.sources, *tables.targets, int(not tried)),
+        *(cupy.ndarray((n_teams, longest, tables.n_states), np.float64), n_teams, longest),
+        *(*workspace, job.flag),
+        shared_bytes=workspace.shared_bytes,
+    )
+
+
+def _backward_in_tiles(
+    tables: Tables,
+    plan: Plan,
+    totals: Array,
+    filtered: Array,
+    smoothed: Array,
+    counting: Counting | None,
+) -> None:
+    tiling, n_states = kernels.tiling(tables, plan), tables.n_states
+    ratios = None if counting is None else cupy.ndarray(smoothed.shape, smoothed.dtype)
+    workspace = Workspace.allocate(len(tiling.tiles), tiling.block_bytes)
+    kernels.backward_in_tiles(tables, tiling)(
+        *tiling.shape,
+        *(plan.table, tiling.tiles, n_states, totals, filtered, smoothed, ratios),
+        *(tables.transitions(False, transposed, tiling.width) for transposed in (False, True)),
+        *workspace,
+        shared_bytes=workspace.shared_bytes,
+    )
+    if counting is not None:
+        kernels.COUNT_TRANSITIONS("count_transitions", tables.dtype)(
+            len(counting.bundles) * ceil_div(n_states, 64) ** 2,
+            256,
+            *(plan.table, counting.bundles, n_states, totals, filtered, ratios),
+            *(tables.log_transitions, counting.rows, counting.rows.shape[1]),
+        )

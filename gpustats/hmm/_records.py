@@ -1,0 +1,160 @@
+"""What the primitives of `hmm` take and return. kernels/hmm/records.cuh has the twins.
+
+A recursion starts from the logs of the predicted probabilities of its first step, its *entry*, and
+gives its total and its *end*: the same for the step after its last.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats.hmm.model import Model
+
+# Only models with at most this many states have their sequences cut into chunks.
+MOST_STATES_CUT = 32
+
+
+class Rule:
+    """Over the paths."""
+
+    SUM = 0
+    BEST = 1
+
+
+class Keep:
+    """What a forward pass leaves in the table, of each step's filtered probabilities."""
+
+    NOTHING = 0
+    PROBABILITIES = 1
+    LOGS = 2
+
+
+# A run of steps under one model: a whole sequence, or a chunk of one.
+TASK = np.dtype(
+    [
+        ("first_row", np.int64),  # in the observations
+        ("n_steps", np.int64),
+        ("model", np.int64),
+        ("entry", np.int64),
+        ("slot", np.int64),  # of its total and its end
+        ("table_row", np.int64),
+        ("result_row", np.int64),
+        ("step", np.int64),  # of its first row, in the sequence
+        ("member", np.int64),  # which counts its draws
+        ("last", np.int64),  # whether it ends the sequence
+    ]
+)
+
+
+def as_table(tasks: np.ndarray) -> np.ndarray:
+    """A view that kernels take, and that NumPy copies many times faster."""
+    return tasks.view(np.int64).reshape(-1, TASK.itemsize // 8)
+
+
+def pick(tasks: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    return as_table(tasks)[chosen].view(TASK)[:, 0]
+
+
+def runs_of(counts: np.ndarray) -> np.ndarray:
+    """(runs, 4): the first item of each, its count, and its entry and slot, here its own number."""
+    numbers = np.arange(len(counts))
+    return np.stack([counts.cumsum() - counts, counts, numbers, numbers], axis=1)
+
+
+def run_lengths(values: np.ndarray) -> np.ndarray:
+    """Of the runs of equal values, none of which is negative."""
+    return np.diff(np.flatnonzero(np.diff(values, prepend=-1, append=-1)))
+
+
+def split_counts(counts: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Each count in that many nearly equal parts."""
+    owner = np.arange(len(counts)).repeat(parts)
+    place = np.arange(len(owner)) - (parts.cumsum() - parts)[owner]
+    return (counts // parts)[owner] + (place < (counts % parts)[owner])
+
+
+def tree_of(counts: np.ndarray, fan_in: int) -> list[np.ndarray]:
+    """The runs of each level of a forest with that many leaves to a tree, up to the roots."""
+    levels = []
+    while counts.max() > fan_in:
+        parts = -(-counts // fan_in)
+        levels.append(runs_of(split_counts(counts, parts)))
+        counts = parts
+    return [*levels, runs_of(counts)]
+
+
+@dataclass
+class Plan:
+    """A piece of a batch. The tasks of one model, and the chunks of one sequence, are together."""
+
+    tasks: np.ndarray
+    table: Array  # the same, on the back end
+    n_rows: int
+    levels: list[Array]  # If its sequences are cut: the runs by which chunks are joined.
+    kept: dict[Hashable, Any] = field(default_factory=dict)  # what the back end derives from it
+
+    @cached_property
+    def models(self) -> np.ndarray:
+        """Those that its tasks have, in order."""
+        own = self.tasks["model"]
+        return own[np.diff(own, prepend=-1) != 0]
+
+    @cached_property
+    def longest(self) -> int:
+        return int(self.tasks["n_steps"].max())
+
+    @cached_property
+    def n_slots(self) -> int:
+        return int(self.tasks["slot"].max()) + 1
+
+
+class Job(NamedTuple):
+    model: Model
+    observations: Array  # (rows,) or (rows, D), on the back end
+    dtype: np.dtype
+    flag: int | None
+    place: Hashable
+
+
+class Pace(NamedTuple):
+    """What a back end's recursions cost, in the time of one step."""
+
+    width: float  # how many go side by side in that time
+    overhead: float  # of joining chunks
+
+
+class Borders(NamedTuple):
+    """Of each matrix in some runs, (matrices, S). Those that were not asked for are None."""
+
+    entries: Array | None
+    messages: Array | None  # the logs of the probabilities of what follows it, given its end
+    exits: Array | None  # the smoothed probabilities of the step after it
+
+
+class Counts(NamedTuple):
+    """What some sequences tell EM about each model. Those of different sequences add up."""
+
+    log_likelihood: np.ndarray
+    initial: np.ndarray  # (S,)
+    transition: np.ndarray  # (N, S, S), where N may be 0
+    emission: np.ndarray  # (S, entries)
+
+    @staticmethod
+    def width(model: Model, n_matrices: int) -> int:
+        return 1 + model.n_states * (1 + n_matrices * model.n_states + model.emission._n_entries)
+
+    @classmethod
+    def of(cls, rows: np.ndarray, model: Model, n_matrices: int) -> "Counts":
+        """Views of rows of that width, which may have any batch axes."""
+        batch, n = rows.shape[:-1], model.n_states
+        end = 1 + n + n_matrices * n * n
+        return cls(
+            rows[..., 0],
+            rows[..., 1 : 1 + n],
+            rows[..., 1 + n : end].reshape(*batch, n_matrices, n, n),
+            rows[..., end:].reshape(*batch, model.emission._n_entries, n).mT,
+        )

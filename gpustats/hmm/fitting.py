@@ -1,0 +1,290 @@
+"""Baum-Welch: one step, or a whole fit."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks, pieces
+from gpustats._core.arrays import Array, ArrayLike, Shape, to_host
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats._core.errors import ConvergenceWarning, warn
+from gpustats._core.philox import Rng, key_from
+from gpustats._core.progress import Progress
+from gpustats._gaussian.covariances import COVARIANCE_AXES
+from gpustats.hmm import _em, _start, _update
+from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._records import Counts
+from gpustats.hmm._sequences import Sequences
+from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
+from gpustats.hmm.emissions.base import of_states
+from gpustats.hmm.model import Model, require_model
+from gpustats.hmm.prior import Prior
+from gpustats.hmm.results import EMStep, Fit
+
+_OPTIONS_OF = {
+    Categorical: ("n_symbols", "missing"),
+    Gaussian: ("covariance_type",),
+    Mixture: ("covariance_type", "n_components"),
+    Multinomial: (),
+    Poisson: (),
+}
+_MOST_SYMBOLS_FOUND = 2**24
+
+
+def em_step(
+    observations: ArrayLike,
+    model: Model,
+    *,
+    fixed: str | Iterable[str] = (),
+    prior: Prior | None = None,
+    variance_floor: float = 1e-6,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> EMStep:
+    """One iteration of Baum-Welch. The sequences that share a model are pooled.
+
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    model : Model
+    fixed, prior, variance_floor
+        As for `fit`.
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    model : Model
+        With the batch shape of the one passed in.
+    log_likelihood : float64 array of that shape
+        The total over each model's sequences, under the model passed in.
+
+    Examples
+    --------
+    >>> model = Model([1], [[1]], Poisson([1]))
+    >>> em_step([[[2], [3]], [[4], [7]]], model).model.emission.rates
+    array([[4.]])
+    """
+    sequences = Sequences.under(observations, lengths, model)
+    update = _update.checked_update(type(model.emission), fixed, prior, variance_floor)
+    with Call(BACKENDS, device, check, sequences.observations) as call:
+        passes, n_matrices = Passes(call, sequences, model, dtype), _update.counted_matrices(model)
+        rows = passes.count(n_matrices)
+        passes.refuse_bad_values()
+        counts = Counts.of(rows.reshape(*model.batch_shape, rows.shape[1]), model, n_matrices)
+        updated, marks = _update.maximise(model, counts, update)
+        _update.report_failures(updated.failed & ~model.failed)
+        _update.report_marks(marks)
+        return EMStep(updated, *call.hand_over_all(counts.log_likelihood.copy()))
+
+
+def fit(
+    observations: ArrayLike,
+    n_states: int,
+    *,
+    emission: type | None = None,
+    covariance_type: str | None = None,
+    n_components: int | None = None,
+    n_symbols: int | None = None,
+    missing: int | None = None,
+    shared: bool = True,
+    init: Model | None = None,
+    n_init: int = 1,
+    max_iter: int = 100,
+    tol: float = 1e-6,
+    fixed: str | Iterable[str] = (),
+    prior: Prior | None = None,
+    variance_floor: float = 1e-6,
+    rng: Rng = None,
+    progress: bool = True,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Fit:
+    """Fits hidden Markov models by Baum-Welch. Probabilities and rates of zero stay zero.
+
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    n_states : int
+    emission : class
+        `Gaussian`, which is the default, `Mixture`, `Categorical`, `Poisson` or `Multinomial`.
+    covariance_type : str
+        For `Gaussian` and `Mixture`; "diag" by default.
+    n_components : int
+        For `Mixture`, the Gaussians in each state; 2 by default.
+    n_symbols, missing : int
+        For `Categorical`: V, by default one more than the largest symbol, and a marker of gaps.
+    shared : bool
+        True fits one model to all the sequences, or one for each member of `init`. False fits one
+        to each sequence.
+    init : Model, optional
+        The start, which also settles the emission. Without it, starts come from the data, and the
+        fitted states are in order of their first mean.
+    n_init : int
+        How many starts from the data run side by side. The likeliest fit without a collapsed state
+        is kept.
+    max_iter : int
+    tol : float
+        A member has converged when its log-likelihood per row changes by less than this.
+    fixed : str or list of str
+        Parameters that keep their starting values: "initial", "transition", "emission", or one of
+        the emission's, such as "means". `TimeVarying` transitions always do.
+    prior : Prior, optional
+    variance_floor : float
+        No variance, in any direction, goes below this fraction of the data's.
+    progress : bool
+        Whether to show a bar after two seconds.
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    rng, dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    Fit
+
+    Examples
+    --------
+    >>> fit([1, 0, 2, 1, 30, 28, 32, 30], 2, emission=Poisson, rng=0).model.emission.rates.round(3)
+    array([[ 1.],
+           [30.]])
+    """
+    n_states, n_init = (
+        checks.as_integer(n_states, "n_states", 1),
+        checks.as_integer(n_init, "n_init", 1),
+    )
+    max_iter, tol = checks.as_integer(max_iter, "max_iter", 0), checks.as_number(tol, "tol", 0)
+    options = {
+        "covariance_type": covariance_type,
+        "n_components": n_components,
+        "n_symbols": n_symbols,
+        "missing": missing,
+    }
+    options = {name: value for name, value in options.items() if value is not None}
+    kind = _checked_kind(emission, init, n_states, n_init, options)
+    update = _update.checked_update(kind, fixed, prior, variance_floor)
+    if init is None:
+        sequences = Sequences.of(observations, lengths, kind is Categorical)
+    else:
+        sequences = Sequences.under(observations, lengths, init, "init")
+    start_failed = np.False_ if init is None else init.failed
+    batch = sequences.arrangement.model_shape if shared else sequences.batch_shape
+    tasks = sequences.arrangement._replace(model_shape=batch).tasks()
+    n_rows = np.bincount(tasks["model"], tasks["n_steps"], math.prod(batch)).reshape(batch)
+    if not n_rows.all():
+        raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)} to fit.")
+
+    with (
+        Progress("hmm.fit", max_iter, progress) as bar,
+        Call(BACKENDS, device, check, sequences.observations) as call,
+    ):
+        if init is None:
+            shape = _checked_shape(sequences, kind, n_states, options)
+            rows = sequences.observations.reshape(-1, *sequences.row_shape)
+            start = _start.from_data(rows, tasks, shape, n_init, key_from(rng))
+        else:
+            start = init._broadcast_to(batch)._flat()
+        passes = Passes(call, sequences, start, dtype)
+        result = _em.iterate(
+            passes, _em.restarted(tasks, n_init), start, update, max_iter, tol, bar
+        )
+        interrupted = (result.stop_reason == "interrupted").any()
+        result = _em.best_restarts(result, n_init)
+        result = _handed_over(call, _in_order(result) if init is None else result, batch)
+
+    _update.report_failures(result.model.failed & ~start_failed)
+    if interrupted:
+        warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
+    elif (
+        tol > 0
+        and max_iter > 0
+        and (unfinished := np.asarray(result.stop_reason == "max_iter")).any()
+    ):
+        message = f"EM did not converge in {max_iter} iterations{checks.for_members(unfinished)}."
+        warn(f"{message} Raise max_iter or tol.", ConvergenceWarning)
+    _update.report_marks(_update.Marks(result.unvisited, result.collapsed))
+    return result
+
+
+def _checked_kind(
+    emission: Any, init: Model | None, n_states: int, n_init: int, options: dict[str, Any]
+) -> type:
+    if init is not None:
+        require_model(init, "init")
+        kind = type(init.emission)
+        if n_init != 1:
+            raise ValueError(f"n_init is {n_init}, but every start from init would be the same.")
+        own = {name: getattr(init.emission, name, None) for name in options}
+        own |= {"n_states": init.n_states, "emission": kind}
+        for name, value in (options | {"n_states": n_states, "emission": emission or kind}).items():
+            if value != own[name]:
+                raise ValueError(f"{name} is {value!r}, but that of init is {own[name]!r}.")
+        return kind
+    kind = Gaussian if emission is None else emission
+    if not isinstance(kind, type) or kind not in _OPTIONS_OF:
+        names = ", ".join(f"hmm.{own.__name__}" for own in _OPTIONS_OF)
+        raise TypeError(
+            f"emission is {kind!r}; pass one of the classes {names}, or a model as init."
+        )
+    for name in options.keys() - _OPTIONS_OF[kind]:
+        raise ValueError(f"{name} does not apply to {kind.__name__} emissions.")
+    return kind
+
+
+def _checked_shape(
+    sequences: Sequences, kind: type, n_states: int, options: dict[str, Any]
+) -> _start.Shape:
+    if kind is Categorical:
+        missing, count = options.get("missing"), options.get("n_symbols")
+        count = count_symbols(sequences.observations, missing) if count is None else count
+        return _start.Shape(
+            kind, n_states, checks.as_integer(count, "n_symbols", 1), missing=missing
+        )
+    covariance_type = options.get("covariance_type", "diag")
+    checks.require_choice(covariance_type, "covariance_type", *COVARIANCE_AXES)
+    n_components = checks.as_integer(
+        options.get("n_components", 1 + (kind is Mixture)), "n_components", 1
+    )
+    return _start.Shape(kind, n_states, sequences.row_shape[0], covariance_type, n_components)
+
+
+def count_symbols(observations: Array, missing: Any) -> int:
+    flat, largest = observations.reshape(-1), 0
+    for span in pieces.spans(flat.size, pieces.CPU_PIECE_BYTES):
+        piece = to_host(flat[span])
+        counted = np.isfinite(piece) & (True if missing is None else piece != missing)
+        largest = max(largest, int(piece.max(initial=0, where=counted)))
+    if largest >= _MOST_SYMBOLS_FOUND:
+        raise ValueError(
+            f"observations holds the symbol {largest}. Number the symbols from 0, as "
+            "np.unique(..., return_inverse=True) does, or state n_symbols."
+        )
+    return largest + 1
+
+
+def _in_order(result: Fit) -> Fit:
+    model, order = _start.in_order(result.model)
+    marks = {name: of_states(getattr(result, name), order) for name in _update.Marks._fields}
+    return dataclasses.replace(result, model=model, **marks)
+
+
+def _handed_over(call: Call, result: Fit, batch: Shape) -> Fit:
+    result = result[np.arange(len(result)).reshape(batch)]
+    history = result.history[..., : 1 + int(result.n_iter.max(initial=0))]
+    found = result.log_likelihood, history, result.n_iter, result.converged
+    names = "log_likelihood", "history", "n_iter", "converged"
+    handed = call.hand_over_all(*map(np.asarray, found))
+    return dataclasses.replace(result, **dict(zip(names, handed, strict=True)))

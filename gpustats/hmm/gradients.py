@@ -1,0 +1,65 @@
+"""The log-likelihood's gradient, which is that of EM's objective at the current model."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core.arrays import ArrayLike
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._records import Counts
+from gpustats.hmm._sequences import Sequences
+from gpustats.hmm.emissions.base import logit_gradient
+from gpustats.hmm.model import Model
+from gpustats.hmm.results import Gradient
+
+
+def log_likelihood_and_gradient(
+    observations: ArrayLike,
+    model: Model,
+    *,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Gradient:
+    """The total log-likelihood of the sequences that share each model, and its gradient.
+
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    model : Model
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    log_likelihood : float64 array of the model's batch shape
+    gradient : dict of float64 arrays
+        Under each parameter's name, and in its shape. For "initial", "transition", "probabilities"
+        and "weights" it is with respect to their logits; for "means", "covariances" and "rates",
+        to themselves. NaN for a model that cannot produce one of its sequences.
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Poisson
+    >>> log_likelihood_and_gradient([3, 5], Model([1], [[1]], Poisson([2]))).gradient["rates"]
+    array([[2.]])
+    """
+    sequences = Sequences.under(observations, lengths, model)
+    with Call(BACKENDS, device, check, sequences.observations) as call, np.errstate(all="ignore"):
+        passes, n_matrices = Passes(call, sequences, model, dtype), model._log_matrices.shape[1]
+        rows = passes.count(n_matrices)
+        passes.refuse_bad_values()
+        rows[~np.isfinite(rows[:, 0]), 1:] = np.nan
+        counts = Counts.of(rows.reshape(*model.batch_shape, rows.shape[1]), model, n_matrices)
+        transitions = counts.transition.reshape(model.log_transition.shape)
+        gradient = {
+            "initial": logit_gradient(counts.initial, model.log_initial),
+            "transition": logit_gradient(transitions, model.log_transition),
+        } | model.emission._gradient(counts.emission)
+        total, *arrays = call.hand_over_all(counts.log_likelihood.copy(), *gradient.values())
+        return Gradient(total, dict(zip(gradient, arrays, strict=True)))

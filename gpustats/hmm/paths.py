@@ -1,0 +1,106 @@
+"""Paths of states: the likeliest, or draws from the posterior."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks
+from gpustats._core.arrays import FLOAT64, Array, ArrayLike
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats._core.philox import Rng, key_from
+from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._records import Rule
+from gpustats.hmm._sequences import Sequences
+from gpustats.hmm.model import Model
+from gpustats.hmm.results import Decoding
+
+
+def viterbi(
+    observations: ArrayLike,
+    model: Model,
+    *,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Decoding:
+    """The likeliest path of states through each sequence.
+
+    Where paths tie, rounding decides between them.
+
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    model : Model
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    dtype, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    path : (..., T) int64 array
+        -1 throughout a sequence that the model cannot produce.
+    log_probability : (...) float64 array
+        Of the path and the observations together.
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Gaussian
+    >>> model = Model([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Gaussian([0, 3], [1, 1]))
+    >>> viterbi([0, 0, 1.6, 0, 3, 3], model).path
+    array([0, 0, 0, 0, 1, 1])
+    """
+    sequences = Sequences.under(observations, lengths, model)
+    with Call(BACKENDS, device, check, sequences.observations) as call:
+        passes = Passes(call, sequences, model, dtype)
+        totals, paths = passes.paths(Rule.BEST, 1, np.uint64(0))
+        passes.refuse_bad_values()
+        path = call.hand_over(paths.reshape(sequences.rows_shape))
+        return Decoding(path, call.give(totals, sequences.batch_shape))
+
+
+def sample_paths(
+    observations: ArrayLike,
+    model: Model,
+    n_paths: int = 1,
+    *,
+    rng: Rng = None,
+    lengths: ArrayLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Array:
+    """Paths of states drawn from their posterior. It always computes in float64.
+
+    Parameters
+    ----------
+    observations : (..., T) or (..., T, D) array
+        Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+    model : Model
+    n_paths : int
+    lengths : (B,) array, optional
+        For a ragged batch, `observations` is the B sequences one after another.
+    rng, device, check
+        The common options; see `gpustats`.
+
+    Returns
+    -------
+    (n_paths, ..., T) int64 array
+        -1 throughout a sequence that the model cannot produce.
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Gaussian
+    >>> model = Model([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Gaussian([0, 3], [1, 1]))
+    >>> sample_paths([-5, 9, 9], model, 2, rng=0)
+    array([[0, 1, 1],
+           [0, 1, 1]])
+    """
+    sequences = Sequences.under(observations, lengths, model)
+    n_paths, key = checks.as_integer(n_paths, "n_paths", 1, 2**31), key_from(rng)
+    with Call(BACKENDS, device, check, sequences.observations) as call:
+        passes = Passes(call, sequences, model, FLOAT64)
+        _, paths = passes.paths(Rule.SUM, n_paths, key)
+        passes.refuse_bad_values()
+        return call.hand_over(paths.reshape(n_paths, *sequences.rows_shape))

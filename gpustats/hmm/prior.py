@@ -1,0 +1,66 @@
+"""Conjugate priors for Baum-Welch, as imaginary data."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from gpustats._core import checks
+from gpustats._core.arrays import ArrayLike, Shape
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prior:
+    """Imaginary data that is added to the expected counts, so that EM seeks a posterior mode.
+
+    Each is a number, or an array that broadcasts to the parameter of one model.
+
+    Parameters
+    ----------
+    initial, transition, probabilities, weights : array
+        Counts for those parameters: a Dirichlet prior's concentrations less 1, so at least -1. A
+        probability of zero stays zero.
+    means, means_weight : array
+        Each Gaussian's mean is drawn towards `means`, as by `means_weight` rows there.
+    scatter, scatter_weight : array
+        Added to each covariance's sum of squares, and to its number of rows. `scatter` is shaped
+        like the covariances, but a number goes on the diagonal.
+    events, exposure : array
+        Added to each Poisson rate's sum of counts, and to its number of rows.
+
+    Examples
+    --------
+    >>> sticky = Prior(transition=1 + 10 * np.eye(3))
+    """
+
+    initial: ArrayLike = 0.0
+    transition: ArrayLike = 0.0
+    probabilities: ArrayLike = 0.0
+    weights: ArrayLike = 0.0
+    means: ArrayLike = 0.0
+    means_weight: ArrayLike = 0.0
+    scatter: ArrayLike = 0.0
+    scatter_weight: ArrayLike = 0.0
+    events: ArrayLike = 0.0
+    exposure: ArrayLike = 0.0
+
+    def __post_init__(self) -> None:
+        counts = "initial", "transition", "probabilities", "weights"
+        least = dict.fromkeys(counts, -1.0) | dict.fromkeys(("means", "scatter"), -np.inf)
+        for field in fields(self):
+            name, low = f"prior.{field.name}", least.get(field.name, 0.0)
+            values = checks.finite_parameter(getattr(self, field.name), name)
+            checks.reject(values < low, values, name, f"it must be at least {low:g}.")
+            values.flags.writeable = False
+            object.__setattr__(self, field.name, values)
+
+    def _for(self, name: str, shape: Shape) -> np.ndarray:
+        values = getattr(self, name)
+        sizes = zip(values.shape[::-1], shape[::-1], strict=False)
+        if values.ndim > len(shape) or any(own not in (1, size) for own, size in sizes):
+            raise ValueError(
+                f"prior.{name} has shape {values.shape}; it must broadcast to {shape}."
+            )
+        return values
+
+
+NO_PRIOR = Prior()

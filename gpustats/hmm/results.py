@@ -1,0 +1,83 @@
+"""What the functions of `hmm` return."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import Array, Shape
+from gpustats._core.batch import Batched
+from gpustats.hmm.model import Model
+
+
+class Posterior(NamedTuple):
+    probabilities: Array
+    log_likelihood: Array
+
+
+class Filtered(Posterior):
+    """The pair that `filter` returns, with what it needs to go on.
+
+    Attributes
+    ----------
+    log_predicted : (..., S) float64 array, or None
+        The logs of the probabilities of the state after the last observation. They hold states
+        whose probabilities round to zero. None if the transitions end with the observations.
+    """
+
+    log_predicted: Array | None
+
+
+class Decoding(NamedTuple):
+    path: Array
+    log_probability: Array
+
+
+class Simulation(NamedTuple):
+    observations: np.ndarray
+    states: np.ndarray
+
+
+class EMStep(NamedTuple):
+    model: Model
+    log_likelihood: Array
+
+
+class Gradient(NamedTuple):
+    log_likelihood: Array
+    gradient: dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Fit(Batched):
+    """The result of `fit`. It indexes like an array of its batch shape.
+
+    Attributes
+    ----------
+    model : Model
+    log_likelihood : (...) float64 array
+        The total over the model's sequences, under `model`. A prior is not part of it.
+    n_iter : (...) int64 array
+    converged : (...) bool array
+    stop_reason : (...) NumPy array of str
+        "converged", "max_iter", "interrupted" or "failed".
+    history : (..., 1 + the largest n_iter) float64 array
+        The log-likelihood of the start, and after each iteration. NaN once a member has stopped.
+    unvisited : (..., S) NumPy bool array
+        The states that no row visits, or only last rows. They kept their transitions.
+    collapsed : (..., S) NumPy bool array
+        Those with a variance on the floor. Their likelihood is an artefact.
+    """
+
+    model: Model
+    log_likelihood: Array
+    n_iter: Array
+    converged: Array
+    stop_reason: np.ndarray
+    history: Array
+    unvisited: np.ndarray
+    collapsed: np.ndarray
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.model.batch_shape

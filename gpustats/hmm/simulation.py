@@ -1,0 +1,201 @@
+"""What a model does by itself: its draws, and its long run. These work on the host."""
+
+import math
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from gpustats._core import checks, philox, pieces
+from gpustats._core.arrays import ArrayLike, Shape, as_parameter
+from gpustats._core.batch import broadcast_batches
+from gpustats._core.errors import NumericalError
+from gpustats._core.philox import Rng, Site
+from gpustats.hmm.emissions import Multinomial, Precomputed
+from gpustats.hmm.emissions.base import draw_index
+from gpustats.hmm.model import Model, require_model
+from gpustats.hmm.results import Simulation
+
+_ROWS_AT_ONCE = 2**18
+# Up to this many next states are drawn for a step in the time that Python takes over it.
+_DRAWS_PER_STEP = 512
+
+
+def simulate(
+    model: Model,
+    n_steps: int,
+    *,
+    size: int | Shape = (),
+    n_trials: ArrayLike | None = None,
+    rng: Rng = None,
+) -> Simulation:
+    """Sequences drawn from the model, with their states.
+
+    Parameters
+    ----------
+    model : Model
+    n_steps : int
+    size : int or tuple of int
+        The batch shape of the sequences; it broadcasts with the model's.
+    n_trials : int or (..., n_steps) array
+        For `Multinomial` emissions, the sum of each row.
+    rng
+        The common option; see `gpustats`.
+
+    Returns
+    -------
+    observations : (..., n_steps) or (..., n_steps, D) NumPy array
+    states : (..., n_steps) NumPy int64 array
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Poisson
+    >>> simulate(Model([1, 0], [[0, 1], [1, 0]], Poisson([2, 9])), 4, rng=0).states
+    array([0, 1, 0, 1])
+    """
+    require_model(model)
+    if isinstance(model.emission, Precomputed):
+        raise TypeError("model has Precomputed emissions, which say nothing of how to draw them.")
+    if model.failed.any():
+        raise NumericalError(f"model has failed{checks.for_members(model.failed)}; index the rest.")
+    n_steps, key = checks.as_integer(n_steps, "n_steps", 0), philox.key_from(rng)
+    model._require_matrices(n_steps - 1, f"a sequence of {n_steps} steps")
+    size = tuple(
+        checks.as_integer(n, "size", 0) for n in (size if isinstance(size, tuple) else [size])
+    )
+    batch = broadcast_batches(size=size, model=model.batch_shape)
+    trials = _checked_trials(n_trials, model, (*batch, n_steps))
+
+    model, parts = model._broadcast_to(batch), []
+    member_values = model.n_states * (model.n_states + model.emission._n_entries)
+    for span in pieces.spans(math.prod(batch), _ROWS_AT_ONCE // (n_steps + member_values // 8 + 1)):
+        members = np.arange(span.start, span.stop)
+        own = model[np.unravel_index(members, batch)] if batch else model[None]
+        parts.append(_draw(own, members, n_steps, None if trials is None else trials[span], key))
+    found = pieces.concatenate(parts)
+    return Simulation._make(array.reshape(batch + array.shape[1:]) for array in found)
+
+
+def _checked_trials(n_trials: ArrayLike | None, model: Model, shape: Shape) -> np.ndarray | None:
+    if (n_trials is not None) != isinstance(model.emission, Multinomial):
+        raise ValueError("n_trials must be given for Multinomial emissions, and only for those.")
+    if n_trials is None:
+        return None
+    trials = checks.finite_parameter(as_parameter(n_trials, "n_trials"), "n_trials")
+    checks.reject((trials < 0) | (trials % 1 > 0), trials, "n_trials", "it must be a count.")
+    if broadcast_batches(n_trials=trials.shape, steps=shape) != shape:
+        raise ValueError(f"n_trials has shape {trials.shape}; it must broadcast to {shape}.")
+    return np.broadcast_to(trials, shape).reshape(math.prod(shape[:-1]), shape[-1])
+
+
+def _draw(
+    model: Model, members: np.ndarray, n_steps: int, trials: np.ndarray | None, key: np.uint64
+) -> Simulation:
+    parts, states = [], np.zeros((len(members), 0), np.int64)
+    for span in pieces.spans(n_steps, _ROWS_AT_ONCE):
+        steps = np.arange(span.start, span.stop)
+
+        def words(count: int, steps: np.ndarray = steps) -> np.ndarray:
+            items = np.arange(-(-count // 4))
+            found = philox.words_of(key, members, items, steps[:, None], Site.EMISSION)
+            return found.reshape(len(members), len(steps), 4 * len(items))[..., :count]
+
+        uniforms = philox.uniform(philox.words_of(key, members, 0, steps, Site.STATE)[..., 0])
+        states = _walk(model, states[:, -1:], span.start, uniforms)
+        observations = model.emission._draw(
+            states, words, None if trials is None else trials[:, span]
+        )
+        parts.append(Simulation(observations, states))
+    return pieces.concatenate(parts, axis=1)
+
+
+def _walk(model: Model, before: np.ndarray, first_step: int, uniforms: np.ndarray) -> np.ndarray:
+    """A state for each of the uniforms (B, T), given the one `before` (B, 1), if there is one."""
+    (count, length), n = uniforms.shape, model.n_states
+    if not count or not length:
+        return np.zeros(uniforms.shape, np.int64)
+    if not first_step:
+        first = draw_index(model.initial[:, None], np.zeros((count, 1), int), uniforms[:, :1])
+        return np.hstack([first, _walk(model, first, 1, uniforms[:, 1:])])
+    taken = np.s_[first_step - 1 : first_step - 1 + length] if model._varies else np.s_[:]
+    rows = np.exp(model._log_matrices[:, taken]).reshape(count, -1, n)
+    offsets = np.arange(length) * n * model._varies
+    if count * n > _DRAWS_PER_STEP:
+        cumulative, member, states = rows.cumsum(axis=2), np.arange(count), [before[:, 0]]
+        for offset, own in zip(offsets, uniforms.T, strict=True):
+            row = cumulative[member, offset + states[-1]]
+            states.append((row <= own[:, None] * row[:, -1:]).sum(axis=1))
+        return np.stack(states[1:], axis=1)
+    # Each step maps every state to its successor. `_follow` composes the maps in pairs.
+    maps = [
+        draw_index(rows, np.broadcast_to(offsets + i, uniforms.shape), uniforms) for i in range(n)
+    ]
+    return _follow(np.stack(maps, axis=2), before)
+
+
+def _follow(maps: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """The state after each of the maps (B, T, S), from the state before the first (B, 1)."""
+    states, even, odd = np.empty(maps.shape[:2], np.int64), maps[:, ::2], maps[:, 1::2]
+    if odd.size:
+        states[:, 1::2] = _follow(np.take_along_axis(odd, even[:, : odd.shape[1]], axis=2), before)
+    inputs = np.hstack([before, states[:, 1::2]])[:, : even.shape[1], None]
+    states[:, ::2] = np.take_along_axis(even, inputs, axis=2)[..., 0]
+    return states
+
+
+def stationary_distribution(model: Model) -> np.ndarray:
+    """The share of time that the chain spends in each state, in the long run.
+
+    If the chain can be trapped in more than one set of states, each has the probability that the
+    chain, started from `model.initial`, ends up there. Nothing is subtracted, so the result keeps
+    its digits however slowly the chain mixes.
+
+    Parameters
+    ----------
+    model : Model
+        With transitions that do not vary.
+
+    Returns
+    -------
+    (..., S) NumPy array
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Precomputed
+    >>> stationary_distribution(Model([1, 0], [[0.9, 0.1], [0.3, 0.7]], Precomputed()))
+    array([0.75, 0.25])
+    """
+    require_model(model)
+    if model._varies:
+        raise ValueError("model has TimeVarying transitions, and so no stationary distribution.")
+    n = model.n_states
+    logs, initial = model._log_matrices[:, 0].copy(), model.log_initial.reshape(-1, n).copy()
+    # State reduction (Grassmann, Taksar and Heyman), in logs. A state that cannot reach those
+    # that remain is the root of a trap, and stays.
+    is_root = np.zeros(initial.shape, bool)
+    leaving = np.empty(initial.shape)
+    with np.errstate(all="ignore"):
+        for k in range(n):
+            onward = np.where(is_root | (np.arange(n) > k), logs[:, k], -np.inf)
+            leaving[:, k] = logsumexp(onward, axis=1)
+            is_root[:, k] = leaving[:, k] == -np.inf
+            onward -= np.where(is_root[:, k], 0, leaving[:, k])[:, None]
+            later = logs[:, k + 1 :]
+            np.logaddexp(later, later[..., k, None] + onward[:, None], out=later)
+            initial = np.logaddexp(initial, initial[:, k, None] + onward)
+        return _expand(logs, leaving, is_root, initial).reshape(model.initial.shape)
+
+
+def _expand(
+    logs: np.ndarray, leaving: np.ndarray, is_root: np.ndarray, initial: np.ndarray
+) -> np.ndarray:
+    """Each state's weight beside its trap's root, in the reverse order of their removal."""
+    weights, traps = np.full(initial.shape, -np.inf), np.zeros(initial.shape, int)
+    member = np.arange(len(initial))
+    for k in reversed(range(initial.shape[1])):
+        arriving = weights + logs[..., k]
+        weights[:, k] = np.where(is_root[:, k], 0, logsumexp(arriving, axis=1) - leaving[:, k])
+        traps[:, k] = np.where(is_root[:, k], k, traps[member, arriving.argmax(axis=1)])
+    totals = np.full(initial.shape, -np.inf)
+    np.logaddexp.at(totals, (member[:, None], traps), weights)
+    scales = np.take_along_axis(initial - totals, traps, axis=1)
+    return softmax(np.where(weights == -np.inf, weights, weights + scales), axis=1)

@@ -1,0 +1,144 @@
+// The recursions in float64 logs, which nothing underflows: for any number of states, and for the
+// tasks that a fast kernel gave up on. Only the differences of logs are exponentiated in `Real`.
+//
+// A team of threads shares the states. Transitions are listed by state, so a sparse model costs
+// little.
+
+#pragma once
+
+#include "common/block.cuh"
+#include "common/workspace.cuh"
+#include "hmm/emissions.cuh"
+
+constexpr int kThreads = 128;
+constexpr int kStepsPerLevel = 16;  // between normalisations, unless each step is kept
+
+// Each state's neighbours, `count` to a state. Without lists, all states are.
+struct Neighbours {
+  const int* lists;  // (count, S)
+  int count, n_states;
+
+  __device__ Neighbours(const int* all, Index count, Index n_states, Index model)
+      : lists(all ? all + model * count * n_states : nullptr), count(count), n_states(n_states) {}
+  __device__ int operator()(int place, int state) const {
+    return lists ? lists[place * n_states + state] : place;
+  }
+};
+
+// If `Held` is not zero, a thread has one state with that many sources, and keeps them in
+// registers.
+template <typename Real, int Team, int Held, int Rule>
+struct LogChain {
+  static constexpr int kInStep =
+      Team <= kWarpSize ? kWarpSize : Team;  // threads that loop together
+  const int n_states, rank = threadIdx.x % Team;
+  const Neighbours sources;
+  const double* matrix;
+  double *joint, *next;  // (S,) each, the team's
+  int held_sources[Held + 1];
+  double held_logs[Held + 1];
+
+  __device__ LogChain(const Neighbours& sources, const double* matrix, double* vectors)
+      : n_states(sources.n_states),
+        sources(sources),
+        matrix(matrix),
+        joint(vectors),
+        next(vectors + n_states) {
+    const int state = min(rank, n_states - 1);
+#pragma unroll
+    for (int w = 0; w < Held; ++w) {
+      held_sources[w] = sources(w, state);
+      held_logs[w] = matrix[held_sources[w] * n_states + state];
+    }
+  }
+
+  template <typename Visit>
+  __device__ void for_own_states(bool active, Visit visit) const {
+    if constexpr (Held > 0) {
+      if (active && rank < n_states) visit(rank);
+    } else {
+#pragma unroll 1
+      for (int j = rank; active && j < n_states; j += Team) visit(j);
+    }
+  }
+
+  __device__ double predict(int j) const {
+    const auto for_terms = [&](auto visit) {
+      if constexpr (Held > 0) {
+#pragma unroll
+        for (int w = 0; w < Held; ++w) visit(joint[held_sources[w]] + held_logs[w]);
+      } else {
+#pragma unroll 4
+        for (int w = 0; w < sources.count; ++w) {
+          const int i = sources(w, j);
+          visit(joint[i] + matrix[Index(i) * n_states + j]);
+        }
+      }
+    };
+    double top = -Limits<double>::kHuge;
+    for_terms([&](double term) { top = term > top ? term : top; });
+    if (Rule == kBest) return top > -Limits<double>::kHuge ? top : -infinity<double>();
+    Real sum = 0;
+    for_terms([&](double term) { sum += fast_exp(Real(term - top)); });
+    return top + double(fast_log2(sum)) * kLn2;
+  }
+
+  // Takes the log of the sum, or the best, out of `next`, and returns it.
+  __device__ double normalise(bool active) {
+    double top = -infinity<double>();
+    for_own_states(active, [&](int j) { top = max(top, next[j]); });
+    top = team_reduce<Team>(top, Max());
+    if constexpr (Rule == kSum) {
+      Real sum = 0;
+      for_own_states(active, [&](int j) { sum += fast_exp(Real(next[j] - level_of(top))); });
+      top += log(team_reduce<Team>(sum, Sum()));
+    }
+    for_own_states(active, [&](int j) { next[j] -= level_of(top); });
+    return active ? top : 0;
+  }
+
+  // Returns the total, or NaN after a bad row. `keep(t, j, log filtered, possible)` sees each step.
+  // All the threads that loop together call this.
+  template <bool Keeps, typename Emission, typename Keeper>
+  __device__ double forward(const Recursion& task, Index n_steps, const Emission& emission,
+                            const Sizes& sizes, const double* log_transitions, Keeper keep) {
+    const Index longest = team_reduce<kInStep>(n_steps, Max());
+    double total = 0;
+    bool bad = false;
+    typename Emission::Stored ahead = {};
+    if (n_steps > 0) ahead = emission.fetch(task.first_row);
+#pragma unroll 1
+    for (Index t = 0; t < longest; ++t) {
+      const bool active = t < n_steps;
+      if (active) {
+        const Index row = task.first_row + t;
+        const Reading reading = emission.read(ahead, row);
+        ahead = emission.fetch(row + (t + 1 < n_steps));
+        bad |= reading.bad;
+        for_own_states(true, [&](int j) {
+          const double predicted = t > 0 ? predict(j) : task.log_entry[j];
+          next[j] = predicted + emission.log_density(reading.code, row, j);
+          bad |= isnan(next[j]);
+        });
+        total += reading.shift;
+        if constexpr (Held == 0) {
+          matrix = log_transitions + sizes.matrix(task.model, task.step + t) * n_states * n_states;
+        }
+      }
+      // Whether a step is normalised does not depend on the tasks beside it, nor then do the bits.
+      const bool due =
+          active && (Keeps || t % kStepsPerLevel == kStepsPerLevel - 1 || t == n_steps - 1);
+      if (Team > kWarpSize ? due : __any_sync(kAllLanes, due)) total += normalise(due);
+      if constexpr (Keeps) {
+        const bool possible = total > -infinity<double>();
+        for_own_states(active, [&](int j) { keep(t, j, next[j], possible); });
+      }
+      if (active) {
+        double* const used = joint;
+        joint = next, next = used;
+      }
+      team_sync<Team>();
+    }
+    return team_reduce<Team>(int(bad), Max()) ? not_a_number<double>() : total;
+  }
+};
