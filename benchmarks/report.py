@@ -10,10 +10,10 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
-_HEADER = """\
-| Workload | Shape | gpustats | Fastest peer | Its time | Ratio | Target | Floor | Error | First call |
-|---|---|--:|---|--:|--:|--:|--:|--:|--:|
-"""
+_HEADER = (
+    "| Workload | Shape | gpustats | Fastest peer | Its time | Ratio | Target | Floor | Error "
+    "| First call |\n|---|---|--:|---|--:|--:|--:|--:|--:|--:|\n"
+)
 
 
 def setting(card: str, cupy_version: str, peers: list[str]) -> str:

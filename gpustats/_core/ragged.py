@@ -8,16 +8,23 @@ from gpustats._core import checks
 from gpustats._core.arrays import Array, ArrayLike, as_array, is_on_gpu, namespace, to_host
 
 
-def row_bounds(lengths: ArrayLike, n_rows: int) -> np.ndarray:
-    """Each member's first row and the row after its last, as a (B, 2) array."""
+def checked_lengths(lengths: ArrayLike, n_rows: int) -> np.ndarray:
+    """As int64, on the host."""
     lengths = to_host(as_array(lengths, "lengths"))
     if lengths.ndim != 1:
         raise ValueError(f"lengths has shape {lengths.shape}; pass one length per member.")
-    valid = (lengths >= 0) & (lengths <= n_rows) & (lengths == np.round(lengths))
+    valid = (lengths >= 0) & (lengths <= np.int64(n_rows))
+    valid = valid & (lengths == np.round(lengths)) if lengths.dtype.kind == "f" else valid
     checks.reject(~valid, lengths, "lengths", f"it must be a whole number from 0 to {n_rows}.")
-    counts = lengths.astype(np.int64)
+    counts = lengths.astype(np.int64, copy=False)
     if counts.sum() != n_rows:
         raise ValueError(f"lengths sums to {counts.sum()}, but there are {n_rows} rows.")
+    return counts
+
+
+def row_bounds(lengths: ArrayLike, n_rows: int) -> np.ndarray:
+    """Each member's first row and the row after its last, as a (B, 2) array."""
+    counts = checked_lengths(lengths, n_rows)
     ends = counts.cumsum()
     return np.stack([ends - counts, ends], axis=1)
 

@@ -1,7 +1,7 @@
 """Ordering sequences, cutting the long ones into chunks, and sharing them among pieces.
 
-A chunk's transfer matrix costs S recursions, but all chunks go side by side. So cutting pays for
-the sequences that would otherwise be running when the others have ended.
+A chunk's transfer matrix costs up to S recursions, but all chunks go side by side. So cutting
+pays for the sequences that would otherwise be running when the others have ended.
 """
 
 import functools
@@ -72,18 +72,18 @@ def _longest_first(sequences: np.ndarray) -> np.ndarray:
 
 def cutting(lengths: np.ndarray, demands: Demands) -> tuple[int, int]:
     """The longest sequence to leave whole, and the length of the others' chunks."""
-    (width, overhead), longest = demands.pace, int(lengths.max())
+    (width, transfer, overhead), longest = demands.pace, int(lengths.max())
     if demands.n_states > MOST_STATES_CUT or longest <= overhead:
         return longest, 0
     # Leave whole the sequences below each power of two in turn.
     whole_rows = np.bincount(np.frexp(lengths)[1], lengths).cumsum()
     limits = np.minimum(2 ** np.arange(len(whole_rows)) - 1, longest)
     cut_rows = whole_rows[-1] - whole_rows
-    chunks = (cut_rows * demands.n_states / (2 * width)).clip(_SHORTEST_CHUNK, _LONGEST_CHUNK)
+    chunks = (cut_rows * transfer / (2 * width)).clip(_SHORTEST_CHUNK, _LONGEST_CHUNK)
     costs = max(demands.n_passes, 1) * np.maximum(limits * (whole_rows > 0), whole_rows / width)
     costs += (cut_rows > 0) * (
         overhead
-        + np.maximum(chunks, cut_rows * demands.n_states / width)
+        + np.maximum(chunks, cut_rows * transfer / width)
         + demands.n_passes * np.maximum(chunks, cut_rows / width)
     )
     best = int(np.where(limits < _SHORTEST_CHUNK, np.inf, costs).argmin())

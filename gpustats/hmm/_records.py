@@ -124,6 +124,7 @@ class Pace(NamedTuple):
     """What a back end's recursions cost, in the time of one step."""
 
     width: float  # how many go side by side in that time
+    transfer: float  # how many of them a transfer matrix costs
     overhead: float  # of joining chunks
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from gpustats._core import checks
 from gpustats._core.arrays import Array, ArrayLike, Shape, as_array, as_rows
 from gpustats._core.batch import broadcast_batches, positions
-from gpustats._core.ragged import row_bounds
+from gpustats._core.ragged import checked_lengths
 from gpustats.hmm._records import TASK
 from gpustats.hmm.model import Model, require_model
 
@@ -66,10 +66,8 @@ class Sequences(NamedTuple):
                 f"observations has shape {array.shape}; with lengths it must have "
                 f"{'one axis' if symbols else 'two axes'}, the sequences one after another."
             )
-        each = np.diff(row_bounds(lengths, n_rows))
-        return cls(
-            array, row_shape, Arrangement(each.shape[:1], each.shape[:1], each.tobytes(), (), ())
-        )
+        each = checked_lengths(lengths, n_rows)
+        return cls(array, row_shape, Arrangement(each.shape, each.shape, each.tobytes(), (), ()))
 
     @classmethod
     def under(

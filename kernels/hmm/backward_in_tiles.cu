@@ -5,19 +5,18 @@
 
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, int Together, int Team, bool OnChip>
-__global__ void __launch_bounds__(Together* Team)
+template <typename Real, int Width, int Together, int Team, bool OnChip>
+__global__ void __launch_bounds__(Together* Team, 1)
     backward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Index n_states,
                       const double* __restrict__ totals, const Real* filtered,
                       Real* smoothed,             // (rows, S), which may be the same
                       Real* __restrict__ ratios,  // (rows, S) or null
                       const Real* __restrict__ transitions, const Real* __restrict__ transposes,
                       unsigned char* buffer, Index block_bytes) {
-  const Tile<Real, Together, Team> tile(n_states,
-                                        block_workspace<Real, OnChip>(buffer, block_bytes));
+  const Tile<Real, Width, Together, Team> tile(block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Task task = tasks[run.first + min(Index(tile.own_task()), run.count - 1)];
-  const Index matrix = task.model * tile.width * tile.width;
+  const Index matrix = task.model * Width * Width;
   const Index n_steps = tile.own_task() < run.count && !isnan(totals[task.slot]) ? task.n_steps : 0;
   const Index longest = block_reduce(n_steps, Max());
   Real *input = tile.own_input(), *output = tile.own_output();

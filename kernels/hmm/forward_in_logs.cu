@@ -34,10 +34,9 @@ __global__ void __launch_bounds__(kThreads)
   }
   if (!team_reduce<Chain::kInStep>(int(wanted), Max())) return;
 
-  Chain chain(
-      Neighbours(sources, n_sources, n_states, task.model),
-      log_transitions + sizes.matrix(task.model, 0) * n_states * n_states,
-      block_workspace<double, OnChip>(buffer, block_bytes) + threadIdx.x / Team * 2 * n_states);
+  Chain chain(Neighbours(sources, n_sources, n_states, task.model),
+              log_transitions + sizes.matrix(task.model, 0) * n_states * n_states,
+              block_workspace<double, OnChip>(buffer, block_bytes) + Chain::offset(2 * n_states));
   const double total = chain.template forward<Keep != kNothing>(
       task, wanted ? task.n_steps : 0, emission, sizes, log_transitions,
       [&](Index t, int j, double value, bool possible) {

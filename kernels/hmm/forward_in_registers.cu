@@ -1,7 +1,8 @@
 // The forward recursion for few states: the sum over paths in probabilities, rescaled by powers of
 // two, or the best path in logs. See records.cuh.
 //
-// Launch: `Lanes` threads a recursion. Reference: hmm._reference.forward.
+// Launch: `Lanes` threads for every `Rows` recursions: one, or all of a task's units.
+// Reference: hmm._reference.forward.
 
 #include "hmm/emissions.cuh"
 #include "hmm/in_registers.cuh"
@@ -9,25 +10,29 @@
 // Steps between rescalings, and rows that a lane reads at a time.
 constexpr int kRun = 4;
 
-template <typename Real, typename Emission, int States, int Lanes, int Rule, int Keep>
+// `Rows` recursions that read the same observations.
+template <typename Real, typename Emission, int States, int Lanes, int Rows, int Rule, int Keep>
 struct Chain : Columns<Real, States, Lanes> {
   using Base = Columns<Real, States, Lanes>;
-  using Base::exists, Base::kOwn, Base::kWidth, Base::reduce, Base::state;
+  using Base::entries, Base::exists, Base::kOwn, Base::kWidth, Base::reduce, Base::state;
   using Own = typename Base::Own;
   static constexpr bool kInLogs = Rule == kBest;
 
-  Own predicted;
+  Own predicted[Rows];
+  Choose<kInLogs, double, Index> taken[Rows] = {};  // by rescaling: a log, or an exponent
+  double level = 0;                                 // taken out of the emissions' logs
   Real smallest = 1;
-  Index exponent = 0;
-  double level = 0;  // taken out of all the lanes' logs
   bool doubtful = false;
 
-  __device__ explicit Chain(const double* log_entry) {
+  __device__ explicit Chain(const double* log_entries) {
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) {
-      const double entry = log_entry[Base::clamped(state(j))];
-      predicted[j] = Real(kInLogs ? entry : exp(entry));
-      doubtful |= isnan(entry);
+    for (int r = 0; r < Rows; ++r) {
+#pragma unroll
+      for (int j = 0; j < kOwn; ++j) {
+        const double entry = log_entries[r * States + Base::clamped(state(j))];
+        predicted[r][j] = Real(kInLogs ? entry : exp(entry));
+        doubtful |= isnan(entry);
+      }
     }
   }
 
@@ -56,28 +61,26 @@ struct Chain : Columns<Real, States, Lanes> {
 
   // An inactive group only keeps the warp in step. A best path `stays` after its last step.
   __device__ void step(const Own& emitted, Real* kept, bool active, bool stays) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) step_row(predicted[r], emitted, kept, active, stays);
+  }
+
+  __device__ void step_row(Own& row, const Own& emitted, Real* kept, bool active, bool stays) {
     Own joint, next;
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) {
-      joint[j] = kInLogs ? predicted[j] + emitted[j] : predicted[j] * emitted[j];
-    }
+    for (int j = 0; j < kOwn; ++j) joint[j] = kInLogs ? row[j] + emitted[j] : row[j] * emitted[j];
 #pragma unroll
     for (int at = 0; at < kWidth; ++at) {
       const Real source = Base::gather(joint, at);
 #pragma unroll
       for (int j = 0; j < kOwn; ++j) {
-        if constexpr (kInLogs) {
-          const Real term = source + this->entries[at][j];
-          next[j] = at == 0 ? term : max(next[j], term);
-        } else {
-          next[j] =
-              at == 0 ? source * this->entries[at][j] : next[j] + source * this->entries[at][j];
-        }
+        const Real term = kInLogs ? source + entries[at][j] : source * entries[at][j];
+        next[j] = at == 0 ? term : kInLogs ? max(next[j], term) : next[j] + term;
       }
     }
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) {
-      if (active) predicted[j] = kInLogs && stays ? joint[j] : next[j];
+      if (active) row[j] = kInLogs && stays ? joint[j] : next[j];
       if (active && !kInLogs) smallest = min(smallest, next[j]);
     }
     if constexpr (Keep != kNothing) {
@@ -89,16 +92,19 @@ struct Chain : Columns<Real, States, Lanes> {
   }
 
   __device__ void rescale() {
-    if constexpr (kInLogs) {
-      const Real top = level_of(reduce(predicted, Max()));
-      level += top;
 #pragma unroll
-      for (int j = 0; j < kOwn; ++j) predicted[j] -= top;
-    } else {
-      const int shift = exponent_of(reduce(predicted, Sum()));
-      exponent += shift;
+    for (int r = 0; r < Rows; ++r) {
+      if constexpr (kInLogs) {
+        const Real top = level_of(reduce(predicted[r], Max()));
+        taken[r] += top;
 #pragma unroll
-      for (int j = 0; j < kOwn; ++j) predicted[j] *= power_of_two<Real>(-shift);
+        for (int j = 0; j < kOwn; ++j) predicted[r][j] -= top;
+      } else {
+        const int shift = exponent_of(reduce(predicted[r], Sum()));
+        taken[r] += shift;
+#pragma unroll
+        for (int j = 0; j < kOwn; ++j) predicted[r][j] *= power_of_two<Real>(-shift);
+      }
     }
   }
 
@@ -107,18 +113,27 @@ struct Chain : Columns<Real, States, Lanes> {
     return warp_reduce<Lanes>(int(doubtful), Max());
   }
 
-  // The log of the sum or of the best, less `level`.
-  __device__ double log_total() const {
+  // Writes a recursion's total and end, where there are places for them. The warp calls this.
+  __device__ void finish(int r, double shift, bool lost, bool scaled, double* total,
+                         double* end) const {
     Own own;
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) {
-      own[j] = exists(state(j)) ? predicted[j] : kInLogs ? -infinity<Real>() : 0;
+      own[j] = exists(state(j)) ? predicted[r][j] : kInLogs ? -infinity<Real>() : 0;
     }
-    return kInLogs ? double(reduce(own, Max())) : log(double(reduce(own, Sum())));
+    const double rest = kInLogs ? double(reduce(own, Max())) : log(double(reduce(own, Sum())));
+    const double scale = shift + level + taken[r] * (kInLogs ? 1 : kLn2);
+    if (total && Base::rank() == 0) *total = lost ? not_a_number<double>() : scale + rest;
+#pragma unroll
+    for (int j = 0; j < kOwn; ++j) {
+      if (!end || !exists(state(j))) break;
+      end[state(j)] = (kInLogs ? own[j] : log(double(own[j]))) + (scaled ? scale : -level_of(rest));
+    }
   }
 };
 
-template <typename Real, typename Emission, int States, int Lanes, int Rule, int Keep, bool Varying>
+template <typename Real, typename Emission, int States, int Lanes, int Rows, int Rule, int Keep,
+          bool Varying>
 __global__ void __launch_bounds__(128)
     forward_in_registers(const Task* __restrict__ tasks, Index n_tasks, Index units, Sizes sizes,
                          const typename Emission::Stored* __restrict__ observations,
@@ -131,10 +146,10 @@ __global__ void __launch_bounds__(128)
                          const double* __restrict__ shifts,
                          const Real* __restrict__ transitions) {  // as the rule needs them
   constexpr int kChunk = Lanes * kRun;
-  const Recursion task(tasks, n_tasks, global_thread_index() / Lanes, units, sizes, entries,
+  const Recursion task(tasks, n_tasks, global_thread_index() / Lanes * Rows, units, sizes, entries,
                        log_transitions);
   const Emission emission(observations, emissions, shifts, sizes, task.model);
-  Chain<Real, Emission, States, Lanes, Rule, Keep> chain(task.log_entry);
+  Chain<Real, Emission, States, Lanes, Rows, Rule, Keep> chain(task.log_entry);
   const int rank = chain.rank();
   const auto load_matrix = [&](Index t) {
     chain.load(transitions + sizes.matrix(task.model, task.step + t) * (States * States));
@@ -199,15 +214,11 @@ __global__ void __launch_bounds__(128)
     if (t % kRun == kRun - 1) chain.rescale(), lost = chain.is_lost();
   }
 
-  const double log_total = chain.log_total();
-  const double scale = chain.level + chain.exponent * kLn2 + warp_reduce<Lanes>(own_shift, Sum());
+  const double shift = warp_reduce<Lanes>(own_shift, Sum());
   lost = chain.is_lost() || task.n_steps == 0;
-  if (task.slot < 0) return;
-  if (rank == 0) totals[task.slot] = lost ? not_a_number<double>() : scale + log_total;
 #pragma unroll
-  for (int j = 0; j < chain.kOwn; ++j) {
-    if (!ends || !chain.exists(chain.state(j))) break;
-    const double end = Rule == kBest ? chain.predicted[j] : log(double(chain.predicted[j]));
-    ends[task.slot * States + chain.state(j)] = units ? end + scale : end - level_of(log_total);
+  for (int r = 0; r < Rows; ++r) {
+    chain.finish(r, shift, lost, units, task.slot < 0 ? nullptr : totals + task.slot + r,
+                 task.slot < 0 || !ends ? nullptr : ends + (task.slot + r) * States);
   }
 }

@@ -5,20 +5,20 @@
 #include "hmm/emissions.cuh"
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, typename Emission, int Together, int Team, int Keep, bool OnChip>
-__global__ void __launch_bounds__(Together* Team)
+template <typename Real, typename Emission, int Width, int Together, int Team, int Keep,
+          bool OnChip>
+__global__ void __launch_bounds__(Together* Team, 1)
     forward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Sizes sizes,
                      const typename Emission::Stored* __restrict__ observations,
                      const double* __restrict__ entries, double* __restrict__ totals,
                      double* __restrict__ ends, Real* __restrict__ table,
                      const typename Emission::Entry* __restrict__ emissions,
                      const double* __restrict__ shifts,
-                     const Real* __restrict__ transitions,  // (models, width, width)
+                     const Real* __restrict__ transitions,  // (models, Width, Width)
                      unsigned char* buffer, Index block_bytes) {
   using Entry = typename Emission::Entry;
   const int n_states = sizes.n_states;
-  const Tile<Real, Together, Team> tile(n_states,
-                                        block_workspace<Real, OnChip>(buffer, block_bytes));
+  const Tile<Real, Width, Together, Team> tile(block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Recursion task(tasks + run.first, run.count, tile.own_task(), 0, sizes, entries, nullptr);
   const Emission emission(observations, emissions, shifts, sizes, task.model);
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(Together* Team)
   const auto for_own_states = [&](bool active, auto visit) {
     for (int j = tile.rank(); active && j < n_states; j += Team) visit(j);
   };
-  for (int j = tile.rank(); j < tile.width; j += Team) {
+  for (int j = tile.rank(); j < Width; j += Team) {
     predicted[j] = j < n_states ? Real(exp(task.log_entry[j])) : 0;
   }
   __syncwarp();
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(Together* Team)
     }
     // A task that has ended keeps its input, so every later product gives its end again.
     if (!__syncthreads_or(active)) break;
-    tile.multiply(transitions + task.model * tile.width * tile.width);
+    tile.multiply(transitions + task.model * Width * Width);
   }
 
   if (task.slot < 0) return;

@@ -11,7 +11,8 @@
 #include "hmm/emissions.cuh"
 
 constexpr int kThreads = 128;
-constexpr int kStepsPerLevel = 16;  // between normalisations, unless each step is kept
+constexpr int kHeldStates = 4;
+constexpr int kStepsPerLevel = 64;  // between normalisations, unless each step is kept
 
 // Each state's neighbours, `count` to a state. Without lists, all states are.
 struct Neighbours {
@@ -25,18 +26,20 @@ struct Neighbours {
   }
 };
 
-// If `Held` is not zero, a thread has one state with that many sources, and keeps them in
-// registers.
+// If `Held` is not zero, a thread has up to kHeldStates states with that many sources each, and
+// keeps their transitions in registers.
 template <typename Real, int Team, int Held, int Rule>
 struct LogChain {
-  static constexpr int kInStep =
-      Team <= kWarpSize ? kWarpSize : Team;  // threads that loop together
+  static constexpr int kInStep = Team <= kWarpSize ? kWarpSize : Team;  // threads that loop as one
   const int n_states, rank = threadIdx.x % Team;
   const Neighbours sources;
   const double* matrix;
   double *joint, *next;  // (S,) each, the team's
-  int held_sources[Held + 1];
-  double held_logs[Held + 1];
+  int held_sources[kHeldStates][Held + 1];
+  double held_logs[kHeldStates][Held + 1];
+
+  // Where the team's vectors are in the block's. The padding keeps teams in different banks.
+  __device__ static Index offset(Index n_values) { return threadIdx.x / Team * (n_values + Team); }
 
   __device__ LogChain(const Neighbours& sources, const double* matrix, double* vectors)
       : n_states(sources.n_states),
@@ -44,43 +47,66 @@ struct LogChain {
         matrix(matrix),
         joint(vectors),
         next(vectors + n_states) {
-    const int state = min(rank, n_states - 1);
 #pragma unroll
-    for (int w = 0; w < Held; ++w) {
-      held_sources[w] = sources(w, state);
-      held_logs[w] = matrix[held_sources[w] * n_states + state];
+    for (int own = 0; own < kHeldStates; ++own) {
+#pragma unroll
+      for (int w = 0; w < Held; ++w) {
+        held_sources[own][w] = sources(w, held_state(own));
+        held_logs[own][w] = matrix[held_sources[own][w] * n_states + held_state(own)];
+      }
     }
   }
+
+  __device__ int held_state(int own) const { return min(rank + own * Team, n_states - 1); }
 
   template <typename Visit>
   __device__ void for_own_states(bool active, Visit visit) const {
-    if constexpr (Held > 0) {
-      if (active && rank < n_states) visit(rank);
-    } else {
 #pragma unroll 1
-      for (int j = rank; active && j < n_states; j += Team) visit(j);
-    }
+    for (int j = rank; active && j < n_states; j += Team) visit(j);
+  }
+
+  template <int Unroll, typename Term>
+  __device__ static double combine(int count, Term term) {
+    double top = -Limits<double>::kHuge;
+#pragma unroll(Unroll)
+    for (int w = 0; w < count; ++w) top = term(w) > top ? term(w) : top;
+    if (Rule == kBest) return top > -Limits<double>::kHuge ? top : -infinity<double>();
+    Real sum = 0;
+#pragma unroll(Unroll)
+    for (int w = 0; w < count; ++w) sum += fast_exp(Real(term(w) - top));
+    return top + double(fast_log2(sum)) * kLn2;
   }
 
   __device__ double predict(int j) const {
-    const auto for_terms = [&](auto visit) {
-      if constexpr (Held > 0) {
+    return combine<4>(sources.count, [&](int w) {
+      const int i = sources(w, j);
+      return joint[i] + matrix[Index(i) * n_states + j];
+    });
+  }
+
+  // next = the prediction, or else the entry, plus `emitted(j)`. Returns whether any is NaN.
+  template <typename Emitted>
+  __device__ bool step(const double* entry, Emitted emitted) {
+    bool bad = false;
+    if (Held == 0 || entry) {
+      for_own_states(true, [&](int j) {
+        bad |= isnan(next[j] = (entry ? entry[j] : predict(j)) + emitted(j));
+      });
+      return bad;
+    }
+    double values[kHeldStates];
 #pragma unroll
-        for (int w = 0; w < Held; ++w) visit(joint[held_sources[w]] + held_logs[w]);
-      } else {
-#pragma unroll 4
-        for (int w = 0; w < sources.count; ++w) {
-          const int i = sources(w, j);
-          visit(joint[i] + matrix[Index(i) * n_states + j]);
-        }
-      }
-    };
-    double top = -Limits<double>::kHuge;
-    for_terms([&](double term) { top = term > top ? term : top; });
-    if (Rule == kBest) return top > -Limits<double>::kHuge ? top : -infinity<double>();
-    Real sum = 0;
-    for_terms([&](double term) { sum += fast_exp(Real(term - top)); });
-    return top + double(fast_log2(sum)) * kLn2;
+    for (int own = 0; own < kHeldStates; ++own) {
+      values[own] = emitted(held_state(own)) + combine<4>(Held, [&](int w) {
+                      return joint[held_sources[own][w]] + held_logs[own][w];
+                    });
+    }
+#pragma unroll
+    for (int own = 0; own < kHeldStates; ++own) {
+      if (rank + own * Team < n_states) next[rank + own * Team] = values[own];
+      bad |= isnan(values[own]);
+    }
+    return bad;
   }
 
   // Takes the log of the sum, or the best, out of `next`, and returns it.
@@ -114,12 +140,9 @@ struct LogChain {
         const Index row = task.first_row + t;
         const Reading reading = emission.read(ahead, row);
         ahead = emission.fetch(row + (t + 1 < n_steps));
-        bad |= reading.bad;
-        for_own_states(true, [&](int j) {
-          const double predicted = t > 0 ? predict(j) : task.log_entry[j];
-          next[j] = predicted + emission.log_density(reading.code, row, j);
-          bad |= isnan(next[j]);
-        });
+        bad |= reading.bad | step(t ? nullptr : task.log_entry, [&](int j) {
+                 return emission.log_density(reading.code, row, j);
+               });
         total += reading.shift;
         if constexpr (Held == 0) {
           matrix = log_transitions + sizes.matrix(task.model, task.step + t) * n_states * n_states;

@@ -45,20 +45,26 @@ struct Columns {
 
   // This lane's part of a row of S, with zeros past its end.
   __device__ static Own read(const Real* row) {
-    if constexpr (kWidth == States) return load_vector<kOwn>(row + state(0));
     Own own;
+    if constexpr (kWidth == States) {
+      own = load_vector<kOwn>(row + state(0));
+    } else {
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) own[j] = row[clamped(state(j))];
+      for (int j = 0; j < kOwn; ++j) own[j] = row[clamped(state(j))];
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) own[j] = exists(state(j)) ? own[j] : 0;
+      for (int j = 0; j < kOwn; ++j) own[j] = exists(state(j)) ? own[j] : 0;
+    }
     return own;
   }
 
   __device__ static void write(Real* row, const Own& own) {
-    if constexpr (kWidth == States) return store_vector(row + state(0), own);
+    if constexpr (kWidth == States) {
+      store_vector(row + state(0), own);
+    } else {
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) {
-      if (exists(state(j))) row[state(j)] = own[j];
+      for (int j = 0; j < kOwn; ++j) {
+        if (exists(state(j))) row[state(j)] = own[j];
+      }
     }
   }
 

@@ -64,8 +64,7 @@ __global__ void __launch_bounds__(kThreads)
                    int* flag) {
   using Chain = LogChain<Real, Team, Held, kSum>;
   const Index n = sizes.n_states, team = global_thread_index() / Team;
-  double* vectors =
-      block_workspace<double, OnChip>(buffer, block_bytes) + threadIdx.x / Team * 4 * n;
+  double* vectors = block_workspace<double, OnChip>(buffer, block_bytes) + Chain::offset(4 * n);
   double* history = histories + team * longest * n;
 
   for (Index first = 0; first < n_bundles; first += n_teams) {

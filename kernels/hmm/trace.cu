@@ -5,52 +5,67 @@
 // begins in is marked, as a matrix of 0 and -inf. The backward messages of those matrices then mark
 // the state that does follow each task.
 //
-// Launch: a team for each task and chain, a chain being a draw or such a state. Reference:
+// Launch: `Lanes` threads for each task and chain, a chain being a draw or such a state. Reference:
 // hmm._reference.trace.
 
-#include "common/block.cuh"
 #include "common/philox.cuh"
-#include "hmm/records.cuh"
+#include "hmm/in_registers.cuh"
 
-// The first of the team's lanes that says yes, or -1.
-template <int Team>
-__device__ int first_in_team(bool yes) {
-  const unsigned votes = __ballot_sync(kAllLanes, yes) >> (lane_index() & -Team);
-  return __ffs(votes & kAllLanes >> (kWarpSize - Team)) - 1;
-}
+constexpr int kNoState = 0x7fffffff;
 
-// weight(first) is the log weight of state first + rank.
-template <typename Real, int Team, bool Wide, int Rule, typename Weight>
-__device__ int choose(int n_states, Weight weight, double uniform) {
-  const int end = Wide ? n_states : 1;
+// The lanes go through the states in strips, `Own` to a lane. weights(first) are this lane's log
+// weights in the strip that begins there.
+template <typename Real, int Lanes, int Own, int Rule, typename Weights>
+__device__ int choose(int end, Weights weights, double uniform) {
+  const int rank = threadIdx.x % Lanes;
+  const auto for_strips = [&](auto visit) {
+    for (int first = 0; first < end; first += Lanes * Own)
+      visit(first + rank * Own, weights(first));
+  };
   Real top = -infinity<Real>();
-  for (int first = 0; first < end; first += Team) top = max(top, weight(first));
-  top = warp_reduce<Team>(top, Max());
-  double target = 0, before = 0;
+  for_strips([&](int, const Vector<Real, Own>& own) {
+#pragma unroll
+    for (int j = 0; j < Own; ++j) top = max(top, own[j]);
+  });
+  top = warp_reduce<Lanes>(top, Max());
+  const auto sum_of = [&](const Vector<Real, Own>& own) {
+    double sum = 0;
+#pragma unroll
+    for (int j = 0; j < Own; ++j) sum += exp(own[j] - top);
+    return sum;
+  };
+  double target = 0;
   if constexpr (Rule == kSum) {
-    for (int first = 0; first < end; first += Team) target += exp(weight(first) - top);
-    target = uniform * warp_reduce<Team>(target, Sum());
+    for_strips([&](int, const Vector<Real, Own>& own) { target += sum_of(own); });
+    target = uniform * warp_reduce<Lanes>(target, Sum());
   }
-  int chosen = -1;
-  for (int first = 0; first < end; first += Team) {
-    bool yes = weight(first) == top;
+
+  int chosen = kNoState;
+  for_strips([&](int first, const Vector<Real, Own>& own) {
+    double left = target;  // of it, when the states before this lane's have taken their weights
     if constexpr (Rule == kSum) {
-      const double own = exp(weight(first) - top);
-      double sum = own;
-      for (int distance = 1; distance < Team; distance *= 2) {
+      double sum = sum_of(own);
+#pragma unroll
+      for (int distance = 1; distance < Lanes; distance *= 2) {
         const double earlier = __shfl_up_sync(kAllLanes, sum, distance);
-        if (threadIdx.x % Team >= distance) sum += earlier;
+        if (rank >= distance) sum += earlier;
       }
-      yes = own > 0 && before + sum > target;
-      before += __shfl_sync(kAllLanes, sum, Team - 1, Team);
+      left -= sum - sum_of(own);
+      target -= __shfl_sync(kAllLanes, sum, Lanes - 1, Lanes);
     }
-    const int lane = first_in_team<Team>(yes);
-    if (chosen < 0 && lane >= 0) chosen = first + lane;
-  }
-  return top > -infinity<Real>() ? chosen : -1;
+#pragma unroll
+    for (int j = 0; j < Own; ++j) {
+      if constexpr (Rule == kSum) left -= exp(own[j] - top);
+      const bool yes = Rule == kBest ? own[j] == top : left < 0 && own[j] > -infinity<Real>();
+      if (yes) chosen = min(chosen, first + j);
+    }
+  });
+  chosen = warp_reduce<Lanes>(chosen, Min());
+  return top > -infinity<Real>() && chosen != kNoState ? chosen : -1;
 }
 
-template <typename Real, int Team, bool Wide, int Rule>
+// `States` is zero if there are too many for one strip.
+template <typename Real, int States, int Lanes, int Rule, bool Varying>
 __global__ void __launch_bounds__(128)
     trace(const Task* __restrict__ tasks, Index n_tasks, Sizes sizes,
           const Real* __restrict__ table,       // (rows, S)
@@ -59,51 +74,65 @@ __global__ void __launch_bounds__(128)
           double* __restrict__ maps,            // (slots, S, S) or null
           Index* __restrict__ paths,            // (draws, n_rows)
           Index n_rows, Index n_chains, Index first_draw, Uint64 key) {
-  constexpr int kAhead = Wide || Rule == kSum ? 1 : 8;  // rows in flight
-  const int n = sizes.n_states, rank = threadIdx.x % Team, own = min(rank, n - 1);
-  const Index index = global_thread_index() / Team, chain = index % n_chains;
+  using Strip = Columns<Real, States ? States : Lanes, Lanes>;
+  using Own = typename Strip::Own;
+  constexpr int kAhead = States && Rule == kBest ? 8 : 1;  // rows in flight
+  const int n = States ? States : sizes.n_states, rank = Strip::rank();
+  const Index index = global_thread_index() / Lanes, chain = index % n_chains;
   const Task task = tasks[min(index / n_chains, n_tasks - 1)];
-  const Index n_steps = index / n_chains < n_tasks ? task.n_steps : 0;
-  const Index draw = first_draw + (maps ? 0 : chain), longest = warp_reduce(n_steps, Max());
+  // A task that has a table is far shorter than 2^31 steps.
+  const int n_steps = index / n_chains < n_tasks ? task.n_steps : 0,
+            longest = warp_reduce(n_steps, Max());
+  const Index draw = first_draw + (maps ? 0 : chain);
   const Real* rows = table + task.table_row * n;
   const Real* matrix = arrivals + sizes.matrix(task.model, 0) * n * n;
   Index* path = paths + draw * n_rows + task.result_row;
-  const auto fetch = [&](Index t) { return !Wide && t >= 0 ? rows[t * n + own] : 0; };
+  const auto read = [&](const Real* row, int first) {
+    return States ? Strip::read(row) : Own{row[min(first + rank, n - 1)]};
+  };
+  const auto fetch = [&](int t, int first) {
+    return t >= 0 ? read(rows + Index(t) * n, first) : Own{};
+  };
 
   int state = maps || task.last ? chain % n : -1;
   for (int j = 0; j < n && !maps && !task.last; ++j) {
     if (messages[task.slot * n + j] == 0) state = j;
   }
-  Real ahead[kAhead];
+  Own ahead[kAhead];
 #pragma unroll
-  for (int s = 0; s < kAhead; ++s) ahead[s] = fetch(n_steps - 1 - s);
+  for (int s = 0; s < kAhead; ++s) ahead[s] = fetch(n_steps - 1 - s, 0);
   bool leads_on = !task.last;
-  int kept = -1;  // Each lane keeps one state in Team, so that the team writes a run at a time.
+  int kept = -1;  // Each lane keeps one state in `Lanes`, so that they write a run at a time.
 #pragma unroll 1
-  for (Index t = n_steps - 1; t >= n_steps - longest;) {
+  for (int t = n_steps - 1; t >= n_steps - longest;) {
 #pragma unroll
     for (int s = 0; s < kAhead; ++s, --t) {
-      const Real here = ahead[s];
-      ahead[s] = fetch(t - kAhead);
-      if (sizes.n_matrices > 1 && t >= 0)
-        matrix = arrivals + sizes.matrix(task.model, task.step + t) * n * n;
-      const auto weight = [&](int first) {
-        const int i = min(first + rank, n - 1);
-        const Real arrival = matrix[Index(max(state, 0)) * n + i];
-        const Real value = (Wide && t >= 0 ? rows[t * n + i] : here) + (leads_on ? arrival : 0);
-        return first + rank < n && state >= 0 ? value : -infinity<Real>();
+      const Own here = ahead[s];
+      ahead[s] = fetch(t - kAhead, 0);
+      if (Varying) matrix = arrivals + sizes.matrix(task.model, task.step + max(t, 0)) * n * n;
+      const auto weights = [&](int first) {
+        const Own arriving = read(matrix + Index(max(state, 0)) * n, first);
+        Own own = first ? fetch(t, first) : here;
+#pragma unroll
+        for (int j = 0; j < Strip::kOwn; ++j) {
+          if (leads_on) own[j] += arriving[j];
+          if (States ? !Strip::exists(Strip::state(j)) : first + rank >= n)
+            own[j] = -infinity<Real>();
+        }
+        return own;
       };
       const unsigned word =
           Rule == kSum ? Draws{key, task.member}.words(draw, task.step + t, kSitePath)[0] : 0;
-      const int chosen = choose<Real, Team, Wide, Rule>(n, weight, uniform<double>(word));
+      const int chosen =
+          choose<Real, Lanes, Strip::kOwn, Rule>(States ? 1 : n, weights, uniform<double>(word));
       leads_on = true;
-      if (t < 0) continue;
-      const int place = int(t) & (Team - 1);
-      state = chosen, kept = place == rank ? chosen : kept;
-      if (!maps && place == 0 && t + rank < n_steps) path[t + rank] = kept;
+      if (t >= 0 && state >= 0) state = chosen;
+      const int place = t & (Lanes - 1);
+      if (place == rank) kept = state;
+      if (!maps && place == 0 && t >= 0 && t + rank < n_steps) path[t + rank] = kept;
     }
   }
-  if (maps && n_steps > 0 && rank < n) {
-    maps[(task.slot * n + rank) * n + chain] = rank == state ? 0 : -infinity<double>();
+  for (int i = rank; maps && n_steps > 0 && i < n; i += Lanes) {
+    maps[(task.slot * n + i) * n + chain] = i == state ? 0 : -infinity<double>();
   }
 }

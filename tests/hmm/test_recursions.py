@@ -224,3 +224,26 @@ def test_hmmlearn_on_large_problems(where, dtype, rng, n_states, lengths):
     assert scores.sum() == pytest.approx(best, rel=1e-6) and rescored == pytest.approx(
         best, rel=1e-9
     )
+
+
+@pytest.mark.long
+@pytest.mark.gpu
+def test_a_chromosome_is_decoded_and_fitted(cupy, rng):
+    """It repeats one stretch, so its answers follow from those of a few repeats on the CPU."""
+    model, stretch = random_model(rng, 4), rng.integers(5, size=10_000, dtype=np.uint8)
+    few = [np.tile(stretch, n) for n in (2, 3)]
+    chromosome = cupy.asarray(np.tile(stretch, 25_000))
+
+    def extended(values):
+        return values[0] + 24_998 * (values[1] - values[0])
+
+    path, score = hmm.viterbi(chromosome, model, dtype=np.float32)
+    best = [hmm.viterbi(own, model, device="cpu").log_probability for own in few]
+    assert float(score) == pytest.approx(extended(best), rel=1e-6)
+    tail = path[-30_000:].get()
+    assert path_score(tail, log_table(few[1], model), model) > best[1] - 10
+    fit = hmm.fit(chromosome, 4, init=model, tol=0, max_iter=2, dtype=np.float32)
+    totals = [hmm.log_likelihood(own, fit.model, device="cpu") for own in few]
+    assert float(fit.log_likelihood) == pytest.approx(extended(totals), rel=1e-6)
+    expected = hmm.fit(few[1], 4, init=model, tol=0, max_iter=2, device="cpu").model
+    np.testing.assert_allclose(fit.model.transition, expected.transition, atol=1e-3)

@@ -52,7 +52,8 @@ DESCEND = KernelFile("hmm/descend.cu")
 THREADS = 128
 # That a lane can spare for its columns of the matrix. Going back, the counts take as many again.
 _FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 64
-_MOST_HELD = 4  # sources of a state that the kernels in logs keep in registers
+# The kernels in logs keep this many sources in registers, for each of a thread's states.
+_MOST_HELD, _HELD_STATES = 4, 4
 
 
 @functools.cache
@@ -72,11 +73,17 @@ def in_tiles(tables: Tables, rule: int) -> bool:
     return tables.n_states > MOST_STATES_CUT and rule == Rule.SUM and not tables.varies
 
 
+def _rows(n_states: int, itemsize: int) -> int:
+    """How many of a transfer matrix's rows one thread takes. They share each step's emissions."""
+    return n_states if n_states**2 * itemsize <= 4 * _BACKWARD_REGISTERS else 1
+
+
 def pace(job: Job) -> Pace:
-    lanes = _lanes(job.model.n_states, job.dtype.itemsize, _FORWARD_REGISTERS)
+    n_states, itemsize = job.model.n_states, job.dtype.itemsize
     # Past eight states a lane has so much to do that few warps fill a multiprocessor.
-    threads = 512 if job.model.n_states <= 8 else 256
-    return Pace(current_card().multiprocessors * threads / lanes, 600)
+    threads = current_card().multiprocessors * (512 if n_states <= 8 else 256)
+    transfer = n_states if _rows(n_states, itemsize) == 1 else n_states / 2
+    return Pace(threads / _lanes(n_states, itemsize, _FORWARD_REGISTERS), transfer, 600)
 
 
 def row_bytes(job: Job) -> int:
@@ -88,17 +95,19 @@ def table_dtype(job: Job) -> np.dtype:
     return job.dtype
 
 
-def forward_in_registers(tables: Tables, rule: int, keep: int) -> tuple[Kernel, int, Listing]:
-    """Also its lanes for each recursion, and its emission."""
+def forward_in_registers(
+    tables: Tables, rule: int, keep: int, units: bool = False
+) -> tuple[Kernel, int, Listing]:
+    """Also its threads for each task, and its emission."""
     n, dtype = tables.n_states, tables.dtype
-    lanes = _lanes(n, dtype.itemsize, _FORWARD_REGISTERS)
-    emission = tables.fast_emission(rule == Rule.BEST, round_up(n, lanes))
-    sizes = n, lanes, rule, keep, tables.varies
-    return (
-        _FORWARD_IN_REGISTERS("forward_in_registers", dtype, emission.struct, *sizes),
-        lanes,
-        emission,
+    lanes, rows = (
+        _lanes(n, dtype.itemsize, _FORWARD_REGISTERS),
+        _rows(n, dtype.itemsize) if units else 1,
     )
+    emission = tables.fast_emission(rule == Rule.BEST, round_up(n, lanes))
+    sizes = n, lanes, rows, rule, keep, tables.varies
+    kernel = _FORWARD_IN_REGISTERS("forward_in_registers", dtype, emission.struct, *sizes)
+    return kernel, lanes * (n // rows if units else 1), emission
 
 
 def backward_in_registers(tables: Tables, counting: bool) -> tuple[Kernel, int]:
@@ -145,21 +154,26 @@ def tiling(tables: Tables, plan: Plan) -> Tiling:
 
 def forward_in_tiles(tables: Tables, tiles: Tiling, keep: int) -> tuple[Kernel, Listing]:
     emission = tables.fast_emission(False, tiles.width)
-    sizes = tiles.together, tiles.team, keep, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.team, keep, tiles.on_chip
     return _FORWARD_IN_TILES("forward_in_tiles", tables.dtype, emission.struct, *sizes), emission
 
 
 def backward_in_tiles(tables: Tables, tiles: Tiling) -> Kernel:
-    sizes = tiles.together, tiles.team, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.team, tiles.on_chip
     return _BACKWARD_IN_TILES("backward_in_tiles", tables.dtype, *sizes)
 
 
 def _teams(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
     """For the kernels in logs: a team's threads, the sources it holds, and a block's bytes."""
     n, sources = tables.n_states, tables.sources.length
-    team = next_power_of_two(n) if n <= WARP_SIZE else THREADS
-    held = sources if sources <= _MOST_HELD and n <= team and not tables.varies else 0
-    return team, held, THREADS // team * n_vectors * n * 8
+    held = (
+        sources
+        if sources <= _MOST_HELD and n <= _HELD_STATES * THREADS and not tables.varies
+        else 0
+    )
+    team = next_power_of_two(ceil_div(n, _HELD_STATES) if held else n)
+    team = team if team <= WARP_SIZE else THREADS
+    return team, held, THREADS // team * (n_vectors * n + team) * 8
 
 
 def forward_in_logs(tables: Tables, rule: int, keep: int) -> tuple[Kernel, int, int]:
@@ -185,8 +199,11 @@ def tally(tables: Tables, n_entries: int) -> tuple[Kernel, int]:
 
 
 def trace(tables: Tables, rule: int) -> tuple[Kernel, int]:
-    team = min(next_power_of_two(tables.n_states), WARP_SIZE)
-    return _TRACE("trace", tables.dtype, team, tables.n_states > team, rule), team
+    n = tables.n_states
+    states, lanes = (
+        (n, next_power_of_two(ceil_div(n, 4))) if in_registers(tables) else (0, WARP_SIZE)
+    )
+    return _TRACE("trace", tables.dtype, states, lanes, rule, tables.varies), lanes
 
 
 def prepare(job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: int = 0) -> None:
@@ -197,7 +214,7 @@ def prepare(job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: i
     plan.kept[key] = True
     if plan.levels:
         (
-            forward_in_registers(tables, rule, Keep.NOTHING),
+            forward_in_registers(tables, rule, Keep.NOTHING, units=True),
             forward_in_logs(tables, rule, Keep.NOTHING),
         )
         for own in {rule, Rule.BEST} if goal == "trace" else {rule}:

@@ -70,10 +70,11 @@ def _fast_forward(
 ) -> bool:
     """Whether there is a fast kernel for the job. `results` are the totals, ends and table."""
     if kernels.in_registers(tables):
-        kernel, lanes, emission = kernels.forward_in_registers(tables, rule, keep)
-        count = len(plan.tasks) * (tables.n_states if entries is None else 1)
+        kernel, threads, emission = kernels.forward_in_registers(
+            tables, rule, keep, entries is None
+        )
         kernel(
-            ceil_div(count * lanes, THREADS),
+            ceil_div(len(plan.tasks) * threads, THREADS),
             THREADS,
             *(plan.table, len(plan.tasks), int(entries is None), tables.sizes, job.observations),
             *(tables.log_transitions, entries, *results, *emission[1:]),

@@ -22,7 +22,7 @@ _CACHED_VALUES = 2**16
 
 def pace(job: Job) -> Pace:
     n_states = job.model.n_states
-    return Pace(_VALUES_PER_STEP / (n_states + n_states**2 / 16), 100)
+    return Pace(_VALUES_PER_STEP / (n_states + n_states**2 / 16), n_states, 100)
 
 
 def row_bytes(job: Job) -> int:
