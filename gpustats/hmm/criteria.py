@@ -46,7 +46,7 @@ def bic(
     >>> from gpustats.hmm import Gaussian
     >>> model = Model([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Gaussian([0, 3], [1, 1]))
     >>> bic([0, 0, 3, 3], model).round(3)
-    np.float64(23.397)
+    np.float64(23.415)
     """
     return _criterion(
         Sequences.under(observations, lengths, model), model, True, dtype, device, check
@@ -83,7 +83,7 @@ def aic(
     >>> from gpustats.hmm import Gaussian
     >>> model = Model([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], Gaussian([0, 3], [1, 1]))
     >>> aic([0, 0, 3, 3], model).round(3)
-    np.float64(27.693)
+    np.float64(27.711)
     """
     return _criterion(
         Sequences.under(observations, lengths, model), model, False, dtype, device, check

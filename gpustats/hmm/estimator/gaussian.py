@@ -111,10 +111,10 @@ class GMMHMM(_GaussianBase):
 
     Examples
     --------
-    >>> x = np.random.default_rng(0).normal(np.tile([0, 9], 50) + np.repeat([0, 90], 50))
+    >>> x = np.random.default_rng(0).normal(np.tile([1, 9], 50) + np.repeat([0, 90], 50))
     >>> np.sort(GMMHMM(2, n_mix=2, random_state=0).fit(x[:, None]).means_[..., 0]).round()
-    array([[ 0.,  9.],
-           [90., 99.]])
+    array([[ 1.,  9.],
+           [91., 99.]])
     """
 
     _KIND = Mixture
