@@ -1,14 +1,10 @@
 """Time mixtures beside scikit-learn, and rewrite that table of docs/performance.md."""
 
 import argparse
-import datetime
-import os
-import platform
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
 
 import numpy as np
 from sklearn.mixture import GaussianMixture
@@ -26,7 +22,7 @@ TYPES = ("full", "tied", "diag", "spherical")
 
 def whole_fit() -> str:
     """Both with their defaults, from a NumPy array."""
-    table = f"{device.current_card().name}, {_setting()}\n\n"
+    table = f"{device.current_card().name}, {report.host_setting('scikit-learn')}\n\n"
     table += "| Library | Seconds | Iterations | Log-likelihood per row | Ratio |\n"
     table += "|---|--:|--:|--:|--:|\n"
     x = workloads.clusters(np.random.default_rng(0), *FIT_SHAPE)[0]
@@ -68,7 +64,8 @@ def _start_cost(rows: np.ndarray) -> str:
 
 
 def cpu_iterations() -> str:
-    table = f"{_setting()}\n\n| Shape | {' | '.join(TYPES)} |\n|---|{'--:|' * len(TYPES)}\n"
+    table = f"{report.host_setting('scikit-learn')}\n\n"
+    table += f"| Shape | {' | '.join(TYPES)} |\n|---|{'--:|' * len(TYPES)}\n"
     for shape in CPU_SHAPES:
         x, means = workloads.clusters(np.random.default_rng(0), *shape)
         ratios = [
@@ -102,14 +99,6 @@ def _seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
-
-
-def _setting() -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (
-        f"{cores} {platform.machine()} cores, {datetime.date.today()}: "
-        f"scikit-learn {version('scikit-learn')}, numpy {np.__version__}."
-    )
 
 
 def main() -> None:

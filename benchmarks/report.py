@@ -1,6 +1,7 @@
 """The benchmark's results as the table of docs/performance.md."""
 
 import datetime
+import os
 import platform
 import re
 from importlib.metadata import version
@@ -20,6 +21,14 @@ def setting(card: str, cupy_version: str, peers: list[str]) -> str:
     versions = [f"Python {platform.python_version()}", f"CuPy {cupy_version}"]
     versions += [f"{name} {version(name)}" for name in ("numpy", *peers)]
     return f"{card}: {', '.join(versions)}.\n"
+
+
+def host_setting(peer: str) -> str:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (
+        f"{cores} {platform.machine()} cores, {datetime.date.today()}: "
+        f"{peer} {version(peer)}, numpy {version('numpy')}."
+    )
 
 
 def table(setting: str, ceilings: dict[str, float], rows: dict[str, str]) -> str:

@@ -117,7 +117,7 @@ def unit_mixture(means: np.ndarray, kind: str) -> mixture.Model:
     return mixture.Model.from_logits(np.zeros(k), means, unit[kind], kind)
 
 
-def _sequences(rng: Generator, count: int, steps: int, states: int, symbols: int) -> Inputs:
+def sequences(rng: Generator, count: int, steps: int, states: int, symbols: int) -> Inputs:
     """Symbols, then the initial, transition and emission probabilities."""
     initial = rng.dirichlet(np.ones(states))
     transition = 0.5 * np.eye(states) + 0.5 * rng.dirichlet(np.ones(states), states)
@@ -174,16 +174,16 @@ _JOBS = {
     "em_many": (_many_clusters, lambda B, N, D, K: _em_cost(B * N, D, K)),
     "em_diagonal": (clusters, lambda N, D, K: (4 * N * D, 8 * N * K * D)),
     "em_diagonal_far": (partial(clusters, apart=30), lambda N, D, K: (4 * N * D, 4 * N * K * D)),
-    "forward": (_sequences, partial(_chain_cost, 4, 2)),
-    "forward_long": (_sequences, partial(_chain_cost, 4, 2)),
-    "forward_sparse": (_sequences, lambda B, T, S, V: (4 * B * T, 4 * B * T * S)),
+    "forward": (sequences, partial(_chain_cost, 4, 2)),
+    "forward_long": (sequences, partial(_chain_cost, 4, 2)),
+    "forward_sparse": (sequences, lambda B, T, S, V: (4 * B * T, 4 * B * T * S)),
     "forward_ragged": (
         _ragged_series,
         lambda B, T, S, D: np.multiply((4 * D, S * (2 * S + 3 * D)), B * T / np.log(T / 10)),
     ),
-    "counts": (_sequences, partial(_chain_cost, 4, 6)),
-    "counts_long": (_sequences, partial(_chain_cost, 4, 6)),
-    "viterbi": (_sequences, partial(_chain_cost, 12, 4)),
+    "counts": (sequences, partial(_chain_cost, 4, 6)),
+    "counts_long": (sequences, partial(_chain_cost, 4, 6)),
+    "viterbi": (sequences, partial(_chain_cost, 12, 4)),
     "posterior": (
         _regressions,
         lambda B, N, M, D: (

@@ -54,3 +54,20 @@ def test_the_mixture_restores_a_photograph(monkeypatch, where):
     monkeypatch.setenv("GPUSTATS_DEVICE", where)
     errors = runpy.run_path(str(ROOT / "examples" / "patches.py"))["main"](4000)
     assert errors["the best mixture"] < 0.75 * errors["the patch's mean"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_genome_is_read_and_segmented(monkeypatch, tmp_path, where):
+    monkeypatch.setenv("GPUSTATS_DEVICE", where)
+    example = runpy.run_path(str(ROOT / "examples" / "genome.py"))
+    bases, states = example["simulated_genome"]()
+    letters = "".join(np.array(list("ACGT"))[bases])
+    (tmp_path / "two.fa").write_text(
+        f">one a note\n{letters[:9000]}\n>two\nN{letters[9001:].lower()}\n"
+    )
+    records = example["read_fasta"](tmp_path / "two.fa")
+    assert list(records) == ["one", "two"] and records["two"][0] == example["UNKNOWN"]
+    fit, paths = example["segment"](records, 2)
+    rich = fit.model.emission.probabilities[:, 1:3].sum(axis=1).argmax()
+    assert ((np.concatenate(paths) == rich) == states).mean() > 0.97

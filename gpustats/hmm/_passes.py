@@ -98,11 +98,11 @@ class Passes:
 
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
         """The totals, and paths (draws, rows)."""
-        job, backend, n, totals = self._job, self._backend, self._n_states, self._results()
+        job, backend, totals = self._job, self._backend, self._results()
         paths = self._empty((n_draws, math.prod(self._sequences.rows_shape)), np.int64)
         for plan in self._plans(2, scratch=True):
             backend.prepare(job, plan, "trace", rule, Keep.LOGS)
-            table = self._empty((plan.n_rows, n), backend.table_dtype(job))
+            table = backend.path_table(job, plan)
             self._forward(plan, rule, Keep.LOGS, totals, None, table)
             if not plan.levels:
                 backend.trace(job, plan, rule, table, None, paths, range(n_draws), key)

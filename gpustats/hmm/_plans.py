@@ -22,7 +22,7 @@ from gpustats.hmm._records import (
 )
 from gpustats.hmm._sequences import Arrangement
 
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 2048
+_SHORTEST_CHUNK = 32
 _FAN_IN = 8  # matrices that are multiplied one after another
 
 
@@ -72,14 +72,14 @@ def _longest_first(sequences: np.ndarray) -> np.ndarray:
 
 def cutting(lengths: np.ndarray, demands: Demands) -> tuple[int, int]:
     """The longest sequence to leave whole, and the length of the others' chunks."""
-    (width, transfer, overhead), longest = demands.pace, int(lengths.max())
+    (width, transfer, overhead, longest_chunk), longest = demands.pace, int(lengths.max())
     if demands.n_states > MOST_STATES_CUT or longest <= overhead:
         return longest, 0
     # Leave whole the sequences below each power of two in turn.
     whole_rows = np.bincount(np.frexp(lengths)[1], lengths).cumsum()
     limits = np.minimum(2 ** np.arange(len(whole_rows)) - 1, longest)
     cut_rows = whole_rows[-1] - whole_rows
-    chunks = (cut_rows * transfer / (2 * width)).clip(_SHORTEST_CHUNK, _LONGEST_CHUNK)
+    chunks = (cut_rows * transfer / (2 * width)).clip(_SHORTEST_CHUNK, longest_chunk)
     costs = max(demands.n_passes, 1) * np.maximum(limits * (whole_rows > 0), whole_rows / width)
     costs += (cut_rows > 0) * (
         overhead

@@ -126,6 +126,7 @@ class Pace(NamedTuple):
     width: float  # how many go side by side in that time
     transfer: float  # how many of them a transfer matrix costs
     overhead: float  # of joining chunks
+    longest_chunk: int
 
 
 class Borders(NamedTuple):

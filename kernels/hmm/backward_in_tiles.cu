@@ -5,7 +5,7 @@
 
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, int Width, int Together, int Team, bool OnChip>
+template <typename Real, int Width, int Together, int Team, bool Exact, bool OnChip>
 __global__ void __launch_bounds__(Together* Team, 1)
     backward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Index n_states,
                       const double* __restrict__ totals, const Real* filtered,
@@ -13,7 +13,8 @@ __global__ void __launch_bounds__(Together* Team, 1)
                       Real* __restrict__ ratios,  // (rows, S) or null
                       const Real* __restrict__ transitions, const Real* __restrict__ transposes,
                       unsigned char* buffer, Index block_bytes) {
-  const Tile<Real, Width, Together, Team> tile(block_workspace<Real, OnChip>(buffer, block_bytes));
+  const Tile<Real, Width, Together, Team, Exact> tile(
+      block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Task task = tasks[run.first + min(Index(tile.own_task()), run.count - 1)];
   const Index matrix = task.model * Width * Width;

@@ -2,64 +2,84 @@
 // spans a sequence, the message is zero, and the total and the end are written too. A matrix's exit
 // is the smoothed probabilities of the step after it.
 //
-// Launch: a warp a run. Reference: hmm._reference.descend.
+// Launch: blocks of one warp, with S lanes a run, rounded up to a power of two. Reference:
+// hmm._reference.descend.
 
 #include "hmm/log_products.cuh"
 
-template <int Rule>
-__device__ double warp_total(double value) {
-  const double top = warp_reduce(value, Max());
-  if (__any_sync(kAllLanes, isnan(value))) return not_a_number<double>();
-  return Rule == kBest ? top : top + log(warp_reduce(exp(value - level_of(top)), Sum()));
-}
+// A vector of logs, an entry to a lane. The whole warp calls these.
+template <int Rule, int States>
+struct Message {
+  static constexpr int kLanes = next_power_of_two(States);
+  double value;
+
+  __device__ static bool owner() { return threadIdx.x % kLanes < States; }
+  __device__ explicit Message(double own) : value(owner() ? own : -infinity<double>()) {}
+
+  __device__ double total() const {
+    const double top = warp_reduce<kLanes>(value, Max());
+    const double sum =
+        warp_reduce<kLanes>(Rule == kSum || isnan(value) ? exp(value - level_of(top)) : 0, Sum());
+    return top + (Rule == kSum ? log(sum) : sum);
+  }
+
+  // Multiplies it by a column, or a row, of a matrix. Takes the largest entry out, and returns it.
+  __device__ double advance(const double* line, int stride, bool active) {
+    __shared__ double all[kWarpSize];
+    all[threadIdx.x] = value;
+    __syncwarp();
+    const double* own = all + threadIdx.x / kLanes * kLanes;
+    const double next = combine<Rule, States>([&](int k) { return own[k] + line[k * stride]; });
+    __syncwarp();
+    const double level = level_of(warp_reduce<kLanes>(next, Max()));
+    if (active && owner()) value = next - level;
+    return active ? level : 0;
+  }
+};
 
 // Any pointer but the first two may be null.
 template <int Rule, int States>
 __global__ void __launch_bounds__(kWarpSize)
-    descend(const Run* __restrict__ runs, const double* __restrict__ matrices,
+    descend(const Run* __restrict__ runs, Index n_runs, const double* __restrict__ matrices,
             const double* __restrict__ scales, const double* __restrict__ run_entries,
             const double* __restrict__ run_messages, double* __restrict__ totals,
             double* __restrict__ ends, double* __restrict__ entries, double* __restrict__ messages,
             double* exits) {
-  __shared__ double vector[kWarpSize];
-  const Run run = runs[blockIdx.x];
-  const bool owner = threadIdx.x < States;
-  const int j = owner ? threadIdx.x : 0;
-  // The product with a column, or with a row, less its largest entry.
-  const auto advance = [&](double& value, const double* line, int stride) {
-    vector[threadIdx.x] = value;
-    __syncwarp();
-    value = combine<Rule, States>([&](int k) { return vector[k] + line[k * stride]; });
-    __syncwarp();
-    const double level = level_of(warp_reduce(value, Max()));
-    value = owner ? value - level : -infinity<double>();
-    return level;
-  };
+  using Logs = Message<Rule, States>;
+  const Index wanted = global_thread_index() / Logs::kLanes, index = min(wanted, n_runs - 1);
+  const Run run = runs[index];
+  const int j = Logs::owner() ? threadIdx.x % Logs::kLanes : 0;
+  const int count = wanted < n_runs ? run.count : 0, most = warp_reduce(count, Max());
 
   if (run_entries) {
-    double value = owner ? run_entries[run.entry * States + j] : -infinity<double>(), total = 0;
-    for (Index m = run.first; m < run.first + run.count; ++m) {
+    Logs entry(run_entries[run.entry * States + j]);
+    double total = 0;
+    for (int place = 0; place < most; ++place) {
+      const Index m = run.first + (place < count ? place : 0);
+      const bool writes = place < count && Logs::owner();
       if (entries) {
-        const double entry = value - level_of(warp_total<Rule>(value));
-        if (owner) entries[m * States + j] = entry;
+        const double level = level_of(entry.total());
+        if (writes) entries[m * States + j] = entry.value - level;
       }
-      total +=
-          advance(value, matrices + m * States * States + j, States) + (scales ? scales[m] : 0);
-      if (exits && owner) exits[m * States + j] = value;
+      total += entry.advance(matrices + m * States * States + j, States, place < count);
+      if (scales && place < count) total += scales[m];
+      if (exits && writes) exits[m * States + j] = entry.value;
     }
-    const double rest = warp_total<Rule>(value);
-    if (totals && threadIdx.x == 0) totals[run.slot] = total + rest;
-    if (ends && owner) ends[run.slot * States + j] = value - level_of(rest);
+    const double rest = entry.total();
+    if (count && totals && threadIdx.x % Logs::kLanes == 0) totals[run.slot] = total + rest;
+    if (count && ends && Logs::owner()) ends[run.slot * States + j] = entry.value - level_of(rest);
   }
   if (!messages) return;
-  double value = run_messages ? run_messages[Index(blockIdx.x) * States + j] : 0;
-  for (Index m = run.first + run.count - 1; m >= run.first; --m) {
-    if (owner) messages[m * States + j] = value;
+  Logs message(run_messages ? run_messages[index * States + j] : 0);
+  for (int place = most - 1; place >= 0; --place) {
+    const Index m = run.first + (place < count ? place : 0);
+    const bool writes = place < count && Logs::owner();
+    if (writes) messages[m * States + j] = message.value;
     if (exits) {
-      const double both = owner ? value + exits[m * States + j] : -infinity<double>();
-      const double total = warp_total<kSum>(both);
-      if (owner) exits[m * States + j] = exp(both - total);
+      const Logs both(writes ? message.value + exits[m * States + j] : 0);
+      const double total = both.total();
+      if (writes) exits[m * States + j] = exp(both.value - total);
     }
-    if (m > run.first) advance(value, matrices + (m * States + j) * States, 1);
+    if (place > 0) message.advance(matrices + (m * States + j) * States, 1, place < count);
   }
 }

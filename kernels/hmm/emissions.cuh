@@ -35,17 +35,24 @@ struct Symbols {
 
   __device__ Symbol fetch(Index row) const { return symbols[row]; }
 
-  __device__ Reading read(Symbol symbol, Index) const {
-    bool valid, missing;
+  // V for a gap, and for a bad symbol.
+  __device__ static int code_of(Symbol symbol, int n_symbols) {
     if constexpr (Symbol(0.5) != 0) {
-      valid = symbol >= 0 && symbol < n_symbols && symbol == floor(symbol);
+      return symbol >= 0 && symbol < n_symbols && symbol == floor(symbol) ? int(symbol) : n_symbols;
+    } else {
+      return Uint64(Index(symbol)) < Uint64(n_symbols) ? int(symbol) : n_symbols;
+    }
+  }
+
+  __device__ Reading read(Symbol symbol, Index) const {
+    bool missing;
+    if constexpr (Symbol(0.5) != 0) {
       missing = isnan(symbol) || double(symbol) == double(marker);
     } else {
-      valid = Uint64(Index(symbol)) < Uint64(n_symbols);
       missing = Index(symbol) == marker;
     }
-    const int code = valid ? int(symbol) : n_symbols;
-    return {code, shifts[code], !valid && !missing, false};
+    const int code = code_of(symbol, n_symbols);
+    return {code, shifts[code], code == n_symbols && !missing, false};
   }
 
   __device__ const Real* listed(int code) const { return table + Index(code) * Width; }

@@ -6,6 +6,7 @@
 
 #include "hmm/emissions.cuh"
 #include "hmm/in_registers.cuh"
+#include "hmm/stage.cuh"
 
 // Steps between rescalings, and rows that a lane reads at a time.
 constexpr int kRun = 4;
@@ -132,9 +133,14 @@ struct Chain : Columns<Real, States, Lanes> {
   }
 };
 
+// Writing a table needs many warps at once. Where a few spills buy a fourth block, insist on it.
+template <typename Real, typename Emission, int States, int Keep, bool Varying>
+constexpr int kLeastBlocks =
+    4 * (Keep != kNothing && Emission::kListed && !Varying && sizeof(Real) == 4 && States > 8);
+
 template <typename Real, typename Emission, int States, int Lanes, int Rows, int Rule, int Keep,
           bool Varying>
-__global__ void __launch_bounds__(128)
+__global__ void __launch_bounds__(128, kLeastBlocks<Real, Emission, States, Keep, Varying>)
     forward_in_registers(const Task* __restrict__ tasks, Index n_tasks, Index units, Sizes sizes,
                          const typename Emission::Stored* __restrict__ observations,
                          const double* __restrict__ log_transitions,  // (models, matrices, S, S)
@@ -146,6 +152,7 @@ __global__ void __launch_bounds__(128)
                          const double* __restrict__ shifts,
                          const Real* __restrict__ transitions) {  // as the rule needs them
   constexpr int kChunk = Lanes * kRun;
+  constexpr int kUnrolled = Emission::kListed && Lanes <= 4 && Keep == kNothing ? Lanes : 1;
   const Recursion task(tasks, n_tasks, global_thread_index() / Lanes * Rows, units, sizes, entries,
                        log_transitions);
   const Emission emission(observations, emissions, shifts, sizes, task.model);
@@ -154,11 +161,11 @@ __global__ void __launch_bounds__(128)
   const auto load_matrix = [&](Index t) {
     chain.load(transitions + sizes.matrix(task.model, task.step + t) * (States * States));
   };
-  const auto kept = [&](Index t) { return table + (task.table_row + t) * States; };
+  Choose<Keep == kNothing, NoStage, Stage<Real, States, Lanes, kRun>> stage(table, task);
   if (!Varying) load_matrix(0);
 
   // While all the warp's recursions have steps to spare, each lane reads its share of the rows.
-  // Those past the last repeat it, and so write the same values.
+  // Those past the last repeat it, and write nothing.
   const Index in_common =
       warp_reduce(task.slot < 0 ? tasks[n_tasks - 1].n_steps - units : task.n_steps, Min());
   double own_shift = 0;
@@ -179,7 +186,7 @@ __global__ void __launch_bounds__(128)
         codes[s] = reading.code, own_shift += reading.shift;
         chain.doubtful |= reading.bad || reading.hard;
       }
-#pragma unroll(Emission::kListed&& Lanes <= 4 ? Lanes : 1)
+#pragma unroll(kUnrolled)
       for (int reader = 0; reader < Lanes; ++reader) {
         const Index first = t + reader * kRun;
         const auto emitted = [&](int s) {
@@ -190,12 +197,13 @@ __global__ void __launch_bounds__(128)
         if constexpr (Emission::kCheap) {
           const decltype(emitted(0)) run[kRun] = {emitted(0), emitted(1), emitted(2), emitted(3)};
 #pragma unroll
-          for (int s = 0; s < kRun; ++s) chain.step(run[s], kept(first + s), true, false);
+          for (int s = 0; s < kRun; ++s) chain.step(run[s], stage.row(s), true, false);
         } else {
 #pragma unroll 1
-          for (int s = 0; s < kRun; ++s) chain.step(emitted(s), kept(first + s), true, false);
+          for (int s = 0; s < kRun; ++s) chain.step(emitted(s), stage.row(s), true, false);
         }
         chain.rescale();
+        stage.advance(kRun);
       }
       lost = chain.is_lost();
     }
@@ -209,10 +217,12 @@ __global__ void __launch_bounds__(128)
     if (active && rank == 0) own_shift += reading.shift;
     chain.doubtful |= active && (reading.bad || reading.hard);
     if (Varying) load_matrix(t);
-    chain.step(chain.emitted(emission, reading.code, row, active), kept(t), active,
+    chain.step(chain.emitted(emission, reading.code, row, active), stage.row(0), active,
                task.last && t == task.n_steps - 1);
     if (t % kRun == kRun - 1) chain.rescale(), lost = chain.is_lost();
+    stage.advance(1);
   }
+  stage.flush();
 
   const double shift = warp_reduce<Lanes>(own_shift, Sum());
   lost = chain.is_lost() || task.n_steps == 0;

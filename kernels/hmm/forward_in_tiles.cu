@@ -5,7 +5,7 @@
 #include "hmm/emissions.cuh"
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, typename Emission, int Width, int Together, int Team, int Keep,
+template <typename Real, typename Emission, int Width, int Together, int Team, bool Exact, int Keep,
           bool OnChip>
 __global__ void __launch_bounds__(Together* Team, 1)
     forward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Sizes sizes,
@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(Together* Team, 1)
                      unsigned char* buffer, Index block_bytes) {
   using Entry = typename Emission::Entry;
   const int n_states = sizes.n_states;
-  const Tile<Real, Width, Together, Team> tile(block_workspace<Real, OnChip>(buffer, block_bytes));
+  const Tile<Real, Width, Together, Team, Exact> tile(
+      block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Recursion task(tasks + run.first, run.count, tile.own_task(), 0, sizes, entries, nullptr);
   const Emission emission(observations, emissions, shifts, sizes, task.model);

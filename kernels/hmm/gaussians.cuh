@@ -94,13 +94,12 @@ struct Gaussians {
     double shift = 0;
     int n_missing = 0;
     bool bad = false;
-#pragma unroll(kUnroll)
-    for (int d = 0; d < Dims; ++d) {
-      const Value value = d == 0 ? first : x[row * Dims + d];
+    for_channels(row, [&](int d, Value value) {
+      const double own = sizeof(Real) == 4 ? shifts[d] : 0;
       n_missing += isnan(value);
-      bad |= isinf(value);
-      if (sizeof(Real) == 4 && !isnan(value)) shift += shifts[d];
-    }
+      bad |= isinf(d == 0 ? first : value);
+      shift += isnan(value) ? 0 : own;
+    });
     const int code = code_for<Dims>(n_missing);
     const bool hard = !Diagonal && code == kGapped;
     return {code, shift, bad || (hard && n_missing > kMostGaps), hard};
@@ -147,27 +146,41 @@ struct Gaussians {
   }
 
  private:
+  // visit(d, value), by loads as wide as the rows' alignment allows.
+  template <typename Visit>
+  __device__ void for_channels(Index row, Visit visit) const {
+    constexpr int kRun = Dims % 2 ? 1 : Dims % 4 ? 2 : 4;
+#pragma unroll(kUnroll)
+    for (int first = 0; first < Dims; first += kRun) {
+      const Vector<Value, kRun> run = load_vector<kRun>(x + row * Dims + first);
+#pragma unroll
+      for (int e = 0; e < kRun; ++e) visit(first + e, run[e]);
+    }
+  }
+
   __device__ const Real* component(int k) const { return table + Index(k) * kSize; }
   __device__ const Real* whitener(int k) const { return component(k) + 4 + 4 * Dims; }
   __device__ Vector<Real, 4> channel(int k, int d) const {
     return load_vector<4>(component(k) + 4 + 4 * d);
   }
 
-  __device__ Real difference(Index row, int k, int d) const {
-    const Vector<Real, 4> entry = channel(k, d);
-    const Real high = Real(x[row * Dims + d] - entry[0]);
+  __device__ static Real subtract(Value value, const Vector<Real, 4>& entry) {
+    const Real high = Real(value - entry[0]);
     return sizeof(Real) == 4 ? high - entry[1] : high;
+  }
+
+  __device__ Real difference(Index row, int k, int d) const {
+    return subtract(x[row * Dims + d], channel(k, d));
   }
 
   __device__ Real log_joint(int code, Index row, int k) const {
     Real total = Mix == 1 ? 0 : *component(k);
     if constexpr (Diagonal) {
-#pragma unroll(kUnroll)
-      for (int d = 0; d < Dims; ++d) {
+      for_channels(row, [&](int d, Value value) {
         const Vector<Real, 4> entry = channel(k, d);
-        const Real term = entry[3] - Real(0.5) * square(difference(row, k, d) * entry[2]);
-        if (!isnan(x[row * Dims + d])) total += term;
-      }
+        const Real term = entry[3] - Real(0.5) * square(subtract(value, entry) * entry[2]);
+        if (!isnan(value)) total += term;
+      });
       return total;
     } else {
       if constexpr (Gaps) {

@@ -1,17 +1,19 @@
 // Many states: a block takes a tile of up to `Together` tasks that share a model, and a step is a
 // matrix product. Between products each task has a team of threads, which share its states.
 //
-// The matrices are padded with zeros to `Width`, a multiple of 16.
+// The matrices are padded with zeros to `Width`, a multiple of 32. `Exact` makes the products on
+// float64 tensor cores.
 
 #pragma once
 
 #include "common/block.cuh"
+#include "common/tensor_cores64.cuh"
 #include "common/workspace.cuh"
 #include "hmm/records.cuh"
 
 constexpr int kRowsPerThread = 8;  // of a product, by four columns
 
-template <typename Real, int Width, int Together, int Team>
+template <typename Real, int Width, int Together, int Team, bool Exact>
 struct Tile {
   static constexpr int kThreads = Together * Team, kGroups = Together / kRowsPerThread;
   static constexpr int kAhead = 64 / sizeof(Real);  // rows of the matrix in flight
@@ -28,9 +30,60 @@ struct Tile {
   __device__ Real* own_input() const { return inputs + own_task() * kStride; }
   __device__ Real* own_output() const { return outputs + own_task() * kStride; }
 
-  // outputs = inputs @ matrix, between two barriers.
+  // outputs = inputs @ matrix, between two barriers. Tensor cores are handed its transpose.
   __device__ void multiply(const Real* __restrict__ matrix) const {
     __syncthreads();
+    if constexpr (Exact) {
+      multiply_on_tensor_cores(matrix);
+    } else {
+      multiply_plainly(matrix);
+    }
+    __syncthreads();
+  }
+
+ private:
+  // A warp takes 32 columns at a time, and lane t the entries 4t to 4t + 3 of every 16 summed.
+  __device__ void multiply_on_tensor_cores(const Real* __restrict__ transpose) const {
+    const Real* own_inputs = inputs + lane_row() * kStride + 4 * lane_column();
+#pragma unroll 1
+    for (int left = warp_index() * 32; left < Width; left += kThreads) {
+      const Real* columns = transpose + Index(left + lane_row()) * Width + 4 * lane_column();
+      double sums[2][kGroups][4] = {};
+      Vector<Real, 4> ahead[4];
+#pragma unroll
+      for (int c = 0; c < 4; ++c) ahead[c] = load_vector<4>(columns + 8 * c * Width);
+#pragma unroll 1
+      for (int top = 0; top < Width; top += 16) {
+        double entries[2][2][4];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+#pragma unroll
+          for (int e = 0; e < 4; ++e) entries[c / 2][e / 2][e % 2 * 2 + c % 2] = ahead[c][e];
+          ahead[c] = load_vector<4>(columns + 8 * c * Width + min(top + 16, Width - 16));
+        }
+        Vector<Real, 4> runs[kGroups];
+#pragma unroll
+        for (int g = 0; g < kGroups; ++g)
+          runs[g] = load_vector<4>(own_inputs + 8 * g * kStride + top);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+#pragma unroll
+          for (int g = 0; g < kGroups; ++g) {
+            const double pair[2] = {runs[g][2 * half], runs[g][2 * half + 1]};
+            mma(sums[0][g], entries[0][half], pair), mma(sums[1][g], entries[1][half], pair);
+          }
+        }
+      }
+#pragma unroll
+      for (int at = 0; at < 8 * kGroups; ++at) {
+        const int g = at / 8, task = 8 * g + 2 * lane_column() + at % 2;
+        outputs[task * kStride + left + at % 8 / 2 * 8 + lane_row()] =
+            Real(sums[at % 8 / 4][g][at % 4]);
+      }
+    }
+  }
+
+  __device__ void multiply_plainly(const Real* __restrict__ matrix) const {
     const int group = threadIdx.x % kGroups;
 #pragma unroll 1
     for (int j = threadIdx.x / kGroups * 4; j < Width; j += kThreads / kGroups * 4) {
@@ -58,6 +111,5 @@ struct Tile {
         store_vector(outputs + (r * kGroups + group) * kStride + j, sums[r]);
       }
     }
-    __syncthreads();
   }
 };

@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kThreads)
     smooth_in_logs(const Task* __restrict__ tasks, const Run* __restrict__ bundles, Index n_bundles,
                    Sizes sizes, double* totals, const double* __restrict__ exits,
                    Real* __restrict__ table, double* counts, Index width,  // as in the fast kernels
-                   Index by_step, const typename Emission::Stored* __restrict__ observations,
+                   Index by_step, unsigned char* __restrict__ redone,      // (slots,) or null
+                   const typename Emission::Stored* __restrict__ observations,
                    const double* __restrict__ log_transitions, const double* __restrict__ entries,
                    const double* __restrict__ emissions, const double* __restrict__ shifts,
                    const int* __restrict__ sources, Index n_sources,
@@ -76,6 +77,7 @@ __global__ void __launch_bounds__(kThreads)
       const Recursion task(tasks + bundle.first, bundle.count, done, 0, sizes, entries,
                            log_transitions);
       const bool wanted = done < n_tasks && (all || isnan(totals[task.slot]));
+      if (redone && done < n_tasks && threadIdx.x % Team == 0) redone[task.slot] = wanted;
       if (!team_reduce<Chain::kInStep>(int(wanted), Max())) continue;
       const Index n_steps = wanted ? task.n_steps : 0;
       Chain chain(Neighbours(sources, n_sources, n, task.model),

@@ -1,5 +1,6 @@
 // The rest of a bundle's expected counts, from the smoothed probabilities: its log-likelihood, its
-// first states, and the emissions' sufficient statistics.
+// first states, and the emissions' sufficient statistics. With `redone`, the backward kernel has
+// tallied all but the tasks marked there.
 //
 // Launch: a thread for each bundle and state. Reference: hmm._reference.count.
 
@@ -10,7 +11,7 @@ template <typename Real, typename Emission, bool OnChip>
 __global__ void __launch_bounds__(128)
     tally(const Task* __restrict__ tasks, const Run* __restrict__ bundles, Index n_bundles,
           Sizes sizes, const double* __restrict__ totals, const Real* __restrict__ smoothed,
-          double* counts, Index width, Index n_entries,
+          double* counts, Index width, Index n_entries, const unsigned char* __restrict__ redone,
           const typename Emission::Stored* __restrict__ observations,
           const double* __restrict__ emissions, const double* __restrict__ shifts) {
   constexpr int kAhead = Emission::kListed ? 16 : Emission::kCheap ? 4 : 1;  // rows in flight
@@ -25,11 +26,14 @@ __global__ void __launch_bounds__(128)
   for (Index entry = 0; OnChip && entry < n_entries; ++entry) sums[entry] = 0;
 
   double total = 0, initial = 0;
+  bool tallied = false;
   for (Index i = 0; i < bundle.count; ++i) {
     const Task task = tasks[bundle.first + i];
     const Real* column = smoothed + task.table_row * n + state;
     total += totals[task.slot];
     if (task.step == 0 && task.n_steps > 0) initial += *column;
+    if (redone && !redone[task.slot]) continue;
+    tallied = true;
 #pragma unroll 1
     for (Index first = 0; first < task.n_steps; first += kAhead) {
       const int count = min(task.n_steps - first, Index(kAhead));
@@ -50,5 +54,6 @@ __global__ void __launch_bounds__(128)
   }
   if (state == 0) *out.row = total;
   out.initial()[state] = initial;
-  for (Index entry = 0; OnChip && entry < n_entries; ++entry) kept[entry] = sums[entry];
+  for (Index entry = 0; OnChip && tallied && entry < n_entries; ++entry)
+    kept[entry] = sums[entry] + (redone ? kept[entry] : 0);
 }

@@ -39,7 +39,8 @@ def test_every_emission_without_logs(device, fast_only, cut, rng, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "n_states", "n_dims"), [("diag", 13, 1), ("full", 3, 9), ("poisson", 3, 7)]
+    ("kind", "n_states", "n_dims"),
+    [("diag", 13, 1), ("diag", 4, 4), ("tied", 6, 2), ("full", 3, 9), ("poisson", 3, 7)],
 )
 def test_other_sizes(device, cut, rng, kind, n_states, n_dims):
     cut(10**9)

@@ -143,7 +143,7 @@ def test_the_wrong_number_of_channels(rng):
 def test_only_sequences_that_would_hold_up_the_rest_are_cut():
     def longest_whole(lengths, n_states=4):
         return _plans.cutting(
-            np.array(lengths), _plans.Demands(n_states, Pace(60_000, 4, 600), 1, None, False)
+            np.array(lengths), _plans.Demands(n_states, Pace(60_000, 4, 600, 2048), 1, None, False)
         )[0]
 
     assert longest_whole([128] * 64) == 128

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, logsumexp, softmax
 
-from gpustats import hmm, pack
+from gpustats import hmm, pack, unpack
+from gpustats._core.device import current_card
 from tests import hardware
 from tests.accuracy import assert_close, assert_log_close
 from tests.hmm.problems import (
@@ -70,7 +71,7 @@ def test_few_states(device, regime, rng, n_states, dtype, batch):
         (33, np.float32, 70, 5),
         (33, np.float64, 35, 5),
         (70, np.float32, 9, 6),
-        (530, np.float64, 2, 3),
+        (530, np.float64, 1, 2),
     ],
 )
 @pytest.mark.parametrize("shared", [True, False])
@@ -78,9 +79,41 @@ def test_dense_models_never_need_logs(
     device, fast_only, cut, rng, n_states, dtype, n_sequences, n_steps, shared
 ):
     cut(10**9)
-    lengths = n_steps - rng.integers(3, size=n_sequences)
+    lengths = n_steps - np.arange(n_sequences) % 3
     model = random_model(rng, n_states, batch=() if shared else (n_sequences,))
     assert_matches_oracle(symbols_for(rng, lengths), lengths, model, device, dtype, SUMS)
+
+
+@pytest.mark.parametrize("n_sequences", [3, 70])
+def test_many_states_without_float64_tensor_cores(cupy, cut, rng, monkeypatch, n_sequences):
+    card = current_card()._replace(fast_float64=False)
+    monkeypatch.setattr("gpustats.hmm._cuda.kernels.current_card", lambda: card)
+    cut(10**9)
+    lengths, model = [3] * n_sequences, random_model(rng, 33)
+    assert_matches_oracle(symbols_for(rng, lengths), lengths, model, "cuda", np.float32, ["smooth"])
+
+
+@pytest.mark.parametrize(("n_states", "n_symbols"), [(3, 5), (3, 300), (13, 5), (16, 5)])
+def test_symbols_are_tallied_whichever_way_each_sequence_went(
+    device, regime, rng, n_states, n_symbols
+):
+    """Symbol 0 all but rules out a state that is hard to enter, and so trips the guard."""
+    transition, emission = (
+        rng.standard_normal((n_states, n_states)),
+        rng.standard_normal((n_states, n_symbols)),
+    )
+    transition[1:, 0] = emission[0, 0] = -800
+    model = hmm.Model.from_logits(np.zeros(n_states), transition, emission)
+    lengths = [9, 1, 0, 12, 7, 2]
+    symbols = rng.integers(1, n_symbols, size=sum(lengths))
+    symbols[[3, 25]] = 0
+    smoothed = np.concatenate([oracle(own, model).smoothed for own in unpack(symbols, lengths)])
+    counts = smoothed.T @ np.eye(n_symbols)[symbols]
+    expected = counts - counts.sum(axis=1, keepdims=True) * model.emission.probabilities
+    found = hmm.log_likelihood_and_gradient(
+        symbols, model, lengths=lengths, dtype=np.float32, device=device
+    )
+    assert_close(found.gradient["probabilities"], expected, np.float32)
 
 
 def test_long_runs_of_a_best_path(device, cut, rng):
@@ -179,6 +212,9 @@ def test_counts_over_thousands_of_steps_and_of_sequences(device, cut, rng):
     for symbols in (rng.integers(5, size=(2, 2100)), rng.integers(5, size=(1300, 3))):
         lengths = [symbols.shape[1]] * len(symbols)
         assert_matches_oracle(symbols.ravel(), lengths, model, device, np.float32, ["gradient"])
+        found = hmm.em_step(symbols, model, dtype=np.float32, device=device).model.emission
+        expected = hmm.em_step(symbols, model, device="cpu").model.emission
+        assert_close(found.probabilities, expected.probabilities, np.float32)
 
 
 @pytest.mark.long

@@ -2,8 +2,8 @@
 
 from gpustats.hmm._cuda.chunks import descend, multiply
 from gpustats.hmm._cuda.counting import count
-from gpustats.hmm._cuda.kernels import pace, prepare, row_bytes, table_dtype
-from gpustats.hmm._cuda.paths import map_back, trace
+from gpustats.hmm._cuda.kernels import pace, prepare, row_bytes
+from gpustats.hmm._cuda.paths import map_back, path_table, trace
 from gpustats.hmm._cuda.recursions import forward, smooth, transfer
 from gpustats.hmm._cuda.tables import initial
 
@@ -15,10 +15,10 @@ __all__ = [
     "map_back",
     "multiply",
     "pace",
+    "path_table",
     "prepare",
     "row_bytes",
     "smooth",
-    "table_dtype",
     "trace",
     "transfer",
 ]

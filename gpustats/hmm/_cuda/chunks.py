@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 from gpustats._core.arrays import Array
-from gpustats._core.launch import WARP_SIZE, round_up
+from gpustats._core.launch import WARP_SIZE, ceil_div, next_power_of_two, round_up
 from gpustats.hmm._cuda.kernels import DESCEND, MULTIPLY
 from gpustats.hmm._records import Borders
 
@@ -27,6 +27,7 @@ def descend(
     ends: Array | None,
     below: Borders,
 ) -> None:
-    DESCEND("descend", rule, matrices.shape[1])(
-        len(runs), WARP_SIZE, runs, matrices, scales, entries, messages, totals, ends, *below
-    )
+    count, n = len(runs), matrices.shape[1]
+    arrays = matrices, scales, entries, messages, totals, ends, *below
+    blocks = ceil_div(count * next_power_of_two(n), WARP_SIZE)
+    DESCEND("descend", rule, n)(blocks, WARP_SIZE, runs, count, *arrays)

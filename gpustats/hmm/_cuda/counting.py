@@ -25,7 +25,7 @@ def count(
     rows = cupy.ndarray((len(bundles), width), np.float64)
     rows.data.memset_async(0, rows.nbytes)
     table = cupy.ndarray((plan.n_rows, tables.n_states), job.dtype)
-    smooth(job, plan, entries, exits, totals, table, Counting(bundles, rows, n_matrices))
+    redone = smooth(job, plan, entries, exits, totals, table, Counting(bundles, rows, n_matrices))
 
     n_entries = job.model.emission._n_entries
     kernel, shared_bytes = kernels.tally(tables, n_entries)
@@ -33,7 +33,7 @@ def count(
         ceil_div(len(bundles) * tables.n_states, THREADS),
         THREADS,
         *(plan.table, bundles, len(bundles), tables.sizes, totals, table, rows, width, n_entries),
-        *(job.observations, *tables.careful_emission[1:]),
+        *(redone, job.observations, *tables.careful_emission[1:]),
         shared_bytes=shared_bytes,
     )
     for runs in levels:

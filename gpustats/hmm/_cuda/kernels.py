@@ -9,8 +9,6 @@
 import functools
 from typing import NamedTuple
 
-import numpy as np
-
 from gpustats._core.arrays import Array, upload
 from gpustats._core.device import current_card
 from gpustats._core.launch import (
@@ -35,6 +33,7 @@ from gpustats.hmm._records import (
     runs_of,
     split_counts,
 )
+from gpustats.hmm.emissions import Categorical
 
 _FORWARD_IN_REGISTERS = KernelFile("hmm/forward_in_registers.cu")
 _BACKWARD_IN_REGISTERS = KernelFile("hmm/backward_in_registers.cu")
@@ -50,8 +49,10 @@ MULTIPLY = KernelFile("hmm/multiply.cu")
 DESCEND = KernelFile("hmm/descend.cu")
 
 THREADS = 128
-# That a lane can spare for its columns of the matrix. Going back, the counts take as many again.
-_FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 64
+# For a lane's columns of the matrix. With a table to write or read, more warps must fit.
+_SCORING_REGISTERS, _REGISTERS = 128, 64
+BACKWARD_THREADS = 64
+_HISTOGRAM_BYTES = 40 * 1024  # of such a block
 # The kernels in logs keep this many sources in registers, for each of a thread's states.
 _MOST_HELD, _HELD_STATES = 4, 4
 
@@ -75,24 +76,20 @@ def in_tiles(tables: Tables, rule: int) -> bool:
 
 def _rows(n_states: int, itemsize: int) -> int:
     """How many of a transfer matrix's rows one thread takes. They share each step's emissions."""
-    return n_states if n_states**2 * itemsize <= 4 * _BACKWARD_REGISTERS else 1
+    return n_states if n_states**2 * itemsize <= 4 * _REGISTERS else 1
 
 
 def pace(job: Job) -> Pace:
     n_states, itemsize = job.model.n_states, job.dtype.itemsize
     # Past eight states a lane has so much to do that few warps fill a multiprocessor.
-    threads = current_card().multiprocessors * (512 if n_states <= 8 else 256)
+    threads = current_card().multiprocessors * (384 if n_states <= 8 else 256)
     transfer = n_states if _rows(n_states, itemsize) == 1 else n_states / 2
-    return Pace(threads / _lanes(n_states, itemsize, _FORWARD_REGISTERS), transfer, 600)
+    return Pace(threads / _lanes(n_states, itemsize, _SCORING_REGISTERS), transfer, 600, 2048)
 
 
 def row_bytes(job: Job) -> int:
     n_tables = 1 if job.model.n_states <= MOST_STATES_CUT else 3
     return n_tables * job.model.n_states * job.dtype.itemsize
-
-
-def table_dtype(job: Job) -> np.dtype:
-    return job.dtype
 
 
 def forward_in_registers(
@@ -101,7 +98,7 @@ def forward_in_registers(
     """Also its threads for each task, and its emission."""
     n, dtype = tables.n_states, tables.dtype
     lanes, rows = (
-        _lanes(n, dtype.itemsize, _FORWARD_REGISTERS),
+        _lanes(n, dtype.itemsize, _REGISTERS if keep else _SCORING_REGISTERS),
         _rows(n, dtype.itemsize) if units else 1,
     )
     emission = tables.fast_emission(rule == Rule.BEST, round_up(n, lanes))
@@ -110,10 +107,21 @@ def forward_in_registers(
     return kernel, lanes * (n // rows if units else 1), emission
 
 
-def backward_in_registers(tables: Tables, counting: bool) -> tuple[Kernel, int]:
-    lanes = _lanes(tables.n_states, tables.dtype.itemsize, _BACKWARD_REGISTERS)
-    sizes = tables.n_states, lanes, counting, tables.varies
-    return _BACKWARD_IN_REGISTERS("backward_in_registers", tables.dtype, *sizes), lanes
+def backward_in_registers(job: Job, counting: bool) -> tuple[Kernel, int, int]:
+    """Also its lanes, and its shared memory, which is not zero if it tallies the symbols."""
+    model, itemsize, shared_bytes = job.model, job.dtype.itemsize, 0
+    lanes = _lanes(model.n_states, itemsize, _REGISTERS)
+    if counting and isinstance(model.emission, Categorical):
+        bins = (model.emission.n_symbols + 1) * ceil_div(model.n_states, lanes)
+        if bins * itemsize * BACKWARD_THREADS <= _HISTOGRAM_BYTES:
+            shared_bytes = bins * itemsize * BACKWARD_THREADS
+    symbol = job.observations.dtype if shared_bytes else "int"
+    sizes = model.n_states, lanes, counting, shared_bytes > 0, model._varies
+    return (
+        _BACKWARD_IN_REGISTERS("backward_in_registers", job.dtype, symbol, *sizes),
+        lanes,
+        shared_bytes,
+    )
 
 
 class Tiling(NamedTuple):
@@ -122,6 +130,7 @@ class Tiling(NamedTuple):
     team: int
     width: int  # of the padded matrix
     block_bytes: int
+    exact: bool  # whether the products are on float64 tensor cores, which read the transpose
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -137,7 +146,7 @@ def tiling(tables: Tables, plan: Plan) -> Tiling:
     """Large tiles read the matrix least, but there must be enough of them to fill the card."""
     key = "tiles", tables.dtype
     if key not in plan.kept:
-        card, width = current_card(), round_up(tables.n_states, 16)
+        card, width = current_card(), round_up(tables.n_states, 32)
         counts, task_bytes = (
             run_lengths(plan.tasks["model"]),
             2 * (width + 4) * tables.dtype.itemsize,
@@ -148,18 +157,20 @@ def tiling(tables: Tables, plan: Plan) -> Tiling:
                 break
         team = min(max(next_power_of_two(width // 32), WARP_SIZE // together), 256 // together)
         tiles = upload(runs_of(split_counts(counts, -(-counts // together))))
-        plan.kept[key] = Tiling(tiles, together, team, width, together * task_bytes)
+        plan.kept[key] = Tiling(
+            tiles, together, team, width, together * task_bytes, card.fast_float64
+        )
     return plan.kept[key]
 
 
 def forward_in_tiles(tables: Tables, tiles: Tiling, keep: int) -> tuple[Kernel, Listing]:
     emission = tables.fast_emission(False, tiles.width)
-    sizes = tiles.width, tiles.together, tiles.team, keep, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.team, tiles.exact, keep, tiles.on_chip
     return _FORWARD_IN_TILES("forward_in_tiles", tables.dtype, emission.struct, *sizes), emission
 
 
 def backward_in_tiles(tables: Tables, tiles: Tiling) -> Kernel:
-    sizes = tiles.width, tiles.together, tiles.team, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.team, tiles.exact, tiles.on_chip
     return _BACKWARD_IN_TILES("backward_in_tiles", tables.dtype, *sizes)
 
 
@@ -223,7 +234,7 @@ def prepare(job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: i
     if in_registers(tables):
         forward_in_registers(tables, rule, keep)
         if back:
-            backward_in_registers(tables, n_matrices > 0 and not tables.varies)
+            backward_in_registers(job, n_matrices > 0 and not tables.varies)
     elif in_tiles(tables, rule):
         forward_in_tiles(tables, tiling(tables, plan), keep)
         if back:

@@ -11,6 +11,10 @@ from gpustats.hmm._cuda.tables import tables_of
 from gpustats.hmm._records import Job, Plan
 
 
+def path_table(job: Job, plan: Plan) -> Array:
+    return cupy.ndarray((plan.n_rows, job.model.n_states), job.dtype)
+
+
 def trace(
     job: Job,
     plan: Plan,

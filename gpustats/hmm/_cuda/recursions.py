@@ -10,11 +10,9 @@ from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
 from gpustats._core.launch import Workspace, ceil_div
 from gpustats.hmm._cuda import kernels
-from gpustats.hmm._cuda.kernels import THREADS
+from gpustats.hmm._cuda.kernels import BACKWARD_THREADS, THREADS
 from gpustats.hmm._cuda.tables import Tables, tables_of
 from gpustats.hmm._records import Job, Keep, Plan, Rule
-
-_BACKWARD_THREADS = 64  # Small blocks pack its many registers best.
 
 
 class Counting(NamedTuple):
@@ -89,7 +87,7 @@ def _fast_forward(
     kernel(
         *tiling.shape,
         *(plan.table, tiling.tiles, tables.sizes, job.observations, entries, *results),
-        *(*emission[1:], tables.transitions(False, False, tiling.width), *workspace),
+        *(*emission[1:], tables.transitions(False, tiling.exact, tiling.width), *workspace),
         shared_bytes=workspace.shared_bytes,
     )
     return True
@@ -103,7 +101,8 @@ def smooth(
     totals: Array,
     table: Array,
     counting: Counting | None = None,
-) -> None:
+) -> Array | None:
+    """If it has tallied the emissions too, it returns marks on the tasks that it left out."""
     tables = tables_of(job)
     bundles, rows, n_matrices = counting or (None, None, 0)
     n_bundles = len(plan.tasks if bundles is None else bundles)
@@ -115,10 +114,16 @@ def smooth(
     tried = not by_step and _fast_forward(
         job, tables, plan, Rule.SUM, Keep.PROBABILITIES, entries, totals, None, filtered
     )
+    redone = None
     if tried and kernels.in_registers(tables):
-        kernel, lanes = kernels.backward_in_registers(tables, n_matrices > 0)
-        blocks = ceil_div(n_bundles * lanes, _BACKWARD_THREADS)
-        kernel(blocks, _BACKWARD_THREADS, *shared, tables.transitions(False))
+        kernel, lanes, shared_bytes = kernels.backward_in_registers(job, n_matrices > 0)
+        redone = cupy.ndarray(len(totals), np.uint8) if shared_bytes else None
+        kernel(
+            ceil_div(n_bundles * lanes, BACKWARD_THREADS),
+            BACKWARD_THREADS,
+            *(*shared, tables.transitions(False), job.observations if shared_bytes else None),
+            shared_bytes=shared_bytes,
+        )
     elif tried:
         _backward_in_tiles(tables, plan, totals, filtered, table, counting if spare else None)
 
@@ -131,12 +136,13 @@ def smooth(
     kernel(
         blocks,
         THREADS,
-        *(*shared, int(by_step), job.observations, tables.log_transitions, entries),
+        *(*shared, int(by_step), redone, job.observations, tables.log_transitions, entries),
         *(*tables.careful_emission[1:], *tables.sources, *tables.targets, int(not tried)),
         *(cupy.ndarray((n_teams, longest, tables.n_states), np.float64), n_teams, longest),
         *(*workspace, job.flag),
         shared_bytes=workspace.shared_bytes,
     )
+    return redone
 
 
 def _backward_in_tiles(
@@ -153,7 +159,7 @@ def _backward_in_tiles(
     kernels.backward_in_tiles(tables, tiling)(
         *tiling.shape,
         *(plan.table, tiling.tiles, n_states, totals, filtered, smoothed, ratios),
-        *(tables.transitions(False, transposed, tiling.width) for transposed in (False, True)),
+        *(tables.transitions(False, back != tiling.exact, tiling.width) for back in (False, True)),
         *workspace,
         shared_bytes=workspace.shared_bytes,
     )

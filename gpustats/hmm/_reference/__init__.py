@@ -1,9 +1,9 @@
 """The primitives of `hmm` in NumPy."""
 
-from gpustats.hmm._reference.paths import map_back, trace
+from gpustats.hmm._reference.paths import map_back, path_table, trace
 from gpustats.hmm._reference.products import descend, multiply
 from gpustats.hmm._reference.recursions import count, forward, smooth, transfer
-from gpustats.hmm._reference.windows import initial, pace, prepare, row_bytes, table_dtype
+from gpustats.hmm._reference.windows import initial, pace, prepare, row_bytes
 
 __all__ = [
     "count",
@@ -13,10 +13,10 @@ __all__ = [
     "map_back",
     "multiply",
     "pace",
+    "path_table",
     "prepare",
     "row_bytes",
     "smooth",
-    "table_dtype",
     "trace",
     "transfer",
 ]

@@ -1,42 +1,62 @@
 """Paths, from the last step back, in NumPy. kernels/hmm/trace.cu describes the method."""
 
+import math
+
 import numpy as np
 
-from gpustats._core import philox
+from gpustats._core import philox, pieces
 from gpustats.hmm._records import Job, Plan, Rule
-from gpustats.hmm._reference.windows import Window, windows
+from gpustats.hmm._reference.windows import Window
+
+_EARLY = 48  # steps
+_WEIGHTS_AT_ONCE = 2**18
+
+Table = list[tuple[Window, np.ndarray]]  # log filtered probabilities, as the windows made them
+
+
+def path_table(job: Job, plan: Plan) -> Table:
+    return []
 
 
 def trace(
     job: Job,
     plan: Plan,
     rule: int,
-    table: np.ndarray,
+    table: Table,
     messages: np.ndarray | None,
     paths: np.ndarray,
     draws: range,
     key: np.uint64,
 ) -> None:
     """Writes the draws' rows of `paths`. `messages` mark the state that follows each chunk."""
-    for window in windows(job, plan.tasks, job.model.n_states * len(draws)):
-        states = np.zeros((len(draws), len(window.tasks)), np.int64)
+    for window, logs in table:
+        following = np.zeros(len(window.tasks), np.int64)
         if messages is not None:
             marks = messages[window.tasks["slot"]] == 0
-            states += np.where(marks.any(axis=1), marks.argmax(axis=1), -1)
-        found = np.empty((window.longest, *states.shape), np.int64)
-        _follow(window, rule, table, states, np.array(draws), key, found)
-        window.write(paths[draws.start : draws.stop].T, "result_row", found.mT)
+            following = np.where(marks.any(axis=1), marks.argmax(axis=1), -1)
+        for span in pieces.spans(len(draws), _WEIGHTS_AT_ONCE // math.prod(logs.shape[1:])):
+            own = draws[span]
+            found = np.empty((window.longest, len(own), len(following)), np.int64)
+            _follow(
+                window, rule, logs, np.tile(following, (len(own), 1)), np.array(own), key, found
+            )
+            window.write(paths[own.start : own.stop].T, "result_row", found.mT)
 
 
 def map_back(
-    job: Job, plan: Plan, rule: int, table: np.ndarray, draw: int, key: np.uint64
+    job: Job, plan: Plan, rule: int, table: Table, draw: int, key: np.uint64
 ) -> np.ndarray:
     """For each chunk, 0 at [the state it begins in, the state that follows it], and else -inf."""
     every = np.arange(job.model.n_states)
     maps = np.empty((len(plan.tasks), len(every), len(every)))
-    for window in windows(job, plan.tasks, len(every) ** 2):
-        states = every[:, None].repeat(len(window.tasks), axis=1)
-        states = _follow(window, rule, table, states, np.array([draw]), key, None)
+    for window, logs in table:
+        starts = every[:, None].repeat(len(window.tasks), axis=1)
+        rest = starts, np.array([draw]), key, None
+        # If the chains from an early step meet, nothing after that step matters.
+        states = _follow(window, rule, logs[: min(_EARLY, window.shortest - 1)], *rest)
+        ends = logs[window.lengths - 1, :, np.arange(len(window.tasks))]
+        if (states != states[0]).any() or not (ends.max(axis=1) > -np.inf).all():
+            states = _follow(window, rule, logs, *rest)
         maps[window.tasks["slot"]] = np.where(states.T[:, None] == every[:, None], 0, -np.inf)
     return maps
 
@@ -44,22 +64,24 @@ def map_back(
 def _follow(
     window: Window,
     rule: int,
-    table: np.ndarray,
+    logs: np.ndarray,
     states: np.ndarray,
     draws: np.ndarray,
     key: np.uint64,
     found: np.ndarray | None,
 ) -> np.ndarray:
-    """From the states (chains, tasks) that follow the tasks, to those that they begin in."""
-    places, tasks = window.places("table_row"), np.arange(len(window.tasks))
-    for t in range(window.longest - 1, -1, -1):
+    """From the states (chains, tasks) after the steps of `logs`, to those of the first step."""
+    tasks = np.arange(len(window.tasks))
+    for t in range(len(logs) - 1, -1, -1):
         matrix = window.log_matrix(t)
         arrivals = (
-            matrix[:, states, tasks] if matrix.shape[2] > 1 else matrix[..., 0].take(states, 1)
+            matrix[:, states, tasks]
+            if matrix.shape[2] > 1
+            else matrix[..., 0].take(states, 1, mode="clip")
         )
         if t + 1 >= window.shortest:
             arrivals = np.where(t + window.is_last < window.lengths, arrivals, 0)
-        weights = arrivals + table.take(places[t], axis=0).T[:, None]
+        weights = np.add(arrivals, logs[t, :, None], out=arrivals)
         top = weights.max(axis=0)
         if rule == Rule.BEST:
             chosen = _first(weights == top)
@@ -75,10 +97,10 @@ def _follow(
             found[t] = states
         if len(states) > 1 and found is None and (states == states[0]).all():
             states = states[:1]  # The chains have met, and go on as one.
-    return states if found is not None else np.broadcast_to(states, (table.shape[1], len(tasks)))
+    return states if found is not None else np.broadcast_to(states, (logs.shape[1], len(tasks)))
 
 
 def _first(marks: np.ndarray) -> np.ndarray:
     """argmax(axis=0), which NumPy is slow at when that axis is short."""
     ranks = np.arange(len(marks), 0, -1, dtype=np.min_scalar_type(len(marks)))
-    return len(marks) - (marks * ranks[:, None, None]).max(axis=0).astype(np.int64)
+    return np.subtract(len(marks), (marks * ranks[:, None, None]).max(axis=0), dtype=np.int64)

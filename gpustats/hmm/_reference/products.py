@@ -7,7 +7,7 @@ from gpustats.hmm._records import Borders, Rule
 
 def level_of(top: np.ndarray) -> np.ndarray:
     """What to subtract from logs whose largest is `top`: all of them may be -inf."""
-    return np.where(top > -np.inf, top, 0)
+    return np.where(top > -np.inf, top, 0.0)
 
 
 def combine(rule: int, terms: np.ndarray, axis: int) -> np.ndarray:

@@ -5,6 +5,7 @@ States are (recursions of a task, S, tasks), and tables (T, S, tasks).
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from gpustats._core.arrays import FLOAT64
 from gpustats.hmm._records import Counts, Job, Keep, Plan, Rule
 from gpustats.hmm._reference.products import combine, level_of
 from gpustats.hmm._reference.windows import Window, windows
+
+# Recursions from different states go on as one when their logs are this close.
+_FORGOTTEN = 1e-14
 
 _Forward = tuple[np.ndarray, np.ndarray]  # the totals, and the logs of the ends
 
@@ -24,9 +28,10 @@ def forward(
     entries: np.ndarray,
     totals: np.ndarray,
     ends: np.ndarray | None,
-    table: np.ndarray | None,
+    table: Any,
 ) -> None:
-    """Writes each task's total and end at its slot, and what is kept in its rows of the table."""
+    """Writes each task's total and end at its slot, and what is kept in the table: an array of
+    probabilities, or a `paths.Table`."""
     n_states = job.model.n_states
     for window in windows(job, plan.tasks, n_states if rule == Rule.SUM else n_states**2):
         logs, entry = window.log_densities(), entries[window.tasks["entry"]].T[None]
@@ -35,12 +40,13 @@ def forward(
         totals[window.tasks["slot"]] = total[0]
         if ends is not None:
             ends[window.tasks["slot"]] = end[0].T
-        if table is not None and kept is not None:
-            if keep == Keep.LOGS:
-                kept[..., ~in_logs] = np.log(kept[..., ~in_logs])
-            elif in_logs.any():
-                found = np.exp(kept[..., in_logs])
-                kept[..., in_logs] = found / found.sum(axis=1, keepdims=True)
+        if kept is not None and keep == Keep.LOGS:
+            table.append(
+                (window, np.log(kept, out=kept, where=~in_logs) if not in_logs.all() else kept)
+            )
+        elif kept is not None:
+            found = np.exp(kept[..., in_logs])
+            kept[..., in_logs] = found / found.sum(axis=1, keepdims=True)
             window.write(table, "table_row", kept.mT)
 
 
@@ -48,7 +54,7 @@ def transfer(job: Job, plan: Plan, rule: int) -> np.ndarray:
     """For each task and first state, the logs of the probabilities of its rows and each end."""
     n_states = job.model.n_states
     matrices = np.empty((len(plan.tasks), n_states, n_states))
-    for window in windows(job, plan.tasks, n_states ** (2 if rule == Rule.SUM else 3)):
+    for window in windows(job, plan.tasks, n_states**2):
         logs = window.log_densities()
         entry = np.broadcast_to(window.log_matrix(0), (n_states, *logs.shape[1:]))
         total, end, _ = _forward(window, rule, logs, entry, None, first=1)
@@ -120,15 +126,22 @@ def _in_logs(
     predicted, total = entry, np.zeros(entry[:, 0].shape)
     for t in range(first, window.longest):
         joint = predicted + logs[t]
-        level = combine(rule, joint, 1)
-        joint -= level_of(level)[:, None]
+        if rule == Rule.SUM or t % 8 == 0 or t + 1 >= window.shortest:
+            level = combine(rule, joint, 1)
+            joint -= level_of(level)[:, None]
+            total += window.unless_ended(t, level, 0)
         if kept is not None:
             kept[t] = joint[0]
         following = combine(rule, joint[:, :, None] + window.log_matrix(t), 1)
         if rule == Rule.BEST and t + 1 >= window.shortest:
             following = np.where(window.is_last & (window.lengths == t + 1), joint, following)
-        total += window.unless_ended(t, level, 0)
         predicted = window.unless_ended(t, following, predicted)
+        if (
+            len(predicted) > 1
+            and t % 8 == 0
+            and np.allclose(predicted, predicted[0], 0, _FORGOTTEN)
+        ):
+            predicted = predicted[:1]
     return np.where(np.isnan(entry[:, 0]), np.nan, total), predicted
 
 

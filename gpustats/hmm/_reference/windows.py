@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpustats._core import pieces
-from gpustats._core.arrays import FLOAT64
+from gpustats._core.arrays import Array
 from gpustats.hmm._records import Job, Pace, pick
 from gpustats.hmm._reference import emissions
 from gpustats.hmm.emissions import Emission, Precomputed
@@ -22,16 +22,12 @@ _CACHED_VALUES = 2**16
 
 def pace(job: Job) -> Pace:
     n_states = job.model.n_states
-    return Pace(_VALUES_PER_STEP / (n_states + n_states**2 / 16), n_states, 100)
+    return Pace(_VALUES_PER_STEP / (n_states + n_states**2 / 16), n_states, 100, 400)
 
 
 def row_bytes(job: Job) -> int:
     """Only a window need fit in the cache, so a piece's table may be eight times the usual."""
     return job.model.n_states
-
-
-def table_dtype(job: Job) -> np.dtype:
-    return FLOAT64
 
 
 def prepare(*_: object) -> None:
@@ -53,22 +49,20 @@ class Window:
     def subset(self, chosen: np.ndarray) -> "Window":
         return Window(self._job, pick(self.tasks, chosen))
 
-    @functools.cached_property
-    def exists(self) -> np.ndarray:
-        """(T, tasks)"""
-        return np.arange(self.longest)[:, None] < self.lengths
-
     def places(self, field: str) -> np.ndarray:
         """(T, tasks): each step's row, counted from that field. Padding repeats a row."""
-        steps = np.minimum(np.arange(self.longest)[:, None], self.lengths - 1)
-        return np.where(self.lengths > 0, self.tasks[field] + steps, 0)
+        places = np.minimum(np.arange(self.longest)[:, None], self.lengths - 1)
+        places += np.where(self.lengths > 0, self.tasks[field], 1)
+        return places
 
     def write(self, out: np.ndarray, field: str, values: np.ndarray) -> None:
         """`values` are (T, tasks, ...)."""
-        chosen = np.s_[:] if self.shortest == self.longest else self.exists
-        out[self.places(field)[chosen]] = values[chosen]
+        places, common = self.places(field), self.shortest
+        out[places[:common]] = values[:common]
+        exists = np.arange(common, self.longest)[:, None] < self.lengths
+        out[places[common:][exists]] = values[common:][exists]
 
-    def unless_ended(self, t: int, new: np.ndarray, old: np.ndarray | float) -> np.ndarray:
+    def unless_ended(self, t: int, new: Array, old: np.ndarray | float) -> np.ndarray:
         return new if t < self.shortest else np.where(t < self.lengths, new, old)
 
     def log_matrix(self, t: int) -> np.ndarray:

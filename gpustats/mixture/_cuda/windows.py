@@ -24,7 +24,7 @@ _SUM_PARTIALS = KernelFile("common/sum_partials.cu")
 
 _ROW_THREADS = 256  # A window's width is a multiple of it.
 # A table has rows enough to fill the card many times, or to fill its cache; and no more than this.
-_TABLE_ROWS, _CACHED_BYTES, _MOST_TABLE_BYTES = 2**18, 2**25, 2**29 + 2**21
+_TABLE_ROWS, _CACHED_BYTES, _MOST_TABLE_BYTES = 2**20, 2**25, 2**29 + 2**21
 # In a large batch, narrower windows would spend their time on the models.
 _LEAST_WIDTH = 1024
 
