@@ -14,6 +14,7 @@ from gpustats._core.arrays import Array, to_host
 from gpustats._gaussian import kmeans
 from gpustats._gaussian.covariances import Covariances
 from gpustats.hmm._reference import emissions
+from gpustats.hmm._update import VARIANCE_FLOOR
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.emissions.base import Update, of_states
 from gpustats.hmm.model import Model
@@ -21,6 +22,7 @@ from gpustats.hmm.prior import Prior
 
 _WIDTHS = {Categorical: (16, 64, 4, 256), Mixture: (1,)}
 _USUAL_WIDTHS = (1, 8, 1, 32)
+_FEW_WINDOWS = 8
 _MOST_FEATURES = 64  # More symbols than this share them.
 
 
@@ -54,6 +56,7 @@ def from_data(
             models, restarts = np.divmod(chosen[span], n_init)
             draws = _Draws(key, models + restarts * len(sampler.n_rows))
             windows = sampler.windows(models, draws.uniforms(0, n_windows), width, shape.n_states)
+            sampler.require_values(models, windows, shape.missing)
             parts.append(_model(windows, shape, draws))
             placed.append(chosen[span])
     order = np.concatenate(placed).argsort()
@@ -89,6 +92,28 @@ class _Sampler:
         self.n_rows = np.bincount(sequences["model"], sequences["n_steps"]).astype(np.int64)
         self._firsts = self.n_rows.cumsum() - self.n_rows
 
+    def require_values(self, models: np.ndarray, windows: np.ndarray, marker: int | None) -> None:
+        """Refuses a channel that is missing throughout. The sample says where to look."""
+
+        def unseen(values: np.ndarray) -> np.ndarray:
+            return np.isnan(values) | (values == marker if marker is not None else False)
+
+        for model in models[unseen(windows).all(axis=(1, 2)).reshape(len(models), -1).any(axis=1)]:
+            never: Any = np.True_
+            for span in pieces.spans(int(self.n_rows[model]), pieces.CPU_PIECE_BYTES // 8):
+                rows = self._read(self._firsts[model] + np.arange(span.start, span.stop))
+                never = never & unseen(rows).all(axis=0)
+            if never.any():
+                what = (
+                    "observations" if never.all() else f"Channel {never.argmax()} of observations"
+                )
+                where = f" for model {model}" * (len(self.n_rows) > 1)
+                raise ValueError(f"{what} is missing throughout{where}; leave it out of the fit.")
+
+    def _read(self, places: np.ndarray) -> np.ndarray:
+        rows = places + self._offsets[np.searchsorted(self._ends, places, "right")]
+        return to_host(self._rows[rows]).astype(float)
+
     def windows(
         self, models: np.ndarray, uniforms: np.ndarray, width: int, n_states: int
     ) -> np.ndarray:
@@ -102,9 +127,7 @@ class _Sampler:
         n_places = n_rows - widths + 1
         drawn = ((each + uniforms) / n_windows * n_places).astype(int)
         firsts = self._firsts[models, None] + np.where(n_places > n_windows, drawn, each % n_places)
-        places = firsts[..., None] + np.arange(width) % widths[..., None]
-        places += self._offsets[np.searchsorted(self._ends, places, "right")]
-        found = to_host(self._rows[places]).astype(float)
+        found = self._read(firsts[..., None] + np.arange(width) % widths[..., None])
         found[np.isinf(found)] = np.nan  # The first pass will refuse them.
         found[each >= n_places] = np.nan
         sums = found.reshape(len(models), n_windows, -1).sum(axis=2)
@@ -118,12 +141,13 @@ def _model(windows: np.ndarray, shape: Shape, draws: _Draws) -> Model:
     _, shares = kmeans.cluster(
         features, seen, draws.uniforms(1, n * kmeans.TRIALS).reshape(count, n, -1)
     )
-    # Every state also gets one window's worth of all the rows, so that none is empty or too narrow.
-    weights = (shares + 1 / seen.sum(axis=1).clip(1)[:, None, None]).repeat(width, axis=2)
+    # A state with few windows also gets one's worth of all the rows, so that it is not too narrow.
+    few = shares.sum(axis=2, keepdims=True) < _FEW_WINDOWS
+    weights = (shares + few / seen.sum(axis=1).clip(1)[:, None, None]).repeat(width, axis=2)
     blank = _blank(rows, shares, shape, draws)
     prior = Prior(probabilities=min(0.5, 10 / shape.n_columns), events=0.01)
     emission, _ = blank._maximise(
-        emissions.tally(blank, rows, weights), Update(frozenset(), prior, 1e-6)
+        emissions.tally(blank, rows, weights), Update(frozenset(), prior, VARIANCE_FLOOR)
     )
     leave = min(0.2, 0.5 / width)
     transition = (1 - leave) * np.eye(n) + leave / n
@@ -142,6 +166,8 @@ def _frame(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The columns' means and deviations, (B, 1, D)."""
     means = _mean(rows, 1)
     deviations = np.sqrt(_mean((rows - means) ** 2, 1))
+    if not np.isfinite(deviations).all():
+        raise ValueError("observations is too large to square in float64. Rescale it.")
     return means, np.where(deviations > 1e-14 * abs(means), deviations, 1)
 
 

@@ -13,6 +13,9 @@ from gpustats.hmm.emissions.base import UNVISITED, Update, estimate
 from gpustats.hmm.model import Model
 from gpustats.hmm.prior import NO_PRIOR, Prior
 
+# It keeps a collapsed covariance regular, and lets states lie 100,000 deviations apart.
+VARIANCE_FLOOR = 1e-10
+
 
 class Marks(NamedTuple):
     """As in Fit."""
@@ -89,7 +92,8 @@ def report_marks(marks: Marks) -> None:
     """One warning, with the details of the first member that has any."""
     problems = (
         "are visited by no row, or only by last rows, and keep their parameters",
-        "have a variance on the floor: they have collapsed onto a few or repeated values",
+        "have a variance on the floor: they have collapsed onto a few or repeated values, or are "
+        "narrower beside the whole data than variance_floor allows",
     )
     members = np.asarray((marks.unvisited | marks.collapsed).any(axis=-1))
     first = checks.first_index(members)

@@ -42,7 +42,7 @@ def em_step(
     *,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
-    variance_floor: float = 1e-6,
+    variance_floor: float = _update.VARIANCE_FLOOR,
     lengths: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
@@ -104,7 +104,7 @@ def fit(
     tol: float = 1e-6,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
-    variance_floor: float = 1e-6,
+    variance_floor: float = _update.VARIANCE_FLOOR,
     rng: Rng = None,
     progress: bool = True,
     lengths: ArrayLike | None = None,
@@ -144,7 +144,7 @@ def fit(
         the emission's, such as "means". `TimeVarying` transitions always do.
     prior : Prior, optional
     variance_floor : float
-        No variance, in any direction, goes below this fraction of the data's.
+        No variance, in any direction, goes below this fraction of the data's; 1e-10 by default.
     progress : bool
         Whether to show a bar after two seconds.
     lengths : (B,) array, optional
@@ -180,6 +180,11 @@ def fit(
         sequences = Sequences.of(observations, lengths, kind is Categorical)
     else:
         sequences = Sequences.under(observations, lengths, init, "init")
+    if kind is Categorical and lengths is None and sequences.observations.shape[1:] == (1,):
+        raise ValueError(
+            f"observations has shape {sequences.observations.shape}, which is sequences of one "
+            "symbol each. For one sequence, drop the last axis; for several, pass lengths."
+        )
     start_failed = np.False_ if init is None else init.failed
     batch = sequences.arrangement.model_shape if shared else sequences.batch_shape
     tasks = sequences.arrangement._replace(model_shape=batch).tasks()

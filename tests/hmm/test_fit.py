@@ -280,3 +280,34 @@ def test_bad_fits_are_named(device, options, message):
 def test_infinite_data_is_refused_before_it_spoils_a_start(emission):
     with pytest.raises(ValueError, match=r"observations\[1.* is inf"):
         hmm.fit([0, np.inf, 2, 3], 2, emission=emission, device="cpu")
+
+
+def test_states_far_from_the_others_keep_their_own_variances():
+    rows = hmm.simulate(distinct_states("diag", 2), 600, rng=0).observations
+    rows[300:] += 1e4
+    fit = hmm.fit(rows, 4, n_init=4, rng=0, device="cpu")
+    np.testing.assert_allclose(fit.model.emission.covariances, 1, atol=0.4)
+
+
+@pytest.mark.parametrize(
+    ("observations", "options", "message"),
+    [
+        ([[0, np.nan], [1, np.nan]], {}, "Channel 1 of observations is missing throughout;"),
+        (
+            [[0, 1], [9, 9]],
+            {"emission": hmm.Categorical, "missing": 9, "shared": False},
+            "throughout for model 1",
+        ),
+        ([[0], [1], [0]], {"emission": hmm.Categorical}, "sequences of one symbol each"),
+        ([0, 1e200], {}, "too large to square"),
+    ],
+)
+def test_data_that_cannot_be_learnt_from(observations, options, message):
+    with pytest.raises(ValueError, match=message):
+        hmm.fit(observations, 2, device="cpu", **options)
+
+
+def test_a_channel_that_the_start_does_not_see_is_still_fitted(rng):
+    rows = rng.standard_normal((20_000, 2))
+    rows[2:, 1] = np.nan
+    assert np.isfinite(hmm.fit(rows, 1, tol=1e-3, rng=0, device="cpu").log_likelihood)

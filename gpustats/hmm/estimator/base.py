@@ -23,8 +23,6 @@ from gpustats.hmm.estimator.monitor import ConvergenceMonitor
 from gpustats.hmm.model import Model
 from gpustats.hmm.prior import Prior
 
-# hmmlearn has no floor. This one only keeps a collapsed covariance from being singular.
-_VARIANCE_FLOOR = 1e-10
 _CHAIN = {"s": ("startprob_", "initial"), "t": ("transmat_", "transition")}
 _log = logging.getLogger(__name__)
 
@@ -100,10 +98,16 @@ class BaseHMM(BaseEstimator):
     def _begin(self, x: Array, lengths: ArrayLike | None) -> None:
         """Gives starting values to the attributes that `init_params` names, or that are unset."""
         checks.as_integer(self.n_components, "n_components", 1)
+        for letter in self.params:
+            checks.require_choice(letter, "A letter of params", *_CHAIN, *self._LETTERS)
         shape, wanted = self._shape(x), ""
         for letter, (attribute, _) in (_CHAIN | self._LETTERS).items():
             if letter in self.init_params and hasattr(self, attribute):
-                _log.warning("%s will be overwritten, since init_params has %r.", attribute, letter)
+                _log.warning(
+                    "%s will be overwritten, since init_params has %r.",
+                    attribute.lstrip("_"),
+                    letter,
+                )
             wanted += letter * (letter in self.init_params or not hasattr(self, attribute))
         if wanted:
             sequences = Sequences.of(x, lengths, self._KIND is Categorical)
@@ -132,7 +136,7 @@ class BaseHMM(BaseEstimator):
             transition=np.subtract(self.transmat_prior, 1),
             **self._emission_prior(),
         )
-        update = _update.checked_update(self._KIND, fixed, prior, _VARIANCE_FLOOR)
+        update = _update.checked_update(self._KIND, fixed, prior, _update.VARIANCE_FLOOR)
         if type(self.monitor_) is ConvergenceMonitor:  # and not one of the user's
             self.monitor_ = ConvergenceMonitor(self.tol, n_iter, self.verbose)
         self.monitor_._reset()
