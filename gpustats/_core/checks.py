@@ -14,7 +14,7 @@ import numpy as np
 
 from gpustats._core import pieces
 from gpustats._core.arrays import Array, ArrayLike, as_parameter, is_on_gpu, to_host
-from gpustats._core.errors import NumericalError, warn
+from gpustats._core.errors import ConvergenceWarning, NumericalError, warn
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
 ROUNDING_TOLERANCE = 1e-5
@@ -145,3 +145,15 @@ def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
     if failed.all():
         raise NumericalError(f"{what}{' for every member' * (failed.ndim > 0)}. {remedy}")
     warn(f"{what}{for_members(failed)}, whose results are NaN. {remedy}")
+
+
+def report_unconverged(reasons: np.ndarray, tol: float, max_iter: int) -> None:
+    """Warn once about the members of a fit that stopped early or ran out of iterations."""
+    if (reasons == "interrupted").any():
+        warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
+    elif tol > 0 and max_iter > 0 and (reasons == "max_iter").any():
+        warn(
+            f"EM did not converge in {max_iter} iterations{for_members(reasons == 'max_iter')}. "
+            "Raise max_iter or tol.",
+            ConvergenceWarning,
+        )

@@ -12,7 +12,6 @@ from gpustats._core import checks, pieces
 from gpustats._core.arrays import Array, ArrayLike, Shape, to_host
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
@@ -211,15 +210,9 @@ def fit(
         result = _handed_over(call, _in_order(result) if init is None else result, batch)
 
     _update.report_failures(result.model.failed & ~start_failed)
-    if interrupted:
-        warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
-    elif (
-        tol > 0
-        and max_iter > 0
-        and (unfinished := np.asarray(result.stop_reason == "max_iter")).any()
-    ):
-        message = f"EM did not converge in {max_iter} iterations{checks.for_members(unfinished)}."
-        warn(f"{message} Raise max_iter or tol.", ConvergenceWarning)
+    # An interrupted restart that was not the best still makes the fit an interrupted one.
+    reasons = np.where(interrupted, "interrupted", result.stop_reason)
+    checks.report_unconverged(reasons, tol, max_iter)
     _update.report_marks(_update.Marks(result.unvisited, result.collapsed))
     return result
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpustats._core import checks
 from gpustats._core.arrays import ArrayLike
-from gpustats._core.errors import ConvergenceWarning, warn
+from gpustats._core.errors import warn
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Rule, Unpacked
+from gpustats.mixture._records import Unpacked
 from gpustats.mixture.results import Fit
 
 _EMPTY_ROWS = 1e-3
@@ -106,17 +106,6 @@ def report_failures(failed: np.ndarray) -> None:
         "A covariance became singular or overflowed: raise reg_covar, use fewer components, or "
         "rescale the data. Under check=False, x may also hold infinity.",
     )
-
-
-def report_unconverged(reasons: np.ndarray, rule: Rule) -> None:
-    if (reasons == "interrupted").any():
-        warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
-    elif rule.tol > 0 and rule.max_iter > 0 and (reasons == "max_iter").any():
-        warn(
-            f"EM did not converge in {rule.max_iter} iterations"
-            f"{checks.for_members(reasons == 'max_iter')}. Raise max_iter or tol.",
-            ConvergenceWarning,
-        )
 
 
 def report_degenerate(fit: Fit, reg_covar: float, remedy: str) -> None:

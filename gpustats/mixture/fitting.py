@@ -162,7 +162,7 @@ def fit(
     if not (reasons == "converged").all():
         failed = reasons == "failed"
         _diagnosis.report_failures(failed & ~init.failed if isinstance(init, Model) else failed)
-        _diagnosis.report_unconverged(reasons, settings.rule)
+        checks.report_unconverged(reasons, settings.rule.tol, settings.rule.max_iter)
     remedy = "lower reg_covar" if settings.relative else "rescale it, or pass reg_relative=True"
     _diagnosis.report_degenerate(result, settings.rule.reg_covar, remedy)
     return result

@@ -190,7 +190,7 @@ def _report(selection: Selection, settings: Settings) -> None:
         for name in ("stop_reason", "degenerate")
     )
     _diagnosis.report_failures(reasons == "failed")
-    _diagnosis.report_unconverged(reasons, settings.rule)
+    checks.report_unconverged(reasons, settings.rule.tol, settings.rule.max_iter)
     if degenerate.any():
         warn(
             f"Every candidate is degenerate{checks.for_members(degenerate)}, so the ranking means "

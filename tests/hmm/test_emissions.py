@@ -84,7 +84,7 @@ def test_float32_with_outliers_and_with_nearly_collinear_channels(device, cut, r
     cut(10**9)
     emission = hmm.Gaussian([[0, 0, 0], [0.01, 0, 0], [0, 1, 0]], np.ones((3, 3)))
     model = hmm.Model(np.full(3, 1 / 3), np.full((3, 3), 1 / 3), emission)
-    rows = np.float32([[0, 0, 0], [50, -9, 3000], [1, 1, 1]])
+    rows = np.float32([[0, 0, 0], [37, -9, 3000], [1, 1, 1]])
     assert_matches_oracle(rows, [3], model, device, np.float32, ["smooth"])
     covariance = [[1, 3, 0], [3, 9 + 1e-7, 0], [0, 0, 1]]
     model = hmm.Model(

@@ -10,7 +10,6 @@ from sklearn.utils.validation import check_is_fitted
 from gpustats._core import checks
 from gpustats._core.arrays import Array, ArrayLike, as_array, as_parameter, to_host
 from gpustats._core.call import Call
-from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.estimators import rng_from
 from gpustats._core.philox import key_from
 from gpustats._core.progress import Progress
@@ -160,7 +159,7 @@ class BaseHMM(BaseEstimator):
                     if self.monitor_.converged:
                         break
             except KeyboardInterrupt:
-                warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
+                checks.report_unconverged(np.array("interrupted"), self.tol, n_iter)
         if marks is not None:
             _update.report_marks(marks)
         return self
