@@ -15,7 +15,7 @@ from gpustats._core.call import Backends, Call
 from gpustats.hmm import _plans
 from gpustats.hmm._records import Borders, Counts, Job, Keep, Plan, Rule
 from gpustats.hmm._sequences import Sequences
-from gpustats.hmm.emissions import Gaussian, Mixture
+from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
 
 BACKENDS = Backends("gpustats.hmm")
@@ -37,7 +37,7 @@ class Passes:
         array = sequences.observations
         # Kernels read the observations in their own dtype, so that no cast loses their digits.
         stored = {"?": "B", "e": "f", "g": "d"}.get(array.dtype.char, array.dtype.char)
-        if isinstance(model.emission, Gaussian | Mixture) and stored != "f":
+        if isinstance(model.emission, Gaussians) and stored != "f":
             stored = "d"
         rows = call.put(array, np.dtype(stored))
         if rows.ndim != 1 + len(sequences.row_shape):
@@ -87,7 +87,9 @@ class Passes:
     def count(self, n_matrices: int, plans: list[Plan] | None = None) -> np.ndarray:
         """Each model's row of `Counts`, on the host. `plans` replace the sequences' own."""
         job, parts = self._job, []
-        for plan in self._plans(3, scratch=True) if plans is None else plans:
+        if plans is None:
+            plans = _plans.plans_for(self._sequences.arrangement, self.counting_demands())
+        for plan in plans:
             self._backend.prepare(job, plan, "count", Rule.SUM, Keep.PROBABILITIES, n_matrices)
             found = self._backend.count(job, plan, *self._enclose(plan, None), n_matrices)
             parts.append((plan.models, found))

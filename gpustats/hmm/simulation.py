@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from gpustats._core import checks, philox, pieces
-from gpustats._core.arrays import ArrayLike, Shape, as_parameter
+from gpustats._core.arrays import ArrayLike, Shape
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.errors import NumericalError
 from gpustats._core.philox import Rng, Site
@@ -80,7 +80,7 @@ def _checked_trials(n_trials: ArrayLike | None, model: Model, shape: Shape) -> n
         raise ValueError("n_trials must be given for Multinomial emissions, and only for those.")
     if n_trials is None:
         return None
-    trials = checks.finite_parameter(as_parameter(n_trials, "n_trials"), "n_trials")
+    trials = checks.finite_parameter(n_trials, "n_trials")
     checks.reject((trials < 0) | (trials % 1 > 0), trials, "n_trials", "it must be a count.")
     if broadcast_batches(n_trials=trials.shape, steps=shape) != shape:
         raise ValueError(f"n_trials has shape {trials.shape}; it must broadcast to {shape}.")
