@@ -43,7 +43,8 @@ benchmark: $(call installed,$(or $(CUDA),cuda12))
 
 # One process, since the sanitizer stalls while pytest-xdist starts its workers. Racecheck is kept to
 # our own kernels: it takes minutes over each call of cuSOLVER and cuBLAS.
-OUR_KERNELS = $(shell cat gpustats/*/_cuda.py gpustats/*/_cuda/*.py | tr -d ' \n' | grep -oE '[A-Z_]+."[a-z_]+"' | cut -d'"' -f2)
+OUR_KERNELS = $(shell cat kernels/*/*.cu | tr '\n' ' ' | \
+	grep -oP '__global__ void\s+(__launch_bounds__(\((?:[^()]|(?2))*\))\s*)?\K\w+')
 SANITIZED = --error-exitcode 1 $(BIN)/python -m pytest -q --sanitizer $(PYTEST_OPTIONS)
 
 sanitize: $(call installed,$(TEST_EXTRAS))

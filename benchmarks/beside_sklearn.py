@@ -1,16 +1,14 @@
 """Time mixtures beside scikit-learn, and rewrite that table of docs/performance.md."""
 
 import argparse
-import time
 import warnings
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from sklearn.mixture import GaussianMixture
 
 from benchmarks import report, workloads
-from benchmarks.timing import median_milliseconds
+from benchmarks.timing import median_milliseconds, seconds
 from gpustats import mixture
 from gpustats._core import device
 
@@ -29,13 +27,13 @@ def whole_fit() -> str:
     theirs = GaussianMixture(FIT_SHAPE[2], random_state=0)
     ours = mixture.GaussianMixture(FIT_SHAPE[2], random_state=0)
     our_seconds = median_milliseconds(partial(ours.fit, x)) / 1e3
-    their_seconds = _seconds(partial(theirs.fit, x))
-    for name, fitted, seconds, ratio in (
+    their_seconds = seconds(partial(theirs.fit, x))
+    for name, fitted, taken, ratio in (
         ("scikit-learn", theirs, their_seconds, ""),
         ("gpustats", ours, our_seconds, f"**{their_seconds / our_seconds:,.0f}x**"),
     ):
         table += (
-            f"| {name} | {seconds:.3g} | {fitted.n_iter_} | {_score(fitted, x):.4f} | {ratio} |\n"
+            f"| {name} | {taken:.3g} | {fitted.n_iter_} | {_score(fitted, x):.4f} | {ratio} |\n"
         )
     seeds = [_score(ours.set_params(random_state=seed).fit(x), x) for seed in range(1, 11)]
     low, middle, high = np.quantile(seeds, [0, 0.5, 1])
@@ -90,15 +88,9 @@ def _cpu_ratio(x: np.ndarray, means: np.ndarray, kind: str) -> float:
         precisions_init=start.covariances.astype(x.dtype),
         **options,
     )
-    return min(_seconds(ours) for _ in range(2)) / min(
-        _seconds(partial(theirs.fit, x)) for _ in range(2)
+    return min(seconds(ours) for _ in range(2)) / min(
+        seconds(partial(theirs.fit, x)) for _ in range(2)
     )
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def main() -> None:

@@ -11,18 +11,22 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.workloads import Workload
 
 
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def median_milliseconds(call: Callable[[], object]) -> float:
     """`call` must wait for its result. It is warmed up, then timed 300 times or for 1 s."""
     call()
     warm_until = time.perf_counter() + 0.3  # long enough for BLAS threads to stop spinning
     while time.perf_counter() < warm_until:
         call()
-    seconds: list[float] = []
-    while len(seconds) < 5 or (len(seconds) < 300 and sum(seconds) < 1):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(seconds)
+    taken: list[float] = []
+    while len(taken) < 5 or (len(taken) < 300 and sum(taken) < 1):
+        taken.append(seconds(call))
+    return 1e3 * statistics.median(taken)
 
 
 def _measure_all(library: str, workloads: list[Workload]) -> list[dict[str, float]]:

@@ -68,6 +68,8 @@ class Batched:
                 return value[index]
             if isinstance(value, tuple):
                 return tuple(map(select, value))
+            if isinstance(value, dict):
+                return {name: select(entry) for name, entry in value.items()}
             if not hasattr(value, "ndim"):
                 return value
             return value[index + (slice(None),) * (value.ndim - len(shape))]

@@ -117,6 +117,12 @@ class Call:
             array = array.reshape(batch_shape + array.shape[1:])
         return array if self.on_gpu and self._home is not None else self.hand_over(array)
 
+    def give_all(self, arrays: Sequence[Array | None], batch_shape: Shape) -> Sequence[Any]:
+        """`give` for each that is not None."""
+        if len(batch_shape) == 1 and self.on_gpu and self._home is not None:
+            return arrays
+        return [None if array is None else self.give(array, batch_shape) for array in arrays]
+
     def hand_over(self, array: Array) -> Array:
         """A finished result from anywhere, as CuPy if the data was on a GPU."""
         return to_host(array)[()] if self._home is None else cupy.asarray(array)
@@ -209,12 +215,13 @@ class Call:
             return primitive(Piece(0, total, flag), *arrays, *options)
         results = []
         for span in self.spans(total, scratch_bytes):
-            arrays = [self._members(source, batch_shape, span) for source in operands]
+            arrays = [self.members(source, batch_shape, span) for source in operands]
             piece = Piece(span.start, span.stop - span.start, flag)
             results.append(primitive(piece, *arrays, *options))
         return pieces.concatenate(results)
 
-    def _members(self, source: Operand, batch_shape: Shape, span: slice) -> Any:
+    def members(self, source: Operand, batch_shape: Shape, span: slice) -> Any:
+        """What the members in `span` get of `source`, on the back end."""
         values = pieces.members(source, batch_shape, span)
         return pieces.apply(lambda array: self.put(array, source.dtype), values)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpustats._core import pieces
-from gpustats._core.arrays import Array, ArrayLike, as_parameter, is_on_gpu, to_host
+from gpustats._core.arrays import Array, ArrayLike, Shape, as_parameter, is_on_gpu, to_host
 from gpustats._core.errors import ConvergenceWarning, NumericalError, warn
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
@@ -115,6 +115,11 @@ def as_integer(value: Any, name: str, low: int, high: float = math.inf) -> int:
     return int(_in_range(operator.index(value), name, low, high))
 
 
+def as_shape(size: Any) -> Shape:
+    """The argument `size`, which is one length or several."""
+    return tuple(as_integer(n, "size", 0) for n in np.atleast_1d(size).tolist())
+
+
 def as_number(value: Any, name: str, low: float, high: float = math.inf) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}; it must be a number.")
@@ -147,13 +152,13 @@ def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
     warn(f"{what}{for_members(failed)}, whose results are NaN. {remedy}")
 
 
-def report_unconverged(reasons: np.ndarray, tol: float, max_iter: int) -> None:
+def report_unconverged(reasons: np.ndarray, tol: float, max_iter: int, method: str = "EM") -> None:
     """Warn once about the members of a fit that stopped early or ran out of iterations."""
     if (reasons == "interrupted").any():
         warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
     elif tol > 0 and max_iter > 0 and (reasons == "max_iter").any():
         warn(
-            f"EM did not converge in {max_iter} iterations{for_members(reasons == 'max_iter')}. "
-            "Raise max_iter or tol.",
+            f"{method} did not converge in {max_iter} iterations"
+            f"{for_members(reasons == 'max_iter')}. Raise max_iter or tol.",
             ConvergenceWarning,
         )

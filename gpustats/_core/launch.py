@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import re
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._core.arrays import Array, Shape
 from gpustats._core.device import cupy, current_card
 
 WARP_SIZE = 32
@@ -116,9 +118,16 @@ class KernelFile:
 
     def __init__(self, *paths: str) -> None:
         seen: set[str] = set()
-        code = "".join(read_source(path, seen) for path in paths)
+        self._load("".join(read_source(path, seen) for path in paths if path not in seen))
+
+    def _load(self, code: str) -> None:
         self._module = cupy.RawModule(code=code, options=_OPTIONS)
         self._kernels: dict[Any, Kernel] = {}
+
+    def followed_by(self, generated: str) -> "KernelFile":
+        extended = object.__new__(KernelFile)
+        extended._load(f'{self._module.code}#line 1 "generated"\n{generated}')
+        return extended
 
     def __call__(self, template: str, *arguments: Any) -> Kernel:
         key = (cupy.cuda.runtime.getDevice(), template, arguments)
@@ -158,6 +167,39 @@ class Workspace(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         return self.block_bytes if self.on_chip else 0
+
+
+class Layout:
+    """Arrays whose memory is reserved before a launch, and whose objects are made while it runs.
+
+    The arrays of a group, each a (shape, dtype), share one allocation that lives as long as any of
+    them. A group that is not `wanted` gives None for each.
+    """
+
+    def __init__(
+        self, groups: Sequence[Sequence[tuple[Shape, np.dtype]]], wanted: Sequence[bool]
+    ) -> None:
+        self._arrays = [array for group in groups for array in group]
+        self._groups = []
+        for group, is_wanted in zip(groups, wanted, strict=True):
+            sizes = (
+                round_up(math.prod(shape) * dtype.itemsize or 1, 256) for shape, dtype in group
+            )
+            *offsets, size = itertools.accumulate(sizes)
+            self._groups.append((size * is_wanted, offsets))
+
+    def reserve(self) -> list[Any]:
+        """A pointer for each array, which kernels take as they would the array."""
+        pointers = []
+        for size, offsets in self._groups:
+            pointers.append(memory := cupy.cuda.alloc(size) if size else None)
+            for offset in offsets:
+                pointers.append(None if memory is None else memory + offset)
+        return pointers
+
+    def arrays(self, pointers: list[Any]) -> list[Array | None]:
+        pairs = zip(self._arrays, pointers, strict=True)
+        return [None if at is None else cupy.ndarray(*array, at) for array, at in pairs]
 
 
 def by_value(*fields: int | float) -> np.ndarray:

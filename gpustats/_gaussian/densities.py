@@ -10,6 +10,7 @@ wherever that would cost digits.
 
 import functools
 import itertools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -154,9 +155,7 @@ class Uncorrelated:
             z[absent] = self._y[np.isnan(self._y)] = 0
             self._features[2] = absent
         np.square(z, out=self._features[1])
-        distances = self._constants + self._coefficients[0] @ z.mT
-        for coefficients, feature in zip(self._coefficients[1:], self._features[1:], strict=True):
-            distances += coefficients @ feature.mT
+        distances = _products(self._features, self._coefficients, self._constants)
         if len(member):
             _, starts = np.unique(member * distances.shape[1] + component, return_index=True)
             distances[member[starts], component[starts]] += np.add.reduceat(self._y**2, starts)
@@ -176,6 +175,52 @@ class Uncorrelated:
     def expected_rows(self, shares: np.ndarray) -> np.ndarray:
         """Right for the missing entries."""
         return shares.mT @ self._means
+
+
+class Spherical:
+    """Means (B, K, D) and one whitener each (B, K, 1), for complete rows, of which only the lengths
+    are squared. The second moments are right in their sum over the columns.
+    """
+
+    def __init__(self, means: np.ndarray, whiteners: np.ndarray, centre: np.ndarray) -> None:
+        self._centres = (np.vecdot(means, means) * whiteners[..., 0] ** 2 > _EXPANDED_REACH).any()
+        self._whiteners, self._centre = whiteners, centre[:, None] * self._centres
+        self._away = (means - self._centre) * whiteners
+        self._slopes = -2 * self._away * whiteners
+        self._constants = np.vecdot(self._away, self._away)[..., None]
+        self.in_reach = bool((self._constants < _EXPANDED_REACH).all())
+        self._z: np.ndarray = np.empty(0)
+
+    def distances(self, x: np.ndarray) -> np.ndarray:
+        if self._z.shape != x.shape:
+            self._z = np.empty(x.shape)
+        self._z[...] = x
+        if self._centres:
+            self._z -= self._centre
+        self._squares = self._whiteners**2 * np.vecdot(self._z, self._z)[:, None]
+        return _products([self._z], [self._slopes], self._constants + self._squares)
+
+    def moments(self, shares: np.ndarray) -> Moments:
+        counts, scaled = shares.sum(axis=2, keepdims=True), shares @ self._z * self._whiteners
+        first = scaled - counts * self._away
+        total = np.vecdot(shares, self._squares) - np.vecdot(self._away, scaled + first)
+        # Each column gets what its own mean accounts for, and an equal part of the rest.
+        own = first * (first / np.where(counts > 0, counts, 1))
+        rest = (total - own.sum(axis=2))[..., None]
+        rest[rest < 1e-14 * (total[..., None] + counts * self._constants)] = 0  # only rounding
+        return first, own + rest / first.shape[2]
+
+    def expected_rows(self, shares: np.ndarray) -> np.ndarray:
+        """There are no missing entries to be right for."""
+        return np.full(self._z.shape, np.nan)
+
+
+def _products(
+    features: Iterable[np.ndarray], coefficients: list[np.ndarray], start: np.ndarray
+) -> np.ndarray:
+    """start + the sum of coefficients @ features.mT. BLAS is quickest with the rows in front."""
+    terms = (f @ np.ascontiguousarray(c.mT) for f, c in zip(features, coefficients, strict=True))
+    return np.add(functools.reduce(np.add, terms).mT, start, order="C")
 
 
 def _points(x: np.ndarray, centre: np.ndarray) -> np.ndarray:

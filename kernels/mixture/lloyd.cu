@@ -1,7 +1,8 @@
-// Up to `rounds` rounds of Lloyd's algorithm on a sketch, for up to 64 centres. The centres are the
-// means of a diagonal mixture whose weights and variances are all the same.
+// Lloyd's algorithm on a sketch, for up to 64 centres. The centres are the means of a diagonal
+// mixture whose weights and variances are all the same.
 //
-// Launch: a block per member. Reference: mixture._reference.advance.
+// A round has two phases. Launch: `splits` blocks a member and one phase at a time, or one block a
+// member and many phases at once. Reference: mixture._reference.advance.
 
 #include "common/block.cuh"
 #include "mixture/conclude.cuh"
@@ -39,11 +40,12 @@ __device__ Real find_nearest(const Real* column, int stride, const Real* centres
   return least;
 }
 
-// Moves a panel of centre k's entries to the mean of its points. The whole warp calls this.
+// The weight of centre k's points, then their sums, of which this finds a panel. The whole warp
+// calls this.
 template <typename Real>
-__device__ void move_centre(const Real* columns, int stride, const Assigned* assigned, int n_points,
-                            int n_dims, int k, int top, double* centre) {
-  double sums[kPanel] = {}, count = 0;
+__device__ void sum_points(const Real* columns, int stride, const Assigned* assigned, int n_points,
+                           int n_dims, int k, int top, double* sums) {
+  double panel[kPanel] = {}, count = 0;
 #pragma unroll 4
   for (int i = lane_index(); i < n_points; i += kWarpSize) {
     const Assigned own = assigned[i];
@@ -51,58 +53,108 @@ __device__ void move_centre(const Real* columns, int stride, const Assigned* ass
     count += share;
 #pragma unroll
     for (int j = 0; j < kPanel; ++j)
-      sums[j] += share * columns[min(top + j, n_dims - 1) * stride + i];
+      panel[j] += share * columns[min(top + j, n_dims - 1) * stride + i];
   }
   count = warp_reduce(count, Sum());
-  const double sum = warp_transposed_sum(sums);
+  const double sum = warp_transposed_sum(panel);
   const int j = top + lane_index();
-  if (lane_index() < kPanel && j < n_dims && count >= kEmptyCount) centre[j] = sum / count;
+  if (lane_index() < kPanel && j < n_dims) sums[1 + j] = sum;
+  if (j == 0) sums[0] = count;
+}
+
+// One block's points. The whole block calls the methods.
+template <typename Real>
+struct Share {
+  const double* weights;
+  Real* columns;  // (D, stride)
+  Assigned* assigned;
+  int n_points, stride, n_dims, n_centres;
+
+  __device__ void transpose(const Real* points) const {
+    for (int at = threadIdx.x; at < n_points * n_dims; at += blockDim.x) {
+      columns[at % n_dims * stride + at / n_dims] = points[at];
+    }
+  }
+
+  // `sums` gets the log-likelihood and the weight, and then those of `sum_points` for each centre.
+  __device__ void assign(const Member& member, const Mixture& mixture, double* sums) const {
+    __shared__ __align__(16) Real centres[kMostValues];
+    const int width = ceil_div(n_centres, kPanel) * kPanel;
+    const double peak = mixture.offset(0) + mixture.shift();
+    const double slope = square(*mixture.whitener(0)) / 2;
+    const Real tie = sizeof(Real) == 8 ? kTiedLogJoints / slope : 0;
+    for (int at = threadIdx.x; at < n_dims * width; at += blockDim.x) {
+      centres[at] = Real(mixture.mean(min(at % width, n_centres - 1))[at / width]);
+    }
+    __syncthreads();
+    double log_likelihood = 0, total = 0;
+    for (int i = threadIdx.x; i < n_points; i += blockDim.x) {
+      const double weight = weights[i] / member.weight_unit;
+      Uint64 nearest = 0;
+      const Real distance =
+          find_nearest(columns + i, stride, centres, n_centres, n_dims, tie, nearest);
+      assigned[i] = {nearest, weight / __popcll(nearest)};
+      log_likelihood += weight * (peak - slope * distance);
+      total += weight;
+    }
+    log_likelihood = block_reduce(log_likelihood, Sum());
+    total = block_reduce(total, Sum());
+    if (threadIdx.x == 0) sums[0] = log_likelihood, sums[1] = total;
+    const int n_tasks = member.stop == kRunning ? n_centres * ceil_div(n_dims, kPanel) : 0;
+    for (int task = warp_index(); task < n_tasks; task += warp_count()) {
+      const int k = task % n_centres, top = task / n_centres * kPanel;
+      sum_points(columns, stride, assigned, n_points, n_dims, k, top, sums + 2 + k * (1 + n_dims));
+    }
+  }
+};
+
+__device__ inline double over_splits(const double* sums, int splits, int width) {
+  double total = 0;
+#pragma unroll 8
+  for (int split = 0; split < splits; ++split) total += sums[split * width];
+  return total;
 }
 
 template <typename Real>
 __global__ void __launch_bounds__(1024)
     lloyd(const Real* __restrict__ points, const double* __restrict__ weights, Member* members,
           double* parameters, double* history,
-          Real* columns,       // (members, D, size), scratch
-          Assigned* assigned,  // (members, size), scratch
-          Index history_width, Index size, Index rounds, Layout layout, Rule rule) {
-  __shared__ __align__(16) Real centres[kMostValues];
-  Member& member = members[blockIdx.x];
+          Real* columns,       // (members, splits, D, size), scratch
+          Assigned* assigned,  // (members, splits, size), scratch
+          double* sums,        // (members, splits, 2 + K (1 + D)), scratch
+          Index history_width, Index size, Index splits, Index first_phase, Index last_phase,
+          Layout layout, Rule rule) {
+  Member& member = members[blockIdx.x / splits];
   const Mixture mixture(layout, parameters, member.slot);
-  const int n_points = member.n_rows, n_dims = layout.n_dims, n_centres = layout.n_components;
-  const int width = ceil_div(n_centres, kPanel) * kPanel;
-  const double peak = mixture.offset(0) + mixture.shift(), slope = square(*mixture.whitener(0)) / 2;
-  const Real tie = sizeof(Real) == 8 ? kTiedLogJoints / slope : 0;
-  points += member.first_row * n_dims, weights += member.first_entry;
-  columns += blockIdx.x * size * n_dims, assigned += blockIdx.x * size;
-  for (int at = threadIdx.x; at < n_points * n_dims; at += blockDim.x) {
-    columns[at % n_dims * size + at / n_dims] = points[at];
-  }
+  const int n_dims = layout.n_dims, n_centres = layout.n_components;
+  const int first = blockIdx.x % splits * size, width = 2 + n_centres * (1 + n_dims);
+  const Share<Real> share = {weights + member.first_entry + first,
+                             columns + blockIdx.x * size * n_dims,
+                             assigned + blockIdx.x * size,
+                             int(min(member.n_rows - first, size)),
+                             int(size),
+                             n_dims,
+                             n_centres};
+  sums += Index(blockIdx.x) * width;
+  if (first_phase == 0) share.transpose(points + (member.first_row + first) * n_dims);
 
-  for (int round = 0; round < rounds && member.waits(); ++round) {
-    for (int at = threadIdx.x; at < n_dims * width; at += blockDim.x) {
-      centres[at] = Real(mixture.mean(min(at % width, n_centres - 1))[at / width]);
+  for (int phase = first_phase; phase <= last_phase; ++phase) {
+    __syncthreads();
+    if ((phase % 2 && first > 0) || !member.waits()) return;
+    if (phase % 2 == 0) {
+      share.assign(member, mixture, sums);
+      continue;
+    }
+    const int n_values = member.stop == kRunning ? n_centres * n_dims : 0;
+    for (int at = threadIdx.x; at < n_values; at += blockDim.x) {
+      const double* own = sums + 2 + at / n_dims * (1 + n_dims);
+      const double count = over_splits(own, splits, width);
+      const double sum = over_splits(own + 1 + at % n_dims, splits, width);
+      if (count >= kEmptyCount) mixture.mean(at / n_dims)[at % n_dims] = sum / count;
     }
     __syncthreads();
-    Summary all = {};
-    for (int i = threadIdx.x; i < n_points; i += blockDim.x) {
-      const double weight = weights[i] / member.weight_unit;
-      Uint64 nearest = 0;
-      const Real distance =
-          find_nearest(columns + i, size, centres, n_centres, n_dims, tie, nearest);
-      assigned[i] = {nearest, weight / __popcll(nearest)};
-      all.log_likelihood += weight * (peak - slope * distance);
-      all.weight += weight;
-    }
-    const bool running = member.stop == kRunning;
-    all.log_likelihood = block_reduce(all.log_likelihood, Sum());
-    all.weight = block_reduce(all.weight, Sum());
-    const int n_tasks = running ? n_centres * ceil_div(n_dims, kPanel) : 0;
-    for (int task = warp_index(); task < n_tasks; task += warp_count()) {
-      const int k = task % n_centres, top = task / n_centres * kPanel;
-      move_centre(columns, size, assigned, n_points, n_dims, k, top, mixture.mean(k));
-    }
-    if (threadIdx.x == 0) conclude(member, all, rule, history + member.slot * history_width);
-    __syncthreads();
+    if (threadIdx.x > 0) continue;
+    const Summary all = {over_splits(sums, splits, width), over_splits(sums + 1, splits, width)};
+    conclude(member, all, rule, history + member.slot * history_width);
   }
 }

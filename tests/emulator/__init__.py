@@ -44,6 +44,7 @@ def install():
     """Put the stand-in in CuPy's place. Call it before gpustats is imported."""
     stream = SimpleNamespace(ptr=0, synchronize=lambda: None, record=lambda: stream)
     cuda = SimpleNamespace(
+        alloc=arrays.Reserved,
         alloc_pinned_memory=kernels.alloc_pinned_memory,
         get_current_stream=lambda: stream,
         nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
@@ -52,6 +53,7 @@ def install():
             setDevice=lambda index: None,
             getDeviceCount=lambda: 1,
             getDeviceProperties=lambda index: kernels.card,
+            memGetInfo=lambda: (2**33, 2**33),
         ),
     )
     _module(
@@ -62,6 +64,7 @@ def install():
         empty=arrays.ndarray,
         asarray=arrays.asarray,
         cuda=cuda,
+        get_default_memory_pool=lambda: SimpleNamespace(free_bytes=lambda: 0),
         linalg=SimpleNamespace(cholesky=arrays.on_device(_cholesky)),
         **arrays.FUNCTIONS,
     )

@@ -29,17 +29,38 @@ class MemoryPointer:
         ctypes.memmove(self._checked(size), source._checked(size), size)
 
 
+class Reserved:
+    """A pointer from cupy.cuda.alloc. The array that is made at it must fit what kernels wrote."""
+
+    def __init__(self, size, whole=None, offset=0):
+        self.whole = ndarray(size, np.uint8) if whole is None else whole
+        self.offset, self.dtype = offset, None
+
+    def __add__(self, offset):
+        return Reserved(None, self.whole, self.offset + offset)
+
+    def values(self, shape, dtype, size):
+        assert self.dtype is None or self.dtype == dtype, f"a kernel took this for {self.dtype}"
+        rest = self.whole._values[self.offset :]
+        assert (rest[size : size + -size % 256] == _POISON).all(), "a write beyond an array"
+        return rest[:size].view(dtype).reshape(shape)
+
+
 class ndarray:
     """Device memory. It does not turn into a NumPy array, or mix with one, unless asked."""
 
     __array_ufunc__ = None
     __hash__ = None
 
-    def __init__(self, shape, dtype=float):
+    def __init__(self, shape, dtype=float, memptr=None):
         dtype = np.dtype(dtype)
         if dtype.kind not in "biufc" or not dtype.isnative:
             raise ValueError(f"Unsupported dtype {dtype}")
         size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+        if memptr is not None:
+            self._values = memptr.values(shape, dtype, size)
+            self._red_zones = memptr.whole._red_zones
+            return
         raw = np.full(size + 3 * _RED_ZONE, _POISON, np.uint8)
         start = _RED_ZONE + -raw.ctypes.data % _RED_ZONE
         self._values = raw[start : start + size].view(dtype).reshape(shape)
@@ -128,7 +149,7 @@ def _reflected(function):
 for _name in ("shape", "ndim", "size", "dtype", "nbytes", "flags"):
     setattr(ndarray, _name, property(operator.attrgetter(f"_values.{_name}")))
 # Reductions such as `any` and `argmax` are left out on purpose: CuPy takes seconds to compile each.
-for _name in ("astype", "copy", "max", "reshape", "swapaxes", "view"):
+for _name in ("astype", "copy", "max", "reshape", "swapaxes", "transpose", "view"):
     setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
 for _name in ("abs", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", on_device(getattr(operator, f"__{_name}__")))
@@ -141,5 +162,13 @@ for _type in (bool, int, float, len):
 
 FUNCTIONS = {
     name: on_device(getattr(np, name))
-    for name in ("arange", "ascontiguousarray", "broadcast_to", "concatenate", "where", "zeros")
+    for name in (
+        "arange",
+        "ascontiguousarray",
+        "broadcast_to",
+        "concatenate",
+        "matmul",
+        "where",
+        "zeros",
+    )
 }

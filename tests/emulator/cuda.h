@@ -24,12 +24,41 @@
 EMULATE_UNARY(exp)
 EMULATE_UNARY(exp2)
 EMULATE_UNARY(log)
+EMULATE_UNARY(log1p)
 EMULATE_UNARY(log2)
 EMULATE_UNARY(lgamma)
 EMULATE_UNARY(sqrt)
 EMULATE_UNARY(fabs)
 EMULATE_UNARY(floor)
 EMULATE_UNARY(rint)
+EMULATE_UNARY(ceil)
+EMULATE_UNARY(trunc)
+EMULATE_UNARY(expm1)
+EMULATE_UNARY(log10)
+EMULATE_UNARY(cbrt)
+EMULATE_UNARY(erf)
+EMULATE_UNARY(erfc)
+EMULATE_UNARY(sin)
+EMULATE_UNARY(cos)
+EMULATE_UNARY(tan)
+EMULATE_UNARY(asin)
+EMULATE_UNARY(acos)
+EMULATE_UNARY(atan)
+EMULATE_UNARY(sinh)
+EMULATE_UNARY(cosh)
+EMULATE_UNARY(tanh)
+EMULATE_UNARY(asinh)
+EMULATE_UNARY(acosh)
+EMULATE_UNARY(atanh)
+
+#define EMULATE_BINARY(name)                                                \
+  inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
+  inline double name(double x, double y) { return __builtin_##name(x, y); }
+EMULATE_BINARY(pow)
+EMULATE_BINARY(atan2)
+EMULATE_BINARY(hypot)
+EMULATE_BINARY(fmod)
+EMULATE_BINARY(copysign)
 
 // Overloads, not templates: mixed types are as ambiguous here as they are in CUDA.
 #define EMULATE_ORDER(T)                                     \
@@ -57,12 +86,17 @@ inline void __sincosf(float x, float* sine, float* cosine) { __builtin_sincosf(x
 inline void sincospi(double x, double* sine, double* cosine) {
   __builtin_sincos(3.14159265358979323846 * x, sine, cosine);
 }
+inline void sincospif(float x, float* sine, float* cosine) {
+  *sine = __builtin_sin(3.14159265358979323846 * x);
+  *cosine = __builtin_cos(3.14159265358979323846 * x);
+}
 
 template <typename T>
 T __ldg(const T* address) {
   return *address;
 }
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+inline int __clz(unsigned bits) { return __builtin_clz(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
@@ -126,6 +160,9 @@ inline int __syncthreads_or(int predicate, int line = __builtin_LINE()) {
 
 // Blocks run one after another, and a fiber until it waits.
 inline void __threadfence() {}
+inline unsigned long long atomicAdd(unsigned long long* counter, unsigned long long amount) {
+  return (*counter += amount) - amount;
+}
 inline unsigned atomicAdd(unsigned* counter, unsigned amount) {
   return (*counter += amount) - amount;
 }

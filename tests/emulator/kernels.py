@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.emulator import build, nvrtc
-from tests.emulator.arrays import ndarray
+from tests.emulator.arrays import Reserved, ndarray
 
 # Few multiprocessors, so that small inputs already make blocks loop. Shared memory is a T4's,
 # the least of any card; the instructions are an A100's.
@@ -80,6 +80,7 @@ class RawKernel:
             )
         self._require(not error, error.decode())
         for i, value in enumerate(args):
+            value = value.whole if isinstance(value, Reserved) else value
             overrun = isinstance(value, ndarray) and value.was_overrun()
             self._require(not overrun, f"write outside argument {i}")
 
@@ -97,6 +98,8 @@ class RawKernel:
             self._require(stored == dtype, wrong + str(value.dtype))
             self._require(value.flags.c_contiguous, f"argument {position} is not contiguous")
             value = value.data.ptr
+        elif isinstance(value, Reserved):
+            value.dtype, value = dtype, value.whole.data.ptr + value.offset
         else:
             known = value is None or (type(value) is int and value in _pinned)
             self._require(known, wrong + str(type(value)))

@@ -201,7 +201,8 @@ void __ubsan_handle_out_of_bounds(const Position* at, void*) {
   fail("index out of bounds at " + std::string(at->file) + ":" + std::to_string(at->line));
 }
 
-size_t static_shared_bytes(void (*touch)()) { return find_static_shared(touch).size; }
+// Less the byte that `touch` writes to.
+size_t static_shared_bytes(void (*touch)()) { return find_static_shared(touch).size - 1; }
 
 // Returns what went wrong, or an empty string.
 const char* launch(void (*run)(const unsigned long long*), void (*touch)(),

@@ -52,6 +52,15 @@ def test_lloyds_rounds_with_ties_in_one_block_or_many(cupy, rng, n_dims, n_compo
     )
 
 
+def test_lloyds_rounds_on_a_sketch_that_blocks_share(cupy, rng, monkeypatch):
+    from gpustats.mixture._cuda import fused
+
+    monkeypatch.setattr(fused, "_PRODUCTS_FOR_ONE_BLOCK", 0)
+    x = rng.integers(30, size=(601, 5))
+    options = {"covariance_type": "spherical", "max_iter": 0, "rng": 0}
+    assert_same_model(*(mixture.fit(x, 7, device=d, **options).model for d in ("cuda", "cpu")))
+
+
 def test_seeding_in_many_blocks(cupy, rng, monkeypatch):
     from gpustats.mixture._cuda import drawing
 

@@ -23,6 +23,8 @@ _MOST_MEETING = 32
 _MAIL_BYTES = 2**23  # for their sums
 # More blocks need a launch a round. Those that follow convergence are wasted.
 _MOST_LAUNCHES = 12
+# One block takes a round of Lloyd's algorithm with this many in about the time of two launches.
+_PRODUCTS_FOR_ONE_BLOCK = 2**18
 
 
 @functools.cache
@@ -88,19 +90,29 @@ def iterate_in_registers(
         kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(*rule))
 
 
-def suits_lloyd(layout: Layout, n_points: int) -> bool:
-    """Whether the centres fit in one block, and the points are too few to spread over many."""
-    n_values = round_up(layout.n_components, 4) * layout.n_dims
-    return layout.n_components <= 64 and n_values <= 4096 and n_points <= 4096
+def suits_lloyd(layout: Layout) -> bool:
+    """Whether the centres fit in one block."""
+    return layout.n_components <= 64 and round_up(layout.n_components, 4) * layout.n_dims <= 4096
 
 
 def lloyd(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, rounds: int) -> None:
-    count, size = len(group.members), group.longest
-    columns = cupy.ndarray((count, layout.n_dims, size), rows.x.dtype)
-    assigned = cupy.ndarray((count, size, 2), np.float64)
-    LLOYD("lloyd", rows.x.dtype)(
-        count,
-        min(round_up(size, WARP_SIZE), 1024 if count <= current_card().multiprocessors else 128),
-        *(rows.x, rows.weights, group.table, state.parameters, state.history, columns, assigned),
-        *(state.history.shape[1], size, rounds, by_value(*layout.fields), by_value(*rule)),
+    count, (n_components, n_dims) = len(group.members), layout[:2]
+    spare = current_card().multiprocessors // count
+    products = group.longest * n_components * n_dims
+    splits = min(spare, ceil_div(group.longest, 256)) if products > _PRODUCTS_FOR_ONE_BLOCK else 1
+    splits = max(splits, 1)
+    size = ceil_div(group.longest, splits)
+    scratch = (
+        cupy.ndarray((count, splits, n_dims, size), rows.x.dtype),
+        cupy.ndarray((count, splits, size, 2), np.float64),
+        cupy.ndarray((count, splits, 2 + n_components * (1 + n_dims)), np.float64),
     )
+    arrays = rows.x, rows.weights, group.table, state.parameters, state.history, *scratch
+    sizes, structs = (
+        (state.history.shape[1], size, splits),
+        (by_value(*layout.fields), by_value(*rule)),
+    )
+    threads = 1024 if splits > 1 else min(round_up(size, WARP_SIZE), 1024 if spare else 128)
+    kernel, last = LLOYD("lloyd", rows.x.dtype), 2 * rounds - 1
+    for phases in [(0, last)] if splits == 1 else [(phase, phase) for phase in range(last + 1)]:
+        kernel(count * splits, threads, *arrays, *sizes, *phases, *structs)

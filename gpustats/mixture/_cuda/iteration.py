@@ -58,7 +58,7 @@ def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, 
     real = FLOAT32 if group.route < Route.EXACT else FLOAT64
     usual = state.assignment is None and group.route != Route.GAPS
     if rule.mode == Mode.LLOYD:
-        if fused.suits_lloyd(layout, group.longest):
+        if fused.suits_lloyd(layout):
             return fused.lloyd(rows, group, layout, state, rule, most)
     elif plan := usual and rows.specialise and fused.register_plan(layout, real.itemsize):
         return fused.iterate_in_registers(rows, group, layout, state, rule, rounds, real, *plan)

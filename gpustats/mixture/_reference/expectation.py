@@ -7,7 +7,7 @@ import numpy as np
 
 from gpustats._core import philox
 from gpustats._gaussian import moments
-from gpustats._gaussian.densities import Correlated, Tied, Uncorrelated
+from gpustats._gaussian.densities import Correlated, Spherical, Tied, Uncorrelated
 from gpustats.mixture._layout import Components, Layout
 from gpustats.mixture._records import (
     TIED_LOG_JOINTS,
@@ -43,13 +43,22 @@ def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
 
 def _row_bytes(rows: Rows, layout: Layout, tied: bool = False) -> int:
     n_components, n_dims = layout[:2]
-    if layout.diagonal or tied:
+    if layout.diagonal:  # Its features are read three times, so they get room in a nearer cache.
+        return 32 * n_components + 192 * n_dims
+    if tied:
         return 32 * (n_components + n_dims + 1)
     return 16 * n_components * (n_dims + 1) * (3 + rows.most_missing)
 
 
-def _density(layout: Layout, parts: Components, gaps: bool) -> Correlated | Tied | Uncorrelated:
+def _density(
+    layout: Layout, parts: Components, gaps: bool
+) -> Correlated | Spherical | Tied | Uncorrelated:
     centre = (np.exp(parts.log_weights)[:, None] @ parts.means)[:, 0]
+    # A spherical fit may start from covariances that are only diagonal.
+    if layout.diagonal and layout.pooled and not gaps and not np.diff(parts.whiteners).any():
+        spherical = Spherical(parts.means, parts.whiteners[..., :1], centre)
+        if spherical.in_reach:
+            return spherical
     if layout.diagonal:
         return Uncorrelated(parts.means, parts.whiteners, centre, gaps)
     if layout.pooled and not gaps and (tied := Tied(parts.means, parts.whiteners, centre)).in_reach:
