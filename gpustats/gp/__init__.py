@@ -1,6 +1,62 @@
-"""Exact Gaussian-process regression, for one data set or a batch of them."""
+"""Exact Gaussian-process regression, for one data set or a batch of them.
 
-from gpustats.gp.model import RBF
-from gpustats.gp.regression import Prediction, log_marginal_likelihood, predict
+`GaussianProcessRegressor`, the drop-in for scikit-learn's class, imports scikit-learn when first
+named.
+"""
 
-__all__ = ["RBF", "Prediction", "log_marginal_likelihood", "predict"]
+from typing import TYPE_CHECKING
+
+from gpustats.gp.fitting import Fit, fit
+from gpustats.gp.model import (
+    RBF,
+    Constant,
+    Covariance,
+    Linear,
+    Matern,
+    Periodic,
+    Product,
+    RationalQuadratic,
+    Sum,
+    White,
+)
+from gpustats.gp.posterior import Posterior, condition
+from gpustats.gp.regression import (
+    log_marginal_likelihood,
+    log_marginal_likelihood_and_gradient,
+    predict,
+)
+from gpustats.gp.results import JointPrediction, Prediction, ValueAndGradient
+
+__all__ = [
+    "RBF",
+    "Constant",
+    "Covariance",
+    "Fit",
+    "JointPrediction",
+    "Linear",
+    "Matern",
+    "Periodic",
+    "Posterior",
+    "Prediction",
+    "Product",
+    "RationalQuadratic",
+    "Sum",
+    "ValueAndGradient",
+    "White",
+    "condition",
+    "fit",
+    "log_marginal_likelihood",
+    "log_marginal_likelihood_and_gradient",
+    "predict",
+]
+
+if TYPE_CHECKING:
+    from gpustats.gp.estimator import GaussianProcessRegressor as GaussianProcessRegressor
+else:
+
+    def __getattr__(name: str) -> type:
+        if name != "GaussianProcessRegressor":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from gpustats.gp.estimator import GaussianProcessRegressor
+
+        return GaussianProcessRegressor

@@ -1,15 +1,31 @@
-"""What the GP primitives take and return. Each array starts with an axis of members."""
+"""What the GP primitives take and return. The twin of kernels/gp/problem.cuh."""
 
+import enum
 from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._core.arrays import FLOAT32, FLOAT64, Array
 
-# What is added to the diagonal, as a share of the prior variance, until a member can be factored:
-# nothing, then `first`, then `factor` times more, for JITTER_ATTEMPTS attempts in all.
+# What is added to the diagonal, as a share of it, until a matrix can be factored: nothing, then
+# `first`, then `factor` times more, for JITTER_ATTEMPTS attempts in all.
 JITTER_ATTEMPTS = 4
 JITTER_STEPS = {FLOAT32: (1e-5, 10.0), FLOAT64: (1e-10, 100.0)}
+
+# Places in a row of priors. Targets are multiplied by the scale, and covariances by its square. A
+# gradient has the same places, with the value in place of the scale.
+SCALE, NOISE, MEAN, HYPERPARAMETERS = range(4)
+
+# One matrix to factor, and where its inputs and results are. `index` is its row in the summary.
+TASK = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            *("index", "prior", "first_point", "n_points", "first_target", "first_noise"),
+            *("first_new", "n_new", "first_result"),
+        )
+    ]
+)
 
 
 def jitter_at(attempt: int, dtype: np.dtype) -> float:
@@ -17,23 +33,116 @@ def jitter_at(attempt: int, dtype: np.dtype) -> float:
     return first * factor ** (attempt - 1) if attempt else 0.0
 
 
-class Prior(NamedTuple):
-    """The hyperparameters in one float64 array, so that one upload takes them all."""
+def as_table(tasks: np.ndarray) -> np.ndarray:
+    """Contiguous tasks as a matrix of integers, which NumPy also moves much faster."""
+    return tasks.view(np.int64).reshape(len(tasks), TASK.itemsize // 8)
 
-    values: Array  # (3 + D,): variance, noise, mean, then the inverse length scales
+
+def pick(tasks: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    return as_table(tasks).take(chosen, axis=0).view(TASK)[:, 0]
+
+
+class Leaf(NamedTuple):
+    """The form of a covariance, without its values. These are at `places` in a row of priors: the
+    variance, then any inverse length scales, then any inverse periods or the shape's own."""
+
+    kind: str
+    columns: tuple[int, ...] | None
+    places: tuple[range, ...]
+
+
+class Node(NamedTuple):
+    kind: str  # "Plus" or "Times"
+    left: "Leaf | Node"
+    right: "Leaf | Node"
+
+
+Form = Leaf | Node
 
 
 class Problem(NamedTuple):
-    x: Array  # (N, D)
-    y: Array  # (N,); NaN drops the point
-    prior: Prior
-    x_new: Array | None  # (M, D)
-    point_noise: Array | None  # (N,), in float64
+    """The arrays that tasks point into, on the back end."""
+
+    x: Array  # rows of D
+    y: Array | None  # rows of n_outputs; None for points of the prior, which have no noise
+    point_noise: Array | None  # like y, in float64
+    priors: Array  # (priors, width) in float64
+    x_new: Array  # rows of D, of the same dtype as x and y; or None
+    form: Form
+    dtype: np.dtype  # to compute in
+    n_outputs: int
+    n_targets: int  # the outputs of one task: all of them, or 1
+    attempts: int
+    flag: int | None
 
 
-class Solution(NamedTuple):
-    """A member that could not be factored has NaN throughout."""
+class Group(NamedTuple):
+    """Tasks of similar size that go through the primitives together."""
 
-    mean: Array | None  # (M,)
-    variance: Array | None  # (M,)
-    summary: Array  # (2,) in float64: the log marginal likelihood and the relative jitter
+    tasks: np.ndarray
+    table: Array  # the same on the back end
+    size: int  # of their padded matrices
+    longest: int
+    most_new: int
+    capacity: int = 0  # of the fused kernel that takes them, if any
+
+
+class Factored(NamedTuple):
+    group: Group
+    factors: Array  # (tasks, size, size)
+    whitened: Array  # (tasks, n_targets, size): L^-1 (y - mean), scaled
+
+
+class Moments(NamedTuple):
+    """Arrays to fill, with `n_outputs` entries for each new point."""
+
+    mean: Array
+    variance: Array  # or None
+
+
+class Stop(enum.IntEnum):
+    RUNNING = 0
+    CONVERGED = 1
+    MAX_ITER = 2
+    STALLED = 3
+    FAILED = 4
+    INTERRUPTED = 5
+
+
+MEMORY = 10  # pairs of steps and changes of slope that L-BFGS keeps
+
+
+class Search(NamedTuple):
+    """The state of L-BFGS for some runs, each over P free variables; see kernels/gp/lbfgs.cu."""
+
+    vectors: Array  # (runs, 6 + 2 * MEMORY, P), in the order of Vectors, then steps, then changes
+    scalars: Array  # (runs, 8), in the order of Scalars
+    stops: Array  # (runs,) in uint8
+    priors: Array  # (runs, width), at the trial point
+    free: Array  # (P, 2): each variable's place in a row of priors, and its power there
+
+
+class Vectors(enum.IntEnum):
+    TRIAL = 0
+    POINT = 1
+    LOWER = 2
+    UPPER = 3
+    SLOPE = 4
+    DIRECTION = 5
+
+
+class Scalars(enum.IntEnum):
+    LOSS = 0  # at the point; NaN before the first evaluation
+    N_ITER = 1
+    N_PAIRS = 2
+    LENGTH = 3  # of the trial step, in directions
+    SETBACKS = 4  # in this line search
+    PROMISE = 5  # the gain that the last direction from a memory promised
+    N_POINTS = 6
+    STRETCH = 7  # the next first length
+
+
+class Rule(NamedTuple):
+    max_iter: int
+    tol: float
+    resolution: float  # of a loss, for each point

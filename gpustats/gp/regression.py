@@ -1,55 +1,115 @@
-"""The posterior and the marginal likelihood of a Gaussian process."""
+"""Predictions and marginal likelihoods, in one call that keeps nothing."""
 
-import functools
 from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks
-from gpustats._core.arrays import (
-    FLOAT32,
-    FLOAT64,
-    Array,
-    ArrayLike,
-    Shape,
-    as_array,
-    as_rows,
-    to_host,
-    working_dtype,
-)
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.call import Backends, Call
+from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape, as_rows
+from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats._core.pieces import ABSENT, Operand, Piece, operand
-from gpustats.gp import _diagnosis
-from gpustats.gp._records import JITTER_ATTEMPTS, Prior, Problem, Solution
-from gpustats.gp.model import RBF
-
-BACKENDS = Backends("gpustats.gp")
-
-
-class Prediction(NamedTuple):
-    mean: Array
-    variance: Array
+from gpustats.gp import _dense, _diagnosis, _priors
+from gpustats.gp._data import Data, Extent, Queries
+from gpustats.gp._plans import MOST_KEPT, plan_for
+from gpustats.gp._records import SCALE, Group, Moments, Problem
+from gpustats.gp._settings import BACKENDS, Settings
+from gpustats.gp.model import Covariance
+from gpustats.gp.results import Prediction, ValueAndGradient
 
 
-class _Data(NamedTuple):
-    x: Array
-    y: Array
-    x_new: Array | None
-    point_noise: Array | None
+class _Arrangement(NamedTuple):
+    """All that follows from a call's hyperparameters and shapes."""
+
+    layout: _priors.Layout
+    priors: Array
+    batch: Shape
+    queries: Queries
+    groups: list[Group]
+    n_tasks: int
+
+
+class _Regression:
+    """One call's problem, tasks and summary."""
+
+    def __init__(
+        self,
+        call: Call,
+        data: Data,
+        prior: _priors.Prior,
+        settings: Settings,
+        x_new: Array | None = None,
+        lengths_new: ArrayLike | None = None,
+        gradient: bool = False,
+    ) -> None:
+        covariance, noise, mean = prior
+        _priors.require_covariance(covariance)
+        self._call, self._data, self._covariance, self._x_new = call, data, covariance, x_new
+        # Arranging a small call takes longer than its kernel, so the covariance keeps the result.
+        key = None
+        plain = data.lengths is lengths_new is data.point_noise is None and not data.outputs
+        if plain and isinstance(noise, (float, int)) and isinstance(mean, (float, int)):
+            shapes = data.x.shape, data.y.shape, None if x_new is None else x_new.shape
+            key = shapes, noise, mean, settings, gradient, call.place, call.capacity(1)
+        found: _Arrangement | None = covariance._derived.get(key)
+        if found:
+            self.problem = settings.problem(call, data, found.layout.form, found.priors, x_new)
+        else:
+            found, self.problem = self._arrange(prior, settings, lengths_new, gradient)
+            on_chip = all(group.capacity for group in found.groups)
+            if key and on_chip and found.n_tasks <= MOST_KEPT and not found.queries.folded:
+                covariance._remember(key, found)
+        self.layout, _, self.batch, self.queries, self.groups, n_tasks = found
+        self.summary = call.xp.ndarray((n_tasks, 2), FLOAT64)
+
+    def _arrange(
+        self,
+        prior: _priors.Prior,
+        settings: Settings,
+        lengths_new: ArrayLike | None,
+        gradient: bool,
+    ) -> tuple[_Arrangement, Problem]:
+        call, data, n_dims = self._call, self._data, self._data.x.shape[-1]
+        layout = self._covariance._derive(_priors.layout_of, n_dims)
+        priors = _priors.on_backend(call, *prior, n_dims)
+        batch = data.batch_with(priors.batch_shape)
+        queries = Queries(None, Extent((), 0), (), ())
+        if self._x_new is not None:
+            queries = Queries.checked(self._x_new, lengths_new, batch, n_dims)
+        problem = settings.problem(call, data, layout.form, priors.values.rows, queries.x_new)
+        sizes = problem.n_outputs, problem.n_targets
+        plan = plan_for(data.extents(), queries.extent, priors.batch_shape, batch, *sizes)
+        groups = plan.groups(call, problem, settings.solver, gradient)
+        queries = queries._replace(x_new=None)
+        return _Arrangement(
+            layout, problem.priors, batch, queries, groups, len(plan.tasks)
+        ), problem
+
+    def report(self, gradients: Array | None = None) -> None:
+        if self._call.needs_a_look():
+            dtype = self.problem.dtype
+            self._data.require_valid(dtype)
+            if self._x_new is not None:
+                checks.require_finite(self._x_new, "x_new", dtype)
+            _diagnosis.report(self.summary, self._data, self.batch, dtype, self._covariance.failed)
+            if gradients is not None:
+                _diagnosis.report_overflow(gradients, self.batch, dtype)
+
+    def totals(self, rows: Array) -> Array:
+        """The sum over each member's tasks."""
+        return self._call.backend.totals(rows, self.problem.n_outputs // self.problem.n_targets)
 
 
 def predict(
     x: ArrayLike,
     y: ArrayLike,
     x_new: ArrayLike,
-    covariance: RBF,
+    covariance: Covariance,
     *,
     noise: ArrayLike = 0.01,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
+    lengths: ArrayLike | None = None,
+    lengths_new: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
     dtype: DTypeLike | None = None,
@@ -58,19 +118,23 @@ def predict(
 ) -> Prediction:
     """The posterior mean and variance of the latent function at new points.
 
+    To predict more than once, or anything else, use `condition`.
+
     Parameters
     ----------
     x : (..., N, D) array
-    y : (..., N) array
-        NaN drops that point.
+    y : (..., N) array, or (..., N, outputs) with as many axes as x
+        NaN drops that point. Outputs are independent functions with the same prior.
     x_new : (..., M, D) array
-    covariance : RBF
+    covariance : Covariance
     noise : float or (...) array
         The variance of the observation noise.
-    point_noise : (..., N) array, optional
+    point_noise : array shaped like y, optional
         Known variances of the single observations, added to `noise`.
     mean : float or (...) array
         The prior's constant mean.
+    lengths, lengths_new : (B,) arrays, optional
+        For a ragged batch: x, y and point_noise, or x_new, are then its members' rows in turn.
     jitter : bool
         Whether a member that cannot be factored is tried again, with a warning, with a small
         share of the prior variance added to its diagonal.
@@ -82,29 +146,37 @@ def predict(
 
     Returns
     -------
-    mean, variance : (..., M) arrays
+    mean, variance : (..., M) or (..., M, outputs) arrays
         The variance is never negative. Add `noise` for that of a new observation.
 
     Examples
     --------
+    >>> from gpustats.gp import RBF
     >>> mean, variance = predict([0, 1, 2], [0, 1, 0], [1, 50], RBF(), noise=0.1)
     >>> mean.round(3), variance.round(3)
     (array([0.802, 0.   ]), array([0.08, 1.  ]))
     """
-    data = _as_data(x, y, as_rows(x_new, "x_new"), point_noise)
-    with Call(BACKENDS, device, check, *data) as call:
-        solution, batch = _solve(call, data, covariance, noise, mean, jitter, solver, dtype)
-        return Prediction(call.give(solution.mean, batch), call.give(solution.variance, batch))
+    data, x_new = Data.checked(x, y, point_noise, lengths), as_rows(x_new, "x_new")
+    settings = Settings.checked(jitter, solver, dtype, data.x, data.y, x_new)
+    with Call(BACKENDS, device, check, *data[:3], x_new) as call:
+        work = _Regression(call, data, (covariance, noise, mean), settings, x_new, lengths_new)
+        shape, new = work.queries.shape + data.outputs, call.xp.ndarray
+        out = Moments(new(shape, settings.dtype), new(shape, settings.dtype))
+        for group in work.groups:
+            _dense.evaluate(call, work.problem, group, work.summary, out)
+        work.report()
+        return Prediction(*[call.hand_over(work.queries.unfold(a, data.outputs)) for a in out])
 
 
 def log_marginal_likelihood(
     x: ArrayLike,
     y: ArrayLike,
-    covariance: RBF,
+    covariance: Covariance,
     *,
     noise: ArrayLike = 0.01,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
+    lengths: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
     dtype: DTypeLike | None = None,
@@ -116,132 +188,64 @@ def log_marginal_likelihood(
     Returns
     -------
     (...) float64 array
+        The total over a member's points and outputs.
 
     Examples
     --------
+    >>> from gpustats.gp import RBF
     >>> print(log_marginal_likelihood([0, 1, 2], [0, 1, 0], RBF(), noise=0.1).round(6))
     -3.493578
     """
-    data = _as_data(x, y, None, point_noise)
-    with Call(BACKENDS, device, check, *data) as call:
-        solution, batch = _solve(call, data, covariance, noise, mean, jitter, solver, dtype)
-        return call.give(solution.summary[:, 0], batch)
+    data = Data.checked(x, y, point_noise, lengths)
+    settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
+    with Call(BACKENDS, device, check, *data[:3]) as call:
+        work = _Regression(call, data, (covariance, noise, mean), settings)
+        for group in work.groups:
+            _dense.evaluate(call, work.problem, group, work.summary)
+        work.report()
+        return call.give(work.totals(work.summary)[:, 0], work.batch)
 
 
-def _as_data(
-    x: ArrayLike, y: ArrayLike, x_new: Array | None, point_noise: ArrayLike | None
-) -> _Data:
-    """The arrays, with their shapes checked."""
-    x, y = as_rows(x, "x"), as_array(y, "y")
-    if y.ndim == x.ndim:
-        raise ValueError(
-            f"y has shape {y.shape}, as many axes as x, which stands for several outputs; those "
-            "are not supported. Pass (..., N), or x[None] for a batch that shares its points."
-        )
-    checks.require_trailing(y, "y", x.shape[-2:-1], "to match the rows of x")
-    if x_new is not None:
-        checks.require_trailing(x_new, "x_new", x.shape[-1:], "to match the columns of x")
-    if point_noise is not None:
-        point_noise = as_array(point_noise, "point_noise")
-        checks.require_trailing(point_noise, "point_noise", y.shape[-1:], "to match y")
-    return _Data(x, y, x_new, point_noise)
+def log_marginal_likelihood_and_gradient(
+    x: ArrayLike,
+    y: ArrayLike,
+    covariance: Covariance,
+    *,
+    noise: ArrayLike = 0.01,
+    point_noise: ArrayLike | None = None,
+    mean: ArrayLike = 0.0,
+    lengths: ArrayLike | None = None,
+    jitter: bool = True,
+    solver: str = "auto",
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> ValueAndGradient:
+    """`log_marginal_likelihood`, and its derivatives.
 
+    Returns
+    -------
+    value : (...) float64 array
+    gradient : dict of float64 arrays
+        By the logarithm of each of ``covariance.hyperparameters`` and of "noise", and by "mean"
+        itself. Each member has its own, even of hyperparameters that the batch shares.
 
-def _solve(
-    call: Call,
-    data: _Data,
-    covariance: RBF,
-    noise: ArrayLike,
-    mean: ArrayLike,
-    jitter: bool,
-    solver: str,
-    dtype: DTypeLike | None,
-) -> tuple[Solution, Shape]:
-    checks.require_choice(solver, "solver", "auto", "cusolver")
-    x, y, x_new, point_noise = data
-    n_points, n_dims = x.shape[-2:]
-    natural = working_dtype(None, x, y, x if x_new is None else x_new)
-    dtype = natural if dtype is None else working_dtype(dtype)
-    recentre = dtype.itemsize < natural.itemsize
-    stored = FLOAT64 if recentre else dtype
-
-    prior = _prior(call, covariance, noise, mean, n_dims)
-    operands = (
-        operand(x, 2, stored),
-        operand(y, 1, stored),
-        prior,
-        ABSENT if x_new is None else operand(x_new, 2, stored),
-        ABSENT if point_noise is None else operand(point_noise, 1, FLOAT64),
-    )
-    batch = _batch_shape(*[source.batch_shape for source in operands])
-    attempts = JITTER_ATTEMPTS if jitter else 1
-    solve = functools.partial(_solve_recentred, call) if recentre else call.backend.solve
-    solution = call.map(
-        lambda piece, *arrays: solve(piece, Problem._make(arrays), attempts, solver),
-        batch,
-        operands,
-        scratch_bytes=call.backend.scratch_bytes(n_points, n_dims, dtype, solver),
-    )
-    if call.needs_a_look():
-        _require_valid(data, dtype)
-        _diagnosis.report(solution.summary, x, batch, dtype)
-    return solution, batch
-
-
-@functools.lru_cache(maxsize=256)
-def _batch_shape(*shapes: Shape) -> Shape:
-    names = "x", "y", "covariance, noise and mean", "x_new", "point_noise"
-    return broadcast_batches(**dict(zip(names, shapes, strict=True)))
-
-
-def _solve_recentred(
-    call: Call, piece: Piece, problem: Problem, attempts: int, solver: str
-) -> Solution:
-    """Float64 data in float32: take the offsets off before the cast, and put them back after."""
-    x, y, prior, x_new, point_noise = problem
-    centre = 0
-    if x.shape[1]:  # The first point that is kept: a dropped one may be padding, and lie anywhere.
-        first_kept = np.isnan(to_host(y)).argmin(axis=1)
-        centre = x[call.put(np.arange(len(x))), call.put(first_kept)][:, None]
-    offset, values = prior.values[:, 2:3], prior.values.copy()
-    values[:, 2] = 0
-    x, y = call.put(x - centre, FLOAT32), call.put(y - offset, FLOAT32)
-    x_new = None if x_new is None else call.put(x_new - centre, FLOAT32)
-    solution = call.backend.solve(
-        piece, Problem(x, y, Prior(values), x_new, point_noise), attempts, solver
-    )
-    if solution.mean is None:
-        return solution
-    return solution._replace(mean=(solution.mean + offset).astype(FLOAT32))
-
-
-def _prior(call: Call, covariance: RBF, noise: ArrayLike, mean: ArrayLike, n_dims: int) -> Operand:
-    checks.require_type(covariance, "covariance", RBF, "a covariance such as gp.RBF()")
-    if isinstance(noise, (float, int)) and isinstance(mean, (float, int)):
-        return call.derive(covariance, _build_prior, noise, mean, n_dims)
-    prior = _build_prior(covariance, noise, mean, n_dims)
-    return call.tables(prior, prior.values.shape[:-1])
-
-
-def _build_prior(covariance: RBF, noise: ArrayLike, mean: ArrayLike, n_dims: int) -> Prior:
-    noise, mean = checks.finite_parameter(noise, "noise"), checks.finite_parameter(mean, "mean")
-    checks.reject(noise < 0, noise, "noise", "a variance cannot be negative.")
-    if covariance.lengthscale.shape[-1] not in (1, n_dims):
-        raise ValueError(
-            f"lengthscale has shape {covariance.lengthscale.shape}, but x has {n_dims} columns. "
-            "Its last axis must be 1 or D; one length scale per member is (B, 1)."
-        )
-    batch = broadcast_batches(covariance=covariance.batch_shape, noise=noise.shape, mean=mean.shape)
-    values = np.empty((*batch, 3 + n_dims))
-    values[..., 0], values[..., 1], values[..., 2] = covariance.variance, noise, mean
-    values[..., 3:] = 1 / covariance.lengthscale
-    return Prior(values)
-
-
-def _require_valid(data: _Data, dtype: np.dtype) -> None:
-    for name, array in data._asdict().items():
-        if array is None:
-            continue
-        checks.require_finite(array, name, dtype, missing=name == "y")
-        if name == "point_noise":
-            checks.screen(array, lambda v: v < 0, name, "a variance cannot be negative.")
+    Examples
+    --------
+    >>> from gpustats.gp import RBF
+    >>> value, gradient = log_marginal_likelihood_and_gradient([0, 1, 2], [0, 1, 0], RBF())
+    >>> list(gradient)
+    ['variance', 'lengthscale', 'noise', 'mean']
+    """
+    data = Data.checked(x, y, point_noise, lengths)
+    settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
+    with Call(BACKENDS, device, check, *data[:3]) as call:
+        work = _Regression(call, data, (covariance, noise, mean), settings, gradient=True)
+        rows = call.xp.ndarray((len(work.summary), len(work.layout.powers)), FLOAT64)
+        for group in work.groups:
+            _dense.differentiate(call, work.problem, group, work.summary, rows)
+        rows = work.totals(rows)
+        work.report(rows)
+        rows = call.give(rows, work.batch)
+        gradient = {name: view[()] for name, view in work.layout.split(rows).items()}
+        return ValueAndGradient(rows[..., SCALE][()], gradient)

@@ -1,37 +1,55 @@
-// The posterior mean and variance of the new points first, ..., first + count - 1, from their
-// whitened covariances with the training points.
+// For the new points first, ..., first + n_rows - 1, in the data's units:
+//   mean     = prior mean + row . weights
+//   variance = prior variance - row . other
+// If `slopes`, the rows are derivatives, and so are the results.
 //
-// Launch: a warp per new point. Reference: gp._reference.solve.
+// Launch: a warp per new point. Reference: gp._reference.matrices.posterior.
 
 #include "common/warp.cuh"
 #include "gp/problem.cuh"
 
+// The whole warp calls this. `size` is a multiple of 32.
 template <typename Real>
-__global__ void posterior(GP_TRAINING_PARAMETERS,
-                          const Real* __restrict__ x_new,  // (members or 1, M, D)
-                          Index x_new_step, Index n_new, Index first, Index count, Index n_members,
-                          const Real* __restrict__ whitened_cross,  // (members, count, N)
-                          const Real* __restrict__ whitened_y,      // (members, N)
-                          Real* __restrict__ mean,                  // (members, M)
-                          Real* __restrict__ variance,              // (members, M)
-                          const double* __restrict__ summary,       // (members, 2)
-                          int* flag) {
-  const Index row = global_thread_index() / kWarpSize, member = row / count;
-  // A warp leaves as a whole, so the shuffles below never miss a lane.
-  if (member >= n_members) return;
-  double shift = 0, explained = 0;
-  for (Index j = lane_index(); j < n_points; j += kWarpSize) {
-    const double cross = whitened_cross[row * n_points + j];
-    shift += cross * whitened_y[member * n_points + j];
-    explained += cross * cross;
+__device__ double dot(const Real* a, const Real* b, Index size) {
+  double total = 0;
+#pragma unroll 2
+  for (Index j = 4 * lane_index(); j < size; j += 4 * kWarpSize) {
+    const Vector<Real, 4> u = load_vector<4>(a + j), v = load_vector<4>(b + j);
+    total += u[0] * v[0] + u[1] * v[1] + u[2] * v[2] + u[3] * v[3];
   }
-  shift = warp_reduce(shift, Sum());
-  explained = warp_reduce(explained, Sum());
-  if (lane_index() > 0) return;
+  return warp_reduce(total, Sum());
+}
 
-  const Training<Real> training = GP_TRAINING_OF(member);
-  const Index m = first + row - member * count, at = member * n_new + m;
-  training.store_posterior(shift, 1 - explained, !isnan(summary[2 * member]), mean[at],
-                           variance[at]);
-  if (!training.is_finite(x_new + (member * x_new_step * n_new + m) * n_dims)) raise_flag(flag);
+template <typename Real>
+__global__ void posterior(const double* __restrict__ priors, const Task* __restrict__ tasks,
+                          const double* __restrict__ summary,  // (all tasks, 2)
+                          const Real* __restrict__ rows,       // (tasks, n_rows, size)
+                          const Real* __restrict__ variances,  // (tasks, n_rows)
+                          const Real* __restrict__ weights,    // (tasks, n_targets, size)
+                          const Real* __restrict__ others,     // like rows, or null
+                          Real* __restrict__ mean,             // (all new points, n_outputs)
+                          Real* __restrict__ variance,         // likewise, or null
+                          Index prior_width, Index n_outputs, Index n_targets, Index size,
+                          Index first, Index n_rows, Index slopes, Index blocks_per_task) {
+  const Index position = blockIdx.x / unsigned(blocks_per_task);
+  const Index m = blockIdx.x % unsigned(blocks_per_task) * warp_count() + warp_index();
+  const Task task = tasks[position];
+  // A warp leaves as a whole, so the shuffles below never miss a lane.
+  if (m >= n_rows || first + m >= task.n_new) return;
+  const double* prior = priors + task.prior * prior_width;
+  const double unit = isnan(summary[2 * task.index]) ? not_a_number<double>() : 1 / prior[kScale];
+  const Index row = position * n_rows + m, at = task.first_result + (first + m) * n_outputs;
+
+  double left = 0;
+  if (variance) {
+    left = variances[row] - (1 + slopes) * dot(rows + row * size, others + row * size, size);
+    if (!slopes && left < 0) left = 0;
+  }
+  for (Index output = 0; output < n_targets; ++output) {
+    const double shift =
+        dot(rows + row * size, weights + (position * n_targets + output) * size, size);
+    if (lane_index() > 0) continue;
+    mean[at + output] = Real((slopes ? 0 : prior[kMean]) + shift * unit);
+    if (variance) variance[at + output] = Real(left * square(unit));
+  }
 }

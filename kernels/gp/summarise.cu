@@ -1,34 +1,38 @@
 // The log marginal likelihood from cuSOLVER's factor, or NaN where a pivot was lost. cuSOLVER does
 // not report a failure, but leaves a diagonal entry that is not positive.
 //
-// Launch: a block per member. Reference: gp._reference.solve.
+// Launch: a block per task. Reference: gp._reference.matrices.summarise.
 
 #include "common/block.cuh"
 #include "gp/problem.cuh"
 
-template <typename Real>
-__global__ void summarise(GP_TRAINING_PARAMETERS,
-                          const double* __restrict__ jitters,   // (members,) or null
-                          const Real* __restrict__ factors,     // (members, N, N)
-                          const Real* __restrict__ whitened_y,  // (members, N)
-                          double* __restrict__ summary,         // (members, 2)
+template <typename Stored, typename Real>
+__global__ void summarise(const Stored* __restrict__ y, const double* __restrict__ priors,
+                          const Task* __restrict__ tasks,
+                          const double* __restrict__ jitters,  // (tasks,) or null
+                          const Real* __restrict__ factors,    // (tasks, size, size)
+                          const Real* __restrict__ diagonals,  // (tasks, size)
+                          const Real* __restrict__ whitened,   // (tasks, n_targets, size)
+                          double* __restrict__ summary,        // (all tasks, 2)
+                          Index prior_width, Index n_outputs, Index n_targets, Index size,
                           int* flag) {
-  const Index member = blockIdx.x;
-  const Training<Real> training = GP_TRAINING_OF(member);
-  const double jitter = jitters ? jitters[member] : 0;
-  double total = 0;
-  for (Index i = threadIdx.x; i < n_points; i += blockDim.x) {
-    if (!training.is_valid(i)) raise_flag(flag);
-    if (!training.sees(i)) continue;
-    const Index row = member * n_points + i;
-    const Real root = factors[row * n_points + i];
-    const bool sound = root > 0 && training.is_sound(square(root), training.diagonal(i, jitter));
-    total +=
-        sound ? training.log_likelihood_term(square(double(root)), square(double(whitened_y[row])))
-              : not_a_number<double>();
+  const Index position = blockIdx.x;
+  const Task task = tasks[position];
+  const double scale = priors[task.prior * prior_width + kScale];
+  double total = 0 * scale;
+  for (Index i = threadIdx.x; i < task.n_points; i += blockDim.x) {
+    if (isnan(y[task.first_target + i * n_outputs])) continue;
+    const Real root = factors[(position * size + i) * size + i];
+    double squared = 0;
+    for (Index output = 0; output < n_targets; ++output) {
+      squared += square(double(whitened[(position * n_targets + output) * size + i]));
+    }
+    total += root > 0 && is_sound(square(root), diagonals[position * size + i], task.n_points)
+                 ? n_targets * log_likelihood_term(square(double(root)), squared / n_targets, scale)
+                 : not_a_number<double>();
   }
   total = block_reduce(total, Sum());
   if (threadIdx.x > 0) return;
-  store_vector<2>(summary + 2 * member, {total, jitter});
+  store_vector<2>(summary + 2 * task.index, {total, jitters ? jitters[position] : 0});
   if (isnan(total)) raise_flag(flag);
 }

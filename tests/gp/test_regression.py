@@ -5,17 +5,10 @@ from scipy import stats
 from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
-from gpustats import NumericalError, NumericalWarning, gp
+from gpustats import NumericalError, NumericalWarning, gp, unpack
+from gpustats.gp import _dense, _plans
 from tests.accuracy import assert_close, assert_log_close
-
-
-@pytest.fixture(params=["cpu", "auto", "cusolver"])
-def where(request):
-    """The options for the reference and for each solver."""
-    if request.param == "cpu":
-        return {"device": "cpu"}
-    request.getfixturevalue("cupy")
-    return {"device": "cuda", "solver": request.param}
+from tests.gp.problems import Oracle, random_data
 
 
 def scipy_gp(x, y, x_new, lengthscale=1.0, variance=1.0, noise=0.01, mean=0.0):
@@ -30,12 +23,6 @@ def scipy_gp(x, y, x_new, lengthscale=1.0, variance=1.0, noise=0.01, mean=0.0):
     solved = scipy.linalg.cho_solve((factor, True), cross)
     total = stats.multivariate_normal(cov=stats.Covariance.from_cholesky(factor)).logpdf(y)
     return mean + y @ solved, variance - (cross * solved).sum(axis=0), total
-
-
-def random_data(rng, batch, n_points, n_new, n_dims, dtype=np.float64):
-    x, x_new = (2 * rng.standard_normal((*batch, n, n_dims)) for n in (n_points, n_new))
-    y = np.sin(x).sum(axis=-1) + 0.3 * rng.standard_normal(x.shape[:-1])
-    return (x + 3000).astype(dtype), y.astype(dtype), (x_new + 3000).astype(dtype)
 
 
 def solve(x, y, x_new, covariance, **options):
@@ -54,7 +41,7 @@ def assert_same(found, expected, dtype=np.float64, variance=1.0, rows=1):
     [
         (1, 1, 1),
         (9, 70, 2),
-        (32, 3, 7),
+        (32, 3, 17),
         (33, 65, 3),
         (64, 64, 4),
         (90, 5, 3),
@@ -127,6 +114,64 @@ def test_batches_broadcast_and_pieces_change_nothing(where, rng, small_pieces):
         small_pieces()
 
 
+def test_a_ragged_batch_across_every_path(where, rng, monkeypatch, small_pieces):
+    monkeypatch.setattr(_plans, "_FEW_TASKS", 0)
+    lengths, lengths_new = [40, 3, 0, 140, 17, 131, 3], [2, 70, 1, 33, 0, 5, 1]
+    x, y, x_new = (a.ravel() for a in random_data(rng, (), sum(lengths), sum(lengths_new), 1))
+    x[40:43], y[40:43], point_noise = [0, 1, 2], [0, 1, 0], rng.uniform(0, 0.1, len(y))
+    point_noise[40:43], covariance = 0, gp.RBF(np.linspace(0.5, 3.5, 7)[:, None])
+    options = {"noise": 0.1, "point_noise": point_noise, "lengths": lengths, **where}
+    rows = zip(*(unpack(a, lengths) for a in (x, y, point_noise)), covariance, strict=True)
+    oracles = [Oracle(a, b, own, 0.1, noise) for a, b, noise, own in rows]
+    expected = [o.predict(new) for o, new in zip(oracles, unpack(x_new, lengths_new), strict=True)]
+    for _ in range(2):
+        total = gp.log_marginal_likelihood(x, y, covariance, **options)
+        assert total[1] == pytest.approx(-3.493578, abs=1e-6)
+        found = gp.predict(x, y, x_new, covariance, lengths_new=lengths_new, **options)
+        assert_same((*found, total), (*np.hstack(expected), [o.total for o in oracles]))
+        shared = gp.predict(x, y, x_new[:3], covariance, **options)
+        assert_close(shared.mean, [o.predict(x_new[:3])[0] for o in oracles])
+        small_pieces()
+
+
+@pytest.mark.parametrize("differ", [None, "gaps", "noise"])
+def test_outputs_are_independent_gps(where, rng, differ):
+    x, _, x_new = random_data(rng, (2,), 12, 5, 2)
+    y, point_noise = rng.normal(size=(2, 12, 3)), np.tile(rng.uniform(size=(12, 1)), 3)
+    y[0, 4, 1 if differ == "gaps" else slice(None)] = np.nan
+    point_noise[2, 0] += differ == "noise"
+    found = solve(x, y, x_new, gp.RBF(), point_noise=point_noise, **where)
+    each = [
+        solve(x, y[..., i], x_new, gp.RBF(), point_noise=point_noise[:, i], device="cpu")
+        for i in range(3)
+    ]
+    means, variances, totals = (np.stack(a, axis=-1) for a in zip(*each, strict=True))
+    assert_same(found, (means, variances, totals.sum(axis=-1)))
+
+
+def test_batch_axes_of_the_new_points_alone_share_a_factor(where, rng, monkeypatch):
+    x, y, _ = random_data(rng, (3, 1), 9, 0, 2)
+    x_new, counts, original = random_data(rng, (2, 1, 4), 0, 5, 2)[2], [], _dense.evaluate
+    monkeypatch.setattr(_dense, "evaluate", lambda *a: counts.append(len(a[3])) or original(*a))
+    found = gp.predict(x, y, x_new, gp.RBF(), **where)
+    assert counts == [3]
+    for i, j, k in np.ndindex(2, 3, 4):
+        assert_close([a[i, j, k] for a in found], scipy_gp(x[j, 0], y[j, 0], x_new[i, 0, k])[:2])
+
+
+def test_a_problem_that_cannot_fit_is_refused_with_its_size(where):
+    x = np.arange(1e6)
+    for function in (gp.condition, gp.log_marginal_likelihood_and_gradient, gp.fit):
+        with pytest.raises(MemoryError, match=r"1,000,000 points needs \d+,\d+\.\d GiB"):
+            function(x, x, gp.RBF(), **where)
+
+
+def test_data_on_the_gpu_gives_results_there(cupy, device, rng):
+    data = random_data(rng, (2,), 9, 5, 2)
+    found = solve(*map(cupy.asarray, data), gp.RBF(), device=device)
+    assert_same([a.get() for a in found], solve(*data, gp.RBF(), device="cpu"))
+
+
 def test_nan_drops_a_point(where, dtype):
     x, y = np.array([[7, 0, 1, 1, 2], [np.nan, 0, np.nan, 1, 0]], dtype)
     found = solve(x, y, x, gp.RBF(), noise=0.1, **where)
@@ -153,7 +198,7 @@ def test_two_runs_of_points_far_apart_in_float32(where):
     assert abs(covariances - np.exp(-0.5 * np.subtract.outer(x, x).astype(float) ** 2)).max() < 1e-7
 
 
-def test_time_stamps_are_centred_before_the_cast_to_float32(where):
+def test_time_stamps_are_subtracted_before_the_cast_to_float32(where):
     x = 1.7e9 + 60 * np.arange(30)
     y, options = 1e6 + np.sin(x / 200), {"noise": 0.1, "mean": 1e6}
     found = solve(x, y, x + 30, gp.RBF(150), dtype=np.float32, **options, **where)
@@ -161,14 +206,12 @@ def test_time_stamps_are_centred_before_the_cast_to_float32(where):
     assert_same(found, scipy_gp(x, y, x + 30, 150, **options), np.float32)
 
 
-@pytest.mark.parametrize("shared", ["x", "y", "neither"])
-def test_padding_does_not_move_the_centre_of_time_stamps(where, shared):
-    times = 1.7e9 + 60 * np.arange(30)
-    x, y = np.r_[0, times][None, :, None], np.r_[np.nan, np.sin(times / 200)][None]
-    x, y = (a if name == shared else a.repeat(2, axis=0) for name, a in (("x", x), ("y", y)))
+def test_padding_and_a_second_epoch_do_not_blur_time_stamps_in_float32(where):
+    times = np.r_[1e8 + 60 * np.arange(15), 1.7e9 + 60 * np.arange(14)]
+    x, y = np.r_[0, times], np.r_[np.nan, np.sin(times / 200)]
     found = solve(x, y, times + 30, gp.RBF(150), noise=0.1, dtype=np.float32, **where)
-    expected = scipy_gp(times, y[0, 1:], times + 30, 150, noise=0.1)
-    assert_same([a[1] for a in found], expected, np.float32)
+    expected = Oracle(times, y[1:], gp.RBF(150), noise=0.1)
+    assert_same(found, (*expected.predict(times + 30), expected.total), np.float32)
 
 
 def test_tiny_values_interpolate_and_no_variance_is_negative(where, dtype):
@@ -203,6 +246,15 @@ def test_a_matrix_that_rounding_makes_indefinite_fails_alone(where, dtype, n_poi
     assert np.isnan(found).tolist() == [False, True, False]
 
 
+def test_a_pivot_must_outgrow_the_rounding_of_all_the_points(where):
+    x = np.float32([0, 0, *range(9, 630, 10)])
+    options = {"covariance": gp.RBF(), "noise": 1.5e-6, "jitter": False, **where}
+    for function in (gp.log_marginal_likelihood, gp.log_marginal_likelihood_and_gradient):
+        function(x[:8], 0 * x[:8], **options)
+        with pytest.raises(NumericalError, match="cannot be factored in float32"):
+            function(x[:64], 0 * x[:64], **options)
+
+
 @pytest.mark.gpu
 def test_the_callers_errstate_does_not_fail_the_batch():
     import cupyx
@@ -232,7 +284,13 @@ def test_a_bad_value_is_named(where, name, value):
     ("change", "message"),
     [
         ({"y": np.zeros(4)}, r"y has shape \(4,\)"),
-        ({"y": np.zeros((3, 3))}, "several outputs"),
+        ({"y": np.zeros((5, 3))}, "give x a leading axis of 1"),
+        ({"point_noise": np.zeros(2)}, "point_noise has shape"),
+        ({"lengths": [1, 1]}, "lengths sums to 2"),
+        ({"lengths": [1, 2], "lengths_new": [2]}, "lengths_new has 1 entries"),
+        ({"lengths": [3], "x": np.zeros((1, 3, 2))}, "no batch axes"),
+        ({"lengths": [1, 2], "noise": [1, 2, 3]}, "do not broadcast"),
+        ({"covariance": gp.RBF(columns=[0, 2])}, "x has only 2 columns"),
         ({"x_new": np.zeros((3, 1))}, "x_new has shape"),
         ({"covariance": gp.RBF([1, 2, 3])}, "x has 2 columns"),
         ({"noise": -1}, "noise is -1"),
@@ -244,13 +302,6 @@ def test_bad_arguments(change, message):
     given = {"x": np.eye(3, 2), "y": np.zeros(3), "x_new": np.eye(2), "covariance": gp.RBF()}
     with pytest.raises(ValueError, match=message):
         gp.predict(**given | change)
-
-
-@pytest.mark.parametrize("name", ["lengthscale", "variance"])
-@pytest.mark.parametrize("value", [0, -1, np.nan, np.inf])
-def test_bad_hyperparameters(name, value):
-    with pytest.raises(ValueError, match=f"{name} is {value}"):
-        gp.RBF(**{name: value})
 
 
 def test_no_members_and_no_new_points(where):

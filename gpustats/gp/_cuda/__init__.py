@@ -1,0 +1,50 @@
+"""The primitives of `gp` on a GPU: fused kernels, or our own around cuSOLVER's factorisation."""
+
+import cupy
+
+from gpustats.gp._cuda import algebra, fused, matrices
+from gpustats.gp._cuda.algebra import factor, invert, normals, products, totals, unwhiten, whiten
+from gpustats.gp._cuda.fused import capacities, on_chip, sweep
+from gpustats.gp._cuda.lbfgs import advance
+from gpustats.gp._cuda.matrices import contract, cross, posterior, summarise, training
+from gpustats.gp._records import Group, Problem
+
+__all__ = [
+    "advance",
+    "capacities",
+    "contract",
+    "cross",
+    "factor",
+    "invert",
+    "normals",
+    "on_chip",
+    "posterior",
+    "products",
+    "summarise",
+    "sweep",
+    "totals",
+    "training",
+    "unwhiten",
+    "whiten",
+]
+
+PADDING = 32
+FACTORING_COPIES = 2
+INVERTING_COPIES = 3
+
+
+def entry_bytes(problem: Problem) -> int:
+    return problem.dtype.itemsize
+
+
+def prepare(problem: Problem, groups: list[Group], gradient: bool) -> None:
+    for group in groups:
+        if group.capacity:
+            fused.kernel_for(problem, group.capacity, gradient)
+        else:
+            matrices.prepare(problem, gradient)
+            algebra.prepare(problem.dtype, gradient or group.size > algebra.PANEL)
+
+
+def free_bytes() -> int:
+    return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()

@@ -1,0 +1,151 @@
+"""Linear algebra on a group's matrices, (tasks, rows, size). The inputs may be used up.
+
+cuSOLVER factors. Our kernels substitute and multiply where the card has fast float64 tensor cores,
+and cuBLAS elsewhere.
+"""
+
+import cupy
+import cupyx
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.device import current_card
+from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
+
+_SUBSTITUTE = KernelFile("gp/substitute.cu")
+_PRODUCTS = KernelFile("gp/products.cu")
+_NORMALS = KernelFile("gp/normals.cu")
+_SUM_PARTIALS = KernelFile("common/sum_partials.cu")
+
+PANEL = 512  # The most entries that one launch substitutes.
+_TILE = 128  # kRows and kTile
+_STAGES_BYTES = 2 * 2 * _TILE * 128
+# Up to this many matrices, or from this size, cuSOLVER's batched routine is the slower.
+_FEW, _LARGE = 4, 4096
+
+
+def prepare(dtype: np.dtype, multiplies: bool) -> None:
+    if current_card().fast_float64:
+        _SUBSTITUTE("substitute", dtype)
+        if multiplies:
+            _PRODUCTS("products", dtype)
+
+
+def factor(matrices: Array) -> Array:
+    count, size, _ = matrices.shape
+    # A member that fails must not fail the batch, whatever the caller's errstate.
+    with cupyx.errstate(linalg="ignore"):
+        if count == 1:
+            return cupy.linalg.cholesky(matrices[0])[None]
+        if size < _LARGE and (count > _FEW or size <= PANEL):
+            return cupy.linalg.cholesky(matrices)
+        for i in range(count):
+            matrices[i] = cupy.linalg.cholesky(matrices[i])
+        return matrices
+
+
+def whiten(factors: Array, rows: Array, triangular: bool = False) -> Array:
+    count, all_rows, size = rows.shape
+    lone_vector = count == all_rows == 1 and size > 4 * PANEL
+    if lone_vector or not current_card().fast_float64:
+        return _solve_with_cublas(factors, rows, transposed=False)
+    _substitute(factors, rows, range(size), triangular)
+    return rows
+
+
+def _substitute(factors: Array, rows: Array, entries: range, triangular: bool) -> None:
+    """By halves, which puts most of the work into a few long products."""
+    count, all_rows, size = rows.shape
+    if len(entries) > PANEL:
+        half = round_up(len(entries) // 2, PANEL)
+        left, right = entries[:half], entries[half:]
+        _substitute(factors, rows, left, triangular)
+        n_rows = left.stop if triangular else all_rows
+        _multiply(rows, factors, rows, n_rows, right, left, subtracts=True, triangular=triangular)
+        _substitute(factors, rows, right, triangular)
+        return
+    n_rows = entries.stop if triangular else all_rows
+    blocks = ceil_div(n_rows, _TILE)
+    sizes = size, all_rows, n_rows, entries.start, entries.stop, int(triangular), blocks
+    _SUBSTITUTE("substitute", rows.dtype)(count * blocks, _TILE, factors, rows, *sizes)
+
+
+def unwhiten(factors: Array, rows: Array) -> Array:
+    return _solve_with_cublas(factors, rows.copy(), transposed=True)
+
+
+def _solve_with_cublas(factors: Array, rows: Array, transposed: bool) -> Array:
+    """These layouts make CuPy copy nothing."""
+    from cupyx.scipy.linalg import solve_triangular  # Slow to import, and few calls need it.
+
+    if len(factors) == 1:
+        trans = "N" if transposed else "T"
+        solved = solve_triangular(factors[0].T, rows[0].T, trans=trans, overwrite_b=True)[None]
+    else:
+        trans = "T" if transposed else "N"
+        solved = solve_triangular(factors, rows.swapaxes(1, 2), trans, lower=True, overwrite_b=True)
+    return cupy.ascontiguousarray(solved.swapaxes(1, 2))
+
+
+def invert(factors: Array) -> Array:
+    count, size, _ = factors.shape
+    identities = cupy.zeros(factors.shape, factors.dtype)
+    identities.reshape(count, -1)[:, :: size + 1] = 1
+    upper = whiten(factors, identities, triangular=True)
+    return products(upper, upper, triangular=True)
+
+
+def products(a: Array, b: Array, triangular: bool = False) -> Array:
+    """`b` must have an even number of rows."""
+    if not current_card().fast_float64:
+        return cupy.matmul(a, b.swapaxes(1, 2))
+    out = cupy.ndarray((*a.shape[:2], b.shape[1]), a.dtype)
+    _multiply(
+        a,
+        b,
+        out,
+        a.shape[1],
+        range(b.shape[1]),
+        range(a.shape[2]),
+        subtracts=False,
+        triangular=triangular,
+    )
+    return out
+
+
+def _multiply(
+    a: Array,
+    b: Array,
+    out: Array,
+    n_rows: int,
+    columns: range,
+    terms: range,
+    subtracts: bool,
+    triangular: bool,
+) -> None:
+    blocks = ceil_div(n_rows, _TILE) * ceil_div(len(columns), _TILE)
+    sizes = a.shape[1], *b.shape[1:], n_rows, columns.start, columns.stop, terms.start, terms.stop
+    extent = by_value(*sizes, subtracts, triangular)
+    _PRODUCTS("products", a.dtype)(
+        len(a) * blocks, 256, a, b, out, extent, blocks, shared_bytes=_STAGES_BYTES
+    )
+
+
+def totals(rows: Array, per_total: int) -> Array:
+    if per_total == 1:
+        return rows
+    count, width = len(rows) // per_total, rows.shape[1]
+    sums = cupy.ndarray((count, width), np.float64)
+    threads = WARP_SIZE * min(ceil_div(per_total, 8), 32)
+    _SUM_PARTIALS("sum_partials")(
+        count * ceil_div(width, WARP_SIZE), threads, rows, sums, per_total, width
+    )
+    return sums
+
+
+def normals(functions: Array, n_samples: int, size: int, dtype: np.dtype, key: np.uint64) -> Array:
+    out = cupy.ndarray((len(functions), n_samples, size), dtype)
+    _NORMALS("draw_normals", dtype)(
+        ceil_div(out.size // 4, 256), 256, functions, out, len(functions), n_samples, size, key
+    )
+    return out

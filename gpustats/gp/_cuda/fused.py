@@ -1,0 +1,86 @@
+"""Whole GPs on chip."""
+
+import functools
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.device import current_card
+from gpustats._core.launch import WARP_SIZE, Kernel, KernelFile, by_value, ceil_div, round_up
+from gpustats.gp._cuda.expressions import arguments, types
+from gpustats.gp._records import JITTER_STEPS, Factored, Group, Moments, Problem
+
+_ON_CHIP = KernelFile("gp/on_chip.cu")
+_SWEEP = KernelFile("gp/sweep.cu")
+
+# By item size: on_chip keeps a row of the matrix in a thread's registers, and sweep a share of it.
+_ROWS = {4: (16, 32, 48, 64, 96, 128), 8: (16, 32, 48, 64, 96)}
+_SHARES = {4: (32, 48, 64, 96, 128, 192), 8: (32, 48, 64, 96, 128, 192)}
+_MOST_COLUMNS = 64
+
+
+def _shared_bytes(capacity: int, n_points: int, point_bytes: int, itemsize: int) -> int:
+    panel = 8 if capacity <= 64 else 16  # kPanel
+    panels = ceil_div(n_points, panel)
+    return capacity * point_bytes + panel**2 * panels * (panels + 1) // 2 * itemsize
+
+
+@functools.lru_cache(maxsize=256)
+def _rows_within(budget: int, point_bytes: int, itemsize: int) -> tuple[int, ...]:
+    return tuple(c for c in _ROWS[itemsize] if _shared_bytes(c, c, point_bytes, itemsize) <= budget)
+
+
+def capacities(problem: Problem, gradient: bool) -> tuple[int, ...]:
+    n_dims, itemsize = problem.x.shape[-1], problem.dtype.itemsize
+    if problem.n_targets > 1 or max(n_dims, problem.priors.shape[1] - 8) > _MOST_COLUMNS:
+        return ()
+    if gradient:
+        return _SHARES[itemsize]
+    return _rows_within(current_card().shared_budget, n_dims * problem.x.dtype.itemsize, itemsize)
+
+
+def _side(capacity: int) -> int:
+    return 8 if capacity <= 64 else 16
+
+
+def kernel_for(problem: Problem, capacity: int, gradient: bool) -> Kernel:
+    if gradient:
+        return _SWEEP("sweep", *types(problem), _side(capacity), capacity // _side(capacity))
+    return _ON_CHIP("on_chip", *types(problem), capacity)
+
+
+@functools.cache
+def _jitter(attempts: int, dtype: np.dtype) -> np.ndarray:
+    return by_value(attempts, *JITTER_STEPS[dtype])
+
+
+def on_chip(
+    problem: Problem, group: Group, summary: Array, out: Moments | None, keep: bool
+) -> Factored:
+    """Writes the summary and any predictions. The factors are None unless they are to be kept."""
+    count, size, dtype, x = len(group.tasks), group.size, problem.dtype, problem.x
+    factors = cupy.ndarray((count, size, size), dtype) if keep else None
+    whitened = cupy.ndarray((count, 1, size), dtype) if keep else None
+    threads = round_up(group.capacity, WARP_SIZE)
+    # If the GPs are too few to fill the card, several blocks factor each and share its new points.
+    spare = ceil_div(16 * current_card().multiprocessors, count)
+    blocks = max(min(ceil_div(group.most_new, threads), spare), 1)
+    point_bytes = x.shape[-1] * x.dtype.itemsize
+    kernel_for(problem, group.capacity, False)(
+        count * blocks,
+        threads,
+        *(*arguments(problem, group.table), problem.x_new, *(out or (None, None))),
+        *(factors, whitened, summary, size, blocks, _jitter(problem.attempts, dtype)),
+        shared_bytes=_shared_bytes(group.capacity, group.longest, point_bytes, dtype.itemsize),
+    )
+    return Factored(group, factors, whitened)
+
+
+def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> None:
+    kernel_for(problem, group.capacity, True)(
+        len(group.tasks),
+        _side(group.capacity) ** 2,
+        *arguments(problem, group.table),
+        *(summary, gradients, _jitter(problem.attempts, problem.dtype)),
+    )

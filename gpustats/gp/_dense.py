@@ -1,0 +1,114 @@
+"""A group of GPs through their matrices, written once for both back ends."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gpustats._core import pieces
+from gpustats._core.arrays import Array
+from gpustats._core.call import Call
+from gpustats.gp._plans import group_of
+from gpustats.gp._records import Factored, Group, Moments, Problem, jitter_at, pick
+
+_LEAST_ROWS = 256  # Fewer new points at a time would spend their time on reading the factor.
+
+
+def factor(call: Call, problem: Problem, group: Group, summary: Array) -> Factored:
+    """Writes the tasks' rows of the summary: the log marginal likelihood, and the jitter."""
+    if group.capacity:
+        return call.backend.on_chip(problem, group, summary, None, keep=True)
+    return mend(call, problem, _attempt(call, problem, group, None, summary), summary)
+
+
+def _attempt(
+    call: Call, problem: Problem, group: Group, jitters: Array | None, summary: Array
+) -> Factored:
+    matrices, diagonals, targets = call.backend.training(problem, group, jitters)
+    factors = call.backend.factor(matrices)
+    del matrices
+    whitened = call.backend.whiten(factors, targets)
+    call.backend.summarise(problem, group, jitters, factors, diagonals, whitened, summary)
+    return Factored(group, factors, whitened)
+
+
+def mend(call: Call, problem: Problem, found: Factored, summary: Array) -> Factored:
+    """Factors again, with ever more jitter, the tasks that have failed."""
+    group = found.group
+    for attempt in range(1, problem.attempts):
+        failed = np.flatnonzero(np.isnan(call.fetch(summary)[group.tasks["index"], 0]))
+        if not len(failed):
+            break
+        jitters = call.send(np.full(len(failed), jitter_at(attempt, problem.dtype)))
+        again = _attempt(
+            call, problem, group_of(call, pick(group.tasks, failed), group.size), jitters, summary
+        )
+        if len(failed) == len(group.tasks):
+            found = again._replace(group=group)
+        else:
+            found.factors[failed], found.whitened[failed] = again[1:]
+    return found
+
+
+def evaluate(
+    call: Call, problem: Problem, group: Group, summary: Array, out: Moments | None = None
+) -> None:
+    """Writes the summary, and any predictions."""
+    if group.capacity:
+        call.backend.on_chip(problem, group, summary, out, keep=False)
+        return
+    found = factor(call, problem, group, summary)
+    if out is not None:
+        predict(call, problem, found, summary, out)
+
+
+def differentiate(
+    call: Call, problem: Problem, group: Group, summary: Array, gradients: Array
+) -> None:
+    """Writes the summary, and the tasks' rows of values and gradients."""
+    backend = call.backend
+    if group.capacity:
+        return backend.sweep(problem, group, summary, gradients)
+    _, factors, whitened = factor(call, problem, group, summary)
+    found = backend.contract(
+        problem, group, summary, backend.invert(factors), backend.unwhiten(factors, whitened)
+    )
+    gradients[call.send(group.tasks["index"])] = found
+
+
+def _spans(call: Call, found: Factored, copies: int) -> Iterator[slice]:
+    count, size, _ = found.factors.shape
+    least = min(_LEAST_ROWS, size)
+    at_once = max(call.capacity(copies * count * size * found.factors.dtype.itemsize), least)
+    return pieces.spans(found.group.most_new, at_once) if found.group.most_new else iter(())
+
+
+def predict(call: Call, problem: Problem, found: Factored, summary: Array, out: Moments) -> None:
+    backend, (group, factors, whitened) = call.backend, found
+    for span in _spans(call, found, 1):
+        rows, variances = backend.cross(problem, group, span)
+        rows = backend.whiten(factors, rows)
+        backend.posterior(problem, group, span, summary, rows, variances, whitened, rows, out)
+
+
+def predict_mean(
+    call: Call, problem: Problem, found: Factored, alphas: Array, summary: Array, mean: Array
+) -> None:
+    backend, group = call.backend, found.group
+    for span in _spans(call, found, 1):
+        cross = backend.cross(problem, group, span)
+        backend.posterior(problem, group, span, summary, *cross, alphas, None, Moments(mean, None))
+
+
+def predict_slopes(
+    call: Call, problem: Problem, found: Factored, alphas: Array, summary: Array, out: Moments
+) -> None:
+    """`out` has a leading axis for the columns."""
+    backend, (group, factors, _) = call.backend, found
+    for span in _spans(call, found, 3):
+        solved = backend.whiten(factors, backend.cross(problem, group, span)[0])
+        solved = backend.unwhiten(factors, solved)
+        for column, own in enumerate(zip(*out, strict=True)):
+            slopes = backend.cross(problem, group, span, column)
+            backend.posterior(
+                problem, group, span, summary, *slopes, alphas, solved, Moments(*own), slopes=True
+            )

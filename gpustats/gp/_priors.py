@@ -1,0 +1,148 @@
+"""A covariance, its noise and its mean as the back ends take them: a form, and rows of numbers."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpustats._core import checks
+from gpustats._core.arrays import Array, ArrayLike, as_parameter
+from gpustats._core.batch import broadcast_batches
+from gpustats._core.call import Call
+from gpustats._core.pieces import Operand
+from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Form, Leaf, Node
+from gpustats.gp._reference import covariances
+from gpustats.gp.model import PER_COLUMN, Covariance, Matern, Pair, Part, Sum
+
+Prior = tuple[Covariance, ArrayLike, ArrayLike]  # with the noise and the mean
+
+
+class Layout(NamedTuple):
+    form: Form
+    places: dict[str, range]  # by name, the noise and the mean too
+    powers: np.ndarray  # (width,): a row holds each hyperparameter to this power; 0 for the mean
+
+    def split(self, rows: Array) -> dict[str, Array]:
+        """Views of (..., width) rows by name, shaped as the hyperparameters are."""
+        return {
+            name: rows[..., own.start : own.stop] if is_per_column(name) else rows[..., own.start]
+            for name, own in self.places.items()
+        }
+
+
+class Table(NamedTuple):
+    rows: Array
+
+
+def is_per_column(name: str) -> bool:
+    return name.endswith(PER_COLUMN)
+
+
+def require_covariance(covariance: object) -> None:
+    checks.require_type(covariance, "covariance", Covariance, "a covariance such as gp.RBF()")
+
+
+def layout_of(covariance: Covariance, n_dims: int) -> Layout:
+    values = covariance.hyperparameters
+    sizes = [value.shape[-1] if is_per_column(name) else 1 for name, value in values.items()]
+    ends = list(itertools.accumulate(sizes, initial=HYPERPARAMETERS))
+    places = dict(zip(values, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
+    powers = np.r_[0, 1, 0, np.repeat([-1 if is_per_column(name) else 1 for name in values], sizes)]
+    form = _form(covariance, iter(places.values()), n_dims)
+    return Layout(
+        form, places | {"noise": range(NOISE, MEAN), "mean": range(MEAN, MEAN + 1)}, powers
+    )
+
+
+def _form(covariance: Any, places: Iterator[range], n_dims: int) -> Form:
+    if isinstance(covariance, Pair):
+        sides = [_form(side, places, n_dims) for side in (covariance.left, covariance.right)]
+        return Node("Plus" if isinstance(covariance, Sum) else "Times", *sides)
+    columns = getattr(covariance, "columns", None)
+    _require_columns(covariance, columns, n_dims)
+    kind = covariance._LABEL + (
+        str(int(2 * covariance.nu)) if isinstance(covariance, Matern) else ""
+    )
+    return Leaf(kind, columns, tuple(next(places) for _ in covariance._NAMES))
+
+
+def _require_columns(part: Part, columns: tuple[int, ...] | None, n_dims: int) -> None:
+    if columns and max(columns) >= n_dims:
+        raise ValueError(f"columns is {columns}, but x has only {n_dims} columns.")
+    count = len(columns) if columns else n_dims
+    for name in filter(is_per_column, part._NAMES):
+        if (shape := getattr(part, name).shape)[-1] not in (1, count):
+            seen = f"it is for {count} columns" if columns else f"x has {count} columns"
+            raise ValueError(
+                f"{name} has shape {shape}, but {seen}. "
+                f"Its last axis must be 1 or D; one {name} per member is (B, 1)."
+            )
+
+
+def magnitude(covariance: Any) -> np.ndarray:
+    """The prior variance, with that of a linear part taken at one length scale from zero."""
+    if not isinstance(covariance, Pair):
+        return covariance.variance
+    combine = np.add if isinstance(covariance, Sum) else np.multiply
+    return combine(magnitude(covariance.left), magnitude(covariance.right))
+
+
+def scale_for(variance: np.ndarray) -> np.ndarray:
+    """A power of two, so that scaling rounds nothing."""
+    return np.exp2(-np.rint(np.log2(variance) / 2))
+
+
+def checked_offsets(
+    covariance: Covariance, noise: ArrayLike, mean: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """The noise and the mean. They may be NaN where the covariance comes from a failed fit."""
+    found = as_parameter(noise, "noise"), as_parameter(mean, "mean")
+    broadcast_batches(covariance=covariance.batch_shape, noise=found[0].shape, mean=found[1].shape)
+    for name, values in zip(("noise", "mean"), found, strict=True):
+        excused = covariance.failed & (covariance.batch_shape == values.shape)
+        checks.require_finite(np.where(excused, 0, values) if excused.any() else values, name)
+    checks.reject(found[0] < 0, found[0], "noise", "a variance cannot be negative.")
+    return found
+
+
+def build(covariance: Covariance, noise: ArrayLike, mean: ArrayLike, n_dims: int) -> Table:
+    layout = covariance._derive(layout_of, n_dims)
+    noise, mean = checked_offsets(covariance, noise, mean)
+    batch = np.broadcast_shapes(covariance.batch_shape, noise.shape, mean.shape)
+    rows = np.empty((*batch, len(layout.powers)))
+    values = covariance.hyperparameters | {"noise": noise, "mean": mean}
+    for name, view in layout.split(rows).items():
+        view[...] = 1 / values[name] if is_per_column(name) else values[name]
+    rows[..., SCALE] = scale_for(magnitude(covariance))
+    return Table(rows)
+
+
+def on_backend(
+    call: Call, covariance: Covariance, noise: ArrayLike, mean: ArrayLike, n_dims: int
+) -> Operand:
+    if isinstance(noise, (float, int)) and isinstance(mean, (float, int)):
+        return call.derive(covariance, build, noise, mean, n_dims)
+    priors = build(covariance, noise, mean, n_dims)
+    return call.tables(priors, priors.rows.shape[:-1])
+
+
+def between(covariance: Covariance, a: np.ndarray, b: np.ndarray | None) -> np.ndarray:
+    same = np.eye(a.shape[-2], dtype=bool) if b is None else np.False_
+    b = a if b is None else b
+    checks.require_trailing(b, "b", a.shape[-1:], "to match the columns of a")
+    checks.require_finite(a, "a")
+    checks.require_finite(b, "b")
+    rows = build(covariance, 0.0, 0.0, a.shape[-1]).rows
+    batch = broadcast_batches(covariance=rows.shape[:-1], a=a.shape[:-2], b=b.shape[:-2])
+    rows, a, b = (
+        np.broadcast_to(array, batch + array.shape[-2:]).reshape(
+            np.prod(batch, dtype=int), *array.shape[-2:]
+        )
+        for array in (rows[..., None, :], a, b)
+    )
+    form = covariance._derive(layout_of, a.shape[-1]).form
+    with np.errstate(all="ignore"):
+        value = covariances.evaluate(form, rows[:, 0], covariances.Pairs(a, b, same)).value
+    shape = a.shape[1], b.shape[1]
+    return np.array(np.broadcast_to(value, (len(a), *shape))).reshape(batch + shape)

@@ -1,0 +1,57 @@
+"""The primitives of `gp` in NumPy and SciPy."""
+
+import math
+import os
+
+from gpustats.gp._records import Problem
+from gpustats.gp._reference.algebra import (
+    factor,
+    invert,
+    normals,
+    products,
+    totals,
+    unwhiten,
+    whiten,
+)
+from gpustats.gp._reference.lbfgs import advance
+from gpustats.gp._reference.matrices import contract, cross, posterior, summarise, training
+
+__all__ = [
+    "advance",
+    "contract",
+    "cross",
+    "factor",
+    "invert",
+    "normals",
+    "posterior",
+    "products",
+    "summarise",
+    "totals",
+    "training",
+    "unwhiten",
+    "whiten",
+]
+
+PADDING = 1  # A group's size is a multiple of this.
+FACTORING_COPIES = 1  # of a matrix, while it is factored
+INVERTING_COPIES = 2
+
+
+def entry_bytes(problem: Problem) -> int:
+    return 8
+
+
+def capacities(problem: Problem, gradient: bool) -> tuple[int, ...]:
+    """The sizes of the fused kernels that can take this problem."""
+    return ()
+
+
+def prepare(problem: Problem, groups: list, gradient: bool) -> None:
+    """Hears which groups are coming. A GPU begins to compile."""
+
+
+def free_bytes() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return math.inf

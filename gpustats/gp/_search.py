@@ -1,0 +1,122 @@
+"""Maximising many marginal likelihoods at once, written once for both back ends.
+
+A run is one start of one owner of hyperparameters. Each round evaluates every run at its trial
+point, and advances its L-BFGS; the host sees only which runs have stopped.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.call import Call
+from gpustats._core.progress import Progress
+from gpustats.gp import _dense
+from gpustats.gp._plans import Plan
+from gpustats.gp._records import MEMORY, SCALE, Problem, Rule, Scalars, Search, Stop, Vectors, pick
+from gpustats.gp._reference.lbfgs import decode
+
+# Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.
+_WORTH_KEEPING = 0.6
+
+
+class Objective:
+    """The marginal likelihoods of some owners, `copies` of each, under rows of priors."""
+
+    def __init__(
+        self,
+        call: Call,
+        problem: Problem,
+        solver: str,
+        tasks: np.ndarray,
+        n_owners: int,
+        copies: int,
+    ) -> None:
+        self._call, self._problem, self._solver = call, problem, solver
+        self._per_run, n_runs = len(tasks) // n_owners, n_owners * copies
+        sources = np.arange(len(tasks)).reshape(n_owners, 1, -1).repeat(copies, axis=1)
+        tasks = pick(tasks, sources.ravel())
+        tasks["index"] = np.arange(len(tasks))
+        tasks["prior"] = tasks["index"] // self._per_run
+        self.n_points = tasks["n_points"].reshape(n_runs, -1).sum(axis=1) * problem.n_targets
+        self.summary = call.blank((len(tasks), 2))
+        self._rows = call.blank((len(tasks), problem.priors.shape[1]))
+        self._use(tasks)
+
+    def _use(self, tasks: np.ndarray) -> None:
+        self._plan = Plan(tasks)
+        self._groups = self._plan.groups(self._call, self._problem, self._solver, gradient=True)
+
+    def narrow(self, running: np.ndarray) -> None:
+        tasks = self._plan.tasks
+        left = np.count_nonzero(running) * self._per_run / len(tasks)
+        if left < (_WORTH_KEEPING if self._groups[-1].capacity else 1):
+            self._use(pick(tasks, np.flatnonzero(running[tasks["prior"]])))
+
+    def values(self, priors: np.ndarray) -> np.ndarray:
+        problem = self._problem._replace(priors=self._call.send(priors))
+        for group in self._groups:
+            if group.capacity:  # A kernel for the value alone would be another to compile.
+                _dense.differentiate(self._call, problem, group, self.summary, self._rows)
+            else:
+                _dense.evaluate(self._call, problem, group, self.summary)
+        return self._call.fetch(self.summary)[:, 0].reshape(len(priors), -1).sum(axis=1)
+
+    def with_gradients(self, priors: Array) -> Array:
+        problem = self._problem._replace(priors=priors)
+        for group in self._groups:
+            _dense.differentiate(self._call, problem, group, self.summary, self._rows)
+        return self._call.backend.totals(self._rows, self._per_run)
+
+
+class Outcome(NamedTuple):
+    priors: np.ndarray
+    value: np.ndarray  # NaN if it was never evaluated
+    n_iter: np.ndarray
+    stop: np.ndarray
+
+    @classmethod
+    def never_started(cls, priors: np.ndarray) -> "Outcome":
+        zeros = np.zeros(len(priors), np.int64)
+        return cls(priors, zeros + np.nan, zeros, zeros + Stop.INTERRUPTED)
+
+
+def maximise(
+    call: Call,
+    objective: Objective,
+    starts: np.ndarray,
+    bounds: np.ndarray,
+    free: np.ndarray,
+    rule: Rule,
+    bar: Progress,
+) -> Outcome:
+    """`starts` and both `bounds` are rows of priors, and `free` is that of Search."""
+    (places, powers), scale, count = free.T, starts[:, SCALE, None], len(starts)
+    point, *ends = (
+        np.where(powers == 0, rows[:, places] * scale, powers * np.log(rows[:, places]))
+        for rows in (starts, *bounds)
+    )
+    vectors = call.xp.zeros((count, len(Vectors) + 2 * MEMORY, len(free)))
+    known = point, point, np.minimum(*ends), np.maximum(*ends)
+    vectors[:, : len(known)] = call.send(np.stack(known, axis=1))
+    scalars, stops = np.zeros((count, len(Scalars))), np.zeros(count, np.uint8)
+    scalars[:, Scalars.LOSS], scalars[:, Scalars.N_POINTS] = np.nan, objective.n_points
+    search = Search(
+        vectors, call.send(scalars), call.send(stops), call.send(starts.copy()), call.send(free)
+    )
+    rounds = 0
+    try:
+        while (running := call.fetch(search.stops) == Stop.RUNNING).any():
+            objective.narrow(running)
+            call.backend.advance(search, objective.with_gradients(search.priors), rule)
+            bar.advance((rounds := rounds + 1) <= rule.max_iter)
+    except KeyboardInterrupt:
+        pass
+    bar.advance(max(rule.max_iter - rounds, 0))
+    stops, scalars = call.fetch(search.stops), call.fetch(search.scalars)
+    priors = starts.copy()
+    priors[:, places] = decode(call.fetch(call.put(vectors[:, Vectors.POINT])), powers, scale)
+    stops = np.where(stops == Stop.RUNNING, Stop.INTERRUPTED, stops)
+    return Outcome(
+        priors, -scalars[:, Scalars.LOSS], scalars[:, Scalars.N_ITER].astype(np.int64), stops
+    )

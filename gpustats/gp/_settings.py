@@ -1,0 +1,53 @@
+"""The options that every function of `gp` shares, and the problem that they make of the data."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks
+from gpustats._core.arrays import FLOAT32, FLOAT64, Array, working_dtype
+from gpustats._core.call import Backends, Call
+from gpustats.gp._data import Data
+from gpustats.gp._records import JITTER_ATTEMPTS, Form, Problem
+
+BACKENDS = Backends("gpustats.gp")
+
+
+class Settings(NamedTuple):
+    jitter: bool
+    solver: str
+    dtype: np.dtype
+    # Float64 data stays so even where float32 computes: it is rounded once it is subtracted.
+    stored: np.dtype
+
+    @classmethod
+    def checked(
+        cls, jitter: bool, solver: str, dtype: DTypeLike | None, *data: Array
+    ) -> "Settings":
+        if not isinstance(jitter, (bool, np.bool)):
+            raise TypeError(
+                f"jitter is {jitter!r}; pass True or False. For a set amount, use noise."
+            )
+        checks.require_choice(solver, "solver", "auto", "cusolver")
+        natural = working_dtype(None, *data)
+        chosen = natural if dtype is None else working_dtype(dtype)
+        return cls(jitter, solver, chosen, natural if chosen == FLOAT32 else FLOAT64)
+
+    def problem(
+        self, call: Call, data: Data, form: Form, priors: Array, x_new: Array | None = None
+    ) -> Problem:
+        stored, point_noise = self.stored, data.point_noise
+        return Problem(
+            call.put(data.x, stored),
+            call.put(data.y, stored),
+            None if point_noise is None else call.put(point_noise, FLOAT64),
+            priors,
+            None if x_new is None else call.put(x_new, stored),
+            form,
+            self.dtype,
+            data.n_outputs,
+            data.n_targets(),
+            JITTER_ATTEMPTS if self.jitter else 1,
+            call.flag,
+        )

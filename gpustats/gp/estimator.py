@@ -1,0 +1,238 @@
+"""`GaussianProcessRegressor`, the drop-in for scikit-learn's class."""
+
+import functools
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.optimize
+
+from gpustats._core import estimators  # noqa: F401  It says what to install if scikit-learn is absent.
+
+# isort: split
+from sklearn import gaussian_process
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import validate_data
+
+from gpustats._core.arrays import Array, ArrayLike, is_on_gpu, to_host
+from gpustats._core.device import Device, cupy
+from gpustats._core.errors import NumericalError, warn
+from gpustats.gp import regression
+from gpustats.gp._translation import Translation, UntranslatableError, translate
+from gpustats.gp.model import Covariance
+from gpustats.gp.posterior import Posterior, condition
+
+_Base: Any = gaussian_process.GaussianProcessRegressor
+
+
+class GaussianProcessRegressor(_Base):
+    """scikit-learn's ``GaussianProcessRegressor``, with its kernel objects, parameters, attributes
+    and optimiser, on a GPU. Like it, it computes in float64.
+
+    A kernel that has no counterpart among our covariances is left to scikit-learn, with a warning.
+
+    Parameters
+    ----------
+    device : "cuda", "cpu" or None
+        See `gpustats`. The others are scikit-learn's.
+
+    Attributes
+    ----------
+    posterior_ : Posterior or None
+        Of the targets after any `normalize_y`; None if the kernel was left to scikit-learn.
+
+    Examples
+    --------
+    >>> from sklearn.gaussian_process.kernels import RBF
+    >>> fitted = GaussianProcessRegressor(RBF(), alpha=0.1, optimizer=None)
+    >>> fitted.fit([[0], [1], [2]], [0, 1, 0]).predict([[1]]).round(3)
+    array([0.802])
+    """
+
+    _parameter_constraints: ClassVar[dict] = {**_Base._parameter_constraints, "device": [str, None]}
+    posterior_: Posterior | None
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        alpha: ArrayLike = 1e-10,
+        optimizer: Any = "fmin_l_bfgs_b",
+        n_restarts_optimizer: int = 0,
+        normalize_y: bool = False,
+        copy_X_train: bool = True,
+        n_targets: int | None = None,
+        random_state: Any = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__(
+            kernel,
+            alpha=alpha,
+            optimizer=optimizer,
+            n_restarts_optimizer=n_restarts_optimizer,
+            normalize_y=normalize_y,
+            copy_X_train=copy_X_train,
+            n_targets=n_targets,
+            random_state=random_state,
+        )
+        self.device = device
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Optimise the kernel's hyperparameters, and condition on the data."""
+        self._validate_params()
+        X, y = to_host(X), to_host(y)
+        kinds = gaussian_process.kernels
+        kernel = kinds.ConstantKernel() * kinds.RBF() if self.kernel is None else clone(self.kernel)
+        for name in ("L_", "alpha_", "posterior_"):
+            self.__dict__.pop(name, None)
+        try:
+            translate(kernel, 1)
+            rows, targets = validate_data(
+                self, X, y, multi_output=True, y_numeric=True, dtype=float
+            )
+            translate(kernel, rows.shape[1])
+        except UntranslatableError as error:
+            warn(
+                f"gpustats cannot translate {error}, so scikit-learn fits it, on the CPU.",
+                UserWarning,
+            )
+            self.posterior_ = None
+            return super().fit(X, y)
+
+        self._keep(rows, targets)
+        self.kernel_ = kernel
+        if self.optimizer is not None and kernel.n_dims:
+            kernel.theta = self._best_theta()
+            kernel._check_bounds_params()
+        arguments = self._arguments(translate(kernel, self.n_features_in_).covariance)
+        try:
+            self.posterior_ = posterior = condition(**arguments)
+        except NumericalError as error:
+            raise NumericalError(
+                f"The matrix of {kernel} is not positive definite in float64. Raise alpha."
+            ) from error
+        self.log_marginal_likelihood_value_ = posterior.log_marginal_likelihood
+        return self
+
+    def _keep(self, x: np.ndarray, y: np.ndarray) -> None:
+        n_targets = y.shape[1] if y.ndim > 1 else 1
+        if self.n_targets not in (None, n_targets):
+            raise ValueError(f"y has {n_targets} targets, but n_targets is {self.n_targets}.")
+        if np.size(self.alpha) != 1 and np.shape(self.alpha) != (len(y),):
+            raise ValueError(
+                f"alpha has shape {np.shape(self.alpha)}; pass a number, or one for each of the "
+                f"{len(y)} rows."
+            )
+        self._y_train_mean, self._y_train_std = np.zeros(y.shape[1:]), np.ones(y.shape[1:])
+        if self.normalize_y:
+            self._y_train_mean, deviation = y.mean(axis=0, dtype=float), y.std(axis=0, dtype=float)
+            varies = deviation > 10 * np.finfo(float).eps * abs(self._y_train_mean)
+            self._y_train_std = np.where(varies, deviation, 1)
+            y = (y - self._y_train_mean) / self._y_train_std
+        self.X_train_, self.y_train_ = (np.array(a, copy=self.copy_X_train or None) for a in (x, y))
+
+    def _arguments(self, covariance: Covariance) -> dict[str, Any]:
+        """A matrix that is singular with alpha=0 is an error, as in scikit-learn."""
+        x, y, alpha = self.X_train_, self.y_train_, np.squeeze(self.alpha)
+        by_point = np.broadcast_to(alpha, y.T.shape).T if alpha.ndim else None
+        return {
+            **{"x": x, "y": y, "covariance": covariance},
+            **{"noise": 0.0 if alpha.ndim else float(alpha), "point_noise": by_point},
+            **{"jitter": bool(alpha.any()), "device": self.device},
+        }
+
+    def _best_theta(self) -> np.ndarray:
+        bounds, rng = self.kernel_.bounds, check_random_state(self.random_state)
+        if self.n_restarts_optimizer and not np.isfinite(bounds).all():
+            raise ValueError(
+                "n_restarts_optimizer draws starts between the bounds: make them finite."
+            )
+        optimiser = self.optimizer if callable(self.optimizer) else _lbfgs
+        translation = translate(self.kernel_, self.n_features_in_)
+
+        def loss(theta: np.ndarray, eval_gradient: bool = True) -> Any:
+            found = self._evidence(translation, theta, eval_gradient)
+            return (-found[0], -found[1]) if eval_gradient else -found
+
+        optima = [optimiser(loss, self.kernel_.theta, bounds=bounds)]
+        for _ in range(self.n_restarts_optimizer):
+            optima.append(optimiser(loss, rng.uniform(*bounds.T), bounds=bounds))
+        return min(optima, key=lambda optimum: optimum[1])[0]
+
+    def log_marginal_likelihood(
+        self, theta: ArrayLike | None = None, eval_gradient: bool = False, clone_kernel: bool = True
+    ) -> Any:
+        """At `theta`, the logs of the free hyperparameters, or else of the fitted kernel."""
+        if theta is None or getattr(self, "posterior_", True) is None:
+            return super().log_marginal_likelihood(theta, eval_gradient, clone_kernel)
+        translation = translate(self.kernel_, self.n_features_in_)
+        if not clone_kernel:
+            self.kernel_.theta = theta
+        return self._evidence(translation, theta, eval_gradient)
+
+    def _evidence(self, translation: Translation, theta: ArrayLike, eval_gradient: bool) -> Any:
+        arguments = self._arguments(translation.at(np.asarray(theta, float)))
+        if not eval_gradient:
+            return np.fmax(regression.log_marginal_likelihood(**arguments, check=False), -np.inf)
+        value, gradient = regression.log_marginal_likelihood_and_gradient(**arguments, check=False)
+        if np.isnan(value):
+            return -np.inf, np.zeros(len(theta))
+        return value, translation.theta_gradient(gradient)
+
+    def predict(self, X: ArrayLike, return_std: bool = False, return_cov: bool = False) -> Any:
+        """The mean, and if asked the deviation or the covariance. Before a fit, the prior's."""
+        posterior = getattr(self, "posterior_", None)
+        if posterior is None or (return_std and return_cov):
+            found = super().predict(to_host(X), return_std, return_cov)
+        else:
+            x_new = validate_data(self, to_host(X), dtype=float, reset=False)
+            found = self._predict(posterior, x_new, return_std, return_cov)
+        if is_on_gpu(X):
+            return tuple(map(cupy.asarray, found)) if type(found) is tuple else cupy.asarray(found)
+        return found
+
+    def _predict(
+        self, posterior: Posterior, x: np.ndarray, deviation: bool, covariance: bool
+    ) -> Any:
+        def rescaled(values: Array, power: int = 1) -> np.ndarray:
+            values = values * self._y_train_std**power
+            return values[..., 0] if self.y_train_.shape[1:] == (1,) else values
+
+        offset = np.squeeze(self._y_train_mean)
+        if deviation:
+            mean, variance = posterior.predict(x)
+            return rescaled(mean) + offset, rescaled(np.sqrt(variance))
+        if covariance:
+            mean, matrix = posterior.predict_covariance(x)
+            return rescaled(mean) + offset, rescaled(matrix, 2)
+        return rescaled(posterior.predict_mean(x)) + offset
+
+    def sample_y(self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0) -> Array:
+        """Draws at X, with the samples' axis last. They are scikit-learn's for the same seed."""
+        draws = super().sample_y(to_host(X), n_samples, random_state)
+        return cupy.asarray(draws) if is_on_gpu(X) else draws
+
+    @functools.cached_property
+    def L_(self) -> np.ndarray:
+        """The lower Cholesky factor. It leaves the device only when first read."""
+        return self._fitted()._factor()
+
+    @functools.cached_property
+    def alpha_(self) -> np.ndarray:
+        """The training covariance's inverse, times the targets."""
+        return self._fitted()._alphas().reshape(self.y_train_.shape)
+
+    def _fitted(self) -> Posterior:
+        if self.posterior_ is None:
+            raise AttributeError("The fit did not finish.")
+        return self.posterior_
+
+
+def _lbfgs(loss: Any, theta: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, float]:
+    found = scipy.optimize.minimize(loss, theta, method="L-BFGS-B", jac=True, bounds=bounds)
+    if not found.success:
+        warn(
+            f"L-BFGS-B did not converge: {found.message}. Try normalize_y=True.", ConvergenceWarning
+        )
+    return found.x, found.fun

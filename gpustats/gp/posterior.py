@@ -1,0 +1,343 @@
+"""A GP that has seen its data, and keeps the factor."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks, philox
+from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape, as_rows, is_on_gpu, to_host
+from gpustats._core.batch import Batched
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats.gp import _dense, _diagnosis, _joint, _priors
+from gpustats.gp._conditioned import Conditioned
+from gpustats.gp._data import Data, Queries, row_numbers
+from gpustats.gp._held_out import held_out
+from gpustats.gp._plans import require_memory
+from gpustats.gp._records import SCALE, Moments
+from gpustats.gp._settings import BACKENDS, Settings
+from gpustats.gp.model import Covariance
+from gpustats.gp.results import JointPrediction, Prediction
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Posterior(Batched):
+    """What `condition` returns. It indexes like an array of its batch shape.
+
+    New points are (..., M, D), and broadcast against the batch; with `lengths_new` they are the
+    members' rows in turn. If y had an axis of outputs, every result ends in one.
+
+    It keeps a copy of the data, and the factors on the device. One that comes from a fit, from
+    indexing or from a pickle makes its factors when first used.
+
+    Attributes
+    ----------
+    covariance : Covariance
+    noise, mean : (...) NumPy arrays
+        The hyperparameters that it was given.
+    """
+
+    covariance: Covariance
+    noise: np.ndarray
+    mean: np.ndarray
+    _data: Data = field(repr=False)  # on the host, with rows for each member
+    _ragged: bool = field(repr=False)
+    _settings: Settings = field(repr=False)
+    _device: Device = field(repr=False)
+
+    @classmethod
+    def _of(
+        cls,
+        data: Data,
+        prior: _priors.Prior,
+        settings: Settings,
+        device: Device,
+    ) -> Self:
+        _priors.require_covariance(prior[0])
+        prior[0]._derive(_priors.layout_of, data.x.shape[-1])
+        noise, mean = _priors.checked_offsets(*prior)
+        batch = data.batch_with(np.broadcast_shapes(prior[0].batch_shape, noise.shape, mean.shape))
+        data.require_valid(settings.dtype)
+        posterior = cls._unchecked(
+            covariance=prior[0]._broadcast_to(batch),
+            noise=np.broadcast_to(noise, batch),
+            mean=np.broadcast_to(mean, batch),
+            _data=data.as_rows(batch, settings.stored),
+            _ragged=data.lengths is not None,
+            _settings=settings,
+            _device=device,
+        )
+        # An empty array on the data's GPU sends results there.
+        posterior.__dict__["_home"] = [a[..., :0].copy() for a in data[:3] if is_on_gpu(a)]
+        return posterior
+
+    def _changed(self, **fields: Any) -> Self:
+        changed = self._unchecked(**self._fields() | fields)
+        changed.__dict__["_home"] = self.__dict__.get("_home", ())
+        return changed
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.covariance.batch_shape
+
+    def __getitem__(self, index: Any) -> Self:
+        covariance, shape = self.covariance[index], self.batch_shape
+        first, counts = (a.reshape(shape)[index] for a in self._data.member_rows())
+        data = self._data.take(row_numbers(first.ravel(), counts.ravel()), np.asarray(counts))
+        noise, mean = np.asarray(self.noise[index]), np.asarray(self.mean[index])
+        return self._changed(covariance=covariance, noise=noise, mean=mean, _data=data)
+
+    def _call(self, *arrays: Array, check: bool = False) -> Call:
+        return Call(BACKENDS, self._device, check, *self.__dict__.get("_home", ()), *arrays)
+
+    def _state(self, call: Call, before: Conditioned | None = None) -> Conditioned:
+        state = self.__dict__.get("_conditioned")
+        if state is None or state.place != call.place:
+            n_dims = self._data.x.shape[-1]
+            rows = _priors.build(self.covariance, self.noise, self.mean, n_dims).rows
+            form = self.covariance._derive(_priors.layout_of, n_dims).form
+            priors = call.send(rows.reshape(-1, rows.shape[-1]))
+            problem = self._settings.problem(call, self._data, form, priors)
+            state = Conditioned(call, self._data, problem)
+            if before is not None and before.sizes == state.sizes:
+                state.extend(call, before)
+            else:
+                state.factor(call, self._settings.solver)
+            self.__dict__["_conditioned"] = state
+        return state
+
+    def _report(self, summary: Array) -> None:
+        dtype = self._settings.dtype
+        _diagnosis.report(summary, self._data, self.batch_shape, dtype, self.covariance.failed)
+
+    def _summary(self) -> tuple[np.ndarray, np.ndarray]:
+        with self._call() as call:
+            return _diagnosis.by_member(self._state(call).summary, self.batch_shape)
+
+    @property
+    def log_marginal_likelihood(self) -> Array:
+        """(...) in float64."""
+        with self._call() as call:
+            return call.hand_over(np.asarray(self._summary()[0]))
+
+    @property
+    def jitter(self) -> np.ndarray:
+        """(...): the share of the prior variance that had to be added to the diagonal."""
+        return self._summary()[1]
+
+    @property
+    def failed(self) -> np.ndarray:
+        """(...): the members that could not be factored, whose results are NaN."""
+        return np.isnan(self._summary()[0])
+
+    def _factor(self) -> np.ndarray:
+        """Of a single GP, on the host and in the data's units."""
+        with self._call() as call:
+            state, n = self._state(call), len(self._data.x)
+            factor = to_host(state.blocks[0].factors[0, :n, :n])
+            return factor / float(state.problem.priors[0, SCALE])
+
+    def _alphas(self) -> np.ndarray:
+        """Likewise K^-1 (y - mean), as (N, outputs)."""
+        with self._call() as call:
+            state = self._state(call)
+            alphas = to_host(state.alphas[0][0, :, : len(self._data.x)]).T
+            return alphas * float(state.problem.priors[0, SCALE])
+
+    @contextlib.contextmanager
+    def _asking(
+        self, x_new: ArrayLike, lengths_new: ArrayLike | None, check: bool
+    ) -> Iterator[tuple[Call, Conditioned, Queries]]:
+        x_new = as_rows(x_new, "x_new")
+        with self._call(x_new, check=check) as call:
+            queries = Queries.checked(x_new, lengths_new, self.batch_shape, self._data.x.shape[-1])
+            yield call, self._state(call), queries
+            if call.needs_a_look():
+                checks.require_finite(x_new, "x_new", self._settings.dtype)
+
+    def _blank(self, call: Call, queries: Queries, *leading: int) -> Array:
+        return call.xp.ndarray(
+            (*leading, *queries.shape, *self._data.outputs), self._settings.dtype
+        )
+
+    def _give(self, call: Call, queries: Queries, results: Array, *own: int) -> Array:
+        return call.hand_over(queries.unfold(results, own + self._data.outputs))
+
+    def predict(
+        self,
+        x_new: ArrayLike,
+        *,
+        lengths_new: ArrayLike | None = None,
+        include_noise: bool = False,
+        check: bool = True,
+    ) -> Prediction:
+        """The (..., M) mean and variance of the function, or with `include_noise` of a new
+        observation of it. That adds `noise`, and no point noise."""
+        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+            out = Moments(self._blank(call, queries), self._blank(call, queries))
+            problem, blocks = state.ask(call, queries)
+            for block in blocks:
+                _dense.predict(call, problem, block, state.summary, out)
+            mean, variance = out
+            if include_noise:
+                counts = queries.extent.locate(self.batch_shape)[1] * self._data.n_outputs
+                noise = self.noise.reshape(-1).repeat(counts).reshape(mean.shape)
+                variance = variance + call.put(noise, mean.dtype)
+            return Prediction(self._give(call, queries, mean), self._give(call, queries, variance))
+
+    def predict_mean(
+        self, x_new: ArrayLike, *, lengths_new: ArrayLike | None = None, check: bool = True
+    ) -> Array:
+        """The (..., M) mean alone, which takes N operations a point in place of N squared."""
+        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+            return self._give(call, queries, self._mean(call, state, queries))
+
+    def _mean(self, call: Call, state: Conditioned, queries: Queries) -> Array:
+        mean, (problem, blocks) = self._blank(call, queries), state.ask(call, queries)
+        for block, alphas in zip(blocks, state.alphas, strict=True):
+            _dense.predict_mean(call, problem, block, alphas, state.summary, mean)
+        return mean
+
+    def predict_covariance(
+        self, x_new: ArrayLike, *, include_noise: bool = False, check: bool = True
+    ) -> JointPrediction:
+        """The (..., M) mean and the (..., M, M) covariance of the new points."""
+        with self._asking(x_new, None, check) as (call, state, queries):
+            n_new, mean = queries.shape[-1], self._mean(call, state, queries)
+            require_memory(call, 2 * mean.nbytes * n_new, f"The covariance of {n_new:,} new points")
+            found = _joint.covariances(call, state, queries, include_noise * self.noise.reshape(-1))
+            return JointPrediction(
+                self._give(call, queries, mean), self._give(call, queries, found, n_new)
+            )
+
+    def predict_gradient(
+        self, x_new: ArrayLike, *, lengths_new: ArrayLike | None = None, check: bool = True
+    ) -> Prediction:
+        """The (..., M, D) derivatives of the mean and of the variance by the new point.
+
+        On a training point, where a Matern 1/2 covariance has none, that point's term is left out.
+        """
+        n_dims = self._data.x.shape[-1]
+        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+            out = Moments(self._blank(call, queries, n_dims), self._blank(call, queries, n_dims))
+            problem, blocks = state.ask(call, queries)
+            for block, alphas in zip(blocks, state.alphas, strict=True):
+                _dense.predict_slopes(call, problem, block, alphas, state.summary, out)
+            shape = n_dims, math.prod(queries.shape), self._data.n_outputs
+            moved = (call.xp.ascontiguousarray(a.reshape(shape).swapaxes(0, 1)) for a in out)
+            return Prediction(*[self._give(call, queries, array, n_dims) for array in moved])
+
+    def sample(
+        self,
+        x_new: ArrayLike,
+        n_samples: int = 1,
+        *,
+        lengths_new: ArrayLike | None = None,
+        rng: philox.Rng = None,
+        check: bool = True,
+    ) -> Array:
+        """(n_samples, ..., M) functions from the posterior.
+
+        They carry white noise of 1e-10 of the prior variance, or 1e-5 in float32, without which
+        nearby points could not be factored. A warning says if it took more.
+        """
+        n_samples, key = checks.as_integer(n_samples, "n_samples", 1, 2**31), philox.key_from(rng)
+        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+            mean = self._mean(call, state, queries)
+            if call.needs_a_look():  # A bad point would pass for a matrix that cannot be factored.
+                checks.require_finite(as_rows(x_new, "x_new"), "x_new", mean.dtype)
+            draws = _joint.deviations(call, state, queries, n_samples, key)
+            draws = (draws + mean.reshape(draws.shape[1:])).transpose(1, 2, 0)
+            draws = queries.unfold(draws, (*self._data.outputs, n_samples))
+            draws = draws.transpose(draws.ndim - 1, *range(draws.ndim - 1))
+            return call.hand_over(call.xp.ascontiguousarray(draws))
+
+    def leave_one_out(self, *, include_noise: bool = False) -> Prediction:
+        """The mean and variance at each training point, given all the others. Shaped like y.
+
+        `include_noise` adds `noise` and the point's own, for the variance of that observation.
+        """
+        data, lengths = self._data, self._data.member_rows()[1]
+        noise = self.noise.reshape(-1).repeat(lengths * data.n_outputs)
+        noise = noise if data.point_noise is None else noise + data.point_noise.reshape(-1)
+        with self._call() as call:
+            mean, variance = held_out(call, self._state(call), noise)
+            rows = (len(data.y),) if self._ragged else (*self.batch_shape, lengths.max(initial=0))
+            results = np.array([mean, variance + include_noise * noise], self._settings.dtype)
+            return Prediction(*map(call.hand_over, results.reshape(2, *rows, *data.outputs)))
+
+    def append(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        *,
+        point_noise: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+    ) -> Self:
+        """The posterior that has also seen these points. This one is unchanged.
+
+        The factor is extended, in N squared operations a point. Only a member that then needs more
+        jitter is factored again, and so are outputs whose gaps or noise come to differ.
+        """
+        old, new, batch = self._data, Data.checked(x, y, point_noise, lengths), self.batch_shape
+        checks.require_trailing(new.x, "x", old.x.shape[-1:], "to match the earlier points")
+        if new.outputs != old.outputs or new.batch_with(batch) != batch:
+            raise ValueError(
+                f"y has shape {new.y.shape}, but the posterior has the batch shape {batch}, and "
+                f"{f'{old.n_outputs} outputs' if old.outputs else 'no axis of outputs'}."
+            )
+        new.require_valid(self._settings.dtype)
+        settings = self._settings
+        if new.x.dtype.char not in "fe" or new.y.dtype.char not in "fe":
+            settings = settings._replace(stored=FLOAT64)
+        data = old.joined(new.as_rows(batch, settings.stored))
+        longer = self._changed(
+            _data=data, _ragged=self._ragged or lengths is not None, _settings=settings
+        )
+        with self._call() as call:
+            before = self._state(call)
+            summary = longer._state(call, before).summary
+            if (longer.jitter > self.jitter).any() or (longer.failed > self.failed).any():
+                longer._report(summary)
+        return longer
+
+
+def condition(
+    x: ArrayLike,
+    y: ArrayLike,
+    covariance: Covariance,
+    *,
+    noise: ArrayLike = 0.01,
+    point_noise: ArrayLike | None = None,
+    mean: ArrayLike = 0.0,
+    lengths: ArrayLike | None = None,
+    jitter: bool = True,
+    solver: str = "auto",
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Posterior:
+    """Factor the training covariance once, for any number of questions.
+
+    The arguments are those of `predict`.
+
+    Examples
+    --------
+    >>> from gpustats.gp import RBF
+    >>> posterior = condition([0, 1], [0, 1], RBF(), noise=0.1).append([2], [0])
+    >>> posterior.predict_mean([1, 50]).round(3)
+    array([0.802, 0.   ])
+    """
+    data = Data.checked(x, y, point_noise, lengths)
+    settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
+    posterior = Posterior._of(data, (covariance, noise, mean), settings, device)
+    with posterior._call() as call:
+        summary = posterior._state(call).summary
+        if check:
+            posterior._report(summary)
+    return posterior
