@@ -3,48 +3,126 @@
 import numpy as np
 
 from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, Shape
-from gpustats._core.call import Call
+from gpustats._core.arrays import FLOAT32, Array, to_host
+from gpustats._core.batch import positions
 from gpustats._core.errors import warn
-from gpustats.smc._linear_gaussian import resolvable
-from gpustats.smc._records import Run, Settings
-from gpustats.smc.model import LinearGaussian
+from gpustats.smc._filters import Filters
+from gpustats.smc._records import Run
+from gpustats.smc.model import Model
+
+_SPREAD_SHOWS_FROM = 16  # The spread of fewer effective particles says little about rounding.
 
 
-def report(call: Call, run: Run, model: LinearGaussian, settings: Settings, batch: Shape) -> None:
-    log_likelihood, ess, mean = (
-        call.start_download(array)().reshape(batch + array.shape[1:])
-        for array in (run.log_likelihood, run.ess, run.mean)
-    )
-    failed = np.isnan(log_likelihood)
-
-    def first_step(steps: np.ndarray, members: np.ndarray) -> int:
-        return settings.first_step + int(steps[checks.first_index(members)].argmax())
-
-    def where(steps: np.ndarray) -> str:
-        members = steps.any(axis=-1) & ~failed
-        if not members.any():
-            return ""
-        return f"step {first_step(steps, members)}{checks.for_members(members)}"
-
-    if failed.any():
+def report(filters: Filters, run: Run) -> None:
+    steps = _Steps(filters, run)
+    if steps.failed.any():
+        member = int(steps.failed.argmax())
+        i = steps.first(np.isnan(steps.rows(run.step_log_likelihood)), member)
         checks.report_failures(
-            failed,
-            f"The weights became NaN at step {first_step(~(ess >= 0), failed)}",
-            f"The state has probably overflowed {ess.dtype}: is the model explosive?",
+            steps.failed.reshape(filters.batch),
+            f"The weights became NaN at step {steps.clocks[member, 0] + i}",
+            _culprit(filters, member, i),
         )
-    if collapsed := where(~(ess >= settings.collapsed_below)):
+    ess = steps.rows(run.ess)
+    if collapsed := steps.where(~(ess >= filters.settings.collapsed_below)):
+        impossible = steps.hopeless and steps.where(
+            np.isneginf(steps.rows(run.step_log_likelihood))
+        )
         warn(
             f"The weights collapsed at {collapsed}: a few particles or none explain the "
-            "observation, so the estimates are unreliable. Look for an outlier, or raise "
-            "n_particles or ess_threshold."
+            "observation, so the estimates are unreliable. "
+            + f"The log-likelihood is -inf from {impossible}. " * bool(impossible)
+            + "Look for an outlier, or raise n_particles or ess_threshold."
         )
-    limits = resolvable(model, mean.dtype)[..., None, :]
+    _report_rounding(filters, run, steps, ess)
+
+
+def report_rounding(filters: Filters) -> None:
+    """For callers whose own filters are unchecked: runs these, to see if rounding harms them."""
+    run = filters.run()
+    steps = _Steps(filters, run)
+    _report_rounding(filters, run, steps, steps.rows(run.ess))
+
+
+class _Steps:
+    """The steps of all members, one after another, on the host."""
+
+    def __init__(self, filters: Filters, run: Run) -> None:
+        self._filters, self.clocks = filters, filters.clocks
+        log_likelihood = to_host(run.log_likelihood)
+        self.failed, self.hopeless = np.isnan(log_likelihood), np.isneginf(log_likelihood).any()
+        self._ends = self.clocks[:, 1].cumsum()
+
+    def rows(self, array: Array) -> np.ndarray:
+        array, own = self._filters.call.fetch(array), 1 + (self._filters.series.lengths is None)
+        return array.reshape(-1, *array.shape[own:])
+
+    def first(self, marked: np.ndarray, member: int) -> int:
+        end = self._ends[member]
+        return int(marked[end - self.clocks[member, 1] : end].argmax())
+
+    def where(self, marked: np.ndarray) -> str:
+        """'step 3 for members 2, 5', of those that have not failed; empty if none is marked."""
+        members = np.zeros(len(self.failed), bool)
+        members[self._ends.searchsorted(np.flatnonzero(marked), "right")] = True
+        members &= ~self.failed
+        if not members.any():
+            return ""
+        member = int(members.argmax())
+        step = self.clocks[member, 0] + self.first(marked, member)
+        return f"step {step}{checks.for_members(members.reshape(self._filters.batch))}"
+
+
+def _culprit(filters: Filters, member: int, i: int) -> str:
+    """The particle and parameters that first failed a member, found by running it again."""
+    model, dtype = filters.model, filters.settings.dtype
+    before, after = filters.replay(member, i)
+    states = to_host(after.particles)[0]
+    broken = ~np.isfinite(states).all(axis=1)
+    guilty = broken if broken.any() else np.isnan(to_host(after.log_weights)[0])
+
+    def spelled(state: np.ndarray) -> str:
+        names = [f"{name}=" for name in model.state_names or ()] or [""] * len(state)
+        entries = [f"{name}{value:.7g}" for name, value in zip(names, state, strict=True)]
+        return f"({', '.join(entries[:12] + ['...'] * (len(entries) > 12))})"
+
+    story = ""
+    if guilty.any():
+        p = int(guilty.argmax())
+        story = f"A particle moved from {spelled(to_host(before.particles[0, p]))} to "
+        story += spelled(states[p]) + (
+            ". " if broken.any() else ", where its weight is not finite. "
+        )
+    if not isinstance(model, Model):
+        return story + f"The state has probably overflowed {dtype}: is the model explosive?"
+    own = positions(model.batch_shape, filters.batch)[member]
+    values = [f"{name}={values.flat[own]:.7g}" for name, values in model.parameters.items()]
+    story += f"The parameters were {', '.join(values)}. " * bool(values)
+    return story + f"Look for a distribution's parameter out of range, or an overflow of {dtype}."
+
+
+def _report_rounding(filters: Filters, run: Run, steps: _Steps, ess: np.ndarray) -> None:
+    model, dtype = filters.model, filters.settings.dtype
+    limits = model._limits(dtype).reshape(-1, model.state_size)
+    if np.isinf(limits).all():
+        return
+    mean = steps.rows(run.mean)
     # The extremes clear most runs without an array the size of the means. NaN clears none.
-    clear = max(mean.max(initial=0), -mean.min(initial=0)) <= limits.min(initial=np.inf)
-    if not clear and (swamped := where((abs(mean) - limits).max(axis=-1) > 0)):
+    if max(mean.max(initial=0), -mean.min(initial=0)) <= limits.min():
+        return
+    if len(limits) > 1:
+        limits = limits[positions(model.batch_shape, filters.batch)].repeat(
+            steps.clocks[:, 1], axis=0
+        )
+    excess = abs(mean) - limits
+    if resolution := model._form.resolution(dtype):
+        excess -= resolution * np.sqrt(steps.rows(run.variance))
+        excess[ess < _SPREAD_SHOWS_FROM] = 0
+    if swamped := steps.where((excess > 0).any(axis=1)):
+        entries = set(np.flatnonzero((excess > 0).any(axis=0)).tolist())
+        harmed = "estimates" if entries - {*model._form.counts} else "counts' variances"
         warn(
-            f"From {swamped} the state is so large that rounding to {mean.dtype} swamps its "
-            "process noise, so the estimates are unreliable. Subtract an offset from the data and "
-            f"the state{', or pass dtype=float64' * (mean.dtype == FLOAT32)}."
+            f"From {swamped} the state is so large that rounding to {dtype} swamps its "
+            f"noise, so the {harmed} are unreliable. Subtract an offset from the data and "
+            f"the state{', or pass dtype=float64' * (dtype == FLOAT32)}."
         )

@@ -5,30 +5,86 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._core.arrays import FLOAT64, Array
 
 INITIAL_STEP = 2**32 - 1  # the Philox step of the initial draw; kInitialStep
+
+METHODS = ("systematic", "stratified", "multinomial", "residual")  # as in resampling.cuh
+
+
+class Form:
+    """What a model's code depends on, as opposed to its numbers."""
+
+    state_size: int
+    observation_size: int
+    state_names: tuple[str, ...] | None = None
+    counts: tuple[int, ...] = ()  # the entries of the state that are kept exact
+    covariates: tuple[str, ...] = ()
+
+    def state_dtype(self, dtype: np.dtype) -> np.dtype:
+        """Of the particles that go in and out."""
+        return FLOAT64 if self.counts else dtype
+
+    def data_dtype(self, dtype: np.dtype) -> np.dtype:
+        return dtype
+
+    def resolution(self, dtype: np.dtype) -> float:
+        """Rounding swamps an entry whose mean is more deviations than this beyond the model's
+        `_limits`."""
+        return 0.0
 
 
 @dataclass(slots=True)
 class Settings:
+    form: Form
+    dtype: np.dtype
     n_particles: int
-    state_size: int
-    first_step: int
     resample_below: float  # an effective sample size
+    method: int  # in METHODS
     key: np.uint64
-    keep_particles: bool
+    n_members: int  # of the whole batch, so that its pieces all take the same path
+    first_step: int = 0  # unless there are clocks
+    normalised: bool = True  # whether given log weights are
+    keep_steps: bool = True
+    keep_particles: bool = True
+    keep_history: bool = False
 
     @property
     def collapsed_below(self) -> float:
         """The effective sample size at which the weights count as collapsed."""
         return min(4.0, self.n_particles / 50)
 
+    @property
+    def history_bytes(self) -> int:
+        """About what one step of one filter's history takes while it is made."""
+        entries = self.form.state_size * (3 if self.form.counts else 1)
+        return self.n_particles * 8 * (entries + 2)
+
 
 class Run(NamedTuple):
+    """What the settings do not keep is None. Steps beyond a member's clock hold anything."""
+
     log_likelihood: Array  # (), in float64
+    step_log_likelihood: Array  # (T,), in float64
     mean: Array  # (T, D)
     variance: Array  # (T, D)
     ess: Array  # (T,)
-    particles: Array | None  # (P, D) after the last step, if they are kept
-    log_weights: Array | None  # (P,), normalised
+    particles: Array  # (P, D) after the last step
+    log_weights: Array  # (P,), normalised
+    past_particles: Array  # (T, P, D) before resampling
+    past_log_weights: Array  # (T, P)
+    ancestors: Array  # (T, P)
+    quantiles: Array = None  # (T, Q, D)
+
+    def without_history(self) -> "Run":
+        return self._replace(past_particles=None, past_log_weights=None, ancestors=None)
+
+
+class Paths(NamedTuple):
+    paths: Array  # (T, M, D)
+    mean: Array  # (T, D)
+    variance: Array  # (T, D)
+    origins: Array  # (M,): each path's particle at the first step, or -1 if there is no path
+
+
+PER_MEMBER = frozenset({"log_likelihood", "particles", "log_weights", "origins"})  # not per step

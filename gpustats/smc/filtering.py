@@ -1,38 +1,32 @@
-"""The bootstrap particle filter: one step at a time, or over whole series."""
+"""Particle filters: over whole series, or one step at a time."""
 
-import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks
-from gpustats._core.arrays import (
-    Array,
-    ArrayLike,
-    Shape,
-    as_array,
-    as_rows,
-    to_host,
-    working_dtype,
-)
-from gpustats._core.batch import Batched, broadcast_batches
+from gpustats._core.arrays import Array, ArrayLike, as_array, as_rows, to_host, working_dtype
+from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.pieces import Operand, operand
+from gpustats._core.philox import Rng
 from gpustats._core.probabilities import logits_for
 from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import (
     BACKENDS,
-    MAX_PARTICLES,
+    AnyModel,
+    Covariates,
+    Series,
     as_log_weights,
-    as_observations,
+    as_series,
     require_model,
+    settings_for,
+    with_covariates,
 )
-from gpustats.smc._records import INITIAL_STEP, Run, Settings
-from gpustats.smc.model import LinearGaussian
+from gpustats.smc._filters import Filters
+from gpustats.smc._records import INITIAL_STEP
+from gpustats.smc.results import FilterResult, given
 
 
 class Step(NamedTuple):
@@ -41,36 +35,18 @@ class Step(NamedTuple):
     log_likelihood: Array
 
 
-@dataclass(frozen=True, eq=False)
-class FilterResult(Batched):
-    """The result of `filter`. It indexes like an array of its batch shape.
-
-    Attributes
-    ----------
-    log_likelihood : (...) float64 array
-        Its exponential is an unbiased estimate of the likelihood.
-    mean, variance : (..., T, D) arrays
-        Of the state at each step, given the observations up to that step.
-    ess : (..., T) array
-        The effective sample size at each step, before resampling.
-    """
-
-    log_likelihood: Array
-    mean: Array
-    variance: Array
-    ess: Array
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self.log_likelihood.shape
-
-
 def filter(
     observations: ArrayLike,
-    model: LinearGaussian,
+    model: AnyModel,
     *,
-    n_particles: int = 1024,
+    n_particles: int | None = None,
     ess_threshold: float = 0.5,
+    resampling: str = "systematic",
+    quantiles: ArrayLike | None = None,
+    keep: Literal["last", "all", "none"] = "last",
+    start: FilterResult | None = None,
+    lengths: ArrayLike | None = None,
+    covariates: Covariates = None,
     rng: Rng = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
@@ -82,11 +58,24 @@ def filter(
     ----------
     observations : (..., T, E) array
         NaN marks a missing channel.
-    model : LinearGaussian
+    model : Model or LinearGaussian
     n_particles : int
+        By default 1024, or as many as `start` has.
     ess_threshold : float
         A step resamples if the effective sample size is below this share of the particles.
         0 never resamples and 1 always does.
+    resampling : str
+        One of the methods of `resample`.
+    quantiles : list of numbers from 0 to 1, optional
+        The levels at which to find the state's quantiles at each step.
+    keep : "last", "all" or "none"
+        The steps whose particles are returned.
+    start : FilterResult, optional
+        An earlier result to go on from. With the same seed, the draws are those of one long run.
+    lengths : (B,) array, optional
+        Makes `observations` the concatenated rows of a ragged batch.
+    covariates : mapping of (..., T) arrays, optional
+        By the names that the model lists. A pandas DataFrame serves.
     rng, dtype, device, check
         The common options; see `gpustats`.
 
@@ -96,33 +85,82 @@ def filter(
 
     Examples
     --------
+    >>> from gpustats.smc import LinearGaussian
     >>> random_walk = LinearGaussian(1, 1, 1, 1, 0, 0)
     >>> result = filter([0.5, np.nan, 1.0], random_walk, n_particles=10_000, rng=0)
     >>> print(result.log_likelihood.round(), result.mean.shape)
     -3.0 (3, 1)
     """
-    observations = as_observations(observations, model)
-    dtype = working_dtype(dtype, observations)
-    settings = _settings(model, n_particles, 0, ess_threshold, rng, keep_particles=False)
-    batch = broadcast_batches(observations=observations.shape[:-2], model=model.batch_shape)
-    with Call(BACKENDS, device, check, observations) as call:
-        run = _run(call, model, settings, batch, dtype, operand(observations, 2, dtype))
+    series = as_series(observations, model, lengths, covariates)
+    checks.require_choice(keep, "keep", "last", "all", "none")
+    levels = None if quantiles is None else _as_levels(quantiles)
+    dtype, ragged = working_dtype(dtype, series.observations), series.lengths is not None
+    batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
+    cloud: tuple[Array, Array] | None = None
+    first_steps: Any = 0
+    if start is not None:
+        cloud, first_steps = _cloud_of(start, model, n_particles), start.next_step
+        batch = broadcast_batches(observations=batch, start=start.batch_shape)
+        if ragged and batch != series.batch_shape:
+            raise ValueError(
+                f"start has batch shape {start.batch_shape}, but lengths {series.batch_shape}."
+            )
+    n_particles = cloud[1].shape[-1] if cloud else 1024 if n_particles is None else n_particles
+    settings = settings_for(model, batch, dtype, n_particles, ess_threshold, resampling, rng)
+    settings.keep_particles, settings.keep_history = keep != "none", keep == "all"
+    with Call(BACKENDS, device, check, series.data) as call:
+        filters = Filters(call, model, series, settings, batch, cloud, first_steps)
+        run = filters.run(levels)
         if call.needs_a_look():
             # A bad observation spoils the likelihood, and most flags are for something else.
             if not np.isfinite(to_host(run.log_likelihood)).all():
-                checks.require_finite(observations, "observations", dtype, missing=True)
-            _diagnosis.report(call, run, model, settings, batch)
-        return FilterResult(*[call.give(array, batch) for array in run[:4]])
+                checks.require_finite(series.observations, "observations", dtype, missing=True)
+            _diagnosis.report(filters, run)
+        fields = given(call, run, batch, ragged)
+        if start is not None:
+            fields["log_likelihood"] += call.hand_over(np.asarray(to_host(start.log_likelihood)))
+        next_step = first_steps + (series.lengths if ragged else series.data.shape[-2])
+        fields["next_step"] = (
+            next_step if type(next_step) is int else np.broadcast_to(next_step, batch)
+        )
+        return FilterResult._unchecked(
+            **fields, state_names=model.state_names, lengths=series.lengths
+        )
+
+
+def _as_levels(quantiles: ArrayLike) -> np.ndarray:
+    levels = np.atleast_1d(checks.finite_parameter(quantiles, "quantiles"))
+    if levels.ndim != 1:
+        raise ValueError(f"quantiles has shape {levels.shape}; pass a list of levels.")
+    checks.reject((levels < 0) | (levels > 1), levels, "quantiles", "a level is from 0 to 1.")
+    return levels
+
+
+def _cloud_of(start: Any, model: AnyModel, n_particles: int | None) -> tuple[Array, Array]:
+    checks.require_type(start, "start", FilterResult, "what filter returned")
+    if start.particles is None:
+        raise ValueError("start has no particles; make it with keep='last'.")
+    if start.state_names != model.state_names:
+        raise ValueError(
+            f"start's state has the names {start.state_names}, but the model's {model.state_names}."
+        )
+    shape = start.log_weights.shape[-1] if n_particles is None else n_particles, model.state_size
+    checks.require_trailing(
+        start.particles, "start.particles", shape, "to match n_particles and the model"
+    )
+    return start.particles, start.log_weights
 
 
 def step(
     particles: ArrayLike,
     log_weights: ArrayLike,
     observation: ArrayLike,
-    model: LinearGaussian,
+    model: AnyModel,
     *,
     t: int,
     ess_threshold: float = 0.5,
+    resampling: str = "systematic",
+    covariates: Covariates = None,
     rng: Rng = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
@@ -140,11 +178,13 @@ def step(
         They need no normalising.
     observation : (..., E) array
         NaN marks a missing channel.
-    model : LinearGaussian
+    model : Model or LinearGaussian
     t : int
         The number of this step. It counts the draws, so one seed serves all steps.
-    ess_threshold : float
+    ess_threshold, resampling
         As for `filter`.
+    covariates : mapping of (...) arrays, optional
+        Their values at this step.
     rng, dtype, device, check
         The common options; see `gpustats`.
 
@@ -158,6 +198,7 @@ def step(
 
     Examples
     --------
+    >>> from gpustats.smc import LinearGaussian
     >>> model = LinearGaussian(1, 1, 1, 1, 0, 0)
     >>> particles, log_weights = initial_particles(model, 100, rng=0), np.zeros(100)
     >>> for t, y in enumerate([0.5, -0.3]):
@@ -176,28 +217,37 @@ def step(
     checks.require_trailing(observation, "observation", (size,), "to match the model")
     t = checks.as_integer(t, "t", 0, INITIAL_STEP - 1)
     dtype = working_dtype(dtype, particles)
-    settings = _settings(model, n_particles, t, ess_threshold, rng, keep_particles=True)
+    if covariates is not None and hasattr(covariates, "items") and model._form.covariates:
+        covariates = {
+            name: as_array(value, name)[..., None]
+            for name, value in covariates.items()
+            if name in model._form.covariates
+        }
+    data = with_covariates(observation[..., None, :], model, covariates)
     batch = broadcast_batches(
         particles=particles.shape[:-2],
         log_weights=log_weights.shape[:-1],
-        observation=observation.shape[:-1],
+        observation=data.shape[:-2],
         model=model.batch_shape,
     )
-    with Call(BACKENDS, device, check, particles, log_weights, observation) as call:
-        series = operand(observation[..., None, :], 2, dtype)
-        cloud = operand(particles, 2, dtype), operand(logits_for(dtype, log_weights), 1, dtype)
-        run = _run(call, model, settings, batch, dtype, series, *cloud)
+    settings = settings_for(model, batch, dtype, n_particles, ess_threshold, resampling, rng)
+    settings.normalised = False
+    with Call(BACKENDS, device, check, particles, log_weights, data) as call:
+        series = Series(observation, data, data.shape[:-2])
+        cloud = (particles, logits_for(dtype, log_weights))
+        filters = Filters(call, model, series, settings, batch, cloud, t)
+        run = filters.run()
         if call.needs_a_look():
             checks.require_finite(particles, "particles", dtype)
             checks.require_logits(log_weights, "log_weights")
             checks.require_finite(observation, "observation", dtype, missing=True)
-            _diagnosis.report(call, run, model, settings, batch)
+            _diagnosis.report(filters, run)
         results = run.particles, run.log_weights, run.log_likelihood
         return Step._make([call.give(array, batch) for array in results])
 
 
 def initial_particles(
-    model: LinearGaussian,
+    model: AnyModel,
     n_particles: int,
     *,
     rng: Rng = None,
@@ -208,7 +258,7 @@ def initial_particles(
 
     Parameters
     ----------
-    model : LinearGaussian
+    model : Model or LinearGaussian
     n_particles : int
     rng, dtype, device
         The common options; see `gpustats`. The default dtype is float64.
@@ -220,45 +270,17 @@ def initial_particles(
 
     Examples
     --------
+    >>> from gpustats.smc import LinearGaussian
     >>> initial_particles(LinearGaussian(1, 1, 1, 1, 5, 0), 2)
     array([[5.],
            [5.]])
     """
     require_model(model)
-    nothing = np.empty((0, model.observation_size))
-    dtype = working_dtype(dtype, nothing)
-    settings = _settings(model, n_particles, 0, 0, rng, keep_particles=True)
-    with Call(BACKENDS, device, False) as call:
-        run = _run(call, model, settings, model.batch_shape, dtype, operand(nothing, 2, dtype))
-        return call.give(run.particles, model.batch_shape)
-
-
-def _settings(
-    model: LinearGaussian,
-    n_particles: int,
-    first_step: int,
-    ess_threshold: float,
-    rng: Rng,
-    keep_particles: bool,
-) -> Settings:
-    n_particles = checks.as_integer(n_particles, "n_particles", 1, MAX_PARTICLES)
-    share = checks.as_number(ess_threshold, "ess_threshold", 0, 1)
-    below = math.inf if share == 1 else share * n_particles
-    return Settings(n_particles, model.state_size, first_step, below, key_from(rng), keep_particles)
-
-
-def _run(
-    call: Call,
-    model: LinearGaussian,
-    settings: Settings,
-    batch: Shape,
-    dtype: np.dtype,
-    *data: Operand,
-) -> Run:
-    backend = call.backend
-    return call.map(
-        lambda piece, *arrays: backend.advance(piece, settings, *arrays),
-        batch,
-        (call.derive(model, *backend.tables(dtype)), *data),
-        scratch_bytes=backend.scratch_bytes(settings, model.observation_size, dtype),
+    batch = model.batch_shape
+    nothing = np.empty((0, len(model._form.covariates) + model.observation_size))
+    settings = settings_for(
+        model, batch, working_dtype(dtype, nothing), n_particles, 0, "systematic", rng
     )
+    with Call(BACKENDS, device, False) as call:
+        run = Filters(call, model, Series(nothing, nothing, ()), settings, batch).run()
+        return call.give(run.particles, batch)

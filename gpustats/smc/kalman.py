@@ -57,6 +57,7 @@ def kalman_filter(observations: ArrayLike, model: LinearGaussian) -> KalmanResul
     >>> print(kalman_filter([0.5, np.nan, 1.0], random_walk).log_likelihood.round(6))
     -2.953689
     """
+    checks.require_type(model, "model", LinearGaussian, "an smc.LinearGaussian")
     observations = as_observations(observations, model)
     batch = broadcast_batches(observations=observations.shape[:-2], model=model.batch_shape)
     with Call(BACKENDS, "cpu", True, observations) as call:

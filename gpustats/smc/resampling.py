@@ -9,7 +9,7 @@ from gpustats._core.device import Device
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.pieces import operand
 from gpustats._core.probabilities import logits_for
-from gpustats.smc._arguments import BACKENDS, as_log_weights
+from gpustats.smc._arguments import BACKENDS, as_log_weights, as_method
 
 
 def resample(
@@ -23,21 +23,23 @@ def resample(
 ) -> Array:
     """Draw P ancestors from P weighted particles.
 
-    The weights are summed in 64-bit fixed point, so a particle of weight zero is never chosen and
-    one of normalised weight w is chosen ``floor(P w)`` or ``ceil(P w)`` times.
+    The weights are summed in 64-bit fixed point, so a particle of weight zero is never chosen.
+    One of normalised weight w is chosen ``P w`` times on average.
 
     Parameters
     ----------
     log_weights : (..., P) array
         They need no normalising.
-    method : "systematic"
+    method : "systematic", "stratified", "residual" or "multinomial"
+        From the least noisy to the most, as a rule. Systematic counts are ``floor(P w)`` or
+        ``ceil(P w)``, and residual ones at least the former.
     rng, dtype, device, check
         The common options; see `gpustats`.
 
     Returns
     -------
     (..., P) int64 array
-        In ascending order.
+        In ascending order for the first two methods.
 
     Examples
     --------
@@ -45,15 +47,16 @@ def resample(
     array([0, 0, 2, 2])
     """
     log_weights = as_log_weights(log_weights)
-    checks.require_choice(method, "method", "systematic")
+    number = as_method(method, "method")
     dtype, batch = working_dtype(dtype, log_weights), log_weights.shape[:-1]
     with Call(BACKENDS, device, check, log_weights) as call:
         ancestors = call.map(
             call.backend.resample,
             batch,
             (operand(logits_for(dtype, log_weights), 1, dtype),),
+            number,
             key_from(rng),
-            scratch_bytes=64 * log_weights.shape[-1] + 256,
+            scratch_bytes=96 * log_weights.shape[-1] + 256,
         )
         if call.needs_a_look():
             checks.require_logits(log_weights, "log_weights")

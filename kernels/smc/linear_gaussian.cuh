@@ -1,4 +1,4 @@
-// x' = A x + L noise, observed as C x + N(0, R). Reference: smc._linear_gaussian.Dynamics.
+// x' = A x + L noise, observed as C x + N(0, R). Reference: smc._reference.dynamics.Linear.
 
 #pragma once
 
@@ -12,7 +12,9 @@ template <typename Precision, int D, int E>
 struct LinearGaussian {
   using Real = Precision;
   using State = Vector<Real, D>;
-  static constexpr int kStateSize = D, kObservationSize = E;
+  using Datum = Real;
+  static constexpr int kStateSize = D, kRowSize = E;
+  static constexpr bool kLight = true;
 
   // Where each matrix starts among the parameters. Factors and whiteners are lower triangular.
   static constexpr int kTransition = 0;
@@ -21,8 +23,7 @@ struct LinearGaussian {
   static constexpr int kWhitener = kObserving + E * D;
   static constexpr int kInitialFactor = kWhitener + E * E;
   static constexpr int kInitialMean = kInitialFactor + D * D;
-  static constexpr int kResolvable = kInitialMean + D;
-  static constexpr int kParameters = kResolvable + D;
+  static constexpr int kParameters = kInitialMean + D;
 
   // Small models live in registers. Unrolling large ones would take minutes to compile.
   // Loops over triangles keep constant bounds, or they would not unroll fully.
@@ -49,15 +50,6 @@ struct LinearGaussian {
     add_noise(state, parameters + kInitialFactor, draws);
   }
 
-  __device__ void transition(State& state, const ParticleDraws& draws) const {
-    Real moved[D];
-#pragma unroll kUnroll
-    for (int i = 0; i < D; ++i) moved[i] = dot(parameters + kTransition + i * D, state);
-#pragma unroll kUnroll
-    for (int i = 0; i < D; ++i) state[i] = moved[i];
-    add_noise(state, parameters + kProcessFactor, draws);
-  }
-
   // The whole block calls this. `workspace` has 2 E^2 doubles for each block, unless E is small.
   __device__ Observation observe(const Real* values, double* workspace) const {
     int n_missing = 0;
@@ -76,7 +68,9 @@ struct LinearGaussian {
     return observation;
   }
 
-  __device__ Real log_weight(const State& state, const Observation& observation) const {
+  __device__ Real advance(State& state, const Observation& observation,
+                          const ParticleDraws& draws) const {
+    transition(state, draws);
     Real residuals[E], distance = 0;
 #pragma unroll kUnrollObserved
     for (int i = 0; i < E; ++i) {
@@ -93,14 +87,31 @@ struct LinearGaussian {
     return distance;
   }
 
-  __device__ bool resolves(const State& state) const {
-    bool resolved = true;
-#pragma unroll kUnroll
-    for (int i = 0; i < D; ++i) resolved &= fabs(state[i]) <= parameters[kResolvable + i];
-    return resolved;
+  // The noise is what the whitener would turn into standard normals.
+  __device__ void simulate(State& state, double* observed, const double*,
+                           const ParticleDraws& draws) const {
+    transition(state, draws);
+#pragma unroll 1
+    for (int i = 0; i < E; ++i) {
+      double noise = normals<Real>(draws.words(ceil_div(D, 4) + i / 4))[i % 4];
+      const Real* row = parameters + kWhitener + i * E;
+      for (int j = 0; j < i; ++j) noise -= row[j] * observed[j];
+      observed[i] = noise / row[i];
+    }
+#pragma unroll 1
+    for (int i = 0; i < E; ++i) observed[i] += dot(parameters + kObserving + i * D, state);
   }
 
  private:
+  __device__ void transition(State& state, const ParticleDraws& draws) const {
+    Real moved[D];
+#pragma unroll kUnroll
+    for (int i = 0; i < D; ++i) moved[i] = dot(parameters + kTransition + i * D, state);
+#pragma unroll kUnroll
+    for (int i = 0; i < D; ++i) state[i] = moved[i];
+    add_noise(state, parameters + kProcessFactor, draws);
+  }
+
   __device__ static Real dot(const Real* row, const State& state) {
     Real total = row[0] * state[0];
 #pragma unroll kUnroll
@@ -111,7 +122,7 @@ struct LinearGaussian {
   __device__ static void add_noise(State& state, const Real* factor, const ParticleDraws& draws) {
 #pragma unroll kUnroll
     for (int first = 0; first < D; first += 4) {
-      const Vector<Real, 4> noise = draws.normal_quad<Real>(first / 4);
+      const Vector<Real, 4> noise = normals<Real>(draws.words(first / 4));
 #pragma unroll kUnroll
       for (int i = 0; i < D; ++i) {
 #pragma unroll
@@ -144,5 +155,35 @@ struct LinearGaussian {
       if (!isnan(values[i])) log_normaliser += log(inverse[i * E + i]) - 0.5 * kLog2Pi;
     }
     return log_normaliser;
+  }
+};
+
+// The Density of paths.cu. Its parameters are A, then the whitener of the process noise.
+template <typename Precision, int D>
+struct LinearDensity {
+  using Real = Precision;
+  using Parameter = Real;
+  static constexpr int kParameters = 2 * D * D, kColumns = 0, kUnroll = D <= 8 ? D : 1;
+
+  const Real* matrices;
+
+  __device__ void prepare(const Real* parameters, const double*, double) { matrices = parameters; }
+
+  __device__ Real operator()(const Real* next, const Real* state) const {
+    Real noise[D], distance = 0;
+#pragma unroll kUnroll
+    for (int i = 0; i < D; ++i) {
+      noise[i] = next[i];
+#pragma unroll kUnroll
+      for (int j = 0; j < D; ++j) noise[i] -= matrices[i * D + j] * state[j];
+      Real whitened = 0;
+#pragma unroll kUnroll
+      for (int j = 0; j < D; ++j) {
+        if (j > i) break;
+        whitened += matrices[(D + i) * D + j] * noise[j];
+      }
+      distance += square(whitened);
+    }
+    return Real(-0.5) * distance;
   }
 };

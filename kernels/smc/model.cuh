@@ -1,13 +1,13 @@
-// What the filter kernels ask of a model. linear_gaussian.cuh is one.
+// What the filter kernels ask of a model. linear_gaussian.cuh is one, and traced.cuh the user's.
 //
 //   using Real;  using State = Vector<Real, kStateSize>;
-//   kStateSize, kObservationSize
-//   static Model of(parameters, exact, index)   the model of one member, from the packed arrays
-//   void initial(State&, ParticleDraws)
-//   void transition(State&, ParticleDraws)
-//   Observation observe(values, workspace)      once a step, by the whole block
-//   Real log_weight(State, Observation)         less the observation's `log_constant`
-//   bool resolves(State)                        whether rounding leaves room for the noise
+//   using Datum;  kRowSize                      the data of one step is kRowSize of them
+//   kLight                                      whether to unroll its code over a thread's
+//   particles static Model of(parameters, exact, index)   the model of one member, from the packed
+//   arrays void initial(State&, ParticleDraws) Observation observe(row, workspace)         once a
+//   step, by the whole block Real advance(State&, Observation, ParticleDraws)
+//       moves a particle, and gives its log weight less the observation's `log_constant`
+//   void simulate(State&, double* observed, const double* covariates, ParticleDraws)
 //
 // Nothing that holds an array is returned by value. A large array lives in local memory, and there
 // CUDA 13.0 gives a returned one the same address as other arrays that are still in use.
@@ -23,9 +23,32 @@ struct ParticleDraws {
   Draws draws;
   unsigned particle, step;
 
-  // Normals 4 * quad, ..., 4 * quad + 3.
+  __device__ Words words(int site, int attempt = 0) const {
+    return draws.words(particle, step, attempt << 16 | (kSiteParticle + site));
+  }
+};
+
+// The number of a member's first step, and how many steps it takes.
+struct Clock {
+  Index first_step, n_steps;
+
+  // `clocks` is null where all members keep the `common` time.
+  __device__ static Clock of(const Clock* clocks, Index member, Clock common) {
+    return clocks ? clocks[member] : common;
+  }
+};
+
+// What a run asks of all its filters. The twin of smc._cuda.models.rules.
+struct Rules {
+  Clock clock;
+  Index n_particles, first_member, method;
+  double resample_below, collapsed_below;  // effective sample sizes
+  double resolution;
+
+  // Whether rounding leaves room for the noise in an entry of the state; see Form.resolution.
   template <typename Real>
-  __device__ Vector<Real, 4> normal_quad(int quad) const {
-    return normals<Real>(draws.words(particle, step, kSiteParticle + quad));
+  __device__ bool resolves(Real mean, Real variance, Real limit) const {
+    const Real excess = fabs(mean) - limit;
+    return excess <= 0 || square(excess) <= square(Real(resolution)) * variance;
   }
 };

@@ -1,89 +1,103 @@
-// The model's part in a filter that spans many blocks: the first particles, and moving and
-// weighing.
+// The model's part in filters that span many blocks: the initial draw, and one step.
 //
-// Launch: `blocks_per_member` blocks a filter. Reference: smc._reference.advance.
+// Reference: smc._reference.advance.
 
-#include "smc/model.cuh"
+#include "smc/cloud.cuh"
 #include "smc/tiles.cuh"
 
-// A large state moves in a loop; as one vector it would be unrolled into thousands of accesses.
-constexpr int kSmallState = 16;
-
-template <int D, typename Real>
-__device__ void load_state(Vector<Real, D>& state, const Real* address) {
-  if constexpr (D <= kSmallState) {
-    state = load_vector<D>(address);
-  } else {
-#pragma unroll 1
-    for (int d = 0; d < D; ++d) state[d] = address[d];
-  }
+// A large state moves entry by entry; see model.cuh.
+template <typename Real, int D>
+__device__ void copy_state(Real* to, const Real* from) {
+  for (int d = 0; d < D; ++d) to[d] = from[d];
 }
 
-template <int D, typename Real>
-__device__ void store_state(Real* address, const Vector<Real, D>& state) {
-  if constexpr (D <= kSmallState) return store_vector(address, state);
-#pragma unroll 1
-  for (int d = 0; d < D; ++d) address[d] = state[d];
-}
-
-// Copies the given particles and weights, or else draws equally weighted ones.
+// Launch: a thread per particle, in whole blocks per filter.
 template <typename Model, typename Real = typename Model::Real>
 __global__ void __launch_bounds__(kThreads)
     start(const Real* __restrict__ parameters, const double* __restrict__ exact, Index model_step,
-          Index n_particles, Index blocks_per_member, Index first_member, Uint64 key,
-          const Real* __restrict__ particles_in, Index particles_step,      // (members or 1, P, D)
-          const Real* __restrict__ log_weights_in, Index log_weights_step,  // (members or 1, P)
-          Real* __restrict__ particles,                                     // (members, P, D)
-          Real* __restrict__ log_weights,                                   // (members, P)
-          double* __restrict__ log_likelihood) {                            // (members,)
+          Real* __restrict__ particles,    // (members, P, D)
+          Real* __restrict__ log_weights,  // (members, P)
+          Rules rules, Uint64 key) {
   constexpr int D = Model::kStateSize;
-  const Index member = blockIdx.x / blocks_per_member;
-  const Model model = Model::of(parameters, exact, member * model_step);
-  const Draws draws = {key, first_member + member};
-  const Index first = blockIdx.x % blocks_per_member * kThreads + threadIdx.x;
-  if (first == 0) log_likelihood[member] = 0;
-#pragma unroll 1
-  for (Index p = first; p < n_particles; p += blocks_per_member * kThreads) {
-    const Index at = member * n_particles + p;
-    if (particles_in) {
-      const Real* given = particles_in + (member * particles_step * n_particles + p) * D;
-      for (int d = 0; d < D; ++d) particles[at * D + d] = given[d];
-      log_weights[at] = log_weights_in[member * log_weights_step * n_particles + p];
-    } else {
-      typename Model::State state;
-      model.initial(state, {draws, unsigned(p), kInitialStep});
-      store_state(particles + at * D, state);
-      log_weights[at] = -log(Real(n_particles));
-    }
-  }
+  const unsigned blocks = ceil_div(unsigned(rules.n_particles), unsigned(kThreads));
+  const Index member = blockIdx.x / blocks, p = blockIdx.x % blocks * kThreads + threadIdx.x;
+  if (p >= rules.n_particles) return;
+  typename Model::State state;
+  const Draws draws = {key, rules.first_member + member};
+  Model::of(parameters, exact, member * model_step)
+      .initial(state, {draws, unsigned(p), kInitialStep});
+  const Index at = member * rules.n_particles + p;
+  copy_state<Real, D>(particles + at * D, state.values);
+  log_weights[at] = -log(Real(rules.n_particles));
 }
 
-// Step `i` of the series, which is step `t` of the draws.
-template <typename Model, typename Real = typename Model::Real>
-__global__ void __launch_bounds__(kThreads)
+// Step `i` of the series. A member that has no such step only has its last verdict applied.
+//
+// With Own > 0 a block holds a tile in registers, and also does the work of weigh_tiles.
+// With Own = 0 the state may have any size, and a filter any number of blocks.
+//
+// Launch: `blocks` blocks per filter.
+template <typename Model, int Own, int Resident, typename Real = typename Model::Real>
+__global__ void __launch_bounds__(Own ? kTile / (Own ? Own : 1) : kThreads, Resident)
     move(const Real* __restrict__ parameters, const double* __restrict__ exact, Index model_step,
-         Index n_particles, Index blocks_per_member, Index first_member, Uint64 key,
-         const Real* __restrict__ observations, Index observations_step,  // (members or 1, T, E)
-         Index n_steps, Index i, Index t, double* workspace, int* flag,
-         Real* __restrict__ particles,           // (members, P, D)
-         Real* __restrict__ log_weights,         // (members, P)
-         double* __restrict__ log_likelihood) {  // (members,)
-  constexpr int D = Model::kStateSize, E = Model::kObservationSize;
-  const Index member = blockIdx.x / blocks_per_member;
+         const typename Model::Datum* __restrict__ rows,  // (members or 1, T, kRowSize)
+         Index rows_step, double* workspace, const Clock* clocks, Rules rules, Uint64 key,
+         Index blocks,
+         const int* __restrict__ ancestors,  // (members, P)
+         double* __restrict__ partials,      // (members, 3 + 2 D, tiles)
+         double* __restrict__ constants,     // (members,): what the log weights leave out
+         const Verdict* verdicts, Index i,
+         const Real* __restrict__ old_particles,    // (members, P, D)
+         const Real* __restrict__ old_log_weights,  // (members, P)
+         Real* __restrict__ particles, Real* __restrict__ log_weights) {
+  constexpr int D = Model::kStateSize;
+  const Index member = blockIdx.x / unsigned(blocks), first = member * rules.n_particles;
+  const int block = blockIdx.x % unsigned(blocks), n_particles = int(rules.n_particles);
   const Model model = Model::of(parameters, exact, member * model_step);
-  const Draws draws = {key, first_member + member};
-  const auto observation =
-      model.observe(observations + (member * observations_step * n_steps + i) * E, workspace);
-  const Index first = blockIdx.x % blocks_per_member * kThreads + threadIdx.x;
-  if (first == 0) log_likelihood[member] += observation.log_constant;
+  const Draws draws = {key, rules.first_member + member};
+  const Clock clock = Clock::of(clocks, member, rules.clock);
+  const unsigned step = unsigned(clock.first_step + i);
+  const bool moving = i < clock.n_steps;
+  const Survivors<Real> survivors(old_log_weights + first, ancestors + first,
+                                  Verdict::of(verdicts, member), n_particles);
+  old_particles += first * D, particles += first * D, log_weights += first;
+  const auto observation = model.observe(
+      rows + (member * rows_step * rules.clock.n_steps + i) * Model::kRowSize, workspace);
+  if (block == 0 && threadIdx.x == 0) constants[member] = observation.log_constant;
+
+  if constexpr (Own == 0) {
 #pragma unroll 1
-  for (Index p = first; p < n_particles; p += blocks_per_member * kThreads) {
-    const Index at = member * n_particles + p;
-    typename Model::State state;
-    load_state(state, particles + at * D);
-    model.transition(state, {draws, unsigned(p), unsigned(t)});
-    store_state(particles + at * D, state);
-    log_weights[at] += model.log_weight(state, observation);
-    if (threadIdx.x == 0 && !model.resolves(state)) raise_flag(flag);
+    for (Index p = block * kThreads + threadIdx.x; p < n_particles; p += blocks * kThreads) {
+      typename Model::State state;
+      copy_state<Real, D>(state.values, old_particles + survivors.parent(p) * D);
+      Real log_weight = survivors.log_weight(p);
+      if (moving) log_weight += model.advance(state, observation, {draws, unsigned(p), step});
+      copy_state<Real, D>(particles + p * D, state.values);
+      log_weights[p] = log_weight;
+    }
+  } else {
+    Cloud<Real, D, Own, kTile / Own / kWarpSize> cloud;
+    cloud.first = block * kTile + threadIdx.x, cloud.stride = kTile / Own;
+    cloud.n_particles = n_particles;
+#pragma unroll
+    for (int u = 0; u < Own; ++u) {
+      const int p = cloud.particle(u);
+      cloud.states[u] = load_vector<D>(old_particles + survivors.parent(p) * D);
+      cloud.log_weights[u] = cloud.holds(u) ? survivors.log_weight(p) : -infinity<Real>();
+    }
+    if (moving) cloud.move(model, observation, draws, step);
+    cloud.store(particles, log_weights);
+
+    cloud.weigh();
+    const Real variance = cloud.variance();
+    partials += member * (kMomentRows + 2 * D) * blocks + block;
+    if (threadIdx.x < D) {
+      partials[(kMomentRows + 2 * threadIdx.x) * blocks] = cloud.own_mean;
+      partials[(kMomentRows + 2 * threadIdx.x + 1) * blocks] = variance;
+    }
+    if (threadIdx.x > 0) return;
+    partials[kPeakRow * blocks] = cloud.peak;
+    partials[kTotalRow * blocks] = cloud.total;
+    partials[kSquaresRow * blocks] = cloud.squares;
   }
 }

@@ -1,59 +1,117 @@
-// Systematic resampling of filters that span many blocks: running sums within the tiles, running
-// sums of the tiles' totals, and a search in the two for each offspring.
+// The ancestors of filters that span many blocks, for those whose verdict is to resample.
 //
-// Reference: smc._reference._systematic.
+// Systematic resampling is one kernel. The other methods take running sums within the tiles, then
+// of the tiles' totals, and search the two for each new particle.
+//
+// Reference: smc._reference.resampling.
 
-#include "smc/systematic.cuh"
+#include "smc/model.cuh"
+#include "smc/resampling.cuh"
 #include "smc/tiles.cuh"
 
-// Also leaves the log weights as they will be: equal if the filter resamples, else normalised.
+// merge_tiles has settled which new particles descend from each tile. This shares them out in it.
 //
 // Launch: a block per tile.
 template <typename Real>
 __global__ void __launch_bounds__(kThreads)
-    scan_tiles(const double* __restrict__ verdicts,  // (members, 3)
-               Real* __restrict__ log_weights,       // (members, P)
-               Uint64* __restrict__ running,         // (members, P)
-               Uint64* __restrict__ tile_totals,     // (members, tiles)
-               Index n_particles, Index n_tiles) {
-  __shared__ Uint64 scratch[kOwn][kThreads / kWarpSize];
+    comb_tiles(const Verdict* __restrict__ verdicts,
+               const double* __restrict__ partials,   // (members, rows, tiles)
+               const Uint64* __restrict__ tile_sums,  // (members, 2, tiles)
+               int* __restrict__ ancestors,           // (members, P)
+               const Clock* clocks, Rules rules, Uint64 key, Index n_tiles, Index n_rows, Index i,
+               const Real* __restrict__ log_weights) {  // (members, P)
+  __shared__ Uint64 scratch[kThreads / kWarpSize];
+  __shared__ Vector<int, kOwn> shared_ends[kThreads];
+  const Index member = blockIdx.x / unsigned(n_tiles);
+  const int tile = blockIdx.x % unsigned(n_tiles), n_particles = int(rules.n_particles);
+  if (!verdicts[member].resamples) return;
+  partials += member * n_rows * n_tiles + tile, tile_sums += 2 * member * n_tiles;
+  log_weights += member * n_particles, ancestors += member * n_particles;
+
+  const Real peak = Real(partials[kPeakRow * n_tiles]);
+  const Real inverse_total = 1 / max(Real(partials[kTotalRow * n_tiles]), Real(1));
+  Uint64 running[kOwn];
+#pragma unroll
+  for (int u = 0; u < kOwn; ++u) {
+    const int p = tile * kTile + threadIdx.x * kOwn + u;
+    const Real weight = p < n_particles ? fast_exp(log_weights[p] - peak) : 0;
+    running[u] = fixed_point(weight, inverse_total) + (u > 0 ? running[u - 1] : 0);
+  }
+  const unsigned step = unsigned(Clock::of(clocks, member, rules.clock).first_step + i);
+  const Comb comb(tile_sums[n_tiles - 1], n_particles, {key, rules.first_member + member}, step);
+  const Uint64 before = tile > 0 ? tile_sums[tile - 1] : 0, after = tile_sums[tile];
+  const int first = comb.offspring(before), last = comb.offspring(after);
+  if (first == last) return;
+
+  const Scan<Uint64> sums = block_scan(running[kOwn - 1], Sum(), scratch);
+  const double origin = double(before) * comb.scale + comb.offset;
+  const double slope = double(after - before) * comb.scale / double(sums.total);
+  Vector<int, kOwn> own_ends;
+#pragma unroll
+  for (int u = 0; u < kOwn; ++u) {
+    const Uint64 sum = sums.before + running[u];
+    own_ends[u] = sum == sums.total ? last : sum == 0 ? first : int(origin + double(sum) * slope);
+  }
+  shared_ends[threadIdx.x] = own_ends;
+  __syncthreads();
+
+  const int* ends = reinterpret_cast<const int*>(shared_ends);
+#pragma unroll 4
+  for (int slot = first + threadIdx.x; slot < last; slot += kThreads) {
+    int parent = 0;
+#pragma unroll
+    for (int half = kTile / 2; half > 0; half /= 2)
+      parent += ends[parent + half - 1] <= slot ? half : 0;
+    ancestors[slot] = tile * kTile + parent;
+  }
+}
+
+// Launch: a block per tile.
+template <typename Real>
+__global__ void __launch_bounds__(kThreads)
+    scan_tiles(const Verdict* __restrict__ verdicts,
+               const Real* __restrict__ log_weights,  // (members, P)
+               Uint64* __restrict__ running,          // (members, 2, P): chances, then copies
+               Uint64* __restrict__ tile_totals,      // (members, 2, tiles)
+               Rules rules, Index n_tiles) {
+  __shared__ Uint64 scratch[2][kThreads / kWarpSize];
   const Index member = blockIdx.x / n_tiles, tile = blockIdx.x % n_tiles;
-  const Index first = member * n_particles + tile * kTile;
-  const int size = int(min(n_particles - tile * kTile, Index(kTile)));
-  const Verdict verdict = Verdict::of(verdicts, member);
-  const Real log_total = verdict.total == 0 ? 0 : log(Real(verdict.total));
-  const Real equal = -log(Real(n_particles)), inverse_total = Real(1 / verdict.total);
-
-  Real shifted[kOwn];
-#pragma unroll
-  for (int u = 0; u < kOwn; ++u) {
-    const int p = u * kThreads + threadIdx.x;
-    shifted[u] = p < size ? log_weights[first + p] - Real(verdict.peak) : -infinity<Real>();
-    if (p < size) log_weights[first + p] = verdict.resamples ? equal : shifted[u] - log_total;
-  }
+  const Index n_particles = rules.n_particles, first = tile * kTile + threadIdx.x * kOwn;
+  const Verdict verdict = verdicts[member];
   if (!verdict.resamples) return;
+  log_weights += member * n_particles, running += 2 * member * n_particles;
 
-  Uint64 carried = 0;
+  const Lottery lottery = {int(rules.method), int(n_particles)};
+  Share shares[kOwn], own = {};
 #pragma unroll
   for (int u = 0; u < kOwn; ++u) {
-    if (u * kThreads >= size) break;
-    const int p = u * kThreads + threadIdx.x;
-    const Uint64 weight = fixed_point(fast_exp(shifted[u]), inverse_total);
-    const Scan<Uint64> scan = block_scan(weight, Sum(), scratch[u]);
-    if (p < size) running[first + p] = carried + scan.before + weight;
-    carried += scan.total;
+    const bool held = first + u < n_particles;
+    const Real weight = held ? fast_exp(log_weights[first + u] - Real(verdict.peak)) : 0;
+    const Share share = lottery.share(weight, verdict.total);
+    shares[u] = {own.chance += share.chance, own.copies += share.copies};
   }
-  if (threadIdx.x == 0) tile_totals[blockIdx.x] = carried;
+  const Scan<Uint64> chance = block_scan(own.chance, Sum(), scratch[0]);
+  const Scan<Uint64> certain = block_scan(own.copies, Sum(), scratch[1]);
+#pragma unroll
+  for (int u = 0; u < kOwn; ++u) {
+    if (first + u >= n_particles) break;
+    running[first + u] = chance.before + shares[u].chance;
+    if (rules.method == kResidual)
+      running[n_particles + first + u] = certain.before + shares[u].copies;
+  }
+  if (threadIdx.x > 0) return;
+  tile_totals[2 * member * n_tiles + tile] = chance.total;
+  tile_totals[(2 * member + 1) * n_tiles + tile] = certain.total;
 }
 
 // Replaces the tiles' totals by their running sums.
 //
-// Launch: a block per filter.
+// Launch: two blocks per filter.
 __global__ void __launch_bounds__(kThreads)
-    scan_totals(const double* __restrict__ verdicts, Uint64* __restrict__ tile_totals,
+    scan_totals(const Verdict* __restrict__ verdicts, Uint64* __restrict__ tile_totals,
                 Index n_tiles) {
   __shared__ Uint64 scratch[kThreads / kWarpSize];
-  if (!Verdict::of(verdicts, blockIdx.x).resamples) return;
+  if (!verdicts[blockIdx.x / 2].resamples) return;
   tile_totals += blockIdx.x * n_tiles;
   const Index share = ceil_div(n_tiles, Index(kThreads));
   const Index first = threadIdx.x * share, end = min(first + share, n_tiles);
@@ -63,57 +121,26 @@ __global__ void __launch_bounds__(kThreads)
   for (Index tile = first; tile < end; ++tile) tile_totals[tile] = sum += tile_totals[tile];
 }
 
-// The first of `count` running sums, on top of `base`, whose offspring reach past `slot`.
-__device__ inline int search(const Comb& comb, Uint64 base, const Uint64* sums, int count,
-                             int slot) {
-  int low = 0, high = count - 1;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (comb.offspring(base + sums[middle]) > slot) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
-}
-
-// In a filter that does not resample, each particle is its own ancestor.
-//
 // Launch: a thread per particle, in whole blocks per filter.
-template <typename Real>
 __global__ void __launch_bounds__(kThreads)
-    choose_ancestors(const double* __restrict__ verdicts,   // (members, 3)
-                     const Uint64* __restrict__ running,    // (members, P)
-                     const Uint64* __restrict__ tile_sums,  // (members, tiles)
-                     Index* __restrict__ ancestors,         // (members, P) or null
-                     const Real* __restrict__ parents,      // (members, P, D)
-                     Real* __restrict__ offspring,          // (members, P, D)
-                     Index n_particles, Index n_tiles, Index n_dims, Index first_member, Index t,
-                     Uint64 key) {
-  __shared__ int chosen[kThreads];
-  const unsigned blocks_per_member = ceil_div(unsigned(n_particles), unsigned(kThreads));
-  const Index member = blockIdx.x / blocks_per_member, start = member * n_particles;
-  const int first = blockIdx.x % blocks_per_member * kThreads, slot = first + threadIdx.x;
+    search_tiles(const Verdict* __restrict__ verdicts,
+                 const Uint64* __restrict__ running,    // (members, 2, P)
+                 const Uint64* __restrict__ tile_sums,  // (members, 2, tiles)
+                 int* __restrict__ ancestors,           // (members, P)
+                 const Clock* clocks, Rules rules, Uint64 key, Index n_tiles, Index i) {
+  const int n_particles = int(rules.n_particles), blocks = ceil_div(n_particles, kThreads);
+  const Index member = blockIdx.x / blocks;
+  const int slot = blockIdx.x % blocks * kThreads + threadIdx.x;
+  if (slot >= n_particles || !verdicts[member].resamples) return;
+  running += 2 * member * n_particles, tile_sums += 2 * member * n_tiles;
 
-  int ancestor = slot;
-  if (slot < n_particles && Verdict::of(verdicts, member).resamples) {
-    tile_sums += member * n_tiles;
-    const Comb comb(tile_sums[n_tiles - 1], int(n_particles), {key, first_member + member},
-                    unsigned(t));
-    const int tile = search(comb, 0, tile_sums, int(n_tiles), slot);
-    const int size = min(int(n_particles) - tile * kTile, kTile);
-    const Uint64 base = tile > 0 ? tile_sums[tile - 1] : 0;
-    ancestor = tile * kTile + search(comb, base, running + start + tile * kTile, size, slot);
-  }
-  if (ancestors && slot < n_particles) ancestors[start + slot] = ancestor;
-
-  // The block copies its states together, so that the accesses coalesce.
-  chosen[threadIdx.x] = ancestor;
-  __syncthreads();
-  const unsigned width = unsigned(n_dims), count = min(int(n_particles) - first, kThreads) * width;
-  for (unsigned at = threadIdx.x; at < count; at += kThreads) {
-    offspring[(start + first) * width + at] =
-        parents[(start + chosen[at / width]) * width + at % width];
-  }
+  const unsigned step = unsigned(Clock::of(clocks, member, rules.clock).first_step + i);
+  const Lottery lottery = {
+      int(rules.method), n_particles, {key, rules.first_member + member}, step};
+  const Tooth tooth = lottery.tooth(slot, {tile_sums[n_tiles - 1], tile_sums[2 * n_tiles - 1]});
+  if (tooth.among_copies) running += n_particles, tile_sums += n_tiles;
+  const int tile = first_above(tile_sums, int(n_tiles), tooth.sum), first = tile * kTile;
+  const Uint64 within = tooth.sum - (tile > 0 ? tile_sums[tile - 1] : 0);
+  ancestors[member * n_particles + slot] =
+      first + first_above(running + first, min(n_particles - first, kTile), within);
 }

@@ -2,12 +2,9 @@
 //
 // Reference: smc._reference.advance.
 
+#include "smc/model.cuh"
+#include "smc/resampling.cuh"
 #include "smc/tiles.cuh"
-
-// The rows of a filter's (3 + 2 D, tiles) partials. Sums are of weights over the tile's largest.
-constexpr int kPeakRow = 0, kTotalRow = 1, kSquaresRow = 2;
-constexpr int kMomentRows =
-    3;  // then for each dimension: the mean, and the sum of squares about it
 
 // Launch: a block per tile.
 template <typename Real>
@@ -49,10 +46,10 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int u = 0; u < kOwn; ++u) spread += weights[u] * square(values[u] - mean);
     spread = block_reduce(spread, Sum());
-    total += 0 * mean;  // A state that has overflowed fails the filter, even if its weight is zero.
+    total += 0 * mean;  // A state that is not finite fails the filter, even if its weight is zero.
     if (threadIdx.x > 0) continue;
     partials[(kMomentRows + 2 * d) * n_tiles] = mean;
-    partials[(kMomentRows + 2 * d + 1) * n_tiles] = spread;
+    partials[(kMomentRows + 2 * d + 1) * n_tiles] = spread / total;
   }
   if (threadIdx.x > 0) return;
   partials[kPeakRow * n_tiles] = peak;
@@ -60,58 +57,104 @@ __global__ void __launch_bounds__(kThreads)
   partials[kSquaresRow * n_tiles] = squares;
 }
 
-// Gives each filter its Verdict and, unless the results are null, records step i.
+// One filter's partials, as a whole block reads them.
+struct Partials {
+  const double* rows;
+  Index n_tiles;
+  double peak;
+
+  __device__ Partials(const double* rows, Index n_tiles) : rows(rows), n_tiles(n_tiles) {
+    peak = -infinity<double>();
+    for (Index tile = threadIdx.x; tile < n_tiles; tile += blockDim.x) {
+      peak = max(peak, at(kPeakRow, tile));
+    }
+    __shared__ double scratch[kMaxWarps];
+    peak = block_max(peak, scratch);
+  }
+
+  __device__ double at(Index row, Index tile) const { return rows[row * n_tiles + tile]; }
+  __device__ double scale(Index tile) const { return exp(at(kPeakRow, tile) - peak); }
+
+  // The total weight, and the sum of term(tile, scale, weight) over the tiles that have any.
+  template <typename Term>
+  __device__ Vector<double, 2> sum(Term term) const {
+    double sums[2] = {};
+    for (Index tile = threadIdx.x; tile < n_tiles; tile += blockDim.x) {
+      const double factor = scale(tile), weight = factor * at(kTotalRow, tile);
+      sums[0] += weight;
+      if (weight != 0) sums[1] += term(tile, factor, weight);
+    }
+    __shared__ double scratch[kMaxWarps][2];
+    const double own = block_transposed_sum(sums, scratch);
+    __syncthreads();
+    return {__shfl_sync(kAllLanes, own, 0), __shfl_sync(kAllLanes, own, 1)};
+  }
+
+  // The running sums of the tiles' weights, in fixed point.
+  __device__ void scan(double total, Uint64* sums) const {
+    __shared__ Uint64 scratch[kMaxWarps];
+    const Index share = ceil_div(n_tiles, Index(blockDim.x));
+    const Index first = threadIdx.x * share, end = min(first + share, n_tiles);
+    Uint64 own = 0;
+    for (Index tile = first; tile < end; ++tile) {
+      sums[tile] = own += fixed_point(scale(tile) * at(kTotalRow, tile), 1 / total);
+    }
+    const Uint64 before = block_scan(own, Sum(), scratch).before;
+    for (Index tile = first; tile < end; ++tile) sums[tile] += before;
+  }
+};
+
+// Gives each filter its Verdict, and records step i in whichever results are not null.
 //
-// Launch: a block per filter.
+// Launch: `blocks` blocks per filter; the first for the weights, and one for each mean, if wanted.
 template <typename Real>
 __global__ void __launch_bounds__(1024)
-    merge_tiles(double* partials,                     // (members, 3 + 2 D, tiles); overwritten
-                double* __restrict__ verdicts,        // (members, 3)
+    merge_tiles(const double* __restrict__ partials,  // (members, 3 + 2 D, tiles)
+                Verdict* __restrict__ verdicts,       // (members,)
+                Uint64* __restrict__ tile_sums,       // (members, 2, tiles)
+                const double* __restrict__ constants,
                 double* __restrict__ log_likelihood,  // (members,)
+                double* __restrict__ increments,      // (members, T)
                 Real* __restrict__ means,             // (members, T, D)
                 Real* __restrict__ variances,         // (members, T, D)
-                Real* __restrict__ ess,               // (members, T)
-                Index n_tiles, Index n_dims, Index n_steps, Index i, double resample_below,
-                double collapsed_below, int* flag) {
-  const Index member = blockIdx.x, at = member * n_steps + i;
-  partials += member * (kMomentRows + 2 * n_dims) * n_tiles;
-  const auto row = [&](Index index) { return partials + index * n_tiles; };
-  const auto sum_over_tiles = [&](auto term) {
-    double total = 0;
-    for (Index tile = threadIdx.x; tile < n_tiles; tile += blockDim.x) total += term(tile);
-    return block_reduce(total, Sum());
-  };
-
-  double peak = -infinity<double>();
-  for (Index tile = threadIdx.x; tile < n_tiles; tile += blockDim.x) {
-    peak = max(peak, row(kPeakRow)[tile]);
+                Real* __restrict__ sizes,             // (members, T)
+                const Real* __restrict__ limits, Index model_step, const Clock* clocks, Rules rules,
+                Index n_tiles, Index n_dims, Index blocks, int* flag, Index i) {
+  const Index member = blockIdx.x / blocks, d = blockIdx.x % blocks - 1;
+  const Index at = member * rules.clock.n_steps + i;
+  if (i >= Clock::of(clocks, member, rules.clock).n_steps) {
+    if (d < 0 && threadIdx.x == 0) verdicts[member] = Verdict::of(nullptr, member);
+    return;
   }
-  peak = block_reduce(peak, Max());
-  double *scales = row(kPeakRow), *totals = row(kTotalRow);
-  const double total = sum_over_tiles([&](Index tile) {
-    scales[tile] = exp(scales[tile] - peak);
-    return totals[tile] *= scales[tile];
-  });
-  const double squares =
-      sum_over_tiles([&](Index tile) { return square(scales[tile]) * row(kSquaresRow)[tile]; });
-  const double size = square(total) / squares;
+  const Partials tiles(partials + member * (kMomentRows + 2 * n_dims) * n_tiles, n_tiles);
 
-  for (Index d = 0; d < n_dims; ++d) {
-    const double *centres = row(kMomentRows + 2 * d), *spreads = centres + n_tiles;
-    const double mean =
-        sum_over_tiles([&](Index tile) { return totals[tile] * centres[tile]; }) / total;
-    const double spread = sum_over_tiles([&](Index tile) {
-      return scales[tile] * spreads[tile] + totals[tile] * square(centres[tile] - mean);
+  if (d >= 0) {
+    const Index row = kMomentRows + 2 * d;
+    const auto first =
+        tiles.sum([&](Index tile, double, double w) { return w * tiles.at(row, tile); });
+    const double mean = first[1] / first[0];
+    const auto second = tiles.sum([&](Index tile, double, double w) {
+      return w * (tiles.at(row + 1, tile) + square(tiles.at(row, tile) - mean));
     });
-    if (threadIdx.x > 0) continue;
-    means[at * n_dims + d] = Real(mean);
-    variances[at * n_dims + d] = Real(spread / total);
+    if (threadIdx.x > 0) return;
+    const Real variance = Real(second[1] / second[0]);
+    means[at * n_dims + d] = Real(mean), variances[at * n_dims + d] = variance;
+    const Real limit = limits[member * model_step * n_dims + d];
+    if (!rules.resolves(Real(mean), variance, limit)) raise_flag(flag);
+    return;
   }
 
+  const auto sums = tiles.sum([&](Index tile, double scale, double) {
+    return square(scale) * tiles.at(kSquaresRow, tile);
+  });
+  const double total = sums[0], size = square(total) / sums[1];
+  const bool resamples = size < rules.resample_below;
+  if (resamples && rules.method == kSystematic) tiles.scan(total, tile_sums + 2 * member * n_tiles);
   if (threadIdx.x > 0) return;
-  reinterpret_cast<Verdict*>(verdicts)[member] = {peak, total, double(size < resample_below)};
-  if (!(size >= collapsed_below)) raise_flag(flag);
-  if (!ess) return;
-  ess[at] = Real(size);
-  log_likelihood[member] += peak + log(total);
+  verdicts[member] = {tiles.peak, total, double(resamples)};
+  if (!(size >= rules.collapsed_below)) raise_flag(flag);
+  if (!log_likelihood) return;
+  const double increment = tiles.peak + log(total) + constants[member];
+  log_likelihood[member] += increment;
+  if (sizes) increments[at] = increment, sizes[at] = Real(size);
 }

@@ -9,14 +9,17 @@ from gpustats import NumericalWarning, smc
 from gpustats._core.device import current_card
 from tests.accuracy import assert_close, assert_log_close
 from tests.smc.problems import (
+    IN_A_BLOCK,
+    IN_TILES,
     RANDOM_WALK,
     TWO_RANDOM_WALKS,
+    assert_same_result,
+    assert_unbiased,
     gappy_observations,
     nile_problem,
     random_model,
 )
 
-IN_A_BLOCK, IN_TILES = 300, 4500
 either_path = pytest.mark.parametrize("n_particles", [IN_A_BLOCK, IN_TILES])
 each_size = pytest.mark.parametrize(
     ("n_particles", "n_states", "n_observed"),
@@ -34,16 +37,10 @@ each_size = pytest.mark.parametrize(
 )
 
 
-def assert_same_result(found, expected, dtype=np.float64):
-    assert_log_close(found.log_likelihood, expected.log_likelihood, dtype)
-    for name in ("mean", "variance", "ess"):
-        assert_close(getattr(found, name), getattr(expected, name), dtype)
-
-
 @pytest.mark.parametrize(("n_states", "n_observed"), [(1, 1), (4, 2), (7, 3)])
 def test_a_batch_that_fills_the_card_agrees_too(cupy, dtype, rng, n_states, n_observed):
     """Such a batch gives each thread more particles. In float32 only resampling would part them."""
-    count = current_card().multiprocessors + 1
+    count = 4 * current_card().multiprocessors + 1
     model = random_model(rng, n_states, n_observed)
     series = gappy_observations(rng, (count,), n_observed).astype(dtype)
     options = {"n_particles": 600, "ess_threshold": float(dtype == np.float64), "rng": 5}
@@ -105,12 +102,6 @@ def test_steps_make_the_draws_of_the_filter(device, rng, n_particles):
         total += log_likelihood
     whole = smc.filter(observations, model, n_particles=n_particles, **options)
     assert_log_close(total, whole.log_likelihood)
-
-
-def assert_unbiased(estimates, exact):
-    ratios = np.exp(estimates - exact)
-    error = ratios.std() / np.sqrt(len(ratios))
-    assert abs(ratios.mean() - 1) < 4 * error and error < 0.01
 
 
 @pytest.mark.parametrize("threshold", [0, 0.5, 1])

@@ -1,0 +1,155 @@
+"""Filtering and simulating: the choice of kernels, and the launch of those that take one."""
+
+import functools
+from typing import NamedTuple
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import FLOAT64, Array, Shape
+from gpustats._core.device import current_card
+from gpustats._core.launch import WARP_SIZE, Kernel, Layout, ceil_div, round_up, step, with_step
+from gpustats._core.pieces import Piece
+from gpustats.smc._cuda import models, tiles
+from gpustats.smc._cuda.models import Packed, Struct
+from gpustats.smc._records import Form, Run, Settings
+
+_THREADS = 128
+_BUSY_THREADS = 384  # on each multiprocessor, which hide most of one another's waiting
+
+
+class _InBlock(NamedTuple):
+    kernel: Kernel
+    threads: int
+    shared_bytes: int
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    form: Form, dtype: np.dtype, n_particles: int, n_members: int, general: bool, device: int
+) -> tuple[Struct, _InBlock | None]:
+    """The device is in the key, since a Kernel belongs to one."""
+    struct, card, choices = models.struct_of(form, dtype), current_card(), []
+    for own in tiles.particles_per_thread(struct):
+        threads = round_up(ceil_div(n_particles, own), WARP_SIZE)
+        shared_bytes = threads * own * (struct.state_size * dtype.itemsize + (16 if general else 4))
+        if threads <= 512 and shared_bytes <= card.shared_budget - 4096:
+            choices.append((own, threads, shared_bytes))
+    if not choices:
+        return struct, None
+    # Many particles a thread share the cost of the block's sums; few finish a step sooner.
+    busy = [c for c in choices if c[1] * n_members >= _BUSY_THREADS * card.multiprocessors]
+    own, threads, shared_bytes = busy[-1] if busy else choices[0]
+    small = threads <= 128 and struct.is_light and not general
+    bounds = (128, 4 if struct.words <= 6 else 3) if small else (512, 1)
+    kernel = models.kernel_file("filter_in_block", form)(
+        "filter_in_block", struct.name, own, *bounds, general
+    )
+    return struct, _InBlock(kernel, threads, shared_bytes)
+
+
+def _plan_for(settings: Settings) -> tuple[Struct, _InBlock | None]:
+    general, device = settings.keep_history or settings.method > 0, cupy.cuda.runtime.getDevice()
+    return _plan(
+        settings.form, settings.dtype, settings.n_particles, settings.n_members, general, device
+    )
+
+
+def scratch_bytes(settings: Settings) -> tuple[int, int]:
+    struct, in_block = _plan_for(settings)
+    fixed = struct.workspace_bytes if in_block else tiles.scratch_bytes(settings, struct)
+    return fixed, struct.row_bytes
+
+
+def advance(
+    piece: Piece,
+    settings: Settings,
+    model: Packed,
+    data: Array,
+    clocks: Array | None,
+    particles: Array | None,
+    log_weights: Array | None,
+) -> Run:
+    form, dtype, count, n_steps = settings.form, settings.dtype, piece.count, data.shape[1]
+    struct, in_block = _plan_for(settings)
+    rules, clocks = models.rules(settings, piece.first, n_steps), models.upload_clocks(clocks)
+    if struct.row_bytes:
+        data = _prepared(piece, struct, form, model, data, clocks, rules)
+        particles = models.split_counts(particles, form, dtype)
+    kept = True, settings.keep_steps, settings.keep_particles, settings.keep_history
+    layout = _layout(count, n_steps, settings.n_particles, struct.state_size, dtype, kept)
+    results = layout.reserve()
+    if in_block:
+        in_block.kernel(
+            count,
+            in_block.threads,
+            *(*model, step(model.exact), data, step(data)),
+            *(*with_step(particles), *with_step(log_weights), int(settings.normalised)),
+            *(*results, models.workspace(struct, count), clocks, rules, settings.key, piece.flag),
+            shared_bytes=in_block.shared_bytes,
+        )
+    run = Run(*layout.arrays(results))
+    if not in_block:
+        tiles.advance(piece, settings, model, data, clocks, particles, log_weights, run)
+    return run if struct.state_size == form.state_size else _with_whole_counts(run, settings)
+
+
+def _prepared(
+    piece: Piece,
+    struct: Struct,
+    form: Form,
+    model: Packed,
+    data: Array,
+    clocks: Array | None,
+    rules: np.ndarray,
+) -> Array:
+    """The rows of a traced model, which members share if they share all that goes into them."""
+    shared = clocks is None and len(model.exact) == len(data) == 1
+    n_members, n_steps = 1 if shared else piece.count, data.shape[1]
+    rows = cupy.ndarray((n_members, n_steps, struct.row_bytes // 8), FLOAT64)
+    models.kernel_file("prepare", form)("prepare_steps", struct.name)(
+        ceil_div(n_members * n_steps, _THREADS),
+        _THREADS,
+        *(*with_step(model.exact), *with_step(data), rows, clocks, rules, n_members),
+    )
+    return rows
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(
+    count: int, n_steps: int, n_particles: int, size: int, dtype: np.dtype, kept: tuple[bool, ...]
+) -> Layout:
+    """The fields of a Run, in groups that users keep or let go together."""
+    steps, cloud, past = (count, n_steps), (count, n_particles), (count, n_steps, n_particles)
+    groups: list[list[tuple[Shape, np.dtype]]] = [
+        [((count,), FLOAT64)],
+        [(steps, FLOAT64), ((*steps, size), dtype), ((*steps, size), dtype), (steps, dtype)],
+        [((*cloud, size), dtype), (cloud, dtype)],
+        [((*past, size), dtype), (past, dtype), (past, np.dtype(np.int32))],
+    ]
+    return Layout(groups, kept)
+
+
+def _with_whole_counts(run: Run, settings: Settings) -> Run:
+    form = settings.form
+    if settings.keep_steps:
+        mean, variance = (moment[..., : form.state_size].copy() for moment in run[2:4])
+        run = run._replace(mean=mean, variance=variance)
+    return run._replace(
+        particles=models.join_counts(run.particles, form),
+        past_particles=models.join_counts(run.past_particles, form),
+    )
+
+
+def simulate(piece: Piece, settings: Settings, model: Packed, data: Array) -> tuple[Array, Array]:
+    form, count, (_, n_steps, n_columns) = settings.form, piece.count, data.shape
+    struct = models.struct_of(form, settings.dtype)
+    observations = cupy.ndarray((count, n_steps, form.observation_size), np.float64)
+    states = cupy.ndarray((count, n_steps, struct.state_size), settings.dtype)
+    models.kernel_file("simulate", form)("simulate", struct.name)(
+        ceil_div(count, _THREADS),
+        _THREADS,
+        *(model.parameters, *with_step(model.exact), *with_step(data), states, observations),
+        *(count, n_steps, n_columns, form.observation_size, piece.first, settings.key, piece.flag),
+    )
+    return observations, models.join_counts(states, form)

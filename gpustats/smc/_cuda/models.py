@@ -1,0 +1,153 @@
+"""A model as the kernels take it: its C++ type, and its numbers in packed arrays."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import FLOAT32, FLOAT64, Array, upload
+from gpustats._core.launch import KernelFile, by_value, instance, round_up
+from gpustats._gaussian import factors
+from gpustats.smc import _linear_gaussian
+from gpustats.smc._records import Form, Settings
+from gpustats.smc._tracing.program import Program
+from gpustats.smc.model import LinearGaussian, Model
+
+_MAX_SIZE = 2048  # of a state or an observation, which a thread holds in its local memory
+_SMALL_OBSERVATION = 8  # kSmallObservation
+
+_FOR_ANY_MODEL = ("filter_in_block", "move", "paths", "simulate")
+_LINEAR_FILES = {n: KernelFile(f"smc/{n}.cu", "smc/linear_gaussian.cuh") for n in _FOR_ANY_MODEL}
+_TRACED_FILES = {
+    n: KernelFile(f"smc/{n}.cu", "smc/traced.cuh") for n in (*_FOR_ANY_MODEL, "prepare")
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _traced_file(name: str, source: str) -> KernelFile:
+    return _TRACED_FILES[name].followed_by(source)
+
+
+def kernel_file(name: str, form: Form | None = None) -> KernelFile:
+    """kernels/smc/{name}.cu, with the model's code."""
+    return _traced_file(name, form.source) if isinstance(form, Program) else _LINEAR_FILES[name]
+
+
+class Struct(NamedTuple):
+    """What model.cuh describes."""
+
+    name: str
+    state_size: int  # with the second parts of the counts
+    words: int  # the registers of one particle
+    is_light: bool
+    row_bytes: int  # that prepare_steps writes for a step
+    workspace_bytes: int  # of global memory for each block
+
+
+@functools.lru_cache(maxsize=256)
+def struct_of(form: Form, dtype: np.dtype) -> Struct:
+    size, n_observed = form.state_size, form.observation_size
+    if isinstance(form, Program):
+        size += len(form.counts) * (dtype == FLOAT32)
+        row_bytes = sum(
+            {"double": 8, "Real": dtype.itemsize, "bool": 1}[f] for f in form.row_fields
+        )
+        name = instance("Traced", instance("Functions", dtype))
+        words = size * dtype.itemsize // 4
+        return Struct(name, size, words, form.is_light, round_up(row_bytes or 1, 8), 0)
+    if max(size, n_observed) > _MAX_SIZE:
+        raise ValueError(
+            f"On a GPU a state or an observation has at most {_MAX_SIZE} entries, not "
+            f"{max(size, n_observed)}. Pass device='cpu'."
+        )
+    small = n_observed <= _SMALL_OBSERVATION
+    words = max(size, n_observed * small) * dtype.itemsize // 4
+    name = instance("LinearGaussian", dtype, size, n_observed)
+    return Struct(name, size, words, True, 0, 0 if small else 16 * n_observed**2)
+
+
+def workspace(struct: Struct, blocks: int) -> Array | None:
+    size = blocks * struct.workspace_bytes // 8
+    return cupy.ndarray(size, np.float64) if size else None
+
+
+_by_value = functools.lru_cache(maxsize=64, typed=True)(by_value)
+
+
+def rules(settings: Settings, first_member: int, n_steps: int) -> np.ndarray:
+    """The Rules of model.cuh."""
+    return _by_value(
+        settings.first_step,
+        n_steps,
+        settings.n_particles,
+        first_member,
+        settings.method,
+        settings.resample_below,
+        settings.collapsed_below,
+        settings.form.resolution(settings.dtype),
+    )
+
+
+def upload_clocks(clocks: np.ndarray | None) -> Array | None:
+    return None if clocks is None else upload(clocks)
+
+
+class Packed(NamedTuple):
+    parameters: Array  # in the working dtype
+    exact: Array  # in float64
+    limits: Array
+
+
+def tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
+    return _packed, dtype
+
+
+def _packed(model: LinearGaussian | Model, dtype: np.dtype) -> Packed:
+    limits = np.full((*model.batch_shape, struct_of(model._form, dtype).state_size), np.inf, dtype)
+    with np.errstate(over="ignore"):
+        limits[..., : model.state_size] = model._limits(dtype)
+        if isinstance(model, Model):
+            return Packed(limits[..., :0], model._values, limits)
+        factored = model._derive(_linear_gaussian.factored)
+        constant = factors.log_normaliser(factored.observation_whitener)
+        exact = _joined(model, constant, factored.observation_covariance)
+        return Packed(_joined(model, *factored[:6]).astype(dtype), exact, limits)
+
+
+class DensityParameters(NamedTuple):
+    parameters: Array
+
+
+def density_tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
+    return _density_parameters, dtype
+
+
+def _density_parameters(model: LinearGaussian | Model, dtype: np.dtype) -> DensityParameters:
+    if isinstance(model, Model):
+        return DensityParameters(model._values)
+    return DensityParameters(_joined(model, *model._derive(_linear_gaussian.density)).astype(dtype))
+
+
+def _joined(model: LinearGaussian, *arrays: np.ndarray) -> np.ndarray:
+    batch = model.batch_shape
+    return np.concatenate([a.reshape(*batch, math.prod(a.shape[len(batch) :])) for a in arrays], -1)
+
+
+def split_counts(states: Array | None, form: Form, dtype: np.dtype) -> Array | None:
+    """States as traced.cuh holds them, from `Form.state_dtype`."""
+    if states is None or states.dtype == dtype:
+        return states
+    high = states.astype(dtype)
+    low = [(states[..., d : d + 1] - high[..., d : d + 1]).astype(dtype) for d in form.counts]
+    return cupy.ascontiguousarray(cupy.concatenate([high, *low], axis=-1))
+
+
+def join_counts(states: Array | None, form: Form) -> Array | None:
+    if states is None or states.shape[-1] == form.state_size:
+        return states
+    joined = cupy.ascontiguousarray(states[..., : form.state_size], FLOAT64)
+    for low, d in enumerate(form.counts, form.state_size):
+        joined[..., d] = joined[..., d] + states[..., low]
+    return joined

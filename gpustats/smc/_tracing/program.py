@@ -1,0 +1,295 @@
+"""A model's functions, traced into the four stages that the back ends run."""
+
+import functools
+import math
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import scipy
+
+from gpustats._core.arrays import FLOAT64
+from gpustats.smc._records import Form
+from gpustats.smc._tracing import source
+from gpustats.smc._tracing.generator import Generator
+from gpustats.smc._tracing.source import Stage
+from gpustats.smc._tracing.tape import Kind, Node, Tape, Untraceable
+from gpustats.smc._tracing.values import (
+    STACK_INSTEAD,
+    UNSUPPORTED,
+    USE_RNG,
+    Traced,
+    as_traced_array,
+    index_on,
+)
+from gpustats.smc.distributions import Distribution
+
+MAX_ENTRIES = 256  # of a state
+
+Function = Callable[..., Any]
+
+_NOT_THEIRS = tuple(
+    f"{Path(str(file)).parent}{os.sep}"
+    for file in (np.__file__, scipy.__file__, Path(__file__).parent)
+)
+
+# Phrases in the errors of Python and NumPy, and what they mean for a traced function.
+_SIGNS = {
+    "'Traced'": "This is one number, as each parameter and covariate is.",
+    **dict.fromkeys(
+        ("ufunc", "dtype('O')", "used as indices"),
+        f"This function is not supported. {UNSUPPORTED} {STACK_INSTEAD} {USE_RNG}",
+    ),
+}
+
+
+class Functions(NamedTuple):
+    initial: Function
+    transition: Function
+    observe: Function
+    transition_logpdf: Function | None
+    proposal: Function | None
+
+
+class Program(Form):
+    """The stages of a model. Each has a tape of its own, whose inputs are these.
+
+    "parameter" and "time"; "datum", the covariates and then the observation; "state", and for the
+    density "next".
+    """
+
+    def __init__(
+        self, functions: Functions, parameters: tuple[str, ...], covariates: tuple[str, ...]
+    ) -> None:
+        self.functions, self.parameters, self.covariates = functions, parameters, covariates
+        with np.errstate(all="ignore"):
+            self._trace()
+            first = self.source
+            self._trace()
+        if self.source != first:
+            raise ValueError(
+                "The model's functions computed something else when called again. Draw only from "
+                "the rng that is passed in, and keep nothing between calls."
+            )
+
+    def _trace(self) -> None:
+        start = _Tracing(self)
+        state = _call(self.functions.initial, start.tape, start.rng, start.namespace(timed=False))
+        self._adopt_layout(state)
+        self.initial = Stage(start.tape, start.entries(state, "initial"))
+
+        # An entry is a count if it starts as one, or the same for all, and every step keeps it so.
+        counts = {d for d, node in enumerate(self.initial.nodes()) if _is_exact(node)}
+        while True:
+            self.counts = tuple(sorted(counts))
+            self.simulate = _Tracing(self).simulate()
+            self.advance = _Tracing(self).advance()
+            for stage in self.simulate, self.advance:
+                counts &= {d for d, node in enumerate(stage.nodes()) if _is_count(node)}
+            if len(counts) == len(self.counts):
+                break
+        self.density = _Tracing(self).density() if self.functions.transition_logpdf else None
+        self.is_light = source.is_light(self.advance)
+        self.source, self.row_fields = source.write(self)
+
+    def data_dtype(self, dtype: np.dtype) -> np.dtype:
+        return FLOAT64
+
+    def resolution(self, dtype: np.dtype) -> float:
+        """The noise is not known, so the test is whether a cloud spans a hundred or so floats."""
+        return 1 / (64 * float(np.finfo(dtype).eps))
+
+    def _adopt_layout(self, state: Any) -> None:
+        """Later functions get the state in the form in which `initial` returned it."""
+        self.state_names = getattr(state, "_fields", None)
+        self.state_size = as_traced_array(state).size
+        self.assemble: Callable[[list[Any]], Any]
+        if self.state_names:
+            self.assemble = type(state)._make
+        elif isinstance(state, tuple | list):
+            self.assemble = tuple
+        else:
+            self.assemble = _number_or_vector if np.ndim(state) == 0 else as_traced_array
+        if not 0 < self.state_size <= MAX_ENTRIES:
+            raise ValueError(
+                f"initial returned {self.state_size} numbers; a state has from 1 to {MAX_ENTRIES}."
+            )
+
+    @functools.cached_property
+    def noisy(self) -> tuple[bool, ...]:
+        """For each entry, whether a step adds to it anything random."""
+        tape = self.advance.tape
+        return tuple(
+            any(tape.nodes[i].operation in source.DRAWS for i in tape.needed_for([result]))
+            for result in self.advance.results[: self.state_size]
+        )
+
+    def parameters_of_steps(self) -> set[str]:
+        """Those that matter after the initial draw."""
+        needed = (self.advance.tape.nodes[i] for i in self.advance.order)
+        return {self.parameters[node.detail] for node in needed if node.operation == "parameter"}
+
+
+def _is_exact(node: Node) -> bool:
+    return node.kind is Kind.COUNT or not node.varies
+
+
+def _is_count(node: Node) -> bool:
+    return node.kind is Kind.COUNT
+
+
+def _number_or_vector(entries: list[Any]) -> Any:
+    return entries[0] if len(entries) == 1 else as_traced_array(entries)
+
+
+class _Namespace(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"p has no {name!r}, only {', '.join(vars(self)) or 'nothing'}. Name it in the model's "
+            "parameters or covariates; `initial` sees no covariates."
+        )
+
+
+class _Tracing:
+    """The tracing of one stage."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.functions, self.tape = program, program.functions, Tape()
+        self.rng, self.t = Generator(self.tape), self._input("time", 0, Kind.COUNT)
+
+    def namespace(self, timed: bool = True) -> _Namespace:
+        groups = {"parameter": self.program.parameters, "datum": self.program.covariates * timed}
+        return _Namespace(
+            **{
+                name: self._input(group, position)
+                for group, names in groups.items()
+                for position, name in enumerate(names)
+            }
+        )
+
+    def entries(self, state: Any, name: str) -> tuple[int, ...]:
+        array, names = as_traced_array(state), self.program.state_names
+        numbers = Traced | int | float | np.number | np.bool
+        if array.ndim > 1 or not all(isinstance(entry, numbers) for entry in array.flat):
+            raise TypeError(f"{name} returned {state!r}; a state is a flat tuple of numbers.")
+        if array.size != self.program.state_size:
+            raise ValueError(
+                f"{name} gave {array.size} numbers, but initial gave {self.program.state_size}."
+            )
+        if names and getattr(state, "_fields", names) != names:
+            raise ValueError(f"{name} gave the fields {state._fields}, but initial gave {names}.")
+        return tuple(self.tape.as_number(index_on(self.tape, entry)) for entry in array.flat)
+
+    def simulate(self) -> Stage:
+        """The next state, then an observation of it."""
+        state = self._transition()
+        observed = self._draw(self._distributions("observe", self._assemble(state)))
+        self.program.observation_size = len(observed)
+        return Stage(self.tape, state + tuple(self._index(entry) for entry in observed))
+
+    def advance(self) -> Stage:
+        """The next state, then its log weight."""
+        first = len(self.program.covariates)
+        y = [self._input("datum", first + e) for e in range(self.program.observation_size)]
+        state, log_weight = self._transition(), 0
+        if self.functions.proposal:
+            state, log_weight = self._guided(state, y)
+        observing = self._distributions("observe", self._assemble(state))
+        for distribution, values in _shared_out(observing, y):
+            log_weight = log_weight + np.sum(distribution._logpdf_of_seen(values))
+        return Stage(self.tape, (*state, self._index(log_weight)))
+
+    def density(self) -> Stage:
+        return Stage(self.tape, (self._index(self._log_density(self._state("next"))),))
+
+    def _guided(self, unguided: tuple[int, ...], y: list[Traced]) -> tuple[tuple[int, ...], Any]:
+        """The proposal's state and its correction; the transition's where a channel is missing."""
+        proposing = self._distributions("proposal", self._state(), _number_or_vector(y))
+        drawn = self._draw(proposing)
+        proposed = self.entries(drawn, "proposal")
+        correction = self._log_density(self._assemble(proposed))
+        for distribution, values in _shared_out(proposing, drawn):
+            correction = correction - np.sum(distribution._logpdf(values))
+        gap: Any = np.any(np.isnan(as_traced_array(y)))
+        pairs = zip(unguided, proposed, strict=True)
+        state = tuple(self.tape.apply("where", gap.index, *pair) for pair in pairs)
+        return state, np.where(gap, 0, correction)
+
+    def _input(self, name: str, position: int, kind: Kind = Kind.REAL) -> Traced:
+        varies = name in ("state", "next")
+        return Traced(self.tape, self.tape.add(Node(name, (), position, kind, varies)))
+
+    def _index(self, value: Any) -> int:
+        return self.tape.as_number(index_on(self.tape, value))
+
+    def _state(self, name: str = "state") -> Any:
+        counts, size = self.program.counts, self.program.state_size
+        kinds = [Kind.COUNT if d in counts else Kind.REAL for d in range(size)]
+        return self.program.assemble([self._input(name, d, kinds[d]) for d in range(size)])
+
+    def _assemble(self, state: tuple[int, ...]) -> Any:
+        return self.program.assemble([Traced(self.tape, index) for index in state])
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        return _call(getattr(self.functions, name), self.tape, *arguments, self.namespace(), self.t)
+
+    def _transition(self) -> tuple[int, ...]:
+        return self.entries(self._call("transition", self._state(), self.rng), "transition")
+
+    def _log_density(self, following: Any) -> Any:
+        value = as_traced_array(self._call("transition_logpdf", following, self._state()))
+        if value.size != 1:
+            raise ValueError(f"transition_logpdf gave {value.size} numbers; return their sum.")
+        return value.item()
+
+    def _distributions(self, name: str, *arguments: Any) -> tuple[Distribution, ...]:
+        given = self._call(name, *arguments)
+        found = tuple(given) if isinstance(given, tuple | list) else (given,)
+        if not found or not all(isinstance(entry, Distribution) for entry in found):
+            raise TypeError(
+                f"{name} returned {given!r}; return a distribution such as smc.Normal(x, 1), or a "
+                "tuple of them."
+            )
+        return found
+
+    def _draw(self, distributions: tuple[Distribution, ...]) -> list[Any]:
+        return [
+            entry for each in distributions for entry in as_traced_array(self.rng.draw(each)).flat
+        ]
+
+
+def _shared_out(
+    distributions: tuple[Distribution, ...], values: list[Any]
+) -> Iterator[tuple[Distribution, Any]]:
+    """Each distribution with its share of the values, in its own shape."""
+    for distribution in distributions:
+        shape = distribution.batch_shape + distribution.event_shape
+        own, values = values[: math.prod(shape)], values[math.prod(shape) :]
+        yield distribution, as_traced_array(own).reshape(shape)[()]
+
+
+def _call(function: Function, tape: Tape, *arguments: Any) -> Any:
+    """Calls a function of the user's. If it cannot be traced, the error shows its line."""
+    tape.complaint = ""
+    try:
+        return function(*arguments)
+    except (TypeError, ValueError, IndexError) as error:
+        complaint = str(error) if isinstance(error, Untraceable) else tape.complaint
+        complaint = complaint or next(
+            (own for sign, own in _SIGNS.items() if sign in str(error)), ""
+        )
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [
+            f
+            for f in frames
+            if not f.filename.startswith(_NOT_THEIRS) and not f.filename.endswith(".pyx")
+        ]
+        if not complaint:
+            raise
+        frame = (theirs or frames)[-1]
+        where = f'"{frame.filename}", line {frame.lineno}, in {frame.name}'
+        raise TypeError(f"Cannot trace {where}:\n    {frame.line}\n{complaint}") from None

@@ -1,0 +1,154 @@
+"""What filtering, smoothing and simulating return."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from gpustats._core.arrays import Array, Shape
+from gpustats._core.batch import Batched
+from gpustats._core.call import Call
+
+_OF_MEMBERS = frozenset({"log_likelihood", "particles", "log_weights", "next_step", "lengths"})
+
+
+class _OfStates(Batched):
+    """A record that indexes like an array of its batch shape, and by the state's names."""
+
+    _of_states: ClassVar[frozenset[str]]  # the fields whose last axis is the state
+    state_names: tuple[str, ...] | None
+    lengths: np.ndarray | None = None
+
+    def __getitem__(self, index: Any) -> Self:
+        if isinstance(index, str):
+            return self._entry(index)
+        if self.lengths is None:
+            return super().__getitem__(index)
+        lengths, ends = self.lengths[index], self.lengths.cumsum()[index]
+        if lengths.ndim > 1:
+            raise IndexError("A ragged batch has one axis.")
+        firsts = np.reshape(ends - np.cumsum(lengths), -1)
+        rows = firsts.repeat(lengths) + np.arange(lengths.sum())
+        fields = {
+            name: value[index if name in _OF_MEMBERS else rows] if hasattr(value, "ndim") else value
+            for name, value in self._fields().items()
+        }
+        return self._unchecked(**fields | {"lengths": lengths if lengths.ndim else None})
+
+    def _entry(self, name: str) -> Self:
+        if name not in (self.state_names or ()):
+            known = ", ".join(self.state_names or ["none: it is not a named tuple"])
+            raise KeyError(f"The state has no entry {name!r}. Its names are {known}.")
+        d, fields = (self.state_names or ()).index(name), self._fields()
+        chosen = {key: fields[key][..., d] for key in self._of_states if fields[key] is not None}
+        return self._unchecked(**fields | chosen | {"state_names": None})
+
+
+def given(call: Call, record: Any, batch: Shape, is_ragged: bool) -> dict[str, Any]:
+    """The fields of a primitive's named tuple, as the caller gets them."""
+    arrays = call.give_all(record, (-1,) if is_ragged else batch)
+    return dict(zip(record._fields, arrays, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class FilterResult(_OfStates):
+    """The result of `filter`. ``result[i]`` is a member, and ``result["x"]`` the state's x.
+
+    In a ragged batch, (..., T) stands for the concatenated rows. What was not asked for is None.
+
+    Attributes
+    ----------
+    log_likelihood : (...) float64 array
+        Of all observations so far, those before a `start` included. Its exponential is an unbiased
+        estimate of the likelihood.
+    step_log_likelihood : (..., T) float64 array
+        Of each observation, given the earlier ones.
+    mean, variance : (..., T, D) arrays
+        Of the state at each step, given the observations up to that step.
+    quantiles : (..., T, Q, D) array
+        Likewise.
+    ess : (..., T) array
+        The effective sample size at each step, before resampling.
+    particles, log_weights : (..., P, D) and (..., P) arrays
+        After the last step. The weights are normalised.
+    past_particles, past_log_weights : (..., T, P, D) and (..., T, P) arrays
+        At each step, before resampling.
+    ancestors : (..., T, P) int32 array
+        For each particle that leaves a step, which of that step's `past_particles` it is.
+    next_step : int or (...) array
+        The number `t` of the step that would come next.
+    state_names : tuple of str
+    lengths : (B,) array
+    """
+
+    log_likelihood: Array
+    step_log_likelihood: Array
+    mean: Array
+    variance: Array
+    quantiles: Array | None
+    ess: Array
+    particles: Array | None
+    log_weights: Array | None
+    past_particles: Array | None
+    past_log_weights: Array | None
+    ancestors: Array | None
+    next_step: int | np.ndarray
+    state_names: tuple[str, ...] | None
+    lengths: np.ndarray | None
+
+    _of_states = frozenset({"mean", "variance", "quantiles", "particles", "past_particles"})
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.log_likelihood.shape
+
+
+@dataclass(frozen=True, eq=False)
+class SmoothResult(_OfStates):
+    """The result of `smooth`. It indexes like a `FilterResult`.
+
+    Attributes
+    ----------
+    paths : (..., T, M, D) array
+        M equally likely paths of the state, given all the observations.
+    mean, variance : (..., T, D) arrays
+        Of those paths.
+    log_likelihood : (...) float64 array
+    state_names : tuple of str
+    lengths : (B,) array
+    """
+
+    paths: Array
+    mean: Array
+    variance: Array
+    log_likelihood: Array
+    state_names: tuple[str, ...] | None
+    lengths: np.ndarray | None
+
+    _of_states = frozenset({"paths", "mean", "variance"})
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.log_likelihood.shape
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation(_OfStates):
+    """The result of `simulate`. It indexes like a `FilterResult`.
+
+    Attributes
+    ----------
+    observations : (..., T, E) float64 array
+    states : (..., T, D) array
+    state_names : tuple of str
+    """
+
+    observations: Array
+    states: Array
+    state_names: tuple[str, ...] | None
+
+    _of_states = frozenset({"states"})
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.observations.shape[:-2]
