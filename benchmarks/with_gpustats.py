@@ -17,7 +17,6 @@ from gpustats import gp, hmm, mixture, normal, smc
 # Among thousands of filters a few collapse at the first step, where the prior is vague.
 warnings.filterwarnings("ignore", "The weights collapsed")
 
-TOLERANCE = 1e-4
 CHECKED = 256  # members of a batch
 EXACT = {"device": "cpu", "dtype": np.float64}
 
@@ -26,6 +25,7 @@ class Job(NamedTuple):
     call: Callable[..., Any]
     error: Callable[[Any], float]  # of a result, relative to its scale
     rival: tuple[str, Callable[[], Any]] | None = None  # a call of our own, in place of a peer
+    tolerance: float = 1e-4
 
 
 def measure(workload: Workload) -> dict[str, float]:
@@ -35,7 +35,7 @@ def measure(workload: Workload) -> dict[str, float]:
     start = perf_counter()
     result = job.call()
     first_call, error = perf_counter() - start, job.error(result)
-    if not error <= TOLERANCE:
+    if not error <= job.tolerance:
         raise AssertionError(f"{workload.name}: the answer is off by {error:.2g}")
     wait = cupy.cuda.get_current_stream().synchronize
 
@@ -187,32 +187,78 @@ def _posterior(_: Workload, *inputs: np.ndarray) -> Job:
     return Job(partial(gp.predict, *map(cupy.asarray, inputs), **options), error)
 
 
-def _filter(workload: Workload, observations: np.ndarray, matrix: np.ndarray) -> Job:
+def _evidence(_: Workload, x: np.ndarray, y: np.ndarray) -> Job:
+    options = {"covariance": gp.RBF(np.ones(x.shape[::2]), 1.0), "noise": workloads.GP_NOISE}
+    call = gp.log_marginal_likelihood_and_gradient
+
+    def error(found: gp.ValueAndGradient) -> float:
+        some = options | {"covariance": options["covariance"][-CHECKED:]}
+        value, gradient = call(x[-CHECKED:], y[-CHECKED:], **some, **EXACT)
+        ours = np.column_stack([own[-CHECKED:].get() for own in found.gradient.values()])
+        errors = (
+            _error(found.value[-CHECKED:], value, np.maximum(abs(value), y.shape[1])),
+            _error(ours, np.column_stack(list(gradient.values()))),
+        )
+        return np.max(errors)
+
+    return Job(partial(call, cupy.asarray(x), cupy.asarray(y), **options), error, tolerance=1e-9)
+
+
+def _filter(
+    workload: Workload, observations: np.ndarray, matrix: np.ndarray, traced: bool = False
+) -> Job:
     n_observed, n_states = matrix.shape
-    model = smc.LinearGaussian(
-        workloads.SMC_DECAY * np.eye(n_states),
-        workloads.SMC_PROCESS_DEVIATION**2 * np.eye(n_states),
+    decay, process = workloads.SMC_DECAY, workloads.SMC_PROCESS_DEVIATION
+    noise = workloads.SMC_OBSERVATION_DEVIATION
+    unit = np.eye(n_states)
+    model = linear = smc.LinearGaussian(
+        decay * unit,
+        process**2 * unit,
         matrix,
-        workloads.SMC_OBSERVATION_DEVIATION**2 * np.eye(n_observed),
+        noise**2 * np.eye(n_observed),
         np.zeros(n_states),
-        np.eye(n_states),
+        unit,
     )
+    if traced:
+        model = smc.Model(
+            lambda rng, p: rng.normal(size=n_states),
+            lambda x, rng, p, t: rng.normal(p.decay * x, p.process),
+            lambda x, p, t: smc.Normal(matrix @ x, p.noise),
+            {"decay": decay, "process": process, "noise": noise},
+        )
     options = {"n_particles": workload.shape["P"], "ess_threshold": 1.0, "rng": 0}
 
     def error(found: smc.FilterResult) -> float:
         """Whole runs must be unbiased. Only the first step can be held to float64's draws."""
-        exact = smc.kalman_filter(observations, model).log_likelihood
-        ratios = np.exp(found.log_likelihood.get() - exact)
-        if not abs(ratios.mean() - 1) < min(4 * ratios.std() / np.sqrt(len(ratios)), 0.2):
+        ratios = np.exp(
+            found.log_likelihood.get() - smc.kalman_filter(observations, linear).log_likelihood
+        )
+        allowed = min(4 * ratios.std() / np.sqrt(len(ratios)), 0.2) if len(ratios) > 1 else 0.03
+        if not abs(ratios.mean() - 1) < allowed:
             raise AssertionError(f"{workload.name}: the likelihood is {ratios.mean()} of Kalman's")
-        first = smc.filter(observations[:CHECKED, :1], model, **options, **EXACT)
+        first = smc.filter(observations[:CHECKED, :1], linear, keep="none", **options, **EXACT)
         errors = (
             _error(found.mean[:CHECKED, :1], first.mean),
             _error(found.variance[:CHECKED, :1], first.variance),
         )
         return np.max(errors)
 
-    return Job(partial(smc.filter, cupy.asarray(observations), model, **options), error)
+    run = partial(smc.filter, cupy.asarray(observations), **options)
+    return Job(partial(run, model), error, ("built in", partial(run, linear)) if traced else None)
+
+
+def _epidemic(workload: Workload, counts: np.ndarray) -> Job:
+    model = smc.sir(**workloads.SIR)
+    options = {"n_particles": workload.shape["P"], "ess_threshold": 1.0, "rng": 0}
+
+    def error(found: smc.FilterResult) -> float:
+        """One rounding can change a draw by a whole case, so this takes the median filter."""
+        expected = smc.filter(counts[:32], model, **options, **EXACT)
+        if not np.median(abs(found.log_likelihood[:32].get() - expected.log_likelihood)) < 0.3:
+            raise AssertionError(f"{workload.name}: the likelihoods are not float64's")
+        return np.median(abs(found.mean[:32, 0].get() / expected.mean[:, 0] - 1).max(axis=-1))
+
+    return Job(partial(smc.filter, cupy.asarray(counts), model, **options), error)
 
 
 JOBS: dict[str, Callable[..., Job]] = {
@@ -230,5 +276,8 @@ JOBS: dict[str, Callable[..., Job]] = {
     "counts_long": _baum_welch,
     "viterbi": _viterbi,
     "posterior": _posterior,
+    "evidence": _evidence,
     "filter": _filter,
+    "filter_traced": partial(_filter, traced=True),
+    "epidemic": _epidemic,
 }

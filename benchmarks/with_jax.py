@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve, solve_triangular
 
-from benchmarks import jax_chains, workloads
+from benchmarks import jax_chains, jax_filters, workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
 
@@ -21,11 +21,15 @@ LOG_2PI = float(np.log(2 * np.pi))
 
 def measure(workload: Workload) -> dict[str, float]:
     """The milliseconds of each way to write the job."""
+    jax.config.update("jax_enable_x64", workload.job == "evidence")
     key, inputs = jax.random.key(0), workload.inputs()
     if workload.job.startswith("sample"):
         inputs = key, *inputs
-    elif workload.job == "filter":
+    elif workload.job in ("filter", "epidemic"):
         inputs = jax.random.split(key, len(inputs[0])), *inputs
+    elif workload.job == "evidence":
+        logs = np.r_[0, np.log(workloads.GP_NOISE), np.zeros(workload.shape["D"])]
+        inputs = np.tile(logs, (workload.shape["B"], 1)), *inputs
     inputs = jax.device_put(inputs)
 
     def time(function: Callable[..., Any]) -> float:
@@ -37,9 +41,6 @@ def measure(workload: Workload) -> dict[str, float]:
 
 
 def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
-    def filters(ancestors: Callable[..., Array]) -> Callable[..., Any]:
-        return jax.vmap(partial(particle_filter, ancestors, workload.shape.get("P")), (0, 0, None))
-
     steps = {", whitened": em_whitened, ", expanded": em_expanded}
     fits = {name: partial(fit, step, workload.repeats) for name, step in steps.items()}
     diagonal = {", expanded": partial(fit, em_diagonal, workload.repeats)}
@@ -56,10 +57,9 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
         "counts_long": {", scanned": jax_chains.counts_by_scans},
         "viterbi": {"": jax_chains.viterbi},
         "posterior": {"": jax.vmap(posterior)},
-        "filter": {
-            ", search": filters(ancestors_by_search),
-            ", scatter": filters(ancestors_by_scatter),
-        },
+        "evidence": {"": jax.vmap(evidence)},
+        "filter": jax_filters.ways(jax_filters.linear, (0, 0, None), workload.shape.get("P")),
+        "epidemic": jax_filters.ways(jax_filters.epidemic, (0, 0), workload.shape.get("P")),
     }.get(workload.job, {})
 
 
@@ -149,32 +149,18 @@ def posterior(x: Array, y: Array, x_new: Array) -> tuple[Array, Array]:
     return (solved[:, :1] * solved[:, 1:]).sum(0), 1 - (solved[:, 1:] ** 2).sum(0)
 
 
-def ancestors_by_search(cdf: Array, offset: Array) -> Array:
-    teeth = (jnp.arange(len(cdf)) + offset) / len(cdf)
-    return jnp.minimum(jnp.searchsorted(cdf, teeth, method="scan_unrolled"), len(cdf) - 1)
+def evidence(logs: Array, x: Array, y: Array) -> tuple[Array, Any]:
+    """With its gradient by the logs of the variance, the noise and the length scales."""
+    identity = jnp.eye(len(x))
 
+    def matrix(logs: Array) -> Array:
+        scaled = x * jnp.exp(-logs[2:])
+        distances = ((scaled[:, None] - scaled[None]) ** 2).sum(-1)
+        return jnp.exp(logs[0] - 0.5 * distances) + jnp.exp(logs[1]) * identity
 
-def ancestors_by_scatter(cdf: Array, offset: Array) -> Array:
-    ends = jnp.ceil(cdf * len(cdf) - offset).astype(jnp.int32)
-    marks = jnp.zeros(len(cdf), jnp.int32).at[ends].add(1, mode="drop")
-    return jnp.minimum(jnp.cumsum(marks), len(cdf) - 1)
-
-
-def particle_filter(
-    ancestors: Callable[..., Array], n_particles: int, key: Array, series: Array, matrix: Array
-) -> Any:
-    shape = n_particles, matrix.shape[1]
-
-    def step(particles: Array, inputs: tuple[Array, Array]) -> Any:
-        move, pick = jax.random.split(inputs[0])
-        noise = workloads.SMC_PROCESS_DEVIATION * jax.random.normal(move, shape)
-        particles = workloads.SMC_DECAY * particles + noise
-        residuals = inputs[1] - (particles[:, None] * matrix).sum(-1)
-        log_weights = -0.5 * ((residuals / workloads.SMC_OBSERVATION_DEVIATION) ** 2).sum(-1)
-        total = jax.nn.logsumexp(log_weights)
-        weights = jnp.exp(log_weights - total)
-        mean = (weights[:, None] * particles).sum(0)
-        return particles[ancestors(jnp.cumsum(weights), jax.random.uniform(pick))], (total, mean)
-
-    keys = jax.random.split(key, len(series) + 1)
-    return jax.lax.scan(step, jax.random.normal(keys[0], shape), (keys[1:], series))
+    covariance, transpose = jax.vjp(matrix, logs)
+    factor = jnp.linalg.cholesky(covariance)
+    inverse = cho_solve((factor, True), identity)
+    alpha = inverse @ y
+    value = -0.5 * y @ alpha - jnp.log(jnp.diagonal(factor)).sum()
+    return value, transpose(0.5 * (alpha[:, None] * alpha - inverse))

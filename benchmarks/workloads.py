@@ -9,6 +9,7 @@ from gpustats import mixture
 
 REG_COVAR = 1e-4
 GP_NOISE = 0.01
+SIR = {"population": 763, "beta": 2.0, "gamma": 0.5, "size": 20, "n_substeps": 4}
 SMC_DECAY, SMC_PROCESS_DEVIATION, SMC_OBSERVATION_DEVIATION = 0.9, 0.1, 0.5
 
 
@@ -76,9 +77,19 @@ WORKLOADS = [
     ),
     Workload("gp-small", "posterior", {"B": 16, "N": 64, "M": 32, "D": 4}, 3),
     *_with_odd_twin(
+        "gp-mid", "posterior", 1.3, {"N": 451, "M": 499, "D": 7}, B=256, N=512, M=512, D=8
+    ),
+    *_with_odd_twin("gp-fit-many", "evidence", 4, {"N": 109, "D": 7}, B=4096, N=128, D=4),
+    *_with_odd_twin("gp-fit-large", "evidence", 1.7, {"N": 15_013, "D": 7}, B=1, N=16_384, D=8),
+    *_with_odd_twin(
         "smc-many", "filter", 7, {"P": 1000, "D": 7, "E": 3}, B=1024, P=1024, T=256, D=4, E=2
     ),
     Workload("smc-small", "filter", {"B": 64, "P": 1024, "T": 1, "D": 4, "E": 2}, 2),
+    *_with_odd_twin(
+        "smc-large", "filter", 3, {"P": 3_999_971, "D": 7, "E": 3}, B=1, P=2**22, T=64, D=4, E=2
+    ),
+    Workload("smc-traced", "filter_traced", {"B": 1024, "P": 1024, "T": 256, "D": 4, "E": 2}, 0.83),
+    *_with_odd_twin("smc-sir", "epidemic", 5, {"B": 1001, "P": 900}, B=1024, P=1024, T=14),
 ]
 
 Inputs = tuple[np.ndarray, ...]
@@ -132,12 +143,40 @@ def _ragged_series(rng: Generator, count: int, longest: int, states: int, dims: 
     return *clusters(rng, lengths.sum(), dims, states), lengths
 
 
-def _regressions(rng: Generator, count: int, points: int, new_points: int, dims: int) -> Inputs:
-    """x, y and x_new."""
+def regressions(rng: Generator, count: int, points: int, dims: int) -> Inputs:
+    """x and y, in float64."""
     x = rng.standard_normal((count, points, dims))
-    y = np.sin(x).sum(axis=-1) + 0.1 * rng.standard_normal((count, points))
-    x_new = rng.standard_normal((count, new_points, dims))
-    return tuple(array.astype(np.float32) for array in (x, y, x_new))
+    return x, np.sin(x).sum(axis=-1) + 0.1 * rng.standard_normal((count, points))
+
+
+def _predictions(rng: Generator, count: int, points: int, new_points: int, dims: int) -> Inputs:
+    """x, y and x_new."""
+    inputs = *regressions(rng, count, points, dims), rng.standard_normal((count, new_points, dims))
+    return tuple(array.astype(np.float32) for array in inputs)
+
+
+def light_curves(rng: Generator, count: int) -> Inputs:
+    """Times, values and lengths of series of 20 to 100 points over 100 days. They are drawn from
+    Matern 3/2 processes with noise, whose hyperparameters are uniform in their logarithms."""
+    lengths, times = rng.integers(20, 101, count), rng.uniform(0, 100, (count, 100))
+    exists = np.arange(100) < lengths[:, None]
+    times = np.sort(np.where(exists, times, 100), axis=1)
+    scale, variance, noise = np.exp(
+        rng.uniform(*np.log([[1, 0.1, 0.003], [50, 10, 1]]), (count, 3))
+    ).T
+    # The process and its slope are a Markov chain, here in units of their deviations.
+    values, (level, slope) = np.empty((count, 100)), rng.standard_normal((2, count))
+    for i, s in enumerate(np.diff(times, prepend=0).T * 3**0.5 / scale):
+        decay, (u, v) = np.exp(-s), rng.standard_normal((2, count))
+        own = np.sqrt(np.maximum(1 - decay**2 * (1 + 2 * s + 2 * s * s), 1e-15))
+        joint = 2 * (s * decay) ** 2 / own
+        rest = np.sqrt(np.maximum(1 - decay**2 * (1 - 2 * s + 2 * s * s) - joint**2, 0))
+        level, slope = (
+            decay * ((1 + s) * level + s * slope) + own * u,
+            decay * ((1 - s) * slope - s * level) + joint * u + rest * v,
+        )
+        values[:, i] = variance**0.5 * level + noise**0.5 * rng.standard_normal(count)
+    return times[exists], values[exists], lengths
 
 
 def _series(rng: Generator, count: int, _: int, steps: int, states: int, observed: int) -> Inputs:
@@ -151,6 +190,22 @@ def _series(rng: Generator, count: int, _: int, steps: int, states: int, observe
     return observations.astype(np.float32), matrix.astype(np.float32)
 
 
+def outbreaks(rng: Generator, count: int, _: int, steps: int) -> Inputs:
+    """Noisy counts of the infected, from epidemics that start with one case and take off."""
+    h, size = 1 / SIR["n_substeps"], SIR["size"]
+    susceptible, infected = np.full(8 * count, SIR["population"] - 1), np.ones(8 * count, int)
+    counts = np.empty((8 * count, steps, 1), np.float32)
+    for t in range(steps):
+        for _ in range(SIR["n_substeps"]):
+            cases = rng.binomial(
+                susceptible, -np.expm1(-h * SIR["beta"] * infected / SIR["population"])
+            )
+            susceptible -= cases
+            infected += cases - rng.binomial(infected, -np.expm1(-h * SIR["gamma"]))
+        counts[:, t, 0] = rng.negative_binomial(size, size / (size + infected + 1e-6))
+    return (counts[susceptible < SIR["population"] / 2][:count],)
+
+
 _PER_NORMAL = 45  # operations for one draw: a quarter of a Philox call, and Box-Muller
 
 
@@ -162,6 +217,15 @@ def _chain_cost(
     moved: int, per_pair: int, count: int, steps: int, states: int, _: int
 ) -> tuple[int, int]:
     return moved * count * steps, per_pair * count * steps * states**2
+
+
+def _filter_cost(
+    count: int, particles: int, steps: int, states: int, observed: int
+) -> tuple[int, int]:
+    """Particles that outgrow the cache are read and written at each step."""
+    spilled = 8 * particles * states * (particles > 2**20)
+    each = states * (_PER_NORMAL + 3 * states + 2 * observed + 8) + observed**2
+    return count * steps * (4 * (observed + 2 * states) + spilled), count * particles * steps * each
 
 
 _JOBS = {
@@ -185,17 +249,17 @@ _JOBS = {
     "counts_long": (sequences, partial(_chain_cost, 4, 6)),
     "viterbi": (sequences, partial(_chain_cost, 12, 4)),
     "posterior": (
-        _regressions,
+        _predictions,
         lambda B, N, M, D: (
             4 * B * (N + M) * (D + 2),
             B * (N**3 / 3 + N * N * M + (N * N / 2 + N * M) * (3 * D + 4)),
         ),
     ),
-    "filter": (
-        _series,
-        lambda B, P, T, D, E: (
-            4 * B * T * (E + 2 * D),
-            B * P * T * (D * (_PER_NORMAL + 3 * D + 2 * E + 8) + E * E),
-        ),
+    "evidence": (
+        regressions,
+        lambda B, N, D: (8 * B * N * (D + 1), B * (N**3 + N * N * (4 * D + 30))),
     ),
+    "filter": (_series, _filter_cost),
+    "filter_traced": (_series, _filter_cost),
+    "epidemic": (outbreaks, lambda B, P, T: (20 * B * T, 32 * _PER_NORMAL * B * P * T)),
 }

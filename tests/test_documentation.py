@@ -71,3 +71,31 @@ def test_a_genome_is_read_and_segmented(monkeypatch, tmp_path, where):
     fit, paths = example["segment"](records, 2)
     rich = fit.model.emission.probabilities[:, 1:3].sum(axis=1).argmax()
     assert ((np.concatenate(paths) == rich) == states).mean() > 0.97
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_survey_is_read_and_examined(monkeypatch, tmp_path, where):
+    monkeypatch.setenv("GPUSTATS_DEVICE", where)
+    example = runpy.run_path(str(ROOT / "examples" / "light_curves.py"))
+    survey, varies, spoilt = example["simulated_survey"](80)
+    rows = np.column_stack([survey.ids.repeat(survey.lengths), *survey[2:]])
+    path = tmp_path / "survey.csv"
+    np.savetxt(path, rows[::-1], delimiter=",", header="id,time,value,error", comments="")
+    _, gains, bad = example["examine"](example["read_survey"](path))
+    assert ((gains > example["EVIDENCE"]) == varies).all()
+    spoilt = spoilt[np.lexsort(rows.T[1::-1])]
+    assert bad.sum() > spoilt.sum() / 2 and (bad & ~spoilt).sum() <= 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_us_growth_grew_calmer_after_1984(monkeypatch, tmp_path, where):
+    monkeypatch.setenv("GPUSTATS_DEVICE", where)
+    example = runpy.run_path(str(ROOT / "examples" / "volatility.py"))
+    rows = (f"{year},{level}" for year, level in zip(*example["read_levels"](None), strict=True))
+    (tmp_path / "levels.csv").write_text("\n".join(["year,level", *rows, "2009,"]))
+    years, levels = example["read_levels"](tmp_path / "levels.csv")
+    _, scales = example["examine"](100 * np.diff(np.log(levels)), n_chains=4, n_draws=60)
+    years = years[1:].astype(int)
+    assert scales[(years > 1984) & (years < 2007)].mean() < 0.7 * scales[years < 1984].mean()
