@@ -8,6 +8,7 @@ import runpy
 import numpy as np
 import pytest
 
+from gpustats import normal
 from tests.processes import ROOT
 
 MODULES = [
@@ -23,7 +24,7 @@ PAGES = [
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name, monkeypatch):
     monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
-    result = doctest.testmod(importlib.import_module(name), extraglobs={"np": np})
+    result = doctest.testmod(importlib.import_module(name), extraglobs={"np": np, "normal": normal})
     assert result.attempted and not result.failed
 
 

@@ -115,6 +115,10 @@ class Call:
         """A result with its batch axes restored, as CuPy if the data was on a GPU."""
         if len(batch_shape) != 1:
             array = array.reshape(batch_shape + array.shape[1:])
+        return self.give_as_it_is(array)
+
+    def give_as_it_is(self, array: Array) -> Array:
+        """`give` for a result that has its shape already."""
         return array if self.on_gpu and self._home is not None else self.hand_over(array)
 
     def give_all(self, arrays: Sequence[Array | None], batch_shape: Shape) -> Sequence[Any]:

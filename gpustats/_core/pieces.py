@@ -55,6 +55,16 @@ def spans(total: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, total)) for start in range(0, max(total, 1), size))
 
 
+def boxes(shape: Shape, size: int) -> Iterator[tuple[slice, ...]]:
+    """Slices of all the axes that cover `shape` in C order, with at most `size` entries each."""
+    split, inner = len(shape), 1
+    while split > 1 and inner * shape[split - 1] <= size:
+        split, inner = split - 1, inner * shape[split - 1]
+    for outer in np.ndindex(shape[: split - 1]):
+        for span in spans(shape[split - 1], size // inner):
+            yield *(slice(i, i + 1) for i in outer), span, *(slice(0, n) for n in shape[split:])
+
+
 def apply(function: Any, values: Any) -> Any:
     """`function` of an array, or of each array of a named tuple."""
     if isinstance(values, tuple):

@@ -1,30 +1,36 @@
-"""Log densities at given points."""
+"""Log densities at given points, and their backward passes."""
 
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import Array, ArrayLike, as_array, working_dtype
+from gpustats._core.arrays import Array, ArrayLike, working_dtype
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats.normal._arguments import BACKENDS, run
+from gpustats.normal._arguments import Arrays, converted, gaussian, mixture
+from gpustats.normal._passes import BACKENDS, run
+from gpustats.normal.results import Gradients
 
 
 def logpdf(
     z: ArrayLike,
     mean: ArrayLike,
-    log_var: ArrayLike,
+    log_var: ArrayLike | None = None,
     *,
+    cholesky: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
 ) -> Array:
-    """The log density of a diagonal Gaussian, summed over the last axis.
+    """The log density of a Gaussian.
 
     Parameters
     ----------
     z : (..., D) array
-        NaN marks a missing entry, which is marginalised. Its dtype is that of the result.
+        Its dtype is that of the result. With `log_var`, NaN marks a missing entry, which is
+        marginalised.
     mean, log_var : (..., D) arrays
         They broadcast against `z`.
+    cholesky : (..., D, D) array
+        In place of `log_var`: the lower triangular factor of a full covariance.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -37,28 +43,32 @@ def logpdf(
     >>> print(logpdf([[0.0, 1.0], [0.0, np.nan]], mean=0.0, log_var=0.0).round(4))
     [-2.3379 -0.9189]
     """
-    return _score("logpdf", dtype, device, check, z=z, mean=mean, log_var=log_var)
+    arrays = converted(z=z) | gaussian(mean, log_var, cholesky)
+    return _score("logpdf", arrays, dtype, device, check)["log_q"]
 
 
 def mixture_logpdf(
     z: ArrayLike,
     mean: ArrayLike,
-    log_var: ArrayLike,
-    logits: ArrayLike,
+    log_var: ArrayLike | None = None,
+    logits: ArrayLike | None = None,
     *,
+    cholesky: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
 ) -> Array:
-    """The log density of a mixture of diagonal Gaussians with weights ``softmax(logits)``.
+    """The log density of a mixture of Gaussians with weights ``softmax(logits)``.
 
     Parameters
     ----------
     z : (..., D) array
-        NaN marks a missing entry, which is marginalised. Its dtype is that of the result.
+        As in `logpdf`.
     mean, log_var : (..., K, D) arrays
     logits : (..., K) array
-        Unnormalised; ``-inf`` switches a component off.
+        Required, and unnormalised; ``-inf`` switches a component off.
+    cholesky : (..., K, D, D) array
+        In place of `log_var`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -71,17 +81,81 @@ def mixture_logpdf(
     >>> print(mixture_logpdf([0.0], [[-1.0], [1.0]], 0.0, logits=[0.0, 0.0]).round(4))
     -1.4189
     """
-    given = {"z": z, "mean": mean, "log_var": log_var, "logits": logits}
-    return _score("mixture_logpdf", dtype, device, check, **given)
+    arrays = converted(z=z) | mixture(mean, log_var, cholesky, logits)
+    return _score("logpdf", arrays, dtype, device, check)["log_q"]
+
+
+def logpdf_backward(
+    grad: ArrayLike,
+    z: ArrayLike,
+    mean: ArrayLike,
+    log_var: ArrayLike | None = None,
+    *,
+    cholesky: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Gradients:
+    """A loss's gradients for the arguments of `logpdf`, from that for its result.
+
+    Parameters
+    ----------
+    grad : (...) array
+        It broadcasts to the result's shape, so 1 gives the gradients of the total.
+    z, mean, log_var, cholesky, dtype, device, check
+        As in `logpdf`. A missing entry of `z` has a gradient of zero.
+
+    Returns
+    -------
+    Gradients
+        With `z`, `mean`, and `log_var` or `cholesky`.
+
+    Examples
+    --------
+    >>> gradients = logpdf_backward(1, [[1.0], [3.0]], mean=0.0, log_var=0.0)
+    >>> print(gradients.z[:, 0], gradients.mean, gradients.log_var)
+    [-1. -3.] 4.0 4.0
+    """
+    arrays = converted(grad=grad, z=z) | gaussian(mean, log_var, cholesky)
+    return Gradients(**_score("logpdf_backward", arrays, dtype, device, check))
+
+
+def mixture_logpdf_backward(
+    grad: ArrayLike,
+    z: ArrayLike,
+    mean: ArrayLike,
+    log_var: ArrayLike | None = None,
+    logits: ArrayLike | None = None,
+    *,
+    cholesky: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Gradients:
+    """`logpdf_backward` for `mixture_logpdf`.
+
+    Returns
+    -------
+    Gradients
+        With `z`, `mean`, `log_var` or `cholesky`, and `logits`.
+
+    Examples
+    --------
+    >>> print(mixture_logpdf_backward(1, [9.0], [[-9.0], [9.0]], 0.0, [0.0, 0.0]).logits)
+    [-0.5  0.5]
+    """
+    arrays = converted(grad=grad, z=z) | mixture(mean, log_var, cholesky, logits)
+    return Gradients(**_score("logpdf_backward", arrays, dtype, device, check))
 
 
 def _score(
-    primitive: str, dtype: DTypeLike | None, device: Device, check: bool, **given: ArrayLike
-) -> Array:
-    arrays = {name: as_array(value, name) for name, value in given.items()}
-    result_dtype = working_dtype(dtype, arrays["z"])
+    primitive: str, arrays: Arrays, dtype: DTypeLike | None, device: Device, check: bool
+) -> Arrays:
     # Rounding a float64 mean would spoil the density of float32 points that lie close to it.
     arithmetic = working_dtype(dtype, arrays["z"], arrays["mean"])
     with Call(BACKENDS, device, check, *arrays.values()) as call:
-        (log_density,), batch = run(call, primitive, arrays, arithmetic)
-        return call.give(log_density.astype(result_dtype, copy=False), batch)
+        results = run(call, primitive, arrays, arithmetic)
+        if "log_q" in results:
+            rounded = working_dtype(dtype, arrays["z"])
+            results["log_q"] = results["log_q"].astype(rounded, copy=False)
+        return results

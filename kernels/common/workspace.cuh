@@ -19,3 +19,10 @@ __device__ T* block_workspace(unsigned char* buffer, Index block_bytes) {
     return reinterpret_cast<T*>(buffer + blockIdx.x * block_bytes);
   }
 }
+
+// The same, for each team of `Threads` consecutive threads.
+template <typename T, int Threads, bool OnChip>
+__device__ T* team_workspace(unsigned char* buffer, Index team_bytes) {
+  auto* bytes = block_workspace<unsigned char, OnChip>(buffer, blockDim.x / Threads * team_bytes);
+  return reinterpret_cast<T*>(bytes + threadIdx.x / Threads * team_bytes);
+}

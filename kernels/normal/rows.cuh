@@ -3,32 +3,50 @@
 #pragma once
 
 #include "common/block.cuh"
-#include "common/philox.cuh"
-
-template <typename Real>
-using Quad = Vector<Real, 4>;
+#include "normal/items.cuh"
 
 // The size of a block whose teams have `Threads` threads.
 template <int Threads>
 constexpr int kBlockSize = Threads > kWarpSize ? Threads : 128;
 
+template <int Threads>
+struct Team {
+  Index index;
+  int rank;
+  bool live;  // Teams past the last one repeat it and write nothing: collectives need every lane.
+
+  template <bool Many>
+  __device__ Team(const Items<Many>& items) : rank(threadIdx.x % Threads) {
+    index = items.block() * (kBlockSize<Threads> / Threads) + threadIdx.x / Threads;
+    live = index < items.n_teams();
+    index = min(index, items.n_teams() - 1);
+  }
+
+  // The team's item in a turn. Likewise, it repeats its first if there is none left.
+  template <bool Many>
+  __device__ Index take_turn(const Items<Many>& items, int turn) {
+    const Index item = items.item(index, turn);
+    if (!Many || item < items.count()) return item;
+    live = false;
+    return index;
+  }
+
+  __device__ bool writes_total() const { return live && rank == 0; }
+};
+
 // Where D is a multiple of 4 (Packed), quad q holds dimensions 4q to 4q + 3 and moves as one
 // vector. Otherwise it holds q, q + n_quads, ..., so that scalar accesses still coalesce.
 template <typename Real, int Threads, bool Packed>
-struct RowTeam {
+struct RowTeam : Team<Threads> {
   // A position in a row. Only a whole block is given rows that 32 bits might not span.
   using Offset = Choose<(Threads > kWarpSize), Index, int>;
   Offset n_dims, n_quads;
-  Index row;
-  Offset rank;
-  bool live;  // Teams past the last row repeat it and write nothing: collectives need every lane.
 
-  __device__ RowTeam(Index n_rows, Index n_dims)
-      : n_dims(n_dims), n_quads((n_dims + 3) >> 2), rank(threadIdx.x % Threads) {
-    row = Index(blockIdx.x) * (kBlockSize<Threads> / Threads) + threadIdx.x / Threads;
-    live = row < n_rows;
-    row = min(row, n_rows - 1);
-  }
+  template <bool Many>
+  __device__ RowTeam(const Items<Many>& items, Index n_dims)
+      : Team<Threads>(items), n_dims(n_dims), n_quads((n_dims + 3) >> 2) {}
+
+  __device__ Offset first_quad() const { return this->rank; }
 
   __device__ bool holds(Offset quad, int i) const {
     // A team of four has three quads or more. At most three entries are lacking: all last ones.
@@ -45,7 +63,7 @@ struct RowTeam {
   }
 
   __device__ void store(Real* values, Offset quad, const Quad<Real>& result) const {
-    if (!live) return;
+    if (!this->live) return;
     if constexpr (Packed) return store_vector(values + 4 * quad, result);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -53,14 +71,25 @@ struct RowTeam {
     }
   }
 
-  __device__ Real sum(double own) const { return team_reduce<Threads>(Real(own), Sum()); }
-  __device__ bool writes_total() const { return live && rank == 0; }
-};
+  // Stores a gradient, or adds it to what this thread stored before. An overflow becomes NaN, and
+  // raises the flag.
+  __device__ void deposit(Real* values, Offset quad, Quad<Real> gradient, int* flag,
+                          bool adds = false) const {
+    if (!this->live) return;
+    const Quad<Real> before = adds ? load(values, quad) : Quad<Real>{};
+    Real suspect = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (adds) gradient[i] += before[i];
+      gradient[i] += taint(gradient[i]);
+      if (holds(quad, i)) suspect += gradient[i];
+    }
+    store(values, quad, gradient);
+    if (isnan(suspect)) raise_flag(flag);
+  }
 
-template <typename Real>
-__device__ Quad<Real> draw_noise(const Draws& draws, Index quad) {
-  return normals<Real>(draws.words(unsigned(quad), unsigned(quad >> 32), kSiteNormal));
-}
+  __device__ Real sum(double own) const { return team_reduce<Threads>(Real(own), Sum()); }
+};
 
 template <typename Real>
 __device__ Real deviation(Real log_var) {
@@ -83,5 +112,32 @@ __device__ Real deviance(Real standardised, Real log_var) {
 // The same at an observed z, which adds nothing if it is missing. A bad parameter still shows.
 template <typename Real>
 __device__ Real observed_deviance(Real z, Real mean, Real log_var) {
-  return isnan(z) ? 0 * mean + 0 * log_var : deviance(standardise(z - mean, log_var), log_var);
+  return isnan(z) ? taint(mean) + taint(log_var)
+                  : deviance(standardise(z - mean, log_var), log_var);
 }
+
+// `weight` times the slopes of a log density in one dimension, at a point that is held still.
+template <typename Real>
+struct Slopes {
+  Real mean, log_var;
+
+  // Without weight there is no slope, however far away the point is.
+  __device__ Slopes(Real weight, Real difference, Real at_log_var) {
+    const Real standardised = weight == 0 ? 0 : standardise(difference, at_log_var);
+    mean = standardise(weight * standardised, at_log_var);
+    log_var = Real(0.5) * (weight * standardised * standardised - weight);
+  }
+};
+
+// The gradients for the parameters that made a draw, in one dimension. `grad_z` leaves out what
+// comes through their own density, whose weight is `weight`: its large terms cancel on paper.
+template <typename Real>
+struct PathSlopes {
+  Real mean, log_var;
+
+  __device__ PathSlopes(Real grad_z, Real weight, Real noise, Real at_log_var, bool path_only) {
+    mean = path_only ? grad_z - standardise(weight * noise, at_log_var) : grad_z;
+    log_var = Real(0.5) * (grad_z * (deviation(at_log_var) * noise) -
+                           (path_only ? weight * square(noise) : weight));
+  }
+};

@@ -1,28 +1,28 @@
 // z = mean + exp(log_var / 2) * noise, and the log density of that draw.
 //
-// Launch: a team per row. Reference: normal._reference.sample.
+// Launch: a team per item. Reference: normal._reference.draws.sample.
 
 #include "normal/rows.cuh"
 
 // Quads that a thread loads before it uses any, to keep the memory bus busy.
 constexpr int kQuadsInFlight = 2;
 
-template <typename Real, int Threads, bool Packed>
+template <typename Real, int Threads, bool Packed, bool Many>
 __global__ void __launch_bounds__(kBlockSize<Threads>)
     sample(const Real* __restrict__ mean, Index mean_step,        // (rows or 1, D)
            const Real* __restrict__ log_var, Index log_var_step,  // (rows or 1, D)
-           Real* __restrict__ z,                                  // (rows, D)
-           Real* __restrict__ log_q,                              // (rows,)
-           Index n_rows, Index n_dims, Index first_row, Uint64 key, int* flag) {
-  const RowTeam<Real, Threads, Packed> team(n_rows, n_dims);
-  const Draws draws = {key, first_row + team.row};
-  mean += team.row * mean_step * n_dims;
-  log_var += team.row * log_var_step * n_dims;
-  z += team.row * n_dims;
+           Real* __restrict__ z,                                  // (items, D)
+           Real* __restrict__ log_q,                              // (items,)
+           Items<Many> items, Index n_dims, Uint64 key, int* flag) {
+  const RowTeam<Real, Threads, Packed> team(items, n_dims);
+  const Source source = items.source(team.index, key);
+  mean += items.row(team.index) * mean_step * n_dims;
+  log_var += items.row(team.index) * log_var_step * n_dims;
+  z += team.index * n_dims;
 
   double total = 0;
 #pragma unroll 1
-  for (auto first = team.rank; first < team.n_quads; first += kQuadsInFlight * Threads) {
+  for (auto first = team.first_quad(); first < team.n_quads; first += kQuadsInFlight * Threads) {
     Quad<Real> means[kQuadsInFlight], log_vars[kQuadsInFlight];
 #pragma unroll
     for (int u = 0; u < kQuadsInFlight; ++u) {
@@ -35,13 +35,12 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
     for (int u = 0; u < kQuadsInFlight; ++u) {
       const auto quad = first + u * Threads;
       if (quad >= team.n_quads) break;
-      const Quad<Real> noise = draw_noise<Real>(draws, quad);
+      const Quad<Real> noise = source.noise<Real>(quad);
       Quad<Real> draw;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         draw[i] = means[u][i] + deviation(log_vars[u][i]) * noise[i];
-        // 0 * draw is NaN if the draw is not finite.
-        if (team.holds(quad, i)) part += deviance(noise[i], log_vars[u][i]) + 0 * draw[i];
+        if (team.holds(quad, i)) part += deviance(noise[i], log_vars[u][i]) + taint(draw[i]);
       }
       team.store(z, quad, draw);
     }
@@ -50,6 +49,6 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
 
   const Real result = Real(-0.5) * team.sum(total);
   if (!team.writes_total()) return;
-  log_q[team.row] = result;
+  log_q[team.index] = result;
   if (!isfinite(result)) raise_flag(flag);
 }

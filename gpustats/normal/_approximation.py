@@ -1,0 +1,69 @@
+"""The Gaussians that a variational fit moves, on the back end."""
+
+import numpy as np
+
+from gpustats._core.arrays import FLOAT64, Array
+from gpustats._core.call import Call
+from gpustats.normal._arguments import Arrays
+from gpustats.normal._passes import compute, layout_of
+from gpustats.normal._records import BOOST, MEMORIES, Ascent, Noise
+
+
+class Approximation:
+    def __init__(
+        self,
+        call: Call,
+        means: np.ndarray,  # (B, K, D)
+        deviations: np.ndarray,  # (B, K, D)
+        full: bool,
+        is_mixture: bool,
+        dtype: np.dtype,
+    ) -> None:
+        count, self.n_components, n_dims = means.shape
+        scale = deviations[..., None] * np.eye(n_dims) if full else 2 * np.log(deviations)
+        logits = np.full((count, self.n_components), -np.log(self.n_components))
+        own_coordinates = n_dims + n_dims ** (1 + full) + 1
+        memory = np.zeros((count, MEMORIES, self.n_components, own_coordinates))
+        memory[:, BOOST] = 1
+        self.n_coordinates = self.n_components * own_coordinates
+        self._call, self._dtype, self._is_mixture = call, dtype, is_mixture
+        self._state = Ascent(*(call.put(a.copy(), FLOAT64) for a in (means, scale, logits, memory)))
+        self._scale_name = "cholesky" if full else "log_var"
+        self._minus_one = call.send(np.full((), -1, dtype))
+
+    def parameters(self) -> Arrays:
+        """In float64, by the samplers' names."""
+        mean, scale, logits, _ = self._state
+        if self._is_mixture:
+            return {"mean": mean, self._scale_name: scale, "logits": logits}
+        return {"mean": mean[:, 0], self._scale_name: scale[:, 0]}
+
+    def draw(self, noise: Noise) -> Arrays:
+        return self._compute("sample", {}, noise=noise)
+
+    def ascend(
+        self,
+        noise: Noise,
+        log_q: Array,
+        log_p: Array,
+        gradients: Array,
+        controls: np.ndarray,
+        step: int,
+        negligible: float,
+    ) -> np.ndarray:
+        """One step from the draws of `noise`, and its report."""
+        upstream = {"grad_z": gradients, "grad_log_q": self._minus_one}
+        found = self._compute("sample_backward", upstream, noise=noise, path_only=True)
+        state, by_draw = self._state, (noise.n_samples, self.n_components, len(controls))
+        report = self._call.backend.ascend(
+            *(state, self._call.send(controls), step, negligible),
+            *(log_p.reshape(by_draw), log_q.reshape(by_draw)),
+            found["mean"].reshape(state.mean.shape),
+            found[self._scale_name].reshape(state.scale.shape),
+        )
+        return self._call.fetch(report)
+
+    def _compute(self, primitive: str, upstream: Arrays, noise: Noise, **options: bool) -> Arrays:
+        arrays = upstream | self.parameters()
+        layout = layout_of(arrays, noise)
+        return compute(self._call, primitive, layout, arrays, self._dtype, noise=noise, **options)

@@ -1,0 +1,92 @@
+"""Draws and log densities."""
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import Array
+from gpustats._core.launch import KernelFile, step, with_step
+from gpustats.normal._cuda import plans
+from gpustats.normal._records import Noise, Tile
+
+_SAMPLE = KernelFile("normal/sample.cu")
+_SAMPLE_MIXTURE = KernelFile("normal/sample_mixture.cu")
+_LOGPDF = KernelFile("normal/logpdf.cu")
+_MIXTURE_LOGPDF = KernelFile("normal/mixture_logpdf.cu")
+_CORRELATED = KernelFile("normal/correlated.cu")
+
+
+def sample(
+    tile: Tile,
+    noise: Noise,
+    mean: Array,
+    log_var: Array | None = None,
+    cholesky: Array | None = None,
+    logits: Array | None = None,
+) -> dict[str, Array]:
+    (n_components, n_dims, _), count = tile.sizes, tile.n_draws * tile.n_rows
+    z, log_q = cupy.ndarray((count, n_dims), tile.dtype), cupy.ndarray(count, tile.dtype)
+    results = {"z": z, "log_q": log_q}
+    if noise.stratified:
+        results["weights"] = cupy.ndarray(count, tile.dtype)
+    elif logits is not None:
+        results["component"] = cupy.ndarray(count, np.int64)
+    outputs = log_q, results.get("component"), results.get("weights")
+    if cholesky is not None:
+        _correlated(tile, noise, (z, 1), mean, cholesky, logits, outputs)
+        return results
+
+    plan = plans.plan(tile, plans.row_team(tile), noise)
+    grid, template = (plan.blocks, plan.threads), plans.row_template(tile, plan)
+    inputs, rest = (mean, step(mean), log_var, step(log_var)), (n_dims, noise.key, tile.flag)
+    if logits is None:
+        _SAMPLE("sample", *template)(*grid, *inputs, z, log_q, plan.items, *rest)
+    else:
+        _SAMPLE_MIXTURE("sample_mixture", *template, plans.sweep_width(n_components))(
+            *grid, *inputs, logits, step(logits), z, *outputs, plan.items, n_components, *rest
+        )
+    return results
+
+
+def logpdf(
+    tile: Tile,
+    z: Array,
+    mean: Array,
+    log_var: Array | None = None,
+    cholesky: Array | None = None,
+    logits: Array | None = None,
+) -> dict[str, Array]:
+    n_components, n_dims, _ = tile.sizes
+    log_q = cupy.ndarray(tile.n_draws * tile.n_rows, tile.dtype)
+    if cholesky is not None:
+        _correlated(tile, None, (z, step(z)), mean, cholesky, logits, (log_q, None, None))
+        return {"log_q": log_q}
+
+    plan = plans.plan(tile, plans.row_team(tile))
+    grid, template = (plan.blocks, plan.threads), plans.row_template(tile, plan)
+    inputs = z, step(z), mean, step(mean), log_var, step(log_var)
+    if logits is None:
+        _LOGPDF("logpdf", *template)(*grid, *inputs, log_q, plan.items, n_dims, tile.flag)
+    else:
+        _MIXTURE_LOGPDF("mixture_logpdf", *template, plans.sweep_width(n_components))(
+            *grid, *inputs, logits, step(logits), log_q, plan.items, n_components, n_dims, tile.flag
+        )
+    return {"log_q": log_q}
+
+
+def _correlated(
+    tile: Tile,
+    noise: Noise | None,
+    points: tuple[Array, int],
+    mean: Array,
+    cholesky: Array,
+    logits: Array | None,
+    outputs: tuple[Array | None, ...],
+) -> None:
+    plan = plans.plan(tile, plans.factor_team(tile.sizes), noise)
+    workspace, shared_bytes = plans.factor_workspace(tile.sizes, plan)
+    _CORRELATED("correlated", tile.dtype, plan.team, noise is not None)(
+        *(plan.blocks, plan.threads, *points),
+        *(mean, step(mean), cholesky, step(cholesky), *with_step(logits), *outputs, *workspace),
+        *(plan.items, *tile.sizes[:2], noise.key if noise else np.uint64(0), tile.flag),
+        shared_bytes=shared_bytes,
+    )

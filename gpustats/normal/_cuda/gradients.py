@@ -1,0 +1,119 @@
+"""The backward passes of draws and log densities."""
+
+import cupy
+import numpy as np
+
+from gpustats._core.arrays import FLOAT64, Array
+from gpustats._core.device import current_card
+from gpustats._core.launch import KernelFile, round_up, step, with_step
+from gpustats.normal._cuda import plans
+from gpustats.normal._records import Noise, Tile
+
+_SAMPLE = KernelFile("normal/sample_backward.cu")
+_LOGPDF = KernelFile("normal/logpdf_backward.cu")
+_MIXTURE = KernelFile("normal/mixture_backward.cu")
+_CORRELATED = KernelFile("normal/correlated_backward.cu")
+
+
+def sample_backward(
+    tile: Tile,
+    noise: Noise,
+    path_only: bool,
+    grad_z: Array,
+    grad_log_q: Array,
+    mean: Array | None = None,
+    log_var: Array | None = None,
+    cholesky: Array | None = None,
+    logits: Array | None = None,
+    grad_weights: Array | None = None,
+    loss: Array | None = None,
+    totals: Array | None = None,
+) -> dict[str, Array]:
+    upstream = grad_z, step(grad_z), grad_log_q, step(grad_log_q)
+    if logits is not None or cholesky is not None:
+        payoffs = grad_weights if loss is None else loss
+        scale = log_var if cholesky is None else cholesky
+        rewards = payoffs, totals
+        gradients = _in_general(tile, upstream, mean, scale, logits, noise, path_only, rewards)
+        if payoffs is None:
+            gradients.pop("logits", None)
+        return gradients
+
+    n_dims, plan = tile.sizes.n_dims, plans.plan(tile, plans.row_team(tile), noise, sums=True)
+    by_mean, by_log_var = (cupy.ndarray((plan.n_teams, n_dims), tile.dtype) for _ in range(2))
+    _SAMPLE("sample_backward", *plans.row_template(tile, plan), path_only)(
+        *(plan.blocks, plan.threads, *upstream, log_var, step(log_var), by_mean, by_log_var),
+        *(plan.items, n_dims, noise.key, tile.flag),
+    )
+    return {"mean": by_mean, "log_var": by_log_var}
+
+
+def logpdf_backward(
+    tile: Tile,
+    grad: Array,
+    z: Array,
+    mean: Array,
+    log_var: Array | None = None,
+    cholesky: Array | None = None,
+    logits: Array | None = None,
+) -> dict[str, Array]:
+    if logits is not None or cholesky is not None:
+        scale = log_var if cholesky is None else cholesky
+        return _in_general(tile, (z, step(z), grad, step(grad)), mean, scale, logits)
+
+    n_dims, plan = tile.sizes.n_dims, plans.plan(tile, plans.row_team(tile), sums=True)
+    by_z = cupy.ndarray((tile.n_draws * tile.n_rows, n_dims), tile.dtype)
+    by_mean, by_log_var = (cupy.ndarray((plan.n_teams, n_dims), tile.dtype) for _ in range(2))
+    _LOGPDF("logpdf_backward", *plans.row_template(tile, plan))(
+        *(plan.blocks, plan.threads, grad, step(grad), z, step(z), mean, step(mean)),
+        *(log_var, step(log_var), by_z, by_mean, by_log_var, plan.items, n_dims, tile.flag),
+    )
+    return {"z": by_z, "mean": by_mean, "log_var": by_log_var}
+
+
+def _in_general(
+    tile: Tile,
+    given: tuple[Array | int, ...],
+    mean: Array,
+    scale: Array,
+    logits: Array | None,
+    noise: Noise | None = None,
+    path_only: bool = False,
+    rewards: tuple[Array | None, Array | None] = (None, None),
+) -> dict[str, Array]:
+    """For a mixture or a Cholesky factor; of draws if there is `noise`, and otherwise of points."""
+    (n_components, n_dims, full), dtype, drawn = tile.sizes, tile.dtype, noise is not None
+    if full:
+        plan = plans.plan(tile, plans.factor_team(tile.sizes), noise, sums=True)
+        workspace, shared_bytes = plans.factor_workspace(tile.sizes, plan)
+        kernel = _CORRELATED("correlated_backward", dtype, plan.team, drawn)
+    else:
+        plan = plans.plan(tile, plans.row_team(tile, widest=True), noise, sums=True)
+        workspace, shared_bytes = _mixture_workspace(tile, plan)
+        template = *plans.row_template(tile, plan), plans.sweep_width(n_components)
+        kernel = _MIXTURE("mixture_backward", *template, drawn, shared_bytes > 0)
+    outputs = {
+        "z": None if drawn else cupy.ndarray((tile.n_draws * tile.n_rows, n_dims), dtype),
+        "mean": cupy.ndarray((plan.n_teams, *mean.shape[1:]), dtype),
+        "cholesky" if full else "log_var": cupy.ndarray((plan.n_teams, *scale.shape[1:]), dtype),
+        "logits": None if logits is None else cupy.ndarray((plan.n_teams, n_components), FLOAT64),
+    }
+    key, n_samples = (noise.key, noise.n_samples or 1) if noise else (np.uint64(0), 1)
+    kernel(
+        *(plan.blocks, plan.threads, *given, mean, step(mean), scale, step(scale)),
+        *(*with_step(logits), *with_step(rewards[0]), *with_step(rewards[1]), n_samples),
+        *(*outputs.values(), *workspace, plan.items, n_components, n_dims),
+        *(key, int(path_only), tile.flag),
+        shared_bytes=shared_bytes,
+    )
+    return {name: array for name, array in outputs.items() if array is not None}
+
+
+def _mixture_workspace(tile: Tile, plan: plans.Plan) -> tuple[tuple[Array | None, int], int]:
+    """A team needs its shares, and on chip a copy of its components too."""
+    n_components, n_dims, _ = tile.sizes
+    shares = round_up(8 * n_components, 16)
+    staged = shares + round_up(2 * n_components * n_dims * tile.dtype.itemsize, 16)
+    if plan.teams_in_block * staged <= current_card().shared_budget:
+        return (None, staged), plan.teams_in_block * staged
+    return (cupy.ndarray(plan.blocks * plan.teams_in_block * shares, np.uint8), shares), 0

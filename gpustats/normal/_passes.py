@@ -1,0 +1,173 @@
+"""Running a primitive over all rows and draws, and giving its results their shapes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpustats._core import checks, pieces
+from gpustats._core.arrays import FLOAT64, Array, Shape, namespace, to_host
+from gpustats._core.call import Backends, Call
+from gpustats._core.probabilities import logits_for
+from gpustats.normal._arguments import Arrays, require_valid
+from gpustats.normal._layout import Layout, Slot, lay_out
+from gpustats.normal._records import Noise, Tile
+
+BACKENDS = Backends("gpustats.normal")
+
+
+def layout_of(arrays: Arrays, noise: Noise | None = None) -> Layout:
+    shapes = tuple([array.shape for array in arrays.values()])
+    if noise is None:
+        return lay_out(tuple(arrays), shapes, None, False)
+    return lay_out(tuple(arrays), shapes, noise.n_samples, noise.stratified)
+
+
+def run(
+    call: Call, primitive: str, arrays: Arrays, dtype: np.dtype, unread: str = "", **options: Any
+) -> Arrays:
+    """The results of a primitive on the named arrays, checked and ready for the user.
+
+    A result with the name of an argument is its gradient, and gets its shape. That is all that is
+    used of the argument named by `unread`.
+    """
+    layout = layout_of(arrays, options.get("noise"))
+    if unread:
+        arrays = {name: array for name, array in arrays.items() if name != unread}
+    results = compute(call, primitive, layout, arrays, dtype, **options)
+    if call.needs_a_look():
+        require_valid(arrays, dtype)
+        _report_overflow(layout, results, "z" in arrays, primitive, dtype)
+    for name, result in results.items():
+        results[name] = call.give_as_it_is(result)
+    return results
+
+
+def compute(
+    call: Call, primitive: str, layout: Layout, arrays: Arrays, dtype: np.dtype, **options: Any
+) -> Arrays:
+    """`run` without the checks. The results stay on the back end."""
+    function = getattr(call.backend, primitive)
+    if "logits" in arrays and arrays["logits"].dtype != dtype:
+        arrays = arrays | {"logits": logits_for(dtype, arrays["logits"])}
+    _, rows, n_draws, n_rows, sizes, slots, copied, summed = layout
+    scratch = call.backend.scratch_bytes(primitive, sizes, n_draws) + 8 * copied
+    if primitive.endswith("backward"):
+        scratch += 8 * summed
+    if n_draws * n_rows > (capacity := call.capacity(scratch) or 1):
+        return _in_pieces(call, function, layout, arrays, dtype, capacity, options)
+
+    for name, array in arrays.items():
+        options[name] = _feed(call, array, slots[name], FLOAT64 if name == "totals" else dtype)
+    results = function(Tile(0, n_rows, 0, n_draws, sizes, dtype, call.flag), **options)
+    for name, result in results.items():
+        slot = slots[name]
+        result = _gather(call, result, slot, rows, result.dtype if name == "component" else dtype)
+        results[name] = result if result.shape == slot.shape else result.reshape(slot.shape)
+    return results
+
+
+def _in_pieces(
+    call: Call,
+    function: Any,
+    layout: Layout,
+    arrays: Arrays,
+    dtype: np.dtype,
+    capacity: int,
+    options: dict[str, Any],
+) -> Arrays:
+    slots, split = layout.slots, len(layout.draw_shape)
+    totals: Arrays = {}
+    for tile, box in _tiles(layout, capacity, dtype, call.flag):
+        rows = tuple(span.stop - span.start for span in box[split:])
+        fed = {}
+        for name, array in arrays.items():
+            part, slot = _part(array, slots[name], box, split)
+            fed[name] = _feed(call, part, slot, FLOAT64 if name == "totals" else dtype)
+        for name, result in function(tile, **fed, **options).items():
+            slot = slots[name]
+            is_sum = slot.padded[: len(box)] != layout.draw_shape + layout.row_shape
+            if name not in totals:
+                own_dtype = result.dtype if name == "component" else FLOAT64 if is_sum else dtype
+                totals[name] = call.xp.zeros(slot.padded, own_dtype)
+            part, slot = _part(totals[name], slot, box, split)
+            result = _gather(call, result, slot, rows, part.dtype)
+            part[...] = part + result.reshape(part.shape) if is_sum else result.reshape(part.shape)
+    for name, total in totals.items():
+        if name != "component" and total.dtype != dtype:
+            total = call.backend.sum_axis(total.reshape(1, 1, total.size), dtype, call.flag)
+        totals[name] = total.reshape(slots[name].shape)
+    return totals
+
+
+def _tiles(
+    layout: Layout, capacity: int, dtype: np.dtype, flag: int | None
+) -> Iterator[tuple[Tile, tuple[slice, ...]]]:
+    """Each piece, and its slices of the draws' and the rows' axes. Draws are cut last."""
+    split, start = len(layout.row_shape), 0
+    for box in pieces.boxes(layout.row_shape + layout.draw_shape, capacity):
+        extent = [span.stop - span.start for span in box]
+        first_row, first_draw = divmod(start, layout.n_draws)
+        n_rows, n_draws = math.prod(extent[:split]), math.prod(extent[split:])
+        tile = Tile(first_row, n_rows, first_draw, n_draws, layout.sizes, dtype, flag)
+        yield tile, box[split:] + box[:split]
+        start += n_rows * n_draws
+
+
+def _part(array: Array, slot: Slot, box: tuple[slice, ...], split: int) -> tuple[Array, Slot]:
+    """What a piece has of an array, and its slot in that piece. `split` axes are the draws'."""
+    index = tuple(slice(None) if n == 1 else s for s, n in zip(box, slot.padded, strict=False))
+    part, extent = array.reshape(slot.padded)[index], tuple(s.stop - s.start for s in box)
+    return part, Slot.of(part.shape, slot.own, slot.of_items, extent[:split], extent[split:])
+
+
+def _feed(call: Call, array: Array, slot: Slot, dtype: np.dtype) -> Array:
+    """An argument as a primitive takes it."""
+    if slot.broadcast is not None:
+        array = namespace(array).broadcast_to(array, slot.broadcast)
+    array = call.put(array, dtype)
+    return array if array.shape == slot.flat else array.reshape(slot.flat)
+
+
+def _gather(call: Call, result: Array, slot: Slot, rows: Shape, dtype: np.dtype) -> Array:
+    """A primitive's result, summed over its parts and the axes along which `slot` is shared."""
+    if result.size == slot.size and result.dtype == dtype:
+        return result
+    split = len(slot.padded) - len(rows + slot.own)
+    wanted = (math.prod(slot.padded[:split]), *slot.padded[split:])
+    shape = (len(result) // max(math.prod(rows), 1), *rows, *slot.own)
+    runs = [
+        (is_summed, math.prod(have for have, _ in group))
+        for is_summed, group in itertools.groupby(
+            [pair for pair in zip(shape, wanted, strict=True) if pair != (1, 1)],
+            lambda pair: pair[0] != pair[1],
+        )
+    ]
+    lengths = [length for _, length in runs]
+    sums = [i for i, (is_summed, _) in enumerate(runs) if is_summed]
+    if result.size == 0:
+        return call.xp.zeros(slot.padded, dtype)
+    if not sums:
+        return call.backend.sum_axis(result.reshape(1, 1, result.size), dtype, call.flag)
+    for i in sums:
+        values = result.reshape(math.prod(lengths[:i]), lengths[i], math.prod(lengths[i + 1 :]))
+        result = call.backend.sum_axis(values, dtype if i == sums[-1] else FLOAT64, call.flag)
+        lengths[i] = 1
+    return result
+
+
+def _report_overflow(
+    layout: Layout, results: Arrays, of_points: bool, primitive: str, dtype: np.dtype
+) -> None:
+    """The members of the batch are the points if there are any, and otherwise the rows."""
+    items = layout.draw_shape + layout.row_shape
+    failed = np.zeros(items, bool)
+    for name, result in results.items():
+        lost = np.isnan(to_host(result)).reshape(layout.slots[name].padded)
+        failed |= lost.any(axis=tuple(range(len(items), lost.ndim)))
+    members = failed if of_points else failed.any(axis=tuple(range(len(layout.draw_shape))))
+    what = "draw" if primitive == "sample" else "gradient" if "backward" in primitive else "result"
+    remedy = "Rescale it." if layout.sizes.full else "Is log_var a logarithm, as it should be?"
+    checks.report_failures(np.asarray(members), f"The {what} overflows {dtype}", remedy)

@@ -1,0 +1,60 @@
+"""What the primitives of `normal` are told besides their arrays.
+
+A *row* is a member of the parameters' batch, and an *item* is one draw of one row. Points that
+share a row's parameters count as its draws. Parameters arrive with a leading axis of rows or 1, and
+all else with one of items or 1, the draws varying slowest. A primitive returns a dict of arrays:
+for items, or for the rows once or several times over, in parts that are still to be summed.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._core.arrays import Array
+
+
+class Sizes(NamedTuple):
+    n_components: int  # 1 for a single Gaussian
+    n_dims: int
+    full: bool  # whether there is a Cholesky factor
+
+
+@dataclass(slots=True)
+class Tile:
+    """A run of rows, and a run of the draws of each."""
+
+    first_row: int
+    n_rows: int
+    first_draw: int
+    n_draws: int
+    sizes: Sizes
+    dtype: np.dtype
+    flag: int | None = None  # the address at which kernels report a suspicious value
+
+
+class Noise(NamedTuple):
+    """How the draws are made. If stratified, a row's draws cycle through its components."""
+
+    key: np.uint64
+    n_samples: int | None = None
+    antithetic: bool = False
+    stratified: bool = False
+
+
+class Ascent(NamedTuple):
+    """The state of Adam on the ELBO, in float64, with a leading axis of members.
+
+    A component's *coordinates* are its mean's D, its scale's D or D x D, and its logit.
+    """
+
+    mean: Array  # (B, K, D)
+    scale: Array  # (B, K, D) log variances, or (B, K, D, D) Cholesky factors
+    logits: Array  # (B, K), normalised
+    memory: Array  # (B, MEMORIES, K, coordinates)
+
+
+# The rows of Ascent.memory, and the columns of a step's controls and its report: see adam.cu.
+FIRST, SECOND, SUM, SQUARES, BOOST, MOVE = range(MEMORIES := 6)
+RATE, AGE = range(2)
+ELBO, DRIFT, SPREAD = range(REPORTED := 3)

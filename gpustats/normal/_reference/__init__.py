@@ -1,0 +1,26 @@
+"""The primitives of `normal` in NumPy. See `_records` for what they take and return."""
+
+from gpustats.normal._reference.adam import ascend
+from gpustats.normal._reference.closed_forms import (
+    divergence,
+    divergence_backward,
+    entropy,
+    entropy_backward,
+)
+from gpustats.normal._reference.draws import logpdf, sample
+from gpustats.normal._reference.gradients import logpdf_backward, sample_backward
+from gpustats.normal._reference.tiles import scratch_bytes, sum_axis
+
+__all__ = [
+    "ascend",
+    "divergence",
+    "divergence_backward",
+    "entropy",
+    "entropy_backward",
+    "logpdf",
+    "logpdf_backward",
+    "sample",
+    "sample_backward",
+    "scratch_bytes",
+    "sum_axis",
+]

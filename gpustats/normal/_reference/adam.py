@@ -1,0 +1,68 @@
+"""One step of Adam on the ELBO. adam.cu explains it."""
+
+import numpy as np
+from scipy.special import log_softmax
+
+from gpustats.normal._records import AGE, RATE, Ascent
+from gpustats.normal._reference.factors import Diagonal, Factor, Full
+
+_FIRST_DECAY, _SECOND_DECAY = 0.8, 0.9
+_BOOST_GAIN, _BOOST_LOSS = 1.2, 0.25
+
+
+def ascend(
+    state: Ascent,
+    controls: np.ndarray,
+    step: int,
+    negligible: float,
+    log_p: np.ndarray,
+    log_q: np.ndarray,
+    by_mean: np.ndarray,
+    by_scale: np.ndarray,
+) -> np.ndarray:
+    """Moves `state`, and returns the report. The log densities are (draws, K, B), and the gradients
+    are summed over each component's draws."""
+    n_dims, full, weights = state.mean.shape[2], state.scale.ndim == 4, np.exp(state.logits)
+    by_component = (log_p.astype(float) - log_q).mean(axis=0).T
+    elbo = np.vecdot(weights, by_component)
+    factor: Factor = Full(state.scale) if full else Diagonal(state.scale)
+    if full:
+        slopes = state.scale.mT @ by_mean[..., None], np.tril(state.scale.mT @ by_scale)
+    else:
+        slopes = factor.multiply(by_mean[..., None]), 2.0 * by_scale
+    gradient = np.concatenate(
+        [slope.reshape(*weights.shape, -1) / len(log_p) for slope in slopes]
+        + [(by_component - elbo[:, None])[..., None]],
+        axis=2,
+    )
+    elbo[~np.isfinite(gradient**2).all(axis=(1, 2))] = np.nan
+    report = np.zeros((len(elbo), 3))
+    report[:, 0] = elbo
+    moving = np.flatnonzero((controls[:, RATE] > 0) & np.isfinite(elbo))
+    gradient, weights = gradient[moving], weights[moving, :, None]
+    rate, age = (controls[moving, column, None, None] for column in (RATE, AGE))
+
+    first, second, total, squares, boost, _ = state.memory[moving].swapaxes(0, 1)
+    boost = np.where(gradient * first > 0, _BOOST_GAIN * boost, np.maximum(_BOOST_LOSS * boost, 1))
+    boost[..., n_dims:] = 1
+    first = _FIRST_DECAY * first + (1 - _FIRST_DECAY) * gradient
+    second = _SECOND_DECAY * second + (1 - _SECOND_DECAY) * gradient**2
+    size = np.sqrt(second / (1 - _SECOND_DECAY**step))
+    move = rate * boost * first / (1 - _FIRST_DECAY**step) / (1 + size)
+    total, squares = (age > 0) * total + gradient, (age > 0) * squares + gradient**2
+    state.memory[moving] = np.stack([first, second, total, squares, boost, move], axis=1)
+
+    matters = weights * total**2 > (negligible * (age + 1)) ** 2
+    report[moving, 1] = np.where(matters, total**2 / squares, 0).max(axis=(1, 2))
+    report[moving, 2] = np.sqrt(weights * squares / (age + 1)).max(axis=(1, 2))
+
+    scale, of_scale = state.scale[moving], move[..., n_dims:-1]
+    factor = Full(scale) if full else Diagonal(scale)
+    state.mean[moving] += factor.multiply(move[..., :n_dims, None])[..., 0]
+    if full:
+        turn = of_scale.reshape(scale.shape)
+        state.scale[moving] = scale @ np.where(np.eye(n_dims), np.exp(turn), turn)
+    else:
+        state.scale[moving] = scale + 2 * of_scale
+    state.logits[moving] = log_softmax(state.logits[moving] + move[..., -1], axis=1)
+    return report

@@ -1,0 +1,122 @@
+"""Draws and log densities. A single Gaussian is a mixture of one component."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from gpustats._core import philox
+from gpustats._core.arrays import FLOAT64
+from gpustats._gaussian.factors import LOG_2PI
+from gpustats.normal._records import Noise, Tile
+from gpustats.normal._reference.factors import Factor, factor_of
+from gpustats.normal._reference.tiles import from_items, from_means, to_items
+
+Results = dict[str, np.ndarray]
+
+
+class Draw(NamedTuple):
+    z: np.ndarray  # (rows, 1, D, draws)
+    noise: np.ndarray  # likewise
+    chosen: np.ndarray  # (rows, K, 1, draws): true at each draw's component
+    whitened: np.ndarray  # (rows, K, D, draws): L^-1 (z - mean), as if z had not been rounded
+
+
+def sample(
+    tile: Tile,
+    noise: Noise,
+    mean: np.ndarray,
+    log_var: np.ndarray | None = None,
+    cholesky: np.ndarray | None = None,
+    logits: np.ndarray | None = None,
+) -> Results:
+    factor, log_weights = factor_of(log_var, cholesky), log_weights_of(logits)
+    drawn = draw(tile, noise, from_means(mean), factor, log_weights)
+    z = to_items(tile, drawn.z).astype(tile.dtype, copy=False)
+    log_q = to_items(tile, _total(log_terms(drawn.whitened, factor, log_weights)))[:, 0]
+    log_q[~np.isfinite(z).all(axis=1)] = np.nan
+    results = {"z": z, "log_q": log_q.astype(tile.dtype)}
+    if noise.stratified:
+        weights = _of_chosen(np.exp(log_weights), drawn.chosen)
+        results["weights"] = to_items(tile, weights)[:, 0].astype(tile.dtype)
+    elif logits is not None:
+        results["component"] = to_items(tile, drawn.chosen.argmax(axis=1, keepdims=True))[:, 0]
+    return results
+
+
+def logpdf(
+    tile: Tile,
+    z: np.ndarray,
+    mean: np.ndarray,
+    log_var: np.ndarray | None = None,
+    cholesky: np.ndarray | None = None,
+    logits: np.ndarray | None = None,
+) -> Results:
+    factor, points = factor_of(log_var, cholesky), from_items(tile, z)
+    whitened = factor.solve(points - from_means(mean))
+    terms = log_terms(whitened, factor, log_weights_of(logits), present(tile, points))
+    return {"log_q": to_items(tile, _total(terms))[:, 0].astype(tile.dtype)}
+
+
+def present(tile: Tile, points: np.ndarray) -> np.ndarray:
+    """Only a diagonal covariance lets an entry be missing."""
+    return ~np.isnan(points) | tile.sizes.full
+
+
+def log_weights_of(logits: np.ndarray | None) -> np.ndarray:
+    if logits is None:
+        return np.zeros((1, 1, 1, 1))
+    shifted = (logits.astype(FLOAT64) - logits.max(axis=1, keepdims=True))[..., None, None]
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def log_terms(
+    whitened: np.ndarray, factor: Factor, log_weights: np.ndarray, counted: np.ndarray | bool = True
+) -> np.ndarray:
+    """The log of each component's weight times its density, (rows, K, 1, draws)."""
+    deviances = whitened**2 + (2 * factor.log_diagonal + LOG_2PI)
+    return log_weights - 0.5 * deviances.sum(axis=2, keepdims=True, where=counted)
+
+
+def draw(
+    tile: Tile, noise: Noise, means: np.ndarray, factor: Factor, log_weights: np.ndarray
+) -> Draw:
+    """Items in items.cuh explains the counters, and RowTeam in rows.cuh the order of the noise."""
+    n_components, n_dims, _ = tile.sizes
+    cycle = n_components if noise.stratified else 1
+    repeat, stratum = np.divmod(np.arange(tile.first_draw, tile.first_draw + tile.n_draws), cycle)
+    steps = (repeat >> noise.antithetic) * cycle + stratum
+    rows = np.arange(tile.first_row, tile.first_row + tile.n_rows)[:, None, None]
+
+    def words(count: int, site: philox.Site) -> np.ndarray:
+        return philox.words_at(noise.key, rows, np.arange(-(-count // 4))[:, None], steps, site)
+
+    def in_order(values: np.ndarray, count: int, packed: bool = True) -> np.ndarray:
+        values = np.moveaxis(values, -1, 2 if packed else 1)
+        return values.reshape(tile.n_rows, 4 * -(-count // 4), tile.n_draws)[:, :count]
+
+    normals = philox.normal(words(n_dims, philox.Site.NORMAL))
+    normals = in_order(normals, n_dims, n_dims % 4 == 0)[:, None]
+    if noise.antithetic:
+        normals = np.where(repeat % 2, -normals, normals)
+    offsets = factor.multiply(normals)
+    if n_components == 1:
+        return Draw(means + offsets, normals, np.ones((1, 1, 1, 1), bool), normals)
+
+    component = stratum
+    if not noise.stratified:
+        waits = philox.exponential(words(n_components, philox.Site.COMPONENT))
+        scores = log_weights - np.log(in_order(waits, n_components))[:, :, None]
+        component = scores.argmax(axis=1, keepdims=True)
+    chosen = component == np.arange(n_components).reshape(1, -1, 1, 1)
+    centre, offset = _of_chosen(means, chosen), _of_chosen(offsets, chosen)
+    whitened = np.where(chosen, normals, factor.solve((centre - means) + offset))
+    return Draw(centre + offset, normals, chosen, whitened)
+
+
+def _of_chosen(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    return np.where(chosen, values, 0).sum(axis=1, keepdims=True)
+
+
+def _total(terms: np.ndarray) -> np.ndarray:
+    return terms if terms.shape[1] == 1 else logsumexp(terms, axis=1, keepdims=True)
