@@ -86,6 +86,30 @@ def _draws(function: Callable[..., Any], _: Workload, *inputs: np.ndarray) -> Jo
     return Job(partial(function, *map(cupy.asarray, inputs), rng=0), error)
 
 
+def _gradients(name: str, _: Workload, *inputs: np.ndarray) -> Job:
+    forward, backward = getattr(normal, name), getattr(normal, f"{name}_backward")
+    names = ["mean", "log_var", "logits"][: 3 if name == "sample_mixture" else 2]
+
+    def both_ways(*arrays: Any, **options: Any) -> tuple[Any, normal.Gradients]:
+        parameters, (grad_z, grad_log_q, *loss) = arrays[: len(names)], arrays[len(names) :]
+        drawn = forward(*parameters, rng=0, **options)
+        options |= {"loss": loss[0]} if loss else {}
+        return drawn, backward(grad_z, grad_log_q, *parameters, rng=0, **options)
+
+    def error(found: Any) -> float:
+        """The logits are shared by all rows, so their gradient needs a call of its own."""
+        few = [array[:CHECKED] for array in inputs]
+        expected, again = both_ways(*few, **EXACT)[1], both_ways(*few)[1]
+        errors = []
+        for key in names:
+            ours = getattr(again if key == "logits" else found[1], key)[:CHECKED]
+            exact = getattr(expected, key)
+            errors.append(_error(ours, exact, abs(exact).max()))
+        return np.max(errors)
+
+    return Job(partial(both_ways, *map(cupy.asarray, inputs)), error)
+
+
 def _em(kind: str, workload: Workload, x: np.ndarray, means: np.ndarray) -> Job:
     start, on_gpu = workloads.unit_mixture(means, kind), cupy.asarray(x)
     options = {"tol": 0, "reg_covar": workloads.REG_COVAR, "progress": False}
@@ -264,6 +288,8 @@ def _epidemic(workload: Workload, counts: np.ndarray) -> Job:
 JOBS: dict[str, Callable[..., Job]] = {
     "sample": partial(_draws, normal.sample),
     "sample_mixture": partial(_draws, normal.sample_mixture),
+    "sample_gradient": partial(_gradients, "sample"),
+    "sample_mixture_gradient": partial(_gradients, "sample_mixture"),
     "em": partial(_em, "full"),
     "em_many": partial(_em, "full"),
     "em_diagonal": partial(_em, "diag"),

@@ -47,6 +47,8 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
     return {
         "sample": {"": sample},
         "sample_mixture": {"": sample_mixture},
+        "sample_gradient": {"": sample_gradient},
+        "sample_mixture_gradient": {"": sample_mixture_gradient},
         "em": fits,
         "em_many": {name: jax.vmap(function) for name, function in fits.items()},
         "em_diagonal": diagonal,
@@ -68,13 +70,31 @@ def sample(key: Array, mean: Array, log_var: Array) -> tuple[Array, Array]:
     return mean + jnp.exp(0.5 * log_var) * noise, -0.5 * (noise**2 + log_var + LOG_2PI).sum(-1)
 
 
-def sample_mixture(key: Array, mean: Array, log_var: Array, logits: Array) -> tuple[Array, Array]:
+def sample_mixture(key: Array, mean: Array, log_var: Array, logits: Array) -> tuple[Array, ...]:
     pick, draw = jax.random.split(key)
     rows = jnp.arange(len(mean))
     chosen = jax.random.categorical(pick, logits, shape=rows.shape)
     z, _ = sample(draw, mean[rows, chosen], log_var[rows, chosen])
     each = -0.5 * ((z[:, None] - mean) ** 2 * jnp.exp(-log_var) + log_var + LOG_2PI).sum(-1)
-    return z, jax.nn.logsumexp(each + jax.nn.log_softmax(logits), -1)
+    return z, jax.nn.logsumexp(each + jax.nn.log_softmax(logits), -1), chosen
+
+
+def sample_gradient(key: Array, mean: Array, log_var: Array, *upstream: Array) -> Any:
+    drawn, transpose = jax.vjp(partial(sample, key), mean, log_var)
+    return drawn, transpose(upstream)
+
+
+def sample_mixture_gradient(
+    key: Array, mean: Array, log_var: Array, logits: Array, *upstream: Array
+) -> Any:
+    """The score function is the gradient of the choice's log probability, times the loss."""
+
+    def draw(mean: Array, log_var: Array, logits: Array) -> tuple[Array, ...]:
+        z, log_q, chosen = sample_mixture(key, mean, log_var, logits)
+        return z, log_q, jax.nn.one_hot(chosen, len(logits)) @ jax.nn.log_softmax(logits)
+
+    drawn, transpose = jax.vjp(draw, mean, log_var, logits)
+    return drawn, transpose(upstream)
 
 
 def fit(step: Callable[..., Any], iterations: int, x: Array, means: Array) -> Any:

@@ -1,5 +1,6 @@
 """The benchmark's shapes and seeded inputs, and the least work that each needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -55,6 +56,16 @@ WORKLOADS = [
         "normal-mixture", "sample_mixture", 1.5, {"K": 13, "D": 101}, B=32_768, K=10, D=128
     ),
     Workload("normal-small", "sample_mixture", {"B": 1024, "K": 5, "D": 64}, 1.5),
+    *_with_odd_twin("normal-diag-gradient", "sample_gradient", 1, {"D": 251}, B=262_144, D=256),
+    *_with_odd_twin(
+        "normal-mixture-gradient",
+        "sample_mixture_gradient",
+        1,
+        {"K": 13, "D": 101},
+        B=32_768,
+        K=10,
+        D=128,
+    ),
     *_with_odd_twin("gmm-tall", "em", 11, {"D": 7, "K": 6}, N=10_000_000, D=8, K=5),
     *_with_odd_twin("gmm-small", "em", 4, {"D": 7, "K": 6}, N=4096, D=8, K=5),
     *_with_odd_twin("gmm-many", "em_many", 12, {"N": 997, "D": 5}, B=4096, N=1000, D=4, K=3),
@@ -103,6 +114,18 @@ def _gaussians(rng: Generator, *shape: int) -> Inputs:
 
 def _gaussian_mixtures(rng: Generator, rows: int, components: int, dims: int) -> Inputs:
     return *_gaussians(rng, rows, components, dims), rng.standard_normal(components, np.float32)
+
+
+def _with_upstream(
+    make: Callable[..., Inputs], n_scalars: int, rng: Generator, *shape: int
+) -> Inputs:
+    """The parameters, the gradients for z and log_q, and for a mixture each draw's loss."""
+    rows, dims = shape[0], shape[-1]
+    return (
+        *make(rng, *shape),
+        rng.standard_normal((rows, dims), np.float32),
+        *rng.standard_normal((n_scalars, rows), np.float32),
+    )
 
 
 def clusters(rng: Generator, rows: int, dims: int, components: int, apart: float = 3) -> Inputs:
@@ -233,6 +256,14 @@ _JOBS = {
     "sample_mixture": (
         _gaussian_mixtures,
         lambda B, K, D: (4 * B * D * (2 * K + 1), B * D * (_PER_NORMAL + 6 * K)),
+    ),
+    "sample_gradient": (
+        partial(_with_upstream, _gaussians, 1),
+        lambda B, D: (28 * B * D, 2 * _PER_NORMAL * B * D),
+    ),
+    "sample_mixture_gradient": (
+        partial(_with_upstream, _gaussian_mixtures, 2),
+        lambda B, K, D: (4 * B * D * (6 * K + 2), B * D * (2 * _PER_NORMAL + 20 * K)),
     ),
     "em": (clusters, _em_cost),
     "em_many": (_many_clusters, lambda B, N, D, K: _em_cost(B * N, D, K)),

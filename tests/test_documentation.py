@@ -91,6 +91,28 @@ def test_a_survey_is_read_and_examined(monkeypatch, tmp_path, where):
 
 @pytest.mark.long
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_autoencoder_learns_digits(monkeypatch, where):
+    monkeypatch.setenv("GPUSTATS_DEVICE", where)
+    elbos = runpy.run_path(str(ROOT / "examples" / "autoencoder.py"))["main"](30)
+    assert elbos["last"] > elbos["pixels alone"] + 1 > elbos["first"]
+    assert elbos["last"] < elbos["evidence"] < elbos["last"] + 2
+
+
+def test_the_autoencoders_gradients_are_its_elbos(monkeypatch, rng):
+    monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
+    example = runpy.run_path(str(ROOT / "examples" / "autoencoder.py"))
+    model, images = example["Autoencoder"](np, rng, float), rng.integers(2, size=(5, 64))
+    for weights, gradient in zip(model.weights, model.elbo(images, 0)[1], strict=True):
+        direction, elbos = 1e-6 * rng.standard_normal(weights.shape), []
+        for steps in (1, -2):
+            weights += steps * direction
+            elbos.append(model.elbo(images, 0)[0])
+        weights += direction
+        assert (elbos[0] - elbos[1]) / 2 == pytest.approx((gradient * direction).sum(), rel=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_us_growth_grew_calmer_after_1984(monkeypatch, tmp_path, where):
     monkeypatch.setenv("GPUSTATS_DEVICE", where)
     example = runpy.run_path(str(ROOT / "examples" / "volatility.py"))
