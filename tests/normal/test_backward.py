@@ -12,6 +12,7 @@ from tests.normal.problems import (
     Problem,
     assert_all_close,
     assert_matches_the_reference,
+    gaussian,
 )
 
 ALL = SAMPLERS + DENSITIES
@@ -189,6 +190,14 @@ def test_tiny_variances_do_not_swamp_a_gradient(device, rng, log_var):
     assert_close(found.mean.sum(axis=0), grad_z, np.float32)
     assert_close(found.log_var, -3.5, np.float32)
     assert found.logits is None
+
+
+def test_a_tiny_factor_does_not_swamp_a_gradient(device, rng):
+    grad_z, root = rng.standard_normal(7), 1e-30 * gaussian(rng, (7,), True)["cholesky"]
+    found = normal.sample_backward(grad_z, 1, np.ones(7), cholesky=root, rng=0, device=device)
+    assert_close(found.mean, grad_z)
+    assert_close(found.cholesky, -np.diag(1 / np.diag(root)))
+    assert abs(np.tril(found.cholesky, -1)).max() < 10
 
 
 @pytest.mark.parametrize("name", DENSITIES)

@@ -3,10 +3,11 @@ import pickle
 import numpy as np
 import pytest
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import log_softmax, logsumexp
 
 from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, normal
 from gpustats.normal._pareto import pareto_k
+from gpustats.normal._records import MEMORIES, Ascent
 from tests.accuracy import assert_close
 
 QUICK = {"n_samples": 8, "n_draws": 100, "rng": 0}
@@ -114,6 +115,30 @@ def test_the_kernel_follows_the_reference(cupy, rng, monkeypatch, kind, n_dims, 
     for name, array in vars(fits[1]).items():
         if array is not None and name != "stop_reason":
             assert_close(getattr(fits[0], name), array)
+
+
+def test_one_step_with_faint_components_and_members_that_must_not_move(cupy, rng):
+    count, n_components, n_dims = 40, 3, 2
+    state = Ascent(
+        *rng.standard_normal((2, count, n_components, n_dims)),
+        log_softmax(4 * rng.standard_normal((count, n_components)), axis=1),
+        1 + rng.random((count, MEMORIES, n_components, 2 * n_dims + 1)),
+    )
+    controls = np.column_stack([[0, *[0.1] * (count - 1)], np.arange(count) % 3])
+    arrays = [
+        *rng.standard_normal((2, 4, n_components, count)),
+        *rng.standard_normal((2, *state.mean.shape)),
+    ]
+    arrays[2][1, 0, 0] = np.nan
+    on_gpu, before = Ascent._make(map(cupy.asarray, state)), state.mean.copy()
+    found = normal._cuda.ascend(
+        on_gpu, cupy.asarray(controls), 7, 0.3, *map(cupy.asarray, arrays)
+    ).get()
+    expected = normal._reference.ascend(state, controls, 7, 0.3, *arrays)
+    np.testing.assert_allclose(found, expected, rtol=1e-9)
+    for ours, theirs in zip(on_gpu[:3], state, strict=False):
+        assert_close(ours.get(), theirs)
+    assert (state.mean != before).any(axis=(1, 2)).tolist() == [False] * 2 + [True] * (count - 2)
 
 
 def test_a_start_on_the_gpu_keeps_everything_there(cupy, device):
