@@ -35,6 +35,10 @@ class Schedule:
     def stop(self, members: np.ndarray, reason: str) -> None:
         self.controls[members, RATE], self.reasons[members] = 0, reason
 
+    def interrupt(self) -> None:
+        """Stops those that are running, or if none is, takes back the others' success."""
+        self.stop(self.running if self.running.any() else self.reasons != "failed", "interrupted")
+
     def advance(self, report: np.ndarray) -> None:
         running, rates, ages = self.running, self.controls[:, RATE], self.controls[:, AGE]
         self.n_iter += running

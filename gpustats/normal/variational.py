@@ -120,7 +120,7 @@ def fit_variational(
             drawn = q.draw(last_noise)
             log_weights = _weigh(drawn, target, schedule, n_samples * q.n_components)
         except KeyboardInterrupt:
-            schedule.stop(schedule.reasons != "failed", "interrupted")
+            schedule.interrupt()
             drawn = q.draw(last_noise)
         fit = _result(call, q, drawn["z"], log_weights, history, schedule, batch_shape)
     target.report(np.asarray(fit.stop_reason) == "failed")

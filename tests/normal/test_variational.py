@@ -225,6 +225,18 @@ def test_an_interrupted_fit_is_kept(device):
     assert abs(fit.mean) < 2 and np.isfinite(fit.draws).all() and np.isnan(fit.pareto_k)
 
 
+@pytest.mark.parametrize(
+    ("starts", "reasons"), [([0, 1e9], ["converged", "interrupted"]), ([0, 0], ["interrupted"] * 2)]
+)
+def test_an_interruption_after_a_member_has_converged(starts, reasons):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.warns(ConvergenceWarning, match="interrupted"):
+        fit = normal.fit_variational(spoilt(52, interrupt)[0], np.c_[starts], **QUICK, device="cpu")
+    assert fit.stop_reason.tolist() == reasons
+
+
 @pytest.mark.parametrize("shape", [-0.3, 0.0, 0.5, 1.0])
 def test_pareto_k_recovers_the_shape(rng, shape):
     weights = stats.genpareto(shape).rvs((40, 20_000), random_state=rng)

@@ -115,7 +115,7 @@ def draw(
 
 
 def _of_chosen(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    return np.where(chosen, values, 0).sum(axis=1, keepdims=True)
+    return np.take_along_axis(values, chosen.argmax(axis=1, keepdims=True), axis=1)
 
 
 def _total(terms: np.ndarray) -> np.ndarray:
