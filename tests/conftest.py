@@ -97,3 +97,25 @@ def small_pieces(monkeypatch):
         monkeypatch.setattr(pieces, "MAX_PIECE_MEMBERS", members)
 
     return shrink
+
+
+@pytest.fixture
+def small_card(cupy, monkeypatch):
+    """Call it with the card's free bytes. It returns a list that gets the size of each upload."""
+    from gpustats._core import chunks, device
+
+    def shrink(free_bytes):
+        uploads, upload = [], cupy.asarray
+        monkeypatch.setattr(device, "free_bytes", lambda: free_bytes)
+        monkeypatch.setattr(chunks, "WORTH_ASKING", 0)
+        monkeypatch.setattr(chunks, "SLICE_BYTES", free_bytes // 3)
+
+        def recorded(array, *arguments, **options):
+            if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+                uploads.append(array.nbytes)
+            return upload(array, *arguments, **options)
+
+        monkeypatch.setattr(cupy, "asarray", recorded)
+        return uploads
+
+    return shrink

@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from gpustats._core.arrays import Shape
+from gpustats._core.arrays import Shape, to_host
 
 _DERIVED_KEPT = 32  # per model
+
+_Tuple = TypeVar("_Tuple", bound=type)
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,6 +35,22 @@ def positions(own_shape: Shape, batch_shape: Shape) -> np.ndarray:
     return np.broadcast_to(flat.reshape(own_shape), batch_shape).reshape(-1)
 
 
+def on_host(fields: dict[str, Any]) -> dict[str, Any]:
+    """A pickle holds no device memory, so that it opens on any machine."""
+    return {name: on_host(v) if isinstance(v, dict) else to_host(v) for name, v in fields.items()}
+
+
+def pickled_on_host(kind: _Tuple) -> _Tuple:
+    """Makes a named tuple, and its subclasses, pickle as `Batched` records do."""
+
+    def reduce(record: Any) -> tuple[Any, ...]:
+        arguments = tuple(on_host(record._asdict()).values())
+        return type(record), arguments, on_host(getattr(record, "__dict__", {})) or None
+
+    kind.__reduce__ = reduce  # type: ignore[assignment,method-assign]
+    return kind
+
+
 class Batched:
     """A frozen dataclass whose array and record fields all start with the same batch axes."""
 
@@ -53,7 +71,7 @@ class Batched:
         return record
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._fields()
+        return on_host(self._fields())
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)

@@ -54,6 +54,11 @@ def current_card() -> Card:
     return _card(cupy.cuda.runtime.getDevice())
 
 
+def free_bytes() -> int:
+    """On the current card, with those that CuPy holds unused."""
+    return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+
+
 def driver_cuda_major() -> int | None:
     """The newest major CUDA version that the NVIDIA driver runs, or None without a driver."""
     try:

@@ -17,6 +17,7 @@ from gpustats.hmm.paths import sample_paths, viterbi
 from gpustats.hmm.prior import Prior
 from gpustats.hmm.results import Decoding, EMStep, Filtered, Fit, Gradient, Posterior, Simulation
 from gpustats.hmm.simulation import simulate, stationary_distribution
+from gpustats.hmm.streaming import Statistics, statistics, update
 
 __all__ = [
     "Categorical",
@@ -34,6 +35,7 @@ __all__ = [
     "Precomputed",
     "Prior",
     "Simulation",
+    "Statistics",
     "TimeVarying",
     "aic",
     "bic",
@@ -47,6 +49,8 @@ __all__ = [
     "simulate",
     "smooth",
     "stationary_distribution",
+    "statistics",
+    "update",
     "viterbi",
 ]
 

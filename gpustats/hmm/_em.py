@@ -1,5 +1,6 @@
 """Baum-Welch for a flat batch of models, each of which stops on its own and then costs nothing."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from gpustats.hmm._update import Marks
 from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Fit
+
+# From the models of some runs, their numbers, and whether it is the first pass: rows of `Counts`.
+Count = Callable[[Model, np.ndarray, bool], np.ndarray]
 
 
 class _Scored(NamedTuple):
@@ -38,29 +42,50 @@ def restarted(sequences: np.ndarray, n_init: int) -> np.ndarray:
     return tasks
 
 
+class Counter:
+    """The E-step of the runs that are still going, for observations that are on the back end."""
+
+    def __init__(self, passes: Passes, tasks: np.ndarray) -> None:
+        self._passes, self._tasks, self._n_runs = passes, tasks, 0
+        self._plans: list[Plan] = []
+
+    def __call__(self, model: Model, runs: np.ndarray, is_first: bool) -> np.ndarray:
+        self._passes.use(model)
+        if len(runs) != self._n_runs:
+            self._n_runs, self._plans = len(runs), self._plans_for(runs)
+        rows = self._passes.count(_update.counted_matrices(model), self._plans)
+        if is_first:
+            self._passes.refuse_bad_values()
+        return rows
+
+    def _plans_for(self, runs: np.ndarray) -> list[Plan]:
+        places = np.full(self._tasks["model"].max() + 1, -1)
+        places[runs] = np.arange(len(runs))
+        own = pick(self._tasks, places[self._tasks["model"]] >= 0)
+        own["model"] = own["entry"] = places[own["model"]]
+        own["slot"] = np.arange(len(own))
+        return make_plans(own, self._passes.counting_demands())
+
+
 def iterate(
-    passes: Passes,
-    tasks: np.ndarray,
+    count: Count,
+    thresholds: np.ndarray,
     model: Model,
     update: Update,
     max_iter: int,
-    tol: float,
     bar: Progress,
 ) -> Fit:
-    """The result is on the host. After Ctrl-C, the runs keep their last scored models."""
+    """A run has converged when its log-likelihood changes by less than its threshold.
+
+    The result is on the host. After Ctrl-C, the runs keep their last scored models.
+    """
     runs, n_matrices = np.arange(len(model)), _update.counted_matrices(model)
-    thresholds = tol * np.bincount(tasks["model"], tasks["n_steps"], len(runs))
     history: list[np.ndarray] = []
     # The runs that have stopped, and then the others. Ctrl-C cannot leave it half changed.
     outcome: list[_Scored] = []
-    plans = None
     try:
         for n_iter in range(max_iter + 1):
-            passes.use(model)
-            plans = plans or _plans(passes, tasks, runs, len(thresholds))
-            counts = Counts.of(passes.count(n_matrices, plans), model, n_matrices)
-            if n_iter == 0:
-                passes.refuse_bad_values()
+            counts = Counts.of(count(model, runs, n_iter == 0), model, n_matrices)
             following, marks = _update.maximise(model, counts, update)
             totals = np.full(len(thresholds), np.nan)
             totals[runs] = counts.log_likelihood
@@ -75,7 +100,7 @@ def iterate(
                 outcome, model = [*outcome[:-1], scored], following
             else:
                 outcome = [*outcome[:-1], scored.only(~going), scored.only(going)]
-                runs, model, plans = runs[going], following[going], None
+                runs, model = runs[going], following[going]
             bar.advance(int(n_iter > 0))
             if not len(runs):
                 break
@@ -83,15 +108,6 @@ def iterate(
         if not outcome:  # There is no model to hand back.
             raise
     return _assemble(outcome, np.stack(history, axis=1))
-
-
-def _plans(passes: Passes, tasks: np.ndarray, runs: np.ndarray, n_runs: int) -> list[Plan]:
-    places = np.full(n_runs, -1)
-    places[runs] = np.arange(len(runs))
-    own = pick(tasks, places[tasks["model"]] >= 0)
-    own["model"] = own["entry"] = places[own["model"]]
-    own["slot"] = np.arange(len(own))
-    return make_plans(own, passes.counting_demands())
 
 
 def _assemble(parts: list[_Scored], history: np.ndarray) -> Fit:

@@ -84,19 +84,51 @@ class Passes:
             self._backend.smooth(self._job, plan, *self._enclose(plan, totals), table)
         return totals, table
 
-    def count(self, n_matrices: int, plans: list[Plan] | None = None) -> np.ndarray:
+    def count(
+        self, n_matrices: int, plans: list[Plan] | None = None, messages: np.ndarray | None = None
+    ) -> np.ndarray:
         """Each model's row of `Counts`, on the host. `plans` replace the sequences' own."""
         job, parts = self._job, []
         if plans is None:
             plans = _plans.plans_for(self._sequences.arrangement, self.counting_demands())
         for plan in plans:
             self._backend.prepare(job, plan, "count", Rule.SUM, Keep.PROBABILITIES, n_matrices)
-            found = self._backend.count(job, plan, *self._enclose(plan, None), n_matrices)
+            own = None if messages is None else self._call.send(messages[plan.models])
+            found = self._backend.count(job, plan, *self._enclose(plan, None, own), n_matrices)
             parts.append((plan.models, found))
         sums = np.zeros((math.prod(job.model.batch_shape), Counts.width(job.model, n_matrices)))
         for models, found in parts:
             sums[models] += self._call.fetch(found)
         return sums
+
+    def count_fragment(
+        self, n_matrices: int, step: int, last: bool, entries: np.ndarray, messages: np.ndarray
+    ) -> np.ndarray:
+        """`count` for part of one sequence, from `step` on, given each model's borders."""
+        self._entries = self._call.send(entries)
+        return self.count(n_matrices, self._fragment_plans(step, last), messages)
+
+    def fragment_transfers(self, step: int, last: bool) -> np.ndarray:
+        """Each model's transfer matrix for that part, in logs, on the host."""
+        n, count = self._n_states, math.prod(self._job.model.batch_shape)
+        totals, ends = (
+            [self._empty(count) for _ in range(n)],
+            [self._empty((count, n)) for _ in range(n)],
+        )
+        for plan in self._fragment_plans(step, last):
+            matrices = self._backend.transfer(self._job, plan, Rule.SUM)
+            for state, entry in enumerate(np.where(np.eye(n), 0, -np.inf)):
+                entries = self._call.send(np.tile(entry, (count, 1)))
+                self._sweep(plan, Rule.SUM, matrices, entries, totals[state], ends[state], (0, 0))
+        fetch = self._call.fetch
+        return np.stack(
+            [fetch(t)[:, None] + fetch(e) for t, e in zip(totals, ends, strict=True)], axis=1
+        )
+
+    def _fragment_plans(self, step: int, last: bool) -> list[Plan]:
+        tasks = self._sequences.arrangement.tasks()
+        tasks["step"], tasks["last"], tasks["entry"] = step, last, tasks["model"]
+        return _plans.make_plans(tasks, self.counting_demands(), cut_all=True)
 
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
         """The totals, and paths (draws, rows)."""
@@ -130,12 +162,17 @@ class Passes:
             totals, ends = self._empty(len(plan.tasks)), None
         self._backend.forward(self._job, plan, rule, keep, entries, totals, ends, table)
 
-    def _enclose(self, plan: Plan, totals: Array | None) -> tuple[Array, Array | None, Array]:
-        """The tasks' entries and exits, and the place for their totals."""
+    def _enclose(
+        self, plan: Plan, totals: Array | None, messages: Array | None = None
+    ) -> tuple[Array, Array | None, Array]:
+        """The tasks' entries and exits, and the place for their totals. `messages` come from beyond
+        the ends of sequences that are cut."""
         if not plan.levels:
             return self._starts(), None, self._empty(plan.n_slots) if totals is None else totals
         matrices = self._backend.transfer(self._job, plan, Rule.SUM)
-        borders = self._sweep(plan, Rule.SUM, matrices, self._starts(), totals, None, (1, 1))
+        borders = self._sweep(
+            plan, Rule.SUM, matrices, self._starts(), totals, None, (1, 1), messages
+        )
         return borders.entries, borders.exits, self._empty(plan.n_slots)
 
     def _sweep(
@@ -147,12 +184,13 @@ class Passes:
         totals: Array | None,
         ends: Array | None,
         wanted: tuple[int, int],
+        messages: Array | None = None,
     ) -> Borders:
         """Writes the sequences' totals and ends. `wanted` is the chunks' entries and messages."""
         products = [(matrices, None)]
         for runs in plan.levels[:-1]:
             products.append(self._backend.multiply(rule, runs, *products[-1]))
-        above = Borders(entries, None, None)
+        above = Borders(entries, messages, None)
         for runs in plan.levels[::-1]:
             below, scales = products.pop()
             asked = *wanted, all(wanted) and not products

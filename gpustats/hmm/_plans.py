@@ -39,11 +39,13 @@ def plans_for(arrangement: Arrangement, demands: Demands) -> list[Plan]:
     return make_plans(arrangement.tasks(), demands)
 
 
-def make_plans(sequences: np.ndarray, demands: Demands) -> list[Plan]:
+def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -> list[Plan]:
     if not len(sequences):
         return []
     sequences = _longest_first(sequences)
     longest_whole, chunk = cutting(sequences["n_steps"], demands)
+    if cut_all:
+        longest_whole, chunk = 0, int(_chunk_length(sequences["n_steps"].sum(), demands.pace))
     is_long, plans = sequences["n_steps"] > longest_whole, []
     send = upload if demands.place else np.asarray
     for chosen, cut in ((np.flatnonzero(~is_long), False), (np.flatnonzero(is_long), True)):
@@ -72,14 +74,14 @@ def _longest_first(sequences: np.ndarray) -> np.ndarray:
 
 def cutting(lengths: np.ndarray, demands: Demands) -> tuple[int, int]:
     """The longest sequence to leave whole, and the length of the others' chunks."""
-    (width, transfer, overhead, longest_chunk), longest = demands.pace, int(lengths.max())
+    (width, transfer, overhead, _), longest = demands.pace, int(lengths.max())
     if demands.n_states > MOST_STATES_CUT or longest <= overhead:
         return longest, 0
     # Leave whole the sequences below each power of two in turn.
     whole_rows = np.bincount(np.frexp(lengths)[1], lengths).cumsum()
     limits = np.minimum(2 ** np.arange(len(whole_rows)) - 1, longest)
     cut_rows = whole_rows[-1] - whole_rows
-    chunks = (cut_rows * transfer / (2 * width)).clip(_SHORTEST_CHUNK, longest_chunk)
+    chunks = _chunk_length(cut_rows, demands.pace)
     costs = max(demands.n_passes, 1) * np.maximum(limits * (whole_rows > 0), whole_rows / width)
     costs += (cut_rows > 0) * (
         overhead
@@ -90,16 +92,19 @@ def cutting(lengths: np.ndarray, demands: Demands) -> tuple[int, int]:
     return int(limits[best]), int(chunks[best])
 
 
+def _chunk_length(cut_rows: np.ndarray, pace: Pace) -> np.ndarray:
+    return (cut_rows * pace.transfer / (2 * pace.width)).clip(_SHORTEST_CHUNK, pace.longest_chunk)
+
+
 def _chunks(
     sequences: np.ndarray, length: int, send: Callable[[np.ndarray], Array]
 ) -> tuple[np.ndarray, list[Array]]:
-    """Each has at least two steps."""
     parts = np.maximum(sequences["n_steps"] // length, 1)
     tasks = pick(sequences, np.arange(len(parts)).repeat(parts))
     lengths = split_counts(sequences["n_steps"], parts)
     before = sequences["n_steps"].cumsum() - sequences["n_steps"]
     steps = lengths.cumsum() - lengths - before.repeat(parts)
-    tasks["last"] = steps + lengths == tasks["n_steps"]
+    tasks["last"] &= steps + lengths == tasks["n_steps"]
     for name in ("first_row", "table_row", "result_row", "step"):
         tasks[name] += steps
     tasks["n_steps"] = lengths

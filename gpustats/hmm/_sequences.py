@@ -1,11 +1,12 @@
 """The sequences of one call, and how they pair with its models."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
+from gpustats._core import checks, chunks
 from gpustats._core.arrays import Array, ArrayLike, Shape, as_array, as_rows
 from gpustats._core.batch import broadcast_batches, positions
 from gpustats._core.ragged import checked_lengths
@@ -49,6 +50,17 @@ class Sequences(NamedTuple):
     observations: Array  # as they were passed, with an axis of channels if there are any
     row_shape: Shape
     arrangement: Arrangement
+    lazy: Any = None  # the observations if they are a Dask array; the first field then stands in
+
+    @classmethod
+    def lazily(
+        cls, make: Callable[..., "Sequences"], observations: ArrayLike, *arguments: Any
+    ) -> "Sequences":
+        """`of` or `under`, without computing a Dask array."""
+        lazy = chunks.as_dask(observations)
+        if lazy is None:
+            return make(observations, *arguments)
+        return make(chunks.stand_in(lazy), *arguments)._replace(lazy=lazy)
 
     @classmethod
     def of(cls, observations: ArrayLike, lengths: ArrayLike | None, symbols: bool) -> "Sequences":
@@ -75,7 +87,7 @@ class Sequences(NamedTuple):
     ) -> "Sequences":
         require_model(model, name)
         row_shape = model.emission._row_shape(model.n_states)
-        array, _, arrangement = cls.of(observations, lengths, not row_shape)
+        array, _, arrangement, _ = cls.of(observations, lengths, not row_shape)
         if row_shape:
             checks.require_trailing(array, "observations", row_shape, "to match the emissions")
         if model._varies:

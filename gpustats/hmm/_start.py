@@ -5,6 +5,7 @@ Windows find states that differ in their variances or their frequencies, which s
 restarts try several widths.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,12 @@ def from_data(
     width_of = np.take(widths, runs % n_init, mode="wrap")
     for width in sorted(set(widths[:n_init])):
         chosen = runs[width_of == width]
-        run_bytes = 32 * n_windows * width * (shape.n_states * shape.n_components + rows[:1].size)
+        run_bytes = (
+            32
+            * n_windows
+            * width
+            * (shape.n_states * shape.n_components + math.prod(rows.shape[1:]))
+        )
         for span in pieces.spans(len(chosen), pieces.CPU_PIECE_BYTES // run_bytes):
             models, restarts = np.divmod(chosen[span], n_init)
             draws = _Draws(key, models + restarts * len(sampler.n_rows))
@@ -103,6 +109,8 @@ class _Sampler:
             for span in pieces.spans(int(self.n_rows[model]), pieces.CPU_PIECE_BYTES // 8):
                 rows = self._read(self._firsts[model] + np.arange(span.start, span.stop))
                 never = never & unseen(rows).all(axis=0)
+                if not never.any():
+                    break
             if never.any():
                 what = (
                     "observations" if never.all() else f"Channel {never.argmax()} of observations"

@@ -16,8 +16,8 @@ from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _em, _start, _update
-from gpustats.hmm._passes import BACKENDS, Passes
-from gpustats.hmm._records import Counts
+from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
+from gpustats.hmm._passes import Passes
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.emissions.base import of_states
@@ -74,13 +74,10 @@ def em_step(
     >>> em_step([[[2], [3]], [[4], [7]]], model).model.emission.rates
     array([[4.]])
     """
-    sequences = Sequences.under(observations, lengths, model)
+    sequences = Sequences.lazily(Sequences.under, observations, lengths, model)
     update = _update.checked_update(type(model.emission), fixed, prior, variance_floor)
-    with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes, n_matrices = Passes(call, sequences, model, dtype), _update.counted_matrices(model)
-        rows = passes.count(n_matrices)
-        passes.refuse_bad_values()
-        counts = Counts.of(rows.reshape(*model.batch_shape, rows.shape[1]), model, n_matrices)
+    with call_for(sequences, device, check) as call:
+        counts = expected_counts(call, sequences, model, dtype, device, check)
         updated, marks = _update.maximise(model, counts, update)
         _update.report_failures(updated.failed & ~model.failed)
         _update.report_marks(marks)
@@ -117,6 +114,7 @@ def fit(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
+        Those of one model may be a Dask array, or larger than the card.
     n_states : int
     emission : class
         `Gaussian`, which is the default, `Mixture`, `Categorical`, `Poisson` or `Multinomial`.
@@ -176,9 +174,9 @@ def fit(
     kind = _checked_kind(emission, init, n_states, n_init, options)
     update = _update.checked_update(kind, fixed, prior, variance_floor)
     if init is None:
-        sequences = Sequences.of(observations, lengths, kind is Categorical)
+        sequences = Sequences.lazily(Sequences.of, observations, lengths, kind is Categorical)
     else:
-        sequences = Sequences.under(observations, lengths, init, "init")
+        sequences = Sequences.lazily(Sequences.under, observations, lengths, init, "init")
     if kind is Categorical and lengths is None and sequences.observations.shape[1:] == (1,):
         raise ValueError(
             f"observations has shape {sequences.observations.shape}, which is sequences of one "
@@ -191,20 +189,20 @@ def fit(
     if not n_rows.all():
         raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)} to fit.")
 
-    with (
-        Progress("hmm.fit", max_iter, progress) as bar,
-        Call(BACKENDS, device, check, sequences.observations) as call,
-    ):
+    in_chunks = chunked(sequences, n_states, not batch, dtype, device)
+    with Progress("hmm.fit", max_iter, progress) as bar, call_for(sequences, device, check) as call:
         if init is None:
-            shape = _checked_shape(sequences, kind, n_states, options)
-            rows = sequences.observations.reshape(-1, *sequences.row_shape)
+            shape = _checked_shape(sequences, in_chunks, kind, n_states, options)
+            rows = in_chunks or sequences.observations.reshape(-1, *sequences.row_shape)
             start = _start.from_data(rows, tasks, shape, n_init, key_from(rng))
         else:
             start = init._broadcast_to(batch)._flat()
-        passes = Passes(call, sequences, start, dtype)
-        result = _em.iterate(
-            passes, _em.restarted(tasks, n_init), start, update, max_iter, tol, bar
-        )
+        count: _em.Count
+        if in_chunks:
+            count = in_chunks.counter(dtype, device, check)
+        else:
+            count = _em.Counter(Passes(call, sequences, start, dtype), _em.restarted(tasks, n_init))
+        result = _em.iterate(count, tol * n_rows.repeat(n_init), start, update, max_iter, bar)
         interrupted = (result.stop_reason == "interrupted").any()
         result = _em.best_restarts(result, n_init)
         result = _handed_over(call, _in_order(result) if init is None else result, batch)
@@ -243,11 +241,18 @@ def _checked_kind(
 
 
 def _checked_shape(
-    sequences: Sequences, kind: type, n_states: int, options: dict[str, Any]
+    sequences: Sequences,
+    in_chunks: ChunkedRows | None,
+    kind: type,
+    n_states: int,
+    options: dict[str, Any],
 ) -> _start.Shape:
     if kind is Categorical:
         missing, count = options.get("missing"), options.get("n_symbols")
-        count = count_symbols(sequences.observations, missing) if count is None else count
+        if count is None and in_chunks:
+            count = in_chunks.chunks.reduce(lambda _, chunk: count_symbols(chunk, missing), max)
+        elif count is None:
+            count = count_symbols(sequences.observations, missing)
         return _start.Shape(
             kind, n_states, checks.as_integer(count, "n_symbols", 1), missing=missing
         )

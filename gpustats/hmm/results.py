@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._core.arrays import Array, Shape
-from gpustats._core.batch import Batched
+from gpustats._core.batch import Batched, pickled_on_host
 from gpustats.hmm.model import Model
 
 
+@pickled_on_host
 class Posterior(NamedTuple):
     probabilities: Array
     log_likelihood: Array
@@ -28,6 +29,7 @@ class Filtered(Posterior):
     log_predicted: Array | None
 
 
+@pickled_on_host
 class Decoding(NamedTuple):
     path: Array
     log_probability: Array
@@ -38,11 +40,13 @@ class Simulation(NamedTuple):
     states: np.ndarray
 
 
+@pickled_on_host
 class EMStep(NamedTuple):
     model: Model
     log_likelihood: Array
 
 
+@pickled_on_host
 class Gradient(NamedTuple):
     log_likelihood: Array
     gradient: dict[str, Array]

@@ -13,6 +13,7 @@ from gpustats.mixture.results import EMStep, Fit
 from gpustats.mixture.sampling import Draws, sample
 from gpustats.mixture.scoring import impute, logpdf, predict, responsibilities
 from gpustats.mixture.selection import Selection, select
+from gpustats.mixture.streaming import Statistics, statistics, update
 
 __all__ = [
     "Draws",
@@ -20,6 +21,7 @@ __all__ = [
     "Fit",
     "Model",
     "Selection",
+    "Statistics",
     "aic",
     "bic",
     "condition",
@@ -32,6 +34,8 @@ __all__ = [
     "responsibilities",
     "sample",
     "select",
+    "statistics",
+    "update",
 ]
 
 if TYPE_CHECKING:

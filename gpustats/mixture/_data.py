@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, ragged
+from gpustats._core import checks, chunks, ragged
 from gpustats._core.arrays import (
     FLOAT64,
     Array,
@@ -37,6 +37,21 @@ class Sample(NamedTuple):
     weights: Array | None  # (..., N)
     labels: np.ndarray | None  # shaped like the weights
     batch_shape: Shape
+    lazy: tuple[Any, Any] | None = None  # the real x and weights, if x is Dask's
+
+    @classmethod
+    def lazily(
+        cls, x: ArrayLike, lengths: ArrayLike | None, sample_weight: ArrayLike | None
+    ) -> "Sample":
+        """`of`, without computing a Dask array."""
+        lazy_x, lazy_weights = chunks.as_dask(x), chunks.as_dask(sample_weight)
+        if lazy_x is None:
+            return cls.of(x, lengths, sample_weight)
+        weights = sample_weight if lazy_weights is None else chunks.stand_in(lazy_weights)
+        sample = cls.of(chunks.stand_in(lazy_x), lengths, weights)
+        return sample._replace(
+            lazy=(lazy_x, sample.weights if lazy_weights is None else lazy_weights)
+        )
 
     @classmethod
     def of(
@@ -121,15 +136,18 @@ class Data:
         self.call, self.sample, self.batch_shape = call, sample, sample.batch_shape
         self.dtype, self._check = working_dtype(dtype, sample.x), check
         self.n_dims = sample.x.shape[-1]
-        x, weights = call.put(sample.x, self.dtype), sample.weights
+        self.members = sample.members()
+        self._survey: Survey | None = None
+        self._place()
+
+    def _place(self) -> None:
+        call, weights, labels = self.call, self.sample.weights, self.sample.labels
+        x = call.put(self.sample.x, self.dtype)
         self.rows = Rows(
             x if x.ndim == 2 else x.reshape(-1, self.n_dims),
             None if weights is None else call.put(weights, FLOAT64).reshape(-1),
         )
-        labels = sample.labels
         self.labels = None if labels is None else call.put(labels, np.dtype(np.int32)).reshape(-1)
-        self.members = sample.members()
-        self._survey: Survey | None = None
         if weights is not None:
             self.survey()
 
@@ -157,12 +175,7 @@ class Data:
         return self._survey is not None
 
     def _refuse_bad_values(self) -> None:
-        if self._check:
-            checks.require_finite(self.sample.x, "x", self.dtype, missing=True)
-        if self.sample.weights is not None:  # Unlike infinite data, they would not fail the fit.
-            remedy = "a weight must be finite and not negative."
-            weights = self.sample.weights
-            checks.screen(weights, lambda w: ~((w >= 0) & (w < np.inf)), "sample_weight", remedy)
+        refuse_bad_values(self.sample.x, self.sample.weights, self.dtype, self._check)
 
     @property
     def n_counted(self) -> np.ndarray:
@@ -220,6 +233,14 @@ class Data:
         gapped = (least == Route.GAPS) & (members["least"] < Route.GAPS)
         members["least"][gapped] = members["route"][gapped] = Route.GAPS
         return gapped
+
+
+def refuse_bad_values(x: Array, weights: Array | None, dtype: np.dtype, check: bool) -> None:
+    if check:
+        checks.require_finite(x, "x", dtype, missing=True)
+    if weights is not None:  # Unlike infinite data, they would not fail the fit.
+        remedy = "a weight must be finite and not negative."
+        checks.screen(weights, lambda w: ~((w >= 0) & (w < np.inf)), "sample_weight", remedy)
 
 
 def groups(

@@ -90,6 +90,7 @@ class Rows(NamedTuple):
     weights: Array | None  # (entries,), float64
     most_missing: int = 0  # from one row, as far as is known
     specialise: bool = True  # whether it pays to compile a kernel for the model's sizes
+    first_number: int = 0  # of a chunk's first row, which counts its draws; for the reference only
 
 
 class Group(NamedTuple):
@@ -152,3 +153,7 @@ class Survey(NamedTuple):
     heaviest: np.ndarray
     most_missing: np.ndarray  # from one row
     n_bad: np.ndarray  # rows with an infinite entry, or a weight that is not allowed
+
+
+# The fields of a survey for which its parts give their largest, and not their sum.
+SURVEY_MAXIMA = [name in ("heaviest", "most_missing") for name in Survey._fields]

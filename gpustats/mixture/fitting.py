@@ -12,7 +12,8 @@ from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start
-from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._chunked import opened
+from gpustats.mixture._data import Sample
 from gpustats.mixture._em import Runs, iterate, unpack
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Rule
@@ -38,7 +39,7 @@ def em_step(
     Parameters
     ----------
     x : (..., N, D) array
-        NaN is missing.
+        NaN is missing. One data set may be a Dask array, or larger than the card.
     model : Model
     reg_covar, reg_relative, sample_weight, lengths
         As in `fit`.
@@ -58,10 +59,9 @@ def em_step(
     >>> model.means
     array([[3.]])
     """
-    sample = Sample.of(x, lengths, sample_weight).under(model)
+    sample = Sample.lazily(x, lengths, sample_weight).under(model)
     rule, layout = Rule(checks.as_number(reg_covar, "reg_covar", 0), 0.0, 1), model._layout
-    with sample.call(device, check) as call:
-        data = Data(call, sample, dtype, check)
+    with opened(sample, dtype, device, check) as data:
         data.require_rows(1)
         parts = []
         for span in _restarts.spans(data, layout):
@@ -75,7 +75,7 @@ def em_step(
         )
         updated = Model._of(log_weights, means, covariances, model.covariance_type)
         _diagnosis.report_failures(updated.failed & ~model.failed)
-        return EMStep(updated, call.hand_over(total))
+        return EMStep(updated, data.call.hand_over(total))
 
 
 def fit(
@@ -104,7 +104,7 @@ def fit(
     Parameters
     ----------
     x : (..., N, D) array
-        NaN is missing.
+        NaN is missing. One data set may be a Dask array, or larger than the card.
     n_components : int
     covariance_type : "full", "tied", "diag" or "spherical"
         By default "full", or that of the model in `init`.
@@ -147,7 +147,7 @@ def fit(
     >>> np.sort(result.model.means[:, 0]).round(3), bool(result.converged)
     (array([-5.,  5.]), True)
     """
-    sample = Sample.of(x, lengths, sample_weight)
+    sample = Sample.lazily(x, lengths, sample_weight)
     if covariance_type is None:
         covariance_type = init.covariance_type if isinstance(init, Model) else "full"
     layout = checked_layout(n_components, sample, covariance_type)
@@ -155,8 +155,8 @@ def fit(
     sample, start = checked_start(sample, layout, settings, init, means_init, labels_init)
     key = key_from(0 if rng is None and isinstance(start, Model) else rng)  # It draws nothing.
     bar = Progress("mixture.fit", settings.rule.max_iter, progress)
-    with bar, sample.call(device, check) as call:
-        result = _restarts.fit(Data(call, sample, dtype, check), layout, start, settings, key, bar)
+    with bar, opened(sample, dtype, device, check) as data:
+        result = _restarts.fit(data, layout, start, settings, key, bar)
 
     reasons = np.asarray(result.stop_reason)
     if not (reasons == "converged").all():

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._core.arrays import Array, Shape
-from gpustats._core.batch import Batched
+from gpustats._core.batch import Batched, pickled_on_host
 from gpustats.mixture.model import Model
 
 
+@pickled_on_host
 class EMStep(NamedTuple):
     model: Model
     log_likelihood: Array

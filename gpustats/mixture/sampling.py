@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 
 from gpustats._core import checks
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
+from gpustats._core.batch import pickled_on_host
 from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.philox import Rng, key_from
@@ -14,6 +15,7 @@ from gpustats.mixture._data import BACKENDS
 from gpustats.mixture.model import Model, packed
 
 
+@pickled_on_host
 class Draws(NamedTuple):
     x: Array
     component: Array

@@ -64,7 +64,7 @@ def install():
         empty=arrays.ndarray,
         asarray=arrays.asarray,
         cuda=cuda,
-        get_default_memory_pool=lambda: SimpleNamespace(free_bytes=lambda: 0),
+        get_default_memory_pool=lambda: SimpleNamespace(free_bytes=lambda: 0, used_bytes=lambda: 0),
         linalg=SimpleNamespace(cholesky=arrays.on_device(_cholesky)),
         **arrays.FUNCTIONS,
     )

@@ -1,7 +1,6 @@
 """The primitives of `gp` on a GPU: fused kernels, or our own around cuSOLVER's factorisation."""
 
-import cupy
-
+from gpustats._core.device import free_bytes
 from gpustats.gp._cuda import algebra, fused, matrices
 from gpustats.gp._cuda.algebra import factor, invert, normals, products, totals, unwhiten, whiten
 from gpustats.gp._cuda.fused import capacities, on_chip, sweep
@@ -15,6 +14,7 @@ __all__ = [
     "contract",
     "cross",
     "factor",
+    "free_bytes",
     "invert",
     "normals",
     "on_chip",
@@ -44,7 +44,3 @@ def prepare(problem: Problem, groups: list[Group], gradient: bool) -> None:
         else:
             matrices.prepare(problem, gradient)
             algebra.prepare(problem.dtype, gradient or group.size > algebra.PANEL)
-
-
-def free_bytes() -> int:
-    return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()

@@ -6,16 +6,15 @@ import numpy as np
 from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
 from gpustats._core.launch import KernelFile, ceil_div
-from gpustats.mixture._records import Group, Rows, Survey
+from gpustats.mixture._records import SURVEY_MAXIMA, Group, Rows, Survey
 
 SURVEY = KernelFile("mixture/survey.cu")
 
 
 def survey_rows(rows: Rows, group: Group) -> np.ndarray:
     found = _survey(rows, group, None, (len(Survey._fields),))
-    largest = [name in ("heaviest", "most_missing") for name in Survey._fields]
     with np.errstate(all="ignore"):
-        return np.where(largest, found.max(axis=1), found.sum(axis=1))
+        return np.where(SURVEY_MAXIMA, found.max(axis=1), found.sum(axis=1))
 
 
 def survey_columns(rows: Rows, group: Group, centres: Array) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The primitives that draw: a sketch of the rows, centres from the sketch, rows from a mixture."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpustats._core import philox, pieces
@@ -11,6 +13,30 @@ from gpustats.mixture._reference.rows import read
 
 # Trials within this ratio of the best potential tie, so that rounding does not choose.
 _TIE = 1 + 1e-9
+
+
+class Race(NamedTuple):
+    """For each place in the sketches: the row that leads the race for it, and the field's total."""
+
+    scores: np.ndarray
+    importances: np.ndarray
+    points: np.ndarray
+    totals: np.ndarray
+
+    def merge(self, later: "Race") -> "Race":
+        wins = later.scores > self.scores
+        return Race(
+            np.where(wins, later.scores, self.scores),
+            np.where(wins, later.importances, self.importances),
+            np.where(wins[..., None], later.points, self.points),
+            self.totals + later.totals,
+        )
+
+    def sketch(
+        self, whiteners: np.ndarray | None, dtype: np.dtype
+    ) -> tuple[np.ndarray, np.ndarray]:
+        points = self.points if whiteners is None else self.points @ whiteners.mT
+        return points.astype(dtype), self.totals / self.importances
 
 
 def sketch(
@@ -26,6 +52,11 @@ def sketch(
     A row wins its race with a chance that follows its weight times its importance, and then stands
     for all in the race, discounted by its importance. A missing entry is put at its column's mean.
     """
+    return race(rows, group, frames, size, key).sketch(whiteners, rows.x.dtype)
+
+
+def race(rows: Rows, group: Group, frames: np.ndarray, size: int, key: np.uint64) -> Race:
+    """Row n of a data set runs for place n % size."""
     count, n_dims = len(group.members), rows.x.shape[1]
     points, importances = np.zeros((count, size, n_dims)), np.ones((count, size))
     totals, best = np.zeros((count, size)), np.zeros((count, size))
@@ -41,8 +72,8 @@ def sketch(
         wins = scores > best[:, :n]
         for kept, new in ((best, scores), (importances, importance), (points, z)):
             kept[:, :n][wins] = new[wins]
-    points = points if whiteners is None else points @ whiteners.mT
-    return points.astype(rows.x.dtype), totals / importances
+    found = best, importances, points, totals
+    return Race._make(np.roll(array, rows.first_number % size, axis=1) for array in found)
 
 
 def seed(

@@ -35,7 +35,7 @@ def update(statistics: Statistics, group: Group, layout: Layout, state: State, r
     proposed, sound = state.parameters[slots], np.isfinite(total)
     if running.any():
         floors = rule.reg_covar * (1 if state.variances is None else state.variances[slots, None])
-        proposed = _propose(statistics, layout, layout.split(proposed), floors, rule.mode)
+        proposed = propose(statistics, layout, layout.split(proposed), floors, rule.mode)
         sound &= ~running | ~np.isnan(layout.split(proposed).offsets).any(axis=1)
 
     moves = sound & running
@@ -72,7 +72,7 @@ def unpack(
     return Unpacked(parts.log_weights.copy(), parts.means.copy(), covariances.copy(), suspects)
 
 
-def _propose(
+def propose(
     statistics: Statistics, layout: Layout, old: Components, floors: np.ndarray | float, mode: int
 ) -> np.ndarray:
     counts, first, second = moments.unpack(statistics.sums[..., 1:], layout.n_dims, layout.diagonal)

@@ -30,7 +30,7 @@ def read(rows: Rows, members: np.ndarray, span: slice) -> Window:
     weights = (
         1.0 if rows.weights is None else rows.weights[entries] / members["weight_unit"][:, None]
     )
-    return Window(numbers, x, np.where(exists, weights, 0), entries, exists)
+    return Window(numbers + rows.first_number, x, np.where(exists, weights, 0), entries, exists)
 
 
 def windows(rows: Rows, group: Group, row_bytes: int, least: int = 1) -> Iterator[Window]:

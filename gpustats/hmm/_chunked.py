@@ -1,0 +1,214 @@
+"""Expected counts from observations in chunks, each on whatever device is there.
+
+A sequence that crosses an edge is in *fragments*. A first round finds each one's transfer matrix.
+Their products give every fragment its entry and the message from what follows it, with which the
+second round counts it like any other sequence.
+"""
+
+import itertools
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import chunks
+from gpustats._core.arrays import Array, Shape, is_on_gpu, to_host, working_dtype
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats.hmm import _reference
+from gpustats.hmm._em import Count
+from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Rule
+from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._update import counted_matrices
+from gpustats.hmm.model import Model
+
+
+def call_for(sequences: Sequences, device: Device, check: bool) -> Call:
+    """The workers of a cluster may have GPUs though this machine has none."""
+    return Call(
+        BACKENDS, device if sequences.lazy is None else "cpu", check, sequences.observations
+    )
+
+
+def chunked(
+    sequences: Sequences, n_states: int, is_one_model: bool, dtype: DTypeLike | None, device: Device
+) -> "ChunkedRows | None":
+    """None if the observations are to be used whole."""
+    array, lazy = sequences.observations, sequences.lazy
+    if lazy is not None and not is_one_model:
+        raise ValueError(
+            "The sequences of a Dask array must share one model. For one each, or for a batch of "
+            "models, call this under dask.array.map_blocks."
+        )
+    if lazy is not None:
+        return ChunkedRows(sequences, lazy, n_states)
+    if not is_one_model or is_on_gpu(array):
+        return None
+    table = sequences.arrangement.longest * n_states * working_dtype(dtype, array).itemsize
+    too_large = chunks.exceeds_card(array, array.nbytes + table, device)
+    return ChunkedRows(sequences, array, n_states) if too_large else None
+
+
+def expected_counts(
+    call: Call,
+    sequences: Sequences,
+    model: Model,
+    dtype: DTypeLike | None,
+    device: Device,
+    check: bool,
+) -> Counts:
+    """One E-step, whole or in chunks, with the model's batch axes."""
+    n_matrices = counted_matrices(model)
+    if in_chunks := chunked(sequences, model.n_states, not model.batch_shape, dtype, device):
+        rows = in_chunks.count(model._flat(), dtype, device, check)
+    else:
+        passes = Passes(call, sequences, model, dtype)
+        rows = passes.count(n_matrices)
+        passes.refuse_bad_values()
+    return Counts.of(rows.reshape(*model.batch_shape, rows.shape[1]), model, n_matrices)
+
+
+class _Fragment(NamedTuple):
+    first_row: int
+    n_steps: int
+    step: int  # of its first row, in its sequence
+    last: bool
+
+
+class _Contents(NamedTuple):
+    """Of one chunk."""
+
+    first_row: int  # of the whole sequences, which lie between the fragments
+    lengths: np.ndarray
+    fragments: list[_Fragment]
+
+
+class _Site(NamedTuple):
+    """How a chunk is to be worked on."""
+
+    row_shape: Shape
+    rows_each: int  # in each item of the first axis
+    contents: dict[int, _Contents]  # by a chunk's first item
+    model: Model  # a flat batch
+    dtype: DTypeLike | None
+    device: Device
+    check: bool
+
+
+class ChunkedRows:
+    """The observations as one run of rows, which can be gathered from, or counted."""
+
+    def __init__(self, sequences: Sequences, array: Any, n_states: int) -> None:
+        row_shape, lengths = sequences.row_shape, sequences.arrangement.tasks()["n_steps"]
+        while array.ndim > 1 + len(row_shape) and array.shape[0] == 1:
+            array = array[0]
+        self.shape = int(lengths.sum()), *row_shape
+        self._rows_each = self.shape[0] // max(array.shape[0], 1)
+        bounds = np.unique(np.r_[0, lengths.cumsum()])
+        self.chunks = chunks.Chunks([array], scratch_bytes=8 * n_states * self._rows_each)
+        edges = np.array(self.chunks.edges) * self._rows_each
+        if n_states > MOST_STATES_CUT and not np.isin(edges, bounds).all():
+            edges = np.unique(bounds[np.searchsorted(bounds, edges)])
+            self.chunks = chunks.Chunks([array], edges.tolist())
+        self._contents = {
+            item: _contents(bounds, first, stop)
+            for item, (first, stop) in zip(
+                self.chunks.edges, itertools.pairwise(edges), strict=False
+            )
+        }
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        wanted, places = np.unique(rows, return_inverse=True)
+        parts = self.chunks.reduce(partial(_gather, self.shape[1:], self._rows_each, wanted))
+        return np.concatenate(parts)[places.reshape(rows.shape)]
+
+    def counter(self, dtype: DTypeLike | None, device: Device, check: bool) -> Count:
+        return lambda model, _, is_first: self.count(model, dtype, device, check and is_first)
+
+    def count(
+        self, model: Model, dtype: DTypeLike | None, device: Device, check: bool
+    ) -> np.ndarray:
+        """A row of `Counts` for each of a flat batch of models."""
+        site = _Site(self.shape[1:], self._rows_each, self._contents, model, dtype, device, check)
+        fragments = [own for contents in self._contents.values() for own in contents.fragments]
+        borders = {}
+        if fragments:
+            matrices = np.stack(self.chunks.reduce(partial(_transfers, site)), axis=1)
+            borders = _borders(model, fragments, matrices)
+        return self.chunks.reduce(partial(_count, site, borders))
+
+
+def _contents(bounds: np.ndarray, first: int, stop: int) -> _Contents:
+    """`bounds` are the rows at which sequences start, and the end of the last."""
+    low, high = np.searchsorted(bounds, first), np.searchsorted(bounds, stop, "right")
+    inside, fragments = bounds[low:high], []
+    if first < stop and bounds[low] > first:
+        end = min(bounds[low], stop)
+        fragments.append(_Fragment(first, end - first, first - bounds[low - 1], end == bounds[low]))
+    if len(inside) and inside[-1] < stop:
+        fragments.append(_Fragment(inside[-1], stop - inside[-1], 0, False))
+    return _Contents(int(bounds[low]), np.diff(inside), fragments)
+
+
+def _borders(
+    model: Model, fragments: list[_Fragment], matrices: np.ndarray
+) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """Each fragment's entries and messages, (models, S), from (models, fragments, S, S)."""
+    count, total, n_states = matrices.shape[:3]
+    firsts = np.flatnonzero([fragment.step == 0 for fragment in fragments])
+    models = np.arange(count).repeat(len(firsts))
+    lengths = np.tile(np.diff(firsts, append=total), count)
+    runs = np.stack([models * total + np.tile(firsts, count), lengths, models, models], axis=1)
+    entries, messages = np.empty((2, count, total, n_states))
+    found = Borders(entries.reshape(-1, n_states), messages.reshape(-1, n_states), None)
+    flat = matrices.reshape(-1, n_states, n_states)
+    with np.errstate(all="ignore"):
+        _reference.descend(Rule.SUM, runs, flat, None, model.log_initial, None, None, None, found)
+    return {own.first_row: (entries[:, i], messages[:, i]) for i, own in enumerate(fragments)}
+
+
+def _as_rows(chunk: Array, row_shape: Shape) -> Array:
+    return chunk.reshape(chunk.size // math.prod(row_shape), *row_shape)
+
+
+def _gather(
+    row_shape: Shape, rows_each: int, wanted: np.ndarray, item: int, chunk: Array
+) -> list[np.ndarray]:
+    rows, own = _as_rows(chunk, row_shape), wanted - item * rows_each
+    return [to_host(rows[own[(own >= 0) & (own < len(rows))]])]
+
+
+def _passes(call: Call, site: _Site, rows: Array, first: int, lengths: np.ndarray) -> Passes:
+    """Of some sequences from a chunk's rows, under every model."""
+    model = site.model._reshape((len(site.model), 1))
+    sequences = Sequences.under(rows[first : first + lengths.sum()], lengths, model)
+    return Passes(call, sequences, model, site.dtype)
+
+
+def _transfers(site: _Site, item: int, chunk: Array) -> list[np.ndarray]:
+    rows, start, found = _as_rows(chunk, site.row_shape), item * site.rows_each, []
+    with Call(BACKENDS, site.device, False, chunk) as call:
+        for first, n_steps, step, last in site.contents[item].fragments:
+            passes = _passes(call, site, rows, first - start, np.array([n_steps]))
+            found.append(passes.fragment_transfers(step, last))
+    return found
+
+
+def _count(
+    site: _Site, borders: dict[int, tuple[np.ndarray, np.ndarray]], item: int, chunk: Array
+) -> np.ndarray:
+    rows, start = _as_rows(chunk, site.row_shape), item * site.rows_each
+    (first_row, lengths, fragments), n_matrices = site.contents[item], counted_matrices(site.model)
+    sums = np.zeros((len(site.model), Counts.width(site.model, n_matrices)))
+    with Call(BACKENDS, site.device, site.check, chunk) as call, np.errstate(all="ignore"):
+        if len(lengths):
+            sums += _passes(call, site, rows, first_row - start, lengths).count(n_matrices)
+        for first, n_steps, step, last in fragments:
+            passes = _passes(call, site, rows, first - start, np.array([n_steps]))
+            sums += passes.count_fragment(n_matrices, step, last, *borders[first])
+        if call.needs_a_look():
+            site.model.emission._screen(chunk if chunk.ndim > rows.ndim else rows)
+    return sums

@@ -1,0 +1,116 @@
+"""Baum-Welch in its two halves, for sequences that come a few at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks
+from gpustats._core.arrays import ArrayLike
+from gpustats._core.device import Device
+from gpustats._core.statistics import Additive
+from gpustats.hmm import _update
+from gpustats.hmm._chunked import call_for, expected_counts
+from gpustats.hmm._records import Counts
+from gpustats.hmm._sequences import Sequences
+from gpustats.hmm.model import Model
+from gpustats.hmm.prior import Prior
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics(Additive):
+    """All that some sequences tell Baum-Welch about a model, in NumPy and float64. Those of
+    different sequences add up.
+
+    Attributes
+    ----------
+    model : Model
+        The one under which they were taken.
+    log_likelihood : (...) array
+    initial : (..., S) array
+        The expected number of sequences that start in each state.
+    transition : (..., S, S) array
+        The expected number of each transition; zero if they are `TimeVarying`.
+    emission : (..., S, M) array
+        Each state's sums, which depend on the kind of emission.
+    """
+
+    model: Model
+    log_likelihood: np.ndarray
+    initial: np.ndarray
+    transition: np.ndarray
+    emission: np.ndarray = field(repr=False)
+
+
+def statistics(
+    observations: ArrayLike,
+    model: Model,
+    *,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Statistics:
+    """The E-step for some whole sequences. Those that share a model are pooled.
+
+    Parameters
+    ----------
+    observations, model, lengths, dtype, device, check
+        As in `em_step`.
+
+    Returns
+    -------
+    Statistics
+        Add those of all sequences, and pass the sum to `update`.
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Poisson
+    >>> model = Model([1], [[1]], Poisson([1]))
+    >>> total = sum(statistics(sequence, model) for sequence in ([2, 3, 4], [7]))
+    >>> update(total).emission.rates
+    array([[4.]])
+    """
+    sequences = Sequences.lazily(Sequences.under, observations, lengths, model)
+    with call_for(sequences, device, check) as call:
+        counts = expected_counts(call, sequences, model, dtype, device, check)
+    transition = counts.transition.sum(axis=-3)
+    return Statistics(model, counts.log_likelihood[()], counts.initial, transition, counts.emission)
+
+
+def update(
+    statistics: Statistics,
+    *,
+    fixed: str | Iterable[str] = (),
+    prior: Prior | None = None,
+    variance_floor: float = _update.VARIANCE_FLOOR,
+) -> Model:
+    """The M-step: the model that `em_step` would give for all the sequences behind `statistics`.
+
+    Parameters
+    ----------
+    statistics : Statistics
+    fixed, prior, variance_floor
+        As in `fit`.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> from gpustats.hmm import Categorical
+    >>> found = statistics([0, 1, 1, 1], Model([1], [[1]], Categorical([[0.5, 0.5]])))
+    >>> update(found).emission.probabilities
+    array([[0.25, 0.75]])
+    """
+    checks.require_type(statistics, "statistics", Statistics, "what hmm.statistics returns")
+    model, total = statistics.model, np.asarray(statistics.log_likelihood)
+    options = _update.checked_update(type(model.emission), fixed, prior, variance_floor)
+    transition = statistics.transition[..., None, :, :]
+    counts = Counts(total, statistics.initial, transition, statistics.emission)
+    updated, marks = _update.maximise(model, counts, options)
+    _update.report_failures(updated.failed & ~model.failed)
+    _update.report_marks(marks)
+    return updated

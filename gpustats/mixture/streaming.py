@@ -1,0 +1,131 @@
+"""EM in its two halves, for data that comes a chunk at a time."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import checks
+from gpustats._core.arrays import ArrayLike
+from gpustats._core.device import Device
+from gpustats._core.statistics import Additive
+from gpustats.mixture import _diagnosis, _records, _restarts
+from gpustats.mixture._chunked import opened, whitened_sums
+from gpustats.mixture._data import Sample, groups
+from gpustats.mixture._em import Runs
+from gpustats.mixture._records import Mode, Route, State
+from gpustats.mixture._reference.maximisation import propose
+from gpustats.mixture.model import Model, packed
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics(Additive):
+    """All that some rows tell EM about a model, in NumPy. Those of different rows add up.
+
+    Attributes
+    ----------
+    model : Model
+        The one under which they were taken.
+    log_likelihood : (...) array
+        The weighted total over the rows.
+    n_rows : (...) array
+        How many have a weight above zero.
+    moments : (..., K, M) array
+        Each component's weighted moments of the rows, which are first whitened by that component.
+    """
+
+    model: Model
+    log_likelihood: np.ndarray
+    n_rows: np.ndarray
+    moments: np.ndarray = field(repr=False)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """(..., K): the weight of the rows that each component is responsible for."""
+        return self.moments[..., 0]
+
+
+def statistics(
+    x: ArrayLike,
+    model: Model,
+    *,
+    sample_weight: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    device: Device = None,
+    check: bool = True,
+) -> Statistics:
+    """The E-step for any number of rows, even none. Its arithmetic is always float64.
+
+    Parameters
+    ----------
+    x, model, sample_weight, lengths, dtype, device, check
+        As in `em_step`.
+
+    Returns
+    -------
+    Statistics
+        Add those of all chunks, and pass the sum to `update`.
+
+    Examples
+    --------
+    >>> model = Model([1.0], [0.0], [[[1.0]]])
+    >>> total = sum(statistics(chunk, model) for chunk in ([1.0, 2.0], [6.0]))
+    >>> update(total).means
+    array([[3.]])
+    """
+    sample = Sample.lazily(x, lengths, sample_weight).under(model)
+    layout, batch = model._layout, sample.batch_shape
+    with opened(sample, dtype, device, check) as data:
+        n_rows, sums = data.survey().n_counted, np.zeros((len(data.members), *layout.sums_shape))
+        for span in _restarts.spans(data, layout):
+            runs = Runs.from_model(data, model, span)
+            runs.members["route"] = np.maximum(runs.members["route"], Route.EXACT)
+            state = State(runs.parameters, None, None, None)
+            for chosen, group in groups(data.call, runs.members, n_rows[span] > 0):
+                found = whitened_sums(data.call, data.rows, group, layout, state, Mode.SOFT)
+                sums[span][chosen] = found * group.members["weight_unit"][:, None, None]
+    sums = sums.reshape(*batch, *layout.sums_shape)
+    model = model._broadcast_to(batch)
+    sums[model.failed] = np.nan
+    n_rows = n_rows.astype(np.int64).reshape(batch)[()]
+    return Statistics(model, sums[..., 0].sum(axis=-1), n_rows, sums[..., 1:])
+
+
+def update(statistics: Statistics, *, reg_covar: float = 1e-6) -> Model:
+    """The M-step: the model that `em_step` would give for all the rows behind `statistics`.
+
+    Parameters
+    ----------
+    statistics : Statistics
+    reg_covar : float
+        Added to the diagonal of each covariance.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> update(statistics([1.0, 3.0], Model([1.0], [0.0], [[[9.0]]])), reg_covar=0).covariances
+    array([[[1.]]])
+    """
+    checks.require_type(statistics, "statistics", Statistics, "what mixture.statistics returns")
+    reg_covar, model = checks.as_number(reg_covar, "reg_covar", 0), statistics.model
+    layout, batch, count = model._layout, model.batch_shape, math.prod(model.batch_shape)
+    if (unseen := np.asarray(statistics.n_rows == 0)).any():
+        raise ValueError(f"statistics holds no rows{checks.for_members(unseen)}.")
+    with np.errstate(all="ignore"):
+        mean_weight = np.asarray(statistics.counts.sum(axis=-1) / statistics.n_rows)
+        sums = np.insert(statistics.moments / mean_weight[..., None, None], 0, 0, axis=-1)
+        old = layout.split(model._derive(packed).parameters.reshape(count, layout.size))
+        found = _records.Statistics(sums.reshape(count, *layout.sums_shape))
+        parameters = propose(found, layout, old, reg_covar, Mode.SOFT)
+    new = layout.split(parameters)
+    failed = np.isnan(new.offsets).any(axis=1) | ~np.isfinite(statistics.log_likelihood).ravel()
+    parameters[failed] = np.nan
+    _diagnosis.report_failures(failed.reshape(batch) & ~model.failed)
+    arrays = new.log_weights, new.means, layout.as_covariances(new.covariances)
+    log_weights, means, covariances = (a.reshape(batch + a.shape[1:]).copy() for a in arrays)
+    return Model._of(log_weights, means, covariances, model.covariance_type)

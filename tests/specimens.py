@@ -1,0 +1,170 @@
+"""One of each model and result. `python -m tests.specimens` writes them in the current format."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import gpustats
+from gpustats import gp, hmm, mixture, normal, smc
+
+SAVED = Path(__file__).with_name("saved")
+
+
+def walk_initial(rng, p):
+    return rng.normal()
+
+
+def walk_transition(x, rng, p, t):
+    return rng.normal(p.memory * x, p.noise)
+
+
+def walk_observe(x, p, t):
+    return smc.Normal(x, 1)
+
+
+def walk(**parameters):
+    return smc.Model(
+        walk_initial, walk_transition, walk_observe, {"memory": 0.5, "noise": 1} | parameters
+    )
+
+
+def specimens(put=np.asarray):
+    rng = np.random.default_rng(0)
+    x = put(rng.standard_normal((2, 12, 2)) + 4 * rng.integers(2, size=(2, 12, 1)))
+    with warnings.catch_warnings(action="ignore"):
+        return {"x": x} | _normal(x) | _mixture(x) | _hmm(x) | _gp(x) | _smc(x[..., :1])
+
+
+def _normal(x):
+    fit = normal.fit_variational(
+        lambda z: (-0.5 * z[..., 0] * z[..., 0], -z),
+        x[0, :2, :1],
+        n_components=2,
+        max_iter=3,
+        n_draws=25,
+        rng=0,
+    )
+    return {
+        "sample": normal.sample(x[0], 0.0, rng=0),
+        "mixture sample": normal.sample_mixture(x[:, :2], 0.0, [0, 1], rng=0),
+        "strata": normal.sample_stratified(x[:, :2], 0.0, [0, 1], rng=0),
+        "gradients": normal.logpdf_backward(1, x[0], 0.0, 0.0),
+        "variational fit": fit,
+    }
+
+
+def _mixture(x):
+    fit = mixture.fit(x, 2, rng=0)
+    doomed = mixture.Model([1.0], [[[0, 0]], [[1e200, 0]]], [[1.0, 1.0]], "diag")
+    return {
+        "mixture fit": fit,
+        "one mixture fit": fit[0],
+        "failed mixture": mixture.em_step(x, doomed),
+        "selection": mixture.select(x[0], [1, 2], covariance_type=["tied", "spherical"], rng=0),
+        "mixture statistics": mixture.statistics(x, fit.model),
+        "mixture draws": mixture.sample(fit.model, n_samples=2, rng=0),
+    }
+
+
+def _hmm(x):
+    fit, rows = hmm.fit(x, 2, max_iter=3, rng=0), [[0.9, 0.1], [0.2, 0.8]]
+    emissions = [
+        hmm.Categorical.from_logits([[0, -1000], [0, 0]], missing=-1),
+        hmm.Multinomial(rows),
+        hmm.Poisson([1, 5]),
+        hmm.Precomputed(),
+        hmm.Mixture(rows, np.arange(4).reshape(2, 2, 1), np.ones((2, 2, 1))),
+    ]
+    return {
+        "hmm fit": fit,
+        "hmms": [hmm.Model(rows, hmm.TimeVarying([rows] * 3), emission) for emission in emissions],
+        "hmm prior": hmm.Prior(transition=np.eye(2)),
+        "hmm results": [
+            getattr(hmm, name)(x, fit.model)
+            for name in (
+                "filter",
+                "smooth",
+                "viterbi",
+                "em_step",
+                "statistics",
+                "log_likelihood_and_gradient",
+            )
+        ],
+        "hmm simulation": hmm.simulate(fit.model, 3, rng=0),
+    }
+
+
+def _gp(x):
+    points, y = x[..., :1], x[..., 1]
+    covariance = gp.RBF(2.0) * gp.Periodic(period=3.0, columns=0) + gp.Linear() + 0.5
+    ragged = gp.condition(
+        points[0], y[0], gp.Matern(), noise=0.1, point_noise=y[1] * y[1], lengths=[5, 7]
+    )
+    return {
+        "covariance": covariance + gp.RationalQuadratic() + gp.White(0.1),
+        "gp fit": gp.fit(points, y, gp.Matern(), max_iter=3),
+        "ragged posterior": ragged,
+        "gp results": [
+            ragged.predict([0.5]),
+            ragged.predict_covariance([0.5, 1.0]),
+            gp.log_marginal_likelihood_and_gradient(points, y, gp.Matern(), noise=0.1),
+        ],
+    }
+
+
+def _smc(y):
+    linear, few = smc.LinearGaussian(0.9, 1, 1, 1, 0, 1), {"n_particles": 32, "rng": 0}
+    filtered = smc.filter(y, linear, **few)
+    return {
+        "linear": linear,
+        "ready-made": [
+            smc.stochastic_volatility(rho=[0.5, 0.9]),
+            smc.sir(100, n_substeps=2),
+            smc.bearings_only([1, 2, 0, 0], [1, 1, 1, 1], moving_observer=True),
+        ],
+        "own model": walk(memory=[0.1, 0.2, 0.3]),
+        "filtered": filtered,
+        "ragged filter": smc.filter(y[0], linear, lengths=[5, 7], **few),
+        "step": smc.step(filtered.particles, filtered.log_weights, y[:, 0], linear, t=12, rng=0),
+        "kalman": smc.kalman_filter(y, linear),
+        "smoothed": smc.smooth(y, linear, n_paths=2, **few),
+        "simulation": smc.simulate(smc.sir(100), 3, rng=0, device="cpu"),
+        "chains": smc.pmmh(
+            y[0],
+            walk(),
+            prior={"memory": smc.Uniform(0, 1)},
+            n_chains=2,
+            n_draws=3,
+            n_warmup=0,
+            **few,
+            device="cpu",
+        ),
+        "if2": smc.if2(y[0], walk(), {"memory": (0, 1)}, n_iter=2, **few, device="cpu"),
+    }
+
+
+def leaves(value, where=""):
+    """Every array and plain value in an object, by its path, with the types on the way."""
+    if isinstance(value, smc.Model):
+        parts = value.parameters | {"source": value.source}
+    elif dataclasses.is_dataclass(value):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, tuple | list):
+        parts = dict(enumerate(value)) | getattr(value, "__dict__", {})
+    elif isinstance(value, dict):
+        parts = value
+    else:
+        return {where: value}
+    found = {where: type(value)}
+    for name, part in parts.items():
+        found |= leaves(part, f"{where}/{name}")
+    return found
+
+
+if __name__ == "__main__":
+    path = SAVED / f"format_{gpustats._format.VERSION}.npz"
+    if path.exists():
+        raise SystemExit(f"{path.name} stands for files that users have; it is never rewritten.")
+    gpustats.save(path, specimens())
