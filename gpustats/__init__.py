@@ -25,6 +25,7 @@ from gpustats._core.errors import (
     NumericalWarning,
 )
 from gpustats._core.ragged import pack, unpack
+from gpustats.saving import load, save
 
 __version__ = "0.1.0.dev0"
 
@@ -36,9 +37,11 @@ __all__ = [
     "default_device",
     "gp",
     "hmm",
+    "load",
     "mixture",
     "normal",
     "pack",
+    "save",
     "smc",
     "unpack",
 ]

@@ -76,6 +76,10 @@ class Posterior(Batched):
         posterior.__dict__["_home"] = [a[..., :0].copy() for a in data[:3] if is_on_gpu(a)]
         return posterior
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle does not insist on a GPU."""
+        return self._fields() | {"_device": None if self._device == "cuda" else self._device}
+
     def _changed(self, **fields: Any) -> Self:
         changed = self._unchecked(**self._fields() | fields)
         changed.__dict__["_home"] = self.__dict__.get("_home", ())

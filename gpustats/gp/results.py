@@ -3,18 +3,22 @@
 from typing import NamedTuple
 
 from gpustats._core.arrays import Array
+from gpustats._core.batch import pickled_on_host
 
 
+@pickled_on_host
 class Prediction(NamedTuple):
     mean: Array
     variance: Array
 
 
+@pickled_on_host
 class JointPrediction(NamedTuple):
     mean: Array
     covariance: Array
 
 
+@pickled_on_host
 class ValueAndGradient(NamedTuple):
     value: Array
     gradient: dict[str, Array]

@@ -6,20 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._core.arrays import Array, Shape
-from gpustats._core.batch import Batched
+from gpustats._core.batch import Batched, on_host, pickled_on_host
 
 
+@pickled_on_host
 class Sample(NamedTuple):
     z: Array
     log_q: Array
 
 
+@pickled_on_host
 class MixtureSample(NamedTuple):
     z: Array
     log_q: Array
     component: Array
 
 
+@pickled_on_host
 class StratifiedSample(NamedTuple):
     z: Array
     log_q: Array
@@ -42,6 +45,9 @@ class Gradients:
     prior_mean: Array | None = None
     prior_log_var: Array | None = None
     prior_cholesky: Array | None = None
+
+    def __getstate__(self) -> dict[str, Array]:
+        return on_host(vars(self))
 
 
 @dataclass(frozen=True, eq=False)

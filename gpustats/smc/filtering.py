@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from gpustats._core import checks
 from gpustats._core.arrays import Array, ArrayLike, as_array, as_rows, to_host, working_dtype
-from gpustats._core.batch import broadcast_batches
+from gpustats._core.batch import broadcast_batches, pickled_on_host
 from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.philox import Rng
@@ -29,6 +29,7 @@ from gpustats.smc._records import INITIAL_STEP
 from gpustats.smc.results import FilterResult, given
 
 
+@pickled_on_host
 class Step(NamedTuple):
     particles: Array
     log_weights: Array

@@ -146,6 +146,9 @@ class Model(Parameters):
     def _with_values(self, parameters: Mapping[str, ArrayLike]) -> Self:
         return self._replace(_values=_stacked(self.parameters | dict(parameters)))
 
+    def _with_all_values(self, parameters: Mapping[str, ArrayLike]) -> Self:
+        return self._replace(_values=_stacked({n: parameters[n] for n in self._form.parameters}))
+
     def _require_names(self, names: Iterable[str], where: str) -> None:
         for name in names:
             if name not in self._form.parameters:

@@ -1,6 +1,7 @@
 """Three well-known models, written as a user would write them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,3 +173,23 @@ class _Spread:
 
 def _epidemic_observe(state: Epidemic, p: Any, t: Any) -> NegativeBinomial:
     return NegativeBinomial(state.infected + 1e-6, p.size)
+
+
+def recipe_of(model: Model) -> dict[str, Any] | None:
+    """What `from_recipe` needs to make these functions again, or None if they are not ours."""
+    transition = model._form.functions.transition
+    if isinstance(transition, _Spread):
+        return {"name": "sir", "n_substeps": transition.n_substeps}
+    if transition is _track_transition:
+        return {"name": "bearings_only", "moving_observer": bool(model.covariates)}
+    return {"name": "stochastic_volatility"} if transition is _volatility_transition else None
+
+
+def from_recipe(name: str, **options: Any) -> Model:
+    """With any values for its parameters."""
+    makers: dict[str, Any] = {
+        "sir": partial(sir, 1),
+        "bearings_only": partial(bearings_only, np.zeros(4), np.ones(4)),
+        "stochastic_volatility": stochastic_volatility,
+    }
+    return makers[name](**options)

@@ -1,0 +1,167 @@
+"""Between objects and what a saved file holds: a tree that JSON can spell, and numbered arrays.
+
+A record's names are part of the format. To change one, raise VERSION and translate older trees when
+they are decoded; tests/saved/ keeps files of every version.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gpustats import gp, hmm, mixture, normal, smc
+from gpustats._core.arrays import is_on_gpu, to_host
+from gpustats._core.batch import Batched
+from gpustats.gp._data import Data
+from gpustats.gp._settings import Settings
+from gpustats.smc import ready_made
+
+VERSION = 1
+
+_NAMES = {
+    normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
+    mixture: "Draws EMStep Fit Model Selection Statistics",
+    hmm: "Categorical Decoding EMStep Filtered Fit Gaussian Gradient Mixture Model Multinomial "
+    "Poisson Posterior Precomputed Prior Simulation Statistics TimeVarying",
+    gp: "Constant Fit JointPrediction Linear Matern Periodic Posterior Prediction Product RBF "
+    "RationalQuadratic Sum ValueAndGradient White",
+    smc: "FilterResult IF2Result KalmanResult LinearGaussian Model PMMHResult Simulation "
+    "SmoothResult Step",
+}
+RECORDS: dict[str, Any] = {
+    f"{family.__name__.rpartition('.')[2]}.{name}": getattr(family, name)
+    for family, names in _NAMES.items()
+    for name in names.split()
+}
+_NAME_OF = {kind: name for name, kind in RECORDS.items()}
+
+
+class MissingModelError(Exception):
+    """The file needs functions that the caller has not lent."""
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+
+    def encode(self, value: Any, where: str) -> Any:
+        """`where` is what to call the value in an error."""
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if (
+            type(value) in (np.ndarray, np.memmap)
+            or isinstance(value, np.generic)
+            or is_on_gpu(value)
+        ):
+            return self._array(value, where)
+        if type(value) in _NAME_OF:
+            fields = {name: self.encode(v, f"{where}.{name}") for name, v in _fields(value).items()}
+            return {"record": _NAME_OF[type(value)], "fields": fields}
+        if type(value) in (list, tuple):
+            items = [self.encode(item, f"{where}[{i}]") for i, item in enumerate(value)]
+            return {type(value).__name__: items}
+        if type(value) is dict and all(isinstance(key, str) for key in value):
+            return {"dict": {key: self.encode(v, f"{where}[{key!r}]") for key, v in value.items()}}
+        raise TypeError(
+            f"{where} is of type {type(value).__name__}, which cannot be saved. Pass models, "
+            "results, arrays, or lists and dicts of them by name. For an estimator, use pickle."
+        )
+
+    def _array(self, value: Any, where: str) -> dict[str, Any]:
+        array, key = np.asarray(to_host(value)), str(len(self.arrays))
+        if array.dtype.hasobject:
+            raise TypeError(f"{where} is an array of Python objects, which cannot be saved.")
+        # What a model shares among its members is written once.
+        self.arrays[key] = array[(..., *(slice(None if step else 1) for step in array.strides))]
+        return (
+            {"scalar": key}
+            if isinstance(value, np.generic)
+            else {"array": key, "shape": array.shape}
+        )
+
+
+@dataclasses.dataclass
+class Decoder:
+    arrays: dict[str, np.ndarray]
+    lender: smc.Model | None
+
+    def decode(self, tree: Any) -> Any:
+        match tree:
+            case {"array": key, "shape": shape}:
+                array = self.arrays[key]
+                return array if list(array.shape) == shape else np.broadcast_to(array, shape)
+            case {"scalar": key}:
+                return self.arrays[key][()]
+            case {"record": name, "fields": fields}:
+                return self._record(RECORDS[name], self.decode({"dict": fields}))
+            case {"list": items}:
+                return [self.decode(item) for item in items]
+            case {"tuple": items}:
+                return tuple(self.decode(item) for item in items)
+            case {"dict": items}:
+                return {key: self.decode(item) for key, item in items.items()}
+            case None | bool() | int() | float() | str():
+                return tree
+        raise ValueError(f"{tree!r} is no value.")
+
+    def _record(self, kind: Any, fields: dict[str, Any]) -> Any:
+        if kind is smc.Model:
+            return self._traced_model(**fields)
+        if kind is gp.Posterior:
+            return _posterior(**fields)
+        if kind is hmm.Filtered:
+            filtered = kind(fields["probabilities"], fields["log_likelihood"])
+            filtered.log_predicted = fields["log_predicted"]
+            return filtered
+        if not issubclass(kind, Batched):
+            return kind(**fields)
+        if fields.keys() != {field.name for field in dataclasses.fields(kind)}:
+            raise ValueError(f"{kind.__name__} has other fields than {list(fields)}.")
+        # A member that failed holds NaN, which no constructor takes.
+        return kind._unchecked(**fields)
+
+    def _traced_model(
+        self, recipe: dict[str, Any] | None, parameters: dict[str, Any], outline: dict[str, Any]
+    ) -> smc.Model:
+        model = self.lender if recipe is None else ready_made.from_recipe(**recipe)
+        if model is None:
+            raise MissingModelError(
+                "holds the parameters of an smc.Model of your own, but no file holds functions. "
+                "Build that model, and pass it as load(path, model=...)."
+            )
+        for name, own in _outline(model).items():
+            if own != outline[name]:
+                raise MissingModelError(f"holds a model with {name} {outline[name]}, not {own}.")
+        return model._with_all_values(parameters)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    if type(record) is smc.Model:
+        recipe = ready_made.recipe_of(record)
+        return {"recipe": recipe, "parameters": record.parameters, "outline": _outline(record)}
+    if type(record) is gp.Posterior:
+        settings = record._settings._asdict()
+        settings |= {name: settings[name].name for name in ("dtype", "stored")}
+        own = {name: getattr(record, name) for name in ("covariance", "noise", "mean")}
+        return own | {
+            "data": record._data._asdict(),
+            "ragged": record._ragged,
+            "settings": settings,
+        }
+    if isinstance(record, tuple):
+        return record._asdict() | getattr(record, "__dict__", {})  # type: ignore[attr-defined]
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _outline(model: smc.Model) -> dict[str, Any]:
+    """What must match between a saved model and the one that lends its functions."""
+    names = "covariates", "state_size", "state_names", "observation_size"
+    return {"parameters": sorted(model.parameters)} | {name: getattr(model, name) for name in names}
+
+
+def _posterior(
+    data: dict[str, Any], ragged: bool, settings: dict[str, Any], **own: Any
+) -> gp.Posterior:
+    settings |= {name: np.dtype(settings[name]) for name in ("dtype", "stored")}
+    private = {"_data": Data(**data), "_ragged": ragged, "_settings": Settings(**settings)}
+    return gp.Posterior._unchecked(**own, **private, _device=None)
