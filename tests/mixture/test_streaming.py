@@ -1,7 +1,5 @@
 """Statistics that add up, and one data set in chunks."""
 
-import itertools
-
 import dask
 import dask.array as da
 import numpy as np
@@ -110,10 +108,11 @@ def test_a_sketch_of_long_data_with_gaps_does_not_depend_on_the_chunks(rng, kind
 
 @pytest.mark.parametrize("family", [mixture, hmm], ids=["mixture", "hmm"])
 def test_an_interrupted_fit_in_chunks_keeps_its_last_model(rng, family):
-    x, reads = random_problem(rng, 300, 2, 3)[0], itertools.count()
+    x, reads = random_problem(rng, 300, 2, 3)[0], []
 
     def read(chunk):
-        if next(reads) == 40:
+        reads.append(len(chunk))
+        if len(reads) == 41:
             raise KeyboardInterrupt
         return chunk
 
