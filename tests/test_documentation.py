@@ -31,8 +31,9 @@ def test_docstrings(name, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages_run_without_errors_or_warnings(page, monkeypatch, recwarn):
     monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
-    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
-    assert not recwarn
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    exec("".join(blocks), {"__name__": "__main__"})
+    assert not recwarn, [str(warning) for warning in recwarn]
 
 
 @pytest.mark.long
