@@ -53,7 +53,7 @@ class Chunks:
         """The `edges` run from 0 to the length. By default they are the first Dask array's, or else
         leave room for `scratch_bytes` an item."""
         lazy = [array for array in arrays if hasattr(array, "__dask_graph__")]
-        self.arrays, self._is_lazy, length = arrays, bool(lazy), arrays[0].shape[0]
+        self._is_lazy, length = bool(lazy), arrays[0].shape[0]
         if edges is None and lazy:
             edges = [0, *itertools.accumulate(lazy[0].chunks[0])]
         elif edges is None:

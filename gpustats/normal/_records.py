@@ -54,7 +54,7 @@ class Ascent(NamedTuple):
     memory: Array  # (B, MEMORIES, K, coordinates)
 
 
-# The rows of Ascent.memory, and the columns of a step's controls and its report: see adam.cu.
-FIRST, SECOND, SUM, SQUARES, BOOST, MOVE = range(MEMORIES := 6)
+# Places in Ascent.memory, in a step's controls and in its report: see adam.cu.
+BOOST, MEMORIES = 4, 6
 RATE, AGE = range(2)
 ELBO, DRIFT, SPREAD = range(REPORTED := 3)
