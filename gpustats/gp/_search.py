@@ -50,12 +50,13 @@ class Objective:
     def narrow(self, running: np.ndarray) -> None:
         tasks = self._plan.tasks
         left = np.count_nonzero(running) * self._per_run / len(tasks)
-        if left < (_WORTH_KEEPING if self._groups[-1].capacity else 1):
+        if left < (_WORTH_KEEPING if self._groups[-1].capacity and self._call.on_gpu else 1):
             self._use(pick(tasks, np.flatnonzero(running[tasks["prior"]])))
 
     def values(self, priors: np.ndarray) -> np.ndarray:
         problem = self._problem._replace(priors=self._call.send(priors))
-        for group in self._groups:
+        on_gpu = self._call.on_gpu
+        for group in self._groups if on_gpu else self._plan.groups(self._call, problem, "auto"):
             if group.capacity:  # A kernel for the value alone would be another to compile.
                 _dense.differentiate(self._call, problem, group, self.summary, self._rows)
             else:

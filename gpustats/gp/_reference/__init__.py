@@ -13,11 +13,13 @@ from gpustats.gp._reference.algebra import (
     unwhiten,
     whiten,
 )
+from gpustats.gp._reference.fused import capacities, sweep
 from gpustats.gp._reference.lbfgs import advance
 from gpustats.gp._reference.matrices import contract, cross, posterior, summarise, training
 
 __all__ = [
     "advance",
+    "capacities",
     "contract",
     "cross",
     "factor",
@@ -26,6 +28,7 @@ __all__ = [
     "posterior",
     "products",
     "summarise",
+    "sweep",
     "totals",
     "training",
     "unwhiten",
@@ -39,11 +42,6 @@ INVERTING_COPIES = 2
 
 def entry_bytes(problem: Problem) -> int:
     return 8
-
-
-def capacities(problem: Problem, gradient: bool) -> tuple[int, ...]:
-    """The sizes of the fused kernels that can take this problem."""
-    return ()
 
 
 def prepare(problem: Problem, groups: list, gradient: bool) -> None:

@@ -10,6 +10,7 @@ from gpustats._core import philox
 from gpustats._gaussian import factors as small
 
 _SMALL = 20
+_WORTH_THREADS = 128  # OpenBLAS wakes its threads for dpotri at any size.
 
 
 def _are_many_and_small(matrices: np.ndarray) -> bool:
@@ -54,10 +55,15 @@ def invert(factors: np.ndarray) -> np.ndarray:
     """The lower triangles of (L L^T)^-1. The factors are kept."""
     if _are_many_and_small(factors):
         whiteners = small.whitener(factors)
-        return whiteners.mT @ whiteners
-    inverses = factors.copy()
-    for inverse in inverses:
-        lapack.dpotri(inverse.T, overwrite_c=True)
+        return np.tril(whiteners.mT @ whiteners)
+    if factors.shape[1] > _WORTH_THREADS:
+        inverses = factors.copy()
+        for inverse in inverses:
+            lapack.dpotri(inverse.T, overwrite_c=True)
+        return inverses
+    inverses = np.zeros(factors.shape)
+    for own, inverse in zip(factors, inverses, strict=True):
+        blas.dsyrk(1.0, lapack.dtrtri(own.T)[0], c=inverse.T, overwrite_c=True)
     return inverses
 
 

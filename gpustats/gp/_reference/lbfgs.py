@@ -2,16 +2,20 @@
 
 import numpy as np
 
-from gpustats.gp._records import MEMORY, SCALE, Rule, Scalars, Search, Stop, Vectors
+from gpustats.gp._records import MEMORY, SCALE, Rule, Search, Stop
 
 _LONGEST_STEP = 3.0
 _MOST_SETBACKS = 8
 _SMALL_PROMISE = 1e-2
 
+_AGES, _IDENTITY, _ABOVE = np.arange(MEMORY), np.eye(MEMORY), ~np.tri(MEMORY, dtype=bool)
+# NumPy takes microseconds to convert an enumeration's member.
+_RUNNING, _CONVERGED, _MAX_ITER = map(int, (Stop.RUNNING, Stop.CONVERGED, Stop.MAX_ITER))
+
 
 def advance(search: Search, found: np.ndarray, rule: Rule) -> None:
     """Takes each running run's value and gradient at its trial point, and names its next."""
-    running = np.flatnonzero(search.stops == Stop.RUNNING)
+    running = np.flatnonzero(search.stops == _RUNNING)
     runs, (places, powers) = _Runs(search, running), search.free.T
     scale = search.priors[running, SCALE, None]
     slope = -found[running][:, places] / np.where(powers == 0, scale, 1)
@@ -31,11 +35,9 @@ class _Runs:
         self.powers = search.free[:, 1]
         each = self.vectors.swapaxes(0, 1)
         self.trial, self.point, self.lower, self.upper, self.slope, self.direction = each[:6]
-        self.steps, self.changes = np.split(each[len(Vectors) :], 2)
-        self.loss, self.n_iter, self.n_pairs, self.length = self.scalars.T[: Scalars.SETBACKS]
-        self.setbacks, self.promise, self.n_points, self.stretch = self.scalars.T[
-            Scalars.SETBACKS :
-        ]
+        self.steps, self.changes = each[-2 * MEMORY : -MEMORY], each[-MEMORY:]
+        self.loss, self.n_iter, self.n_pairs, self.length, *others = self.scalars.T
+        self.setbacks, self.promise, self.n_points, self.stretch = others
 
     def judge(self, loss: np.ndarray, slope: np.ndarray, rule: Rule) -> np.ndarray:
         step, first = self.trial - self.point, np.isnan(self.loss)
@@ -48,32 +50,26 @@ class _Runs:
         steep = moved & (self.setbacks == 0) & (np.vecdot(slope, step) < 0.9 * descent)
         self.stretch[...] = np.where(steep, 4 * self.length, 1)
         self.n_iter += moved
-        self.loss[taken], self.point[taken], self.slope[taken] = (
-            loss[taken],
-            self.trial[taken],
-            slope[taken],
-        )
-        self.setbacks += ~taken
-        lost = ~taken & ((self.setbacks >= _MOST_SETBACKS) | (abs(descent) <= resolution))
-        afresh = lost & (self.n_pairs > 0) & (self.promise > _SMALL_PROMISE)
-        self.n_pairs[afresh] = 0
+        np.copyto(self.loss, loss, where=taken)
+        np.copyto(self.point, self.trial, where=taken[:, None])
+        np.copyto(self.slope, slope, where=taken[:, None])
 
-        self._retreat(finite, descent, gain)
-        steepest = self._aim(taken | afresh)
-        self.trial[...] = (self.point + self.length[:, None] * self.direction).clip(
-            self.lower, self.upper
-        )
-        settled = (
-            moved & (gain <= resolution) & (-np.vecdot(self.slope, self.direction) <= resolution)
-        )
-        reasons = [
-            (first & ~finite, Stop.FAILED),
-            (taken & ((steepest <= rule.tol) | settled), Stop.CONVERGED),
-            (lost & ~afresh & (self.promise <= _SMALL_PROMISE), Stop.CONVERGED),
-            (lost & ~afresh, Stop.STALLED),
-            (self.n_iter >= rule.max_iter, Stop.MAX_ITER),
-        ]
-        return np.select([r[0] for r in reasons], [r[1] for r in reasons], Stop.RUNNING)
+        stops, chosen = np.where(self.n_iter >= rule.max_iter, _MAX_ITER, _RUNNING), taken
+        if not taken.all():
+            self.setbacks += ~taken
+            lost = ~taken & ((self.setbacks >= _MOST_SETBACKS) | (abs(descent) <= resolution))
+            afresh = lost & (self.n_pairs > 0) & (self.promise > _SMALL_PROMISE)
+            self.n_pairs[afresh], chosen = 0, taken | afresh
+            endings = np.where(self.promise <= _SMALL_PROMISE, _CONVERGED, Stop.STALLED)
+            np.copyto(stops, endings, where=lost & ~afresh)
+            stops[first & ~finite] = Stop.FAILED
+            self._retreat(finite, descent, gain)
+        steepest, promise = self._aim(chosen)
+        trial = self.point + self.length[:, None] * self.direction
+        np.minimum(np.maximum(trial, self.lower), self.upper, out=self.trial)
+        settled = moved & (gain <= resolution) & (promise <= resolution)
+        stops[taken & ((steepest <= rule.tol) | settled)] = _CONVERGED
+        return stops
 
     def _remember(self, moved: np.ndarray, step: np.ndarray, change: np.ndarray) -> None:
         sizes = np.sqrt(np.vecdot(step, step) * np.vecdot(change, change))
@@ -94,31 +90,46 @@ class _Runs:
     def _blocked(self, direction: np.ndarray) -> np.ndarray:
         return np.where(direction > 0, self.point >= self.upper, self.point <= self.lower)
 
-    def _aim(self, chosen: np.ndarray) -> np.ndarray:
-        """Gives those runs a new direction. Returns the largest slope that no bound blocks."""
-        free, n_pairs = ~self._blocked(-self.slope), self.n_pairs.astype(int)
-        ages = np.arange(np.clip(n_pairs.max(initial=0), 1, MEMORY))[:, None]
-        newest_first = (n_pairs - 1 - ages) % MEMORY, np.arange(len(chosen))
-        steps, changes = self.steps[newest_first] * free, self.changes[newest_first] * free
-        curvatures = np.vecdot(steps, changes)
-        usable = (ages < n_pairs) & (curvatures > 0)
-        ratios = np.where(usable, curvatures / np.vecdot(changes, changes), 0)
-        ratio = ratios[usable.argmax(axis=0), newest_first[1]]
-        inverses = np.where(usable, 1 / curvatures, 0)[..., None]
-
-        direction, amounts = -self.slope * free, []
-        steepest = abs(direction).max(axis=1)
-        for step, change in zip(inverses * steps, changes, strict=True):
-            amounts.append(np.vecdot(step, direction)[:, None])
-            direction -= amounts[-1] * change
-        direction *= np.where(ratio > 0, ratio, 1 / np.maximum(steepest, 1))[:, None]
-        for step, change in zip(steps[::-1], (inverses * changes)[::-1], strict=True):
-            direction += (amounts.pop() - np.vecdot(change, direction)[:, None]) * step
+    def _aim(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives those runs a new direction. Returns the largest slope that no bound blocks, and
+        the gain that the direction promises."""
+        downhill = -self.slope
+        free = ~self._blocked(downhill)
+        downhill *= free
+        steepest = abs(downhill).max(axis=1)
+        direction, remembers = self._bend(downhill, free, 1 / np.maximum(steepest, 1))
         direction[self._blocked(direction)] = 0
 
-        promised = chosen & ((ratio > 0) | (self.n_iter == 0))
-        self.promise[promised] = -np.vecdot(self.slope, direction)[promised]
-        self.direction[chosen], self.setbacks[chosen] = direction[chosen], 0
+        promise = -np.vecdot(self.slope, direction)
         longest = _LONGEST_STEP / abs(direction * self.powers).max(axis=1)
-        self.length[chosen] = np.minimum(self.stretch, longest)[chosen]
-        return steepest
+        np.copyto(self.promise, promise, where=chosen & (remembers | (self.n_iter == 0)))
+        np.copyto(self.direction, direction, where=chosen[:, None])
+        np.copyto(self.length, np.minimum(self.stretch, longest), where=chosen)
+        self.setbacks[chosen] = 0
+        return steepest, promise
+
+    def _bend(
+        self, downhill: np.ndarray, free: np.ndarray, first_ratio: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse Hessian's estimate times `downhill`, and whether any pair went into it.
+
+        The kernel's two loops over the pairs are substitutions with one triangular matrix.
+        """
+        n_pairs, runs = self.n_pairs.astype(int)[:, None], np.arange(len(free))
+        newest_first, free = ((n_pairs - 1 - _AGES) % MEMORY, runs[:, None]), free[:, None]
+        steps, changes = self.steps[newest_first] * free, self.changes[newest_first] * free
+        curvatures = np.vecdot(steps, changes)
+        usable = (n_pairs > _AGES) & (curvatures > 0)
+        ratio = (curvatures / np.vecdot(changes, changes))[runs, usable.argmax(axis=1)]
+        remembers = usable.any(axis=1) & (ratio > 0)
+
+        weighted = steps * np.where(usable, 1 / curvatures, 0)[..., None]
+        changes *= usable[..., None]
+        # LU swaps no rows of an upper triangle, so this is plain back substitution.
+        inverse = np.linalg.inv(np.where(_ABOVE, changes @ weighted.mT, _IDENTITY))
+        weighted = inverse.mT @ weighted
+        amounts = weighted @ downhill[..., None]
+        direction = downhill[..., None] - changes.mT @ amounts
+        direction *= np.where(remembers, ratio, first_ratio)[:, None, None]
+        direction += weighted.mT @ (curvatures[..., None] * amounts - changes @ direction)
+        return direction[..., 0], remembers

@@ -22,18 +22,22 @@ def _gather(array: np.ndarray, index: np.ndarray, exists: np.ndarray) -> np.ndar
     return found
 
 
-class _Training:
-    """A group's points (tasks, size, D), their targets (tasks, n_targets, size) and noise."""
+def diagonal_view(matrices: np.ndarray) -> np.ndarray:
+    return np.einsum("tii->ti", matrices)
 
-    def __init__(self, problem: Problem, group: Group) -> None:
-        tasks, numbers = group.tasks, np.arange(group.size)
+
+class Training:
+    """Some tasks' points (tasks, size, D), their targets (tasks, n_targets, size) and noise."""
+
+    def __init__(self, problem: Problem, tasks: np.ndarray, size: int) -> None:
+        numbers, self._sizes = np.arange(size), tasks["n_points"][:, None]
         self.priors = problem.priors[tasks["prior"]]
         self.scale = self.priors[:, SCALE, None]
-        self.seen = exists = numbers < tasks["n_points"][:, None]
+        self.seen = exists = numbers < self._sizes
         rows = problem.x.reshape(-1, problem.x.shape[-1])
         self.x = _gather(rows, tasks["first_point"][:, None] + numbers, exists)
         self.noise: np.ndarray | float = 0.0
-        self.targets = np.empty((len(tasks), 0, group.size))
+        self.targets = np.empty((len(tasks), 0, size))
         if problem.y is None:
             return
         entries = problem.n_outputs * numbers
@@ -50,6 +54,28 @@ class _Training:
         if problem.point_noise is not None:
             index = tasks["first_noise"][:, None] + entries
             self.noise = self.noise + _gather(problem.point_noise.reshape(-1), index, exists)
+
+    def diagonals(self, variances: np.ndarray) -> np.ndarray:
+        """Of the matrices, from the scaled variances."""
+        return np.where(self.seen, variances + self.noise * self.scale**2, 1)
+
+    def log_likelihoods(
+        self, problem: Problem, factors: np.ndarray, diagonals: np.ndarray, whitened: np.ndarray
+    ) -> np.ndarray:
+        """NaN where a pivot is within the rounding errors of the problem's dtype."""
+        pivots, roundings = diagonal(factors) ** 2, np.minimum(np.maximum(self._sizes, 8), 512)
+        lost = roundings * float(np.finfo(problem.dtype).eps) * diagonals
+        terms = np.where(pivots > lost, np.log(pivots / self.scale**2) + LOG_2PI, np.nan)
+        total = problem.n_targets * terms.sum(axis=1, where=self.seen)
+        return -0.5 * (total + (whitened**2).sum(axis=(1, 2))) + 0 * self.scale[:, 0]
+
+    def finish(self, sums: np.ndarray, alphas: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Turns the sums over scaled matrices into rows of values and gradients."""
+        sums *= self.scale**2
+        sums[:, NOISE] *= self.priors[:, NOISE]
+        sums[:, MEAN], sums[:, SCALE] = alphas.sum(axis=(1, 2)) * self.scale[:, 0], values
+        sums[np.isnan(values)] = np.nan
+        return sums
 
     def bands(self, n_rows: int) -> Iterator[tuple[slice, slice]]:
         """Some of the tasks, and some of `n_rows` rows."""
@@ -87,10 +113,10 @@ def training(
     problem: Problem, group: Group, jitters: np.ndarray | None, whole: bool = True
 ) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
     """The matrices' lower triangles if `whole`, their diagonals, and the targets."""
-    data = _Training(problem, group)
+    data = Training(problem, group.tasks, group.size)
     variances = _variances(problem, data.priors, data.x, None)
     variances = variances if jitters is None else variances * (1 + jitters[:, None])
-    diagonals = np.where(data.seen, variances + data.noise * data.scale**2, 1)
+    diagonals = data.diagonals(variances)
     if not whole:
         return None, diagonals, data.targets
     matrices = np.zeros((len(group.tasks), group.size, group.size))
@@ -98,7 +124,7 @@ def training(
         value = evaluate(problem.form, data.priors[tasks], pairs).value
         out = matrices[tasks, rows, : rows.stop]
         np.multiply(value, data.scale[tasks, None] ** 2, out=out, where=counts)
-    np.einsum("tii->ti", matrices)[...] = diagonals
+    diagonal_view(matrices)[...] = diagonals
     return matrices, diagonals, data.targets
 
 
@@ -112,7 +138,7 @@ def cross(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Some new points' covariances with the training points (tasks, rows, size), and their
     variances; or the derivatives of both by a column of the new point."""
-    data, (numbers, exists) = _Training(problem, group), _new_points(group, span)
+    data, (numbers, exists) = Training(problem, group.tasks, group.size), _new_points(group, span)
     rows = problem.x_new.reshape(-1, problem.x.shape[-1])
     x_new = _gather(rows, group.tasks["first_new"][:, None] + numbers, exists)
     matrices = np.empty((*exists.shape, group.size))
@@ -136,14 +162,10 @@ def summarise(
     whitened: np.ndarray,
     summary: np.ndarray,
 ) -> None:
-    """Writes the log marginal likelihood and the jitter. The first is NaN where a pivot is within
-    the rounding errors of the problem's dtype."""
-    data, tasks, pivots = _Training(problem, group), group.tasks, diagonal(factors) ** 2
-    lost = tasks["n_points"].clip(8, 512)[:, None] * float(np.finfo(problem.dtype).eps) * diagonals
-    terms = np.where(pivots > lost, np.log(pivots / data.scale**2) + LOG_2PI, np.nan)
-    total = problem.n_targets * terms.sum(axis=1, where=data.seen) + (whitened**2).sum(axis=(1, 2))
-    summary[tasks["index"], 0] = -0.5 * total + 0 * data.scale[:, 0]
-    summary[tasks["index"], 1] = 0 if jitters is None else jitters
+    """Writes the log marginal likelihood and the jitter."""
+    data, index = Training(problem, group.tasks, group.size), group.tasks["index"]
+    summary[index, 0] = data.log_likelihoods(problem, factors, diagonals, whitened)
+    summary[index, 1] = 0 if jitters is None else jitters
 
 
 def posterior(
@@ -179,7 +201,7 @@ def contract(
 ) -> np.ndarray:
     """The tasks' values and gradients, from the lower triangles of the inverses."""
     data, sums = (
-        _Training(problem, group),
+        Training(problem, group.tasks, group.size),
         np.zeros((len(alphas), problem.priors.shape[1]), FLOAT64),
     )
     values, jitters = summary[group.tasks["index"]].T
@@ -195,10 +217,6 @@ def contract(
         corner = weights[..., rows]
         corner *= np.tri(end - rows.start)
         sums[tasks, NOISE] += np.einsum("tii->t", corner) / 2
-        np.einsum("tii->ti", corner)[...] *= (1 + jitters[tasks, None]) / 2
+        diagonal_view(corner)[...] *= (1 + jitters[tasks, None]) / 2
         evaluate(problem.form, data.priors[tasks], pairs).add_gradient(weights, sums[tasks])
-    sums *= data.scale**2
-    sums[:, NOISE] *= data.priors[:, NOISE]
-    sums[:, MEAN], sums[:, SCALE] = alphas.sum(axis=(1, 2)) * data.scale[:, 0], values
-    sums[np.isnan(values)] = np.nan
-    return sums
+    return data.finish(sums, alphas, values)
