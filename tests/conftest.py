@@ -102,20 +102,37 @@ def small_pieces(monkeypatch):
 @pytest.fixture
 def small_card(cupy, monkeypatch):
     """Call it with the card's free bytes. It returns a list that gets the size of each upload."""
-    from gpustats._core import chunks, device
+    from gpustats._core import device, slices, transfers
 
     def shrink(free_bytes):
-        uploads, upload = [], cupy.asarray
+        uploads, upload = [], transfers.upload
         monkeypatch.setattr(device, "free_bytes", lambda: free_bytes)
-        monkeypatch.setattr(chunks, "WORTH_ASKING", 0)
-        monkeypatch.setattr(chunks, "SLICE_BYTES", free_bytes // 3)
+        monkeypatch.setattr(slices, "WORTH_ASKING", 0)
+        monkeypatch.setattr(slices, "_SLICES_IN_MEMORY", 3)
 
-        def recorded(array, *arguments, **options):
-            if isinstance(array, np.ndarray) and array.dtype.kind == "f":
-                uploads.append(array.nbytes)
-            return upload(array, *arguments, **options)
+        def recorded(array, dtype=None):
+            uploads.append(array.nbytes)
+            return upload(array, dtype)
 
-        monkeypatch.setattr(cupy, "asarray", recorded)
+        monkeypatch.setattr(transfers, "upload", recorded)
         return uploads
 
     return shrink
+
+
+@pytest.fixture
+def cut(monkeypatch):
+    """Call it to cut an HMM's sequences of more than a few steps into chunks, or none at all."""
+    from gpustats.hmm import _plans
+    from gpustats.hmm._records import MOST_STATES_CUT
+
+    def set_cutting(longest_whole=5, chunk=3):
+        def cutting(lengths, demands):
+            return (longest_whole, chunk) if demands.n_states <= MOST_STATES_CUT else (10**9, 0)
+
+        monkeypatch.setattr(_plans, "cutting", cutting)
+        monkeypatch.setattr(_plans, "_FAN_IN", 3)
+        _plans.plans_for.cache_clear()
+
+    yield set_cutting
+    _plans.plans_for.cache_clear()

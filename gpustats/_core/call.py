@@ -4,19 +4,22 @@ import importlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from gpustats._core import pieces
+from gpustats._core import pieces, slices, transfers
 from gpustats._core.arrays import GPU_ARRAY, Array, Shape, blank, to_host, upload
 from gpustats._core.batch import Parameters
-from gpustats._core.device import Device, cupy, runs_on_gpu
+from gpustats._core.device import Device, cupy, free_bytes, runs_on_gpu
+from gpustats._core.launch import wait
 from gpustats._core.pieces import Operand, Piece
 
 _VECTOR_ALIGNMENT = 16  # bytes; kernels may read any array they are given in vectors this wide
-_PINNED_FROM = 2**17  # bytes
+_PINNED_FROM, _PINNED_UP_TO = 2**17, 2**28  # bytes
+_WORTH_PINNING = 3  # passes
 
 
 class Backends:
@@ -46,19 +49,33 @@ def _lowered_flag() -> _Flag:
     return _thread.flag
 
 
+def _explain(error: MemoryError, trace: Any) -> None:
+    """Frees the failed work, whose traceback a notebook keeps, and says what it needs."""
+    pool = cupy.get_default_memory_pool()
+    held = pool.used_bytes()
+    traceback.clear_frames(trace)
+    if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+        needed = held - pool.used_bytes() + getattr(error, "_size", 0)
+        raise MemoryError(
+            f"This call needs at least {needed / 2**20:,.0f} MiB on the GPU, which has "
+            f"{free_bytes() / 2**20:,.0f} MiB free. Delete some CuPy arrays, or pass NumPy "
+            "arrays, which go through the card in slices."
+        ) from error
+
+
 class Call:
     """The context in which a public function runs its primitives.
 
     Attributes: `backend` is the family's module of primitives, and `xp` is NumPy or CuPy to match.
     """
 
-    __slots__ = ("_check", "_contexts", "_flag", "_home", "backend", "on_gpu", "xp")
+    __slots__ = ("_check", "_contexts", "_flag", "_home", "_reads", "backend", "on_gpu", "xp")
 
     def __init__(self, backends: Backends, device: Device, check: bool, *data: Array) -> None:
         self.on_gpu = runs_on_gpu(device)
         self.backend = backends.cuda if self.on_gpu else backends.reference
         self.xp = cupy if self.on_gpu else np
-        self._check = check
+        self._check, self._reads = check, 0
         self._home = None  # the GPU that holds the data
         for array in data:
             if type(array) is GPU_ARRAY:
@@ -78,9 +95,13 @@ class Call:
         self._flag = _lowered_flag() if self._check and self.on_gpu else None
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        for context in self._contexts:
-            context.__exit__(*exception)
+    def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> None:
+        try:
+            if self.on_gpu and isinstance(error, MemoryError):
+                _explain(error, trace)
+        finally:
+            for context in self._contexts:
+                context.__exit__(kind, error, trace)
 
     @property
     def place(self) -> Hashable:
@@ -98,8 +119,7 @@ class Call:
         if not self.on_gpu:
             return np.asarray(to_host(array), dtype, order="C")
         if type(array) is not GPU_ARRAY:
-            with np.errstate(over="ignore"):
-                return cupy.asarray(np.asarray(array, dtype, order="C"))
+            return transfers.upload(array, dtype)
         array = cupy.ascontiguousarray(array, dtype)
         return array.copy() if array.data.ptr % _VECTOR_ALIGNMENT else array
 
@@ -129,7 +149,7 @@ class Call:
 
     def hand_over(self, array: Array) -> Array:
         """A finished result from anywhere, as CuPy if the data was on a GPU."""
-        return to_host(array)[()] if self._home is None else cupy.asarray(array)
+        return transfers.download(array)[()] if self._home is None else cupy.asarray(array)
 
     def hand_over_all(self, *arrays: np.ndarray) -> list[Array]:
         """`hand_over` for host arrays in order of falling item size, with only one upload."""
@@ -159,11 +179,9 @@ class Call:
 
     def fetch(self, array: Array) -> np.ndarray:
         """`array` on the host, to be read and let go. A large one comes through pinned memory."""
-        return self.start_download(array)() if array.nbytes > _PINNED_FROM else to_host(array)
-
-    def keep(self, source: Operand) -> Operand:
-        """`source` for use in many passes: uploaded and cast once, not once a pass."""
-        return Operand(self.put(source.values, source.dtype), source.batch_shape)
+        if type(array) is GPU_ARRAY and _PINNED_FROM < array.nbytes <= _PINNED_UP_TO:
+            return self.start_download(array)()
+        return transfers.download(array)
 
     def derive(self, model: Parameters, build: Callable[..., Any], *options: Any) -> Operand:
         """`build(model, *options)`, a named tuple of arrays with the model's batch axes.
@@ -192,6 +210,44 @@ class Call:
         budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
         return min(budget // (scratch_bytes or 1), pieces.MAX_PIECE_MEMBERS)
 
+    @property
+    def streams(self) -> bool:
+        """Whether the data goes from the host through a GPU, and the results back."""
+        return self.on_gpu and self._home is None
+
+    def slice_bytes(self, n_bytes: int) -> int:
+        """0 unless that much data and results must be streamed in slices; then their size."""
+        return slices.slice_bytes(n_bytes) if self.streams else 0
+
+    def ahead(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """`map`, as `transfers.ahead` does it on a GPU."""
+        return transfers.ahead(function, items) if self.on_gpu else map(function, items)
+
+    def pause(self) -> None:
+        if self.on_gpu:
+            wait()
+
+    def will_read(self, array: Array, dtype: np.dtype) -> None:
+        """Hears of each pass that streams `array`. Once they repeat, it is pinned for this call."""
+        self._reads += 1
+        streamed = self.on_gpu and type(array) is np.ndarray and array.dtype == dtype
+        if streamed and self._reads == _WORTH_PINNING:
+            lock = transfers.locked(array)
+            lock.__enter__()
+            self._contexts = (lock, *self._contexts)
+
+    def result(self, shape: Shape, dtype: np.dtype) -> Array:
+        """An empty array where the user will get it, to `store` its parts in."""
+        return (np if self._home is None else self.xp).empty(shape, dtype)
+
+    def store(self, result: Array, index: Any, part: Array) -> None:
+        if type(result) is GPU_ARRAY:
+            result[index] = cupy.asarray(part)
+        elif all(type(i) is slice for i in (index if type(index) is tuple else (index,))):
+            transfers.download(part, result[index])
+        else:
+            result[index] = transfers.download(part)
+
     def map(
         self,
         primitive: Callable[..., Any],
@@ -199,35 +255,57 @@ class Call:
         operands: Sequence[Operand],
         *options: Any,
         scratch_bytes: int = 0,
+        result_bytes: int = 0,
+        most: int = 2**62,
     ) -> Any:
         """`primitive(piece, *arrays, *options)` over the pieces of a batch, joined up.
 
-        `scratch_bytes` is the temporary memory that the primitive needs for each member.
+        The bytes are the primitive's for each member, and a piece has at `most` so many members.
+        If there are several pieces, the results are where the user will get them.
         """
         total, flag = math.prod(batch_shape), self.flag
-        whole = total <= (
-            self.capacity(scratch_bytes) if scratch_bytes else pieces.MAX_PIECE_MEMBERS
-        )
+        whole = total <= self.capacity(scratch_bytes) and total <= most
         for source in operands:
             if source.batch_shape not in (batch_shape, ()) and math.prod(source.batch_shape) != 1:
                 whole = False  # Partly broadcast: each piece gathers a copy.
                 scratch_bytes += pieces.member_bytes(source.values) + 32
+        if self.streams:
+            moved = result_bytes + sum(
+                s.dtype.itemsize * s.values[:1].size
+                for s in operands
+                if s.dtype is not None and math.prod(s.batch_shape) != 1
+            )
+            if budget := self.slice_bytes(total * moved):
+                whole, most = False, min(most, budget // moved)
         if whole:
             arrays = [
                 s.values if s.dtype is None else self.put(s.values, s.dtype) for s in operands
             ]
             return primitive(Piece(0, total, flag), *arrays, *options)
-        results = []
-        for span in self.spans(total, scratch_bytes):
-            arrays = [self.members(source, batch_shape, span) for source in operands]
-            piece = Piece(span.start, span.stop - span.start, flag)
-            results.append(primitive(piece, *arrays, *options))
-        return pieces.concatenate(results)
+
+        def fed(span: slice) -> tuple[slice, list[Any]]:
+            return span, [self.members(source, batch_shape, span) for source in operands]
+
+        spans, results = list(pieces.spans(total, min(self.capacity(scratch_bytes), most))), None
+        for span, arrays in self.ahead(fed, spans) if len(spans) > 1 else map(fed, spans):
+            found = primitive(Piece(span.start, span.stop - span.start, flag), *arrays, *options)
+            if len(spans) == 1:
+                return found
+            if results is None:
+                results = pieces.apply(lambda a: self.result((total, *a.shape[1:]), a.dtype), found)
+            for result, part in zip(*map(pieces.arrays_of, (results, found)), strict=True):
+                self.store(result, span, part)
+        return results
 
     def members(self, source: Operand, batch_shape: Shape, span: slice) -> Any:
         """What the members in `span` get of `source`, on the back end."""
         values = pieces.members(source, batch_shape, span)
         return pieces.apply(lambda array: self.put(array, source.dtype), values)
+
+    def raise_flag(self) -> None:
+        """As a kernel does."""
+        if self._flag is not None:
+            self._flag.word[0] = 1
 
     def needs_a_look(self) -> bool:
         """Whether the inputs and results are to be examined; waits for the kernels to finish.

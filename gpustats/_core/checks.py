@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpustats._core import pieces
-from gpustats._core.arrays import Array, ArrayLike, Shape, as_parameter, is_on_gpu, to_host
+from gpustats._core.arrays import Array, ArrayLike, Shape, as_parameter, to_host
 from gpustats._core.errors import ConvergenceWarning, NumericalError, warn
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
@@ -42,15 +42,16 @@ def reject(bad: np.ndarray, values: np.ndarray, name: str, remedy: str) -> None:
 def screen(
     values: Array, is_bad: Callable[[np.ndarray], np.ndarray], name: str, remedy: str
 ) -> None:
-    """`reject` for data that may be on a GPU, from where it is fetched a piece at a time."""
-    if not is_on_gpu(values):
+    """`reject` for data that may be large or on a GPU, which is read a piece at a time."""
+    size = pieces.CPU_PIECE_BYTES // values.dtype.itemsize
+    if values.size <= size or not values.ndim:
+        values = to_host(values)
         reject(is_bad(values), values, name, remedy)
         return
-    flat = values.reshape(-1)
-    for span in pieces.spans(flat.size, pieces.CPU_PIECE_BYTES // flat.dtype.itemsize):
-        piece = flat[span].get()
+    for box in pieces.boxes(values.shape, size):
+        piece = to_host(values[box])
         if found := first_index(is_bad(piece)):
-            index = tuple(map(int, np.unravel_index(span.start + found[0], values.shape)))
+            index = tuple(span.start + i for span, i in zip(box, found, strict=True))
             raise ValueError(f"{entry(name, index)} is {piece[found].item()}; {remedy}")
 
 

@@ -1,9 +1,10 @@
-"""Data that no one device holds: a Dask array, or a host array that is too large for the card.
+"""The chunks of Dask arrays.
 
 A function runs on each chunk, wherever that is, and only its small results are merged. Dask is
 imported only if the user has passed one of its arrays.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -13,11 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core import device as devices
-from gpustats._core.arrays import Array, as_array, is_on_gpu, to_host
+from gpustats._core.arrays import as_array, to_host
 
-WORTH_ASKING = 2**28  # bytes. Smaller data is taken to fit.
-SLICE_BYTES = 2**28
 _FAN_IN = 8  # results that one task merges
 
 
@@ -37,63 +35,53 @@ def stand_in(array: Any) -> np.ndarray:
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
-def exceeds_card(array: Array, n_bytes: int, device: devices.Device) -> bool:
-    """Whether `array` is on the host, and its `n_bytes` of work would leave the card no room."""
-    if n_bytes < WORTH_ASKING or is_on_gpu(array) or not devices.runs_on_gpu(device):
-        return False
-    return n_bytes > 0.8 * devices.free_bytes()
-
-
 class Chunks:
-    """Arrays that are cut alike along their first axis. All but the first may be None."""
+    """Arrays that are cut alike along their first axis. The first is Dask's; others may be None.
 
-    def __init__(
-        self, arrays: Sequence[Any], edges: Sequence[int] | None = None, scratch_bytes: int = 0
-    ) -> None:
-        """The `edges` run from 0 to the length. By default they are the first Dask array's, or else
-        leave room for `scratch_bytes` an item."""
-        lazy = [array for array in arrays if hasattr(array, "__dask_graph__")]
-        self._is_lazy, length = bool(lazy), arrays[0].shape[0]
-        if edges is None and lazy:
-            edges = [0, *itertools.accumulate(lazy[0].chunks[0])]
-        elif edges is None:
-            item_bytes = scratch_bytes + 8 * math.prod(arrays[0].shape[1:])
-            edges = [*range(0, length, max(SLICE_BYTES // max(item_bytes, 1), 1)), length]
+    Whatever is not Dask's already goes to the workers once, and stays there.
+    """
+
+    def __init__(self, arrays: Sequence[Any], edges: Sequence[int] | None = None) -> None:
+        """The `edges` run from 0 to the length. By default they are the first array's."""
+        length = arrays[0].shape[0]
+        edges = [0, *itertools.accumulate(arrays[0].chunks[0])] if edges is None else edges
         self.edges = [int(edge) for edge in edges] if length else [0, 0]
-        columns = [self._cut(array) for array in arrays]
-        bounds = list(itertools.pairwise(self.edges))
-        self._parts = [
-            (first, parts)
-            for (first, stop), *parts in zip(bounds, *columns, strict=True)
-            if stop > first or not length
-        ]
+        self._columns = [self._cut(array) for array in arrays]
+        self._notes: Sequence[Any] | None = None
 
     def _cut(self, array: Any) -> list[Any]:
         bounds = list(itertools.pairwise(self.edges))
         if array is None:
             return [None] * len(bounds)
-        if not self._is_lazy:
-            return [array[first:stop] for first, stop in bounds]
-        import dask.array
-
-        sizes = tuple(stop - first for first, stop in bounds), *array.shape[1:]
         if not hasattr(array, "__dask_graph__"):
-            array = dask.array.from_array(to_host(array), sizes, name=False)
+            return _scattered([to_host(array[first:stop]) for first, stop in bounds])
+        sizes = tuple(stop - first for first, stop in bounds), *array.shape[1:]
         return list(array.rechunk(sizes).to_delayed().ravel())
+
+    def beside(self, notes: Sequence[Any]) -> "Chunks":
+        """The same, with a value for each chunk, which functions get after its arrays."""
+        noted = copy.copy(self)
+        noted._notes = _scattered(notes)
+        return noted
 
     def reduce(
         self, function: Callable[..., Any], merge: Callable[[Any, Any], Any] = operator.add
     ) -> Any:
-        """`function(first, *parts)` of each chunk, merged in a fixed order."""
-        job, fold = functools.partial(_on_chunk, function), functools.partial(_fold, merge)
-        if not self._is_lazy:
-            return functools.reduce(fold, (job(first, *parts) for first, parts in self._parts))
+        """`function(first, *parts)` of each chunk that has rows, merged in a fixed order."""
         import dask
 
+        job = functools.partial(_on_chunk, function, len(self._columns))
         # As values in the graph, they are sent to a worker once, not with every task.
-        held_job, held_fold = (dask.delayed(_Holder(f), traverse=False) for f in (job, fold))
+        held_job, held_fold = (
+            dask.delayed(_Holder(f), traverse=False) for f in (job, functools.partial(_fold, merge))
+        )
         run = dask.delayed(_run_held)
-        results = [run(held_job, first, *parts) for first, parts in self._parts]
+        columns = [*self._columns, self._notes] if self._notes else self._columns
+        results = [
+            run(held_job, first, *(column[i] for column in columns))
+            for i, (first, stop) in enumerate(itertools.pairwise(self.edges))
+            if stop > first or not self.edges[-1]
+        ]
         while len(results) > 1:
             results = [
                 run(held_fold, *results[i : i + _FAN_IN]) for i in range(0, len(results), _FAN_IN)
@@ -102,20 +90,29 @@ class Chunks:
 
 
 class _Holder:
-    """Dask would take a bare callable for a task."""
+    """Dask would take a bare callable for a task, and search a tuple for more."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __sizeof__(self) -> int:
+        return getattr(self.value, "nbytes", 0)
+
+
+def _scattered(values: Sequence[Any]) -> list[Any]:
+    import dask
+
+    return list(dask.persist(*(dask.delayed(_Holder(value), traverse=False) for value in values)))
 
 
 def _run_held(holder: _Holder, *arguments: Any) -> Any:
-    return holder.function(*arguments)
+    return holder.value(*(a.value if isinstance(a, _Holder) else a for a in arguments))
 
 
-def _on_chunk(function: Callable[..., Any], first: int, *parts: Any) -> Any:
-    arrays = [None if part is None else as_array(part, "A chunk") for part in parts]
+def _on_chunk(function: Callable[..., Any], n_arrays: int, first: int, *parts: Any) -> Any:
+    arrays = [None if part is None else as_array(part, "A chunk") for part in parts[:n_arrays]]
     try:
-        return function(first, *arrays)
+        return function(first, *arrays, *parts[n_arrays:])
     except ValueError as error:
         error.args = (f"In the chunk [{first}:{first + len(parts[0])}], {error}",)
         raise

@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
-import importlib
+import importlib.util
+import math
 import os
 import sys
 from typing import Any, Literal, NamedTuple
 
+from gpustats._core import kernel_cache
 from gpustats._core.errors import DeviceWarning, warn
 
 Device = Literal["cuda", "cpu"] | None
@@ -15,6 +17,8 @@ Device = Literal["cuda", "cpu"] | None
 def _import_cupy() -> tuple[Any, str]:
     """CuPy, or None and the reason. Importing it starts no CUDA context."""
     try:
+        if "cupy" in sys.modules or importlib.util.find_spec("cupy"):
+            kernel_cache.probe()
         module = importlib.import_module("cupy")
     except Exception as error:  # A broken installation can raise anything.
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
@@ -55,8 +59,17 @@ def current_card() -> Card:
 
 
 def free_bytes() -> int:
-    """On the current card, with those that CuPy holds unused."""
-    return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+    """On the current card, with those that CuPy holds unused, and within its pool's limit."""
+    pool = cupy.get_default_memory_pool()
+    free, limit = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes(), pool.get_limit()
+    return min(free, max(limit - pool.used_bytes(), 0)) if limit else free
+
+
+def host_bytes() -> float:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):
+        return math.inf
 
 
 def driver_cuda_major() -> int | None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._core import kernel_cache
 from gpustats._core.arrays import Array, Shape
 from gpustats._core.device import cupy, current_card
 
@@ -78,12 +79,19 @@ class Kernel:
     def _load_ahead(self, device: int) -> None:
         with contextlib.suppress(Exception):  # The first use tries again, and raises.
             cupy.cuda.runtime.setDevice(device)
-            self._loaded = self._load()
+            self._loaded = self._compile()
+
+    def _compile(self) -> Any:
+        try:
+            return self._load()
+        except OSError:  # The disk has filled up.
+            kernel_cache.turn_off()
+            return self._load()
 
     @functools.cached_property
     def _function(self) -> Any:
         self._loader.join()
-        return self._loaded or self._load()
+        return self._loaded or self._compile()
 
     def __call__(self, blocks: int, threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
         if blocks == 0:  # CuPy would run one.
@@ -215,6 +223,11 @@ def splits_for(resident: int, tasks: int, most: int) -> int:
         if splits * tasks >= 0.9 * waves * resident:
             break
     return max(min(splits, most), 1)
+
+
+def wait() -> None:
+    """Ctrl-C cannot end a wait for the GPU, so a long job waits now and then, not once for all."""
+    cupy.cuda.get_current_stream().synchronize()
 
 
 def step(array: Array) -> int:

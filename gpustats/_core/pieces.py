@@ -66,14 +66,17 @@ def boxes(shape: Shape, size: int) -> Iterator[tuple[slice, ...]]:
 
 
 def apply(function: Any, values: Any) -> Any:
-    """`function` of an array, or of each array of a named tuple."""
+    """`function` of an array, or of each array in some tuples. None stays None."""
     if isinstance(values, tuple):
-        return type(values)(*map(function, values))
+        return getattr(values, "_make", tuple)(apply(function, value) for value in values)
     return None if values is None else function(values)
 
 
-def arrays_of(values: Any) -> tuple[Array, ...]:
-    return values if isinstance(values, tuple) else (values,)
+def arrays_of(values: Any) -> list[Array]:
+    """Those that `apply` finds."""
+    if isinstance(values, tuple):
+        return [array for value in values for array in arrays_of(value)]
+    return [] if values is None else [values]
 
 
 def member_bytes(values: Any) -> int:

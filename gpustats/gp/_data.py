@@ -18,6 +18,7 @@ from gpustats._core.arrays import (
 )
 from gpustats._core.batch import broadcast_batches, positions
 from gpustats._core.ragged import checked_lengths
+from gpustats._core.slices import row_numbers
 
 
 class Extent(NamedTuple):
@@ -33,11 +34,6 @@ class Extent(NamedTuple):
             return own * self.n_rows, np.full(len(own), self.n_rows)
         lengths = self.n_rows.reshape(-1)
         return (lengths.cumsum() - lengths)[own], lengths[own]
-
-
-def row_numbers(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The runs first[i], ..., first[i] + counts[i] - 1, one after another."""
-    return np.arange(counts.sum()) + (first - (counts.cumsum() - counts)).repeat(counts)
 
 
 class Data(NamedTuple):

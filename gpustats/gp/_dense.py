@@ -79,7 +79,10 @@ def _spans(call: Call, found: Factored, copies: int) -> Iterator[slice]:
     count, size, _ = found.factors.shape
     least = min(_LEAST_ROWS, size)
     at_once = max(call.capacity(copies * count * size * found.factors.dtype.itemsize), least)
-    return pieces.spans(found.group.most_new, at_once) if found.group.most_new else iter(())
+    for span in pieces.spans(found.group.most_new, at_once) if found.group.most_new else ():
+        if span.start:
+            call.pause()
+        yield span
 
 
 def predict(call: Call, problem: Problem, found: Factored, summary: Array, out: Moments) -> None:

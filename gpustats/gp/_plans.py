@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from gpustats._core import pieces
 from gpustats._core.arrays import Shape
 from gpustats._core.batch import positions
 from gpustats._core.call import Call
 from gpustats._core.launch import round_up
 from gpustats.gp._data import Extent
-from gpustats.gp._records import TASK, Group, Problem, as_table, pick
+from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, as_table, pick, products
 
 MOST_KEPT = 2**16  # tasks in a plan that is kept for later calls
 _FEW_TASKS = 256  # These do not fill a card, so one kernel for all saves compiling others.
@@ -121,7 +122,8 @@ class Plan:
                 continue
             size, on_chip = padded(call, int(sizes[last - 1])), limit in capacities
             scratch = 0 if on_chip else size * (3 * size + 4 * n_targets + 16) * entry_bytes
-            for span in call.spans(last - first, scratch):
+            most = MOST_PRODUCTS // products(size, int(self.tasks["n_new"][first:last].max()))
+            for span in pieces.spans(last - first, min(call.capacity(scratch), most)):
                 groups.append(group_of(call, self.tasks[first:last][span], None, limit * on_chip))
         return groups
 

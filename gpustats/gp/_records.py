@@ -12,6 +12,8 @@ from gpustats._core.arrays import FLOAT32, FLOAT64, Array
 JITTER_ATTEMPTS = 4
 JITTER_STEPS = {FLOAT32: (1e-5, 10.0), FLOAT64: (1e-10, 100.0)}
 
+MOST_PRODUCTS = 10**12  # of one launch, which then takes some tenths of a second
+
 # Places in a row of priors. Targets are multiplied by the scale, and covariances by its square. A
 # gradient has the same places, with the value in place of the scale.
 SCALE, NOISE, MEAN, HYPERPARAMETERS = range(4)
@@ -31,6 +33,11 @@ TASK = np.dtype(
 def jitter_at(attempt: int, dtype: np.dtype) -> float:
     first, factor = JITTER_STEPS[dtype]
     return first * factor ** (attempt - 1) if attempt else 0.0
+
+
+def products(size: int, n_new: int) -> int:
+    """About how many one task takes. An entry of its covariances counts as 32."""
+    return size * (size + 32) * (size + n_new)
 
 
 def as_table(tasks: np.ndarray) -> np.ndarray:

@@ -1,17 +1,17 @@
 """A whole fit: every start of every member as one batch, in pieces, and the best of each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import FLOAT32, ArrayLike, Shape, as_parameter
+from gpustats._core import pieces, slices
+from gpustats._core.arrays import FLOAT32, ArrayLike, Shape, as_parameter, to_host
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
-from gpustats.gp import _plans, _priors
+from gpustats.gp import _plans, _priors, _streamed
 from gpustats.gp._records import MEMORY, Problem, Rule, Stop
-from gpustats.gp._search import Objective, Outcome, maximise
+from gpustats.gp._search import InSlices, Objective, Outcome, maximise
 from gpustats.gp._starts import Scales, Starter
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior
@@ -64,7 +64,10 @@ class Fitter:
             )
         self._limits = np.full((2, *self._given.shape), np.nan)
         self._scales = Scales.of(data, start.mean.reshape(-1) if "mean" in held else None, shared)
-        self._problem: Problem = start._settings.problem(call, data, layout.form, self._given[:0])
+        self._most_rows = _streamed.most_rows(call, data)
+        self._problem: Problem = start._settings.problem(
+            None if self._most_rows else call, data, layout.form, self._given[:0]
+        )
         sizes = self._problem.n_outputs, self._problem.n_targets
         self._tasks = _plans.tasks_for(data.extents(), batch, batch, *sizes)
 
@@ -76,15 +79,35 @@ class Fitter:
                 ends = _checked_ends(pair, key, views[name].shape[1:])
                 views[name][...] = 1 / ends[::-1] if _priors.is_per_column(name) else ends
 
-    def _objective(self, span: slice, copies: int) -> Objective:
+    def _objective(self, span: slice, copies: int) -> Objective | InSlices:
+        call, settings, n_owners = self._call, self._start._settings, span.stop - span.start
         per_owner = len(self._tasks) // len(self._given)
         tasks = self._tasks[span.start * per_owner : span.stop * per_owner]
-        solver = self._start._settings.solver
-        return Objective(self._call, self._problem, solver, tasks, span.stop - span.start, copies)
+
+        def of(problem: Problem, tasks: np.ndarray) -> Objective:
+            return Objective(call, problem, settings.solver, tasks, n_owners, copies)
+
+        def each() -> Iterator[Objective]:
+            legs = _streamed.in_legs(call, self._problem, settings.stored, tasks, self._most_rows)
+            return (of(*leg[:2]) for leg in legs)
+
+        if not self._most_rows:
+            return of(self._problem, tasks)
+        if self._shape:
+            return of(*_streamed.placed(call, self._problem, settings.stored, tasks))
+        return InSlices(each, np.full(copies, tasks["n_points"].sum() * self._problem.n_targets))
+
+    def _spans(self, owner_bytes: int) -> list[slice]:
+        count = len(self._given)
+        if not self._most_rows or not count:
+            return list(self._call.spans(count, owner_bytes))
+        rows = self._tasks["n_points"].reshape(count, -1).sum(axis=1)
+        least = self._most_rows / max(self._call.capacity(owner_bytes), 1)
+        return slices.spans_within(rows.clip(min=least), self._most_rows)
 
     def run(self, n_init: int, rule: Rule, bar: Progress) -> Outcome:
         count, width = self._given.shape
-        spans = list(self._call.spans(count, n_init * 8 * (width + 3) * (2 * MEMORY + 30)))
+        spans = self._spans(n_init * 8 * (width + 3) * (2 * MEMORY + 30))
         bar.total *= len(spans)
         outcomes: list[Outcome] = []
         for span in spans:
@@ -130,12 +153,13 @@ class Fitter:
 
     def verify(self, outcome: Outcome) -> Outcome:
         """Evaluates the winners once more, to report their jitter and failures."""
-        summary = np.empty((0, 2))
-        if count := len(outcome.priors):
-            objective = self._objective(slice(0, count), 1)
-            outcome = outcome._replace(value=objective.values(outcome.priors))
-            summary = objective.summary
-        self._start._report(summary)
+        summaries, values = [np.empty((0, 2))], np.empty(len(outcome.priors))
+        for span in self._spans(0) if len(values) else ():
+            objective = self._objective(span, 1)
+            values[span] = objective.values(outcome.priors[span])
+            summaries.append(to_host(objective.summary))
+        outcome = outcome._replace(value=values)
+        self._start._report(np.concatenate(summaries))
         outcome.stop[np.isnan(outcome.value)] = Stop.FAILED
         return Outcome._make(array.reshape(self._shape + array.shape[1:]) for array in outcome)
 

@@ -4,11 +4,12 @@ A run is one start of one owner of hyperparameters. Each round evaluates every r
 point, and advances its L-BFGS; the host sees only which runs have stopped.
 """
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._core.arrays import Array, to_host
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
 from gpustats.gp import _dense
@@ -70,6 +71,24 @@ class Objective:
         return self._call.backend.totals(self._rows, self._per_run)
 
 
+class InSlices:
+    """The `Objective` of one owner, as the sum of those of its slices."""
+
+    def __init__(self, each: Callable[[], Iterator[Objective]], n_points: np.ndarray) -> None:
+        self._each, self.n_points, self.summary = each, n_points, np.empty((0, 2))
+
+    def narrow(self, running: np.ndarray) -> None:
+        """Every run is evaluated, since the slices are uploaded all the same."""
+
+    def values(self, priors: np.ndarray) -> np.ndarray:
+        found = [(part.values(priors), to_host(part.summary)) for part in self._each()]
+        self.summary = np.concatenate([summary for _, summary in found])
+        return np.sum([values for values, _ in found], axis=0)
+
+    def with_gradients(self, priors: Array) -> Array:
+        return sum(part.with_gradients(priors) for part in self._each())
+
+
 class Outcome(NamedTuple):
     priors: np.ndarray
     value: np.ndarray  # NaN if it was never evaluated
@@ -84,7 +103,7 @@ class Outcome(NamedTuple):
 
 def maximise(
     call: Call,
-    objective: Objective,
+    objective: Objective | InSlices,
     starts: np.ndarray,
     bounds: np.ndarray,
     free: np.ndarray,

@@ -35,19 +35,30 @@ class Settings(NamedTuple):
         return cls(jitter, solver, chosen, natural if chosen == FLOAT32 else FLOAT64)
 
     def problem(
-        self, call: Call, data: Data, form: Form, priors: Array, x_new: Array | None = None
+        self,
+        call: Call | None,
+        data: Data,
+        form: Form,
+        priors: Array,
+        x_new: Array | None = None,
+        flag: int | None = None,
     ) -> Problem:
-        stored, point_noise = self.stored, data.point_noise
+        """Without a call, the data stays where it is."""
+        x, y, point_noise = data[:3]
+        if call is not None:
+            x, y, flag = call.put(x, self.stored), call.put(y, self.stored), call.flag
+            point_noise = None if point_noise is None else call.put(point_noise, FLOAT64)
+            x_new = None if x_new is None else call.put(x_new, self.stored)
         return Problem(
-            call.put(data.x, stored),
-            call.put(data.y, stored),
-            None if point_noise is None else call.put(point_noise, FLOAT64),
+            x,
+            y,
+            point_noise,
             priors,
-            None if x_new is None else call.put(x_new, stored),
+            x_new,
             form,
             self.dtype,
             data.n_outputs,
             data.n_targets(),
             JITTER_ATTEMPTS if self.jitter else 1,
-            call.flag,
+            flag,
         )

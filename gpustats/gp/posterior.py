@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,9 +14,10 @@ from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape, as_rows, is_
 from gpustats._core.batch import Batched
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats.gp import _dense, _diagnosis, _joint, _priors
+from gpustats._core.slices import row_numbers
+from gpustats.gp import _dense, _diagnosis, _joint, _priors, _streamed
 from gpustats.gp._conditioned import Conditioned
-from gpustats.gp._data import Data, Queries, row_numbers
+from gpustats.gp._data import Data, Queries
 from gpustats.gp._held_out import held_out
 from gpustats.gp._plans import require_memory
 from gpustats.gp._records import SCALE, Moments
@@ -172,6 +173,22 @@ class Posterior(Batched):
     def _give(self, call: Call, queries: Queries, results: Array, *own: int) -> Array:
         return call.hand_over(queries.unfold(results, own + self._data.outputs))
 
+    def _at_points(
+        self,
+        x_new: ArrayLike,
+        lengths_new: ArrayLike | None,
+        check: bool,
+        answer: Callable[[Call, Conditioned, Queries], Sequence[Array]],
+        *own: int,
+    ) -> list[Array]:
+        """The arrays of `answer`, which have that shape for each new point and output."""
+        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+            n_bytes = 2 * math.prod(own) * self._data.n_outputs * self._settings.dtype.itemsize
+            found = _streamed.by_points(
+                call, queries, self.batch_shape, lambda part: answer(call, state, part), n_bytes
+            )
+            return [self._give(call, queries, array, *own) for array in found]
+
     def predict(
         self,
         x_new: ArrayLike,
@@ -182,7 +199,8 @@ class Posterior(Batched):
     ) -> Prediction:
         """The (..., M) mean and variance of the function, or with `include_noise` of a new
         observation of it. That adds `noise`, and no point noise."""
-        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+
+        def answer(call: Call, state: Conditioned, queries: Queries) -> Moments:
             out = Moments(self._blank(call, queries), self._blank(call, queries))
             problem, blocks = state.ask(call, queries)
             for block in blocks:
@@ -192,14 +210,15 @@ class Posterior(Batched):
                 counts = queries.extent.locate(self.batch_shape)[1] * self._data.n_outputs
                 noise = self.noise.reshape(-1).repeat(counts).reshape(mean.shape)
                 variance = variance + call.put(noise, mean.dtype)
-            return Prediction(self._give(call, queries, mean), self._give(call, queries, variance))
+            return Moments(mean, variance)
+
+        return Prediction(*self._at_points(x_new, lengths_new, check, answer))
 
     def predict_mean(
         self, x_new: ArrayLike, *, lengths_new: ArrayLike | None = None, check: bool = True
     ) -> Array:
         """The (..., M) mean alone, which takes N operations a point in place of N squared."""
-        with self._asking(x_new, lengths_new, check) as (call, state, queries):
-            return self._give(call, queries, self._mean(call, state, queries))
+        return self._at_points(x_new, lengths_new, check, lambda *asked: [self._mean(*asked)])[0]
 
     def _mean(self, call: Call, state: Conditioned, queries: Queries) -> Array:
         mean, (problem, blocks) = self._blank(call, queries), state.ask(call, queries)
@@ -227,14 +246,16 @@ class Posterior(Batched):
         On a training point, where a Matern 1/2 covariance has none, that point's term is left out.
         """
         n_dims = self._data.x.shape[-1]
-        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+
+        def answer(call: Call, state: Conditioned, queries: Queries) -> list[Array]:
             out = Moments(self._blank(call, queries, n_dims), self._blank(call, queries, n_dims))
             problem, blocks = state.ask(call, queries)
             for block, alphas in zip(blocks, state.alphas, strict=True):
                 _dense.predict_slopes(call, problem, block, alphas, state.summary, out)
             shape = n_dims, math.prod(queries.shape), self._data.n_outputs
-            moved = (call.xp.ascontiguousarray(a.reshape(shape).swapaxes(0, 1)) for a in out)
-            return Prediction(*[self._give(call, queries, array, n_dims) for array in moved])
+            return [call.xp.ascontiguousarray(a.reshape(shape).swapaxes(0, 1)) for a in out]
+
+        return Prediction(*self._at_points(x_new, lengths_new, check, answer, n_dims))
 
     def sample(
         self,

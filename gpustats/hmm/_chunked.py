@@ -1,4 +1,4 @@
-"""Expected counts from observations in chunks, each on whatever device is there.
+"""Expected counts from the chunks of a Dask array, each on whatever device is there.
 
 A sequence that crosses an edge is in *fragments*. A first round finds each one's transfer matrix.
 Their products give every fragment its entry and the message from what follows it, with which the
@@ -14,13 +14,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import chunks
-from gpustats._core.arrays import Array, Shape, is_on_gpu, to_host, working_dtype
+from gpustats._core.arrays import Array, Shape, to_host
 from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats.hmm import _reference
 from gpustats.hmm._em import Count
 from gpustats.hmm._passes import BACKENDS, Passes
 from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Rule
+from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm._update import counted_matrices
 from gpustats.hmm.model import Model
@@ -33,23 +34,14 @@ def call_for(sequences: Sequences, device: Device, check: bool) -> Call:
     )
 
 
-def chunked(
-    sequences: Sequences, n_states: int, is_one_model: bool, dtype: DTypeLike | None, device: Device
-) -> "ChunkedRows | None":
-    """None if the observations are to be used whole."""
-    array, lazy = sequences.observations, sequences.lazy
-    if lazy is not None and not is_one_model:
+def chunked(sequences: Sequences, n_states: int, is_one_model: bool) -> "ChunkedRows | None":
+    """None unless the observations are Dask's."""
+    if sequences.lazy is not None and not is_one_model:
         raise ValueError(
             "The sequences of a Dask array must share one model. For one each, or for a batch of "
             "models, call this under dask.array.map_blocks."
         )
-    if lazy is not None:
-        return ChunkedRows(sequences, lazy, n_states)
-    if not is_one_model or is_on_gpu(array):
-        return None
-    table = sequences.arrangement.longest * n_states * working_dtype(dtype, array).itemsize
-    too_large = chunks.exceeds_card(array, array.nbytes + table, device)
-    return ChunkedRows(sequences, array, n_states) if too_large else None
+    return None if sequences.lazy is None else ChunkedRows(sequences, sequences.lazy, n_states)
 
 
 def expected_counts(
@@ -62,10 +54,10 @@ def expected_counts(
 ) -> Counts:
     """One E-step, whole or in chunks, with the model's batch axes."""
     n_matrices = counted_matrices(model)
-    if in_chunks := chunked(sequences, model.n_states, not model.batch_shape, dtype, device):
+    if in_chunks := chunked(sequences, model.n_states, not model.batch_shape):
         rows = in_chunks.count(model._flat(), dtype, device, check)
     else:
-        passes = Passes(call, sequences, model, dtype)
+        passes = passes_for(call, sequences, model, dtype, table="scratch")
         rows = passes.count(n_matrices)
         passes.refuse_bad_values()
     return Counts.of(rows.reshape(*model.batch_shape, rows.shape[1]), model, n_matrices)
@@ -91,7 +83,6 @@ class _Site(NamedTuple):
 
     row_shape: Shape
     rows_each: int  # in each item of the first axis
-    contents: dict[int, _Contents]  # by a chunk's first item
     model: Model  # a flat batch
     dtype: DTypeLike | None
     device: Device
@@ -108,17 +99,14 @@ class ChunkedRows:
         self.shape = int(lengths.sum()), *row_shape
         self._rows_each = self.shape[0] // max(array.shape[0], 1)
         bounds = np.unique(np.r_[0, lengths.cumsum()])
-        self.chunks = chunks.Chunks([array], scratch_bytes=8 * n_states * self._rows_each)
+        self.chunks = chunks.Chunks([array])
         edges = np.array(self.chunks.edges) * self._rows_each
         if n_states > MOST_STATES_CUT and not np.isin(edges, bounds).all():
             edges = np.unique(bounds[np.searchsorted(bounds, edges)])
             self.chunks = chunks.Chunks([array], edges.tolist())
-        self._contents = {
-            item: _contents(bounds, first, stop)
-            for item, (first, stop) in zip(
-                self.chunks.edges, itertools.pairwise(edges), strict=False
-            )
-        }
+        each = [_contents(bounds, *pair) for pair in itertools.pairwise(edges)]
+        self._fragments = [own for contents in each for own in contents.fragments]
+        self._with_contents = self.chunks.beside(each)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         wanted, places = np.unique(rows, return_inverse=True)
@@ -132,13 +120,11 @@ class ChunkedRows:
         self, model: Model, dtype: DTypeLike | None, device: Device, check: bool
     ) -> np.ndarray:
         """A row of `Counts` for each of a flat batch of models."""
-        site = _Site(self.shape[1:], self._rows_each, self._contents, model, dtype, device, check)
-        fragments = [own for contents in self._contents.values() for own in contents.fragments]
-        borders = {}
-        if fragments:
-            matrices = np.stack(self.chunks.reduce(partial(_transfers, site)), axis=1)
-            borders = _borders(model, fragments, matrices)
-        return self.chunks.reduce(partial(_count, site, borders))
+        site, borders = _Site(self.shape[1:], self._rows_each, model, dtype, device, check), {}
+        if self._fragments:
+            matrices = np.stack(self._with_contents.reduce(partial(_transfers, site)), axis=1)
+            borders = _borders(model, self._fragments, matrices)
+        return self._with_contents.reduce(partial(_count, site, borders))
 
 
 def _contents(bounds: np.ndarray, first: int, stop: int) -> _Contents:
@@ -181,33 +167,37 @@ def _gather(
     return [to_host(rows[own[(own >= 0) & (own < len(rows))]])]
 
 
-def _passes(call: Call, site: _Site, rows: Array, first: int, lengths: np.ndarray) -> Passes:
-    """Of some sequences from a chunk's rows, under every model."""
+def _under_each(site: _Site, rows: Array, first: int, lengths: np.ndarray) -> tuple[Any, ...]:
+    """Some sequences from a chunk's rows, the models and the dtype: what `Passes` takes."""
     model = site.model._reshape((len(site.model), 1))
-    sequences = Sequences.under(rows[first : first + lengths.sum()], lengths, model)
-    return Passes(call, sequences, model, site.dtype)
+    return Sequences.under(rows[first : first + lengths.sum()], lengths, model), model, site.dtype
 
 
-def _transfers(site: _Site, item: int, chunk: Array) -> list[np.ndarray]:
+def _transfers(site: _Site, item: int, chunk: Array, contents: _Contents) -> list[np.ndarray]:
     rows, start, found = _as_rows(chunk, site.row_shape), item * site.rows_each, []
     with Call(BACKENDS, site.device, False, chunk) as call:
-        for first, n_steps, step, last in site.contents[item].fragments:
-            passes = _passes(call, site, rows, first - start, np.array([n_steps]))
+        for first, n_steps, step, last in contents.fragments:
+            passes = Passes(call, *_under_each(site, rows, first - start, np.array([n_steps])))
             found.append(passes.fragment_transfers(step, last))
     return found
 
 
 def _count(
-    site: _Site, borders: dict[int, tuple[np.ndarray, np.ndarray]], item: int, chunk: Array
+    site: _Site,
+    borders: dict[int, tuple[np.ndarray, np.ndarray]],
+    item: int,
+    chunk: Array,
+    contents: _Contents,
 ) -> np.ndarray:
     rows, start = _as_rows(chunk, site.row_shape), item * site.rows_each
-    (first_row, lengths, fragments), n_matrices = site.contents[item], counted_matrices(site.model)
+    (first_row, lengths, fragments), n_matrices = contents, counted_matrices(site.model)
     sums = np.zeros((len(site.model), Counts.width(site.model, n_matrices)))
     with Call(BACKENDS, site.device, site.check, chunk) as call, np.errstate(all="ignore"):
         if len(lengths):
-            sums += _passes(call, site, rows, first_row - start, lengths).count(n_matrices)
+            whole = _under_each(site, rows, first_row - start, lengths)
+            sums += passes_for(call, *whole, table="scratch").count(n_matrices)
         for first, n_steps, step, last in fragments:
-            passes = _passes(call, site, rows, first - start, np.array([n_steps]))
+            passes = Passes(call, *_under_each(site, rows, first - start, np.array([n_steps])))
             sums += passes.count_fragment(n_matrices, step, last, *borders[first])
         if call.needs_a_look():
             site.model.emission._screen(chunk if chunk.ndim > rows.ndim else rows)

@@ -1,15 +1,14 @@
 """Baum-Welch for a flat batch of models, each of which stops on its own and then costs nothing."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpustats._core.progress import Progress
 from gpustats.hmm import _update
 from gpustats.hmm._passes import Passes
-from gpustats.hmm._plans import make_plans
-from gpustats.hmm._records import Counts, Plan, pick
+from gpustats.hmm._records import Counts, pick
 from gpustats.hmm._update import Marks
 from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
@@ -47,7 +46,7 @@ class Counter:
 
     def __init__(self, passes: Passes, tasks: np.ndarray) -> None:
         self._passes, self._tasks, self._n_runs = passes, tasks, 0
-        self._plans: list[Plan] = []
+        self._plans: Any = None
 
     def __call__(self, model: Model, runs: np.ndarray, is_first: bool) -> np.ndarray:
         self._passes.use(model)
@@ -58,13 +57,13 @@ class Counter:
             self._passes.refuse_bad_values()
         return rows
 
-    def _plans_for(self, runs: np.ndarray) -> list[Plan]:
+    def _plans_for(self, runs: np.ndarray) -> Any:
         places = np.full(self._tasks["model"].max() + 1, -1)
         places[runs] = np.arange(len(runs))
         own = pick(self._tasks, places[self._tasks["model"]] >= 0)
         own["model"] = own["entry"] = places[own["model"]]
         own["slot"] = np.arange(len(own))
-        return make_plans(own, self._passes.counting_demands())
+        return self._passes.plan_counts(own)
 
 
 def iterate(

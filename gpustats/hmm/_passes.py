@@ -6,6 +6,7 @@ all the chunks at once.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +20,12 @@ from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
 
 BACKENDS = Backends("gpustats.hmm")
+
+
+def stored_dtype(observations: Array, model: Model) -> np.dtype:
+    """Kernels read the observations in their own dtype, so that no cast loses their digits."""
+    stored = {"?": "B", "e": "f", "g": "d"}.get(observations.dtype.char, observations.dtype.char)
+    return np.dtype("d" if stored != "f" and isinstance(model.emission, Gaussians) else stored)
 
 
 class Passes:
@@ -35,21 +42,18 @@ class Passes:
         self._call, self._backend, self._sequences = call, call.backend, sequences
         self._empty, self._n_states = call.xp.empty, model.n_states
         array = sequences.observations
-        # Kernels read the observations in their own dtype, so that no cast loses their digits.
-        stored = {"?": "B", "e": "f", "g": "d"}.get(array.dtype.char, array.dtype.char)
-        if isinstance(model.emission, Gaussians) and stored != "f":
-            stored = "d"
-        rows = call.put(array, np.dtype(stored))
+        self._stored = stored_dtype(array, model)
+        rows = self._place(array)
         if rows.ndim != 1 + len(sequences.row_shape):
             rows = rows.reshape(-1, *sequences.row_shape)
         self._job = Job(model, rows, working_dtype(dtype, array), call.flag, call.place)
         self._entries = None if entries is None else call.send(entries.reshape(-1, model.n_states))
 
+    def _place(self, array: Array) -> Array:
+        return self._call.put(array, self._stored)
+
     def use(self, model: Model) -> None:
         self._job = self._job._replace(model=model)
-
-    def counting_demands(self) -> _plans.Demands:
-        return self._demands(3, scratch=True)
 
     def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
         job, backend = self._job, self._backend
@@ -79,34 +83,56 @@ class Passes:
     def smooth(self) -> tuple[Array, Array]:
         totals = self._results()
         table = self._results(self._n_states, dtype=self._job.dtype, rows=True)
-        for plan in self._plans(2):
-            self._backend.prepare(self._job, plan, "smooth", Rule.SUM, Keep.PROBABILITIES)
-            self._backend.smooth(self._job, plan, *self._enclose(plan, totals), table)
+        self._smooth(self._plans(2), totals, table)
         return totals, table
 
-    def count(
-        self, n_matrices: int, plans: list[Plan] | None = None, messages: np.ndarray | None = None
+    def _smooth(
+        self, plans: list[Plan], totals: Array, table: Array, beyond: Borders | None = None
+    ) -> None:
+        for plan in plans:
+            self._backend.prepare(self._job, plan, "smooth", Rule.SUM, Keep.PROBABILITIES)
+            self._backend.smooth(self._job, plan, *self._enclose(plan, totals, beyond), table)
+
+    def plan_counts(self, tasks: np.ndarray) -> Any:
+        """What `count` takes to work on these tasks, in place of the sequences' own."""
+        return _plans.make_plans(tasks, self._demands(3, scratch=True))
+
+    def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
+        """Each model's row of `Counts`, on the host."""
+        plans = self._plans(3, scratch=True) if planned is None else planned
+        return self._count(plans, n_matrices)
+
+    def _count(
+        self,
+        plans: list[Plan],
+        n_matrices: int,
+        sums: np.ndarray | None = None,
+        beyond: Borders | None = None,
+        firsts: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Each model's row of `Counts`, on the host. `plans` replace the sequences' own."""
-        job, parts = self._job, []
-        if plans is None:
-            plans = _plans.plans_for(self._sequences.arrangement, self.counting_demands())
+        """Adds to any `sums`. `firsts` gets each sequence's first smoothed probabilities."""
+        job, parts, fetch = self._job, [], self._call.fetch
         for plan in plans:
             self._backend.prepare(job, plan, "count", Rule.SUM, Keep.PROBABILITIES, n_matrices)
-            own = None if messages is None else self._call.send(messages[plan.models])
-            found = self._backend.count(job, plan, *self._enclose(plan, None, own), n_matrices)
-            parts.append((plan.models, found))
-        sums = np.zeros((math.prod(job.model.batch_shape), Counts.width(job.model, n_matrices)))
+            table = (
+                None if firsts is None else self._empty((plan.n_rows, self._n_states), job.dtype)
+            )
+            borders = self._enclose(plan, None, beyond)
+            parts.append((plan.models, self._backend.count(job, plan, *borders, n_matrices, table)))
+            if firsts is not None and table is not None:
+                firsts[plan.sequences["slot"]] = fetch(table[plan.sequences["table_row"]])
+        if sums is None:
+            sums = np.zeros((math.prod(job.model.batch_shape), Counts.width(job.model, n_matrices)))
         for models, found in parts:
-            sums[models] += self._call.fetch(found)
+            sums[models] += fetch(found)
         return sums
 
     def count_fragment(
         self, n_matrices: int, step: int, last: bool, entries: np.ndarray, messages: np.ndarray
     ) -> np.ndarray:
         """`count` for part of one sequence, from `step` on, given each model's borders."""
-        self._entries = self._call.send(entries)
-        return self.count(n_matrices, self._fragment_plans(step, last), messages)
+        self._entries, beyond = self._call.send(entries), Borders(None, messages, None)
+        return self._count(self._fragment_plans(step, last), n_matrices, beyond=beyond)
 
     def fragment_transfers(self, step: int, last: bool) -> np.ndarray:
         """Each model's transfer matrix for that part, in logs, on the host."""
@@ -128,23 +154,38 @@ class Passes:
     def _fragment_plans(self, step: int, last: bool) -> list[Plan]:
         tasks = self._sequences.arrangement.tasks()
         tasks["step"], tasks["last"], tasks["entry"] = step, last, tasks["model"]
-        return _plans.make_plans(tasks, self.counting_demands(), cut_all=True)
+        return _plans.make_plans(tasks, self._demands(3, scratch=True), cut_all=True)
 
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
         """The totals, and paths (draws, rows)."""
-        job, backend, totals = self._job, self._backend, self._results()
+        totals = self._results()
         paths = self._empty((n_draws, math.prod(self._sequences.rows_shape)), np.int64)
-        for plan in self._plans(2, scratch=True):
+        self._trace(self._plans(2, scratch=True), rule, totals, paths, key)
+        return totals, paths
+
+    def _trace(
+        self,
+        plans: list[Plan],
+        rule: int,
+        totals: Array,
+        paths: Array,
+        key: np.uint64,
+        marks: np.ndarray | None = None,
+    ) -> None:
+        """`marks` (slots, draws, S) are 0 at the states that follow, and -inf at the others."""
+        job, backend, send, draws = self._job, self._backend, self._call.send, range(len(paths))
+        for plan in plans:
             backend.prepare(job, plan, "trace", rule, Keep.LOGS)
             table = backend.path_table(job, plan)
             self._forward(plan, rule, Keep.LOGS, totals, None, table)
             if not plan.levels:
-                backend.trace(job, plan, rule, table, None, paths, range(n_draws), key)
-            for draw in range(n_draws) if plan.levels else ():
+                own = None if marks is None else send(marks)
+                backend.trace(job, plan, rule, table, own, paths, draws, key)
+            for draw in draws if plan.levels else ():
                 maps = backend.map_back(job, plan, rule, table, draw, key)
-                messages = self._sweep(plan, Rule.BEST, maps, None, None, None, (0, 1)).messages
-                backend.trace(job, plan, rule, table, messages, paths, range(draw, draw + 1), key)
-        return totals, paths
+                own = None if marks is None else send(marks[plan.sequences["slot"], draw])
+                own = self._sweep(plan, Rule.BEST, maps, None, None, None, (0, 1), own).messages
+                backend.trace(job, plan, rule, table, own, paths, range(draw, draw + 1), key)
 
     def _starts(self) -> Array:
         return self._backend.initial(self._job) if self._entries is None else self._entries
@@ -163,12 +204,16 @@ class Passes:
         self._backend.forward(self._job, plan, rule, keep, entries, totals, ends, table)
 
     def _enclose(
-        self, plan: Plan, totals: Array | None, messages: Array | None = None
+        self, plan: Plan, totals: Array | None, beyond: Borders | None = None
     ) -> tuple[Array, Array | None, Array]:
-        """The tasks' entries and exits, and the place for their totals. `messages` come from beyond
-        the ends of sequences that are cut."""
+        """The tasks' entries and exits, and the place for their totals. `beyond` is on the host,
+        by slot, and tells what follows the sequences that do not end here."""
         if not plan.levels:
-            return self._starts(), None, self._empty(plan.n_slots) if totals is None else totals
+            exits = None if beyond is None else self._call.put(beyond.exits)
+            return self._starts(), exits, self._empty(plan.n_slots) if totals is None else totals
+        messages = None
+        if beyond is not None and beyond.messages is not None:
+            messages = self._call.send(beyond.messages[plan.sequences["slot"]])
         matrices = self._backend.transfer(self._job, plan, Rule.SUM)
         borders = self._sweep(
             plan, Rule.SUM, matrices, self._starts(), totals, None, (1, 1), messages

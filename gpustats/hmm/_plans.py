@@ -56,8 +56,8 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
             ends = tasks["n_steps"].cumsum()
             if demands.scratch_rows is not None:
                 tasks["table_row"] = ends - tasks["n_steps"]
-            tasks, levels = _chunks(tasks, chunk, send) if cut else (tasks, [])
-            plans.append(Plan(tasks, send(as_table(tasks)), int(ends[-1]), levels))
+            parts, levels = _chunks(tasks, chunk, send) if cut else (tasks, [])
+            plans.append(Plan(parts, send(as_table(parts)), int(ends[-1]), levels, tasks))
     return plans
 
 

@@ -95,6 +95,7 @@ class Plan:
     table: Array  # the same, on the back end
     n_rows: int
     levels: list[Array]  # If its sequences are cut: the runs by which chunks are joined.
+    sequences: np.ndarray  # the tasks before any cutting
     kept: dict[Hashable, Any] = field(default_factory=dict)  # what the back end derives from it
 
     @cached_property

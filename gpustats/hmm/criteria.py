@@ -9,7 +9,8 @@ from gpustats._core import checks
 from gpustats._core.arrays import Array, ArrayLike, to_host
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._passes import BACKENDS
+from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
 
@@ -109,7 +110,7 @@ def _criterion(
     if not n_rows.all():
         raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)}.")
     with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = Passes(call, sequences, model, dtype)
+        passes = passes_for(call, sequences, model, dtype)
         totals, _, _ = passes.forward(keep=False, end=False)
         passes.refuse_bad_values()
         price = np.log(n_rows) if by_rows else 2

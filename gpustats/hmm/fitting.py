@@ -17,7 +17,7 @@ from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _em, _start, _update
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
-from gpustats.hmm._passes import Passes
+from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.emissions.base import of_states
@@ -189,7 +189,7 @@ def fit(
     if not n_rows.all():
         raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)} to fit.")
 
-    in_chunks = chunked(sequences, n_states, not batch, dtype, device)
+    in_chunks = chunked(sequences, n_states, not batch)
     with Progress("hmm.fit", max_iter, progress) as bar, call_for(sequences, device, check) as call:
         if init is None:
             shape = _checked_shape(sequences, in_chunks, kind, n_states, options)
@@ -201,7 +201,10 @@ def fit(
         if in_chunks:
             count = in_chunks.counter(dtype, device, check)
         else:
-            count = _em.Counter(Passes(call, sequences, start, dtype), _em.restarted(tasks, n_init))
+            count = _em.Counter(
+                passes_for(call, sequences, start, dtype, table="scratch", n_runs=n_init),
+                _em.restarted(tasks, n_init),
+            )
         result = _em.iterate(count, tol * n_rows.repeat(n_init), start, update, max_iter, bar)
         interrupted = (result.stop_reason == "interrupted").any()
         result = _em.best_restarts(result, n_init)

@@ -6,8 +6,9 @@ from numpy.typing import DTypeLike
 from gpustats._core.arrays import ArrayLike
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Counts
+from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions.base import logit_gradient
 from gpustats.hmm.model import Model
@@ -51,7 +52,10 @@ def log_likelihood_and_gradient(
     """
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call, np.errstate(all="ignore"):
-        passes, n_matrices = Passes(call, sequences, model, dtype), model._log_matrices.shape[1]
+        passes, n_matrices = (
+            passes_for(call, sequences, model, dtype, table="scratch"),
+            model._log_matrices.shape[1],
+        )
         rows = passes.count(n_matrices)
         passes.refuse_bad_values()
         rows[~np.isfinite(rows[:, 0]), 1:] = np.nan

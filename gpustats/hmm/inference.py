@@ -7,7 +7,8 @@ from gpustats._core import checks
 from gpustats._core.arrays import Array, ArrayLike, to_host
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._passes import BACKENDS
+from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Filtered, Posterior
@@ -48,7 +49,7 @@ def log_likelihood(
     """
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = Passes(call, sequences, model, dtype)
+        passes = passes_for(call, sequences, model, dtype)
         totals, _, _ = passes.forward(keep=False, end=False)
         passes.refuse_bad_values()
         return call.give(totals, sequences.batch_shape)
@@ -97,7 +98,7 @@ def filter(
         entries = _entries_after(after, model)
         sequences = sequences.entered("after", entries.shape[:-1])
     with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = Passes(call, sequences, model, dtype, entries)
+        passes = passes_for(call, sequences, model, dtype, entries, table="result")
         leads_on = (
             not model._varies or model._log_matrices.shape[1] >= sequences.arrangement.longest
         )
@@ -156,7 +157,7 @@ def smooth(
     """
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = Passes(call, sequences, model, dtype)
+        passes = passes_for(call, sequences, model, dtype, table="result")
         totals, table = passes.smooth()
         passes.refuse_bad_values()
         return Posterior(
@@ -203,7 +204,7 @@ def forecast(
     n_steps = checks.as_integer(n_steps, "n_steps", 1)
     model._require_matrices(sequences.arrangement.longest + n_steps - 1, "this forecast")
     with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = Passes(call, sequences, model, dtype)
+        passes = passes_for(call, sequences, model, dtype)
         _, _, ends = passes.forward(keep=False, end=True)
         passes.refuse_bad_values()
         found = _walk(np.exp(to_host(ends)), model, sequences, n_steps)

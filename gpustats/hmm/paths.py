@@ -8,8 +8,9 @@ from gpustats._core.arrays import FLOAT64, Array, ArrayLike
 from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.philox import Rng, key_from
-from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Rule
+from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Decoding
@@ -54,7 +55,7 @@ def viterbi(
     """
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = Passes(call, sequences, model, dtype)
+        passes = passes_for(call, sequences, model, dtype, table="scratch", n_paths=1)
         totals, paths = passes.paths(Rule.BEST, 1, np.uint64(0))
         passes.refuse_bad_values()
         path = call.hand_over(paths.reshape(sequences.rows_shape))
@@ -100,7 +101,7 @@ def sample_paths(
     sequences = Sequences.under(observations, lengths, model)
     n_paths, key = checks.as_integer(n_paths, "n_paths", 1, 2**31), key_from(rng)
     with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = Passes(call, sequences, model, FLOAT64)
+        passes = passes_for(call, sequences, model, FLOAT64, table="scratch", n_paths=n_paths)
         _, paths = passes.paths(Rule.SUM, n_paths, key)
         passes.refuse_bad_values()
         return call.hand_over(paths.reshape(n_paths, *sequences.rows_shape))

@@ -1,4 +1,4 @@
-"""One data set in chunks, behind a back end of its own.
+"""One data set in Dask's chunks, behind a back end of its own.
 
 The primitives that read the rows are sent to each chunk, on whatever device is there, and their
 results merged. The others are the reference's. So fits and starts need not know of chunks.
@@ -18,43 +18,21 @@ from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._gaussian import moments
 from gpustats.mixture import _reference
-from gpustats.mixture._data import BACKENDS, Data, Sample, groups, refuse_bad_values
+from gpustats.mixture._data import BACKENDS, LABEL, Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import (
-    SURVEY_MAXIMA,
     Assignment,
     Group,
+    Race,
     Route,
     Rows,
     Rule,
     State,
     Statistics,
     Survey,
+    merge_surveys,
     pick,
 )
-from gpustats.mixture._reference.drawing import Race, race
-
-
-@contextlib.contextmanager
-def opened(sample: Sample, dtype: DTypeLike | None, device: Device, check: bool) -> Iterator[Data]:
-    """The sample on its back end: whole if it can be, and else in chunks."""
-    is_one = sample.x.ndim == 2 and sample.bounds is None
-    is_one &= all(
-        entries is None or entries.ndim == 1 for entries in (sample.weights, sample.labels)
-    )
-    if sample.lazy is not None and not is_one:
-        raise ValueError(
-            "A Dask array must be one data set, (N, D), with no lengths or batch axes. Fit a batch "
-            "of data sets under dask.array.map_blocks."
-        )
-    n_bytes = sample.x.size * working_dtype(dtype, sample.x).itemsize
-    if sample.lazy is None and not (is_one and chunks.exceeds_card(sample.x, n_bytes, device)):
-        with sample.call(device, check) as call:
-            yield Data(call, sample, dtype, check)
-        return
-    with Call(BACKENDS, "cpu", check) as call:
-        call.backend = _Scattered(sample, _Site(device, working_dtype(dtype, sample.x)))
-        yield _ChunkedData(call, sample, dtype, check)
 
 
 def whitened_sums(
@@ -75,8 +53,20 @@ def whitened_sums(
     return sums
 
 
-class _ChunkedData(Data):
-    """Its rows only stand for the data's."""
+class ChunkedData(Data):
+    """Its rows only stand for the data's. The call is the CPU's, and `device` the chunks'."""
+
+    def __init__(
+        self, call: Call, sample: Sample, dtype: DTypeLike | None, check: bool, device: Device
+    ) -> None:
+        entries = [own for own in (sample.weights, sample.labels) if own is not None]
+        if sample.x.ndim > 2 or sample.bounds is not None or any(own.ndim > 1 for own in entries):
+            raise ValueError(
+                "A Dask array must be one data set, (N, D), with no lengths or batch axes. Fit a "
+                "batch of data sets under dask.array.map_blocks."
+            )
+        call.backend = _Scattered(sample, _Site(device, working_dtype(dtype, sample.x)))
+        super().__init__(call, sample, dtype, check)
 
     def _place(self) -> None:
         self.rows, self.labels = Rows(self.sample.x, self.sample.weights), self.sample.labels
@@ -111,21 +101,19 @@ class _Site(NamedTuple):
 
 class _Scattered:
     def __init__(self, sample: Sample, site: _Site) -> None:
-        self.chunks = chunks.Chunks([*(sample.lazy or (sample.x, sample.weights)), sample.labels])
+        self.chunks = chunks.Chunks([*(sample.lazy or ()), sample.labels])
         self._x, self._site = sample.x, site
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_reference, name)
 
-    def _site_of(self, rows: Rows, group: Group, on_cpu: bool = False) -> _Site:
-        """Only the reference can count its draws from the middle of a data set."""
-        site = self._site._replace(members=group.members, most_missing=rows.most_missing)
-        return site._replace(device="cpu") if on_cpu else site
+    def _site_of(self, rows: Rows, group: Group) -> _Site:
+        return self._site._replace(members=group.members, most_missing=rows.most_missing)
 
     def survey_rows(self, rows: Rows, group: Group) -> np.ndarray:
         if not group.longest:
             return np.zeros((len(group.members), len(Survey._fields)))
-        return self.chunks.reduce(partial(_survey_rows, self._site_of(rows, group)), _merge_surveys)
+        return self.chunks.reduce(partial(_survey_rows, self._site_of(rows, group)), merge_surveys)
 
     def survey_columns(self, rows: Rows, group: Group, centres: np.ndarray) -> np.ndarray:
         return self.chunks.reduce(partial(_survey_columns, self._site_of(rows, group), centres))
@@ -139,7 +127,7 @@ class _Scattered:
         size: int,
         key: np.uint64,
     ) -> tuple[np.ndarray, np.ndarray]:
-        site = self._site_of(rows, group, on_cpu=True)
+        site = self._site_of(rows, group)
         winners = self.chunks.reduce(partial(_race, site, frames, size, key), Race.merge)
         return winners.sketch(whiteners, site.dtype)
 
@@ -149,7 +137,7 @@ class _Scattered:
         if rows.x is not self._x:  # They are a sketch's.
             return _reference.accumulate(rows, group, layout, state, mode)
         key = None if state.assignment is None else state.assignment.key
-        site = self._site_of(rows, group, on_cpu=key is not None)
+        site = self._site_of(rows, group)
         parameters = state.parameters[group.members["slot"]]
         return Statistics(
             self.chunks.reduce(partial(_accumulate, site, layout, parameters, mode, key))
@@ -175,10 +163,6 @@ def _survey_rows(site: _Site, first: int, x: Array, weights: Array | None, _: An
         return call.backend.survey_rows(rows, group)
 
 
-def _merge_surveys(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.where(SURVEY_MAXIMA, np.maximum(a, b), a + b)
-
-
 def _survey_columns(
     site: _Site, centres: np.ndarray, first: int, x: Array, weights: Array | None, _: Any
 ) -> np.ndarray:
@@ -196,8 +180,8 @@ def _race(
     weights: Array | None,
     _: Any,
 ) -> Race:
-    with site.open(first, x, weights) as (_, rows, group):
-        return race(rows, group, frames, size, key)
+    with site.open(first, x, weights) as (call, rows, group):
+        return call.backend.race(rows, group, call.send(frames), size, key)
 
 
 def _accumulate(
@@ -213,6 +197,7 @@ def _accumulate(
 ) -> np.ndarray:
     with site.open(first, x, weights) as (call, rows, group):
         call.backend.fastest(rows, layout, False)  # It refuses a model that is too large.
+        labels = None if labels is None else call.put(labels, LABEL)
         state = State(
             call.send(parameters), None, None, None if key is None else Assignment(labels, key)
         )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey, as_tab
 from gpustats.mixture.model import Model
 
 BACKENDS = Backends("gpustats.mixture")
+
+LABEL = np.dtype(np.int32)
 
 
 class Sample(NamedTuple):
@@ -132,12 +134,15 @@ class Data:
     start needs their moments. Only then are they surveyed.
     """
 
+    is_whole = True  # on the back end
+
     def __init__(self, call: Call, sample: Sample, dtype: DTypeLike | None, check: bool) -> None:
         self.call, self.sample, self.batch_shape = call, sample, sample.batch_shape
         self.dtype, self._check = working_dtype(dtype, sample.x), check
         self.n_dims = sample.x.shape[-1]
         self.members = sample.members()
         self._survey: Survey | None = None
+        self._positions: dict[Shape, np.ndarray] = {}
         self._place()
 
     def _place(self) -> None:
@@ -147,17 +152,34 @@ class Data:
             x if x.ndim == 2 else x.reshape(-1, self.n_dims),
             None if weights is None else call.put(weights, FLOAT64).reshape(-1),
         )
-        self.labels = None if labels is None else call.put(labels, np.dtype(np.int32)).reshape(-1)
+        self.labels = None if labels is None else call.put(labels, LABEL).reshape(-1)
         if weights is not None:
             self.survey()
+
+    def spans(self, member_bytes: int) -> list[slice]:
+        """The pieces of the batch, at that much scratch memory for each member."""
+        return list(self.call.spans(len(self.members), member_bytes))
+
+    def each(self, spans: Iterable[slice]) -> Iterable[slice]:
+        """The same spans, each of which has its rows on the back end until the next is taken."""
+        return spans
+
+    def _groups(self) -> Iterator[tuple[slice, np.ndarray | slice, Group]]:
+        for span in self.each(self.spans(0)):
+            yield from ((span, *found) for found in groups(self.call, self.members[span]))
+
+    def positions(self, own_shape: Shape) -> np.ndarray:
+        if own_shape not in self._positions:
+            self._positions[own_shape] = self.sample.positions(own_shape)
+        return self._positions[own_shape]
 
     def survey(self) -> Survey:
         """Refuses bad values, and sends the members with gaps the careful way."""
         if self._survey is not None:
             return self._survey
         found = np.empty((len(self.members), len(Survey._fields)))
-        for chosen, group in groups(self.call, self.members):
-            found[chosen] = self.call.backend.survey_rows(self.rows, group)
+        for span, chosen, group in self._groups():
+            found[span][chosen] = self.call.backend.survey_rows(self.rows, group)
         survey = self._survey = Survey(*found.T)
         if survey.n_bad.any():
             self._refuse_bad_values()
@@ -166,7 +188,7 @@ class Data:
         self.rows = self.rows._replace(most_missing=int(survey.most_missing.max(initial=0)))
         return survey
 
-    @property
+    @functools.cached_property
     def longest(self) -> int:
         return int(self.members["n_rows"].max(initial=0))
 
@@ -200,14 +222,15 @@ class Data:
         """Each member's weighted column means and variances (B, D). A constant's variance is 1."""
         self.survey()
         means, variances = np.zeros((2, len(self.members), self.n_dims))
-        for chosen, group in groups(self.call, self.members):
+        for span, chosen, group in self._groups():
             centres = np.zeros((len(group.members), self.n_dims))
             for _ in range(2):  # The second pass, about the means, does not cancel.
                 sums = self.call.backend.survey_columns(self.rows, group, self.call.send(centres))
                 with np.errstate(all="ignore"):
                     first, second = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
                     centres, spread = centres + first, second - first**2
-            means[chosen], variances[chosen] = centres, np.where(spread > 1e-9 * second, spread, 1)
+            means[span][chosen] = centres
+            variances[span][chosen] = np.where(spread > 1e-9 * second, spread, 1)
         unseen = np.isnan(means) & (self.survey().n_bad == 0)[:, None]
         if index := checks.first_index(unseen):
             where = checks.for_members(unseen.any(axis=1).reshape(self.batch_shape))

@@ -50,14 +50,14 @@ class Runs(NamedTuple):
     @classmethod
     def from_model(cls, data: Data, model: Model, span: slice) -> "Runs":
         members, layout = pick(data.members, span), model._layout
-        if model.batch_shape == data.batch_shape:
+        if model.batch_shape == data.batch_shape and data.is_whole:
             own: slice | np.ndarray = span
             parameters = data.call.derive(model, packed).values.parameters
             parameters = duplicate(
                 parameters if len(members) == len(data.members) else parameters[span]
             )
         else:
-            own = data.sample.positions(model.batch_shape)[span]
+            own = data.positions(model.batch_shape)[span]
             parameters = model._derive(packed).parameters.reshape(-1, layout.size)[own]
             parameters = data.call.send(parameters)
         data.plan(members, layout, model._derive(routes)[own])

@@ -90,7 +90,7 @@ class Rows(NamedTuple):
     weights: Array | None  # (entries,), float64
     most_missing: int = 0  # from one row, as far as is known
     specialise: bool = True  # whether it pays to compile a kernel for the model's sizes
-    first_number: int = 0  # of a chunk's first row, which counts its draws; for the reference only
+    first_number: int = 0  # of a chunk's first row, which counts its draws
 
 
 class Group(NamedTuple):
@@ -136,6 +136,30 @@ class Statistics(NamedTuple):
         return self._replace(sums=self.sums + other.sums)
 
 
+class Race(NamedTuple):
+    """For each place in the sketches: the row that leads the race for it, and the field's total."""
+
+    scores: np.ndarray
+    importances: np.ndarray
+    points: np.ndarray
+    totals: np.ndarray
+
+    def merge(self, later: "Race") -> "Race":
+        wins = later.scores > self.scores
+        return Race(
+            np.where(wins, later.scores, self.scores),
+            np.where(wins, later.importances, self.importances),
+            np.where(wins[..., None], later.points, self.points),
+            self.totals + later.totals,
+        )
+
+    def sketch(
+        self, whiteners: np.ndarray | None, dtype: np.dtype
+    ) -> tuple[np.ndarray, np.ndarray]:
+        points = self.points if whiteners is None else self.points @ whiteners.mT
+        return points.astype(dtype), self.totals / self.importances
+
+
 class Unpacked(NamedTuple):
     """Parameters as users see them, on the host. Each starts with an axis of members."""
 
@@ -157,3 +181,8 @@ class Survey(NamedTuple):
 
 # The fields of a survey for which its parts give their largest, and not their sum.
 SURVEY_MAXIMA = [name in ("heaviest", "most_missing") for name in Survey._fields]
+
+
+def merge_surveys(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.where(SURVEY_MAXIMA, np.maximum(a, b), a + b)

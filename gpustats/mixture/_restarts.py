@@ -58,7 +58,7 @@ class _Outcome(NamedTuple):
 def spans(data: Data, layout: Layout, n_init: int = 1, start_bytes: int = 0) -> list[slice]:
     """The pieces of the batch."""
     run_bytes = data.call.backend.run_bytes(data.rows, layout, data.longest) + start_bytes
-    return list(data.call.spans(len(data.members), n_init * run_bytes))
+    return data.spans(n_init * run_bytes)
 
 
 def floor_variances(data: Data, sources: np.ndarray | slice, relative: bool) -> Array | None:
@@ -75,19 +75,20 @@ def fit(
     all_spans = spans(data, layout, settings.n_init, start_bytes)
     bar.total += settings.rule.max_iter * (len(all_spans) - 1)
     outcomes: list[_Outcome] = []
-    interrupted = False
     with np.errstate(all="ignore"):
-        for span in all_spans:
-            if not interrupted and span.stop > span.start:
-                try:
-                    outcome, interrupted = _fit_piece(data, span, layout, start, settings, key, bar)
-                    outcomes.append(outcome)
-                    continue
-                except KeyboardInterrupt:
-                    if not outcomes:  # There is no model to hand back.
-                        raise
-                    interrupted = True
-            outcomes.append(_never_started(span.stop - span.start, layout))
+        try:
+            for span in data.each(all_spans if len(data.members) else ()):
+                outcome, interrupted = _fit_piece(data, span, layout, start, settings, key, bar)
+                if len(all_spans) > 1:
+                    outcome = outcome._replace(history=to_host(outcome.history))
+                outcomes.append(outcome)
+                if interrupted:
+                    break
+        except KeyboardInterrupt:
+            if not outcomes:  # There is no model to hand back.
+                raise
+        if rest := all_spans[len(outcomes) :]:
+            outcomes.append(_never_started(rest[-1].stop - rest[0].start, layout))
         return _assemble(data, layout, outcomes)
 
 
@@ -147,7 +148,7 @@ def _widened(history: np.ndarray, width: int) -> np.ndarray:
 def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
     width = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
     if len(outcomes) > 1:
-        outcomes = [o._replace(history=_widened(to_host(o.history), width)) for o in outcomes]
+        outcomes = [o._replace(history=_widened(o.history, width)) for o in outcomes]
     batch, whole = data.batch_shape, pieces.concatenate(outcomes)
     if len(batch) != 1:
         whole = _Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])

@@ -8,6 +8,7 @@ from gpustats._core.device import Device
 from gpustats.mixture import _restarts
 from gpustats.mixture._data import Data, Sample
 from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, Rule
 from gpustats.mixture.model import Model
 
@@ -121,11 +122,10 @@ def icl(
 def _criterion(
     name: str, sample: Sample, model: Model, dtype: DTypeLike | None, device: Device, check: bool
 ) -> Array:
-    with sample.call(device, check) as call:
-        data = Data(call, sample, dtype, check)
+    with opened(sample, dtype, device, check) as data:
         data.require_rows(1)
         total = total_log_likelihood(data, model, hard=name == "icl")
-        return call.hand_over(penalised(name, total, data, model).reshape(data.batch_shape))
+        return data.call.hand_over(penalised(name, total, data, model).reshape(data.batch_shape))
 
 
 def penalised(name: str, log_likelihood: np.ndarray, data: Data, model: Model) -> np.ndarray:
@@ -136,7 +136,7 @@ def penalised(name: str, log_likelihood: np.ndarray, data: Data, model: Model) -
 def total_log_likelihood(data: Data, model: Model, hard: bool = False) -> np.ndarray:
     """For each member, flattened. If `hard`, a row counts under its likeliest component only."""
     totals = np.empty(len(data.members))
-    for span in _restarts.spans(data, model._layout):
+    for span in data.each(_restarts.spans(data, model._layout)):
         runs = Runs.from_model(data, model, span)
         iterate(data, runs, Rule(0.0, 0.0, 0, Mode.HARD if hard else Mode.SOFT))
         totals[span] = runs.members["log_likelihood"]

@@ -19,8 +19,9 @@ from gpustats._core.philox import key_from
 from gpustats._core.progress import Progress
 from gpustats._gaussian import factors
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria, sampling, scoring
-from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._data import Sample
 from gpustats.mixture._layout import Layout
+from gpustats.mixture._opening import opened
 from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.fitting import checked_layout
 from gpustats.mixture.model import Model, packed
@@ -116,8 +117,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         settings = settings._replace(n_init=n_init, by_lower_bound=True)
 
         bar = Progress("GaussianMixture.fit", settings.rule.max_iter, bool(self.verbose))
-        with bar, sample.call(None, True) as call:
-            data = Data(call, sample, None, True)
+        with bar, opened(sample, None, None, True) as data:
             data.require_rows(layout.n_components)
             weight, settled = float(data.total_weight[0]), False
             if warm and isinstance(start, Model) and settings.rule.max_iter:
@@ -160,8 +160,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         model, sample = self.model_, self._sample(X, sample_weight)
         if sample_weight is None:
             return float(to_host(scoring.logpdf(sample.x, model)).mean())
-        with sample.call(None, True) as call:
-            data = Data(call, sample, None, True)
+        with opened(sample, None, None, True) as data:
             data.require_rows(1)
             return float(criteria.total_log_likelihood(data, model)[0] / data.total_weight[0])
 

@@ -12,10 +12,10 @@ from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start
-from gpustats.mixture._chunked import opened
 from gpustats.mixture._data import Sample
 from gpustats.mixture._em import Runs, iterate, unpack
 from gpustats.mixture._layout import Layout
+from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Rule
 from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.model import Model
@@ -64,7 +64,7 @@ def em_step(
     with opened(sample, dtype, device, check) as data:
         data.require_rows(1)
         parts = []
-        for span in _restarts.spans(data, layout):
+        for span in data.each(_restarts.spans(data, layout)):
             variances = _restarts.floor_variances(data, span, reg_relative)
             runs = Runs.from_model(data, model, span)
             iterate(data, runs, rule, variances=variances, score=False)

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
+from gpustats._core import checks, pieces
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
 from gpustats._core.batch import pickled_on_host
 from gpustats._core.call import Call
@@ -55,15 +56,30 @@ def sample(
     n_samples = checks.as_integer(n_samples, "n_samples", 0, 2**32)
     dtype, key, layout = working_dtype(dtype, model.means), key_from(rng), model._layout
     cumulative = model.weights.cumsum(axis=-1)
+    operands = (
+        operand(model._derive(packed).parameters, 1, FLOAT64),
+        operand(cumulative / cumulative[..., -1:], 1, FLOAT64),
+    )
+    row_bytes = 8 + layout.n_dims * dtype.itemsize
     with Call(BACKENDS, device, False) as call:
+        budget = call.slice_bytes(n_samples * row_bytes)
 
-        def draw(piece: Piece, parameters: Array, cumulative: Array) -> tuple[Array, Array]:
-            return call.backend.sample(piece, layout, parameters, cumulative, n_samples, dtype, key)
+        def draw(piece: Piece, *tables: Array) -> tuple[Array, Array]:
+            if not budget:
+                return call.backend.sample(piece, layout, *tables, slice(0, n_samples), dtype, key)
+            x = call.result((piece.count, n_samples, layout.n_dims), dtype)
+            drawn = x, call.result(x.shape[:2], np.dtype(np.int64))
+            for rows in pieces.spans(n_samples, budget // row_bytes):
+                parts = call.backend.sample(piece, layout, *tables, rows, dtype, key)
+                for whole, part in zip(drawn, parts, strict=True):
+                    call.store(whole, (slice(None), rows), part)
+            return drawn
 
-        operands = (
-            operand(model._derive(packed).parameters, 1, FLOAT64),
-            operand(cumulative / cumulative[..., -1:], 1, FLOAT64),
+        draws = call.map(
+            draw,
+            model.batch_shape,
+            operands,
+            scratch_bytes=8 * layout.size + 64 * min(n_samples, 256) * layout.n_dims,
+            result_bytes=n_samples * row_bytes,
         )
-        scratch_bytes = 8 * layout.size + 64 * min(n_samples, 256) * layout.n_dims
-        draws = call.map(draw, model.batch_shape, operands, scratch_bytes=scratch_bytes)
         return Draws._make(call.give(array, model.batch_shape) for array in draws)

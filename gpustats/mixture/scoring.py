@@ -1,14 +1,17 @@
 """What a mixture says of each row: its density, its component, and its missing entries."""
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike
+from gpustats._core import checks, slices
+from gpustats._core.arrays import Array, ArrayLike, Shape, working_dtype
+from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.errors import warn
 from gpustats.mixture import _restarts
-from gpustats.mixture._data import Data, Sample, groups
+from gpustats.mixture._data import Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._records import Route, pick
 from gpustats.mixture.model import Model, packed, routes
 
@@ -151,38 +154,94 @@ def impute(
 def _score(
     wanted: str, sample: Sample, model: Model, dtype: DTypeLike | None, device: Device, check: bool
 ) -> Array:
-    layout = model._layout
+    real = working_dtype(dtype, sample.x)
+    own_shape, own_dtype = _result_type(wanted, model, real)
+    shape, written = sample.rows_shape + own_shape, math.prod(own_shape) * own_dtype.itemsize
     with sample.call(device, check) as call:
-        data = Data(call, sample, dtype, check)
-        own_shape = {"responsibilities": layout[:1], "filled": layout[1:2]}.get(wanted, ())
-        ends = data.members["n_rows"].cumsum()
-        shape = (int(ends[-1]) if len(ends) else 0, *own_shape)
-        result = call.xp.empty(shape, np.int64 if wanted == "labels" else data.dtype)
-        if wanted == "filled":
-            data.survey()
-        slots = data.members["slot"] = sample.positions(model.batch_shape)
-        data.members["first_entry"] = ends - data.members["n_rows"]
-        parameters = call.derive(model, packed).values.parameters
-        unresolved = np.zeros(len(slots), bool)
-
-        for span in _restarts.spans(data, layout):
-            members = pick(data.members, span)
-            fastest = Route.EXACT if wanted == "filled" else model._derive(routes)[slots[span]]
-            data.plan(members, layout, fastest, scoring=True)
-            pending = members["n_rows"] > 0
-            while pending.any():
-                doubtful = np.zeros(len(members), bool)
-                for chosen, group in groups(call, members, pending):
-                    arguments = data.rows, group, layout, parameters, wanted, result
-                    doubtful[chosen] = call.backend.score(*arguments)
-                unresolved[span][pending] = doubtful[pending]
-                pending = doubtful & (members["route"] < Route.EXACT)
-                members["route"][pending] = Route.EXACT
-                if doubtful.any():
-                    pending |= data.found_gaps(members)
+        n_bytes = real.itemsize * sample.x.size + written * math.prod(sample.rows_shape)
+        if budget := call.slice_bytes(n_bytes):
+            most_rows = budget // (real.itemsize * model.n_dims + written)
+            result, unresolved = _in_slices(wanted, call, sample, model, real, check, most_rows)
+        else:
+            data = Data(call, sample, dtype, check)
+            slots = data.members["slot"] = sample.positions(model.batch_shape)
+            parameters = call.derive(model, packed).values.parameters
+            result, unresolved = _scores(wanted, data, model, parameters, slots)
         if check and wanted != "log_density" and unresolved.any():
             _report_lost_rows(unresolved.reshape(sample.batch_shape) & ~model.failed)
-        return call.hand_over(result.reshape(sample.rows_shape + own_shape))
+        return call.hand_over(result.reshape(shape))
+
+
+def _result_type(wanted: str, model: Model, dtype: np.dtype) -> tuple[Shape, np.dtype]:
+    """Of one row's."""
+    shapes = {"responsibilities": (model.n_components,), "filled": (model.n_dims,)}
+    return shapes.get(wanted, ()), np.dtype(np.int64) if wanted == "labels" else dtype
+
+
+def _scores(
+    wanted: str, data: Data, model: Model, parameters: Array, models: np.ndarray
+) -> tuple[Array, np.ndarray]:
+    """The results of all rows, and which members have rows that even float64 could not resolve.
+    `models` are the members' own, and their slots point into `parameters`."""
+    call, layout, ends = data.call, model._layout, data.members["n_rows"].cumsum()
+    own_shape, dtype = _result_type(wanted, model, data.dtype)
+    result = call.xp.empty((int(ends[-1]) if len(ends) else 0, *own_shape), dtype)
+    if wanted == "filled":
+        data.survey()
+    data.members["first_entry"] = ends - data.members["n_rows"]
+    unresolved = np.zeros(len(ends), bool)
+    for span in _restarts.spans(data, layout):
+        members = pick(data.members, span)
+        fastest = Route.EXACT if wanted == "filled" else model._derive(routes)[models[span]]
+        data.plan(members, layout, fastest, scoring=True)
+        pending = members["n_rows"] > 0
+        while pending.any():
+            doubtful = np.zeros(len(members), bool)
+            for chosen, group in groups(call, members, pending):
+                arguments = data.rows, group, layout, parameters, wanted, result
+                doubtful[chosen] = call.backend.score(*arguments)
+            unresolved[span][pending] = doubtful[pending]
+            pending = doubtful & (members["route"] < Route.EXACT)
+            members["route"][pending] = Route.EXACT
+            if doubtful.any():
+                pending |= data.found_gaps(members)
+    return result, unresolved
+
+
+def _in_slices(
+    wanted: str,
+    call: Call,
+    sample: Sample,
+    model: Model,
+    dtype: np.dtype,
+    check: bool,
+    most_rows: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`_scores`, of data that stays on the host."""
+    members, models = sample.members(), sample.positions(model.batch_shape)
+    rows, counts = sample.x.reshape(-1, model.n_dims), members["n_rows"]
+    parameters = model._derive(packed).parameters.reshape(-1, model._layout.size)
+    own_shape, own_dtype = _result_type(wanted, model, dtype)
+    result, done = np.empty((counts.sum(), *own_shape), own_dtype), 0
+    unresolved = np.zeros(len(members), bool)
+
+    def fetched(leg: slices.Leg) -> tuple[np.ndarray, Sample]:
+        x, firsts = slices.take(rows, members["first_row"][leg.members] + leg.start, leg.counts)
+        bounds = np.stack([firsts, firsts + leg.counts], axis=1)
+        return leg.members, Sample(call.put(x, dtype), bounds, None, None, leg.members.shape)
+
+    legs = slices.legs(counts, most_rows, overhead=1 + model._layout.size // model.n_dims)
+    for chosen, part in call.ahead(fetched, legs):
+        data = Data(call, part, dtype, check)
+        used, data.members["slot"] = np.unique(models[chosen], return_inverse=True)
+        try:
+            found, lost = _scores(wanted, data, model, call.send(parameters[used]), models[chosen])
+        except ValueError:
+            refuse_bad_values(sample.x, None, dtype, check)  # with its place in the whole
+            raise
+        call.store(result, slice(done, done := done + len(found)), found)
+        unresolved[chosen] |= lost
+    return result, unresolved
 
 
 def _report_lost_rows(members: np.ndarray) -> None:

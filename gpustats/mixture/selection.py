@@ -19,6 +19,7 @@ from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria
 from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._opening import opened
 from gpustats.mixture._restarts import Settings
 from gpustats.mixture.fitting import checked_layout
 from gpustats.mixture.results import Fit
@@ -141,8 +142,7 @@ def select(
     fits: list[Fit] = []
     scores = []
     bar = Progress("mixture.select", len(layouts) * settings.rule.max_iter, progress)
-    with bar, sample.call(device, check) as call:
-        data = Data(call, sample, dtype, check)
+    with bar, opened(sample, dtype, device, check) as data:
         data.require_rows(max(layout.n_components for layout in layouts))
         values = settings.n_init * data.n_dims * int(data.members["n_rows"].sum())
         data.rows = data.rows._replace(specialise=values >= _VALUES_TO_SPECIALISE)

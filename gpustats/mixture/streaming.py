@@ -11,9 +11,10 @@ from gpustats._core.arrays import ArrayLike
 from gpustats._core.device import Device
 from gpustats._core.statistics import Additive
 from gpustats.mixture import _diagnosis, _records, _restarts
-from gpustats.mixture._chunked import opened, whitened_sums
+from gpustats.mixture._chunked import whitened_sums
 from gpustats.mixture._data import Sample, groups
 from gpustats.mixture._em import Runs
+from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, Route, State
 from gpustats.mixture._reference.maximisation import propose
 from gpustats.mixture.model import Model, packed
@@ -79,7 +80,7 @@ def statistics(
     layout, batch = model._layout, sample.batch_shape
     with opened(sample, dtype, device, check) as data:
         n_rows, sums = data.survey().n_counted, np.zeros((len(data.members), *layout.sums_shape))
-        for span in _restarts.spans(data, layout):
+        for span in data.each(_restarts.spans(data, layout)):
             runs = Runs.from_model(data, model, span)
             runs.members["route"] = np.maximum(runs.members["route"], Route.EXACT)
             state = State(runs.parameters, None, None, None)

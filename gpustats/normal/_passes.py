@@ -1,5 +1,6 @@
 """Running a primitive over all rows and draws, and giving its results their shapes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -8,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from gpustats._core import checks, pieces
-from gpustats._core.arrays import FLOAT64, Array, Shape, namespace, to_host
+from gpustats._core.arrays import FLOAT64, Array, Shape, is_on_gpu, namespace, to_host
 from gpustats._core.call import Backends, Call
 from gpustats._core.probabilities import logits_for
 from gpustats.normal._arguments import Arrays, require_valid
 from gpustats.normal._layout import Layout, Slot, lay_out
-from gpustats.normal._records import Noise, Tile
+from gpustats.normal._records import Noise, Sizes, Tile
 
 BACKENDS = Backends("gpustats.normal")
+
+_MOST_PRODUCTS = 10**11  # of one launch, which then takes up to some tenths of a second
 
 
 def layout_of(arrays: Arrays, noise: Noise | None = None) -> Layout:
@@ -36,7 +39,8 @@ def run(
     layout = layout_of(arrays, options.get("noise"))
     if unread:
         arrays = {name: array for name, array in arrays.items() if name != unread}
-    results = compute(call, primitive, layout, arrays, dtype, **options)
+    streamed = call.streams and _streamed_items(call, primitive, layout, arrays, dtype)
+    results = compute(call, primitive, layout, arrays, dtype, streamed, **options)
     if call.needs_a_look():
         require_valid(arrays, dtype)
         _report_overflow(layout, results, "z" in arrays, primitive, dtype)
@@ -45,19 +49,36 @@ def run(
     return results
 
 
+def _streamed_items(
+    call: Call, primitive: str, layout: Layout, arrays: Arrays, dtype: np.dtype
+) -> int:
+    """How many go through the card at a time; 0 if all the arguments and results fit on it."""
+    n_items = layout.n_draws * layout.n_rows
+    entries = sum(array.size for array in arrays.values()) * (1 + primitive.endswith("backward"))
+    entries += n_items * (layout.sizes.n_dims + 3 if primitive == "sample" else 1)
+    budget = call.slice_bytes(entries * dtype.itemsize)
+    return budget and max(budget * n_items // (entries * dtype.itemsize), 1)
+
+
 def compute(
-    call: Call, primitive: str, layout: Layout, arrays: Arrays, dtype: np.dtype, **options: Any
+    call: Call,
+    primitive: str,
+    layout: Layout,
+    arrays: Arrays,
+    dtype: np.dtype,
+    streamed: int = 0,
+    **options: Any,
 ) -> Arrays:
-    """`run` without the checks. The results stay on the back end."""
+    """`run` without the checks. The results stay on the back end, unless they are `streamed` to
+    the host so many items at a time."""
     function = getattr(call.backend, primitive)
     if "logits" in arrays and arrays["logits"].dtype != dtype:
         arrays = arrays | {"logits": logits_for(dtype, arrays["logits"])}
     _, rows, n_draws, n_rows, sizes, slots, copied, summed = layout
-    scratch = call.backend.scratch_bytes(primitive, sizes, n_draws) + 8 * copied
-    if primitive.endswith("backward"):
-        scratch += 8 * summed
-    if n_draws * n_rows > (capacity := call.capacity(scratch) or 1):
-        return _in_pieces(call, function, layout, arrays, dtype, capacity, options)
+    scratch, most = _demands(call.backend, primitive, sizes, n_draws, copied, summed)
+    if n_draws * n_rows > (capacity := min(call.capacity(scratch), most) or 1) or streamed:
+        capacity, xp = min(capacity, streamed or capacity), np if streamed else call.xp
+        return _in_pieces(call, function, layout, arrays, dtype, capacity, xp, options)
 
     for name, array in arrays.items():
         options[name] = _feed(call, array, slots[name], FLOAT64 if name == "totals" else dtype)
@@ -69,6 +90,17 @@ def compute(
     return results
 
 
+@functools.lru_cache(maxsize=256)
+def _demands(
+    backend: Any, primitive: str, sizes: Sizes, n_draws: int, copied: int, summed: int
+) -> tuple[int, int]:
+    """An item's scratch memory, and the most items of one launch."""
+    scratch = backend.scratch_bytes(primitive, sizes, n_draws) + 8 * copied
+    power = 1 + sizes.full * (1 + primitive.startswith("divergence"))
+    most = _MOST_PRODUCTS // (sizes.n_components * sizes.n_dims**power)
+    return scratch + 8 * summed * primitive.endswith("backward"), most
+
+
 def _in_pieces(
     call: Call,
     function: Any,
@@ -76,30 +108,48 @@ def _in_pieces(
     arrays: Arrays,
     dtype: np.dtype,
     capacity: int,
+    xp: Any,
     options: dict[str, Any],
 ) -> Arrays:
+    """`xp` is the results' module."""
     slots, split = layout.slots, len(layout.draw_shape)
-    totals: Arrays = {}
-    for tile, box in _tiles(layout, capacity, dtype, call.flag):
-        rows = tuple(span.stop - span.start for span in box[split:])
+
+    def with_arguments(piece: tuple[Tile, tuple[slice, ...]]) -> tuple[Any, ...]:
         fed = {}
         for name, array in arrays.items():
-            part, slot = _part(array, slots[name], box, split)
+            part, slot = _part(array, slots[name], piece[1], split)
             fed[name] = _feed(call, part, slot, FLOAT64 if name == "totals" else dtype)
+        return *piece, fed
+
+    totals: Arrays = {}
+    for tile, box, fed in call.ahead(with_arguments, _tiles(layout, capacity, dtype, call.flag)):
+        rows = tuple(span.stop - span.start for span in box[split:])
         for name, result in function(tile, **fed, **options).items():
             slot = slots[name]
             is_sum = slot.padded[: len(box)] != layout.draw_shape + layout.row_shape
             if name not in totals:
                 own_dtype = result.dtype if name == "component" else FLOAT64 if is_sum else dtype
-                totals[name] = call.xp.zeros(slot.padded, own_dtype)
+                totals[name] = xp.zeros(slot.padded, own_dtype)
             part, slot = _part(totals[name], slot, box, split)
-            result = _gather(call, result, slot, rows, part.dtype)
-            part[...] = part + result.reshape(part.shape) if is_sum else result.reshape(part.shape)
+            result = _gather(call, result, slot, rows, part.dtype).reshape(part.shape)
+            if is_sum:
+                result = part + (call.fetch(result) if xp is np else result)
+            call.store(part, slice(None) if part.ndim else Ellipsis, result)
     for name, total in totals.items():
         if name != "component" and total.dtype != dtype:
-            total = call.backend.sum_axis(total.reshape(1, 1, total.size), dtype, call.flag)
+            total = _rounded(call, total.reshape(1, 1, total.size), dtype)
         totals[name] = total.reshape(slots[name].shape)
     return totals
+
+
+def _rounded(call: Call, total: Array, dtype: np.dtype) -> Array:
+    if is_on_gpu(total):
+        return call.backend.sum_axis(total, dtype, call.flag)
+    with np.errstate(all="ignore"):
+        total = BACKENDS.reference.sum_axis(total, dtype, None)
+    if np.isnan(total).any():
+        call.raise_flag()
+    return total
 
 
 def _tiles(

@@ -175,9 +175,11 @@ def _backward(
         dtype = working_dtype(dtype, arrays["mean"])
         if "loss" in arrays and (n_samples := noise.n_samples or 1) > 1 + noise.antithetic:
             rows = layout_of(arrays, noise).row_shape
-            loss = call.put(arrays["loss"], dtype)
+            loss, backend = arrays["loss"], BACKENDS.reference
+            if not call.slice_bytes(8 * loss.size):
+                loss, backend = call.put(loss, dtype), call.backend
             loss = loss.reshape(1, n_samples, loss.size // n_samples)
-            arrays["totals"] = call.backend.sum_axis(loss, FLOAT64, call.flag).reshape(rows)
+            arrays["totals"] = backend.sum_axis(loss, FLOAT64, call.flag).reshape(rows)
         options = {"noise": noise, "path_only": bool(path_derivative)}
         unread = "" if "logits" in arrays or "cholesky" in arrays else "mean"
         return run(call, "sample_backward", arrays, dtype, unread, **options)

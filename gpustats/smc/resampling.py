@@ -57,6 +57,7 @@ def resample(
             number,
             key_from(rng),
             scratch_bytes=96 * log_weights.shape[-1] + 256,
+            result_bytes=8 * log_weights.shape[-1],
         )
         if call.needs_a_look():
             checks.require_logits(log_weights, "log_weights")

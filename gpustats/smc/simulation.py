@@ -68,6 +68,7 @@ def simulate(
                 operand(data, 2, FLOAT64),
             ),
             scratch_bytes=256 * (model.state_size + model.observation_size),
+            result_bytes=8 * n_steps * (model.state_size + model.observation_size),
         )
         if call.needs_a_look():
             spoilt = ~np.all([np.isfinite(to_host(part)).all(axis=2) for part in drawn], axis=0)

@@ -83,14 +83,15 @@ def smooth(
             piece: Piece, settings: Settings, numbers: Any, data: Array, clocks: Any, *rest: Any
         ) -> tuple[Run, Paths]:
             *cloud, density = rest
-            run = call.backend.advance(piece, settings, numbers, data, clocks, *cloud)
+            run = filters.advance(piece, settings, numbers, data, clocks, *cloud)
             drawn = call.backend.paths(piece, settings, density, data, clocks, run, n_paths)
             return run.without_history(), drawn
 
         filters = Filters(call, model, series, settings, batch)
         tables = call.backend.density_tables(settings.form, dtype)
         density = call.derive(model, *tables) if backward else ABSENT
-        run, drawn = filters.map(on_piece, density, step_bytes=settings.history_bytes)
+        step_bytes = settings.history_bytes + 8 * n_paths * model.state_size
+        run, drawn = filters.map(on_piece, density, step_bytes=step_bytes)
         if call.needs_a_look():
             checks.require_finite(series.observations, "observations", dtype, missing=True)
             _diagnosis.report(filters, run)

@@ -1,5 +1,4 @@
-// Smoothing for many states, by the formulas of backward_in_registers.cu. Every task is a whole
-// sequence. See in_tiles.cuh.
+// Smoothing for many states, by the formulas of backward_in_registers.cu. See in_tiles.cuh.
 //
 // Launch: a block a tile. Reference: hmm._reference.smooth.
 
@@ -8,7 +7,9 @@
 template <typename Real, int Width, int Together, int Team, bool Exact, bool OnChip>
 __global__ void __launch_bounds__(Together* Team, 1)
     backward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Index n_states,
-                      const double* __restrict__ totals, const Real* filtered,
+                      const double* __restrict__ totals,
+                      const double* __restrict__ exits,  // (slots, S), unless all tasks are last
+                      const Real* filtered,
                       Real* smoothed,             // (rows, S), which may be the same
                       Real* __restrict__ ratios,  // (rows, S) or null
                       const Real* __restrict__ transitions, const Real* __restrict__ transposes,
@@ -19,19 +20,21 @@ __global__ void __launch_bounds__(Together* Team, 1)
   const Task task = tasks[run.first + min(Index(tile.own_task()), run.count - 1)];
   const Index matrix = task.model * Width * Width;
   const Index n_steps = tile.own_task() < run.count && !isnan(totals[task.slot]) ? task.n_steps : 0;
-  const Index longest = block_reduce(n_steps, Max());
+  const Index n_moves = n_steps - task.last, most = block_reduce(n_moves, Max());
   Real *input = tile.own_input(), *output = tile.own_output();
   const auto for_own_states = [&](Index t, auto visit) {
     for (int j = tile.rank(); t >= 0 && j < n_states; j += Team)
       visit(j, (task.table_row + t) * n_states + j);
   };
 
-  for_own_states(n_steps - 1, [&](int, Index at) { smoothed[at] = filtered[at]; });
-  for (Index t = n_steps - 2; t >= n_steps - longest; --t) {
+  if (task.last) for_own_states(n_moves, [&](int, Index at) { smoothed[at] = filtered[at]; });
+  for (Index t = n_moves - 1; t >= n_moves - most; --t) {
     for_own_states(t, [&](int j, Index at) { input[j] = filtered[at]; });
     tile.multiply(transitions + matrix);
     for_own_states(t, [&](int j, Index at) {
-      input[j] = fast_divide(smoothed[at + n_states], output[j]);
+      const bool inside = t + 1 < n_steps;
+      const Real later = inside ? smoothed[at + n_states] : Real(exits[task.slot * n_states + j]);
+      input[j] = fast_divide(later, output[j]);
       if (ratios) ratios[at] = input[j];
     });
     tile.multiply(transposes + matrix);

@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(256)
   double sums[16] = {};
   for (const Task* task = tasks + bundle.first; task < tasks + bundle.first + bundle.count;
        ++task) {
-    const Index end = task->table_row + (isnan(totals[task->slot]) ? 0 : task->n_steps - 1);
+    const Index end =
+        task->table_row + (isnan(totals[task->slot]) ? 0 : task->n_steps - task->last);
     for (Index first = task->table_row; first < end; first += kMostSummed) {
       Real parts[16] = {};
 #pragma unroll 4

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(128)
     trace(const Task* __restrict__ tasks, Index n_tasks, Sizes sizes,
           const Real* __restrict__ table,       // (rows, S)
           const Real* __restrict__ arrivals,    // (models, matrices, S, S), log A transposed
-          const double* __restrict__ messages,  // (slots, S), unless all tasks are last
+          const double* __restrict__ messages,  // (slots, chains, S), unless all tasks are last
           double* __restrict__ maps,            // (slots, S, S) or null
           Index* __restrict__ paths,            // (draws, n_rows)
           Index n_rows, Index n_chains, Index first_draw, Uint64 key) {
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(128)
 
   int state = maps || task.last ? chain % n : -1;
   for (int j = 0; j < n && !maps && !task.last; ++j) {
-    if (messages[task.slot * n + j] == 0) state = j;
+    if (messages[(task.slot * n_chains + chain) * n + j] == 0) state = j;
   }
   Own ahead[kAhead];
 #pragma unroll

@@ -32,7 +32,10 @@ __global__ void __launch_bounds__(256)
            const double* __restrict__ whiteners,  // (members, D, D) or null
            Stored* __restrict__ points,           // (members, size, D)
            double* __restrict__ point_weights,    // (members, size)
-           Index n_members, Index n_dims, Index size, Index lanes, Uint64 key) {
+           double* __restrict__ leaders,  // (members, size, 2): score and importance; or null
+           Index n_members, Index n_dims, Index size, Index lanes,
+           Index first_number,  // of the first row, in a data set of which this is a part
+           Uint64 key) {
   const Index point = global_thread_index() / lanes, position = min(point / size, n_members - 1);
   const int lane = threadIdx.x % lanes;
   const Member& member = members[position];
@@ -44,14 +47,16 @@ __global__ void __launch_bounds__(256)
 
   const Draws draws = {key, member.identity};
   Race race;
-  for (Index row = point % size + lane * size; row < member.n_rows; row += lanes * size) {
+  const Index first = (point % size + size - first_number % size) % size;
+  for (Index row = first + lane * size; row < member.n_rows; row += lanes * size) {
     const double weight = weights ? weights[member.first_entry + row] / member.weight_unit : 1;
     if (!(weight > 0)) continue;
     double distance = 0;
 #pragma unroll 4
     for (Index j = 0; j < n_dims; ++j) distance += square(standardised(row, j));
     const double importance = 1 + distance / n_dims;
-    const Words words = draws.words(unsigned(row), unsigned(row >> 32), kSiteSketch);
+    const Index number = first_number + row;
+    const Words words = draws.words(unsigned(number), unsigned(number >> 32), kSiteSketch);
     const double score = weight * importance / exponential<double>(words[0]);
     const double total = race.total + weight * importance;
     if (score > race.score) race = {score, 0, importance, row};
@@ -61,6 +66,8 @@ __global__ void __launch_bounds__(256)
   if (point >= n_members * size) return;
 
   if (lane == 0) point_weights[point] = race.total / race.importance;
+  if (lane == 0 && leaders)
+    leaders[2 * point] = race.score, leaders[2 * point + 1] = race.importance;
   for (Index i = lane; i < n_dims; i += lanes) {
     double z = 0;
     for (Index j = whiteners ? 0 : i; j <= i && race.total > 0; ++j) {

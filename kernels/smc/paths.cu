@@ -49,7 +49,8 @@ __device__ int warp_choose(Score score, int n_particles, double place) {
   return chosen;
 }
 
-// Launch: a warp per path.
+// Launch: a warp per path, for the steps from `stop` - 1 back to `first`. Until the last launch,
+// `origins` holds each path's particle at `first`.
 template <typename Density, typename Real = typename Density::Real>
 __global__ void draw_paths(const typename Density::Parameter* __restrict__ parameters,
                            Index model_step,
@@ -62,7 +63,7 @@ __global__ void draw_paths(const typename Density::Parameter* __restrict__ param
                            Real* __restrict__ paths,                   // (members, T, M, D)
                            int* __restrict__ origins,  // (members, M): the particle at step 0
                            const Clock* clocks, Rules rules, Uint64 key, Index n_members,
-                           Index n_paths, Index n_dims) {
+                           Index n_paths, Index n_dims, Index first, Index stop) {
   const Index warp = global_thread_index() / kWarpSize, member = warp / n_paths;
   if (member >= n_members) return;
   const Index path = warp % n_paths, n_particles = rules.n_particles;
@@ -71,8 +72,9 @@ __global__ void draw_paths(const typename Density::Parameter* __restrict__ param
   parameters += member * model_step * Density::kParameters;
   data += member * data_step * rules.clock.n_steps * Density::kColumns;
 
-  int chosen = isfinite(log_likelihood[member]) ? 0 : -1;
-  for (Index i = clock.n_steps - 1; i >= 0; --i) {
+  int chosen = stop < clock.n_steps ? origins[warp] : isfinite(log_likelihood[member]) ? 0 : -1;
+  __syncwarp();
+  for (Index i = min(stop, clock.n_steps) - 1; i >= first; --i) {
     const Index at = member * rules.clock.n_steps + i, t = clock.first_step + i;
     const Real *states = particles + at * n_particles * n_dims,
                *weights = log_weights + at * n_particles;

@@ -11,8 +11,10 @@ __global__ void simulate(const Real* __restrict__ parameters, const double* __re
                          Index data_step,
                          Real* __restrict__ states,          // (members, T, D)
                          double* __restrict__ observations,  // (members, T, E)
-                         Index n_members, Index n_steps, Index n_columns, Index n_observed,
-                         Index first_member, Uint64 key, int* flag) {
+                         Index n_members, Index n_steps, Index first,
+                         Index stop,  // the steps to take now
+                         Index n_columns, Index n_observed, Index first_member, Uint64 key,
+                         int* flag) {
   constexpr int D = Model::kStateSize;
   const Index member = global_thread_index();
   if (member >= n_members) return;
@@ -21,9 +23,11 @@ __global__ void simulate(const Real* __restrict__ parameters, const double* __re
   data += member * data_step * n_steps * n_columns;
 
   typename Model::State state;
-  model.initial(state, {draws, 0, kInitialStep});
+  if (first == 0) model.initial(state, {draws, 0, kInitialStep});
+  for (int d = 0; d < D && first > 0; ++d)
+    state[d] = states[(member * n_steps + first - 1) * D + d];
   bool finite = true;
-  for (Index i = 0; i < n_steps; ++i) {
+  for (Index i = first; i < stop; ++i) {
     const Index at = member * n_steps + i;
     double* observed = observations + at * n_observed;
     model.simulate(state, observed, data + i * n_columns, {draws, 0, unsigned(i)});

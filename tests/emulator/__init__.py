@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import scipy.linalg
 
-from tests.emulator import arrays, kernels
+from tests.emulator import arrays, kernels, streams
 
 
 def _cholesky(matrices):
@@ -42,11 +42,13 @@ def _module(name, **members):
 
 def install():
     """Put the stand-in in CuPy's place. Call it before gpustats is imported."""
-    stream = SimpleNamespace(ptr=0, synchronize=lambda: None, record=lambda: stream)
     cuda = SimpleNamespace(
+        Event=streams.Event,
+        Stream=streams.Stream,
         alloc=arrays.Reserved,
-        alloc_pinned_memory=kernels.alloc_pinned_memory,
-        get_current_stream=lambda: stream,
+        alloc_pinned_memory=streams.alloc_pinned_memory,
+        get_current_stream=streams.get_current_stream,
+        memory=SimpleNamespace(OutOfMemoryError=arrays.OutOfMemoryError),
         nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
         runtime=SimpleNamespace(
             getDevice=lambda: 0,
@@ -54,6 +56,7 @@ def install():
             getDeviceCount=lambda: 1,
             getDeviceProperties=lambda index: kernels.card,
             memGetInfo=lambda: (2**33, 2**33),
+            **streams.RUNTIME,
         ),
     )
     _module(
@@ -64,7 +67,7 @@ def install():
         empty=arrays.ndarray,
         asarray=arrays.asarray,
         cuda=cuda,
-        get_default_memory_pool=lambda: SimpleNamespace(free_bytes=lambda: 0, used_bytes=lambda: 0),
+        get_default_memory_pool=lambda: arrays.pool,
         linalg=SimpleNamespace(cholesky=arrays.on_device(_cholesky)),
         **arrays.FUNCTIONS,
     )

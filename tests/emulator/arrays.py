@@ -2,11 +2,50 @@
 
 import ctypes
 import operator
+import weakref
 
 import numpy as np
 
 _RED_ZONE = 512  # poisoned bytes either side of an allocation
 _POISON = 0xFF  # NaN as a float, -1 as an integer
+
+
+class OutOfMemoryError(MemoryError):
+    def __init__(self, size):
+        self._size = size
+
+
+class _Pool:
+    def __init__(self):
+        self._limit, self._sizes = 0, {}
+
+    def allocate(self, size):
+        if self._limit and self.used_bytes() + size > self._limit:
+            raise OutOfMemoryError(size)
+        raw = np.full(size + 3 * _RED_ZONE, _POISON, np.uint8)
+        self._sizes[id(raw)] = size
+        weakref.finalize(raw, self._sizes.pop, id(raw))
+        return raw
+
+    def used_bytes(self):
+        return sum(self._sizes.copy().values())
+
+    total_bytes = used_bytes
+
+    def free_bytes(self):
+        return 0
+
+    def free_all_blocks(self):
+        pass
+
+    def get_limit(self):
+        return self._limit
+
+    def set_limit(self, size):
+        self._limit = size
+
+
+pool = _Pool()
 
 
 class MemoryPointer:
@@ -61,7 +100,7 @@ class ndarray:
             self._values = memptr.values(shape, dtype, size)
             self._red_zones = memptr.whole._red_zones
             return
-        raw = np.full(size + 3 * _RED_ZONE, _POISON, np.uint8)
+        raw = pool.allocate(size)
         start = _RED_ZONE + -raw.ctypes.data % _RED_ZONE
         self._values = raw[start : start + size].view(dtype).reshape(shape)
         self._red_zones = raw[:start], raw[start + size :]

@@ -2,12 +2,11 @@
 
 import ctypes
 import threading
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
 
-from tests.emulator import build, nvrtc
+from tests.emulator import build, nvrtc, streams
 from tests.emulator.arrays import Reserved, ndarray
 
 # Few multiprocessors, so that small inputs already make blocks loop. Shared memory is a T4's,
@@ -22,18 +21,11 @@ card = {
 settings = SimpleNamespace(use_nvrtc=False)
 
 _PLAIN_SHARED_BYTES = 48 * 1024
-_pinned = weakref.WeakValueDictionary()
 _one_at_a_time = threading.Lock()
 
 
 class LaunchError(RuntimeError):
     pass
-
-
-def alloc_pinned_memory(size):
-    memory = np.full(size, 0xFF, np.uint8)
-    _pinned[memory.ctypes.data] = memory
-    return memory
 
 
 class RawModule:
@@ -101,7 +93,7 @@ class RawKernel:
         elif isinstance(value, Reserved):
             value.dtype, value = dtype, value.whole.data.ptr + value.offset
         else:
-            known = value is None or (type(value) is int and value in _pinned)
+            known = value is None or (type(value) is int and value in streams.pinned)
             self._require(known, wrong + str(type(value)))
         return np.uint64(value or 0).tobytes()
 

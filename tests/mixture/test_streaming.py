@@ -69,9 +69,9 @@ def test_statistics_that_do_not_belong_together(rng):
         mixture.update(mixture.statistics(x[:0], model, device="cpu"))
 
 
-def assert_same_fit(found, expected):
-    assert_same_model(found.model, expected.model)
-    assert_close(found.history, expected.history)
+def assert_same_fit(found, expected, dtype=np.float64):
+    assert_same_model(found.model, expected.model, dtype)
+    assert_close(found.history, expected.history, dtype)
     assert found.n_iter == expected.n_iter and found.stop_reason == expected.stop_reason
 
 
@@ -142,9 +142,8 @@ def test_a_memory_map_larger_than_the_card_goes_through_it_in_slices(
     np.save(tmp_path / "x.npy", random_problem(rng, 300, 9, 3, dtype)[0])
     x, options = np.load(tmp_path / "x.npy", "r"), {"max_iter": 3, "tol": 0, "rng": 1}
     uploads = small_card(x.nbytes)
-    assert_same_fit(
-        mixture.fit(x, 3, **options, device="cuda"), mixture.fit(x, 3, **options, device="cpu")
-    )
+    fits = [mixture.fit(x, 3, **options, device=device) for device in ("cuda", "cpu")]
+    assert_same_fit(*fits, dtype)
     assert 0 < max(uploads) <= x.nbytes / 3
 
 

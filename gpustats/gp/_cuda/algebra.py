@@ -10,7 +10,8 @@ import numpy as np
 
 from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
+from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, wait
+from gpustats.gp._records import MOST_PRODUCTS
 
 _SUBSTITUTE = KernelFile("gp/substitute.cu")
 _PRODUCTS = KernelFile("gp/products.cu")
@@ -129,6 +130,8 @@ def _multiply(
     _PRODUCTS("products", a.dtype)(
         len(a) * blocks, 256, a, b, out, extent, blocks, shared_bytes=_STAGES_BYTES
     )
+    if len(a) * n_rows * len(columns) * len(terms) > MOST_PRODUCTS:
+        wait()
 
 
 def totals(rows: Array, per_total: int) -> Array:

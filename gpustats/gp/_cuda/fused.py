@@ -7,9 +7,17 @@ import numpy as np
 
 from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, Kernel, KernelFile, by_value, ceil_div, round_up
+from gpustats._core.launch import WARP_SIZE, Kernel, KernelFile, by_value, ceil_div, round_up, wait
 from gpustats.gp._cuda.expressions import arguments, types
-from gpustats.gp._records import JITTER_STEPS, Factored, Group, Moments, Problem
+from gpustats.gp._records import (
+    JITTER_STEPS,
+    MOST_PRODUCTS,
+    Factored,
+    Group,
+    Moments,
+    Problem,
+    products,
+)
 
 _ON_CHIP = KernelFile("gp/on_chip.cu")
 _SWEEP = KernelFile("gp/sweep.cu")
@@ -74,6 +82,7 @@ def on_chip(
         *(factors, whitened, summary, size, blocks, _jitter(problem.attempts, dtype)),
         shared_bytes=_shared_bytes(group.capacity, group.longest, point_bytes, dtype.itemsize),
     )
+    _pace(group)
     return Factored(group, factors, whitened)
 
 
@@ -84,3 +93,9 @@ def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> N
         *arguments(problem, group.table),
         *(summary, gradients, _jitter(problem.attempts, problem.dtype)),
     )
+    _pace(group)
+
+
+def _pace(group: Group) -> None:
+    if len(group.tasks) * products(group.size, group.most_new) > MOST_PRODUCTS // 4:
+        wait()

@@ -1,8 +1,6 @@
 """The primitives of `gp` in NumPy and SciPy."""
 
-import math
-import os
-
+from gpustats._core.device import host_bytes as free_bytes
 from gpustats.gp._records import Problem
 from gpustats.gp._reference.algebra import (
     factor,
@@ -23,6 +21,7 @@ __all__ = [
     "contract",
     "cross",
     "factor",
+    "free_bytes",
     "invert",
     "normals",
     "posterior",
@@ -46,10 +45,3 @@ def entry_bytes(problem: Problem) -> int:
 
 def prepare(problem: Problem, groups: list, gradient: bool) -> None:
     """Hears which groups are coming. A GPU begins to compile."""
-
-
-def free_bytes() -> float:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError):
-        return math.inf

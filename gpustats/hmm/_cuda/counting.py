@@ -18,14 +18,21 @@ _FAN_IN = 128  # rows that one thread adds up
 
 
 def count(
-    job: Job, plan: Plan, entries: Array, exits: Array | None, totals: Array, n_matrices: int
+    job: Job,
+    plan: Plan,
+    entries: Array,
+    exits: Array | None,
+    totals: Array,
+    n_matrices: int,
+    table: Array | None = None,
 ) -> Array:
     tables, width = tables_of(job), Counts.width(job.model, n_matrices)
     bundles, levels = _bundles(plan, width)
     rows = cupy.ndarray((len(bundles), width), np.float64)
     rows.data.memset_async(0, rows.nbytes)
-    table = cupy.ndarray((plan.n_rows, tables.n_states), job.dtype)
-    redone = smooth(job, plan, entries, exits, totals, table, Counting(bundles, rows, n_matrices))
+    counting = Counting(bundles, rows, n_matrices, may_tally=table is None)
+    table = cupy.ndarray((plan.n_rows, tables.n_states), job.dtype) if table is None else table
+    redone = smooth(job, plan, entries, exits, totals, table, counting)
 
     n_entries = job.model.emission._n_entries
     kernel, shared_bytes = kernels.tally(tables, n_entries)

@@ -107,11 +107,13 @@ def forward_in_registers(
     return kernel, lanes * (n // rows if units else 1), emission
 
 
-def backward_in_registers(job: Job, counting: bool) -> tuple[Kernel, int, int]:
+def backward_in_registers(
+    job: Job, counting: bool, may_tally: bool = True
+) -> tuple[Kernel, int, int]:
     """Also its lanes, and its shared memory, which is not zero if it tallies the symbols."""
     model, itemsize, shared_bytes = job.model, job.dtype.itemsize, 0
     lanes = _lanes(model.n_states, itemsize, _REGISTERS)
-    if counting and isinstance(model.emission, Categorical):
+    if counting and may_tally and isinstance(model.emission, Categorical):
         bins = (model.emission.n_symbols + 1) * ceil_div(model.n_states, lanes)
         if bins * itemsize * BACKWARD_THREADS <= _HISTOGRAM_BYTES:
             shared_bytes = bins * itemsize * BACKWARD_THREADS

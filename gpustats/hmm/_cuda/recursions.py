@@ -21,6 +21,7 @@ class Counting(NamedTuple):
     bundles: Array
     rows: Array
     n_matrices: int
+    may_tally: bool  # the emissions too, which leaves the table unwritten
 
 
 def forward(
@@ -104,7 +105,7 @@ def smooth(
 ) -> Array | None:
     """If it has tallied the emissions too, it returns marks on the tasks that it left out."""
     tables = tables_of(job)
-    bundles, rows, n_matrices = counting or (None, None, 0)
+    bundles, rows, n_matrices, may_tally = counting or (None, None, 0, False)
     n_bundles = len(plan.tasks if bundles is None else bundles)
     counts = (rows, rows.shape[1]) if rows is not None and n_matrices else (None, 0)
     shared = plan.table, bundles, n_bundles, tables.sizes, totals, exits, table, *counts
@@ -116,7 +117,7 @@ def smooth(
     )
     redone = None
     if tried and kernels.in_registers(tables):
-        kernel, lanes, shared_bytes = kernels.backward_in_registers(job, n_matrices > 0)
+        kernel, lanes, shared_bytes = kernels.backward_in_registers(job, n_matrices > 0, may_tally)
         redone = cupy.ndarray(len(totals), np.uint8) if shared_bytes else None
         kernel(
             ceil_div(n_bundles * lanes, BACKWARD_THREADS),
@@ -125,7 +126,9 @@ def smooth(
             shared_bytes=shared_bytes,
         )
     elif tried:
-        _backward_in_tiles(tables, plan, totals, filtered, table, counting if spare else None)
+        _backward_in_tiles(
+            tables, plan, totals, exits, filtered, table, counting if spare else None
+        )
 
     kernel, team, block_bytes = kernels.smooth_in_logs(tables)
     longest = plan.longest
@@ -149,6 +152,7 @@ def _backward_in_tiles(
     tables: Tables,
     plan: Plan,
     totals: Array,
+    exits: Array | None,
     filtered: Array,
     smoothed: Array,
     counting: Counting | None,
@@ -158,7 +162,7 @@ def _backward_in_tiles(
     workspace = Workspace.allocate(len(tiling.tiles), tiling.block_bytes)
     kernels.backward_in_tiles(tables, tiling)(
         *tiling.shape,
-        *(plan.table, tiling.tiles, n_states, totals, filtered, smoothed, ratios),
+        *(plan.table, tiling.tiles, n_states, totals, exits, filtered, smoothed, ratios),
         *(tables.transitions(False, back != tiling.exact, tiling.width) for back in (False, True)),
         *workspace,
         shared_bytes=workspace.shared_bytes,

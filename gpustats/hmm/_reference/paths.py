@@ -28,18 +28,17 @@ def trace(
     draws: range,
     key: np.uint64,
 ) -> None:
-    """Writes the draws' rows of `paths`. `messages` mark the state that follows each chunk."""
+    """Writes the draws' rows of `paths`. `messages` (slots, draws, S) mark the state that follows
+    each task."""
     for window, logs in table:
-        following = np.zeros(len(window.tasks), np.int64)
+        following = np.zeros((len(draws), len(window.tasks)), np.int64)
         if messages is not None:
-            marks = messages[window.tasks["slot"]] == 0
-            following = np.where(marks.any(axis=1), marks.argmax(axis=1), -1)
+            marks = messages.reshape(len(messages), len(draws), -1)[window.tasks["slot"]] == 0
+            following = np.where(marks.any(axis=2), marks.argmax(axis=2), -1).T
         for span in pieces.spans(len(draws), _WEIGHTS_AT_ONCE // math.prod(logs.shape[1:])):
             own = draws[span]
-            found = np.empty((window.longest, len(own), len(following)), np.int64)
-            _follow(
-                window, rule, logs, np.tile(following, (len(own), 1)), np.array(own), key, found
-            )
+            found = np.empty((window.longest, len(own), len(window.tasks)), np.int64)
+            _follow(window, rule, logs, following[span], np.array(own), key, found)
             window.write(paths[own.start : own.stop].T, "result_row", found.mT)
 
 

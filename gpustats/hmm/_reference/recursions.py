@@ -233,13 +233,17 @@ def count(
     exits: np.ndarray | None,
     totals: np.ndarray,
     n_matrices: int,
+    table: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A row of `Counts` for each of the plan's models. `totals` is scratch."""
+    """A row of `Counts` for each of the plan's models. `totals` is scratch, and any `table` is
+    filled as by `smooth`."""
     rows = np.zeros((len(plan.models), Counts.width(job.model, n_matrices)))
     counts, order = Counts.of(rows, job.model, n_matrices), plan.models.argsort()
     for window, total, smoothed, transitions in _smoothed(job, plan, entries, exits, n_matrices):
         own = order[np.searchsorted(plan.models, window.tasks["model"], sorter=order)]
         np.add.at(counts.log_likelihood, own, total)
+        if table is not None:
+            window.write(table, "table_row", smoothed.mT)
         if window.longest:
             np.add.at(counts.initial, own, np.where(window.tasks["step"] == 0, smoothed[0], 0).T)
             np.add.at(

@@ -14,8 +14,9 @@ from gpustats._core.estimators import rng_from
 from gpustats._core.philox import key_from
 from gpustats._core.progress import Progress
 from gpustats.hmm import _start, _update, criteria, inference, paths, simulation
-from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Counts
+from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Emission, Precomputed
 from gpustats.hmm.estimator.monitor import ConvergenceMonitor
@@ -144,7 +145,7 @@ class BaseHMM(BaseEstimator):
             Progress("fit", n_iter, not self.verbose),
         )
         with bar, Call(BACKENDS, None, True, x) as call:
-            passes = Passes(call, sequences, model, None)
+            passes = passes_for(call, sequences, model, None, table="scratch")
             try:
                 for done in range(n_iter):
                     passes.use(model)

@@ -1,6 +1,6 @@
 """The primitives of `mixture` as launches of kernels/mixture/."""
 
-from gpustats.mixture._cuda.drawing import sample, seed, sketch
+from gpustats.mixture._cuda.drawing import race, sample, seed, sketch
 from gpustats.mixture._cuda.iteration import advance, fastest, prepare, run_bytes, unpack, update
 from gpustats.mixture._cuda.survey import survey_columns, survey_rows
 from gpustats.mixture._cuda.windows import accumulate, score
@@ -10,6 +10,7 @@ __all__ = [
     "advance",
     "fastest",
     "prepare",
+    "race",
     "run_bytes",
     "sample",
     "score",

@@ -18,6 +18,7 @@ from gpustats._core.launch import (
     ceil_div,
     round_up,
     splits_for,
+    wait,
 )
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Group, Route, Rows
@@ -42,6 +43,7 @@ _MOMENTS_DIAGONAL_SPLIT = KernelFile("mixture/moments_diagonal_split.cu")
 _TILE_THREADS, _TILE_ROWS, _PANEL, _GAP_ROWS = 128, 256, 8, 64
 # The blocks of one launch share this much memory for their partial sums, and for their workspaces.
 _BLOCKS_BYTES = 2**28
+MOST_PRODUCTS = 10**12  # of one window, or between two waits: up to some tenths of a second
 
 
 def fastest_for_float32(layout: Layout) -> int:
@@ -85,9 +87,12 @@ class Work(NamedTuple):
         return self.table.dtype
 
     def run(self, launches: Sequence["Launch"]) -> None:
-        for first in range(0, self.group.longest, self.width):
+        products = self.n_members * self.width * math.prod(self.layout.sums_shape)
+        for i, first in enumerate(range(0, self.group.longest, self.width), 1):
             for launch in launches:
                 launch(first)
+            if i % (MOST_PRODUCTS // products + 1) == 0:
+                wait()
 
 
 class Launch(NamedTuple):

@@ -15,7 +15,7 @@ from gpustats._core.launch import (
 )
 from gpustats._core.pieces import Piece
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Rows
+from gpustats.mixture._records import Group, Race, Rows
 
 SKETCH = KernelFile("mixture/sketch.cu")
 SEED = KernelFile("mixture/seed.cu")
@@ -27,7 +27,13 @@ _VALUES_FOR_ONE_BLOCK = 2**16
 
 
 def sketch(
-    rows: Rows, group: Group, frames: Array, whiteners: Array | None, size: int, key: np.uint64
+    rows: Rows,
+    group: Group,
+    frames: Array,
+    whiteners: Array | None,
+    size: int,
+    key: np.uint64,
+    leaders: Array | None = None,
 ) -> tuple[Array, Array]:
     count, n_dims = len(group.members), rows.x.shape[1]
     points = cupy.ndarray((count, size, n_dims), rows.x.dtype)
@@ -36,10 +42,17 @@ def sketch(
     SKETCH("sketch", rows.x.dtype)(
         ceil_div(count * size * lanes, 256),
         256,
-        *(rows.x, rows.weights, group.table, frames, whiteners, points, weights),
-        *(count, n_dims, size, lanes, key),
+        *(rows.x, rows.weights, group.table, frames, whiteners, points, weights, leaders),
+        *(count, n_dims, size, lanes, rows.first_number, key),
     )
     return points, weights
+
+
+def race(rows: Rows, group: Group, frames: Array, size: int, key: np.uint64) -> Race:
+    leaders = cupy.ndarray((len(group.members), size, 2), np.float64)
+    points, weights = sketch(rows, group, frames, None, size, key, leaders)
+    scores, importances = np.moveaxis(leaders.get(), 2, 0)
+    return Race(scores, importances, points.get(), weights.get() * importances)
 
 
 def seed(
@@ -71,16 +84,17 @@ def sample(
     layout: Layout,
     parameters: Array,
     cumulative: Array,
-    n_rows: int,
+    rows: slice,
     dtype: np.dtype,
     key: np.uint64,
 ) -> tuple[Array, Array]:
+    n_rows = rows.stop - rows.start
     x = cupy.ndarray((piece.count, n_rows, layout.n_dims), dtype)
     components = cupy.ndarray((piece.count, n_rows), np.int64)
     _SAMPLE("sample", dtype)(
         ceil_div(piece.count * n_rows, 256),
         256,
         *(parameters, cumulative, x, components, by_value(*layout.fields)),
-        *(piece.count, n_rows, piece.first, key),
+        *(piece.count, n_rows, piece.first, rows.start, key),
     )
     return x, components

@@ -39,6 +39,7 @@ def _work(rows: Rows, group: Group, layout: Layout, parameters: Array) -> Work:
     real = FLOAT32 if group.route < Route.EXACT else FLOAT64
     count, row_bytes = len(group.members), (layout.n_components + 2) * real.itemsize
     table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), _MOST_TABLE_BYTES // row_bytes)
+    table_rows = min(table_rows, densities.MOST_PRODUCTS // math.prod(layout.sums_shape))
     n_windows = ceil_div(group.longest, max(table_rows // count, _LEAST_WIDTH))
     width = round_up(ceil_div(group.longest, n_windows), _ROW_THREADS)
     table = cupy.ndarray((count, layout.n_components + 2, width), real)
@@ -74,7 +75,8 @@ class Accumulator:
         if state.assignment is None:
             shares = [self._density.weighing(), _normalise(work, self._partials, mode != Mode.SOFT)]
         else:
-            shares = [_by_rows(work, _ASSIGN("assign"), (rows.weights,), state.assignment)]
+            rest = *state.assignment, rows.first_number
+            shares = [_by_rows(work, _ASSIGN("assign"), (rows.weights,), rest)]
         self._launches = [*shares, summing]
 
     @functools.cached_property

@@ -1,6 +1,6 @@
 """The primitives of `mixture` in NumPy."""
 
-from gpustats.mixture._reference.drawing import sample, seed, sketch
+from gpustats.mixture._reference.drawing import race, sample, seed, sketch
 from gpustats.mixture._reference.expectation import accumulate, fastest, prepare, run_bytes, score
 from gpustats.mixture._reference.maximisation import advance, unpack, update
 from gpustats.mixture._reference.rows import survey_columns, survey_rows
@@ -10,6 +10,7 @@ __all__ = [
     "advance",
     "fastest",
     "prepare",
+    "race",
     "run_bytes",
     "sample",
     "score",

@@ -1,42 +1,16 @@
 """The primitives that draw: a sketch of the rows, centres from the sketch, rows from a mixture."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from gpustats._core import philox, pieces
 from gpustats._core.philox import Site
 from gpustats._core.pieces import Piece
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Rows
+from gpustats.mixture._records import Group, Race, Rows
 from gpustats.mixture._reference.rows import read
 
 # Trials within this ratio of the best potential tie, so that rounding does not choose.
 _TIE = 1 + 1e-9
-
-
-class Race(NamedTuple):
-    """For each place in the sketches: the row that leads the race for it, and the field's total."""
-
-    scores: np.ndarray
-    importances: np.ndarray
-    points: np.ndarray
-    totals: np.ndarray
-
-    def merge(self, later: "Race") -> "Race":
-        wins = later.scores > self.scores
-        return Race(
-            np.where(wins, later.scores, self.scores),
-            np.where(wins, later.importances, self.importances),
-            np.where(wins[..., None], later.points, self.points),
-            self.totals + later.totals,
-        )
-
-    def sketch(
-        self, whiteners: np.ndarray | None, dtype: np.dtype
-    ) -> tuple[np.ndarray, np.ndarray]:
-        points = self.points if whiteners is None else self.points @ whiteners.mT
-        return points.astype(dtype), self.totals / self.importances
 
 
 def sketch(
@@ -115,11 +89,12 @@ def sample(
     layout: Layout,
     parameters: np.ndarray,
     cumulative: np.ndarray,
-    n_rows: int,
+    rows: slice,
     dtype: np.dtype,
     key: np.uint64,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows (B, N, D) and their components, given each member's cumulative weights."""
+    n_rows = rows.stop - rows.start
     parts, n_dims, each = layout.split(parameters), layout.n_dims, np.arange(piece.count)[:, None]
     x, components = (
         np.empty((piece.count, n_rows, n_dims), dtype),
@@ -127,7 +102,7 @@ def sample(
     )
     row_bytes = layout.n_components + 8 * n_dims * (8 + n_dims * (not layout.diagonal))
     for span in pieces.spans(n_rows, pieces.CPU_PIECE_BYTES // (max(piece.count, 1) * row_bytes)):
-        numbers = np.arange(span.start, span.stop)
+        numbers = rows.start + np.arange(span.start, span.stop)
         u = philox.uniform(philox.draw_words(key, piece, numbers, 0, Site.COMPONENT)[..., :1])
         k = (cumulative[:, None] < u).sum(axis=2)
         words = philox.draw_words(

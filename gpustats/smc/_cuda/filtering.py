@@ -6,14 +6,25 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
+from gpustats._core import pieces
 from gpustats._core.arrays import FLOAT64, Array, Shape
 from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, Kernel, Layout, ceil_div, round_up, step, with_step
+from gpustats._core.launch import (
+    WARP_SIZE,
+    Kernel,
+    Layout,
+    ceil_div,
+    round_up,
+    step,
+    wait,
+    with_step,
+)
 from gpustats._core.pieces import Piece
 from gpustats.smc._cuda import models, tiles
 from gpustats.smc._cuda.models import Packed, Struct
-from gpustats.smc._records import Form, Run, Settings
+from gpustats.smc._records import BUSY, Form, Run, Settings
 
+MOST_MOVES = 2**33  # of a small, light model
 _THREADS = 128
 _BUSY_THREADS = 384  # on each multiprocessor, which hide most of one another's waiting
 
@@ -59,6 +70,13 @@ def scratch_bytes(settings: Settings) -> tuple[int, int]:
     struct, in_block = _plan_for(settings)
     fixed = struct.workspace_bytes if in_block else tiles.scratch_bytes(settings, struct)
     return fixed, struct.row_bytes
+
+
+def most_moves(settings: Settings) -> int:
+    """For one launch, which then takes an H100 a few tenths of a second."""
+    form = settings.form
+    weight = max(form.state_size * (form.state_size + form.observation_size) // 24, 1)
+    return MOST_MOVES // weight // (1 if models.struct_of(form, settings.dtype).is_light else 16)
 
 
 def advance(
@@ -146,10 +164,15 @@ def simulate(piece: Piece, settings: Settings, model: Packed, data: Array) -> tu
     struct = models.struct_of(form, settings.dtype)
     observations = cupy.ndarray((count, n_steps, form.observation_size), np.float64)
     states = cupy.ndarray((count, n_steps, struct.state_size), settings.dtype)
-    models.kernel_file("simulate", form)("simulate", struct.name)(
-        ceil_div(count, _THREADS),
-        _THREADS,
-        *(model.parameters, *with_step(model.exact), *with_step(data), states, observations),
-        *(count, n_steps, n_columns, form.observation_size, piece.first, settings.key, piece.flag),
-    )
+    kernel = models.kernel_file("simulate", form)("simulate", struct.name)
+    for span in pieces.spans(n_steps, most_moves(settings) // max(count, BUSY)):
+        if span.start:
+            wait()
+        kernel(
+            ceil_div(count, _THREADS),
+            _THREADS,
+            *(model.parameters, *with_step(model.exact), *with_step(data), states, observations),
+            *(count, n_steps, span.start, span.stop, n_columns, form.observation_size),
+            *(piece.first, settings.key, piece.flag),
+        )
     return observations, models.join_counts(states, form)

@@ -3,12 +3,14 @@
 import cupy
 import numpy as np
 
+from gpustats._core import pieces
 from gpustats._core.arrays import Array, upload
-from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, instance, with_step
+from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, instance, wait, with_step
 from gpustats._core.pieces import Piece
 from gpustats.smc._cuda import models
+from gpustats.smc._cuda.filtering import most_moves
 from gpustats.smc._cuda.tiles import THREADS, TILE
-from gpustats.smc._records import Paths, Run, Settings
+from gpustats.smc._records import BUSY, Paths, Run, Settings
 from gpustats.smc._tracing.program import Program
 
 _QUANTILES = KernelFile("smc/quantiles.cu")
@@ -44,7 +46,7 @@ def paths(
     run: Run,
     n_paths: int,
 ) -> Paths:
-    count, n_steps, _, size = run.past_particles.shape
+    count, n_steps, n_particles, size = run.past_particles.shape
     form, dtype = settings.form if density else None, run.past_particles.dtype
     if isinstance(form, Program):
         struct = instance("TracedDensity", instance("Functions", dtype))
@@ -60,13 +62,16 @@ def paths(
         cupy.ndarray((count, n_paths), np.int32),
     )
     warps = THREADS // WARP_SIZE
-    draw(
-        ceil_div(count * n_paths, warps),
-        THREADS,
+    arguments = (
         *(*with_step(density and density.parameters), *with_step(data), *_history(run)),
         *(None if density else run.ancestors, run.log_likelihood, drawn.paths, drawn.origins),
         *(models.upload_clocks(clocks), models.rules(settings, piece.first, n_steps), settings.key),
         *(count, n_paths, size),
     )
+    weighed = max(count * n_paths, BUSY // WARP_SIZE) * max(n_particles * bool(density), WARP_SIZE)
+    for span in reversed(list(pieces.spans(n_steps, most_moves(settings) // weighed))):
+        draw(ceil_div(count * n_paths, warps), THREADS, *arguments, span.start, span.stop)
+        if span.start:
+            wait()
     summarise(ceil_div(drawn.mean.size, warps), THREADS, *drawn[:3], count * n_steps, n_paths, size)
     return drawn

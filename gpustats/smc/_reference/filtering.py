@@ -17,6 +17,11 @@ def scratch_bytes(settings: Settings) -> tuple[int, int]:
     return 64 * settings.n_particles * (form.state_size + form.observation_size + 3) + 2**13, 0
 
 
+def most_moves(settings: Settings) -> int:
+    """For one call of `advance`, which Ctrl-C can stop at any step."""
+    return 2**100
+
+
 def step_numbers(settings: Settings, clocks: np.ndarray | None, n_steps: int) -> np.ndarray:
     """(B or 1, T + 1), so that there is a first even with no steps."""
     first = np.array([[settings.first_step]]) if clocks is None else clocks[:, :1]

@@ -1,0 +1,107 @@
+"""Data on the host that is too large for the card, and goes through it a few members at a time.
+
+The hyperparameters, the summary and the gradients stay whole on the card.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from gpustats._core import slices
+from gpustats._core.arrays import FLOAT64, Array, Shape
+from gpustats._core.call import Call
+from gpustats.gp._data import Data, Extent, Queries
+from gpustats.gp._records import Problem, pick
+
+
+def most_rows(call: Call, data: Data, x_new: Array | None = None, n_results: int = 0) -> int:
+    """How many points to send at a time, or 0 if all fit. `n_results` counts their entries."""
+    if not call.streams:
+        return 0
+    arrays = [array for array in (*data[:3], x_new) if array is not None]
+    itemsize = 4 if all(array.dtype.char in "fe" for array in arrays) else 8
+    budget = call.slice_bytes(itemsize * (sum(array.size for array in arrays) + n_results))
+    return budget and max(budget // (8 * (data.x.shape[-1] + 2 * data.n_outputs)), 1)
+
+
+def placed(
+    call: Call, problem: Problem, stored: np.dtype, tasks: np.ndarray
+) -> tuple[Problem, np.ndarray]:
+    """Uploads those tasks' rows of a problem whose data is on the host. The tasks are a copy."""
+    tasks, n_dims = pick(tasks, np.arange(len(tasks))), problem.x.shape[-1]
+
+    def points(array: Array | None, first: str, count: str) -> Array | None:
+        if array is None:
+            return None
+        rows, tasks[first] = slices.take(array.reshape(-1, n_dims), tasks[first], tasks[count])
+        return call.put(rows, stored)
+
+    def entries(array: Array | None, first: str, dtype: np.dtype) -> Array | None:
+        if array is None:
+            return None
+        row, output = np.divmod(tasks[first], problem.n_outputs)
+        rows, row = slices.take(array.reshape(-1, problem.n_outputs), row, tasks["n_points"])
+        tasks[first] = row * problem.n_outputs + output
+        return call.put(rows, dtype)
+
+    problem = problem._replace(
+        x=points(problem.x, "first_point", "n_points"),
+        y=entries(problem.y, "first_target", stored),
+        point_noise=entries(problem.point_noise, "first_noise", FLOAT64),
+        x_new=points(problem.x_new, "first_new", "n_new"),
+    )
+    return problem, tasks
+
+
+def in_legs(
+    call: Call, problem: Problem, stored: np.dtype, tasks: np.ndarray, most: int
+) -> Iterator[tuple[Problem, np.ndarray, slice | np.ndarray, int]]:
+    """Some of the tasks, which are in order of their index, with some of their new points. Also
+    where the results for those points belong, and how many the points are."""
+    n_outputs, each = problem.n_outputs, problem.n_outputs // problem.n_targets
+    members = tasks[::each]
+
+    def fetched(leg: slices.Leg) -> tuple[Problem, np.ndarray, slice | np.ndarray, int]:
+        own = pick(tasks, (leg.members[:, None] * each + np.arange(each)).ravel())
+        own["first_new"] += leg.start
+        own["n_new"] = leg.counts.repeat(each)
+        before = n_outputs * (leg.counts.cumsum() - leg.counts)
+        own["first_result"] = (before[:, None] + np.arange(each)).ravel()
+        firsts = members["first_result"][leg.members] // n_outputs + leg.start
+        places = slices.index_of(firsts, leg.counts)
+        return *placed(call, problem, stored, own), places, int(leg.counts.sum())
+
+    return call.ahead(fetched, slices.legs(members["n_new"], most, most, members["n_points"] + 1))
+
+
+def by_points(
+    call: Call,
+    queries: Queries,
+    batch: Shape,
+    answer: Callable[[Queries], Sequence[Array]],
+    result_bytes: int,
+) -> Sequence[Array]:
+    """The `answer` for some of every member's new points at a time, if they are too many for the
+    card. Its arrays have so many bytes for each point."""
+    x_new, n_rows = queries.x_new, int(np.prod(queries.shape))
+    budget = call.slice_bytes(x_new.size * max(x_new.dtype.itemsize, 4) + n_rows * result_bytes)
+    if not budget or not n_rows:
+        return answer(queries)
+    rows, (firsts, counts) = x_new.reshape(-1, x_new.shape[-1]), queries.extent.locate(batch)
+    longest = budget // (len(counts) * (8 * rows.shape[1] + result_bytes))
+    stored, places = np.dtype("f" if x_new.dtype.char in "fe" else "d"), counts.cumsum() - counts
+
+    def fetched(leg: slices.Leg) -> tuple[Queries, slice | np.ndarray]:
+        lengths = np.zeros_like(counts)
+        lengths[leg.members] = leg.counts
+        part = call.put(rows[slices.index_of(firsts[leg.members] + leg.start, leg.counts)], stored)
+        own = Queries(part, Extent(batch, lengths), (len(part),), ())
+        return own, slices.index_of(places[leg.members] + leg.start, leg.counts)
+
+    results: list[np.ndarray] = []
+    for part, index in call.ahead(fetched, slices.legs(counts, 2**62, longest)):
+        found = answer(part)
+        results = results or [np.empty((n_rows, *own.shape[1:]), own.dtype) for own in found]
+        for result, own in zip(results, found, strict=True):
+            call.store(result, index, own)
+    return results

@@ -1,0 +1,233 @@
+"""Passes in legs, for observations that are too many for the card, or too long for one launch.
+
+A leg is some steps of some sequences. Its ends are the next leg's entries. A pass that also goes
+backwards finds all the entries first, and then takes the legs in reverse: each learns from the one
+after it how probable the states of the following step are.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core import slices
+from gpustats._core.arrays import FLOAT64, Array, working_dtype
+from gpustats._core.call import Call
+from gpustats._core.slices import Leg
+from gpustats.hmm import _plans
+from gpustats.hmm._passes import Passes, stored_dtype
+from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Keep, Plan, Rule, pick
+from gpustats.hmm._sequences import Sequences
+from gpustats.hmm.model import Model
+
+# Either takes an H100 a few tenths of a second: the products of all sequences, or those of one that
+# has too many states to be cut. A step of that one costs as if it had _STEP_PRODUCTS more.
+MOST_PRODUCTS, MOST_IN_TURN, _STEP_PRODUCTS = 10**12, 10**9, 10**4
+_LIKELY_CUT = 2**16  # steps
+_TASK_ROWS = 16  # A task takes the memory of about this many rows.
+
+
+class Limits(NamedTuple):
+    rows: int  # of a leg
+    steps: int
+    resident: bool  # whether all the observations stay on the back end
+
+
+def passes_for(
+    call: Call,
+    sequences: Sequences,
+    model: Model,
+    dtype: DTypeLike | None,
+    entries: np.ndarray | None = None,
+    *,
+    table: str = "",
+    n_paths: int = 0,
+    n_runs: int = 1,
+) -> Passes:
+    """`table` says if the pass keeps each step's probabilities, as a "result" or as "scratch".
+    `n_runs` is how many times a fit takes each sequence."""
+    if not call.on_gpu:
+        return Passes(call, sequences, model, dtype, entries)
+    array, n, n_rows = sequences.observations, model.n_states, math.prod(sequences.rows_shape)
+    longest, emitted = sequences.arrangement.longest, model.emission._n_entries
+    products = n * (n + 16 + emitted * bool(sequences.row_shape))
+    products += n**3 // 4 * (n <= MOST_STATES_CUT and longest > _LIKELY_CUT)
+    most_rows = MOST_PRODUCTS // (products + 32 * n * n_paths)
+    in_turn = MOST_IN_TURN // (n * n + _STEP_PRODUCTS) if n > MOST_STATES_CUT else longest
+
+    table_bytes = n * working_dtype(dtype, array).itemsize * bool(table)
+    scratch = table_bytes if n <= MOST_STATES_CUT else 5 * table_bytes
+    read = array.size * stored_dtype(array, model).itemsize if call.streams else 0
+    written = table_bytes * (table == "result") + 8 * n_paths
+    budget = slices.slice_bytes(read + written * n_rows * call.streams + scratch * longest)
+    if not budget and n_rows * n_runs <= most_rows and longest <= in_turn:
+        return Passes(call, sequences, model, dtype, entries)
+    if budget:
+        most_rows = min(
+            most_rows, budget // (8 * math.prod(sequences.row_shape) + written + scratch)
+        )
+    limits = Limits(max(most_rows, 1), in_turn, resident=not slices.slice_bytes(read + 4 * budget))
+    return Relay(call, sequences, model, dtype, entries, limits)
+
+
+class Relay(Passes):
+    """Its results are where the user will get them."""
+
+    def __init__(
+        self,
+        call: Call,
+        sequences: Sequences,
+        model: Model,
+        dtype: DTypeLike | None,
+        entries: np.ndarray | None,
+        limits: Limits,
+    ) -> None:
+        self._limits, self._resident = limits, limits.resident or not call.streams
+        super().__init__(call, sequences, model, dtype)
+        self._rows, self._tasks = self._job.observations, sequences.arrangement.tasks()
+        self._given = None if entries is None else entries.reshape(-1, model.n_states)
+
+    def _place(self, array: Array) -> Array:
+        return super()._place(array) if self._resident else array
+
+    def _each(self, tasks: np.ndarray, legs: list[Leg]) -> Iterator[tuple[Leg, np.ndarray]]:
+        """Makes each leg's rows the job's, and gives it with tasks that stand on their own."""
+
+        def fetched(leg: Leg) -> tuple[Leg, np.ndarray, Array]:
+            own, rows = pick(tasks, leg.members), self._rows
+            own["first_row"] += leg.start
+            own["n_steps"], own["step"], own["last"] = leg.counts, leg.start, leg.last
+            own["slot"] = own["entry"] = np.arange(len(own))
+            own["table_row"] = own["result_row"] = leg.counts.cumsum() - leg.counts
+            if not self._resident:
+                rows, own["first_row"] = slices.take(rows, own["first_row"], leg.counts)
+                rows = self._call.put(rows, self._stored)
+            return leg, own, rows
+
+        for leg, own, rows in self._call.ahead(fetched, legs):
+            self._job = self._job._replace(observations=rows)
+            yield leg, own
+
+    def _legs(self, tasks: np.ndarray) -> list[Leg]:
+        return slices.legs(tasks["n_steps"], *self._limits[:2], _TASK_ROWS)
+
+    def _first_entries(self, tasks: np.ndarray, leg: Leg) -> np.ndarray:
+        n, initial = self._n_states, self._job.model.log_initial
+        starts = initial.reshape(-1, n) if self._given is None else self._given
+        return starts[tasks["entry"][leg.members]]
+
+    def _onwards(
+        self, tasks: np.ndarray, legs: list[Leg], rule: int, table: Array | None = None
+    ) -> Iterator[tuple[Leg, np.ndarray, np.ndarray]]:
+        """Each leg with its totals and ends, on the host. It fills any `table`."""
+        call, n, keep = self._call, self._n_states, Keep.PROBABILITIES * (table is not None)
+        going_on = np.empty((0, n))
+        for leg, own in self._each(tasks, legs):
+            self._entries = call.send(going_on if leg.start else self._first_entries(tasks, leg))
+            totals, ends = self._empty(len(own)), self._empty((len(own), n))
+            part = self._empty((int(leg.counts.sum()), n), self._job.dtype) if keep else None
+            for plan in _plans.make_plans(own, self._demands(keep, False)):
+                self._forward(plan, rule, keep, totals, ends, part)
+            if keep:
+                call.store(table, self._places(leg), part)
+            ends = call.fetch(ends)
+            going_on = ends[~leg.last]
+            yield leg, call.fetch(totals), ends
+
+    def _backwards(
+        self, tasks: np.ndarray, rule: int
+    ) -> Iterator[tuple[Leg, np.ndarray, np.ndarray | None]]:
+        """Each leg from the last, with its tasks and its entries in place. Also the next leg's
+        entries, if it leads on."""
+        legs = self._legs(tasks)
+        leading = [leg for leg in legs if not leg.last.all()]
+        borders = [ends[~leg.last] for leg, _, ends in self._onwards(tasks, leading, rule)]
+        following = None
+        for leg, own in self._each(tasks, legs[::-1]):
+            entries = borders.pop() if leg.start else self._first_entries(tasks, leg)
+            self._entries = self._call.send(entries)
+            yield leg, own, following
+            following = entries if leg.start else None
+
+    def _places(self, leg: Leg) -> slice | np.ndarray:
+        return slices.index_of(self._tasks["result_row"][leg.members] + leg.start, leg.counts)
+
+    def _table(self) -> Array:
+        shape = math.prod(self._sequences.rows_shape), self._n_states
+        return self._call.result(shape, self._job.dtype)
+
+    def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
+        count, table = len(self._tasks), self._table() if keep else None
+        totals, ends = np.zeros(count), np.empty((count * end, self._n_states))
+        for leg, own, last in self._onwards(self._tasks, self._legs(self._tasks), Rule.SUM, table):
+            _add(totals, leg, own)
+            if end:
+                ends[leg.members] = last
+        return self._call.hand_over(totals), table, self._call.hand_over(ends) if end else None
+
+    def smooth(self) -> tuple[Array, Array]:
+        call, totals, table, firsts = self._call, np.zeros(len(self._tasks)), self._table(), None
+        for leg, own, following in self._backwards(self._tasks, Rule.SUM):
+            found = self._empty(len(own))
+            part = self._empty((int(leg.counts.sum()), self._n_states), self._job.dtype)
+            plans = _plans.make_plans(own, self._demands(2, False))
+            self._smooth(plans, found, part, _beyond(leg, firsts, following))
+            firsts = call.fetch(part[own["table_row"]]) if leg.start else None
+            call.store(table, self._places(leg), part)
+            _add(totals, leg, call.fetch(found))
+        return call.hand_over(totals), table
+
+    def plan_counts(self, tasks: np.ndarray) -> Any:
+        return tasks
+
+    def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
+        model, firsts = self._job.model, None
+        sums = np.zeros((math.prod(model.batch_shape), Counts.width(model, n_matrices)))
+        tasks = self._tasks if planned is None else planned
+        self._call.will_read(self._rows, self._stored)
+        for leg, own, following in self._backwards(tasks, Rule.SUM):
+            beyond = _beyond(leg, firsts, following)
+            firsts = np.empty((len(own), self._n_states)) if leg.start else None
+            plans: list[Plan] = super().plan_counts(own)
+            self._count(plans, n_matrices, sums, beyond, firsts)
+        return sums
+
+    def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
+        call, totals, firsts = self._call, np.zeros(len(self._tasks)), np.empty((n_draws, 0))
+        paths = call.result((n_draws, math.prod(self._sequences.rows_shape)), np.dtype(np.int64))
+        for leg, own, following in self._backwards(self._tasks, rule):
+            marks = None
+            if following is not None:
+                marks = np.zeros((len(own), n_draws, self._n_states))
+                is_next = firsts.T[..., None] == np.arange(self._n_states)
+                marks[~leg.last] = np.where(is_next, 0, -np.inf)
+            found = self._empty(len(own))
+            part = self._empty((n_draws, int(leg.counts.sum())), np.int64)
+            plans = _plans.make_plans(own, self._demands(2, scratch=True))
+            self._trace(plans, rule, found, part, key, marks)
+            if leg.start:
+                firsts = call.fetch(call.put(part[:, own["result_row"]]))
+            call.store(paths, (slice(None), self._places(leg)), part)
+            _add(totals, leg, call.fetch(found))
+        return call.hand_over(totals), paths
+
+
+def _add(totals: np.ndarray, leg: Leg, found: np.ndarray) -> None:
+    """Nothing that follows an impossible step changes the total."""
+    before = totals[leg.members]
+    totals[leg.members] = np.where(
+        (before == -np.inf) | (found == -np.inf), -np.inf, before + found
+    )
+
+
+def _beyond(leg: Leg, smoothed: np.ndarray | None, entries: np.ndarray | None) -> Borders | None:
+    """From the next leg's first step: its smoothed probabilities, and the logs of its predicted."""
+    if smoothed is None or entries is None:
+        return None
+    messages, exits = np.zeros((2, len(leg.members), entries.shape[1]), FLOAT64)
+    exits[~leg.last] = smoothed
+    with np.errstate(all="ignore"):
+        messages[~leg.last] = np.where(smoothed == 0, -np.inf, np.log(exits[~leg.last]) - entries)
+    return Borders(None, messages, exits)

@@ -1,0 +1,29 @@
+"""Choosing how a sample reaches its back end: whole, in slices, or in Dask's chunks."""
+
+import contextlib
+from collections.abc import Iterator
+
+from numpy.typing import DTypeLike
+
+from gpustats._core.arrays import working_dtype
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats.mixture._chunked import ChunkedData
+from gpustats.mixture._data import BACKENDS, Data, Sample
+from gpustats.mixture._streamed import StreamedData
+
+
+@contextlib.contextmanager
+def opened(sample: Sample, dtype: DTypeLike | None, device: Device, check: bool) -> Iterator[Data]:
+    if sample.lazy is not None:
+        with Call(BACKENDS, "cpu", check) as call:  # The workers may have GPUs all the same.
+            yield ChunkedData(call, sample, dtype, check, device)
+        return
+    with sample.call(device, check) as call:
+        if call.streams:
+            row_bytes = sample.x.shape[-1] * working_dtype(dtype, sample.x).itemsize
+            row_bytes += 8 * (sample.weights is not None) + 4 * (sample.labels is not None)
+            if budget := call.slice_bytes(row_bytes * sample.x.size // sample.x.shape[-1]):
+                yield StreamedData(call, sample, dtype, check, max(budget // row_bytes, 1))
+                return
+        yield Data(call, sample, dtype, check)

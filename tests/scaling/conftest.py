@@ -1,0 +1,83 @@
+import pkgutil
+
+import numpy as np
+import pytest
+
+from gpustats._core import device, launch
+from tests.results import assert_same
+
+
+def forget_plans():
+    for name in (
+        "normal._passes._demands",
+        "normal._cuda.plans._plan",
+        "hmm._plans.plans_for",
+        "gp._plans._kept",
+        "smc._cuda.filtering._plan",
+    ):
+        pkgutil.resolve_name(f"gpustats.{name}").cache_clear()
+
+
+@pytest.fixture
+def short_launches(cupy, monkeypatch):
+    """Call it to make a few steps, rows or members count as a long launch."""
+
+    def shorten():
+        for name, value in {
+            "normal._passes._MOST_PRODUCTS": 300,
+            "mixture._cuda.densities.MOST_PRODUCTS": 2000,
+            "hmm._relay.MOST_PRODUCTS": 8000,
+            "hmm._relay.MOST_IN_TURN": 10**5,
+            "gp._plans.MOST_PRODUCTS": 1,
+            "smc._filters.SURELY_SHORT": 0,
+            "smc._filters._PARTICLES_CARRIED": 200,
+            "smc._cuda.filtering.MOST_MOVES": 2**19,
+        }.items():
+            monkeypatch.setattr(f"gpustats.{name}", value)
+        forget_plans()
+
+    yield shorten
+    forget_plans()
+
+
+@pytest.fixture
+def modest_card(cupy, monkeypatch):
+    """Call it to plan all later work for 64 KB of shared memory and no tensor cores."""
+
+    def pretend():
+        card = device.current_card()._replace(
+            shared_bytes=64 * 1024, shared_budget=56 * 1024, tensor_cores=False, fast_float64=False
+        )
+        monkeypatch.setattr(device, "_card", lambda _: card)
+        forget_plans()
+
+    yield pretend
+    forget_plans()
+
+
+@pytest.fixture
+def launches(cupy, monkeypatch):
+    """A list that grows by one with each launch."""
+    made, launch_it = [], launch.Kernel.__call__
+
+    def counted(*arguments, **options):
+        made.append(None)
+        launch_it(*arguments, **options)
+
+    monkeypatch.setattr(launch.Kernel, "__call__", counted)
+    return made
+
+
+@pytest.fixture
+def same_in_slices(small_card, launches):
+    """Holds `call(device="cuda")` on a card with that much memory to its answer on a large one."""
+
+    def check(call, free_bytes, dtype=np.float64):
+        expected, before = call(device="cuda"), len(launches)
+        uploads = small_card(free_bytes)
+        found = call(device="cuda")
+        assert len(launches) > 2 * before, "it was not cut"
+        assert_same(found, expected, dtype)
+        return uploads
+
+    return check

@@ -1,0 +1,103 @@
+"""A long call is cut into short launches, between which Ctrl-C stops it."""
+
+import itertools
+import signal
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+from gpustats import ConvergenceWarning, gp, hmm, mixture, normal, smc
+from gpustats._core import launch, transfers
+from tests.hmm.problems import random_model, random_rows
+from tests.mixture.problems import random_problem
+from tests.results import assert_same
+from tests.smc import problems as filters
+
+pytestmark = pytest.mark.filterwarnings("ignore:The weights collapsed")
+
+LENGTHS = np.array([7, 0, 150, 1, 30, 52])
+
+
+def long_calls(rng):
+    x, model = random_problem(rng, 1500, 20, 3)
+    chain, states = random_model(rng, 3, "diag"), random_model(rng, 40)
+    rows, symbols = random_rows(rng, chain, 240), random_rows(rng, states, 240)
+    series, options = rng.standard_normal((6, 9, 1)), {"n_particles": 64, "rng": 1}
+    walk, level = filters.RANDOM_WALK, filters.LEVEL.replace(trend=0.1)
+    return {
+        "draws": (partial(normal.sample, log_var=0.0, rng=1), x[:50]),
+        "mixture": (partial(mixture.em_step, model=model), x),
+        "smooth": (partial(hmm.smooth, model=chain, lengths=LENGTHS), rows),
+        "states": (partial(hmm.viterbi, model=states, lengths=LENGTHS), symbols),
+        "gp": (lambda x, **on: gp.predict(x, x[..., 0], x, gp.RBF(), **on), series),
+        "filter": (partial(smc.filter, model=walk, **options), series),
+        "traced": (partial(smc.filter, model=level, covariates=filters.dry(9), **options), series),
+        "paths": (partial(smc.smooth, model=walk, n_paths=5, **options), series),
+        "simulate": (lambda _, **on: smc.simulate(walk, 20, size=3, rng=1, **on), series),
+    }
+
+
+@pytest.mark.parametrize("on_card", [False, True], ids=["host", "card"])
+@pytest.mark.parametrize("name", long_calls(np.random.default_rng(0)))
+def test_work_that_is_too_long_for_one_launch(cupy, rng, short_launches, launches, name, on_card):
+    call, data = long_calls(rng)[name]
+    data = cupy.asarray(data) if on_card else data
+    expected, before = call(data, device="cuda"), len(launches)
+    short_launches()
+    found = call(data, device="cuda")
+    assert_same(found, expected)
+    assert len(launches) > 2 * before
+
+
+@pytest.fixture
+def press_ctrl_c(cupy, monkeypatch):
+    """Call it to have the signal arrive once so many more launches have been made."""
+
+    def after(count):
+        made, launch_it = itertools.count(1), launch.Kernel.__call__
+
+        def interrupted(*arguments, **options):
+            launch_it(*arguments, **options)
+            if next(made) == count:
+                signal.raise_signal(signal.SIGINT)
+
+        monkeypatch.setattr(launch.Kernel, "__call__", interrupted)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield after
+    signal.signal(signal.SIGINT, before)
+
+
+def nothing_is_left_running():
+    names = [thread.name for thread in threading.enumerate()]
+    return not transfers._locks and not any(name.startswith("gpustats-ahead") for name in names)
+
+
+@pytest.mark.parametrize("name", long_calls(np.random.default_rng(0)))
+def test_ctrl_c_stops_the_launches_and_the_next_call_works(
+    rng, short_launches, small_card, launches, press_ctrl_c, name
+):
+    call, data = long_calls(rng)[name]
+    expected = call(data, device="cuda")
+    short_launches(), small_card(data.nbytes), launches.clear(), press_ctrl_c(2)
+    with pytest.raises(KeyboardInterrupt):
+        call(data, device="cuda")
+    assert len(launches) == 2 and nothing_is_left_running()
+    assert_same(call(data, device="cuda"), expected)
+
+
+@pytest.mark.parametrize("family", [mixture, hmm], ids=["mixture", "hmm"])
+def test_an_interrupted_fit_in_slices_hands_back_its_last_model(
+    rng, small_card, launches, press_ctrl_c, family
+):
+    fit = partial(family.fit, random_problem(rng, 240, 2, 2)[0], 2, tol=0, rng=1, device="cuda")
+    small_card(4000)
+    fit(max_iter=4)
+    press_ctrl_c(len(launches))
+    with pytest.warns(ConvergenceWarning, match="interrupted"):
+        found = fit(max_iter=50)
+    assert found.stop_reason == "interrupted" and 3 <= found.n_iter <= 5
+    assert nothing_is_left_running()
+    assert_same(found.model, fit(max_iter=int(found.n_iter)).model)
