@@ -70,8 +70,11 @@ def test_processes_that_compile_at_once_give_the_serial_answer(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("trouble", ["read-only", "full", "fills up"])
 def test_a_cache_in_trouble_does_not_stop_the_work(tmp_path, trouble):
-    """Not even root can make files in /sys."""
     before = {"read-only": "", "full": FILL_THE_DISK, "fills up": f"import gpustats{FILL_THE_DISK}"}
-    folder = "/sys" if trouble == "read-only" else str(tmp_path)
-    found = output_of("-c", before[trouble] + WORK, CUPY_CACHE_DIR=folder)
+    folder = tmp_path
+    if trouble == "read-only":
+        # Permissions do not bind root, but nobody can make a folder inside a file.
+        (tmp_path / "file").touch()
+        folder = tmp_path / "file" / "cache"
+    found = output_of("-c", before[trouble] + WORK, CUPY_CACHE_DIR=str(folder))
     assert float(found) == pytest.approx(expected(), rel=1e-10)
