@@ -4,11 +4,12 @@ import contextlib
 import os
 from functools import partial
 
+import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, WorkerPlugin, get_task_stream, wait
+from distributed import Client, LocalCluster, SchedulerPlugin, WorkerPlugin, get_task_stream, wait
 
 from gpustats import gp, hmm, mixture, smc
 from tests.accuracy import assert_close
@@ -77,6 +78,38 @@ def test_only_statistics_and_bounded_samples_leave_a_chunk(cluster, family):
         family.fit(lazy, 3, max_iter=2, tol=0, rng=1)
     sizes = [task["nbytes"] for task in stream.data]
     assert len(sizes) > 20 and max(sizes) < rows.nbytes / 15
+
+
+def bytes_to_the_workers(cluster):
+    return cluster.run_on_scheduler(lambda dask_scheduler: dask_scheduler.sent_bytes)
+
+
+class Meter(SchedulerPlugin):
+    """Adds up the pickled sizes of the tasks that reach the scheduler."""
+
+    def start(self, scheduler):
+        scheduler.sent_bytes = 0
+
+    def update_graph(self, scheduler, *, tasks, **_):
+        specs = [scheduler.tasks[key].run_spec for key in tasks if key in scheduler.tasks]
+        new = [spec for spec in specs if spec and scheduler.tasks[spec.key].state == "released"]
+        scheduler.sent_bytes += len(cloudpickle.dumps(new))
+
+
+def test_weights_and_lengths_from_the_host_travel_once(cluster):
+    lazy, rows = made_on_the_workers()
+    cluster.register_plugin(Meter())
+    weights, lengths = np.linspace(1, 2, len(rows)), np.full(len(rows) // 2, 2)
+    for fit, given in [
+        (partial(mixture.fit, sample_weight=weights), weights),
+        (partial(hmm.fit, lengths=lengths), lengths),
+    ]:
+        totals = [bytes_to_the_workers(cluster)]
+        for max_iter in (1, 3):
+            fit(lazy, 2, max_iter=max_iter, tol=0, rng=1)
+            totals.append(bytes_to_the_workers(cluster))
+        one, three = np.diff(totals)
+        assert one > given.nbytes and three - one < given.nbytes / 2
 
 
 def test_scoring_and_batches_work_under_map_blocks(cluster, rng):

@@ -20,7 +20,7 @@ from tests.smc.problems import RANDOM_WALK
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.long,
-    pytest.mark.filterwarnings("ignore:The weights collapsed"),
+    pytest.mark.filterwarnings("ignore:The weights collapsed", "ignore:The fit is degenerate"),
 ]
 
 PERIOD, SINGLE = 61, np.float32
@@ -156,8 +156,7 @@ def test_one_large_gaussian_process(rng):
 def test_the_history_of_many_filters(rng, repeated):
     block = rng.standard_normal((PERIOD, 256, 1), SINGLE)
     found = smc.filter(repeated(block, 2**21), RANDOM_WALK, n_particles=1024, keep="all", rng=0)
-    history, mean = found.history, last(found.mean)
-    assert history.particles.size > 2**31
-    weights = np.exp(last(history.log_weights))[..., None]
-    assert_close((weights * last(history.particles)).sum(axis=2), mean, SINGLE, scale=10)
+    assert found.past_particles.size > 2**31
+    weights, mean = np.exp(last(found.past_log_weights))[..., None], last(found.mean)
+    assert_close((weights * last(found.past_particles)).sum(axis=2), mean, SINGLE, scale=10)
     assert abs(mean - smc.kalman_filter(block, RANDOM_WALK).mean).mean() < 0.05
