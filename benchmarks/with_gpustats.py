@@ -141,9 +141,12 @@ def _chain(initial: np.ndarray, transition: np.ndarray, emission: np.ndarray) ->
 
 def _forward(_: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
     model = _chain(*tables)
-    exact = hmm.log_likelihood(symbols[-CHECKED:], model, **EXACT)
-    call = partial(hmm.log_likelihood, cupy.asarray(symbols), model, dtype=np.float32)
-    return Job(call, lambda found: _error(found[-CHECKED:], exact, abs(exact)))
+
+    def error(found: Any) -> float:
+        exact = hmm.log_likelihood(symbols[-CHECKED:], model, **EXACT)
+        return _error(found[-CHECKED:], exact, abs(exact))
+
+    return Job(partial(hmm.log_likelihood, cupy.asarray(symbols), model, dtype=np.float32), error)
 
 
 def _left_to_right(workload: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:
