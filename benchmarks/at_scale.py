@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from gpustats import ConvergenceWarning, gp, hmm, mixture, normal, smc
 from gpustats._core import device, transfers
 
 POOL = cupy.get_default_memory_pool()
-HOST_BYTES, FREE_BYTES = 2**32, 2**31  # of the streamed data, and of the card that it goes through
+STREAMED_BYTES = 2**32  # The card is left as much, so the slices are those of a large one.
 PRESSED_AFTER = 0.5  # seconds
 
 
@@ -40,7 +40,7 @@ def repeated(block: np.ndarray, n_bytes: int) -> np.ndarray:
 @contextlib.contextmanager
 def small_card() -> Iterator[None]:
     POOL.free_all_blocks()
-    POOL.set_limit(size=POOL.total_bytes() + FREE_BYTES)
+    POOL.set_limit(size=POOL.total_bytes() + STREAMED_BYTES)
     try:
         yield
     finally:
@@ -49,14 +49,16 @@ def small_card() -> Iterator[None]:
 
 def iteration_seconds(fit: Callable[..., Any]) -> float:
     """From the difference between fits of 24 iterations and of four."""
-    few, many = (best(partial(fit, max_iter=n, tol=0, progress=False), 2) for n in (4, 24))
+    fit(max_iter=0)
+    few, many = (best(partial(fit, max_iter=n), 1) for n in (4, 24))
+    print(f"Four iterations take {few:.2f} s, and 24 take {many:.2f} s.", flush=True)
     return (many - few) / 20
 
 
 def streaming() -> str:
     rng = np.random.default_rng(0)
     block, means = workloads.clusters(rng, 2**20, 8, 5)
-    x, start = repeated(block, HOST_BYTES), workloads.unit_mixture(means, "full")
+    x, start = repeated(block, STREAMED_BYTES), workloads.unit_mixture(means, "full")
     some, pinned = x[: len(x) // 4], cupyx.empty_pinned((len(x) // 4, 8), np.float32)
     speeds = {
         "A pinned upload": some.nbytes
@@ -67,10 +69,11 @@ def streaming() -> str:
     chain = hmm.Model.from_logits(
         np.zeros(5), 2 * np.eye(5), hmm.Gaussian(means, np.ones(means.shape))
     )
+    options = {"tol": 0, "progress": False}
     with small_card():
         for name, fit in {
-            "`mixture.fit`": partial(mixture.fit, x, 5, init=start),
-            "`hmm.fit`": partial(hmm.fit, x.reshape(-1, 1024, 8), 5, init=chain),
+            "`mixture.fit`": partial(mixture.fit, x, 5, init=start, **options),
+            "`hmm.fit`": partial(hmm.fit, x.reshape(-1, 1024, 8), 5, init=chain, **options),
         }.items():
             speeds[f"An iteration of {name}"] = x.nbytes / iteration_seconds(fit)
         speeds["One `mixture.em_step`"] = x.nbytes / best(partial(mixture.em_step, x, start))
@@ -128,26 +131,27 @@ def interruption() -> str:
     return table
 
 
-def time_and_memory(workload: Workload, inputs: tuple[np.ndarray, ...]) -> np.ndarray:
-    """Seconds, and the most bytes that CuPy's pool holds, data included."""
-    POOL.free_all_blocks()
-    before = POOL.total_bytes()
-    call = JOBS[workload.job](workload, *inputs).call
-    taken = best(partial(call, max_iter=3) if workload.repeats > 1 else call)
-    return np.array([taken, POOL.total_bytes() - before])
+def time_and_memory(workload: Workload, inputs: Callable[[], Iterable[Any]]) -> np.ndarray:
+    """Seconds, and the most bytes that a new pool comes to hold, data included."""
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        call = JOBS[workload.job](workload, *inputs()).call
+        is_slow_em = workload.name.startswith(("gmm-wide", "gmm-diag"))
+        taken = best(partial(call, max_iter=2) if is_slow_em else call)
+    found = np.array([taken, pool.total_bytes()])
+    del call
+    pool.free_all_blocks()
+    return found
 
 
-def ten_times(workload: Workload, inputs: tuple[np.ndarray, ...]) -> tuple[Workload, tuple]:
-    """With the data repeated along its first axis that is longer than 1."""
-    axis, size = next(pair for pair in workload.shape.items() if pair[1] > 1)
-    larger = dataclasses.replace(workload, shape=workload.shape | {axis: 10 * size})
-    copies = [[10 if n == size else 1 for n in array.shape[:2]] for array in inputs]
-    if workload.job == "forward_ragged":
-        copies[0] = [10]
-    return larger, tuple(
-        np.tile(array, own + [1] * (array.ndim - len(own)))
-        for array, own in zip(inputs, copies, strict=True)
-    )
+def tiled(workload: Workload, axis: str, inputs: tuple[np.ndarray, ...]) -> Iterator[Any]:
+    """The inputs, repeated ten times along that axis of the workload."""
+    for array in inputs:
+        copies = [10 if n == workload.shape[axis] else 1 for n in array.shape]
+        if workload.job == "forward_ragged" and array is inputs[0]:
+            copies[0] = 10
+        is_data = array is inputs[0] or array.nbytes > 2**24
+        yield cupy.tile(cupy.asarray(array), copies) if is_data else np.tile(array, copies)
 
 
 def growth() -> str:
@@ -156,16 +160,16 @@ def growth() -> str:
         if workload.name.endswith("-odd") or workload.is_small:
             continue
         inputs = workload.inputs()
+        axis, size = next(pair for pair in workload.shape.items() if pair[1] > 1)
         if workload.name == "gp-fit-large":  # Its work is cubic in N.
-            larger = dataclasses.replace(workload, shape=workload.shape | {"N": 35_298})
-            grown, what = (larger, larger.inputs()), "work, and 4.6 times the matrix"
+            larger = dataclasses.replace(workload, shape=workload.shape | {axis: 35_298})
+            grown, axis = larger.inputs, "work, and 4.6 times the matrix"
         else:
-            grown = ten_times(workload, inputs)
-            what = next(axis for axis, size in workload.shape.items() if size > 1)
-        time_ratio, memory_ratio = time_and_memory(*grown) / time_and_memory(workload, inputs)
-        table += (
-            row := f"| {workload.name} | {what} | {time_ratio:.1f}x | {memory_ratio:.1f}x |\n"
-        )
+            larger = dataclasses.replace(workload, shape=workload.shape | {axis: 10 * size})
+            grown = partial(tiled, workload, axis, inputs)
+        before = time_and_memory(workload, partial(iter, inputs))
+        ratios = time_and_memory(larger, grown) / before
+        table += (row := f"| {workload.name} | {axis} | {ratios[0]:.1f}x | {ratios[1]:.1f}x |\n")
         print(row, end="", flush=True)
     return table
 

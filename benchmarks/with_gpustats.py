@@ -161,14 +161,15 @@ def _ragged(_: Workload, x: np.ndarray, means: np.ndarray, lengths: np.ndarray) 
     n_states, on_gpu = len(means), cupy.asarray(x)
     emission = hmm.Gaussian(means, np.ones(means.shape))
     model = hmm.Model.from_logits(np.zeros(n_states), 2 * np.eye(n_states), emission)
-    some = lengths[:CHECKED]
-    exact = hmm.log_likelihood(x[: some.sum()], model, lengths=some, **EXACT)
+
+    def error(found: Any) -> float:
+        some = lengths[:CHECKED]
+        exact = hmm.log_likelihood(x[: some.sum()], model, lengths=some, **EXACT)
+        return _error(found[:CHECKED], exact, abs(exact))
+
     equal = partial(hmm.log_likelihood, on_gpu.reshape(len(lengths), -1, x.shape[1]), model)
-    return Job(
-        partial(hmm.log_likelihood, on_gpu, model, lengths=lengths),
-        lambda found: _error(found[:CHECKED], exact, abs(exact)),
-        ("equal lengths", equal),
-    )
+    call = partial(hmm.log_likelihood, on_gpu, model, lengths=lengths)
+    return Job(call, error, ("equal lengths", equal))
 
 
 def _baum_welch(_: Workload, symbols: np.ndarray, *tables: np.ndarray) -> Job:

@@ -6,13 +6,13 @@ after it how probable the states of the following step are.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import slices
+from gpustats._core import device, slices
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
 from gpustats._core.call import Call
 from gpustats._core.slices import Leg
@@ -65,9 +65,8 @@ def passes_for(
     if not budget and n_rows * n_runs <= most_rows and longest <= in_turn:
         return Passes(call, sequences, model, dtype, entries)
     if budget:
-        most_rows = min(
-            most_rows, budget // (8 * math.prod(sequences.row_shape) + written + scratch)
-        )
+        row_bytes = math.prod(sequences.row_shape) * stored_dtype(array, model).itemsize
+        most_rows = min(most_rows, budget // (max(row_bytes, 8) + written + scratch))
     limits = Limits(max(most_rows, 1), in_turn, resident=not slices.slice_bytes(read + 4 * budget))
     return Relay(call, sequences, model, dtype, entries, limits)
 
@@ -88,6 +87,8 @@ class Relay(Passes):
         super().__init__(call, sequences, model, dtype)
         self._rows, self._tasks = self._job.observations, sequences.arrangement.tasks()
         self._given = None if entries is None else entries.reshape(-1, model.n_states)
+        self._kept: dict[Hashable, list[Plan]] = {}
+        self._room = 0  # bytes, for more of those
 
     def _place(self, array: Array) -> Array:
         return super()._place(array) if self._resident else array
@@ -99,7 +100,8 @@ class Relay(Passes):
             own, rows = pick(tasks, leg.members), self._rows
             own["first_row"] += leg.start
             own["n_steps"], own["step"], own["last"] = leg.counts, leg.start, leg.last
-            own["slot"] = own["entry"] = np.arange(len(own))
+            own["slot"] = np.arange(len(own))
+            own["entry"] = own["slot"] if leg.start else own["entry"] - own["entry"].min()
             own["table_row"] = own["result_row"] = leg.counts.cumsum() - leg.counts
             if not self._resident:
                 rows, own["first_row"] = slices.take(rows, own["first_row"], leg.counts)
@@ -116,24 +118,35 @@ class Relay(Passes):
     def _first_entries(self, tasks: np.ndarray, leg: Leg) -> np.ndarray:
         n, initial = self._n_states, self._job.model.log_initial
         starts = initial.reshape(-1, n) if self._given is None else self._given
-        return starts[tasks["entry"][leg.members]]
+        wanted = tasks["entry"][leg.members]
+        return starts[wanted.min() : wanted.max() + 1]
+
+    def _plans_of(self, leg: Leg, own: np.ndarray, demands: _plans.Demands) -> list[Plan]:
+        """A fit keeps them while there is room: planning takes longer than the leg's upload."""
+        key = leg.members[0], leg.start, demands
+        if (plans := self._kept.get(key)) is None:
+            plans = _plans.make_plans(own, demands)
+            self._room -= 2 * sum(plan.tasks.nbytes for plan in plans)
+            if self._room > 0:
+                self._kept[key] = plans
+        return plans
 
     def _onwards(
         self, tasks: np.ndarray, legs: list[Leg], rule: int, table: Array | None = None
-    ) -> Iterator[tuple[Leg, np.ndarray, np.ndarray]]:
-        """Each leg with its totals and ends, on the host. It fills any `table`."""
+    ) -> Iterator[tuple[Leg, np.ndarray, Array]]:
+        """Each leg with its totals on the host, and its ends. It fills any `table`."""
         call, n, keep = self._call, self._n_states, Keep.PROBABILITIES * (table is not None)
         going_on = np.empty((0, n))
         for leg, own in self._each(tasks, legs):
             self._entries = call.send(going_on if leg.start else self._first_entries(tasks, leg))
             totals, ends = self._empty(len(own)), self._empty((len(own), n))
             part = self._empty((int(leg.counts.sum()), n), self._job.dtype) if keep else None
-            for plan in _plans.make_plans(own, self._demands(keep, False)):
+            for plan in self._plans_of(leg, own, self._demands(keep, False)):
                 self._forward(plan, rule, keep, totals, ends, part)
             if keep:
                 call.store(table, self._places(leg), part)
-            ends = call.fetch(ends)
-            going_on = ends[~leg.last]
+            if not leg.last.all():
+                going_on = call.fetch(ends)[~leg.last]
             yield leg, call.fetch(totals), ends
 
     def _backwards(
@@ -143,7 +156,8 @@ class Relay(Passes):
         entries, if it leads on."""
         legs = self._legs(tasks)
         leading = [leg for leg in legs if not leg.last.all()]
-        borders = [ends[~leg.last] for leg, _, ends in self._onwards(tasks, leading, rule)]
+        fetch = self._call.fetch
+        borders = [fetch(ends)[~leg.last] for leg, _, ends in self._onwards(tasks, leading, rule)]
         following = None
         for leg, own in self._each(tasks, legs[::-1]):
             entries = borders.pop() if leg.start else self._first_entries(tasks, leg)
@@ -164,7 +178,7 @@ class Relay(Passes):
         for leg, own, last in self._onwards(self._tasks, self._legs(self._tasks), Rule.SUM, table):
             _add(totals, leg, own)
             if end:
-                ends[leg.members] = last
+                ends[leg.members] = self._call.fetch(last)
         return self._call.hand_over(totals), table, self._call.hand_over(ends) if end else None
 
     def smooth(self) -> tuple[Array, Array]:
@@ -180,6 +194,7 @@ class Relay(Passes):
         return call.hand_over(totals), table
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
+        self._kept, self._room = {}, device.free_bytes() // 8
         return tasks
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
@@ -190,7 +205,7 @@ class Relay(Passes):
         for leg, own, following in self._backwards(tasks, Rule.SUM):
             beyond = _beyond(leg, firsts, following)
             firsts = np.empty((len(own), self._n_states)) if leg.start else None
-            plans: list[Plan] = super().plan_counts(own)
+            plans = self._plans_of(leg, own, self._demands(3, scratch=True))
             self._count(plans, n_matrices, sums, beyond, firsts)
         return sums
 

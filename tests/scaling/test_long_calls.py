@@ -10,6 +10,7 @@ import pytest
 
 from gpustats import ConvergenceWarning, gp, hmm, mixture, normal, smc
 from gpustats._core import launch, transfers
+from gpustats.hmm import _plans
 from tests.hmm.problems import random_model, random_rows
 from tests.mixture.problems import random_problem
 from tests.results import assert_same
@@ -49,6 +50,19 @@ def test_work_that_is_too_long_for_one_launch(cupy, rng, short_launches, launche
     found = call(data, device="cuda")
     assert_same(found, expected)
     assert len(launches) > 2 * before
+
+
+def test_a_fit_in_legs_plans_them_once_for_the_runs_that_are_left(rng, short_launches, monkeypatch):
+    rows, planned, plan = random_problem(rng, 240, 2, 2)[0], [], _plans.make_plans
+    fit = partial(hmm.fit, rows, 2, lengths=LENGTHS, n_init=3, rng=1, device="cuda")
+    expected = fit(tol=0.01)
+    short_launches()
+    assert_same(fit(tol=0.01), expected)
+    monkeypatch.setattr(_plans, "make_plans", lambda *given: planned.append(1) or plan(*given))
+    fit(tol=0, max_iter=0)
+    once = len(planned)
+    fit(tol=0, max_iter=2)
+    assert len(planned) == 2 * once > 4
 
 
 @pytest.fixture
