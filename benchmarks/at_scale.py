@@ -137,21 +137,22 @@ def time_and_memory(workload: Workload, inputs: Callable[[], Iterable[Any]]) -> 
     with cupy.cuda.using_allocator(pool.malloc):
         call = JOBS[workload.job](workload, *inputs()).call
         is_slow_em = workload.name.startswith(("gmm-wide", "gmm-diag"))
-        taken = best(partial(call, max_iter=2) if is_slow_em else call)
+        call = partial(call, max_iter=2) if is_slow_em else call
+        taken = best(call, 2)
+        taken = min(taken, best(call, int(0.2 / taken))) if taken < 0.2 else taken
     found = np.array([taken, pool.total_bytes()])
     del call
     pool.free_all_blocks()
     return found
 
 
-def tiled(workload: Workload, axis: str, inputs: tuple[np.ndarray, ...]) -> Iterator[Any]:
-    """The inputs, repeated ten times along that axis of the workload."""
+def tiled(workload: Workload, axis: str, inputs: list[Any], factor: int) -> Iterator[Any]:
+    """Copies of the inputs, repeated along that axis of the workload."""
     for array in inputs:
-        copies = [10 if n == workload.shape[axis] else 1 for n in array.shape]
+        copies = [factor if n == workload.shape[axis] else 1 for n in array.shape]
         if workload.job == "forward_ragged" and array is inputs[0]:
-            copies[0] = 10
-        is_data = array is inputs[0] or array.nbytes > 2**24
-        yield cupy.tile(cupy.asarray(array), copies) if is_data else np.tile(array, copies)
+            copies[0] = factor
+        yield cupy.get_array_module(array).tile(array, copies)
 
 
 def growth() -> str:
@@ -159,15 +160,16 @@ def growth() -> str:
     for workload in WORKLOADS:
         if workload.name.endswith("-odd") or workload.is_small:
             continue
-        inputs = workload.inputs()
+        data, *rest = workload.inputs()
+        inputs = [cupy.asarray(data), *(cupy.asarray(a) if a.size > 2**21 else a for a in rest)]
         axis, size = next(pair for pair in workload.shape.items() if pair[1] > 1)
+        before = time_and_memory(workload, partial(tiled, workload, axis, inputs, 1))
         if workload.name == "gp-fit-large":  # Its work is cubic in N.
             larger = dataclasses.replace(workload, shape=workload.shape | {axis: 35_298})
             grown, axis = larger.inputs, "work, and 4.6 times the matrix"
         else:
             larger = dataclasses.replace(workload, shape=workload.shape | {axis: 10 * size})
-            grown = partial(tiled, workload, axis, inputs)
-        before = time_and_memory(workload, partial(iter, inputs))
+            grown = partial(tiled, workload, axis, inputs, 10)
         ratios = time_and_memory(larger, grown) / before
         table += (row := f"| {workload.name} | {axis} | {ratios[0]:.1f}x | {ratios[1]:.1f}x |\n")
         print(row, end="", flush=True)

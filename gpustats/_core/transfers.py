@@ -168,7 +168,7 @@ def locked(array: np.ndarray) -> Iterator[None]:
 
 
 @functools.cache
-def _side_stream(device: int) -> Any:
+def _side_stream(device: int, turn: int) -> Any:
     """Always the same, since CuPy keeps freed memory for the stream that allocated it."""
     return cupy.cuda.Stream(non_blocking=True)
 
@@ -176,27 +176,31 @@ def _side_stream(device: int) -> Any:
 def ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """`map` for a function that uploads, which runs while the caller works on earlier results.
 
-    A result is for the current stream to use until the next is asked for. That waits for the work
-    so far, so little is ever queued when Ctrl-C comes.
+    Two run at once, so the bus stays busy while either waits for the interpreter. A result is for
+    the current stream to use until the next is asked for. That waits for the work so far, so little
+    is ever queued when Ctrl-C comes.
     """
     device, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
 
-    def on_the_side(item: _Item) -> _Result:
+    def on_the_side(number: int, item: _Item) -> _Result:
         cupy.cuda.runtime.setDevice(device)
-        with _side_stream(device) as side:
+        with _side_stream(device, number % _AHEAD) as side:
             result = function(item)
             side.synchronize()
         return result
 
+    def start(count: int) -> list[futures.Future]:
+        return [helpers.submit(on_the_side, *pair) for pair in itertools.islice(numbered, count)]
+
     stream.synchronize()
-    helper, items = futures.ThreadPoolExecutor(1, "gpustats-ahead"), iter(items)
+    helpers, numbered = futures.ThreadPoolExecutor(_AHEAD, "gpustats-ahead"), enumerate(items)
     try:
-        pending = [helper.submit(on_the_side, item) for item in itertools.islice(items, _AHEAD)]
+        pending = start(_AHEAD)
         while pending:
             result = pending.pop(0).result()
-            pending += [helper.submit(on_the_side, item) for item in itertools.islice(items, 1)]
+            pending += start(1)
             yield result
             stream.synchronize()
     finally:
-        helper.shutdown(cancel_futures=True)
+        helpers.shutdown(cancel_futures=True)
         stream.synchronize()

@@ -21,6 +21,7 @@ from gpustats.gp._data import Extent
 from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, as_table, pick, products
 
 MOST_KEPT = 2**16  # tasks in a plan that is kept for later calls
+_MOST_KEPT_ALONE = 2**20  # Of larger plans, only the latest is.
 _FEW_TASKS = 256  # These do not fill a card, so one kernel for all saves compiling others.
 _WORTH_ASKING = 2**30  # bytes
 
@@ -134,6 +135,7 @@ def _build(extents: tuple[Extent, ...], new: Extent, priors: Shape, *rest: Any) 
 
 
 _kept = functools.lru_cache(maxsize=16)(_build)
+_kept_alone = functools.lru_cache(maxsize=1)(_build)
 
 
 def plan_for(
@@ -145,5 +147,8 @@ def plan_for(
     n_targets: int,
 ) -> Plan:
     regular = isinstance(extents[0].n_rows, int) and isinstance(new.n_rows, int)
-    build: Any = _kept if regular and math.prod(batch) * n_outputs <= MOST_KEPT else _build
+    n_tasks = math.prod(batch) * n_outputs
+    build: Any = _build
+    if regular and n_tasks <= _MOST_KEPT_ALONE:
+        build = _kept if n_tasks <= MOST_KEPT else _kept_alone
     return build(extents, new, priors, batch, n_outputs, n_targets)

@@ -132,29 +132,36 @@ class Relay(Passes):
         return plans
 
     def _onwards(
-        self, tasks: np.ndarray, legs: list[Leg], rule: int, table: Array | None = None
+        self,
+        tasks: np.ndarray,
+        legs: list[Leg],
+        rule: int,
+        table: Array | None = None,
+        end: bool = False,
     ) -> Iterator[tuple[Leg, np.ndarray, Array]]:
-        """Each leg with its totals on the host, and its ends. It fills any `table`."""
+        """Each leg with its totals on the host, and its ends if it leads on or `end` is set. It fills
+        any `table`."""
         call, n, keep = self._call, self._n_states, Keep.PROBABILITIES * (table is not None)
         going_on = np.empty((0, n))
         for leg, own in self._each(tasks, legs):
             self._entries = call.send(going_on if leg.start else self._first_entries(tasks, leg))
-            totals, ends = self._empty(len(own)), self._empty((len(own), n))
+            totals, leads_on = self._empty(len(own)), not leg.last.all()
+            ends = self._empty((len(own), n)) if end or leads_on else None
             part = self._empty((int(leg.counts.sum()), n), self._job.dtype) if keep else None
             for plan in self._plans_of(leg, own, self._demands(keep, False)):
                 self._forward(plan, rule, keep, totals, ends, part)
             if keep:
                 call.store(table, self._places(leg), part)
-            if not leg.last.all():
+            if leads_on:
                 going_on = call.fetch(ends)[~leg.last]
             yield leg, call.fetch(totals), ends
 
     def _backwards(
-        self, tasks: np.ndarray, rule: int
+        self, tasks: np.ndarray, rule: int, legs: list[Leg] | None = None
     ) -> Iterator[tuple[Leg, np.ndarray, np.ndarray | None]]:
         """Each leg from the last, with its tasks and its entries in place. Also the next leg's
         entries, if it leads on."""
-        legs = self._legs(tasks)
+        legs = legs or self._legs(tasks)
         leading = [leg for leg in legs if not leg.last.all()]
         fetch = self._call.fetch
         borders = [fetch(ends)[~leg.last] for leg, _, ends in self._onwards(tasks, leading, rule)]
@@ -175,7 +182,8 @@ class Relay(Passes):
     def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
         count, table = len(self._tasks), self._table() if keep else None
         totals, ends = np.zeros(count), np.empty((count * end, self._n_states))
-        for leg, own, last in self._onwards(self._tasks, self._legs(self._tasks), Rule.SUM, table):
+        legs = self._legs(self._tasks)
+        for leg, own, last in self._onwards(self._tasks, legs, Rule.SUM, table, end):
             _add(totals, leg, own)
             if end:
                 ends[leg.members] = self._call.fetch(last)
@@ -195,14 +203,14 @@ class Relay(Passes):
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         self._kept, self._room = {}, device.free_bytes() // 8
-        return tasks
+        return tasks, self._legs(tasks)
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
         model, firsts = self._job.model, None
         sums = np.zeros((math.prod(model.batch_shape), Counts.width(model, n_matrices)))
-        tasks = self._tasks if planned is None else planned
+        tasks, legs = planned or (self._tasks, None)
         self._call.will_read(self._rows, self._stored)
-        for leg, own, following in self._backwards(tasks, Rule.SUM):
+        for leg, own, following in self._backwards(tasks, Rule.SUM, legs):
             beyond = _beyond(leg, firsts, following)
             firsts = np.empty((len(own), self._n_states)) if leg.start else None
             plans = self._plans_of(leg, own, self._demands(3, scratch=True))

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpustats._core.arrays import FLOAT32, FLOAT64, Array
 from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
+from gpustats._core.transfers import download
 from gpustats.mixture._cuda import densities, fused, windows
 from gpustats.mixture._cuda.drawing import SEED, SKETCH
 from gpustats.mixture._cuda.survey import SURVEY
@@ -99,7 +100,7 @@ def unpack(
         4 * WARP_SIZE,
         *(parameters, variances, out, by_value(*layout.fields), count, least_rows, reg_covar),
     )
-    found = out.get()
+    found = download(out)
     suspects, log_weights, means, covariances = (
         found[first:last].reshape(count, *shape)
         for (first, last), shape in zip(itertools.pairwise(ends), shapes, strict=True)
