@@ -7,6 +7,8 @@ Common options
 --------------
 rng : None, int or numpy.random.Generator
     A seed repeats its draws; a Generator advances.
+progress : bool
+    Whether a fit shows a progress bar once it has run for two seconds.
 dtype : float32, float64 or None
     By default, float32 and float16 data is computed in float32 and all else in float64.
 device : "cuda", "cpu" or None

@@ -21,8 +21,8 @@ VERSION = 1
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
     mixture: "Draws EMStep Fit Model Selection Statistics",
-    hmm: "Categorical Decoding EMStep Filtered Fit Gaussian Gradient Mixture Model Multinomial "
-    "Poisson Posterior Precomputed Prior Simulation Statistics TimeVarying",
+    hmm: "Categorical Decoding EMStep Filtered Fit Gaussian Marginals Mixture Model Multinomial "
+    "Poisson Precomputed Prior Simulation Statistics TimeVarying ValueAndGradient",
     gp: "Constant Fit JointPrediction Linear Matern Periodic Posterior Prediction Product RBF "
     "RationalQuadratic Sum ValueAndGradient White",
     smc: "FilterResult IF2Result KalmanResult LinearGaussian Model PMMHResult Simulation "

@@ -141,7 +141,7 @@ def _smc(y):
             **few,
             device="cpu",
         ),
-        "if2": smc.if2(y[0], walk(), {"memory": (0, 1)}, n_iter=2, **few, device="cpu"),
+        "if2": smc.if2(y[0], walk(), {"memory": (0, 1)}, max_iter=2, **few, device="cpu"),
     }
 
 

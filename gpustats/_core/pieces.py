@@ -99,6 +99,13 @@ def members(source: Operand, batch_shape: Shape, span: slice) -> Any:
     return apply(lambda array: array[index], source.values)
 
 
+def widened(history: np.ndarray, width: int) -> np.ndarray:
+    """With its rows cut to that width, or padded with NaN."""
+    if history.shape[1] >= width:
+        return history[:, :width]
+    return np.pad(history, [(0, 0), (0, width - history.shape[1])], constant_values=np.nan)
+
+
 def concatenate(parts: list[Any], axis: int = 0) -> Any:
     """Join the results of several pieces: arrays, None, or tuples of those."""
     first = parts[0]

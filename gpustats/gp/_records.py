@@ -127,6 +127,7 @@ class Search(NamedTuple):
     stops: Array  # (runs,) in uint8
     priors: Array  # (runs, width), at the trial point
     free: Array  # (P, 2): each variable's place in a row of priors, and its power there
+    history: Array  # (more than any n_iter, runs): the value after each step
 
 
 class Vectors(enum.IntEnum):

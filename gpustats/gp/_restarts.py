@@ -121,7 +121,10 @@ class Fitter:
                     if not outcomes:  # There is no model to hand back.
                         raise
             outcomes.append(outcome)
-        return pieces.concatenate(outcomes)
+        n_values = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
+        return pieces.concatenate(
+            [own._replace(history=pieces.widened(own.history, n_values)) for own in outcomes]
+        )
 
     def _run_piece(
         self, span: slice, starter: Starter, n_init: int, rule: Rule, bar: Progress

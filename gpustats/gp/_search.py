@@ -19,6 +19,7 @@ from gpustats.gp._reference.lbfgs import decode
 
 # Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.
 _WORTH_KEEPING = 0.6
+_FIRST_HISTORY = 64  # steps; it doubles when it is full
 
 
 class Objective:
@@ -94,11 +95,12 @@ class Outcome(NamedTuple):
     value: np.ndarray  # NaN if it was never evaluated
     n_iter: np.ndarray
     stop: np.ndarray
+    history: np.ndarray
 
     @classmethod
     def never_started(cls, priors: np.ndarray) -> "Outcome":
         zeros = np.zeros(len(priors), np.int64)
-        return cls(priors, zeros + np.nan, zeros, zeros + Stop.INTERRUPTED)
+        return cls(priors, zeros + np.nan, zeros, zeros + Stop.INTERRUPTED, zeros[:, None] + np.nan)
 
 
 def maximise(
@@ -121,12 +123,14 @@ def maximise(
     vectors[:, : len(known)] = call.send(np.stack(known, axis=1))
     scalars, stops = np.zeros((count, len(Scalars))), np.zeros(count, np.uint8)
     scalars[:, Scalars.LOSS], scalars[:, Scalars.N_POINTS] = np.nan, objective.n_points
-    search = Search(
-        vectors, call.send(scalars), call.send(stops), call.send(starts.copy()), call.send(free)
-    )
+    sent = map(call.send, (scalars, stops, starts.copy(), free))
+    search = Search._make([vectors, *sent, call.blank((_FIRST_HISTORY, count))])
     rounds = 0
     try:
         while (running := call.fetch(search.stops) == Stop.RUNNING).any():
+            if rounds == len(search.history):
+                halves = [search.history, call.blank(search.history.shape)]
+                search = search._replace(history=call.xp.concatenate(halves))
             objective.narrow(running)
             call.backend.advance(search, objective.with_gradients(search.priors), rule)
             bar.advance((rounds := rounds + 1) <= rule.max_iter)
@@ -137,6 +141,6 @@ def maximise(
     priors = starts.copy()
     priors[:, places] = decode(call.fetch(call.put(vectors[:, Vectors.POINT])), powers, scale)
     stops = np.where(stops == Stop.RUNNING, Stop.INTERRUPTED, stops)
-    return Outcome(
-        priors, -scalars[:, Scalars.LOSS], scalars[:, Scalars.N_ITER].astype(np.int64), stops
-    )
+    n_iter = scalars[:, Scalars.N_ITER].astype(np.int64)
+    history = call.fetch(search.history[: 1 + int(n_iter.max())]).T
+    return Outcome(priors, -scalars[:, Scalars.LOSS], n_iter, stops, history)

@@ -39,6 +39,8 @@ class Fit(Batched):
     stop_reason : (...) NumPy array of str
         "converged", "max_iter", "interrupted", "failed", or "stalled" if rounding or jitter left no
         step that gains although the gradient promised one.
+    history : (..., 1 + the largest n_iter) NumPy array
+        The value at the best start, and after each of its steps. NaN once a member has stopped.
     posterior : Posterior
         Of every member. It is factored when first used.
     """
@@ -50,6 +52,7 @@ class Fit(Batched):
     n_iter: Array
     converged: Array
     stop_reason: np.ndarray
+    history: np.ndarray
     posterior: Posterior
 
     @property
@@ -74,9 +77,9 @@ def fit(
     tol: float = 1e-4,
     jitter: bool = True,
     solver: str = "auto",
+    progress: bool = True,
     dtype: DTypeLike | None = None,
     device: Device = None,
-    progress: bool = True,
 ) -> Fit:
     """Find each member's hyperparameters, with L-BFGS on their logarithms.
 
@@ -102,8 +105,12 @@ def fit(
     tol : float
         A start has converged when no derivative by a logarithm is above this, or when what is left
         to gain is lost in rounding.
-    dtype, device, progress
+    progress, dtype, device
         The common options; see `gpustats`.
+
+    Returns
+    -------
+    Fit
 
     Examples
     --------
@@ -132,7 +139,7 @@ def fit(
     with start._call() as call, np.errstate(all="ignore"):
         fitter = Fitter(call, start, bool(shared), [*full_names(covariance, fixed, "fixed"), *held])
         fitter.limit(bounds or {})
-        with Progress("L-BFGS", rule.max_iter, progress) as bar:
+        with Progress("gp.fit", rule.max_iter, progress) as bar:
             outcome = fitter.verify(fitter.run(n_init, rule, bar))
         covariance, noises, means = fitter.hyperparameters(outcome)
         converged = np.asarray(outcome.stop == Stop.CONVERGED)
@@ -144,7 +151,8 @@ def fit(
     )
     reasons = _STOP_NAMES[outcome.stop]
     _report(reasons, rule)
-    return Fit(covariance, noises[()], means[()], value, n_iter, converged, reasons, posterior)
+    found = value, n_iter, converged, reasons, outcome.history
+    return Fit(covariance, noises[()], means[()], *found, posterior)
 
 
 def _is_to_fit(value: Any, name: str) -> bool:

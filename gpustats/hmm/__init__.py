@@ -15,7 +15,15 @@ from gpustats.hmm.inference import filter, forecast, log_likelihood, smooth
 from gpustats.hmm.model import Model, TimeVarying
 from gpustats.hmm.paths import sample_paths, viterbi
 from gpustats.hmm.prior import Prior
-from gpustats.hmm.results import Decoding, EMStep, Filtered, Fit, Gradient, Posterior, Simulation
+from gpustats.hmm.results import (
+    Decoding,
+    EMStep,
+    Filtered,
+    Fit,
+    Marginals,
+    Simulation,
+    ValueAndGradient,
+)
 from gpustats.hmm.simulation import simulate, stationary_distribution
 from gpustats.hmm.streaming import Statistics, statistics, update
 
@@ -26,17 +34,17 @@ __all__ = [
     "Filtered",
     "Fit",
     "Gaussian",
-    "Gradient",
+    "Marginals",
     "Mixture",
     "Model",
     "Multinomial",
     "Poisson",
-    "Posterior",
     "Precomputed",
     "Prior",
     "Simulation",
     "Statistics",
     "TimeVarying",
+    "ValueAndGradient",
     "aic",
     "bic",
     "em_step",

@@ -12,7 +12,7 @@ from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions.base import logit_gradient
 from gpustats.hmm.model import Model
-from gpustats.hmm.results import Gradient
+from gpustats.hmm.results import ValueAndGradient
 
 
 def log_likelihood_and_gradient(
@@ -23,7 +23,7 @@ def log_likelihood_and_gradient(
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
-) -> Gradient:
+) -> ValueAndGradient:
     """The total log-likelihood of the sequences that share each model, and its gradient.
 
     Parameters
@@ -38,7 +38,7 @@ def log_likelihood_and_gradient(
 
     Returns
     -------
-    log_likelihood : float64 array of the model's batch shape
+    value : float64 array of the model's batch shape
     gradient : dict of float64 arrays
         Under each parameter's name, and in its shape. For "initial", "transition", "probabilities"
         and "weights" it is with respect to their logits; for "means", "covariances" and "rates",
@@ -66,4 +66,4 @@ def log_likelihood_and_gradient(
             "transition": logit_gradient(transitions, model.log_transition),
         } | model.emission._gradient(counts.emission)
         total, *arrays = call.hand_over_all(counts.log_likelihood.copy(), *gradient.values())
-        return Gradient(total, dict(zip(gradient, arrays, strict=True)))
+        return ValueAndGradient(total, dict(zip(gradient, arrays, strict=True)))

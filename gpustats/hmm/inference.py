@@ -11,7 +11,7 @@ from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
-from gpustats.hmm.results import Filtered, Posterior
+from gpustats.hmm.results import Filtered, Marginals
 
 
 def log_likelihood(
@@ -129,7 +129,7 @@ def smooth(
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
-) -> Posterior:
+) -> Marginals:
     """The probability of each state at each step, given the whole sequence.
 
     Parameters
@@ -160,7 +160,7 @@ def smooth(
         passes = passes_for(call, sequences, model, dtype, table="result")
         totals, table = passes.smooth()
         passes.refuse_bad_values()
-        return Posterior(
+        return Marginals(
             call.give(table, sequences.rows_shape), call.give(totals, sequences.batch_shape)
         )
 

@@ -67,8 +67,8 @@ def sample_paths(
     model: Model,
     n_paths: int = 1,
     *,
-    rng: Rng = None,
     lengths: ArrayLike | None = None,
+    rng: Rng = None,
     device: Device = None,
     check: bool = True,
 ) -> Array:

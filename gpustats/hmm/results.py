@@ -11,12 +11,12 @@ from gpustats.hmm.model import Model
 
 
 @pickled_on_host
-class Posterior(NamedTuple):
+class Marginals(NamedTuple):
     probabilities: Array
     log_likelihood: Array
 
 
-class Filtered(Posterior):
+class Filtered(Marginals):
     """The pair that `filter` returns, with what it needs to go on.
 
     Attributes
@@ -47,8 +47,8 @@ class EMStep(NamedTuple):
 
 
 @pickled_on_host
-class Gradient(NamedTuple):
-    log_likelihood: Array
+class ValueAndGradient(NamedTuple):
+    value: Array
     gradient: dict[str, Array]
 
 

@@ -59,9 +59,7 @@ def simulate(
         raise NumericalError(f"model has failed{checks.for_members(model.failed)}; index the rest.")
     n_steps, key = checks.as_integer(n_steps, "n_steps", 0), philox.key_from(rng)
     model._require_matrices(n_steps - 1, f"a sequence of {n_steps} steps")
-    size = tuple(
-        checks.as_integer(n, "size", 0) for n in (size if isinstance(size, tuple) else [size])
-    )
+    size = checks.as_shape(size)
     batch = broadcast_batches(size=size, model=model.batch_shape)
     trials = _checked_trials(n_trials, model, (*batch, n_steps))
 

@@ -140,15 +140,10 @@ def _never_started(count: int, layout: Layout) -> _Outcome:
     )
 
 
-def _widened(history: np.ndarray, width: int) -> np.ndarray:
-    history = history[:, :width]
-    return np.pad(history, [(0, 0), (0, width - history.shape[1])], constant_values=np.nan)
-
-
 def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
     width = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
     if len(outcomes) > 1:
-        outcomes = [o._replace(history=_widened(o.history, width)) for o in outcomes]
+        outcomes = [o._replace(history=pieces.widened(o.history, width)) for o in outcomes]
     batch, whole = data.batch_shape, pieces.concatenate(outcomes)
     if len(batch) != 1:
         whole = _Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])

@@ -29,7 +29,7 @@ _EVEN = 0.95  # Weights whose effective number is this share of the draws need n
 
 def fit_variational(
     log_density: LogDensity,
-    start: ArrayLike,
+    init: ArrayLike,
     *,
     covariance_type: str = "diag",
     n_components: int | None = None,
@@ -52,14 +52,14 @@ def fit_variational(
     log_density : function
         From points of shape (n, ..., D), it returns their log densities, (n, ...), and the
         gradients of those, (n, ..., D). The density needs no normalising, but must be positive
-        everywhere. The points are CuPy's if `start` is, and otherwise NumPy's.
-    start : (..., D) array
+        everywhere. The points are CuPy's if `init` is, and otherwise NumPy's.
+    init : (..., D) array
         The first mean of each problem. Its dtype sets the precision.
     covariance_type : "diag" or "full"
     n_components : int, optional
         Fit a mixture of that many Gaussians.
     scale : (..., D) array
-        The first standard deviations. A mixture's means are scattered this far about `start`.
+        The first standard deviations. A mixture's means are scattered this far about `init`.
     means_init : (..., K, D) array, optional
         The first means of a mixture, in place of those.
     n_samples : int
@@ -72,9 +72,7 @@ def fit_variational(
         parameters, in standard deviations of the fit. 0 runs `max_iter` steps.
     n_draws : int
         The draws that are kept, and that give `elbo` and `pareto_k`.
-    progress : bool
-        Whether to show a progress bar after two seconds.
-    rng, dtype, device
+    rng, progress, dtype, device
         The common options; see `gpustats`.
 
     Returns
@@ -92,16 +90,16 @@ def fit_variational(
     if not callable(log_density):
         raise TypeError(f"log_density is of type {type(log_density).__name__}; pass a function.")
     checks.require_choice(covariance_type, "covariance_type", "diag", "full")
-    generator, start = np.random.default_rng(key_from(rng)), as_array(start, "start")
-    means, deviations, is_mixture = _starts(start, scale, means_init, n_components, generator)
+    generator, init = np.random.default_rng(key_from(rng)), as_array(init, "init")
+    means, deviations, is_mixture = _starts(init, scale, means_init, n_components, generator)
     batch_shape, own_shape = means.shape[:-2], means.shape[-2:]
-    count, dtype = math.prod(batch_shape), working_dtype(dtype, start)
+    count, dtype = math.prod(batch_shape), working_dtype(dtype, init)
     noise = noise_of(0, checks.as_integer(n_samples, "n_samples", 2), True, is_mixture)
     learning_rate = checks.as_number(learning_rate, "learning_rate", 1e-12, 1)
     max_iter, tol = checks.as_integer(max_iter, "max_iter", 0), checks.as_number(tol, "tol", 0)
     n_draws = checks.as_integer(n_draws, "n_draws", FEWEST_DRAWS)
 
-    with Call(BACKENDS, device, False, start) as call:
+    with Call(BACKENDS, device, False, init) as call:
         target = Target(call, log_density, batch_shape)
         means, deviations = means.reshape(count, *own_shape), deviations.reshape(count, *own_shape)
         q = Approximation(call, means, deviations, covariance_type == "full", is_mixture, dtype)
@@ -112,7 +110,7 @@ def fit_variational(
             noise_of(generator, n_draws, False),
         )
         try:
-            with Progress("Adam", max_iter, progress) as bar:
+            with Progress("normal.fit_variational", max_iter, progress) as bar:
                 while len(history) < max_iter and schedule.running.any():
                     noise = noise._replace(key=key_from(generator))
                     history.append(_step(q, target, schedule, noise, len(history) + 1))
@@ -130,34 +128,34 @@ def fit_variational(
 
 
 def _starts(
-    start: Array,
+    init: Array,
     scale: ArrayLike,
     means_init: ArrayLike | None,
     n_components: int | None,
     generator: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """Means and deviations, both (..., K, D), and whether they are a mixture's."""
-    start = checks.finite_parameter(start, "start", "D")
+    init = checks.finite_parameter(init, "init", "D")
     scale = checks.finite_parameter(scale, "scale")
     checks.reject(scale <= 0, scale, "scale", "a standard deviation must be positive.")
-    if scale.shape[-1:] not in ((), (1,), start.shape[-1:]):
-        checks.require_trailing(scale, "scale", start.shape[-1:], "like start")
-    batch_shape = broadcast_batches(start=start.shape[:-1], scale=scale.shape[:-1])
+    if scale.shape[-1:] not in ((), (1,), init.shape[-1:]):
+        checks.require_trailing(scale, "scale", init.shape[-1:], "like init")
+    batch_shape = broadcast_batches(init=init.shape[:-1], scale=scale.shape[:-1])
     if n_components is not None:
         n_components = checks.as_integer(n_components, "n_components", 1)
     if means_init is not None:
         means = checks.finite_parameter(means_init, "means_init", "K", "D")
-        wanted = n_components or means.shape[-2], start.shape[-1]
-        checks.require_trailing(means, "means_init", wanted, "for these components and start")
-        batch_shape = broadcast_batches(start=batch_shape, means_init=means.shape[:-2])
+        wanted = n_components or means.shape[-2], init.shape[-1]
+        checks.require_trailing(means, "means_init", wanted, "for these components and init")
+        batch_shape = broadcast_batches(init=batch_shape, means_init=means.shape[:-2])
     elif n_components is not None and n_components > 1:
         even, log_var = n_components + n_components % 2, 2 * np.log(scale)
         scattered = sample(
-            start, log_var, n_samples=even, antithetic=True, rng=generator, device="cpu"
+            init, log_var, n_samples=even, antithetic=True, rng=generator, device="cpu"
         ).z
         means = np.moveaxis(scattered[:n_components], 0, -2)
     else:
-        means = start[..., None, :]
+        means = init[..., None, :]
     shape = batch_shape + means.shape[-2:]
     deviations = np.broadcast_to(np.atleast_1d(scale)[..., None, :], shape)
     return (

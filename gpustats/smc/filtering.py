@@ -45,7 +45,7 @@ def filter(
     resampling: str = "systematic",
     quantiles: ArrayLike | None = None,
     keep: Literal["last", "all", "none"] = "last",
-    start: FilterResult | None = None,
+    after: FilterResult | None = None,
     lengths: ArrayLike | None = None,
     covariates: Covariates = None,
     rng: Rng = None,
@@ -61,7 +61,7 @@ def filter(
         NaN marks a missing channel.
     model : Model or LinearGaussian
     n_particles : int
-        By default 1024, or as many as `start` has.
+        By default 1024, or as many as `after` has.
     ess_threshold : float
         A step resamples if the effective sample size is below this share of the particles.
         0 never resamples and 1 always does.
@@ -71,7 +71,7 @@ def filter(
         The levels at which to find the state's quantiles at each step.
     keep : "last", "all" or "none"
         The steps whose particles are returned.
-    start : FilterResult, optional
+    after : FilterResult, optional
         An earlier result to go on from. With the same seed, the draws are those of one long run.
     lengths : (B,) array, optional
         Makes `observations` the concatenated rows of a ragged batch.
@@ -99,12 +99,12 @@ def filter(
     batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
     cloud: tuple[Array, Array] | None = None
     first_steps: Any = 0
-    if start is not None:
-        cloud, first_steps = _cloud_of(start, model, n_particles), start.next_step
-        batch = broadcast_batches(observations=batch, start=start.batch_shape)
+    if after is not None:
+        cloud, first_steps = _cloud_of(after, model, n_particles), after.next_step
+        batch = broadcast_batches(observations=batch, after=after.batch_shape)
         if ragged and batch != series.batch_shape:
             raise ValueError(
-                f"start has batch shape {start.batch_shape}, but lengths {series.batch_shape}."
+                f"after has batch shape {after.batch_shape}, but lengths {series.batch_shape}."
             )
     n_particles = cloud[1].shape[-1] if cloud else 1024 if n_particles is None else n_particles
     settings = settings_for(model, batch, dtype, n_particles, ess_threshold, resampling, rng)
@@ -118,8 +118,8 @@ def filter(
                 checks.require_finite(series.observations, "observations", dtype, missing=True)
             _diagnosis.report(filters, run)
         fields = given(call, run, batch, ragged)
-        if start is not None:
-            fields["log_likelihood"] += call.hand_over(np.asarray(to_host(start.log_likelihood)))
+        if after is not None:
+            fields["log_likelihood"] += call.hand_over(np.asarray(to_host(after.log_likelihood)))
         next_step = first_steps + (series.lengths if ragged else series.data.shape[-2])
         fields["next_step"] = (
             next_step if type(next_step) is int else np.broadcast_to(next_step, batch)
@@ -137,19 +137,19 @@ def _as_levels(quantiles: ArrayLike) -> np.ndarray:
     return levels
 
 
-def _cloud_of(start: Any, model: AnyModel, n_particles: int | None) -> tuple[Array, Array]:
-    checks.require_type(start, "start", FilterResult, "what filter returned")
-    if start.particles is None:
-        raise ValueError("start has no particles; make it with keep='last'.")
-    if start.state_names != model.state_names:
+def _cloud_of(after: Any, model: AnyModel, n_particles: int | None) -> tuple[Array, Array]:
+    checks.require_type(after, "after", FilterResult, "what filter returned")
+    if after.particles is None:
+        raise ValueError("after has no particles; make it with keep='last'.")
+    if after.state_names != model.state_names:
         raise ValueError(
-            f"start's state has the names {start.state_names}, but the model's {model.state_names}."
+            f"after's state has the names {after.state_names}, but the model's {model.state_names}."
         )
-    shape = start.log_weights.shape[-1] if n_particles is None else n_particles, model.state_size
+    shape = after.log_weights.shape[-1] if n_particles is None else n_particles, model.state_size
     checks.require_trailing(
-        start.particles, "start.particles", shape, "to match n_particles and the model"
+        after.particles, "after.particles", shape, "to match n_particles and the model"
     )
-    return start.particles, start.log_weights
+    return after.particles, after.log_weights
 
 
 def step(

@@ -38,16 +38,16 @@ class IF2Result(Batched):
         With the estimates as its parameters. A member that failed keeps its starting values.
     log_likelihood : (...) array
         Of that model, from the mean likelihood of eight more filters; NaN if the member failed.
-    trace : dict of (..., n_iter) arrays
+    trace : dict of (..., max_iter) arrays
         Each parameter's estimate after each iteration. It should level off.
-    trace_log_likelihood : (..., n_iter) array
-        Of each iteration's filter, in which the parameters wander.
+    history : (..., max_iter) array
+        The log-likelihood of each iteration's filter, in which the parameters wander.
     """
 
     model: Model
     log_likelihood: np.ndarray
     trace: dict[str, np.ndarray]
-    trace_log_likelihood: np.ndarray
+    history: np.ndarray
 
     @property
     def batch_shape(self) -> Shape:
@@ -59,15 +59,15 @@ def if2(
     model: Model,
     bounds: Mapping[str, tuple[float, float]],
     *,
-    n_iter: int = 100,
+    max_iter: int = 100,
     n_particles: int = 1024,
     step_size: float | Mapping[str, float] = 0.02,
     cooling: float = 0.1,
     resampling: str = "systematic",
     lengths: ArrayLike | None = None,
     covariates: Covariates = None,
-    progress: bool = True,
     rng: Rng = None,
+    progress: bool = True,
     dtype: DTypeLike | None = None,
     device: Device = None,
 ) -> IF2Result:
@@ -83,7 +83,9 @@ def if2(
     model : Model
     bounds : dict of (low, high)
         The parameters to estimate; the others are held. Either end may be infinite.
-    n_iter, n_particles : int
+    max_iter : int
+        The passes over the data, all of which are made.
+    n_particles : int
     step_size : number, or dict of them
         The deviation of the walk at each time step of the first pass. It applies to the logarithm
         of the distance from one finite bound, to the logit between two, and else to the parameter
@@ -92,7 +94,7 @@ def if2(
         The share of `step_size` that is left in the last pass.
     resampling, lengths, covariates
         As for `filter`.
-    progress, rng, dtype, device
+    rng, progress, dtype, device
         The common options; see `gpustats`.
 
     Returns
@@ -102,15 +104,15 @@ def if2(
     Examples
     --------
     >>> from gpustats.smc import stochastic_volatility
-    >>> found = if2([0.3, -2, 1], stochastic_volatility(), {"sigma": (0, np.inf)}, n_iter=5, rng=0)
+    >>> found = if2([0.3, -2, 1], stochastic_volatility(), {"sigma": (0, np.inf)}, max_iter=5, rng=0)
     >>> found.trace["sigma"].shape
     (5,)
     """
     checks.require_type(model, "model", Model, "an smc.Model, whose parameters have names")
     series = as_series(observations, model, lengths, covariates)
     intervals = _intervals(bounds, model)
-    n_iter = checks.as_integer(n_iter, "n_iter", 1)
-    heats = checks.as_number(cooling, "cooling", 0, 1) ** np.linspace(0, 1, n_iter)
+    max_iter = checks.as_integer(max_iter, "max_iter", 1)
+    heats = checks.as_number(cooling, "cooling", 0, 1) ** np.linspace(0, 1, max_iter)
     dtype = working_dtype(dtype, series.observations)
     checks.require_finite(series.observations, "observations", dtype, missing=True)
     batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
@@ -129,7 +131,7 @@ def if2(
             return Filters(call, which, series, settings, batch, cloud).run()
 
         cloud, passes = None, []
-        with Progress("smc.if2", n_iter, progress) as bar, contextlib.suppress(KeyboardInterrupt):
+        with Progress("smc.if2", max_iter, progress) as bar, contextlib.suppress(KeyboardInterrupt):
             for heat in heats:
                 done = run(walking._with_values({HEAT: heat}), 1, cloud)
                 cloud = tuple(array.reshape(batch + array.shape[1:]) for array in done[5:7])
@@ -157,7 +159,7 @@ def if2(
             settings = settings_for(model, batch, dtype, n_particles, 0.5, resampling, generator)
             _diagnosis.report_rounding(Filters(call, model, series, settings, batch))
 
-    if len(passes) < n_iter:
+    if len(passes) < max_iter:
         warn(f"The search was interrupted after {len(passes)} passes.", ConvergenceWarning)
     checks.report_failures(
         failed,

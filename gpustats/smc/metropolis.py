@@ -65,8 +65,8 @@ def pmmh(
     resampling: str = "systematic",
     lengths: ArrayLike | None = None,
     covariates: Covariates = None,
-    progress: bool = True,
     rng: Rng = None,
+    progress: bool = True,
     dtype: DTypeLike | None = None,
     device: Device = None,
 ) -> PMMHResult:
@@ -89,7 +89,7 @@ def pmmh(
         Whether all chains start from the model's values, or each from a draw of the prior.
     ess_threshold, resampling, lengths, covariates
         As for `filter`.
-    progress, rng, dtype, device
+    rng, progress, dtype, device
         The common options; see `gpustats`.
 
     Returns

@@ -59,7 +59,7 @@ class FilterResult(_OfStates):
     Attributes
     ----------
     log_likelihood : (...) float64 array
-        Of all observations so far, those before a `start` included. Its exponential is an unbiased
+        Of all observations so far, those behind `after` included. Its exponential is an unbiased
         estimate of the likelihood.
     step_log_likelihood : (..., T) float64 array
         Of each observation, given the earlier ones.

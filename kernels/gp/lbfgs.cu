@@ -165,6 +165,7 @@ __global__ void advance(double* vectors,  // (runs, 6 + 2 * kMemory, n_free)
                         Scalars* scalars, unsigned char* stops,
                         double* priors,  // (runs, width)
                         const Variable* __restrict__ free,
+                        double* history,                   // (steps, runs)
                         const double* __restrict__ found,  // (runs, width): value and gradient
                         Index n_runs, Index n_free, Index width, Rule rule) {
   const Index at = global_thread_index();
@@ -175,6 +176,7 @@ __global__ void advance(double* vectors,  // (runs, 6 + 2 * kMemory, n_free)
   const auto slope = [&](int i) { return -found[free[i].place] * (free[i].power ? 1 : unit); };
   stops[at] = run.judge(-found[kScale], slope, rule);
   scalars[at] = run;
+  history[Index(run.n_iter) * n_runs + at] = -run.loss;
   for (int i = 0; i < n_free; ++i) {
     const double next = run.point[i] + run.length * run.direction[i];
     const double trial = run.trial[i] = min(max(next, run.lower[i]), run.upper[i]);

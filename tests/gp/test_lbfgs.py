@@ -70,6 +70,11 @@ def test_it_ends_where_scipy_does_in_about_as_many_evaluations(device, rng, func
     ]
     assert (outcome.stop == Stop.CONVERGED).all()
     np.testing.assert_allclose(np.log(outcome.priors[:, 1:]), [own.x for own in theirs], atol=1e-5)
+    for start, n_iter, value, history in zip(
+        starts, outcome.n_iter, outcome.value, outcome.history, strict=True
+    ):
+        assert history[0] == pytest.approx(-function(start)[0]) and history[n_iter] == value
+        assert (np.diff(history[: n_iter + 1]) >= 0).all() and np.isnan(history[n_iter + 1 :]).all()
     assert len(losses.trials) <= 2 * max(own.nfev for own in theirs)
 
 

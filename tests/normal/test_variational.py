@@ -301,8 +301,8 @@ def test_no_steps_and_no_members(device):
         ({"log_density": lambda z: z[..., 0]}, TypeError, "must return a pair"),
         ({"log_density": lambda z: (z, z)}, ValueError, r"must be \(32,\) and \(32, 2\)"),
         ({"log_density": lambda z: (z[..., 0], None)}, TypeError, "second result .* is None"),
-        ({"start": 0.0}, ValueError, r"start has shape \(\)"),
-        ({"start": [0, np.nan]}, ValueError, r"start\[1\] is nan"),
+        ({"init": 0.0}, ValueError, r"init has shape \(\)"),
+        ({"init": [0, np.nan]}, ValueError, r"init\[1\] is nan"),
         ({"scale": [1, 0]}, ValueError, r"scale\[1\] is 0.0"),
         ({"scale": [1, 1, 1]}, ValueError, r"scale has shape \(3,\)"),
         ({"means_init": np.zeros((2, 2)), "n_components": 3}, ValueError, r"\(..., 3, 2\)"),
@@ -316,5 +316,5 @@ def test_no_steps_and_no_members(device):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         normal.fit_variational(
-            **{"log_density": gaussian(0.0), "start": [0, 0]} | options, device="cpu"
+            **{"log_density": gaussian(0.0), "init": [0, 0]} | options, device="cpu"
         )

@@ -97,7 +97,7 @@ def test_noise_that_float32_rounds_away_is_said_aloud(device, lengths):
     with pytest.warns(NumericalWarning, match="rounding to float32 swamps"):
         smc.pmmh(series, model, {"noise": smc.LogNormal(0, 0.1)}, **options, **QUICK)
     with pytest.warns(NumericalWarning, match="rounding to float32 swamps"):
-        smc.if2(series, model, {"noise": (0, 9)}, n_iter=1, **options)
+        smc.if2(series, model, {"noise": (0, 9)}, max_iter=1, **options)
 
 
 def test_chains_that_never_find_a_likelihood():
@@ -178,7 +178,7 @@ def test_if2_finds_the_maximum(device):
 
     best = optimize.minimize(lambda values: -exact(values), [0.8, 0.7, 6], method="Nelder-Mead")
     starts = truth.replace(memory=[0, 0.95], process=[2, 0.4], origin=[4, 10])
-    options = {"n_iter": 80, "n_particles": 1024, "rng": 0, "device": device}
+    options = {"max_iter": 80, "n_particles": 1024, "rng": 0, "device": device}
     options["step_size"] = {"memory": 0.05, "process": 0.05, "origin": 0.2}
     found = smc.if2(series.astype(np.float32), starts, bounds, covariates=dry(20), **options)
     for member in found:
@@ -188,14 +188,14 @@ def test_if2_finds_the_maximum(device):
         )
         assert member.trace["origin"][-1] == member.model.parameters["origin"]
         assert member.model.parameters["noise"] == 0.5
-        assert member.trace_log_likelihood[-10:].mean() == pytest.approx(reached, abs=1)
+        assert member.history[-10:].mean() == pytest.approx(reached, abs=1)
 
 
 @pytest.mark.long
 def test_if2_on_a_ragged_batch_of_epidemics():
     truth = smc.sir(2000, beta=[1.2, 2.5], initially_infected=20, size=200)
     counts = smc.simulate(truth, 8, rng=0, device="cpu").observations
-    options = {"n_iter": 15, "n_particles": 200, "step_size": 0.1, "rng": 0, "device": "cpu"}
+    options = {"max_iter": 15, "n_particles": 200, "step_size": 0.1, "rng": 0, "device": "cpu"}
     series = np.concatenate([counts[0], counts[1, :5]])
     found = smc.if2(
         series, truth.replace(beta=1.8), {"beta": (0, np.inf)}, lengths=[8, 5], **options
@@ -204,7 +204,7 @@ def test_if2_on_a_ragged_batch_of_epidemics():
 
 
 def test_a_member_of_if2_that_fails_keeps_its_start():
-    options = {"covariates": dry(1), "n_iter": 2, "device": "cpu"}
+    options = {"covariates": dry(1), "max_iter": 2, "device": "cpu"}
     with pytest.warns(NumericalWarning, match="gave NaN.* for member 1"):
         found = smc.if2([0], LEVEL.replace(noise=[1, -1]), {"memory": (-np.inf, 2)}, **options)
     assert np.isnan(found.log_likelihood).tolist() == [False, True]

@@ -152,7 +152,7 @@ def test_large_counts_stay_exact_in_float32(device, n_particles):
     options = {"n_particles": n_particles, "dtype": np.float32, "rng": 0, "device": device}
     with pytest.warns(NumericalWarning, match="counts' variances are unreliable"):
         first = smc.filter([15], model, **options)
-        found = smc.filter([80], model, start=first, keep="all", **options)
+        found = smc.filter([80], model, after=first, keep="all", **options)
     assert (found.particles.sum(axis=-1) == population).all()
     assert (found.past_particles.sum(axis=-1) == population).all()
     assert found["infected"].mean == pytest.approx([78], rel=0.1)
@@ -232,7 +232,7 @@ def test_whole_tiles_may_have_no_weight(device):
     options = {"n_particles": IN_TILES, "covariates": dry(1), "rng": 0, "device": device}
     start = smc.filter([np.nan], LEVEL, **options)
     start.log_weights[:] = np.where(np.arange(IN_TILES) < 4000, -np.inf, -np.log(500))
-    found = smc.filter([np.nan], LEVEL.replace(process=0), start=start, **options)
+    found = smc.filter([np.nan], LEVEL.replace(process=0), after=start, **options)
     assert_close(found.mean[0], start.particles[4000:].mean(axis=0))
     assert_close(found.variance[0], start.particles[4000:].var(axis=0))
     assert np.isin(found.particles, start.particles[4000:]).all()
@@ -271,7 +271,7 @@ def test_three_particles_far_from_zero_in_float32(device):
     model = LEVEL.replace(process=0)
     start = smc.filter(np.float32([np.nan]), model, n_particles=3, covariates=dry(1), device=device)
     start.particles[:, 0] = 1e4 + np.array([-1, 0, 1])
-    found = smc.filter(np.float32([np.nan]), model, start=start, covariates=dry(1), device=device)
+    found = smc.filter(np.float32([np.nan]), model, after=start, covariates=dry(1), device=device)
     assert_close(found.variance, [[2 / 3]], np.float32)
 
 

@@ -82,7 +82,7 @@ def test_going_on_makes_the_draws_of_one_long_run(cupy, where, dtype, rng, n_par
     options = {"n_particles": n_particles, "rng": 4, "device": where}
     whole = smc.filter(series, model, covariates={"rain": rain}, **options)
     first = smc.filter(series[:, :3], model, covariates={"rain": rain[:3]}, **options)
-    rest = smc.filter(series[:, 3:], model, covariates={"rain": rain[3:]}, start=first, **options)
+    rest = smc.filter(series[:, 3:], model, covariates={"rain": rain[3:]}, after=first, **options)
     assert_log_close(rest.log_likelihood, whole.log_likelihood)
     np.testing.assert_array_equal(rest.mean, whole.mean[:, 3:])
     np.testing.assert_array_equal(rest.particles, whole.particles)
@@ -117,7 +117,7 @@ def test_a_ragged_batch(device, rng, small_pieces, n_particles, in_pieces):
     early = np.arange(8) < lengths[:, None]
     first = part(early)
     assert_log_close(first.log_likelihood, (whole.step_log_likelihood * early).sum(axis=1))
-    rest = part(~early, start=first)
+    rest = part(~early, after=first)
     assert_log_close(rest.log_likelihood, whole.log_likelihood)
     assert_close(rest.particles, whole.particles)
     assert rest.next_step.tolist() == [8] * 4
@@ -131,7 +131,7 @@ def test_one_member_goes_on_under_several_models(device):
     options = {"rng": 0, "device": device}
     start = smc.filter([0.0, 1, 2], RANDOM_WALK, lengths=[1, 2], n_particles=300, **options)[1]
     models = smc.LinearGaussian(1, [[[0]], [[9]]], 1, 1, 0, 0)
-    found = smc.filter([np.nan], models, start=start, **options)
+    found = smc.filter([np.nan], models, after=start, **options)
     assert found.next_step.tolist() == [3, 3]
     assert found.variance[:, 0, 0] == pytest.approx([0.6, 9.6], rel=0.3)
 
@@ -170,9 +170,9 @@ def test_empty_batches(device, n_particles):
 def test_results_stay_on_the_gpu(cupy, rng):
     series, rain = cupy.asarray(rng.standard_normal(5)), rng.random(5)
     options = {"n_particles": 300, "covariates": {"rain": rain}, "lengths": [2, 3], "rng": 0}
-    found = smc.filter(series, LEVEL, start=smc.filter(series, LEVEL, **options), **options)
+    found = smc.filter(series, LEVEL, after=smc.filter(series, LEVEL, **options), **options)
     expected = smc.filter(
-        series.get(), LEVEL, start=smc.filter(series.get(), LEVEL, **options), **options
+        series.get(), LEVEL, after=smc.filter(series.get(), LEVEL, **options), **options
     )
     assert_close(found[1]["level"].mean.get(), expected.mean[2:, 0])
     assert_close(found.log_likelihood.get(), expected.log_likelihood)
@@ -185,7 +185,7 @@ def test_results_stay_on_the_gpu(cupy, rng):
         (
             {
                 "model": smc.stochastic_volatility(),
-                "start": smc.filter([0], RANDOM_WALK, device="cpu"),
+                "after": smc.filter([0], RANDOM_WALK, device="cpu"),
             },
             "names",
         ),
@@ -193,11 +193,11 @@ def test_results_stay_on_the_gpu(cupy, rng):
         ({"lengths": [1, 2]}, "lengths sums to 3"),
         ({"lengths": [2], "model": RANDOM_WALK[None][[0, 0]]}, "one for each of the 1 series"),
         (
-            {"start": smc.filter([0], RANDOM_WALK, keep="none", device="cpu")},
-            "start has no particles",
+            {"after": smc.filter([0], RANDOM_WALK, keep="none", device="cpu")},
+            "after has no particles",
         ),
         (
-            {"start": smc.filter([0], RANDOM_WALK, device="cpu"), "n_particles": 9},
+            {"after": smc.filter([0], RANDOM_WALK, device="cpu"), "n_particles": 9},
             "to match n_particles",
         ),
     ],

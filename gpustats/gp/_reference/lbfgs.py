@@ -21,6 +21,7 @@ def advance(search: Search, found: np.ndarray, rule: Rule) -> None:
     slope = -found[running][:, places] / np.where(powers == 0, scale, 1)
     search.stops[running] = runs.judge(-found[running, SCALE], slope, rule)
     search.vectors[running], search.scalars[running] = runs.vectors, runs.scalars
+    search.history[runs.n_iter.astype(int), running] = -runs.loss
     search.priors[running[:, None], places] = decode(runs.trial, powers, scale)
 
 
