@@ -9,6 +9,7 @@ from tests import hardware
 from tests.emulator import kernels, nvrtc
 
 os.environ.pop("GPUSTATS_DEVICE", None)
+os.environ["MPLBACKEND"] = "agg"
 
 
 def pytest_addoption(parser):

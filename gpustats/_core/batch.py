@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
+from gpustats._core import display
 from gpustats._core.arrays import Shape, to_host
 
 _DERIVED_KEPT = 32  # per model
@@ -55,6 +56,16 @@ class Batched:
     """A frozen dataclass whose array and record fields all start with the same batch axes."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    _shown: ClassVar[tuple[str, ...]] = ()  # by its repr, in place of its fields
+
+    def __init_subclass__(cls) -> None:
+        # `dataclass` leaves alone a repr that the class itself holds.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        names = self._shown or [field.name for field in dataclasses.fields(self) if field.repr]
+        shown = {name: getattr(self, name) for name in names}
+        return display.record(type(self), {"batch_shape": self.batch_shape or None} | shown)
 
     @property
     def batch_shape(self) -> Shape:

@@ -55,6 +55,8 @@ class Fit(Batched):
     history: np.ndarray
     posterior: Posterior
 
+    _shown = "covariance", "noise", "mean", "log_marginal_likelihood", "n_iter", "stop_reason"
+
     @property
     def batch_shape(self) -> Shape:
         return self.covariance.batch_shape

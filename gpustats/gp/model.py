@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpustats._core import checks
+from gpustats._core import checks, display
 from gpustats._core.arrays import ArrayLike, Shape, as_parameter, as_rows
 from gpustats._core.batch import Parameters, broadcast_batches
 
@@ -133,9 +133,7 @@ class Part(Covariance):
             if name not in self._NAMES:
                 return f"{name}={value}"
             value = value[0] if name in PER_COLUMN and value.shape == (1,) else value
-            digits: Any = {"float": "{:.4g}".format}
-            text = np.array2string(np.asarray(value), separator=", ", threshold=6, formatter=digits)
-            return f"{name}={' '.join(text.split())}"
+            return f"{name}={display.spell(value)}"
 
         fields = [spell(name, value) for name, value in self._fields().items() if value is not None]
         return f"{type(self).__name__}({', '.join(fields)})"
@@ -149,7 +147,7 @@ def _checked_columns(columns: Any) -> tuple[int, ...]:
     return chosen
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class RBF(Part):
     """``variance * exp(-r**2 / 2)``, where r is the distance in length scales.
 
@@ -170,7 +168,7 @@ class RBF(Part):
         self._store((variance, lengthscale), columns=columns)
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Matern(Part):
     """``variance * exp(-s)`` times 1, ``1 + s`` or ``1 + s + s**2 / 3``, for `nu` of 0.5, 1.5 or
     2.5, where s is ``sqrt(2 * nu)`` times the distance in length scales.
@@ -197,7 +195,7 @@ class Matern(Part):
         self._store((variance, lengthscale), nu=float(nu), columns=columns)
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class RationalQuadratic(Part):
     """``variance * (1 + r**2 / (2 * alpha))**-alpha``, where r is the distance in length scales."""
 
@@ -219,7 +217,7 @@ class RationalQuadratic(Part):
         self._store((variance, lengthscale, alpha), columns=columns)
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Periodic(Part):
     """``variance * exp(-2 * sum((sin(pi * (a - b) / period) / lengthscale)**2))``.
 
@@ -245,7 +243,7 @@ class Periodic(Part):
         self._store((variance, lengthscale, period), columns=columns)
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Linear(Part):
     """``variance * sum(a * b / lengthscale**2)``: lines through zero. Add a `Constant` to free
     their intercept."""
@@ -261,7 +259,7 @@ class Linear(Part):
         self._store((variance, lengthscale), columns=columns)
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Constant(Part):
     """`variance` for every pair of points: an unknown offset."""
 
@@ -273,7 +271,7 @@ class Constant(Part):
         self._store((variance,))
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class White(Part):
     """`variance` for a point with itself, and 0 for any other, even at the same place.
 
@@ -288,7 +286,7 @@ class White(Part):
         self._store((variance,))
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Pair(Covariance):
     """Two covariances, with the same batch axes."""
 

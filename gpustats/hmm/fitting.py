@@ -142,11 +142,9 @@ def fit(
     prior : Prior, optional
     variance_floor : float
         No variance, in any direction, goes below this fraction of the data's; 1e-10 by default.
-    progress : bool
-        Whether to show a bar after two seconds.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
-    rng, dtype, device, check
+    rng, progress, dtype, device, check
         The common options; see `gpustats`.
 
     Returns

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from gpustats._core import checks
+from gpustats._core import checks, display
 from gpustats._core.arrays import ArrayLike, Shape
 
 
@@ -52,6 +52,9 @@ class Prior:
             checks.reject(values < low, values, name, f"it must be at least {low:g}.")
             values.flags.writeable = False
             object.__setattr__(self, field.name, values)
+
+    def __repr__(self) -> str:
+        return display.record(type(self), {k: v for k, v in vars(self).items() if np.any(v)})
 
     def _for(self, name: str, shape: Shape) -> np.ndarray:
         values = getattr(self, name)

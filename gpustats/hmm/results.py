@@ -82,6 +82,8 @@ class Fit(Batched):
     unvisited: np.ndarray
     collapsed: np.ndarray
 
+    _shown = "model", "log_likelihood", "n_iter", "stop_reason"
+
     @property
     def batch_shape(self) -> Shape:
         return self.model.batch_shape

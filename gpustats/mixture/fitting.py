@@ -132,9 +132,7 @@ def fit(
         How many times each row counts.
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
-    progress : bool
-        Whether to show a progress bar after two seconds.
-    rng, dtype, device, check
+    rng, progress, dtype, device, check
         The common options; see `gpustats`.
 
     Returns

@@ -53,6 +53,8 @@ class Fit(Batched):
     collapsed: np.ndarray
     drowned: np.ndarray
 
+    _shown = "model", "log_likelihood", "n_iter", "stop_reason"
+
     @property
     def batch_shape(self) -> Shape:
         return self.model.batch_shape

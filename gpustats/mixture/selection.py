@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
+from gpustats._core import checks, display
 from gpustats._core.arrays import ArrayLike, Shape, to_host
 from gpustats._core.batch import Batched
 from gpustats._core.device import Device
@@ -45,6 +45,11 @@ class Selection(Batched):
     bic: np.ndarray
     aic: np.ndarray
     icl: np.ndarray
+
+    def __repr__(self) -> str:
+        shown = {"batch_shape": self.batch_shape or None, "criterion": self.criterion}
+        best = None if self.batch_shape else self.best
+        return display.record(type(self), shown | {"candidates": len(self.fits), "best": best})
 
     @property
     def batch_shape(self) -> Shape:

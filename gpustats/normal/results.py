@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpustats._core import display
 from gpustats._core.arrays import Array, Shape
 from gpustats._core.batch import Batched, on_host, pickled_on_host
 
@@ -45,6 +46,9 @@ class Gradients:
     prior_mean: Array | None = None
     prior_log_var: Array | None = None
     prior_cholesky: Array | None = None
+
+    def __repr__(self) -> str:
+        return display.record(type(self), vars(self))
 
     def __getstate__(self) -> dict[str, Array]:
         return on_host(vars(self))
@@ -89,6 +93,8 @@ class VariationalFit(Batched):
     n_iter: Array
     converged: Array
     stop_reason: np.ndarray
+
+    _shown = "mean", "log_var", "cholesky", "logits", "elbo", "pareto_k", "n_iter", "stop_reason"
 
     @property
     def batch_shape(self) -> Shape:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpustats._core import checks
+from gpustats._core import checks, display
 from gpustats._core.arrays import FLOAT32, ArrayLike, Shape, as_parameter
 from gpustats._core.batch import Parameters, broadcast_batches
 from gpustats._gaussian.factors import as_covariances, diagonal
@@ -16,7 +16,7 @@ from gpustats.smc._records import Form
 from gpustats.smc._tracing.program import Functions, Program
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Model(Parameters):
     """A state-space model of your own, or a batch of them that differ in their parameters.
 
@@ -125,9 +125,8 @@ class Model(Parameters):
         return self._form.observation_size
 
     def __repr__(self) -> str:
-        if self.batch_shape:
-            return f"Model({', '.join(self._form.parameters)}; batch_shape={self.batch_shape})"
-        return f"Model({', '.join(f'{name}={v:.6g}' for name, v in self.parameters.items())})"
+        shown = {"batch_shape": self.batch_shape or None} | self.parameters
+        return display.record(type(self), shown)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options: dict[str, Any] = self._form.functions._asdict() | {"covariates": self.covariates}

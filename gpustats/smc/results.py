@@ -96,6 +96,7 @@ class FilterResult(_OfStates):
     state_names: tuple[str, ...] | None
     lengths: np.ndarray | None
 
+    _shown = "log_likelihood", "mean", "ess", "particles", "state_names"
     _of_states = frozenset({"mean", "variance", "quantiles", "particles", "past_particles"})
 
     @property

@@ -264,7 +264,9 @@ def test_new_parameters_compile_nothing(cupy, monkeypatch):
 def test_a_model_is_replaced_indexed_and_pickled():
     model = smc.sir(763).replace(beta=[[1], [2]], gamma=[0.1, 0.2, 0.3])
     copy = pickle.loads(pickle.dumps(model))[1, 2]
-    assert repr(copy) == "Model(beta=2, gamma=0.3, size=20, population=763, initially_infected=1)"
+    assert (
+        repr(copy) == "smc.Model(beta=2, gamma=0.3, size=20, population=763, initially_infected=1)"
+    )
     assert_close(*(smc.simulate(m, 5, rng=0, device="cpu").states for m in (copy, model[1][2])))
     with pytest.raises(
         ValueError, match="replace names 'delta', but the model's parameters are beta"

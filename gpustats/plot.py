@@ -1,0 +1,312 @@
+"""Pictures of models and results, with the `plot` extra: ``from gpustats import plot``.
+
+Each function takes NumPy or CuPy results as they are, draws on `ax` or else on the current axes,
+and returns the axes. All but `convergence` draw one member: index a batch first.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from gpustats import gp, hmm, mixture, normal, smc
+from gpustats._core import checks
+from gpustats._core.arrays import ArrayLike, Shape, as_array, as_parameter, as_rows, to_host
+
+try:
+    from matplotlib import pyplot as plt
+    from matplotlib.axes import Axes
+    from matplotlib.colors import to_rgba_array
+    from matplotlib.patches import Ellipse, Patch
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("gpustats.plot needs matplotlib: pip install matplotlib") from error
+
+__all__ = ["components", "convergence", "filtered", "prediction", "selection", "states"]
+
+_MOST_POINTS = 20_000
+_MOST_STRIPES = 4000  # more than a figure has pixels
+_MOST_CURVES = 200
+
+_HISTORIES = {
+    mixture.Fit: "Log-likelihood",
+    hmm.Fit: "Log-likelihood",
+    gp.Fit: "Log marginal likelihood",
+    normal.VariationalFit: "ELBO",
+    smc.IF2Result: "Log-likelihood",
+}
+
+
+def components(
+    x: ArrayLike, model: mixture.Model, *, columns: tuple[int, ...] = (0, 1), ax: Axes | None = None
+) -> Axes:
+    """A mixture's ellipses at two deviations, over its rows in the colours of their labels.
+
+    Parameters
+    ----------
+    x : (N, D) array
+        Of many rows, an even sample is drawn.
+    model : mixture.Model
+    columns : two integers, or one
+        One column, or a model of one, gives a histogram and the components' densities.
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=(200, 2)) + [[0, 0], [5, 2]] * 100
+    >>> ax = components(x, mixture.fit(x, 2, rng=0).model)
+    """
+    checks.require_type(model, "model", mixture.Model, "a mixture.Model, such as fit.model")
+    x = as_rows(x, "x")
+    _require_one(model=model.batch_shape, x=x.shape[:-2])
+    x = as_parameter(x[:: len(x) // _MOST_POINTS + 1], "x")
+    labels, layout = mixture.predict(x, model, device="cpu"), model._layout
+    columns = (0,) if model.n_dims == 1 else columns
+    chosen = [checks.as_integer(column, "columns", 0, model.n_dims - 1) for column in columns]
+    if len(chosen) not in (1, 2):
+        raise ValueError(f"columns is {columns!r}; pass one or two.")
+    matrices = layout.as_matrices(model.covariances)[:, chosen]
+    matrices = (
+        matrices[..., None] * np.eye(len(chosen)) if layout.diagonal else matrices[..., chosen]
+    )
+    matrices = np.broadcast_to(matrices, (model.n_components, *matrices.shape[1:]))
+    ax, colours, means = ax or plt.gca(), _colours(model.n_components), model.means[:, chosen]
+    if len(chosen) == 1:
+        ax.hist(x[~np.isnan(x[:, chosen[0]]), chosen[0]], 50, density=True, color="0.85")
+        grid = np.linspace(*ax.get_xlim(), 500)
+        densities = model.weights * stats.norm.pdf(grid[:, None], means.T, matrices.ravel() ** 0.5)
+        ax.plot(grid, densities.sum(axis=1), color="black")
+        for density, colour in zip(densities.T, colours, strict=True):
+            ax.fill_between(grid, density, color=colour, alpha=0.4, linewidth=0)
+        ax.set(xlabel=f"Column {chosen[0]}", ylabel="Density")
+        return ax
+    size = np.clip(5000 / max(len(x), 1), 1, 16)
+    ax.scatter(*x[:, chosen].T, size, colours[labels], alpha=0.5, linewidths=0)
+    for mean, matrix, colour in zip(means, matrices, colours, strict=True):
+        variances, axes = np.linalg.eigh(matrix)
+        angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))
+        ax.add_patch(
+            Ellipse(mean, *4 * variances**0.5, angle=angle, fill=False, color=colour, linewidth=1.5)
+        )
+    ax.set(xlabel=f"Column {chosen[0]}", ylabel=f"Column {chosen[1]}")
+    return ax
+
+
+def selection(result: mixture.Selection, *, ax: Axes | None = None) -> Axes:
+    """The criterion against the number of components. Degenerate fits are left out.
+
+    Parameters
+    ----------
+    result : mixture.Selection
+
+    Examples
+    --------
+    >>> ax = selection(mixture.select(np.random.default_rng(0).normal(size=200), [1, 2], rng=0))
+    """
+    checks.require_type(result, "result", mixture.Selection, "what mixture.select returns")
+    _require_one(result=result.batch_shape)
+    ax, table = ax or plt.gca(), result.table
+    counts, scores = table["n_components"], table[result.criterion]
+    for kind in dict.fromkeys(fit.model.covariance_type for fit in result.fits):
+        rows = np.flatnonzero((table["covariance_type"] == kind) & ~table["degenerate"])
+        rows = rows[counts[rows].argsort()]
+        ax.plot(counts[rows], scores[rows], marker=".", label=kind)
+    ax.plot(counts[0], scores[0], "ko", markersize=11, fillstyle="none", label="best")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="Components", ylabel=result.criterion.upper())
+    ax.legend()
+    return ax
+
+
+def states(
+    observations: ArrayLike,
+    path: ArrayLike | hmm.Decoding,
+    *,
+    times: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A series, on stripes in the colours of an HMM's states.
+
+    Parameters
+    ----------
+    observations : (T,) or (T, D) array
+    path : (T,) integers, or what `hmm.viterbi` returns
+    times : (T,) increasing numbers or dates, optional
+
+    Examples
+    --------
+    >>> counts = [1, 0, 2, 30, 28, 32, 1, 0]
+    >>> ax = states(counts, hmm.viterbi(counts, hmm.fit(counts, 2, rng=0).model))
+    """
+    series = as_rows(observations, "observations")
+    path = as_array(path.path if isinstance(path, hmm.Decoding) else path, "path")
+    _require_one(observations=series.shape[:-2], path=path.shape[:-1])
+    checks.require_trailing(path, "path", series.shape[:1], "to match the observations")
+    path, steps = to_host(path).astype(int), _times(times, len(series))
+    ax, colours = ax or plt.gca(), _colours(path.max(initial=0) + 1)
+    every = len(series) // _MOST_POINTS + 1
+    ax.plot(steps[::every], to_host(series[::every]), color="0.15", linewidth=0.8)
+    every = len(series) // _MOST_STRIPES + 1
+    shown, middles = path[::every], np.asarray(ax.convert_xunits(steps[::every]), float)
+    edges = np.r_[middles[:1], (middles[:-1] + middles[1:]) / 2, middles[-1:]]
+    firsts = np.flatnonzero(np.diff(shown, prepend=-2))
+    starts, widths = edges[firsts], np.diff(np.r_[edges[firsts], edges[-1:]])
+    style = {"alpha": 0.3, "linewidth": 0}
+    keys = []
+    for state in np.unique(shown[shown >= 0]):
+        spans = np.c_[starts, widths][shown[firsts] == state].tolist()
+        own: dict[str, Any] = style | {"color": colours[state], "label": f"State {state}"}
+        ax.broken_barh(spans, (0, 1), transform=ax.get_xaxis_transform(), **own)
+        keys.append(Patch(**own))
+    ax.margins(x=0)
+    if 0 < len(keys) <= 10:
+        ax.legend(handles=keys, ncols=5, loc="upper center", fontsize="small")
+    return ax
+
+
+def prediction(
+    x: ArrayLike, y: ArrayLike, x_new: ArrayLike, result: gp.Prediction, *, ax: Axes | None = None
+) -> Axes:
+    """A GP's points, and its mean within a band of two deviations.
+
+    Parameters
+    ----------
+    x, y : (N,) arrays
+    x_new : (M,) array
+    result : gp.Prediction
+        At `x_new`, in any order.
+
+    Examples
+    --------
+    >>> data = [0, 1, 3], [0, 1, 0], np.linspace(-1, 5)
+    >>> ax = prediction(*data, gp.predict(*data, gp.RBF()))
+    """
+    checks.require_type(result, "result", tuple, "the mean and the variance from predict")
+    x, x_new = _column(x, "x"), _column(x_new, "x_new")
+    y = _column(y, "y", len(x))
+    mean, variance = (_column(array, "result", len(x_new)) for array in result)
+    ax, order = ax or plt.gca(), x_new.argsort()
+    _band(ax, x_new[order], mean[order], variance[order])
+    ax.plot(x, y, ".", color="0.15", markersize=np.clip(60 / (1 + len(x) ** 0.5), 1, 6), zorder=1.5)
+    return ax
+
+
+def filtered(
+    result: smc.FilterResult | smc.SmoothResult | smc.KalmanResult,
+    *,
+    column: int | str = 0,
+    times: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """An entry of the state, in a band, with a filter's effective sample size along the bottom.
+
+    The band joins the outermost quantiles, if the result has two, and is otherwise two deviations.
+
+    Parameters
+    ----------
+    result : what `smc.filter`, `smooth` or `kalman_filter` returns
+    column : int, or a name of the state
+    times : (T,) numbers or dates, optional
+
+    Examples
+    --------
+    >>> ax = filtered(smc.filter([2, 9, 31, 80], smc.sir(763), rng=0), column="infected")
+    """
+    if not isinstance(result, smc.FilterResult | smc.SmoothResult | smc.KalmanResult):
+        raise TypeError(f"result is of type {type(result).__name__}; pass that of smc.filter.")
+    _require_one(result=result.batch_shape)
+    names = getattr(result, "state_names", None) or ()
+    moments = [to_host(array).reshape(len(array), -1) for array in (result.mean, result.variance)]
+    if isinstance(column, str):
+        if column not in names:
+            raise ValueError(f"column is {column!r}, but the state's names are {names}.")
+        column = names.index(column)
+    column = checks.as_integer(column, "column", 0, moments[0].shape[1] - 1)
+    ax, steps, ends = ax or plt.gca(), _times(times, len(result.mean)), None
+    quantiles = to_host(getattr(result, "quantiles", None))
+    if quantiles is not None and quantiles.shape[1] > 1:
+        own = quantiles.reshape(*quantiles.shape[:2], -1)[..., column]
+        ends = own.min(axis=1), own.max(axis=1)
+    _band(ax, steps, moments[0][:, column], moments[1][:, column], ends)
+    ax.set_ylabel(names[column] if names else "State")
+    if isinstance(result, smc.FilterResult):
+        _underlay(ax, steps, to_host(result.ess))
+    return ax
+
+
+def convergence(fit: Any, *, ax: Axes | None = None) -> Axes:
+    """What a fit maximises, after each iteration.
+
+    Parameters
+    ----------
+    fit : the result of any `fit`, of `fit_variational` or of `if2`
+        A batch gives each member's gain since its start, for an even sample of 200 at most.
+
+    Examples
+    --------
+    >>> ax = convergence(mixture.fit([0.0, 1, 2, 8, 9, 11], 2, rng=0))
+    """
+    if type(fit) not in _HISTORIES:
+        raise TypeError(f"fit is of type {type(fit).__name__}; pass what a fit returned.")
+    ax, label, history = ax or plt.gca(), _HISTORIES[type(fit)], to_host(fit.history)
+    if fit.batch_shape:
+        history = history.reshape(np.prod(fit.batch_shape), history.shape[-1])
+        history = history[:: len(history) // (_MOST_CURVES + 1) + 1]
+        opacity = np.clip(10 / max(len(history), 1), 0.15, 1)
+        ax.plot((history - history[:, :1]).T, color="C0", alpha=opacity, linewidth=1)
+    else:
+        ax.plot(history, marker="." if len(history) <= 100 else None)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="Iteration", ylabel=label + " gained" * bool(fit.batch_shape))
+    return ax
+
+
+def _require_one(**shapes: Shape) -> None:
+    for name, shape in shapes.items():
+        if shape:
+            raise ValueError(f"{name} has batch shape {shape}; pass one member, as {name}[0].")
+
+
+def _colours(count: int) -> np.ndarray:
+    return to_rgba_array([f"C{i}" for i in range(count)])
+
+
+def _column(value: ArrayLike, name: str, length: int | None = None) -> np.ndarray:
+    array = as_parameter(value, name)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if array.ndim != 1 or length not in (None, len(array)):
+        raise ValueError(
+            f"{name} has shape {array.shape}; pass one column of {length or 'N'} rows."
+        )
+    return array
+
+
+def _times(times: ArrayLike | None, length: int) -> np.ndarray:
+    steps = np.arange(length) if times is None else np.asarray(to_host(times))
+    if steps.shape != (length,):
+        raise ValueError(f"times has shape {steps.shape}, but there are {length} steps.")
+    return steps
+
+
+def _band(
+    ax: Axes,
+    at: np.ndarray,
+    mean: np.ndarray,
+    variance: np.ndarray,
+    ends: tuple[np.ndarray, np.ndarray] | None = None,
+) -> None:
+    low, high = ends or (mean - 2 * variance**0.5, mean + 2 * variance**0.5)
+    (line,) = ax.plot(at, mean)
+    ax.fill_between(at, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+
+
+def _underlay(ax: Axes, steps: np.ndarray, ess: np.ndarray) -> None:
+    """In the lowest fifth of the axes, which is cleared for it."""
+    low, high = ax.get_ylim()
+    ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
+    ax.set_ylim(low - (high - low) / 4, high)
+    strip = ax.inset_axes((0, 0, 1, 0.18), sharex=ax)
+    strip.fill_between(steps, ess, step="mid", color="0.75", linewidth=0)
+    strip.set(ylim=(0, None), ylabel="ESS", facecolor="none")
+    strip.yaxis.set(ticks_position="right", label_position="right", major_locator=MaxNLocator(2))
+    strip.xaxis.set_visible(False)
+    strip.spines[:].set_visible(False)
