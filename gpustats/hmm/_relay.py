@@ -139,8 +139,10 @@ class Relay(Passes):
         table: Array | None = None,
         end: bool = False,
     ) -> Iterator[tuple[Leg, np.ndarray, Array]]:
-        """Each leg with its totals on the host, and its ends if it leads on or `end` is set. It fills
-        any `table`."""
+        """Each leg with its totals on the host, and its ends if it leads on or `end` is set.
+
+        It fills any `table`.
+        """
         call, n, keep = self._call, self._n_states, Keep.PROBABILITIES * (table is not None)
         going_on = np.empty((0, n))
         for leg, own in self._each(tasks, legs):

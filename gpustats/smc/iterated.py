@@ -104,7 +104,8 @@ def if2(
     Examples
     --------
     >>> from gpustats.smc import stochastic_volatility
-    >>> found = if2([0.3, -2, 1], stochastic_volatility(), {"sigma": (0, np.inf)}, max_iter=5, rng=0)
+    >>> free = {"sigma": (0, np.inf)}
+    >>> found = if2([0.3, -2, 1], stochastic_volatility(), free, max_iter=5, rng=0)
     >>> found.trace["sigma"].shape
     (5,)
     """

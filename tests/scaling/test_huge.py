@@ -63,7 +63,7 @@ def test_a_batch_past_65535_through_cusolver(cupy, rng):
 
 @pytest.fixture
 def repeated(cupy, tmp_path_factory):
-    """Repeats a block along its first axis, on the card, until there are more than so many elements.
+    """Repeats a block along its first axis, on the card, to more than so many elements.
 
     One such test runs at a time.
     """

@@ -10,7 +10,6 @@ from tests.gp.problems import random_data
 from tests.hmm.problems import left_to_right, random_model, random_rows
 from tests.mixture.problems import random_problem, with_gaps
 from tests.normal.problems import DENSITIES, SAMPLERS, Problem
-from tests.results import assert_same
 from tests.smc import problems as filters
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights collapsed")
