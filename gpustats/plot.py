@@ -72,7 +72,8 @@ def components(
     ax, colours, means = ax or plt.gca(), _colours(model.n_components), model.means[:, chosen]
     if len(chosen) == 1:
         ax.hist(x[~np.isnan(x[:, chosen[0]]), chosen[0]], 50, density=True, color="0.85")
-        grid = np.linspace(*ax.get_xlim(), 500)
+        low, high = ax.get_xlim()
+        grid = np.linspace(low, high, 500)
         densities = model.weights * stats.norm.pdf(grid[:, None], means.T, matrices.ravel() ** 0.5)
         ax.plot(grid, densities.sum(axis=1), color="black")
         for density, colour in zip(densities.T, colours, strict=True):
@@ -80,7 +81,7 @@ def components(
         ax.set(xlabel=f"Column {chosen[0]}", ylabel="Density")
         return ax
     size = np.clip(5000 / max(len(x), 1), 1, 16)
-    ax.scatter(*x[:, chosen].T, size, colours[labels], alpha=0.5, linewidths=0)
+    ax.scatter(x[:, chosen[0]], x[:, chosen[1]], size, colours[labels], alpha=0.5, linewidths=0)
     for mean, matrix, colour in zip(means, matrices, colours, strict=True):
         variances, axes = np.linalg.eigh(matrix)
         angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))

@@ -123,7 +123,7 @@ def maximise(
     vectors[:, : len(known)] = call.send(np.stack(known, axis=1))
     scalars, stops = np.zeros((count, len(Scalars))), np.zeros(count, np.uint8)
     scalars[:, Scalars.LOSS], scalars[:, Scalars.N_POINTS] = np.nan, objective.n_points
-    sent = map(call.send, (scalars, stops, starts.copy(), free))
+    sent = [call.send(array) for array in (scalars, stops, starts.copy(), free)]
     search = Search._make([vectors, *sent, call.blank((_FIRST_HISTORY, count))])
     rounds = 0
     try:
