@@ -41,6 +41,7 @@ def _driven():
 
 
 def _bowl(z):
+    z = to_host(z)
     return -0.5 * (z * z).sum(axis=-1), -z
 
 

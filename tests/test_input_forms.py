@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
-from tests.calls import COMPUTED, ON_THE_HOST
+from gpustats import mixture
+from tests.calls import COMPUTED, ON_THE_HOST, X
 from tests.public import CALLABLES
 from tests.results import assert_same
 
@@ -139,3 +140,11 @@ def test_gpu_data(name, cupy):
 def test_other_libraries_gpu_data(name, protocol, cupy):
     call = (COMPUTED | ON_THE_HOST)[name]
     assert_same(call(lambda array: with_only(cupy.asarray(array), *protocol)), call(np.copy))
+
+
+def test_settings_may_be_arrays_without_axes(cupy):
+    for put in (np.asarray, cupy.asarray):
+        fit = mixture.fit(X, put(2), max_iter=put(3), tol=put(0.0), reg_covar=put(0.5), rng=0)
+        assert_same(fit, mixture.fit(X, 2, max_iter=3, tol=0.0, reg_covar=0.5, rng=0))
+        with pytest.raises(TypeError, match="must be an integer"):
+            mixture.fit(X, put(2.5))

@@ -80,7 +80,7 @@ def _convert(value: ArrayLike, name: str) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         data = as_array(value.data, name)
         return np.where(value.mask, np.nan, data) if value.mask.any() else data
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA:
+    if _has_cuda_dlpack(value):
         return _cupy_for(name).from_dlpack(value)
     if hasattr(value, "__cuda_array_interface__"):
         return _cupy_for(name).asarray(value)
@@ -94,6 +94,15 @@ def _convert(value: ArrayLike, name: str) -> Array:
     if array.dtype.kind == "O" and hasattr(value, "isna"):  # pandas, with nullable columns
         return np.where(np.asarray(value.isna()), np.nan, array)
     return array
+
+
+def offers_gpu_memory(value: object) -> bool:
+    """Whether it is a GPU array of any library, by the protocols that they share."""
+    return _has_cuda_dlpack(value) or hasattr(value, "__cuda_array_interface__")
+
+
+def _has_cuda_dlpack(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
 
 
 def _cupy_for(name: str) -> Any:

@@ -13,7 +13,16 @@ from typing import Any
 import numpy as np
 
 from gpustats._core import pieces
-from gpustats._core.arrays import Array, ArrayLike, Shape, as_parameter, to_host
+from gpustats._core.arrays import (
+    Array,
+    ArrayLike,
+    Shape,
+    as_array,
+    as_parameter,
+    is_on_gpu,
+    offers_gpu_memory,
+    to_host,
+)
 from gpustats._core.errors import ConvergenceWarning, NumericalError, warn
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
@@ -111,6 +120,8 @@ def require_choice(value: object, name: str, *choices: str) -> None:
 
 
 def as_integer(value: Any, name: str, low: int, high: float = math.inf) -> int:
+    if type(value) is not int:
+        value = _as_python(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}; it must be an integer.")
     return int(_in_range(operator.index(value), name, low, high))
@@ -118,11 +129,26 @@ def as_integer(value: Any, name: str, low: int, high: float = math.inf) -> int:
 
 def as_shape(size: Any) -> Shape:
     """The argument `size`, which is one length or several."""
-    return tuple(as_integer(n, "size", 0) for n in np.atleast_1d(size).tolist())
+    return tuple(as_integer(n, "size", 0) for n in as_list(size))
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of an argument that takes one setting or several."""
+    value = _as_python(value)
+    return list(value) if np.iterable(value) and not isinstance(value, str) else [value]
+
+
+def _as_python(value: Any) -> Any:
+    """Settings are often worked out with arrays, as in `labels.max() + 1`."""
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.dtype.kind in "fiu" else value[()]
+    if offers_gpu_memory(value) or is_on_gpu(value):
+        return to_host(as_array(value, "A setting")).tolist()
+    return value
 
 
 def as_number(value: Any, name: str, low: float, high: float = math.inf) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) is not float and not isinstance(value := _as_python(value), numbers.Real):
         raise TypeError(f"{name} is {value!r}; it must be a number.")
     return _in_range(float(value), name, low, high)
 

@@ -140,8 +140,7 @@ class Part(Covariance):
 
 
 def _checked_columns(columns: Any) -> tuple[int, ...]:
-    listed = list(columns) if np.iterable(columns) else [columns]
-    chosen = tuple(checks.as_integer(column, "A column", 0) for column in listed)
+    chosen = tuple(checks.as_integer(column, "A column", 0) for column in checks.as_list(columns))
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"columns is {columns!r}; name at least one column, and none twice.")
     return chosen

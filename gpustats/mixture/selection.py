@@ -172,7 +172,7 @@ def select(
 
 
 def _listed(value: Any, name: str) -> list[Any]:
-    values = [value] if isinstance(value, str) or not np.iterable(value) else list(value)
+    values = checks.as_list(value)
     if not values:
         raise ValueError(f"{name} is empty; pass at least one candidate.")
     return values
