@@ -51,7 +51,7 @@ class Model(Parameters):
     ...     parameters={"memory": 0.9},
     ... )
     >>> model.replace(memory=[0.5, 0.7, 0.9])[0]
-    Model(memory=0.5)
+    smc.Model(memory=0.5)
     """
 
     _form: Program
