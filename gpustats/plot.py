@@ -17,6 +17,7 @@ try:
     from matplotlib import pyplot as plt
     from matplotlib.axes import Axes
     from matplotlib.colors import to_rgba_array
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.patches import Ellipse, Patch
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
@@ -159,6 +160,7 @@ def states(
         ax.broken_barh(spans, (0, 1), transform=ax.get_xaxis_transform(), **own)
         keys.append(Patch(**own))
     ax.margins(x=0)
+    _shorten_dates(ax)
     if 0 < len(keys) <= 10:
         ax.legend(handles=keys, ncols=5, loc="upper center", fontsize="small")
     return ax
@@ -231,6 +233,7 @@ def filtered(
     ax.set_ylabel(names[column] if names else "State")
     if isinstance(result, smc.FilterResult):
         _underlay(ax, steps, to_host(result.ess))
+    _shorten_dates(ax)
     return ax
 
 
@@ -286,6 +289,12 @@ def _times(times: ArrayLike | None, length: int) -> np.ndarray:
     if steps.shape != (length,):
         raise ValueError(f"times has shape {steps.shape}, but there are {length} steps.")
     return steps
+
+
+def _shorten_dates(ax: Axes) -> None:
+    locator = ax.xaxis.get_major_locator()
+    if isinstance(locator, AutoDateLocator):
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
 
 
 def _band(
