@@ -79,6 +79,14 @@ def load(path: str | os.PathLike[str], *, model: smc.Model | None = None) -> Any
     ------
     ValueError
         If the file is damaged, is not one of ours, or needs a later release.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/run.npz", {"rates": np.array([1.0, 2.0]), "seed": 7})
+    ...     load(f"{folder}/run.npz")
+    {'rates': array([1., 2.]), 'seed': 7}
     """
     if model is not None:
         checks.require_type(model, "model", smc.Model, "an smc.Model")

@@ -142,7 +142,13 @@ def runs_on_gpu(device: str | None) -> bool:
 
 
 def default_device() -> Literal["cuda", "cpu"]:
-    """Where a call runs if it names no device. `python -m gpustats` says why."""
+    """Where a call runs if it names no device. `python -m gpustats` says why.
+
+    Examples
+    --------
+    >>> default_device() in ("cuda", "cpu")
+    True
+    """
     return "cuda" if runs_on_gpu(None) else "cpu"
 
 

@@ -71,6 +71,11 @@ def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
 def unpack(rows: ArrayLike, lengths: ArrayLike) -> list[Array]:
     """Split the rows of a ragged batch into a list with one view per member.
 
+    Parameters
+    ----------
+    rows : (sum of lengths, ...) array
+    lengths : (B,) integers
+
     Examples
     --------
     >>> unpack([0, 1, 1, 2], [3, 1])

@@ -349,7 +349,16 @@ def condition(
 ) -> Posterior:
     """Factor the training covariance once, for any number of questions.
 
-    The arguments are those of `predict`.
+    Parameters
+    ----------
+    x : (..., N, D) array
+    y : (..., N) or (..., N, outputs) array
+    covariance, noise, point_noise, mean, lengths, jitter, solver, dtype, device, check
+        As for `predict`.
+
+    Returns
+    -------
+    Posterior
 
     Examples
     --------

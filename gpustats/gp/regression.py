@@ -95,7 +95,14 @@ def log_marginal_likelihood(
     device: Device = None,
     check: bool = True,
 ) -> Array:
-    """The log density of `y` under the prior and the noise. The arguments are those of `predict`.
+    """The log density of `y` under the prior and the noise.
+
+    Parameters
+    ----------
+    x : (..., N, D) array
+    y : (..., N) or (..., N, outputs) array
+    covariance, noise, point_noise, mean, lengths, jitter, solver, dtype, device, check
+        As for `predict`.
 
     Returns
     -------
@@ -134,6 +141,13 @@ def log_marginal_likelihood_and_gradient(
     check: bool = True,
 ) -> ValueAndGradient:
     """`log_marginal_likelihood`, and its derivatives.
+
+    Parameters
+    ----------
+    x : (..., N, D) array
+    y : (..., N) or (..., N, outputs) array
+    covariance, noise, point_noise, mean, lengths, jitter, solver, dtype, device, check
+        As for `predict`.
 
     Returns
     -------

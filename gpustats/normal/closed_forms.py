@@ -49,7 +49,19 @@ def entropy_backward(
     device: Device = None,
     check: bool = True,
 ) -> Gradients:
-    """A loss's gradient for the argument of `entropy`, from `grad`, that for its result.
+    """A loss's gradient for the argument of `entropy`.
+
+    Parameters
+    ----------
+    grad : (...) array
+        The loss's gradient for the entropy.
+    log_var, cholesky, dtype, device, check
+        As for `entropy`.
+
+    Returns
+    -------
+    Gradients
+        With `log_var` or `cholesky`, in its shape.
 
     Examples
     --------
@@ -112,7 +124,19 @@ def kl_divergence_backward(
     device: Device = None,
     check: bool = True,
 ) -> Gradients:
-    """A loss's gradients for the arguments of `kl_divergence`, from `grad`, that for its result.
+    """A loss's gradients for the arguments of `kl_divergence`.
+
+    Parameters
+    ----------
+    grad : (...) array
+        The loss's gradient for the divergence.
+    mean, log_var, prior_mean, prior_log_var, cholesky, prior_cholesky, dtype, device, check
+        As for `kl_divergence`.
+
+    Returns
+    -------
+    Gradients
+        One for each array that was given, in its shape.
 
     Examples
     --------

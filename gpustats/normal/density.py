@@ -132,7 +132,14 @@ def mixture_logpdf_backward(
     device: Device = None,
     check: bool = True,
 ) -> Gradients:
-    """`logpdf_backward` for `mixture_logpdf`.
+    """A loss's gradients for the arguments of `mixture_logpdf`.
+
+    Parameters
+    ----------
+    grad : (...) array
+        The loss's gradient for the log density.
+    z, mean, log_var, logits, cholesky, dtype, device, check
+        As for `mixture_logpdf`.
 
     Returns
     -------

@@ -88,10 +88,12 @@ def sample_mixture_backward(
     Parameters
     ----------
     grad_z, grad_log_q, mean, log_var, logits, cholesky, n_samples, antithetic, path_derivative
-        As in `sample_backward`; so are the common options.
+        As in `sample_backward`.
     loss : array shaped like `log_q`, or None
         Each draw's own term of the loss, so that the loss is their sum. The logits' gradient would
         be biased without it, so None leaves that gradient out.
+    rng, dtype, device, check
+        As in `sample_backward`.
 
     Returns
     -------
@@ -141,8 +143,10 @@ def sample_stratified_backward(
         The gradients for the three results. For the loss ``sum(weights * f(z, log_q))`` they are
         `weights` times the two gradients of ``f``, and ``f`` itself.
     mean, log_var, logits, cholesky, n_samples, antithetic, path_derivative
-        As in `sample_backward`; so are the common options. For the path derivative, `grad_log_q`
-        must be `weights` times what does not depend on the draw or its component.
+        As in `sample_backward`. For the path derivative, `grad_log_q` must be `weights` times what
+        does not depend on the draw or its component.
+    rng, dtype, device, check
+        As in `sample_backward`.
 
     Returns
     -------

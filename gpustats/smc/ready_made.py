@@ -35,6 +35,11 @@ def stochastic_volatility(
 
     The state is ``log_variance[t] = mu + rho (log_variance[t - 1] - mu) + N(0, sigma^2)``.
 
+    Parameters
+    ----------
+    mu, rho, sigma : numbers or (...) arrays
+        Arrays make a batch of models.
+
     Examples
     --------
     >>> stochastic_volatility(rho=[0.9, 0.99]).batch_shape
@@ -93,6 +98,11 @@ def bearings_only(
     moving_observer : bool
         Whether the covariates ``observer_x`` and ``observer_y`` place the observer. Otherwise it
         is at the origin.
+
+    Examples
+    --------
+    >>> bearings_only([1, 1, 0, 0], [0.1, 0.1, 0.01, 0.01]).state_names
+    ('x', 'y', 'velocity_x', 'velocity_y')
     """
     parameters = {"acceleration": acceleration, "bearing_deviation": bearing_deviation}
     for name, value, suffix in (
@@ -141,6 +151,13 @@ def sir(
     ill with probability ``1 - exp(-h beta infected / population)``, and each of the infected
     recovers with probability ``1 - exp(-h gamma)``. The count is negative binomial with that `size`
     and mean ``infected + 1e-6``.
+
+    Parameters
+    ----------
+    population, beta, gamma, initially_infected, size : numbers or (...) arrays
+        Arrays make a batch of models.
+    n_substeps : int
+        Sub-steps from one count to the next: h is its inverse.
 
     Examples
     --------
