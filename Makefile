@@ -16,13 +16,16 @@ DEMO_EXTRAS := demo $(CUDA)
 TEST_EXTRAS := test $(or $(CUDA),nvrtc)
 installed = $(addprefix $(VENV)/.has-,$(1))
 
-.PHONY: demo test lint format benchmark sanitize
+.PHONY: demo test docs lint format benchmark sanitize
 
 demo: $(call installed,$(DEMO_EXTRAS))
 	$(BIN)/python examples/tour.py
 
 test: $(call installed,$(TEST_EXTRAS))
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
+
+docs: $(call installed,docs)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/manual
 
 CUDA_SOURCES := $(wildcard kernels/*/*.cu kernels/*/*.cuh tests/emulator/*.h tests/emulator/*.cpp)
 

@@ -1,10 +1,11 @@
 """Fused CUDA kernels for statistics, under a NumPy-like API.
 
 The families are `normal`, `mixture`, `hmm`, `gp` and `smc`. Leading axes are batch axes and
-broadcast. Data on a GPU gives CuPy results; anything else gives NumPy.
+broadcast. Data on a GPU gives CuPy results; anything else gives NumPy. These are the common
+options, which mean the same in every function that takes them.
 
-Common options
---------------
+Parameters
+----------
 rng : None, int or numpy.random.Generator
     A seed repeats its draws; a Generator advances.
 progress : bool
