@@ -16,7 +16,7 @@ DEMO_EXTRAS := demo $(CUDA)
 TEST_EXTRAS := test $(or $(CUDA),nvrtc)
 installed = $(addprefix $(VENV)/.has-,$(1))
 
-.PHONY: demo test docs lint format benchmark sanitize
+.PHONY: demo test docs notebooks lint format benchmark sanitize
 
 demo: $(call installed,$(DEMO_EXTRAS))
 	$(BIN)/python examples/tour.py
@@ -26,6 +26,9 @@ test: $(call installed,$(TEST_EXTRAS))
 
 docs: $(call installed,docs)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/manual
+
+notebooks: $(call installed,notebook $(CUDA))
+	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 CUDA_SOURCES := $(wildcard kernels/*/*.cu kernels/*/*.cuh tests/emulator/*.h tests/emulator/*.cpp)
 

@@ -46,7 +46,7 @@ def components(
     Parameters
     ----------
     x : (N, D) array
-        Of many rows, an even sample is drawn.
+        Of many rows, an even sample is drawn. A data frame names the axes.
     model : mixture.Model
     columns : two integers, or one
         One column, or a model of one, gives a histogram and the components' densities.
@@ -57,6 +57,8 @@ def components(
     >>> ax = components(x, mixture.fit(x, 2, rng=0).model)
     """
     checks.require_type(model, "model", mixture.Model, "a mixture.Model, such as fit.model")
+    names = [str(name) for name in getattr(x, "columns", ())]
+    names = names or [f"Column {i}" for i in range(model.n_dims)]
     x = as_rows(x, "x")
     _require_one(model=model.batch_shape, x=x.shape[:-2])
     x = as_parameter(x[:: len(x) // _MOST_POINTS + 1], "x")
@@ -79,7 +81,7 @@ def components(
         ax.plot(grid, densities.sum(axis=1), color="black")
         for density, colour in zip(densities.T, colours, strict=True):
             ax.fill_between(grid, density, color=colour, alpha=0.4, linewidth=0)
-        ax.set(xlabel=f"Column {chosen[0]}", ylabel="Density")
+        ax.set(xlabel=names[chosen[0]], ylabel="Density")
         return ax
     size = np.clip(5000 / max(len(x), 1), 1, 16)
     ax.scatter(x[:, chosen[0]], x[:, chosen[1]], size, colours[labels], alpha=0.5, linewidths=0)
@@ -89,7 +91,7 @@ def components(
         ax.add_patch(
             Ellipse(mean, *4 * variances**0.5, angle=angle, fill=False, color=colour, linewidth=1.5)
         )
-    ax.set(xlabel=f"Column {chosen[0]}", ylabel=f"Column {chosen[1]}")
+    ax.set(xlabel=names[chosen[0]], ylabel=names[chosen[1]])
     return ax
 
 

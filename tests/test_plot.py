@@ -58,6 +58,12 @@ def test_ellipses_lie_at_two_deviations(put, rng, kind, covariances, matrix):
         assert_close(distances, np.full(7, 4))
 
 
+def test_a_data_frame_names_the_axes():
+    x = pd.DataFrame({"mass": [0, 1], "length": [2, 3]})
+    ax = plot.components(x, mixture.Model([1], [[0, 0]], [1], "spherical"), columns=(1, 0))
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("length", "mass")
+
+
 def test_one_column_gives_the_density(put, rng):
     model = mixture.Model([0.3, 0.7], [[0], [4]], [1, 4], "spherical")
     grid, density = (

@@ -1,0 +1,58 @@
+"""The notebooks run, small on the CPU and whole on a GPU, and their prose is true of their results."""
+
+import json
+
+import numpy as np
+import pytest
+from matplotlib import pyplot as plt
+
+from tests.processes import ROOT
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def run(request, monkeypatch):
+    monkeypatch.setenv("GPUSTATS_DEVICE", request.param)
+
+    def variables(name):
+        found = {}
+        for cell in json.loads((ROOT / "notebooks" / f"{name}.ipynb").read_bytes())["cells"]:
+            if cell["cell_type"] == "code":
+                exec("".join(cell["source"]), found)
+        return found
+
+    yield variables
+    plt.close("all")
+
+
+def test_normal(run):
+    found = run("normal")
+    assert found["middle"].argmax() == 0 and (found["low"] > 0).tolist() == [True] * 4 + [False]
+    assert found["fit"].pareto_k < 0.7 and found["fits"].converged.all()
+
+
+def test_mixture(run):
+    found = run("mixture")
+    assert found["agreement"].shape == (3, 3) and found["agreement"].max().sum() >= 170
+    assert (found["by_chance"] >= found["observed"]).mean() < 0.001
+
+
+def test_hmm(run):
+    found = run("hmm")
+    lags = found["starts"].year - np.array([1960, 1969, 1973, 1980, 1981, 1990, 2001, 2007])
+    assert set(lags) <= {0, 1}
+    assert found["low"] < found["quarters"](found["fit"].model) < found["high"]
+
+
+def test_gp(run):
+    found = run("gp")
+    by_year = found["errors"].groupby(found["errors"].index.year)
+    assert by_year.mean().between(-3, 0).all() and by_year.std().max() < 0.7
+    assert 0.8 < found["inside"] < 0.97
+
+
+def test_smc(run):
+    found = run("smc")
+    assert found["year"] == 1899
+    assert found["surface"].max() > found["surface"][:, -1].max() + 1
