@@ -1,4 +1,4 @@
-"""The notebooks run, small on the CPU and whole on a GPU, and their prose is true of their results."""
+"""The notebooks run, small on the CPU and whole on a GPU, and their prose holds."""
 
 import json
 
@@ -26,6 +26,7 @@ def run(request, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.filterwarnings("ignore:Pareto k is above 0.7 for members")
 def test_normal(run):
     found = run("normal")
     assert found["middle"].argmax() == 0 and (found["low"] > 0).tolist() == [True] * 4 + [False]

@@ -1,4 +1,4 @@
-"""Hypothesis strategies for each family's problems, with sizes around a warp as well as tiny ones."""
+"""Hypothesis strategies for each family's problems, from tiny sizes to ones past two warps."""
 
 import os
 
