@@ -7,10 +7,6 @@ from pathlib import Path
 _PROBE_BYTES = 2**16
 
 
-def is_off() -> bool:
-    return os.environ.get("CUPY_CACHE_IN_MEMORY", "0") not in ("", "0")
-
-
 def turn_off() -> None:
     """CuPy reads this before it compiles each kernel."""
     os.environ["CUPY_CACHE_IN_MEMORY"] = "1"

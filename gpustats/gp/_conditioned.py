@@ -7,9 +7,10 @@ import numpy as np
 
 from gpustats._core.arrays import FLOAT64, Array
 from gpustats._core.call import Call
+from gpustats._core.tables import pick
 from gpustats.gp import _dense, _plans
 from gpustats.gp._data import Data, Queries
-from gpustats.gp._records import Factored, Problem, pick
+from gpustats.gp._records import Factored, Problem
 
 
 class Conditioned:

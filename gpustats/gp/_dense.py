@@ -7,8 +7,9 @@ import numpy as np
 from gpustats._core import pieces
 from gpustats._core.arrays import Array
 from gpustats._core.call import Call
+from gpustats._core.tables import pick
 from gpustats.gp._plans import group_of
-from gpustats.gp._records import Factored, Group, Moments, Problem, jitter_at, pick
+from gpustats.gp._records import Factored, Group, Moments, Problem, jitter_at
 
 _LEAST_ROWS = 256  # Fewer new points at a time would spend their time on reading the factor.
 

@@ -17,8 +17,9 @@ from gpustats._core.arrays import Shape
 from gpustats._core.batch import positions
 from gpustats._core.call import Call
 from gpustats._core.launch import round_up
+from gpustats._core.tables import as_table, pick
 from gpustats.gp._data import Extent
-from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, as_table, pick, products
+from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, products
 
 MOST_KEPT = 2**16  # tasks in a plan that is kept for later calls
 _MOST_KEPT_ALONE = 2**20  # Of larger plans, only the latest is.

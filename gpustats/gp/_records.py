@@ -40,15 +40,6 @@ def products(size: int, n_new: int) -> int:
     return size * (size + 32) * (size + n_new)
 
 
-def as_table(tasks: np.ndarray) -> np.ndarray:
-    """Contiguous tasks as a matrix of integers, which NumPy also moves much faster."""
-    return tasks.view(np.int64).reshape(len(tasks), TASK.itemsize // 8)
-
-
-def pick(tasks: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    return as_table(tasks).take(chosen, axis=0).view(TASK)[:, 0]
-
-
 class Leaf(NamedTuple):
     """The form of a covariance, without its values. These are at `places` in a row of priors: the
     variance, then any inverse length scales, then any inverse periods or the shape's own."""

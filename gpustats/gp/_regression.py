@@ -9,10 +9,11 @@ import numpy as np
 from gpustats._core import checks
 from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._core.call import Call
+from gpustats._core.tables import pick
 from gpustats.gp import _dense, _diagnosis, _priors, _streamed
 from gpustats.gp._data import Data, Extent, Queries
 from gpustats.gp._plans import MOST_KEPT, Plan, plan_for
-from gpustats.gp._records import Group, Moments, Problem, pick
+from gpustats.gp._records import Group, Moments, Problem
 from gpustats.gp._settings import Settings
 
 

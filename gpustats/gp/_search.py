@@ -12,9 +12,10 @@ import numpy as np
 from gpustats._core.arrays import Array, to_host
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
+from gpustats._core.tables import pick
 from gpustats.gp import _dense
 from gpustats.gp._plans import Plan
-from gpustats.gp._records import MEMORY, SCALE, Problem, Rule, Scalars, Search, Stop, Vectors, pick
+from gpustats.gp._records import MEMORY, SCALE, Problem, Rule, Scalars, Search, Stop, Vectors
 from gpustats.gp._reference.lbfgs import decode
 
 # Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.

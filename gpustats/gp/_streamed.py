@@ -10,8 +10,9 @@ import numpy as np
 from gpustats._core import slices
 from gpustats._core.arrays import FLOAT64, Array, Shape
 from gpustats._core.call import Call
+from gpustats._core.tables import pick
 from gpustats.gp._data import Data, Extent, Queries
-from gpustats.gp._records import Problem, pick
+from gpustats.gp._records import Problem
 
 
 def most_rows(call: Call, data: Data, x_new: Array | None = None, n_results: int = 0) -> int:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._core.progress import Progress
+from gpustats._core.tables import pick
 from gpustats.hmm import _update
 from gpustats.hmm._passes import Passes
-from gpustats.hmm._records import Counts, pick
+from gpustats.hmm._records import Counts
 from gpustats.hmm._update import Marks
 from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model

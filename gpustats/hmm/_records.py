@@ -50,15 +50,6 @@ TASK = np.dtype(
 )
 
 
-def as_table(tasks: np.ndarray) -> np.ndarray:
-    """A view that kernels take, and that NumPy copies many times faster."""
-    return tasks.view(np.int64).reshape(-1, TASK.itemsize // 8)
-
-
-def pick(tasks: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    return as_table(tasks)[chosen].view(TASK)[:, 0]
-
-
 def runs_of(counts: np.ndarray) -> np.ndarray:
     """(runs, 4): the first item of each, its count, and its entry and slot, here its own number."""
     numbers = np.arange(len(counts))

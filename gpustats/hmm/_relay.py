@@ -16,9 +16,10 @@ from gpustats._core import device, slices
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
 from gpustats._core.call import Call
 from gpustats._core.slices import Leg
+from gpustats._core.tables import pick
 from gpustats.hmm import _plans
 from gpustats.hmm._passes import Passes, stored_dtype
-from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Keep, Plan, Rule, pick
+from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Keep, Plan, Rule
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
 

@@ -16,6 +16,7 @@ from gpustats._core import chunks
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
 from gpustats._core.call import Call
 from gpustats._core.device import Device
+from gpustats._core.tables import pick
 from gpustats._gaussian import moments
 from gpustats.mixture import _reference
 from gpustats.mixture._data import BACKENDS, LABEL, Data, Sample, groups, refuse_bad_values
@@ -31,7 +32,6 @@ from gpustats.mixture._records import (
     Statistics,
     Survey,
     merge_surveys,
-    pick,
 )
 
 

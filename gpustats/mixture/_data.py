@@ -22,8 +22,9 @@ from gpustats._core.arrays import (
 from gpustats._core.batch import broadcast_batches, positions
 from gpustats._core.call import Backends, Call
 from gpustats._core.device import Device
+from gpustats._core.tables import as_table, pick
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey, as_table, pick
+from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey
 from gpustats.mixture.model import Model
 
 BACKENDS = Backends("gpustats.mixture")

@@ -11,19 +11,10 @@ import numpy as np
 
 from gpustats._core.arrays import Array, ArrayLike, duplicate
 from gpustats._core.progress import Progress
+from gpustats._core.tables import as_table, pick
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import (
-    Assignment,
-    Route,
-    Rows,
-    Rule,
-    State,
-    Stop,
-    Unpacked,
-    as_table,
-    pick,
-)
+from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Stop, Unpacked
 from gpustats.mixture.model import Model, packed, routes
 
 _FIRST_HISTORY = 128  # entries; it doubles when it is full

@@ -73,16 +73,6 @@ def as_members(table: np.ndarray) -> np.ndarray:
     return table.view(MEMBER)[:, 0]
 
 
-def as_table(members: np.ndarray) -> np.ndarray:
-    """The opposite view, which NumPy also copies many times faster."""
-    return members.view(np.int64).reshape(-1, MEMBER.itemsize // 8)
-
-
-def pick(members: np.ndarray, chosen: np.ndarray | slice = np.s_[:]) -> np.ndarray:
-    """A copy of some members."""
-    return as_members(as_table(members)[chosen].copy())
-
-
 class Rows(NamedTuple):
     """The rows of all members, on the back end."""
 

@@ -8,11 +8,12 @@ import numpy as np
 from gpustats._core import checks, pieces
 from gpustats._core.arrays import Array, to_host
 from gpustats._core.progress import Progress
+from gpustats._core.tables import pick
 from gpustats.mixture import _diagnosis, _start
 from gpustats.mixture._data import Data
 from gpustats.mixture._em import Runs, iterate, unpack
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Rule, Stop, pick
+from gpustats.mixture._records import Rule, Stop
 from gpustats.mixture._start import Starter
 from gpustats.mixture.model import Model
 from gpustats.mixture.results import Fit

@@ -10,11 +10,12 @@ import numpy as np
 
 from gpustats._core import pieces
 from gpustats._core.arrays import Array
+from gpustats._core.tables import pick
 from gpustats._gaussian import factors
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._em import Runs, iterate, unpack
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Assignment, Mode, Route, Rows, Rule, pick
+from gpustats.mixture._records import Assignment, Mode, Route, Rows, Rule
 
 
 class _Method(NamedTuple):

@@ -10,9 +10,10 @@ from gpustats._core.arrays import Array, ArrayLike, Shape, working_dtype
 from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.errors import warn
+from gpustats._core.tables import pick
 from gpustats.mixture import _restarts
 from gpustats.mixture._data import Data, Sample, groups, refuse_bad_values
-from gpustats.mixture._records import Route, pick
+from gpustats.mixture._records import Route
 from gpustats.mixture.model import Model, packed, routes
 
 

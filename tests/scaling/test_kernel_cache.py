@@ -11,6 +11,7 @@ from tests.processes import output_of
 
 pytestmark = pytest.mark.long
 
+IN_MEMORY = "CUPY_CACHE_IN_MEMORY"
 WORK = """
 import numpy as np
 from gpustats import mixture, normal
@@ -33,19 +34,19 @@ def environment(monkeypatch):
 def test_a_cache_that_can_be_written_is_used(environment, tmp_path):
     environment["CUPY_CACHE_DIR"] = str(tmp_path / "new")
     kernel_cache.probe()
-    assert not kernel_cache.is_off() and list((tmp_path / "new").iterdir()) == []
+    assert IN_MEMORY not in environment and list((tmp_path / "new").iterdir()) == []
 
 
 def test_a_cache_that_cannot_be_made_is_done_without(environment, tmp_path):
     (tmp_path / "file").touch()
     environment["CUPY_CACHE_DIR"] = str(tmp_path / "file" / "cache")
     kernel_cache.probe()
-    assert kernel_cache.is_off() and os.path.isdir(environment["CUPY_CACHE_DIR"])
+    assert environment[IN_MEMORY] == "1" and os.path.isdir(environment["CUPY_CACHE_DIR"])
 
 
 def test_a_kernel_that_cannot_be_cached_is_compiled_without(cupy, environment):
     def load():
-        if not kernel_cache.is_off():
+        if IN_MEMORY not in environment:
             raise OSError(errno.ENOSPC, "No space left on device")
         return "compiled"
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats.gp._records import NOISE, Group, Problem, jitter_at, pick
+from gpustats._core.tables import pick
+from gpustats.gp._records import NOISE, Group, Problem, jitter_at
 from gpustats.gp._reference import algebra
 from gpustats.gp._reference.covariances import Pairs, evaluate
 from gpustats.gp._reference.matrices import Training, diagonal_view

@@ -11,7 +11,8 @@ import numpy as np
 
 from gpustats._core import pieces
 from gpustats._core.arrays import Array
-from gpustats.hmm._records import Job, Pace, pick
+from gpustats._core.tables import pick
+from gpustats.hmm._records import Job, Pace
 from gpustats.hmm._reference import emissions
 from gpustats.hmm.emissions import Emission, Precomputed
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpustats._core.tables import as_table, pick
 from gpustats._gaussian import moments
 from gpustats.mixture._layout import Components, Layout
 from gpustats.mixture._records import (
@@ -16,8 +17,6 @@ from gpustats.mixture._records import (
     Statistics,
     Stop,
     Unpacked,
-    as_table,
-    pick,
 )
 from gpustats.mixture._reference.expectation import accumulate
 

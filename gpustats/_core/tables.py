@@ -1,0 +1,18 @@
+"""Structured arrays of 8-byte fields, in which the families describe their work to kernels."""
+
+import numpy as np
+
+
+def as_table(records: np.ndarray) -> np.ndarray:
+    """A view as a matrix of integers, which kernels take and NumPy copies many times faster."""
+    return records.view(np.int64).reshape(len(records), records.itemsize // 8)
+
+
+def pick(records: np.ndarray, chosen: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+    """A copy of the records at some indices, in a mask or in a slice."""
+    table = as_table(records)
+    if isinstance(chosen, slice):
+        table = table[chosen].copy()
+    else:
+        table = table.compress(chosen, axis=0) if chosen.dtype == bool else table.take(chosen, 0)
+    return table.view(records.dtype)[:, 0]
