@@ -19,7 +19,7 @@ try:
     from matplotlib.colors import to_rgba_array
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.patches import Ellipse, Patch
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import AutoLocator, MaxNLocator
 except ImportError as error:
     raise ImportError("gpustats.plot needs matplotlib: pip install matplotlib") from error
 
@@ -313,6 +313,9 @@ def _band(
 
 def _underlay(ax: Axes, steps: np.ndarray, ess: np.ndarray) -> None:
     """In the lowest fifth of the axes, which is cleared for it."""
+    # Another filter on this y axis has fixed its limits and ticks, perhaps short of this band.
+    ax.yaxis.set_major_locator(AutoLocator())
+    ax.autoscale(axis="y")
     low, high = ax.get_ylim()
     ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
     ax.set_ylim(low - (high - low) / 4, high)

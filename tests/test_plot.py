@@ -124,6 +124,17 @@ def test_a_filter_shows_its_quantiles_and_its_ess(put):
     assert_close(ends_of_band(ax.child_axes[0], [0, 3])[1], result.ess[[0, 3]])
 
 
+def test_filters_on_a_shared_axis_are_all_in_view_above_the_ess():
+    _, axes = plt.subplots(1, 2, sharey=True)
+    for ax, level in zip(axes, [0, 30], strict=True):
+        walk = smc.LinearGaussian(*[np.eye(1)] * 4, [level], np.eye(1))
+        plot.filtered(smc.filter([level] * 3, walk, rng=0, device="cpu"), ax=ax)
+    bottom, top = axes[0].get_ylim()
+    heights = (np.array([ends_of_band(ax, range(3)) for ax in axes]) - bottom) / (top - bottom)
+    assert 0.2 < heights.min() < 0.25 and 0.95 < heights.max() < 1
+    assert axes[0].get_yticks().max() >= 30
+
+
 def test_a_smoother_has_a_band_alone():
     result = smc.smooth([0.5, 1, -2], smc.stochastic_volatility(), rng=0, device="cpu")
     ax = plot.filtered(result)
