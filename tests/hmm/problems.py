@@ -201,7 +201,7 @@ def _assert_counts(found, answers, model, dtype):
         else:
             pairs[i] = own.pairs.sum(axis=0)
     totals = np.array([own.log_likelihood for own in answers])
-    assert_log_close(found.log_likelihood, totals if model.batch_shape else totals.sum(), dtype)
+    assert_log_close(found.value, totals if model.batch_shape else totals.sum(), dtype)
     for name, counts in (("initial", initial), ("transition", pairs)):
         counts = counts if model.batch_shape else counts.sum(axis=0)
         expected = counts - counts.sum(axis=-1, keepdims=True) * np.exp(
