@@ -12,7 +12,7 @@
 
 constexpr int kThreads = 128;
 constexpr int kHeldStates = 4;
-constexpr int kStepsPerLevel = 64;  // between normalisations, unless each step is kept
+constexpr int kStepsPerLevel = 64;  // between normalisations, unless each is kept; a power of two
 
 // Each state's neighbours, `count` to a state. Without lists, all states are.
 struct Neighbours {
@@ -77,6 +77,18 @@ struct LogChain {
     return top + double(fast_log2(sum)) * kLn2;
   }
 
+  // With two terms, the larger one's exponential is known. Between two -inf, `min` drops the NaN.
+  template <typename Term>
+  __device__ static double combine_held(Term term) {
+    if constexpr (Held == 2 && Rule == kSum) {
+      const double first = term(0), second = term(1);
+      const Real gap = Real(first - second), other = fast_exp(min(-fabs(gap), Real(0)));
+      return (gap > 0 ? first : second) + double(fast_log2(1 + other)) * kLn2;
+    } else {
+      return combine<4>(Held, term);
+    }
+  }
+
   __device__ double predict(int j) const {
     return combine<4>(sources.count, [&](int w) {
       const int i = sources(w, j);
@@ -97,7 +109,7 @@ struct LogChain {
     double values[kHeldStates];
 #pragma unroll
     for (int own = 0; own < kHeldStates; ++own) {
-      values[own] = emitted(held_state(own)) + combine<4>(Held, [&](int w) {
+      values[own] = emitted(held_state(own)) + combine_held([&](int w) {
                       return joint[held_sources[own][w]] + held_logs[own][w];
                     });
     }
@@ -107,6 +119,11 @@ struct LogChain {
       bad |= isnan(values[own]);
     }
     return bad;
+  }
+
+  __device__ void swap_vectors() {
+    double* const used = joint;
+    joint = next, next = used;
   }
 
   // Takes the log of the sum, or the best, out of `next`, and returns it.
@@ -129,21 +146,30 @@ struct LogChain {
   __device__ double forward(const Recursion& task, Index n_steps, const Emission& emission,
                             const Sizes& sizes, const double* log_transitions, Keeper keep) {
     const Index longest = team_reduce<kInStep>(n_steps, Max());
+    const Index shortest = team_reduce<kInStep>(n_steps, Min());
     double total = 0;
     bool bad = false;
     typename Emission::Stored ahead = {};
     if (n_steps > 0) ahead = emission.fetch(task.first_row);
+    const auto take_step = [&](Index t, const double* entry, bool leads_on) {
+      const Index row = task.first_row + t;
+      const Reading reading = emission.read(ahead, row);
+      ahead = emission.fetch(row + leads_on);
+      bad |= reading.bad |
+             step(entry, [&](int j) { return emission.log_density(reading.code, row, j); });
+      total += reading.shift;
+    };
 #pragma unroll 1
     for (Index t = 0; t < longest; ++t) {
+      if constexpr (Held > 0 && !Keeps && Emission::kCheap) {
+        // Until some task ends or is due to be normalised, the steps need no conditions.
+        const Index stop = t ? min(shortest - 1, t | (kStepsPerLevel - 1)) : 0;
+#pragma unroll 1
+        for (; t < stop; ++t) take_step(t, nullptr, true), swap_vectors(), team_sync<Team>();
+      }
       const bool active = t < n_steps;
       if (active) {
-        const Index row = task.first_row + t;
-        const Reading reading = emission.read(ahead, row);
-        ahead = emission.fetch(row + (t + 1 < n_steps));
-        bad |= reading.bad | step(t ? nullptr : task.log_entry, [&](int j) {
-                 return emission.log_density(reading.code, row, j);
-               });
-        total += reading.shift;
+        take_step(t, t ? nullptr : task.log_entry, t + 1 < n_steps);
         if constexpr (Held == 0) {
           matrix = log_transitions + sizes.matrix(task.model, task.step + t) * n_states * n_states;
         }
@@ -156,10 +182,7 @@ struct LogChain {
         const bool possible = total > -infinity<double>();
         for_own_states(active, [&](int j) { keep(t, j, next[j], possible); });
       }
-      if (active) {
-        double* const used = joint;
-        joint = next, next = used;
-      }
+      if (active) swap_vectors();
       team_sync<Team>();
     }
     return team_reduce<Team>(int(bad), Max()) ? not_a_number<double>() : total;

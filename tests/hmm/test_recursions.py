@@ -148,6 +148,16 @@ def test_left_to_right_models(device, regime, rng, n_states):
     assert_matches_oracle(symbols_for(rng, lengths), lengths, model, device, np.float32)
 
 
+@pytest.mark.parametrize(("n_states", "kind"), [(13, "categorical"), (3, "diag")])
+def test_long_sparse_sequences_side_by_side(device, cut, rng, n_states, kind):
+    """They fill a warp, and end before, at and after a normalisation."""
+    cut(10**9)
+    model = left_to_right(random_model(rng, n_states, kind))
+    lengths = [200, 129, 128, 127, 126, 125, 124, 100] + [66] * 24 * (n_states == 3)
+    rows = random_rows(rng, model, sum(lengths), gaps=0.05)
+    assert_matches_oracle(rows, lengths, model, device, np.float32, ["log_likelihood"])
+
+
 def test_the_guard_misses_nothing_on_many_small_hard_models(device, dtype, regime, rng):
     spread = rng.choice([3, 20, 150], (300, 1, 1))
     initial, transition, emission = -spread * rng.exponential(1, (3, 300, 3, 3)) ** 2
