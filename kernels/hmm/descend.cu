@@ -2,8 +2,8 @@
 // spans a sequence, the message is zero, and the total and the end are written too. A matrix's exit
 // is the smoothed probabilities of the step after it.
 //
-// Launch: blocks of one warp, with S lanes a run, rounded up to a power of two. Reference:
-// hmm._reference.descend.
+// Launch: blocks of two warps, one for each direction, with S lanes a run, rounded up to a power of
+// two. Reference: hmm._reference.descend.
 
 #include "hmm/log_products.cuh"
 
@@ -25,7 +25,7 @@ struct Message {
 
   // Multiplies it by a column, or a row, of a matrix. Takes the largest entry out, and returns it.
   __device__ double advance(const double* line, int stride, bool active) {
-    __shared__ double all[kWarpSize];
+    __shared__ double all[2 * kWarpSize];
     all[threadIdx.x] = value;
     __syncwarp();
     const double* own = all + threadIdx.x / kLanes * kLanes;
@@ -39,26 +39,28 @@ struct Message {
 
 // Any pointer but the first two may be null.
 template <int Rule, int States>
-__global__ void __launch_bounds__(kWarpSize)
+__global__ void __launch_bounds__(2 * kWarpSize)
     descend(const Run* __restrict__ runs, Index n_runs, const double* __restrict__ matrices,
             const double* __restrict__ scales, const double* __restrict__ run_entries,
             const double* __restrict__ run_messages, double* __restrict__ totals,
-            double* __restrict__ ends, double* __restrict__ entries, double* __restrict__ messages,
+            double* __restrict__ ends, double* __restrict__ entries, double* messages,
             double* exits) {
   using Logs = Message<Rule, States>;
-  const Index wanted = global_thread_index() / Logs::kLanes, index = min(wanted, n_runs - 1);
+  const Index wanted = (Index(blockIdx.x) * kWarpSize + lane_index()) / Logs::kLanes;
+  const Index index = min(wanted, n_runs - 1);
   const Run run = runs[index];
   const int j = Logs::owner() ? threadIdx.x % Logs::kLanes : 0;
   const int count = wanted < n_runs ? run.count : 0, most = warp_reduce(count, Max());
 
-  if (run_entries) {
+  if (warp_index() == 0 && run_entries) {
     Logs entry(run_entries[run.entry * States + j]);
     double total = 0;
     for (int place = 0; place < most; ++place) {
       const Index m = run.first + (place < count ? place : 0);
       const bool writes = place < count && Logs::owner();
       if (entries) {
-        const double level = level_of(entry.total());
+        // Only chunks, which have no scales, need entries that sum to one.
+        const double level = scales ? 0 : level_of(entry.total());
         if (writes) entries[m * States + j] = entry.value - level;
       }
       total += entry.advance(matrices + m * States * States + j, States, place < count);
@@ -69,17 +71,21 @@ __global__ void __launch_bounds__(kWarpSize)
     if (count && totals && threadIdx.x % Logs::kLanes == 0) totals[run.slot] = total + rest;
     if (count && ends && Logs::owner()) ends[run.slot * States + j] = entry.value - level_of(rest);
   }
-  if (!messages) return;
-  Logs message(run_messages ? run_messages[index * States + j] : 0);
-  for (int place = most - 1; place >= 0; --place) {
-    const Index m = run.first + (place < count ? place : 0);
-    const bool writes = place < count && Logs::owner();
-    if (writes) messages[m * States + j] = message.value;
-    if (exits) {
-      const Logs both(writes ? message.value + exits[m * States + j] : 0);
-      const double total = both.total();
-      if (writes) exits[m * States + j] = exp(both.value - total);
+  if (warp_index() == 1 && messages) {
+    Logs message(run_messages ? run_messages[index * States + j] : 0);
+    for (int place = most - 1; place >= 0; --place) {
+      const Index m = run.first + (place < count ? place : 0);
+      if (place < count && Logs::owner()) messages[m * States + j] = message.value;
+      if (place > 0) message.advance(matrices + (m * States + j) * States, 1, place < count);
     }
-    if (place > 0) message.advance(matrices + (m * States + j) * States, 1, place < count);
+  }
+  if (!exits) return;
+  __syncthreads();
+  for (int place = warp_index(); place < most; place += 2) {
+    const Index at = (run.first + place) * States + j;
+    const bool writes = place < count && Logs::owner();
+    const Logs both(writes ? messages[at] + exits[at] : 0);
+    const double total = both.total();
+    if (writes) exits[at] = exp(both.value - total);
   }
 }

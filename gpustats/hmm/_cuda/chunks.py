@@ -30,4 +30,4 @@ def descend(
     count, n = len(runs), matrices.shape[1]
     arrays = matrices, scales, entries, messages, totals, ends, *below
     blocks = ceil_div(count * next_power_of_two(n), WARP_SIZE)
-    DESCEND("descend", rule, n)(blocks, WARP_SIZE, runs, count, *arrays)
+    DESCEND("descend", rule, n)(blocks, 2 * WARP_SIZE, runs, count, *arrays)
