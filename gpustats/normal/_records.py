@@ -6,7 +6,6 @@ all else with one of items or 1, the draws varying slowest. A primitive returns 
 for items, or for the rows once or several times over, in parts that are still to be summed.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +19,7 @@ class Sizes(NamedTuple):
     full: bool  # whether there is a Cholesky factor
 
 
-@dataclass(slots=True)
-class Tile:
+class Tile(NamedTuple):
     """A run of rows, and a run of the draws of each."""
 
     first_row: int

@@ -1,6 +1,5 @@
 """Entropy and KL divergence."""
 
-import dataclasses
 import math
 
 import cupy
@@ -83,7 +82,7 @@ def divergence_backward(tile: Tile, grad: Array | None, **arrays: Array) -> dict
 
 def _plan_columns(tile: Tile, summed: Array | None) -> plans.Plan:
     """A row's D + 1 columns are dealt out like draws. Each team has its own sums for `summed`."""
-    columns = dataclasses.replace(tile, n_draws=tile.sizes.n_dims + 1)
+    columns = tile._replace(n_draws=tile.sizes.n_dims + 1)
     part_bytes = 0 if summed is None else 8 * tile.n_rows * math.prod(summed.shape[1:])
     most_parts = max(pieces.GPU_PIECE_BYTES // max(part_bytes, 1), 1)
     return plans.plan(columns, plans.factor_team(tile.sizes), sums=True, most_parts=most_parts)
