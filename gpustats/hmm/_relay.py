@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from gpustats._core import device, slices
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
 from gpustats._core.call import Call
+from gpustats._core.launch import ceil_div
 from gpustats._core.slices import Leg
 from gpustats._core.tables import pick
 from gpustats.hmm import _plans
@@ -65,11 +66,36 @@ def passes_for(
     budget = slices.slice_bytes(read + written * n_rows * call.streams + scratch * longest)
     if not budget and n_rows * n_runs <= most_rows and longest <= in_turn:
         return Passes(call, sequences, model, dtype, entries)
+    if not budget and not table and longest <= min(in_turn, most_rows):
+        return Paced(call, sequences, model, dtype, entries, ceil_div(n_rows, most_rows))
     if budget:
         row_bytes = math.prod(sequences.row_shape) * stored_dtype(array, model).itemsize
         most_rows = min(most_rows, budget // (max(row_bytes, 8) + written + scratch))
     limits = Limits(max(most_rows, 1), in_turn, resident=not slices.slice_bytes(read + 4 * budget))
     return Relay(call, sequences, model, dtype, entries, limits)
+
+
+class Paced(Passes):
+    """Scores whole sequences in some equal pieces, whose plans are kept between calls."""
+
+    def __init__(
+        self,
+        call: Call,
+        sequences: Sequences,
+        model: Model,
+        dtype: DTypeLike | None,
+        entries: np.ndarray | None,
+        n_pieces: int,
+    ) -> None:
+        super().__init__(call, sequences, model, dtype, entries)
+        self._piece_rows = ceil_div(math.prod(sequences.rows_shape), n_pieces)
+
+    def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
+        return super()._demands(n_passes, scratch)._replace(scratch_rows=self._piece_rows)
+
+    def _forward(self, *arguments: Any) -> None:
+        super()._forward(*arguments)
+        self._call.pause()
 
 
 class Relay(Passes):

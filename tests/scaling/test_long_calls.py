@@ -30,6 +30,8 @@ def long_calls(rng):
     return {
         "draws": (partial(normal.sample, log_var=0.0, rng=1), x[:50]),
         "mixture": (partial(mixture.em_step, model=model), x),
+        "scores": (partial(hmm.log_likelihood, model=states, lengths=[2, 0, 3, 1] * 40), symbols),
+        "forecast": (partial(hmm.forecast, model=chain, n_steps=2, lengths=[7, 0, 33] * 6), rows),
         "smooth": (partial(hmm.smooth, model=chain, lengths=LENGTHS), rows),
         "states": (partial(hmm.viterbi, model=states, lengths=LENGTHS), symbols),
         "gp": (lambda x, **on: gp.predict(x, x[..., 0], x, gp.RBF(), **on), series),
