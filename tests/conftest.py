@@ -133,6 +133,7 @@ def cut(monkeypatch):
 
         monkeypatch.setattr(_plans, "cutting", cutting)
         monkeypatch.setattr(_plans, "_FAN_IN", 3)
+        monkeypatch.setattr(_plans, "_WIDE_FAN_IN", 3)
         _plans.plans_for.cache_clear()
 
     yield set_cutting

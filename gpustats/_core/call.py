@@ -155,11 +155,11 @@ class Call:
         """`hand_over` for host arrays in order of falling item size, with only one upload."""
         if self._home is None:
             return [array[()] for array in arrays]
-        joined = upload(np.frombuffer(b"".join(array.tobytes() for array in arrays), np.uint8))
-        ends = itertools.accumulate(array.nbytes for array in arrays)
+        joined = upload(np.frombuffer(b"".join([array.tobytes() for array in arrays]), np.uint8))
+        starts = itertools.accumulate([array.nbytes for array in arrays], initial=0)
         return [
-            joined[end - array.nbytes : end].view(array.dtype).reshape(array.shape)
-            for array, end in zip(arrays, ends, strict=True)
+            cupy.ndarray(array.shape, array.dtype, joined.data + start if array.size else None)
+            for array, start in zip(arrays, starts, strict=False)
         ]
 
     def start_download(self, array: Array) -> Callable[[], np.ndarray]:

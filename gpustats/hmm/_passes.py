@@ -40,7 +40,7 @@ class Passes:
         entries: np.ndarray | None = None,
     ) -> None:
         self._call, self._backend, self._sequences = call, call.backend, sequences
-        self._empty, self._n_states = call.xp.empty, model.n_states
+        self._empty, self._n_states = call.xp.ndarray, model.n_states
         array = sequences.observations
         self._stored = stored_dtype(array, model)
         rows = self._place(array)

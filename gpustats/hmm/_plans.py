@@ -16,7 +16,9 @@ from gpustats.hmm._records import MOST_STATES_CUT, Pace, Plan, split_counts, tre
 from gpustats.hmm._sequences import Arrangement
 
 _SHORTEST_CHUNK = 32
-_FAN_IN = 8  # matrices that are multiplied one after another
+# Matrices that are multiplied one after another. Those of few states take less time than the host
+# does over the launches of a level, if the tree must be descended too.
+_FAN_IN, _WIDE_FAN_IN, _FEW_STATES = 8, 16, 8
 
 
 class Demands(NamedTuple):
@@ -41,6 +43,7 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
         longest_whole, chunk = 0, int(_chunk_length(sequences["n_steps"].sum(), demands.pace))
     is_long, plans = sequences["n_steps"] > longest_whole, []
     send = upload if demands.place else np.asarray
+    fan_in = _WIDE_FAN_IN if demands.n_passes and demands.n_states <= _FEW_STATES else _FAN_IN
     for chosen, cut in ((np.flatnonzero(~is_long), False), (np.flatnonzero(is_long), True)):
         lengths = sequences["n_steps"][chosen]
         piece = (lengths.cumsum() - lengths) // (demands.scratch_rows or 2**62)
@@ -49,7 +52,7 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
             ends = tasks["n_steps"].cumsum()
             if demands.scratch_rows is not None:
                 tasks["table_row"] = ends - tasks["n_steps"]
-            parts, levels = _chunks(tasks, chunk, send) if cut else (tasks, [])
+            parts, levels = _chunks(tasks, chunk, fan_in, send) if cut else (tasks, [])
             plans.append(Plan(parts, send(as_table(parts)), int(ends[-1]), levels, tasks))
     return plans
 
@@ -90,7 +93,7 @@ def _chunk_length(cut_rows: np.ndarray, pace: Pace) -> np.ndarray:
 
 
 def _chunks(
-    sequences: np.ndarray, length: int, send: Callable[[np.ndarray], Array]
+    sequences: np.ndarray, length: int, fan_in: int, send: Callable[[np.ndarray], Array]
 ) -> tuple[np.ndarray, list[Array]]:
     parts = np.maximum(sequences["n_steps"] // length, 1)
     tasks = pick(sequences, np.arange(len(parts)).repeat(parts))
@@ -102,6 +105,6 @@ def _chunks(
         tasks[name] += steps
     tasks["n_steps"] = lengths
     tasks["entry"] = tasks["slot"] = np.arange(len(tasks))
-    levels = tree_of(parts, _FAN_IN)
+    levels = tree_of(parts, fan_in)
     levels[-1][:, 2], levels[-1][:, 3] = sequences["entry"], sequences["slot"]
     return tasks, [send(runs) for runs in levels]

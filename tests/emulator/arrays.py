@@ -51,8 +51,11 @@ pool = _Pool()
 class MemoryPointer:
     device_id = 0
 
-    def __init__(self, values):
-        self.ptr, self._values = values.ctypes.data, values
+    def __init__(self, array):
+        self.ptr, self._values, self._array = array._values.ctypes.data, array._values, array
+
+    def __add__(self, offset):
+        return _Within(self._array, offset)
 
     def _checked(self, size):
         assert self._values.flags.c_contiguous and size == self._values.nbytes
@@ -66,6 +69,17 @@ class MemoryPointer:
 
     def copy_from_device_async(self, source, size):
         ctypes.memmove(self._checked(size), source._checked(size), size)
+
+
+class _Within:
+    """A pointer into the bytes of an array, at which to make another."""
+
+    def __init__(self, whole, offset):
+        self.whole, self.offset = whole, offset
+
+    def values(self, shape, dtype, size):
+        assert self.offset % dtype.itemsize == 0, "a misaligned array"
+        return self.whole._values[self.offset : self.offset + size].view(dtype).reshape(shape)
 
 
 class Reserved:
@@ -110,7 +124,7 @@ class ndarray:
 
     @property
     def data(self):
-        return MemoryPointer(self._values)
+        return MemoryPointer(self)
 
     @property
     def T(self):
