@@ -39,14 +39,15 @@ def run(
     layout = layout_of(arrays, options.get("noise"))
     if unread:
         arrays = {name: array for name, array in arrays.items() if name != unread}
-    streamed = call.streams and _streamed_items(call, primitive, layout, arrays, dtype)
+    streams = call.streams
+    streamed = streams and _streamed_items(call, primitive, layout, arrays, dtype)
     results = compute(call, primitive, layout, arrays, dtype, streamed, **options)
     if call.needs_a_look():
         require_valid(arrays, dtype)
         _report_overflow(layout, results, "z" in arrays, primitive, dtype)
-    for name, result in results.items():
-        results[name] = call.give_as_it_is(result)
-    return results
+    if call.on_gpu and not streams:
+        return results
+    return {name: call.hand_over(result) for name, result in results.items()}
 
 
 def _streamed_items(
@@ -84,9 +85,9 @@ def compute(
         options[name] = _feed(call, array, slots[name], FLOAT64 if name == "totals" else dtype)
     results = function(Tile(0, n_rows, 0, n_draws, sizes, dtype, call.flag), **options)
     for name, result in results.items():
-        slot = slots[name]
-        result = _gather(call, result, slot, rows, result.dtype if name == "component" else dtype)
-        results[name] = result if result.shape == slot.shape else result.reshape(slot.shape)
+        slot, own_dtype = slots[name], result.dtype if name == "component" else dtype
+        if result.shape != slot.shape or result.dtype != own_dtype:
+            results[name] = _gather(call, result, slot, rows, own_dtype).reshape(slot.shape)
     return results
 
 

@@ -11,7 +11,7 @@ def forget_plans():
     for name in (
         "normal._passes._demands",
         "normal._cuda.plans._plan",
-        "normal._cuda.draws._draws",
+        "normal._cuda.draws._plan_draws",
         "hmm._plans.plans_for",
         "gp._plans._kept",
         "smc._cuda.filtering._plan",

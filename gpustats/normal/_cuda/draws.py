@@ -1,14 +1,12 @@
 """Draws and log densities."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import cupy
 import numpy as np
 
 from gpustats._core.arrays import Array
-from gpustats._core.launch import KernelFile, Layout, step, with_step
+from gpustats._core.launch import KernelFile, step, with_step
 from gpustats.normal._cuda import plans
 from gpustats.normal._records import Noise, Tile
 
@@ -19,28 +17,14 @@ _MIXTURE_LOGPDF = KernelFile("normal/mixture_logpdf.cu")
 _CORRELATED = KernelFile("normal/correlated.cu")
 
 
-class _Draws(NamedTuple):
-    """What a launch of draws needs that is the same in every call of that size."""
-
-    plan: plans.Plan
-    template: tuple[object, ...]  # for diagonal Gaussians
-    results: Layout
-
-
-_RESULTS = "z", "log_q", "component", "weights"
-
-
 @functools.lru_cache(maxsize=256)
-def _draws(tile: Tile, antithetic: bool, stratified: bool, mixed: bool) -> _Draws:
-    (n_components, n_dims, full), count = tile.sizes, tile.n_draws * tile.n_rows
-    team = plans.factor_team(tile.sizes) if full else plans.row_team(tile)
-    plan = plans.plan(tile, team, Noise(np.uint64(0), None, antithetic, stratified))
-    template = plans.row_template(tile, plan) + (plans.sweep_width(n_components),) * mixed
-    real, whole = ((count,), tile.dtype), ((count,), np.dtype(np.int64))
-    groups = [((count, n_dims), tile.dtype)], [real], [whole], [real]
-    return _Draws(
-        plan, template, Layout(groups, (True, True, mixed and not stratified, stratified))
-    )
+def _plan_draws(
+    tile: Tile, antithetic: bool, stratified: bool
+) -> tuple[plans.Plan, tuple[object, ...], int]:
+    """For diagonal Gaussians: the plan, the template's arguments, and a mixture's last one."""
+    noise = Noise(np.uint64(0), None, antithetic, stratified)
+    plan = plans.plan(tile, plans.row_team(tile), noise)
+    return plan, plans.row_template(tile, plan), plans.sweep_width(tile.sizes.n_components)
 
 
 def sample(
@@ -51,22 +35,28 @@ def sample(
     cholesky: Array | None = None,
     logits: Array | None = None,
 ) -> dict[str, Array]:
-    plan, template, results = _draws(tile, noise.antithetic, noise.stratified, logits is not None)
-    z, *outputs = pointers = results.reserve()
+    (n_components, n_dims, _), count = tile.sizes, tile.n_draws * tile.n_rows
+    z, log_q = cupy.ndarray((count, n_dims), tile.dtype), cupy.ndarray(count, tile.dtype)
+    results = {"z": z, "log_q": log_q}
+    if noise.stratified:
+        results["weights"] = cupy.ndarray(count, tile.dtype)
+    elif logits is not None:
+        results["component"] = cupy.ndarray(count, np.int64)
+    outputs = log_q, results.get("component"), results.get("weights")
     if cholesky is not None:
-        _correlated(tile, plan, noise, (z, 1), mean, cholesky, logits, outputs)
+        _correlated(tile, noise, (z, 1), mean, cholesky, logits, outputs)
+        return results
+
+    plan, template, width = _plan_draws(tile, noise.antithetic, noise.stratified)
+    grid = plan.blocks, plan.threads
+    inputs, rest = (mean, step(mean), log_var, step(log_var)), (n_dims, noise.key, tile.flag)
+    if logits is None:
+        _SAMPLE("sample", *template)(*grid, *inputs, z, log_q, plan.items, *rest)
     else:
-        n_components, n_dims, _ = tile.sizes
-        first = plan.blocks, plan.threads, mean, step(mean), log_var, step(log_var)
-        last = n_dims, noise.key, tile.flag
-        if logits is None:
-            _SAMPLE("sample", *template)(*first, z, outputs[0], plan.items, *last)
-        else:
-            _SAMPLE_MIXTURE("sample_mixture", *template)(
-                *first, logits, step(logits), *pointers, plan.items, n_components, *last
-            )
-    named = zip(_RESULTS, results.arrays(pointers), strict=True)
-    return {name: array for name, array in named if array is not None}
+        _SAMPLE_MIXTURE("sample_mixture", *template, width)(
+            *grid, *inputs, logits, step(logits), z, *outputs, plan.items, n_components, *rest
+        )
+    return results
 
 
 def logpdf(
@@ -80,8 +70,7 @@ def logpdf(
     n_components, n_dims, _ = tile.sizes
     log_q = cupy.ndarray(tile.n_draws * tile.n_rows, tile.dtype)
     if cholesky is not None:
-        plan = plans.plan(tile, plans.factor_team(tile.sizes))
-        _correlated(tile, plan, None, (z, step(z)), mean, cholesky, logits, (log_q, None, None))
+        _correlated(tile, None, (z, step(z)), mean, cholesky, logits, (log_q, None, None))
         return {"log_q": log_q}
 
     plan = plans.plan(tile, plans.row_team(tile))
@@ -98,14 +87,14 @@ def logpdf(
 
 def _correlated(
     tile: Tile,
-    plan: plans.Plan,
     noise: Noise | None,
     points: tuple[Array, int],
     mean: Array,
     cholesky: Array,
     logits: Array | None,
-    outputs: Sequence[Array | None],
+    outputs: tuple[Array | None, ...],
 ) -> None:
+    plan = plans.plan(tile, plans.factor_team(tile.sizes), noise)
     workspace, shared_bytes = plans.factor_workspace(tile.sizes, plan)
     _CORRELATED("correlated", tile.dtype, plan.team, noise is not None)(
         *(plan.blocks, plan.threads, *points),
