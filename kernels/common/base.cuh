@@ -39,6 +39,13 @@ struct Limits<double> {
   static constexpr double kHuge = 0x1.fffffffffffffp1023;
 };
 
+// A hint that the thread will soon read from there.
+__device__ inline void prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
 template <typename Real>
 __device__ Real infinity() {
   return Real(__int_as_float(0x7f800000));

@@ -10,6 +10,8 @@
 
 // Steps between rescalings, and rows that a lane reads at a time.
 constexpr int kRun = 4;
+// A lane that is alone is through a run sooner than the next arrives, so it asks this far ahead.
+constexpr int kFarAhead = 24;
 
 // `Rows` recursions that read the same observations.
 template <typename Real, typename Emission, int States, int Lanes, int Rows, int Rule, int Keep>
@@ -177,6 +179,9 @@ __global__ void __launch_bounds__(128, kLeastBlocks<Real, Emission, States, Keep
     for (int s = 0; s < kRun; ++s) ahead[s] = emission.fetch(task.first_row + rank * kRun + s);
 #pragma unroll 1
     for (; t + kChunk < in_common && __any_sync(kAllLanes, !lost); t += kChunk) {
+      if constexpr (Emission::kListed && Lanes == 1) {
+        prefetch(observations + task.first_row + min(t + kFarAhead, in_common - 1));
+      }
       int codes[kRun];
 #pragma unroll
       for (int s = 0; s < kRun; ++s) {
