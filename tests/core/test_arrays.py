@@ -153,7 +153,8 @@ def test_pack_and_unpack(cupy):
         gpustats.pack([X, [1, 2]])
 
 
-def test_a_used_model_pickles_without_its_device_copies(device):
+def test_a_used_model_pickles_without_its_device_copies(cupy, device):
+    CALLS["hmm"](X, device="cuda")
     expected = CALLS["hmm"](X, device=device)
     copy = pickle.loads(pickle.dumps(CHAIN))
     assert CHAIN._derived and not copy._derived
