@@ -27,8 +27,9 @@ test: $(call installed,$(TEST_EXTRAS))
 docs: $(call installed,docs)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/manual
 
+# Without a name for the cells, a stored warning would show a temporary file's.
 notebooks: $(call installed,notebook $(CUDA))
-	$(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+	IPYKERNEL_CELL_NAME=cell $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 CUDA_SOURCES := $(wildcard kernels/*/*.cu kernels/*/*.cuh tests/emulator/*.h tests/emulator/*.cpp)
 
