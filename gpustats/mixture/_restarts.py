@@ -80,7 +80,7 @@ def fit(
         try:
             for span in data.each(all_spans if len(data.members) else ()):
                 outcome, interrupted = _fit_piece(data, span, layout, start, settings, key, bar)
-                if len(all_spans) > 1:
+                if len(all_spans) > 1 and data.call.streams:
                     outcome = outcome._replace(history=to_host(outcome.history))
                 outcomes.append(outcome)
                 if interrupted:
@@ -141,11 +141,22 @@ def _never_started(count: int, layout: Layout) -> _Outcome:
     )
 
 
+def _joined(data: Data, outcomes: list[_Outcome], width: int) -> _Outcome:
+    """A history that the user will get on the GPU is joined there."""
+    if len(outcomes) == 1:
+        return outcomes[0]
+    call, shape, start = data.call, (len(data.members), width), 0
+    history = np.full(shape, np.nan) if call.streams else call.blank(shape)
+    for outcome in outcomes:
+        part = outcome.history[:, :width]
+        call.store(history, np.s_[start : start + len(part), : part.shape[1]], part)
+        start += len(part)
+    return _Outcome._make([*pieces.concatenate([outcome[:-1] for outcome in outcomes]), history])
+
+
 def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
     width = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
-    if len(outcomes) > 1:
-        outcomes = [o._replace(history=pieces.widened(o.history, width)) for o in outcomes]
-    batch, whole = data.batch_shape, pieces.concatenate(outcomes)
+    batch, whole = data.batch_shape, _joined(data, outcomes, width)
     if len(batch) != 1:
         whole = _Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])
     model = Model._of(whole.log_weights, whole.means, whole.covariances, layout.covariance_type)

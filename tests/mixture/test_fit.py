@@ -82,6 +82,16 @@ def test_a_ragged_batch_equals_its_members_alone(device, rng, small_pieces, n_di
         mixture.fit(rows, 2, lengths=[1499, 1], device=device)
 
 
+@pytest.mark.parametrize("start", [{"init": "random"}, {"n_init": 2}])
+def test_the_histories_of_pieces_are_joined_on_the_card(cupy, device, rng, small_pieces, start):
+    x = cupy.asarray(random_problem(rng, 300, 2, 2)[0].reshape(5, 60, 2))
+    expected = mixture.fit(x, 2, rng=0, device=device, **start)
+    small_pieces(members=2)
+    found = mixture.fit(x, 2, rng=0, device=device, **start)
+    assert len(set(expected.n_iter.get().tolist())) > 1
+    np.testing.assert_allclose(found.history.get(), expected.history.get(), rtol=1e-9)
+
+
 @pytest.mark.parametrize("n_dims", [2, 13])
 def test_a_long_history(device, rng, monkeypatch, n_dims):
     x, start = random_problem(rng, 100, n_dims, 2)
