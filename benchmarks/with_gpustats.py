@@ -29,7 +29,7 @@ class Job(NamedTuple):
 
 
 def measure(workload: Workload) -> dict[str, float]:
-    """The error, the first call's seconds, and the milliseconds by default and unchecked."""
+    """The error, the first call's seconds, and the milliseconds, unchecked too if it is small."""
     job = JOBS[workload.job](workload, *workload.inputs())
     _start_cuda()
     start = perf_counter()
@@ -42,7 +42,9 @@ def measure(workload: Workload) -> dict[str, float]:
     def time(**options: bool) -> float:
         return median_milliseconds(lambda: (job.call(**options), wait())) / workload.repeats
 
-    found = {"error": error, "first": first_call, "default": time(), "unchecked": time(check=False)}
+    found = {"error": error, "first": first_call, "default": time()}
+    if workload.is_small:
+        found["unchecked"] = time(check=False)
     if job.rival:
         name, call = job.rival
         found[f"ours, {name}"] = median_milliseconds(lambda: (call(), wait()))
