@@ -33,8 +33,10 @@ def pytest_configure(config):
         raise pytest.UsageError(f"This run would leave out {_left_out(config)}.")
     if config.getoption("--sanitizer"):
         import cupy
+        import dask
 
         cupy.cuda.set_allocator(None)  # The pool would hide from memcheck where an array ends.
+        dask.config.set(scheduler="sync")  # Racecheck loses track of launches from several threads.
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _is_a_short_kernel_test(item):
     runs_kernels = {"cupy", "device", "where"} & {*item.fixturenames} and "cpu" not in item.name
-    return runs_kernels and not item.get_closest_marker("long")
+    return runs_kernels and not any(map(item.get_closest_marker, ("long", "cuda_error")))
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -48,6 +48,7 @@ def test_a_download_fills_its_place_and_no_more(cupy, x):
     np.testing.assert_array_equal(transfers.download(cupy.asarray(x).T), x.T)
 
 
+@pytest.mark.cuda_error
 def test_a_locked_array_goes_without_a_copy_and_is_released(cupy, x, monkeypatch):
     with pytest.raises(KeyboardInterrupt), transfers.locked(x), transfers.locked(x):
         assert is_pinned(cupy, x) and is_pinned(cupy, x[-1])
@@ -57,6 +58,7 @@ def test_a_locked_array_goes_without_a_copy_and_is_released(cupy, x, monkeypatch
     assert not is_pinned(cupy, x) and not is_pinned(cupy, x[-1])
 
 
+@pytest.mark.cuda_error
 def test_an_array_that_is_locked_in_part_still_arrives(x):
     with transfers.locked(x[:10]):
         np.testing.assert_array_equal(transfers.upload(x).get(), x)
