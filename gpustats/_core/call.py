@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -49,12 +50,24 @@ def _lowered_flag() -> _Flag:
     return _thread.flag
 
 
+_shortages: list[weakref.ref] = []  # CuPy's errors, since the last call began
+
+
+def _release_failed_calls() -> None:
+    """A call cannot clear its own frame, so the next one does that."""
+    for reference in _shortages.copy():
+        if (error := reference()) is not None:
+            traceback.clear_frames(error.__traceback__)
+    _shortages.clear()
+
+
 def _explain(error: MemoryError, trace: Any) -> None:
     """Frees the failed work, whose traceback a notebook keeps, and says what it needs."""
     pool = cupy.get_default_memory_pool()
     held = pool.used_bytes()
     traceback.clear_frames(trace)
     if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+        _shortages.append(weakref.ref(error))
         needed = held - pool.used_bytes() + getattr(error, "_size", 0)
         raise MemoryError(
             f"This call needs at least {needed / 2**20:,.0f} MiB on the GPU, which has "
@@ -69,7 +82,17 @@ class Call:
     Attributes: `backend` is the family's module of primitives, and `xp` is NumPy or CuPy to match.
     """
 
-    __slots__ = ("_check", "_contexts", "_flag", "_home", "_reads", "backend", "on_gpu", "xp")
+    __slots__ = (
+        "_check",
+        "_contexts",
+        "_flag",
+        "_home",
+        "_reads",
+        "_uploads",
+        "backend",
+        "on_gpu",
+        "xp",
+    )
 
     def __init__(self, backends: Backends, device: Device, check: bool, *data: Array) -> None:
         self.on_gpu = runs_on_gpu(device)
@@ -87,6 +110,9 @@ class Call:
                 self._home = index
 
     def __enter__(self) -> Self:
+        if _shortages:
+            _release_failed_calls()
+        self._uploads: weakref.WeakSet | None = None
         self._contexts: tuple[Any, ...] = () if self.on_gpu else (np.errstate(all="ignore"),)
         if self._home is not None and self._home != cupy.cuda.runtime.getDevice():
             self._contexts += (cupy.cuda.Device(self._home),)
@@ -97,6 +123,8 @@ class Call:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> None:
         try:
+            for uploads in list(self._uploads) if self._uploads else ():
+                uploads.close()
             if self.on_gpu and isinstance(error, MemoryError):
                 _explain(error, trace)
         finally:
@@ -220,8 +248,12 @@ class Call:
         return slices.slice_bytes(n_bytes) if self.streams else 0
 
     def ahead(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-        """`map`, as `transfers.ahead` does it on a GPU."""
-        return transfers.ahead(function, items) if self.on_gpu else map(function, items)
+        """`map`, as `transfers.ahead` does it on a GPU. Its threads do not outlive the call."""
+        if not self.on_gpu:
+            return map(function, items)
+        self._uploads = self._uploads or weakref.WeakSet()
+        self._uploads.add(results := transfers.ahead(function, items))
+        return results
 
     def pause(self) -> None:
         if self.on_gpu:

@@ -86,9 +86,9 @@ def press_ctrl_c(cupy, monkeypatch):
     signal.signal(signal.SIGINT, before)
 
 
-def nothing_is_left_running():
+def left_running():
     names = [thread.name for thread in threading.enumerate()]
-    return not transfers._locks and not any(name.startswith("gpustats-ahead") for name in names)
+    return transfers._locks + [name for name in names if name.startswith("gpustats-ahead")]
 
 
 @pytest.mark.parametrize("name", long_calls(np.random.default_rng(0)))
@@ -100,14 +100,17 @@ def test_ctrl_c_stops_the_launches_and_the_next_call_works(
     short_launches(), small_card(data.nbytes), launches.clear(), press_ctrl_c(2)
     with pytest.raises(KeyboardInterrupt):
         call(data, device="cuda")
-    assert len(launches) == 2 and nothing_is_left_running()
+    assert len(launches) == 2 and left_running() == []
     assert_same(call(data, device="cuda"), expected)
 
 
 @pytest.mark.parametrize("family", [mixture, hmm], ids=["mixture", "hmm"])
 def test_an_interrupted_fit_in_slices_hands_back_its_last_model(
-    rng, small_card, launches, press_ctrl_c, family
+    rng, small_card, launches, press_ctrl_c, monkeypatch, family
 ):
+    """Its uploads stop, even if something still refers to them."""
+    kept, ahead = [], transfers.ahead
+    monkeypatch.setattr(transfers, "ahead", lambda *given: kept.append(ahead(*given)) or kept[-1])
     fit = partial(family.fit, random_problem(rng, 240, 2, 2)[0], 2, tol=0, rng=1, device="cuda")
     small_card(4000)
     fit(max_iter=4)
@@ -115,5 +118,5 @@ def test_an_interrupted_fit_in_slices_hands_back_its_last_model(
     with pytest.warns(ConvergenceWarning, match="interrupted"):
         found = fit(max_iter=50)
     assert found.stop_reason == "interrupted" and 3 <= found.n_iter <= 5
-    assert nothing_is_left_running()
+    assert left_running() == []
     assert_same(found.model, fit(max_iter=int(found.n_iter)).model)

@@ -92,15 +92,22 @@ def test_changing_amounts_of_data_compile_nothing_and_keep_no_memory(
 @pytest.fixture
 def leave_free(cupy):
     """Call it to limit CuPy's pool to so many more bytes than are in use."""
-    pool = cupy.get_default_memory_pool()
+    pool, ballast = cupy.get_default_memory_pool(), []
 
     def limit(n_bytes):
         gc.collect()
         pool.free_all_blocks()
+        # Earlier tests leave gaps in blocks that the pool cannot give back.
+        pool.set_limit(size=pool.total_bytes())
+        for size in 2 ** np.arange(36, 15, -1):
+            with contextlib.suppress(MemoryError):
+                while pool.free_bytes() >= size:
+                    ballast.append(cupy.cuda.alloc(int(size)))
         pool.set_limit(size=pool.total_bytes() + n_bytes)
 
     yield limit
     pool.set_limit(size=0)
+    ballast.clear()
 
 
 @pytest.mark.filterwarnings("ignore:The weights collapsed")
@@ -121,6 +128,19 @@ def test_running_out_of_memory_says_how_much_is_needed_and_keeps_none(
     if not hardware.REAL_GPU:
         leave_free(2**20)
     assert_same(CALLS[family](x[:4], device="cuda"), expected)
+
+
+def test_the_next_call_frees_the_copies_of_one_that_ran_out_of_memory(cupy, rng, leave_free):
+    """As in a notebook, the error is kept."""
+    x, pool = cupy.asarray(rng.standard_normal((2**16, 8, 1))), cupy.get_default_memory_pool()
+    single = partial(hmm.smooth, model=CHAIN, dtype=np.float32)
+    single(x[:2])
+    leave_free(x.nbytes * 5 // 4)
+    before = pool.used_bytes()
+    with pytest.raises(MemoryError, match="needs at least") as kept:
+        single(x[:, ::-1])
+    single(x[:2])
+    assert pool.used_bytes() - before < x.nbytes // 8, kept
 
 
 @pytest.mark.gpu
