@@ -148,7 +148,7 @@ def _as_python(value: Any) -> Any:
 
 
 def as_number(value: Any, name: str, low: float, high: float = math.inf) -> float:
-    if type(value) is not float and not isinstance(value := _as_python(value), numbers.Real):
+    if type(value) not in (float, int) and not isinstance(value := _as_python(value), numbers.Real):
         raise TypeError(f"{name} is {value!r}; it must be a number.")
     return _in_range(float(value), name, low, high)
 
@@ -181,9 +181,9 @@ def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
 
 def report_unconverged(reasons: np.ndarray, tol: float, max_iter: int, method: str = "EM") -> None:
     """Warn once about the members of a fit that stopped early or ran out of iterations."""
-    if (reasons == "interrupted").any():
+    if np.count_nonzero(reasons == "interrupted"):
         warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
-    elif tol > 0 and max_iter > 0 and (reasons == "max_iter").any():
+    elif tol > 0 and max_iter > 0 and np.count_nonzero(reasons == "max_iter"):
         warn(
             f"{method} did not converge in {max_iter} iterations"
             f"{for_members(reasons == 'max_iter')}. Raise max_iter or tol.",

@@ -210,8 +210,9 @@ class Layout:
         return [None if at is None else cupy.ndarray(*array, at) for array, at in pairs]
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def by_value(*fields: int | float) -> np.ndarray:
-    """The argument for a struct of `Index` and `double` fields."""
+    """The read-only argument for a struct of `Index` and `double` fields."""
     spelled = "".join(["d" if isinstance(field, float) else "q" for field in fields])
     return np.frombuffer(struct.pack(spelled, *fields), f"V{8 * len(fields)}")
 

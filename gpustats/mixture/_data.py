@@ -22,7 +22,7 @@ from gpustats._core.arrays import (
 from gpustats._core.batch import broadcast_batches, positions
 from gpustats._core.call import Backends, Call
 from gpustats._core.device import Device
-from gpustats._core.tables import as_table, pick
+from gpustats._core.tables import as_table, largest, pick, smallest
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey
 from gpustats.mixture.model import Model
@@ -191,7 +191,7 @@ class Data:
 
     @functools.cached_property
     def longest(self) -> int:
-        return int(self.members["n_rows"].max(initial=0))
+        return largest(self.members["n_rows"])
 
     @property
     def surveyed(self) -> bool:
@@ -209,7 +209,7 @@ class Data:
         return self.survey().weight if self.surveyed else self.members["n_rows"]
 
     def require_rows(self, least: int) -> None:
-        if self.n_counted.min(initial=least) < least:
+        if len(self.members) and smallest(self.n_counted) < least:
             counts = self.n_counted.reshape(self.batch_shape)
             short = counts < least
             weighted = " whose sample weight is not zero" * (self.rows.weights is not None)
@@ -287,5 +287,5 @@ def groups(
         own["launched"] = own["route"]
         yield (
             chosen,
-            Group(own, call.send(as_table(own)), int(own["route"][0]), int(own["n_rows"].max())),
+            Group(own, call.send(as_table(own)), int(own["route"][0]), largest(own["n_rows"])),
         )

@@ -34,7 +34,7 @@ def no_marks(count: int, layout: Layout) -> Marks:
 def diagnose(layout: Layout, found: Unpacked, n_rows: np.ndarray, floors: ArrayLike) -> Marks:
     """`floors` is what was added to the variances: a number, or (B, D)."""
     marks = no_marks(len(n_rows), layout)
-    if not found.suspects.any():
+    if not np.count_nonzero(found.suspects):
         return marks
     chosen = found.suspects.any(axis=1)
     weights, means = np.exp(found.log_weights[chosen]), found.means[chosen]
@@ -110,7 +110,7 @@ def report_failures(failed: np.ndarray) -> None:
 
 def report_degenerate(fit: Fit, reg_covar: float, remedy: str) -> None:
     """One warning for all that is wrong. The `remedy` is for data on a small scale."""
-    if not (fit.empty | fit.coincident | fit.collapsed).any() and not fit.drowned.any():
+    if not any(map(np.count_nonzero, (fit.empty, fit.coincident, fit.collapsed, fit.drowned))):
         return
     floored = (
         f"owe most of their variance to reg_covar={reg_covar:g} in some direction: they have "

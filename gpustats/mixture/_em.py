@@ -5,19 +5,22 @@ makes as many passes as it sees fit, and updates their entries; a member that is
 again. The members need not keep step.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._core.arrays import Array, ArrayLike, duplicate
 from gpustats._core.progress import Progress
-from gpustats._core.tables import as_table, pick
+from gpustats._core.tables import as_table, largest, pick, smallest
+from gpustats._core.transfers import download
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Stop, Unpacked
 from gpustats.mixture.model import Model, packed, routes
 
 _FIRST_HISTORY = 128  # entries; it doubles when it is full
+_FEW_PARAMETERS = 2**14
 
 
 class Runs(NamedTuple):
@@ -76,14 +79,42 @@ def _has_failures(model: Model) -> bool:
 
 def unpack(data: Data, runs: Runs, rule: Rule, variances: Array | None = None) -> Unpacked:
     """NaN for the members that failed."""
-    least_rows, failed = int(runs.members["n_rows"].min(initial=2**62)), runs.failed
-    found = data.call.backend.unpack(
+    return _unpacked(runs, download(_queue_unpack(data, runs, rule, variances)))
+
+
+def _queue_unpack(data: Data, runs: Runs, rule: Rule, variances: Array | None) -> Array:
+    least_rows = smallest(runs.members["n_rows"])
+    return data.call.backend.unpack(
         runs.parameters, runs.layout, variances, rule.reg_covar, least_rows
     )
-    if failed.any():
+
+
+def _unpacked(runs: Runs, flat: np.ndarray) -> Unpacked:
+    found, failed = runs.layout.split_unpacked(flat), runs.failed
+    if np.count_nonzero(failed):
         for array, value in zip(found, (np.nan, np.nan, np.nan, 0), strict=True):
             array[failed] = value
     return found
+
+
+def iterate_and_unpack(
+    data: Data, runs: Runs, rule: Rule, variances: Array | None, bar: Progress
+) -> tuple[Array, Unpacked]:
+    """A small fit often takes one launch, so its unpacking is queued while the first one runs."""
+    call = data.call
+    small = call.on_gpu and runs.parameters.size <= _FEW_PARAMETERS
+    downloads: list[Callable[[], np.ndarray] | None] = []
+
+    def queued() -> None:
+        early = small and not downloads
+        downloads.append(
+            call.start_download(_queue_unpack(data, runs, rule, variances)) if early else None
+        )
+
+    history = iterate(data, runs, rule, variances=variances, bar=bar, queued=queued)
+    if downloads and downloads[-1]:
+        return history, _unpacked(runs, downloads[-1]().copy())
+    return history, unpack(data, runs, rule, variances)
 
 
 def iterate(
@@ -96,15 +127,17 @@ def iterate(
     score: bool = True,
     rows: Rows | None = None,
     assignment: Assignment | None = None,
+    queued: Callable[[], None] = lambda: None,
 ) -> Array:
     """Runs EM in place until every member stops, and returns their history.
 
     Without `score`, a member's log-likelihood is that before its last update. With a `bar`, Ctrl-C
-    stops the members where they are. `rows` replace the data's.
+    stops the members where they are. `rows` replace the data's. `queued` is called after each
+    change to the parameters is queued, and before it is waited for.
     """
     call, members = data.call, runs.members
     first_stop = Stop.RUNNING if rule.max_iter else Stop.MAX_ITER
-    members["stop"][~runs.failed] = first_stop
+    members["stop"][members["stop"] != Stop.FAILED] = first_stop
     passes, shown = rule.max_iter + score, 0
     history = call.blank((len(members), min(passes, _FIRST_HISTORY)))
     state = State(runs.parameters, history, variances, assignment)
@@ -116,18 +149,19 @@ def iterate(
     while True:
         try:
             for chosen, group in groups(call, members, None if score else running()):
-                done = int(group.members["n_iter"].max())
+                done = largest(group.members["n_iter"])
                 if done == state.history.shape[1]:
                     halves = [state.history, call.blank(state.history.shape)]
                     state = state._replace(history=call.xp.concatenate(halves, axis=1))
                 room = min(state.history.shape[1], passes) - done
                 call.backend.advance(rows or data.rows, group, runs.layout, state, rule, room)
+                queued()
                 as_table(members)[chosen] = call.fetch(group.table)
                 group = None
-            if not data.surveyed and members["setbacks"].any():
+            if not data.surveyed and np.count_nonzero(members["setbacks"]):
                 members["stop"][data.found_gaps(members)] = first_stop
             waiting = members["route"] != Route.DONE if score else running()
-            finished = not waiting.any()
+            finished = not np.count_nonzero(waiting)
             if bar is not None:
                 reached = rule.max_iter if finished else int(members["n_iter"][waiting].min())
                 bar.advance(reached - shown)
@@ -138,6 +172,7 @@ def iterate(
             if bar is None:
                 raise
             if group is not None:
+                queued()
                 as_table(members)[chosen] = call.fetch(group.table)
             members["stop"][running()] = first_stop = Stop.INTERRUPTED
             bar = None

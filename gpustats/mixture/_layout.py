@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from gpustats._core.arrays import ArrayLike, Shape
 from gpustats._gaussian import factors, moments
 from gpustats._gaussian.covariances import Covariances
-from gpustats.mixture._records import TRUSTED_GROWTH, TRUSTED_REACH, Route
+from gpustats.mixture._records import TRUSTED_GROWTH, TRUSTED_REACH, Route, Unpacked
 
 
 class Components(NamedTuple):
@@ -44,6 +45,10 @@ class Layout(Covariances):
         return _sections(self)[-1][0].stop
 
     @property
+    def unpacked_size(self) -> int:
+        return _unpacked_sections(self)[-1][0].stop
+
+    @property
     def sums_shape(self) -> Shape:
         return self.n_components, 1 + moments.n_moments(self.n_dims, self.diagonal)
 
@@ -56,6 +61,15 @@ class Layout(Covariances):
         return Components._make(
             parameters[:, section].reshape(count, *shape) for section, shape in _sections(self)
         )
+
+    def split_unpacked(self, flat: np.ndarray) -> Unpacked:
+        """Views of what the primitive `unpack` returns."""
+        count = len(flat) // self.unpacked_size
+        suspects, *parameters = [
+            flat[count * section.start : count * section.stop].reshape(count, *shape)
+            for section, shape in _unpacked_sections(self)
+        ]
+        return Unpacked._make([*parameters, suspects])
 
     def pack(self, log_weights: ArrayLike, means: np.ndarray, matrices: np.ndarray) -> np.ndarray:
         """(B, size) parameters. The matrices may be shared by the components, or be variances.
@@ -110,5 +124,15 @@ def _sections(layout: Layout) -> list[tuple[slice, Shape]]:
     k, d = layout[:2]
     matrices = (k, d) if layout.diagonal else (1 if layout.pooled else k, d, d)
     shapes = [(k,), (k, d), matrices, matrices, matrices, (k,), (1,), (d,), (d,)]
+    return _end_to_end(shapes)
+
+
+@functools.lru_cache(maxsize=256)
+def _unpacked_sections(layout: Layout) -> list[tuple[slice, Shape]]:
+    """Of the suspects, log weights, means and covariances."""
+    return _end_to_end([layout[:1], layout[:1], layout[:2], layout.covariance_shape])
+
+
+def _end_to_end(shapes: Sequence[Shape]) -> list[tuple[slice, Shape]]:
     ends = [0, *itertools.accumulate(map(math.prod, shapes))]
     return [(slice(*bounds), s) for bounds, s in zip(itertools.pairwise(ends), shapes, strict=True)]

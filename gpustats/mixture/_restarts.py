@@ -8,10 +8,10 @@ import numpy as np
 from gpustats._core import checks, pieces
 from gpustats._core.arrays import Array, to_host
 from gpustats._core.progress import Progress
-from gpustats._core.tables import pick
+from gpustats._core.tables import largest, pick
 from gpustats.mixture import _diagnosis, _start
 from gpustats.mixture._data import Data
-from gpustats.mixture._em import Runs, iterate, unpack
+from gpustats.mixture._em import Runs, iterate_and_unpack
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Rule, Stop
 from gpustats.mixture._start import Starter
@@ -113,9 +113,9 @@ def _fit_piece(
         members = pick(data.members, sources)
         members["identity"] += len(data.members) * (np.arange(len(members)) % n_init)
         runs = start(Starter(data, members, layout, rule.reg_covar, variances, key))
-    history = iterate(data, runs, rule, variances=variances, bar=bar)
+    history, found = iterate_and_unpack(data, runs, rule, variances, bar)
 
-    members, found = runs.members, unpack(data, runs, rule, variances)
+    members = runs.members
     floors = rule.reg_covar * (data.columns[1][sources] if relative else 1)
     marks = _diagnosis.diagnose(layout, found, members["n_rows"], floors)
     n_iter, stop, failed = members["n_iter"], members["stop"], runs.failed
@@ -129,7 +129,7 @@ def _fit_piece(
         best = np.lexsort([key.reshape(-1, n_init) for key in keys])[:, 0]
         best += n_init * np.arange(len(best))
         outcome = _Outcome._make(array[best] for array in outcome._replace(history=history))
-    return outcome, bool((stop == Stop.INTERRUPTED).any())
+    return outcome, bool(np.count_nonzero(stop == Stop.INTERRUPTED))
 
 
 def _never_started(count: int, layout: Layout) -> _Outcome:
@@ -155,7 +155,7 @@ def _joined(data: Data, outcomes: list[_Outcome], width: int) -> _Outcome:
 
 
 def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
-    width = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
+    width = 1 + max(largest(outcome.n_iter) for outcome in outcomes)
     batch, whole = data.batch_shape, _joined(data, outcomes, width)
     if len(batch) != 1:
         whole = _Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])

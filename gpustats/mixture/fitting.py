@@ -157,10 +157,9 @@ def fit(
         result = _restarts.fit(data, layout, start, settings, key, bar)
 
     reasons = np.asarray(result.stop_reason)
-    if not (reasons == "converged").all():
-        failed = reasons == "failed"
+    if np.count_nonzero(failed := reasons == "failed"):
         _diagnosis.report_failures(failed & ~init.failed if isinstance(init, Model) else failed)
-        checks.report_unconverged(reasons, settings.rule.tol, settings.rule.max_iter)
+    checks.report_unconverged(reasons, settings.rule.tol, settings.rule.max_iter)
     remedy = "lower reg_covar" if settings.relative else "rescale it, or pass reg_relative=True"
     _diagnosis.report_degenerate(result, settings.rule.reg_covar, remedy)
     return result

@@ -189,6 +189,23 @@ def test_an_interrupted_fit_hands_back_its_last_model(device, rng, interrupt):
         fit = mixture.fit(x, 2, init=start, tol=0, device=device)
     assert (fit.n_iter, fit.stop_reason) == (2, "interrupted")
     assert_close(fit.history, expected.history)
+    assert_same_model(fit.model, expected.model)
+
+
+def test_ctrl_c_after_the_last_launch_does_not_hand_back_an_earlier_model(cupy, rng, monkeypatch):
+    x, start = random_problem(rng, 65, 2, 2)
+    expected = mixture.fit(x, 2, init=start, tol=0, max_iter=3, device="cpu")
+    advance, passes = BACKENDS.cuda.advance, [1, 3]
+
+    def in_two_launches(*arguments):
+        advance(*arguments[:-1], passes.pop(0))
+        if not passes:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(BACKENDS.cuda, "advance", in_two_launches)
+    fit = mixture.fit(x, 2, init=start, tol=0, max_iter=3, device="cuda")
+    assert not passes
+    assert_same_model(fit.model, expected.model)
 
 
 def test_an_interruption_keeps_the_pieces_that_are_done(device, rng, interrupt, small_pieces):

@@ -1,6 +1,5 @@
 """Iterations of EM: many in one launch for a small mixture, and else step by step."""
 
-import itertools
 import math
 
 import cupy
@@ -8,12 +7,11 @@ import numpy as np
 
 from gpustats._core.arrays import FLOAT32, FLOAT64, Array
 from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
-from gpustats._core.transfers import download
 from gpustats.mixture._cuda import densities, fused, windows
 from gpustats.mixture._cuda.drawing import SEED, SKETCH
 from gpustats.mixture._cuda.survey import SURVEY
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Mode, Route, Rows, Rule, State, Statistics, Unpacked
+from gpustats.mixture._records import Group, Mode, Route, Rows, Rule, State, Statistics
 
 _UPDATE = KernelFile("mixture/update.cu")
 _UNPACK = KernelFile("mixture/unpack.cu")
@@ -90,19 +88,12 @@ def update(statistics: Statistics, group: Group, layout: Layout, state: State, r
 
 def unpack(
     parameters: Array, layout: Layout, variances: Array | None, reg_covar: float, least_rows: int
-) -> Unpacked:
+) -> Array:
     count, n_components = len(parameters), layout.n_components
-    shapes = layout[:1], layout[:1], layout[:2], layout.covariance_shape
-    ends = [0, *itertools.accumulate(count * math.prod(shape) for shape in shapes)]
-    out = cupy.ndarray(ends[-1], np.float64)
+    out = cupy.ndarray(count * layout.unpacked_size, np.float64)
     _UNPACK("unpack")(
         ceil_div(count * n_components, 4),
         4 * WARP_SIZE,
         *(parameters, variances, out, by_value(*layout.fields), count, least_rows, reg_covar),
     )
-    found = download(out)
-    suspects, log_weights, means, covariances = (
-        found[first:last].reshape(count, *shape)
-        for (first, last), shape in zip(itertools.pairwise(ends), shapes, strict=True)
-    )
-    return Unpacked(log_weights, means, covariances, suspects)
+    return out

@@ -16,7 +16,6 @@ from gpustats.mixture._records import (
     State,
     Statistics,
     Stop,
-    Unpacked,
 )
 from gpustats.mixture._reference.expectation import accumulate
 
@@ -56,8 +55,11 @@ def unpack(
     variances: np.ndarray | None,
     reg_covar: float,
     least_rows: int,
-) -> Unpacked:
-    """Errs towards suspicion; see kernels/mixture/unpack.cu. `least_rows` is of any member."""
+) -> np.ndarray:
+    """For `Layout.split_unpacked`. Errs towards suspicion; see kernels/mixture/unpack.cu.
+
+    `least_rows` is of any member.
+    """
     parts = layout.split(parameters)
     floors = reg_covar * (1 if variances is None else variances)
     floors = np.maximum(floors, (1e-13 * parts.means[:, 0]) ** 2)
@@ -68,7 +70,7 @@ def unpack(
     crowded = (gaps**2 < 4e-4 * layout.variances(parts.covariances).max(axis=1)).all(axis=1)
     suspects = (traces > 0.4) | crowded[:, None] | (np.exp(parts.log_weights) * least_rows < 2e-3)
     covariances = layout.as_covariances(parts.covariances)
-    return Unpacked(parts.log_weights.copy(), parts.means.copy(), covariances.copy(), suspects)
+    return np.concatenate([suspects, parts.log_weights, parts.means, covariances], axis=None)
 
 
 def propose(

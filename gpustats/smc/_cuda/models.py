@@ -73,12 +73,9 @@ def workspace(struct: Struct, blocks: int) -> Array | None:
     return cupy.ndarray(size, np.float64) if size else None
 
 
-_by_value = functools.lru_cache(maxsize=64, typed=True)(by_value)
-
-
 def rules(settings: Settings, first_member: int, n_steps: int) -> np.ndarray:
     """The Rules of model.cuh."""
-    return _by_value(
+    return by_value(
         settings.first_step,
         n_steps,
         settings.n_particles,
