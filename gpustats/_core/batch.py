@@ -77,6 +77,10 @@ class Batched:
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
         """An instance from fields that are known to be valid."""
+        return cls._from_fields(fields)
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
         record = object.__new__(cls)
         record.__setstate__(fields)
         return record

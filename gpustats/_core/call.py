@@ -80,6 +80,8 @@ class Call:
     """The context in which a public function runs its primitives.
 
     Attributes: `backend` is the family's module of primitives, and `xp` is NumPy or CuPy to match.
+    `streams` is whether the data goes from the host through a GPU, and the results back. `flag` is
+    the address at which kernels report a suspicious value, if the call checks.
     """
 
     __slots__ = (
@@ -90,7 +92,9 @@ class Call:
         "_reads",
         "_uploads",
         "backend",
+        "flag",
         "on_gpu",
+        "streams",
         "xp",
     )
 
@@ -108,6 +112,7 @@ class Call:
                         f"The arrays are on GPUs {self._home} and {index}; move them to one."
                     )
                 self._home = index
+        self.streams = self.on_gpu and self._home is None
 
     def __enter__(self) -> Self:
         if _shortages:
@@ -119,6 +124,7 @@ class Call:
         for context in self._contexts:
             context.__enter__()
         self._flag = _lowered_flag() if self._check and self.on_gpu else None
+        self.flag = self._flag.address if self._flag else None
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> None:
@@ -136,11 +142,6 @@ class Call:
         """The key for what is kept on the back end between calls. Each stream has its own, so that
         none reads an upload that is still under way on another."""
         return self.on_gpu and (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
-
-    @property
-    def flag(self) -> int | None:
-        """The address at which kernels report a suspicious value."""
-        return self._flag.address if self._flag else None
 
     def put(self, array: Array, dtype: np.dtype | None = None) -> Array:
         """`array` on the back end: contiguous, aligned and of `dtype`."""
@@ -238,11 +239,6 @@ class Call:
         budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
         return min(budget // (scratch_bytes or 1), pieces.MAX_PIECE_MEMBERS)
 
-    @property
-    def streams(self) -> bool:
-        """Whether the data goes from the host through a GPU, and the results back."""
-        return self.on_gpu and self._home is None
-
     def slice_bytes(self, n_bytes: int) -> int:
         """0 unless that much data and results must be streamed in slices; then their size."""
         return slices.slice_bytes(n_bytes) if self.streams else 0
@@ -298,7 +294,7 @@ class Call:
         total, flag = math.prod(batch_shape), self.flag
         whole = total <= self.capacity(scratch_bytes) and total <= most
         for source in operands:
-            if source.batch_shape not in (batch_shape, ()) and math.prod(source.batch_shape) != 1:
+            if (own := source.batch_shape) and own != batch_shape and math.prod(own) != 1:
                 whole = False  # Partly broadcast: each piece gathers a copy.
                 scratch_bytes += pieces.member_bytes(source.values) + 32
         if self.streams:

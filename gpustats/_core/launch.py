@@ -187,27 +187,32 @@ class Layout:
     def __init__(
         self, groups: Sequence[Sequence[tuple[Shape, np.dtype]]], wanted: Sequence[bool]
     ) -> None:
-        self._arrays = [array for group in groups for array in group]
+        self._absent: list[Any] = []
+        self._arrays: list[tuple[int, Shape, np.dtype]] = []
         self._groups = []
         for group, is_wanted in zip(groups, wanted, strict=True):
-            sizes = (
-                round_up(math.prod(shape) * dtype.itemsize or 1, 256) for shape, dtype in group
-            )
-            *offsets, size = itertools.accumulate(sizes)
-            self._groups.append((size * is_wanted, offsets))
+            first = len(self._absent)
+            self._absent += [None] * len(group)
+            if is_wanted:
+                sizes = (round_up(math.prod(s) * dtype.itemsize or 1, 256) for s, dtype in group)
+                *offsets, size = itertools.accumulate(sizes)
+                self._groups.append((first, size, list(enumerate(offsets, first + 1))))
+                self._arrays += [(i, *array) for i, array in enumerate(group, first)]
 
     def reserve(self) -> list[Any]:
         """A pointer for each array, which kernels take as they would the array."""
-        pointers = []
-        for size, offsets in self._groups:
-            pointers.append(memory := cupy.cuda.alloc(size) if size else None)
-            for offset in offsets:
-                pointers.append(None if memory is None else memory + offset)
+        pointers = self._absent.copy()
+        for first, size, others in self._groups:
+            memory = pointers[first] = cupy.cuda.alloc(size)
+            for i, offset in others:
+                pointers[i] = memory + offset
         return pointers
 
     def arrays(self, pointers: list[Any]) -> list[Array | None]:
-        pairs = zip(self._arrays, pointers, strict=True)
-        return [None if at is None else cupy.ndarray(*array, at) for array, at in pairs]
+        arrays = self._absent.copy()
+        for i, shape, dtype in self._arrays:
+            arrays[i] = cupy.ndarray(shape, dtype, pointers[i])
+        return arrays
 
 
 @functools.lru_cache(maxsize=256, typed=True)

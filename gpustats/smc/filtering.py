@@ -124,9 +124,8 @@ def filter(
         fields["next_step"] = (
             next_step if type(next_step) is int else np.broadcast_to(next_step, batch)
         )
-        return FilterResult._unchecked(
-            **fields, state_names=model.state_names, lengths=series.lengths
-        )
+        fields["state_names"], fields["lengths"] = model.state_names, series.lengths
+        return FilterResult._from_fields(fields)
 
 
 def _as_levels(quantiles: ArrayLike) -> np.ndarray:

@@ -27,6 +27,7 @@ from gpustats.smc._records import BUSY, Form, Run, Settings
 MOST_MOVES = 2**33  # of a small, light model
 _THREADS = 128
 _BUSY_THREADS = 384  # on each multiprocessor, which hide most of one another's waiting
+_NO_CLOUD = with_step(None) * 2
 
 
 class _InBlock(NamedTuple):
@@ -101,9 +102,18 @@ def advance(
         in_block.kernel(
             count,
             in_block.threads,
-            *(*model, step(model.exact), data, step(data)),
-            *(*with_step(particles), *with_step(log_weights), int(settings.normalised)),
-            *(*results, models.workspace(struct, count), clocks, rules, settings.key, piece.flag),
+            *model,
+            step(model.exact),
+            data,
+            step(data),
+            *(_NO_CLOUD if particles is None else with_step(particles) + with_step(log_weights)),
+            int(settings.normalised),
+            *results,
+            models.workspace(struct, count),
+            clocks,
+            rules,
+            settings.key,
+            piece.flag,
             shared_bytes=in_block.shared_bytes,
         )
     run = Run(*layout.arrays(results))
