@@ -56,7 +56,7 @@ SANITIZED = --error-exitcode 1 $(BIN)/python -m pytest -q --sanitizer $(PYTEST_O
 
 sanitize: $(call installed,$(TEST_EXTRAS))
 	compute-sanitizer --tool memcheck $(SANITIZED)
-	compute-sanitizer --tool racecheck $(addprefix --kernel-name kns=,$(OUR_KERNELS)) $(SANITIZED)
+	compute-sanitizer --tool racecheck $(addprefix --kernel-name kns=,$(OUR_KERNELS)) $(SANITIZED) --one-thread
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """Runs each test that takes `device` on both back ends, and says which layers were left out."""
 
 import os
+from concurrent import futures
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--no-nvrtc", action="store_true", help="skip the NVRTC builds, for speed")
     parser.addoption("--all-layers", action="store_true", help="fail rather than leave a layer out")
     parser.addoption("--sanitizer", action="store_true", help="suit the run to compute-sanitizer")
+    parser.addoption("--one-thread", action="store_true", help="have threads take turns")
 
 
 def _left_out(config):
@@ -36,7 +38,27 @@ def pytest_configure(config):
         import dask
 
         cupy.cuda.set_allocator(None)  # The pool would hide from memcheck where an array ends.
-        dask.config.set(scheduler="sync")  # Racecheck loses track of launches from several threads.
+        dask.config.set(scheduler="sync")
+    if config.getoption("--one-thread"):
+        _have_threads_take_turns()
+
+
+def _have_threads_take_turns():
+    """Racecheck can lose track of a launch while another thread calls CUDA. The races that it
+    looks for are within a block, so it misses none for this."""
+    from gpustats._core.launch import Kernel
+
+    submit, start_loading = futures.ThreadPoolExecutor.submit, Kernel.__init__
+
+    def submit_and_wait(*arguments, **options):
+        futures.wait([future := submit(*arguments, **options)])
+        return future
+
+    def load(kernel, *arguments):
+        start_loading(kernel, *arguments)
+        kernel._loader.join()
+
+    futures.ThreadPoolExecutor.submit, Kernel.__init__ = submit_and_wait, load
 
 
 def pytest_collection_modifyitems(config, items):
