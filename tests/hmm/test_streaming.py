@@ -7,20 +7,11 @@ import pytest
 from gpustats import NumericalError, hmm
 from tests.accuracy import assert_close, assert_log_close
 from tests.hmm.problems import KINDS, LEFT_TO_RIGHT, random_model, random_rows
-from tests.specimens import leaves
+from tests.results import assert_same
 
 LENGTHS = [3, 0, 400, 1, 30, 66]
 # Fragments of one step at either end, a chunk within a sequence, edges between sequences, no rows.
 UNEVEN = (0, 4, 300, 0, 1, 97, 2, 15, 81)
-
-
-def assert_same(found, expected, dtype=np.float64):
-    expected = leaves(expected)
-    for where, value in leaves(found).items():
-        if np.asarray(value).dtype.kind == "f":
-            assert_close(value, expected[where], dtype)
-        else:
-            np.testing.assert_equal(value, expected[where])
 
 
 def in_chunks(rows, sizes=UNEVEN):

@@ -55,7 +55,11 @@ def test_gp(case):
 
     def predict(x, y, x_new, noise):
         posterior = gp.condition(x, y, covariance, noise=noise)
-        return posterior, posterior.predict(x_new), posterior.leave_one_out()
+        return (
+            posterior.log_marginal_likelihood,
+            posterior.predict(x_new),
+            posterior.leave_one_out(),
+        )
 
     assert_each_alone(predict, x, y, x_new, noise)
 

@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster, SchedulerPlugin, WorkerPlugin, get
 
 from gpustats import gp, hmm, mixture, smc
 from tests.accuracy import assert_close
-from tests.hmm.test_streaming import assert_same
+from tests.results import assert_same
 
 pytestmark = pytest.mark.long
 
