@@ -1,6 +1,7 @@
 """`GaussianProcessRegressor`, the drop-in for scikit-learn's class."""
 
 import functools
+import numbers
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
+from gpustats._core import ties
 from gpustats._core.arrays import Array, ArrayLike, is_on_gpu, to_host
 from gpustats._core.device import Device, cupy
 from gpustats._core.errors import NumericalError, warn
@@ -34,6 +36,8 @@ class GaussianProcessRegressor(_Base):
 
     Parameters
     ----------
+    n_jobs : int or None
+        Is accepted with any scikit-learn. Restarts take turns on the device, with the same result.
     device : "cuda", "cpu" or None
         See `gpustats`. The others are scikit-learn's.
 
@@ -50,7 +54,11 @@ class GaussianProcessRegressor(_Base):
     array([0.802])
     """
 
-    _parameter_constraints: ClassVar[dict] = {**_Base._parameter_constraints, "device": [str, None]}
+    _parameter_constraints: ClassVar[dict] = {
+        **_Base._parameter_constraints,
+        "n_jobs": [numbers.Integral, None],
+        "device": [str, None],
+    }
     posterior_: Posterior | None
 
     def __init__(
@@ -64,6 +72,7 @@ class GaussianProcessRegressor(_Base):
         copy_X_train: bool = True,
         n_targets: int | None = None,
         random_state: Any = None,
+        n_jobs: int | None = None,
         device: Device = None,
     ) -> None:
         super().__init__(
@@ -76,7 +85,7 @@ class GaussianProcessRegressor(_Base):
             n_targets=n_targets,
             random_state=random_state,
         )
-        self.device = device
+        self.n_jobs, self.device = n_jobs, device
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Optimise the kernel's hyperparameters, and condition on the data."""
@@ -155,10 +164,9 @@ class GaussianProcessRegressor(_Base):
             found = self._evidence(translation, theta, eval_gradient)
             return (-found[0], -found[1]) if eval_gradient else -found
 
-        optima = [optimiser(loss, self.kernel_.theta, bounds=bounds)]
-        for _ in range(self.n_restarts_optimizer):
-            optima.append(optimiser(loss, rng.uniform(*bounds.T), bounds=bounds))
-        return min(optima, key=lambda optimum: optimum[1])[0]
+        starts = [rng.uniform(*bounds.T) for _ in range(self.n_restarts_optimizer)]
+        optima = [optimiser(loss, start, bounds=bounds) for start in (self.kernel_.theta, *starts)]
+        return optima[ties.first_best(-np.array([optimum[1] for optimum in optima], float))][0]
 
     def log_marginal_likelihood(
         self, theta: ArrayLike | None = None, eval_gradient: bool = False, clone_kernel: bool = True

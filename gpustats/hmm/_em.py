@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._core import ties
 from gpustats._core.progress import Progress
 from gpustats._core.tables import pick
 from gpustats.hmm import _update
@@ -133,6 +134,6 @@ def _assemble(parts: list[_Scored], history: np.ndarray) -> Fit:
 
 def best_restarts(fit: Fit, n_init: int) -> Fit:
     """The likeliest of each model's that has no collapsed state, if there is one."""
-    keys = -fit.log_likelihood, fit.collapsed.any(axis=1), fit.model.failed
-    best = np.lexsort([key.reshape(-1, n_init) for key in keys])[:, 0]
+    keys = fit.log_likelihood, fit.collapsed.any(axis=1)
+    best = ties.first_best(*(key.reshape(-1, n_init) for key in keys))
     return fit[best + n_init * np.arange(len(best))]

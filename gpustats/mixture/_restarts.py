@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks, pieces
+from gpustats._core import checks, pieces, ties
 from gpustats._core.arrays import Array, to_host
 from gpustats._core.progress import Progress
 from gpustats._core.tables import largest, pick
@@ -123,10 +123,11 @@ def _fit_piece(
     outcome = _Outcome._make([*found[:3], log_likelihood, n_iter.copy(), stop, *marks, history])
     if n_init > 1:
         history = to_host(history)
-        keys: tuple[Any, ...] = -log_likelihood, marks.collapsed.any(axis=1), failed
+        scores, flaws = log_likelihood / members["weight_unit"], marks.collapsed.any(axis=1)
         if by_lower_bound:
-            keys = -history[np.arange(len(members)), np.maximum(n_iter - 1, 0)], failed
-        best = np.lexsort([key.reshape(-1, n_init) for key in keys])[:, 0]
+            bounds = history[np.arange(len(members)), np.maximum(n_iter - 1, 0)]
+            scores, flaws = bounds / members["weight_unit"], failed
+        best = ties.first_best(scores.reshape(-1, n_init), flaws.reshape(-1, n_init))
         best += n_init * np.arange(len(best))
         outcome = _Outcome._make(array[best] for array in outcome._replace(history=history))
     return outcome, bool(np.count_nonzero(stop == Stop.INTERRUPTED))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, display
+from gpustats._core import checks, display, ties
 from gpustats._core.arrays import ArrayLike, Shape, to_host
 from gpustats._core.batch import Batched
 from gpustats._core.device import Device
@@ -58,8 +58,7 @@ class Selection(Batched):
     @property
     def ranking(self) -> np.ndarray:
         """(..., C) indices into `fits`, best first. Degenerate fits come after all sound ones."""
-        scores = getattr(self, self.criterion)
-        return np.lexsort([scores, self._each("degenerate"), np.isnan(scores)])
+        return ties.ranking(-getattr(self, self.criterion) / 2, self._each("degenerate"))
 
     @property
     def best(self) -> Fit:

@@ -124,3 +124,15 @@ def test_in_a_pipeline_and_a_grid_search(rng):
 def test_scikit_learns_estimator_checks(device):
     results = check_estimator(GaussianProcessRegressor(device=device))
     assert sum(result["status"] == "passed" for result in results) > 40
+
+
+def test_every_parameter_of_scikit_learns_is_taken_and_n_jobs_changes_nothing():
+    assert gaussian_process.GaussianProcessRegressor().get_params().items() <= (
+        GaussianProcessRegressor().get_params().items()
+    )
+    x, options = np.arange(12.0)[:, None], {"n_restarts_optimizer": 2, "random_state": 0}
+    one, many = (
+        GaussianProcessRegressor(alpha=0.1, n_jobs=n, device="cpu", **options).fit(x, np.sin(x))
+        for n in (None, -1)
+    )
+    assert one.kernel_ == many.kernel_ and many.get_params()["n_jobs"] == -1
