@@ -121,3 +121,34 @@ def test_clone_pickle_gaps_and_sampling(rng):
     )
     with pytest.raises(ValueError, match=r"pass \(n_samples, n_features\)"):
         ours.score(x[0])
+
+
+@pytest.mark.parametrize("lengths", [200, np.int64(200), [[120], [80]]], ids=str)
+def test_lengths_in_any_shape(rng, lengths):
+    ours, peer, x, _ = pair(rng, "diag", n_iter=2)
+    assert_close(ours.fit(x, lengths).means_, peer.fit(x, lengths).means_)
+    assert_close(ours.score(x, lengths), peer.score(x, lengths))
+    with pytest.raises(ValueError, match="lengths"):
+        ours.fit(x, 100)
+
+
+@pytest.mark.filterwarnings("ignore:Inputs of shape other than")
+def test_one_row_of_symbols_is_one_sequence(rng):
+    ours, peer, x, _ = pair(rng, "categorical", n_iter=2)
+    row = x.astype(int).T
+    assert_close(ours.fit(row).emissionprob_, peer.fit(row).emissionprob_)
+    assert_close(ours.predict_proba(row), peer.predict_proba(row))
+    assert ours.bic(row) == ours.bic(x)
+    with pytest.raises(ValueError, match="a symbol in each row"):
+        ours.score(row.reshape(4, 50))
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_covariances_can_be_read_before_the_means_are_set(rng, kind):
+    ours, peer, _, _ = pair(rng, kind)
+    del ours.means_, peer.means_
+    peer.n_features = 3
+    if kind == "spherical":
+        assert not hasattr(ours, "covars_")
+        ours.n_features = 3
+    assert_close(ours.covars_, peer.covars_)

@@ -124,6 +124,7 @@ class BaseHMM(BaseEstimator):
     def fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
         """Runs Baum-Welch on the parameters that `params` names."""
         x, n_iter = self._rows(X), checks.as_integer(self.n_iter, "n_iter", 0)
+        lengths = _as_lengths(lengths, x)
         self._begin(x, lengths)
         model, marks = self.model_, None
         fixed = [
@@ -167,11 +168,7 @@ class BaseHMM(BaseEstimator):
 
     def _arguments(self, X: ArrayLike, lengths: ArrayLike | None) -> dict[str, Any]:
         model, x = self.model_, self._rows(X)
-        return {
-            "observations": x,
-            "model": model,
-            "lengths": [len(x)] if lengths is None else lengths,
-        }
+        return {"observations": x, "model": model, "lengths": _as_lengths(lengths, x)}
 
     def score(self, X: ArrayLike, lengths: ArrayLike | None = None) -> float:
         """The log-likelihood of all the sequences."""
@@ -236,6 +233,11 @@ class BaseHMM(BaseEstimator):
 
     def _trials(self) -> int | None:
         return None
+
+
+def _as_lengths(lengths: ArrayLike | None, x: Array) -> Array:
+    """hmmlearn flattens them, so one number is the length of the only sequence."""
+    return as_array(len(x) if lengths is None else lengths, "lengths").reshape(-1)
 
 
 def _total(values: Array) -> float:

@@ -48,8 +48,9 @@ class CategoricalHMM(BaseHMM):
 
     def _rows(self, X: ArrayLike) -> Array:
         x = super()._rows(X)
-        checks.require_trailing(x, "X", (1,), "with a symbol in each row")
-        return x[:, 0]
+        if len(x) > 1:  # One row is one sequence, as hmmlearn reads it.
+            checks.require_trailing(x, "X", (1,), "with a symbol in each row")
+        return x.reshape(-1)
 
     def _shape(self, x: Array) -> _start.Shape:
         if self.n_features is None:

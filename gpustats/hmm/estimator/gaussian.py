@@ -74,7 +74,7 @@ class GaussianHMM(_GaussianBase):
     @property
     def covars_(self) -> np.ndarray:
         """Full matrices, whatever the type. They are assigned in the type's own shape."""
-        emission = self._emission()
+        emission = self._gaussian(self.means_ if hasattr(self, "means_") else self._zero_means())
         matrices = emission._layout.as_matrices(emission.covariances)
         if emission._layout.diagonal:
             return matrices[..., None] * np.eye(emission.n_dims)
@@ -84,13 +84,22 @@ class GaussianHMM(_GaussianBase):
     def covars_(self, covariances: ArrayLike) -> None:
         self._covars_ = as_parameter(covariances, "covars_")
 
+    def _zero_means(self) -> np.ndarray:
+        """They stand in until `means_` is set. Spherical variances need `n_features` for it."""
+        spherical = self.covariance_type == "spherical"
+        n_features = self.n_features if spherical else np.atleast_1d(self._covars_).shape[-1]
+        return np.zeros((self.n_components, n_features))
+
     def _emission(self) -> Gaussian:
+        return self._gaussian(self.means_)
+
+    def _gaussian(self, means: ArrayLike) -> Gaussian:
         covariances = self._covars_
         if self.covariance_type == "spherical" and covariances.ndim > 1:
             # hmmlearn repeats each variance along the row.
             each = covariances.reshape(len(covariances), -1)
             covariances = each[:, 0] if (each == each[:, :1]).all() else covariances
-        emission = Gaussian(self.means_, covariances, self.covariance_type)
+        emission = Gaussian(means, covariances, self.covariance_type)
         self.n_features = emission.n_dims
         return emission
 
