@@ -7,7 +7,7 @@ import tempfile
 from benchmarks import report
 from benchmarks.timing import measure_apart
 from benchmarks.workloads import WORKLOADS
-from gpustats._core import device
+from gpustats._core import detection, device
 
 PEERS = ["jax", "torch"]
 
@@ -20,8 +20,8 @@ def main() -> None:
     chosen = [w for w in WORKLOADS if w.name.startswith(tuple(options.prefixes) or "")]
     peers = [] if options.no_peers else PEERS
 
-    if device.gpu_problem():
-        parser.exit(1, f"The benchmarks need a GPU, but {device.gpu_problem()}.\n")
+    if detection.gpu_problem():
+        parser.exit(1, f"The benchmarks need a GPU, but {detection.gpu_problem()}.\n")
     from benchmarks.with_gpustats import measure_ceilings
 
     with tempfile.TemporaryDirectory() as empty_cache:

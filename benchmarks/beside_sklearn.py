@@ -10,7 +10,7 @@ from sklearn.mixture import GaussianMixture
 from benchmarks import report, workloads
 from benchmarks.timing import median_milliseconds, seconds
 from gpustats import mixture
-from gpustats._core import device
+from gpustats._core import detection, device
 
 FIT_SHAPE = 1_000_000, 16, 20
 CPU_SHAPES = [(200_000, 2, 3), (100_000, 8, 5), (20_000, 32, 64), (10_000, 256, 8)]
@@ -101,8 +101,8 @@ def main() -> None:
         "part", choices=["fit", "cpu"], help="a whole fit, or iterations with no GPU"
     )
     part = parser.parse_args().part
-    if part == "fit" and device.gpu_problem():
-        parser.exit(1, f"That part needs a GPU, but {device.gpu_problem()}.\n")
+    if part == "fit" and detection.gpu_problem():
+        parser.exit(1, f"That part needs a GPU, but {detection.gpu_problem()}.\n")
     warnings.filterwarnings("ignore", ".*did not converge")
     table = whole_fit() if part == "fit" else cpu_iterations()
     print(table)

@@ -11,7 +11,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from benchmarks import report, workloads
 from benchmarks.timing import seconds
 from gpustats import gp, unpack
-from gpustats._core import device
+from gpustats._core import detection, device
 
 SERIES, SAMPLE = 100_000, 500
 LARGE, NEW = 40_000, 1_000_000
@@ -104,8 +104,8 @@ def main() -> None:
     )
     parser.add_argument("part", choices=["gpu", "cpu"])
     part = parser.parse_args().part
-    if part == "gpu" and device.gpu_problem():
-        parser.exit(1, f"That part needs a GPU, but {device.gpu_problem()}.\n")
+    if part == "gpu" and detection.gpu_problem():
+        parser.exit(1, f"That part needs a GPU, but {detection.gpu_problem()}.\n")
     warnings.filterwarnings("ignore", module="sklearn")
     text = on_a_gpu() if part == "gpu" else on_the_cpu()
     print(text)

@@ -20,7 +20,7 @@ check : bool
 """
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core.device import default_device
+from gpustats._core.detection import default_device
 from gpustats._core.errors import (
     ConvergenceWarning,
     DeviceWarning,
@@ -30,7 +30,7 @@ from gpustats._core.errors import (
 from gpustats._core.ragged import pack, unpack
 from gpustats.saving import load, save
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConvergenceWarning",

@@ -9,7 +9,7 @@ import scipy
 
 import gpustats
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core import device
+from gpustats._core import detection, device
 
 
 def _normal() -> bool:
@@ -58,7 +58,7 @@ def main() -> int:
     cupy = device.cupy.__version__ if device.cupy else "absent"
     print(f"NumPy {np.__version__}, SciPy {scipy.__version__}, CuPy {cupy}")
     try:
-        print(f"Device: {device.describe()}")
+        print(f"Device: {detection.describe()}")
     except (ValueError, RuntimeError) as error:
         print(f"No device: {error}")
         return 1

@@ -6,33 +6,30 @@ from concurrent import futures
 import numpy as np
 import pytest
 
-from tests import hardware
-from tests.emulator import kernels, nvrtc
+from tests import hardware, quick
 
 os.environ.pop("GPUSTATS_DEVICE", None)
 os.environ["MPLBACKEND"] = "agg"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-nvrtc", action="store_true", help="skip the NVRTC builds, for speed")
+    parser.addoption("--quick", action="store_true", help="run one case of each short test")
+    parser.addoption("--compilers", help="the folder of environments with CuPy and each NVRTC")
     parser.addoption("--all-layers", action="store_true", help="fail rather than leave a layer out")
     parser.addoption("--sanitizer", action="store_true", help="suit the run to compute-sanitizer")
     parser.addoption("--one-thread", action="store_true", help="have threads take turns")
 
 
-def _left_out(config):
-    if hardware.NO_KERNELS:
-        return f"every test of the CUDA kernels, since there is no GPU and {hardware.NO_KERNELS}"
-    reason = "--no-nvrtc was given" if config.getoption("--no-nvrtc") else nvrtc.obstacle()
-    if hardware.EMULATED and reason:
-        return f"the builds with NVRTC 12 and 13, since {reason}"
-    return None
+LEFT_OUT = hardware.NO_KERNELS and (
+    f"every test of the CUDA kernels, since there is no GPU and {hardware.NO_KERNELS}"
+)
 
 
 def pytest_configure(config):
-    kernels.settings.use_nvrtc = not _left_out(config)
-    if config.getoption("--all-layers") and _left_out(config):
-        raise pytest.UsageError(f"This run would leave out {_left_out(config)}.")
+    if config.getoption("--quick"):
+        config.pluginmanager.register(quick.Plugin())
+    if config.getoption("--all-layers") and LEFT_OUT:
+        raise pytest.UsageError(f"This run would leave out {LEFT_OUT}.")
     if config.getoption("--sanitizer"):
         import cupy
         import dask
@@ -71,12 +68,12 @@ def _is_a_short_kernel_test(item):
     return runs_kernels and not any(map(item.get_closest_marker, ("long", "cuda_error")))
 
 
-def pytest_terminal_summary(terminalreporter, config):
+def pytest_terminal_summary(terminalreporter):
     if not hardware.NO_KERNELS:
         where = "the GPU" if hardware.REAL_GPU else "the emulator"
         terminalreporter.write_line(f"The CUDA kernels ran on {where}.")
-    if _left_out(config):
-        terminalreporter.write_line(f"Left out: {_left_out(config)}.", yellow=True, bold=True)
+    if LEFT_OUT:
+        terminalreporter.write_line(f"Left out: {LEFT_OUT}.", yellow=True, bold=True)
 
 
 def pytest_runtest_setup(item):
@@ -114,11 +111,11 @@ def rng():
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Call it to cut all later work into pieces of a few members or rows."""
-    from gpustats._core import pieces
+    from gpustats._core import memory, pieces
 
     def shrink(piece_bytes=2000, members=3):
         monkeypatch.setattr(pieces, "CPU_PIECE_BYTES", piece_bytes)
-        monkeypatch.setattr(pieces, "GPU_PIECE_BYTES", piece_bytes)
+        monkeypatch.setattr(memory, "PIECE_BYTES", piece_bytes)
         monkeypatch.setattr(pieces, "MAX_PIECE_MEMBERS", members)
 
     return shrink
@@ -127,13 +124,13 @@ def small_pieces(monkeypatch):
 @pytest.fixture
 def small_card(cupy, monkeypatch):
     """Call it with the card's free bytes. It returns a list that gets the size of each upload."""
-    from gpustats._core import device, slices, transfers
+    from gpustats._core import memory, transfers
 
     def shrink(free_bytes):
         uploads, upload = [], transfers.upload
-        monkeypatch.setattr(device, "free_bytes", lambda: free_bytes)
-        monkeypatch.setattr(slices, "WORTH_ASKING", 0)
-        monkeypatch.setattr(slices, "_SLICES_IN_MEMORY", 3)
+        monkeypatch.setattr(memory, "free_bytes", lambda: free_bytes)
+        monkeypatch.setattr(memory, "TRIFLE", 1)
+        monkeypatch.setattr(memory, "_SLICES_IN_MEMORY", 3)
 
         def recorded(array, dtype=None):
             uploads.append(array.nbytes)

@@ -11,11 +11,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpustats._core import pieces, slices, transfers
+from gpustats._core import memory, pieces, transfers
 from gpustats._core.arrays import GPU_ARRAY, Array, Shape, blank, to_host, upload
 from gpustats._core.batch import Parameters
-from gpustats._core.device import Device, cupy, free_bytes, runs_on_gpu
-from gpustats._core.launch import wait
+from gpustats._core.detection import runs_on_gpu
+from gpustats._core.device import Device, cupy, current_card
+from gpustats._core.launch import Flag, wait
 from gpustats._core.pieces import Operand, Piece
 
 _VECTOR_ALIGNMENT = 16  # bytes; kernels may read any array they are given in vectors this wide
@@ -31,21 +32,12 @@ class Backends:
         self.cuda: Any = cupy and importlib.import_module(f"{package}._cuda")
 
 
-class _Flag:
-    """A word of pinned host memory that kernels write to, so that reading it copies nothing."""
-
-    def __init__(self) -> None:
-        memory = cupy.cuda.alloc_pinned_memory(4)
-        self.word = np.frombuffer(memory, np.int32, 1)
-        self.address = self.word.ctypes.data
-
-
 _thread = threading.local()
 
 
-def _lowered_flag() -> _Flag:
+def _lowered_flag() -> Flag:
     if not hasattr(_thread, "flag"):
-        _thread.flag = _Flag()
+        _thread.flag = Flag()
     _thread.flag.word[0] = 0
     return _thread.flag
 
@@ -61,7 +53,7 @@ def _release_failed_calls() -> None:
     _shortages.clear()
 
 
-def _explain(error: MemoryError, trace: Any) -> None:
+def _explain(error: MemoryError, trace: Any, streams: bool) -> None:
     """Frees the failed work, whose traceback a notebook keeps, and says what it needs."""
     pool = cupy.get_default_memory_pool()
     held = pool.used_bytes()
@@ -69,10 +61,15 @@ def _explain(error: MemoryError, trace: Any) -> None:
     if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
         _shortages.append(weakref.ref(error))
         needed = held - pool.used_bytes() + getattr(error, "_size", 0)
+        remedy = "Delete some CuPy arrays, or pass NumPy arrays, which are sent in slices."
+        if streams:
+            remedy = (
+                "The data goes through the card in slices, but the models and the work on one "
+                "member must fit. Free some of its memory, split the batch, or pass device='cpu'."
+            )
         raise MemoryError(
             f"This call needs at least {needed / 2**20:,.0f} MiB on the GPU, which has "
-            f"{free_bytes() / 2**20:,.0f} MiB free. Delete some CuPy arrays, or pass NumPy "
-            "arrays, which go through the card in slices."
+            f"{memory.free_bytes() / 2**20:,.0f} MiB free. {remedy}"
         ) from error
 
 
@@ -99,9 +96,6 @@ class Call:
     )
 
     def __init__(self, backends: Backends, device: Device, check: bool, *data: Array) -> None:
-        self.on_gpu = runs_on_gpu(device)
-        self.backend = backends.cuda if self.on_gpu else backends.reference
-        self.xp = cupy if self.on_gpu else np
         self._check, self._reads = check, 0
         self._home = None  # the GPU that holds the data
         for array in data:
@@ -112,11 +106,15 @@ class Call:
                         f"The arrays are on GPUs {self._home} and {index}; move them to one."
                     )
                 self._home = index
+        self.on_gpu = runs_on_gpu(device, self._home)
+        self.backend = backends.cuda if self.on_gpu else backends.reference
+        self.xp = cupy if self.on_gpu else np
         self.streams = self.on_gpu and self._home is None
 
     def __enter__(self) -> Self:
         if _shortages:
             _release_failed_calls()
+        memory.begin_call()
         self._uploads: weakref.WeakSet | None = None
         self._contexts: tuple[Any, ...] = () if self.on_gpu else (np.errstate(all="ignore"),)
         if self._home is not None and self._home != cupy.cuda.runtime.getDevice():
@@ -132,7 +130,7 @@ class Call:
             for uploads in list(self._uploads) if self._uploads else ():
                 uploads.close()
             if self.on_gpu and isinstance(error, MemoryError):
-                _explain(error, trace)
+                _explain(error, trace, self.streams)
         finally:
             for context in self._contexts:
                 context.__exit__(kind, error, trace)
@@ -195,8 +193,8 @@ class Call:
         """A function that gives `array` on the host, without waiting for work queued after now."""
         if not self.on_gpu or array.size == 0:
             return lambda: to_host(array)
-        memory = cupy.cuda.alloc_pinned_memory(array.nbytes)
-        host = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+        pinned = cupy.cuda.alloc_pinned_memory(array.nbytes)
+        host = np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)
         array.get(out=host, blocking=False)
         copied = cupy.cuda.get_current_stream().record()
 
@@ -232,16 +230,24 @@ class Call:
 
     def spans(self, total: int, scratch_bytes: int) -> Iterator[slice]:
         """Slices of `total` items, as long as the memory allows at `scratch_bytes` an item."""
-        return pieces.spans(total, self.capacity(scratch_bytes))
+        return pieces.spans(total, self.capacity(total, scratch_bytes))
 
-    def capacity(self, scratch_bytes: int) -> int:
-        """How many items of that size one piece may have."""
-        budget = pieces.GPU_PIECE_BYTES if self.on_gpu else pieces.CPU_PIECE_BYTES
+    def piece_bytes(self, wanted: float) -> int:
+        """The scratch memory of one piece of a job that would take `wanted` bytes whole."""
+        return memory.scratch_bytes(wanted) if self.on_gpu else pieces.CPU_PIECE_BYTES
+
+    def capacity(self, total: int, scratch_bytes: int) -> int:
+        """How many items of that size one piece may have, of a job with `total`."""
+        budget = self.piece_bytes(total * scratch_bytes)
         return min(budget // (scratch_bytes or 1), pieces.MAX_PIECE_MEMBERS)
+
+    def affordable(self, work: float, dtype: np.dtype) -> int:
+        """The arithmetic for one launch here, if an H100 may do `work` in one."""
+        return current_card().scaled(work, dtype) if self.on_gpu else int(work)
 
     def slice_bytes(self, n_bytes: int) -> int:
         """0 unless that much data and results must be streamed in slices; then their size."""
-        return slices.slice_bytes(n_bytes) if self.streams else 0
+        return memory.slice_bytes(n_bytes) if self.streams else 0
 
     def ahead(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         """`map`, as `transfers.ahead` does it on a GPU. Its threads do not outlive the call."""
@@ -292,7 +298,7 @@ class Call:
         If there are several pieces, the results are where the user will get them.
         """
         total, flag = math.prod(batch_shape), self.flag
-        whole = total <= self.capacity(scratch_bytes) and total <= most
+        whole = total <= self.capacity(total, scratch_bytes) and total <= most
         for source in operands:
             if (own := source.batch_shape) and own != batch_shape and math.prod(own) != 1:
                 whole = False  # Partly broadcast: each piece gathers a copy.
@@ -314,7 +320,8 @@ class Call:
         def fed(span: slice) -> tuple[slice, list[Any]]:
             return span, [self.members(source, batch_shape, span) for source in operands]
 
-        spans, results = list(pieces.spans(total, min(self.capacity(scratch_bytes), most))), None
+        most = min(most, self.capacity(total, scratch_bytes + result_bytes))
+        spans, results = list(pieces.spans(total, most)), None
         for span, arrays in self.ahead(fed, spans) if len(spans) > 1 else map(fed, spans):
             found = primitive(Piece(span.start, span.stop - span.start, flag), *arrays, *options)
             if len(spans) == 1:
@@ -323,6 +330,7 @@ class Call:
                 results = pieces.apply(lambda a: self.result((total, *a.shape[1:]), a.dtype), found)
             for result, part in zip(*map(pieces.arrays_of, (results, found)), strict=True):
                 self.store(result, span, part)
+            found = part = None  # They would stay on the card beside the next piece's.
         return results
 
     def members(self, source: Operand, batch_shape: Shape, span: slice) -> Any:

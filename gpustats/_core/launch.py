@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import kernel_cache
+from gpustats._core import kernel_cache, memory
 from gpustats._core.arrays import Array, Shape
 from gpustats._core.device import cupy, current_card
 
@@ -23,8 +23,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package once installed; beside it in a checkout.
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
-# Without the second, NVRTC 12 takes a generic lambda for host code.
-_OPTIONS = ("-std=c++17", "--device-as-default-execution-space")
+# CuPy adds options of its own, and NVRTC 12.0 to 12.8 refuse one that is given twice.
+_OPTIONS = ("-std=c++17",)
 _INCLUDE = re.compile(r'#include "([^"]+)"')
 _C_TYPES = {
     "float32": "float",
@@ -82,6 +82,7 @@ class Kernel:
             self._loaded = self._compile()
 
     def _compile(self) -> Any:
+        memory.make_way()
         try:
             return self._load()
         except OSError:  # The disk has filled up.
@@ -112,8 +113,8 @@ class Kernel:
     def resident_blocks(self, threads: int, shared_bytes: int = 0) -> int:
         """About how many blocks the whole card runs at once."""
         # A multiprocessor has four files of 16,384 registers, dealt out 256 at a time.
-        warps = min(4 * (16384 // round_up(self._registers * WARP_SIZE, 256)), 48)
         card = current_card()
+        warps = min(4 * (16384 // round_up(self._registers * WARP_SIZE, 256)), card.warps, 48)
         room = card.shared_bytes // (self._static_bytes + shared_bytes + 1024)
         return card.multiprocessors * max(min(warps // ceil_div(threads, WARP_SIZE), room, 32), 1)
 
@@ -148,6 +149,15 @@ class KernelFile:
             )
             kernel = self._kernels[key] = Kernel(functools.partial(module.get_function, name))
         return kernel
+
+
+class Flag:
+    """A word of pinned host memory that kernels write to, so that reading it copies nothing."""
+
+    def __init__(self) -> None:
+        self.word = np.frombuffer(cupy.cuda.alloc_pinned_memory(4), np.int32, 1)
+        self.address = self.word.ctypes.data
+        self.word[0] = 0
 
 
 class Workspace(NamedTuple):
@@ -203,9 +213,9 @@ class Layout:
         """A pointer for each array, which kernels take as they would the array."""
         pointers = self._absent.copy()
         for first, size, others in self._groups:
-            memory = pointers[first] = cupy.cuda.alloc(size)
+            block = pointers[first] = cupy.cuda.alloc(size)
             for i, offset in others:
-                pointers[i] = memory + offset
+                pointers[i] = block + offset
         return pointers
 
     def arrays(self, pointers: list[Any]) -> list[Array | None]:

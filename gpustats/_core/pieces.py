@@ -9,9 +9,8 @@ import numpy as np
 
 from gpustats._core.arrays import Array, Shape, namespace
 
-# The scratch memory of one piece. On a CPU, small pieces stay in the cache.
+# The scratch memory of one piece on a CPU, where small ones stay in the cache.
 CPU_PIECE_BYTES = 2**24
-GPU_PIECE_BYTES = 2**31
 # Keeps a launch within the limit on a grid's size.
 MAX_PIECE_MEMBERS = 2**28
 

@@ -7,19 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core import device
 from gpustats._core.arrays import Array
-
-WORTH_ASKING = 2**28  # bytes. Less is taken to fit.
-SLICE_BYTES = 2**28
-_SLICES_IN_MEMORY = 16  # Four can be on the card at once, and the rest is for scratch.
-
-
-def slice_bytes(n_bytes: int) -> int:
-    """0 if that much fits on the current GPU, and else how much to send through it at a time."""
-    if n_bytes < WORTH_ASKING or n_bytes <= 0.8 * (free := device.free_bytes()):
-        return 0
-    return max(min(SLICE_BYTES, free // _SLICES_IN_MEMORY), 1)
 
 
 def spans_within(costs: np.ndarray, budget: int) -> list[slice]:

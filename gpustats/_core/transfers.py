@@ -18,7 +18,8 @@ import numpy as np
 
 from gpustats._core import pieces
 from gpustats._core.arrays import Array, to_host
-from gpustats._core.device import cupy, host_bytes
+from gpustats._core.device import cupy
+from gpustats._core.memory import host_bytes
 
 WORTH_STAGING = 2**23  # bytes
 BLOCK_BYTES = 2**21
@@ -189,15 +190,20 @@ def ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Itera
             side.synchronize()
         return result
 
-    def start(count: int) -> list[futures.Future]:
-        return [helpers.submit(on_the_side, *pair) for pair in itertools.islice(numbered, count)]
+    def start(count: int) -> list[tuple[_Item, futures.Future]]:
+        following = itertools.islice(numbered, count)
+        return [(item, helpers.submit(on_the_side, number, item)) for number, item in following]
+
+    def finish(item: _Item, future: futures.Future) -> _Result:
+        # The memory that is left may be gaps between arrays, which only their own stream can use.
+        return function(item) if isinstance(future.exception(), MemoryError) else future.result()
 
     stream.synchronize()
     helpers, numbered = futures.ThreadPoolExecutor(_AHEAD, "gpustats-ahead"), enumerate(items)
     try:
         pending = start(_AHEAD)
         while pending:
-            result = pending.pop(0).result()
+            result = finish(*pending.pop(0))
             pending += start(1)
             yield result
             stream.synchronize()

@@ -9,7 +9,7 @@ from gpustats._core.arrays import Array
 from gpustats._core.call import Call
 from gpustats._core.tables import pick
 from gpustats.gp._plans import group_of
-from gpustats.gp._records import Factored, Group, Moments, Problem, jitter_at
+from gpustats.gp._records import MOST_PRODUCTS, Factored, Group, Moments, Problem, jitter_at
 
 _LEAST_ROWS = 256  # Fewer new points at a time would spend their time on reading the factor.
 
@@ -78,9 +78,12 @@ def differentiate(
 
 def _spans(call: Call, found: Factored, copies: int) -> Iterator[slice]:
     count, size, _ = found.factors.shape
-    least = min(_LEAST_ROWS, size)
-    at_once = max(call.capacity(copies * count * size * found.factors.dtype.itemsize), least)
-    for span in pieces.spans(found.group.most_new, at_once) if found.group.most_new else ():
+    dtype, n_new = found.factors.dtype, found.group.most_new
+    at_once = min(
+        call.capacity(n_new, copies * count * size * dtype.itemsize),
+        call.affordable(MOST_PRODUCTS, dtype) // (count * size * size),
+    )
+    for span in pieces.spans(n_new, max(at_once, min(_LEAST_ROWS, size))) if n_new else ():
         if span.start:
             call.pause()
         yield span

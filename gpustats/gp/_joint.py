@@ -1,16 +1,20 @@
 """The posterior covariance of a set of new points, and samples from it."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._core import pieces
+from gpustats._core.arrays import Array, Shape, namespace
 from gpustats._core.call import Call
 from gpustats._core.errors import NumericalError, warn
 from gpustats.gp import _plans
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Queries
 from gpustats.gp._records import JITTER_ATTEMPTS, SCALE, jitter_at
+
+_LEAST_SAMPLES = 256  # Fewer at a time would spend their time on reading the factor.
 
 
 def _matrices(
@@ -28,12 +32,16 @@ def _matrices(
         if not group.most_new:
             continue
         width = _plans.padded(call, group.most_new // copies)
-        entries = width * (group.size + 4 * width + 3 * n_samples * problem.n_targets)
-        n_bytes = copies * entries * factors.dtype.itemsize
-        _plans.require_memory(call, n_bytes, f"The covariance of {group.most_new:,} new points")
-        for span in call.spans(len(factors), n_bytes):
-            sets = group.tasks[span].repeat(copies)
-            copy = np.arange(len(sets)) % copies
+        row_bytes = width * factors.dtype.itemsize
+        n_bytes = row_bytes * (group.size + 4 * width)
+        _plans.require_memory(
+            call, n_bytes, f"The covariance of {group.most_new // copies:,} new points"
+        )
+        n_bytes += row_bytes * 3 * n_samples * problem.n_targets
+        capacity = max(call.capacity(len(factors) * copies, n_bytes), 1)
+        for span, some in pieces.boxes((len(factors), copies), capacity):
+            sets = group.tasks[span].repeat(some.stop - some.start)
+            copy = np.tile(np.arange(some.start, some.stop), span.stop - span.start)
             sets["n_new"] //= copies
             sets["first_new"] += copy * sets["n_new"]
             rows, _ = backend.cross(
@@ -51,19 +59,26 @@ def _diagonals(matrices: Array) -> Array:
     return matrices.reshape(len(matrices), -1)[:, :: matrices.shape[1] + 1]
 
 
+def _result(call: Call, shape: Shape, dtype: np.dtype) -> Array:
+    """On the host, if it is to go there and the card has no room to rearrange it."""
+    streamed = call.slice_bytes(3 * math.prod(shape) * dtype.itemsize)
+    return (np if streamed else call.xp).ndarray(shape, dtype)
+
+
 def covariances(call: Call, state: Conditioned, queries: Queries, noise: np.ndarray) -> Array:
     """(members, copies, M, M, outputs). `noise` (members,) is added to the diagonals."""
     xp, (n_outputs, n_targets), n_new = call.xp, state.sizes, queries.shape[-1]
     shape = len(noise), n_outputs // n_targets, queries.copies, n_new, n_new
-    out = xp.ndarray((np.prod(shape[:3], dtype=int), n_new, n_new), state.problem.dtype)
+    out = _result(call, (np.prod(shape[:3], dtype=int), n_new, n_new), state.problem.dtype)
     lower = call.send(np.tri(n_new, dtype=bool))
     for sets, matrices, _, units in _matrices(call, state, queries):
         matrices = matrices * call.send(units[:, None, None] ** 2)
         diagonals, added = _diagonals(matrices), noise[sets // (shape[1] * shape[2]), None]
         diagonals[...] = xp.where(diagonals < 0, 0, diagonals) + call.send(added)
         matrices = matrices[:, :n_new, :n_new].astype(out.dtype, copy=False)
-        out[sets] = xp.where(lower, matrices, matrices.swapaxes(1, 2))
+        call.store(out, sets, xp.where(lower, matrices, matrices.swapaxes(1, 2)))
     out = out.reshape(shape).transpose(0, 2, 3, 4, 1)
+    xp = namespace(out)
     return xp.ascontiguousarray(xp.broadcast_to(out, (*out.shape[:-1], n_outputs)))
 
 
@@ -71,25 +86,27 @@ def deviations(
     call: Call, state: Conditioned, queries: Queries, n_samples: int, key: np.uint64
 ) -> Array:
     """Draws less their mean: (n_samples, all new points, outputs)."""
-    xp, (n_outputs, n_targets), copies = call.xp, state.sizes, queries.copies
+    (n_outputs, n_targets), copies = state.sizes, queries.copies
     fields = _plans.new_points(queries.extent, state.batch, *state.sizes)
     n_rows = int(fields[:: n_outputs // n_targets, 1].sum())
-    out = xp.ndarray((n_rows * n_outputs, n_samples), state.problem.dtype)
+    out = _result(call, (n_rows * n_outputs, n_samples), state.problem.dtype)
     most, targets = 0.0, np.arange(n_targets)
     for sets, matrices, diagonals, units in _matrices(call, state, queries, n_samples):
         factors, jitter = _roots(call, matrices, diagonals, np.isnan(units), state.problem.dtype)
         most, width, (task, copy) = max(most, jitter), factors.shape[1], np.divmod(sets, copies)
         functions = ((task * n_targets)[:, None] + targets) * copies + copy[:, None]
-        normals = call.backend.normals(
-            call.send(functions.ravel()), n_samples, width, factors.dtype, key
-        )
-        draws = call.backend.products(normals.reshape(len(sets), -1, width), factors)
-        draws = draws * call.put(units[:, None, None], draws.dtype)
         counts = fields[task, 1] // copies
         own, point = np.nonzero(np.arange(width) < counts[:, None])
         first = fields[task[own], 2] + n_outputs * (copy[own] * counts[own] + point)
-        draws = draws.reshape(len(sets), n_targets, n_samples, width).transpose(0, 3, 1, 2)
-        out[first[:, None] + targets] = draws[own, point].astype(out.dtype, copy=False)
+        numbers, units = call.send(functions.ravel()), call.put(units[:, None, None], factors.dtype)
+        at_once = call.capacity(n_samples, 3 * functions.size * width * factors.dtype.itemsize)
+        for samples in pieces.spans(n_samples, max(at_once, _LEAST_SAMPLES)):
+            draws = call.backend.normals(numbers, samples, width, factors.dtype, key)
+            draws = call.backend.products(draws.reshape(len(sets), -1, width), factors) * units
+            draws = draws.reshape(len(sets), n_targets, -1, width).transpose(0, 3, 1, 2)[own, point]
+            call.store(
+                out, (first[:, None] + targets, samples), draws.astype(out.dtype, copy=False)
+            )
     if most > jitter_at(1, state.problem.dtype):
         warn(
             f"Rounding left a posterior covariance indefinite in {state.problem.dtype}, so the "

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core import pieces
+from gpustats._core import memory, pieces
 from gpustats._core.arrays import Shape
 from gpustats._core.batch import positions
 from gpustats._core.call import Call
@@ -24,7 +24,6 @@ from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, products
 MOST_KEPT = 2**16  # tasks in a plan that is kept for later calls
 _MOST_KEPT_ALONE = 2**20  # Of larger plans, only the latest is.
 _FEW_TASKS = 256  # These do not fill a card, so one kernel for all saves compiling others.
-_WORTH_ASKING = 2**30  # bytes
 
 
 def tasks_for(
@@ -70,12 +69,17 @@ def padded(call: Call, n_points: int) -> int:
 
 
 def require_memory(call: Call, n_bytes: float, what: str) -> None:
-    if n_bytes > _WORTH_ASKING and n_bytes > (free := call.backend.free_bytes()):
-        where = "the GPU has {:.1f} GiB free" if call.on_gpu else "the machine has {:.1f} GiB"
+    if n_bytes > memory.TRIFLE and n_bytes > (free := call.backend.free_bytes()):
+        where = "the GPU has {:,.2f} GiB free" if call.on_gpu else "the machine has {:,.2f} GiB"
         raise MemoryError(
-            f"{what} needs {n_bytes / 2**30:,.1f} GiB, but {where.format(free / 2**30)}. "
+            f"{what} needs {n_bytes / 2**30:,.2f} GiB, but {where.format(free / 2**30)}. "
             "Use fewer points" + (", or float32." if call.on_gpu else ".")
         )
+
+
+def _scratch_entries(size: int, n_targets: int) -> int:
+    """Of a task whose matrices are in global memory."""
+    return size * (3 * size + 4 * n_targets + 16)
 
 
 class Plan:
@@ -93,10 +97,13 @@ class Plan:
         backend = call.backend
         capacities = backend.capacities(problem, gradient) if solver == "auto" else ()
         entry_bytes = backend.entry_bytes(problem)
-        key = call.place, capacities, entry_bytes, call.capacity(1)
+        longest = int(self.tasks["n_points"][-1]) if len(self.tasks) else 0
+        dense = not capacities or longest > capacities[-1]
+        scratch = _scratch_entries(padded(call, longest), problem.n_targets) * entry_bytes * dense
+        key = call.place, capacities, entry_bytes, call.capacity(len(self.tasks) * scratch, 1)
         groups = self._groups.get(key)
         if groups is None:
-            groups = self._cut(call, capacities, entry_bytes, problem.n_targets)
+            groups = self._cut(call, capacities, entry_bytes, problem)
             self._groups = {key: groups}
         if groups and not groups[-1].capacity:
             copies = backend.INVERTING_COPIES if gradient else backend.FACTORING_COPIES
@@ -108,7 +115,7 @@ class Plan:
         return groups
 
     def _cut(
-        self, call: Call, capacities: tuple[int, ...], entry_bytes: int, n_targets: int
+        self, call: Call, capacities: tuple[int, ...], entry_bytes: int, problem: Problem
     ) -> list[Group]:
         sizes = np.ascontiguousarray(self.tasks["n_points"])
         fitting = int(sizes.searchsorted(capacities[-1], "right")) if capacities else 0
@@ -123,9 +130,10 @@ class Plan:
             if first == last:
                 continue
             size, on_chip = padded(call, int(sizes[last - 1])), limit in capacities
-            scratch = 0 if on_chip else size * (3 * size + 4 * n_targets + 16) * entry_bytes
-            most = MOST_PRODUCTS // products(size, int(self.tasks["n_new"][first:last].max()))
-            for span in pieces.spans(last - first, min(call.capacity(scratch), most)):
+            scratch = 0 if on_chip else _scratch_entries(size, problem.n_targets) * entry_bytes
+            each = products(size, int(self.tasks["n_new"][first:last].max()))
+            most = call.affordable(MOST_PRODUCTS, problem.dtype) // each
+            for span in pieces.spans(last - first, min(call.capacity(last - first, scratch), most)):
                 groups.append(group_of(call, self.tasks[first:last][span], None, limit * on_chip))
         return groups
 

@@ -12,7 +12,7 @@ from gpustats._core.arrays import FLOAT32, FLOAT64, Array
 JITTER_ATTEMPTS = 4
 JITTER_STEPS = {FLOAT32: (1e-5, 10.0), FLOAT64: (1e-10, 100.0)}
 
-MOST_PRODUCTS = 10**12  # of one launch, which then takes some tenths of a second
+MOST_PRODUCTS = 10**12  # of one launch, which then takes an H100 some tenths of a second
 
 # Places in a row of priors. Targets are multiplied by the scale, and covariances by its square. A
 # gradient has the same places, with the value in place of the scale.

@@ -10,7 +10,7 @@ from gpustats._core import checks
 from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._core.call import Call
 from gpustats._core.tables import pick
-from gpustats.gp import _dense, _diagnosis, _priors, _streamed
+from gpustats.gp import _dense, _diagnosis, _priors, _reference, _streamed
 from gpustats.gp._data import Data, Extent, Queries
 from gpustats.gp._plans import MOST_KEPT, Plan, plan_for
 from gpustats.gp._records import Group, Moments, Problem
@@ -26,6 +26,17 @@ class _Arrangement(NamedTuple):
     queries: Queries
     groups: list[Group]
     n_tasks: int
+
+
+class _Leg(NamedTuple):
+    """Some tasks whose data is on the card, with some of their new points."""
+
+    problem: Problem
+    groups: list[Group]
+    summary: Array
+    tasks: slice  # of the whole batch
+    places: slice | np.ndarray  # of the new points, among the results
+    n_new: int
 
 
 class Regression:
@@ -49,9 +60,9 @@ class Regression:
         plain = data.lengths is lengths_new is data.point_noise is None and not data.outputs
         if plain and isinstance(noise, (float, int)) and isinstance(mean, (float, int)):
             shapes = data.x.shape, data.y.shape, None if x_new is None else x_new.shape
-            key = shapes, noise, mean, settings, gradient, call.place, call.capacity(1)
+            key = shapes, noise, mean, settings, gradient, call.place, call.capacity(0, 1)
         found: _Arrangement | None = covariance._derived.get(key)
-        if found and not self._most_rows(found.queries):
+        if found and not self._most_rows(found.batch, found.queries, found.layout):
             self.problem = settings.problem(call, data, found.layout.form, found.priors, x_new)
         else:
             found, self.problem = self._arrange(prior, settings, lengths_new, gradient)
@@ -60,11 +71,15 @@ class Regression:
             if key and on_chip and whole and found.n_tasks <= MOST_KEPT:
                 covariance._remember(key, found)
         self.layout, _, self.batch, self.queries, self.groups, n_tasks = found
-        self.summary = call.xp.ndarray((n_tasks, 2), FLOAT64)
+        self.summary = (call.xp if self._tasks is None else np).ndarray((n_tasks, 2), FLOAT64)
 
-    def _most_rows(self, queries: Queries) -> int:
-        n_results = 2 * math.prod(queries.shape) * self._data.n_outputs
-        return _streamed.most_rows(self._call, self._data, self._x_new, n_results)
+    def _most_rows(self, batch: Shape, queries: Queries, layout: _priors.Layout) -> int:
+        data, width = self._data, len(layout.powers) * self._gradient
+        if not self._call.streams:
+            return 0
+        n_tasks = math.prod(batch) * data.n_outputs // data.n_targets()
+        n_results = 2 * math.prod(queries.shape) * data.n_outputs
+        return _streamed.most_rows(self._call, data, n_tasks, width, self._x_new, n_results)
 
     def _arrange(
         self,
@@ -80,7 +95,7 @@ class Regression:
         queries = Queries(None, Extent((), 0), (), ())
         if self._x_new is not None:
             queries = Queries.checked(self._x_new, lengths_new, batch, n_dims)
-        self._most = self._most_rows(queries)
+        self._most = self._most_rows(batch, queries, layout)
         problem = settings.problem(
             None if self._most else call,
             data,
@@ -100,35 +115,61 @@ class Regression:
             layout, problem.priors, batch, queries, groups, len(plan.tasks)
         ), problem
 
-    def _legs(self) -> Iterator[tuple[Problem, list[Group], slice | np.ndarray, int]]:
+    def _legs(self) -> Iterator[_Leg]:
+        """Each has a summary of its own on the card, which then goes to its place in the whole."""
         call, settings = self._call, self._settings
         legs = _streamed.in_legs(call, self.problem, settings.stored, self._tasks, self._most)
         for problem, tasks, places, count in legs:
+            own = slice(int(tasks["index"][0]), int(tasks["index"][-1]) + 1)
+            tasks["index"] -= own.start
             groups = Plan(tasks).groups(call, problem, settings.solver, self._gradient)
-            yield problem, groups, places, count
+            summary = call.xp.ndarray((len(tasks), 2), FLOAT64)
+            yield _Leg(problem, groups, summary, own, places, count)
+            call.store(self.summary, own, summary)
 
-    def each_group(self) -> Iterator[tuple[Problem, Group]]:
-        for problem, groups, *_ in (
-            [(self.problem, self.groups)] if self._tasks is None else self._legs()
-        ):
-            yield from ((problem, group) for group in groups)
+    def evaluate(self) -> Array:
+        """Each member's log marginal likelihood."""
+        whole = self.problem, self.groups, self.summary
+        for problem, groups, summary, *_ in [whole] if self._tasks is None else self._legs():
+            for group in groups:
+                _dense.evaluate(self._call, problem, group, summary)
+        return self._totals(self.summary)[:, 0]
+
+    def gradients(self) -> Array:
+        """Each member's row of its value and its gradient."""
+        call, width = self._call, len(self.layout.powers)
+
+        def differentiated(problem: Problem, groups: list[Group], summary: Array) -> Array:
+            rows = call.xp.ndarray((len(summary), width), FLOAT64)
+            for group in groups:
+                _dense.differentiate(call, problem, group, summary, rows)
+            return rows
+
+        if self._tasks is None:
+            return self._totals(differentiated(self.problem, self.groups, self.summary))
+        rows = np.empty((len(self.summary), width))
+        for leg in self._legs():
+            call.store(rows, leg.tasks, differentiated(*leg[:3]))
+        return self._totals(rows)
 
     def predictions(self) -> Moments:
         call, outputs, dtype = self._call, self._data.outputs, self._settings.dtype
 
-        def evaluated(problem: Problem, groups: list[Group], shape: Shape) -> Moments:
+        def evaluated(
+            problem: Problem, groups: list[Group], summary: Array, shape: Shape
+        ) -> Moments:
             out = Moments(call.xp.ndarray(shape, dtype), call.xp.ndarray(shape, dtype))
             for group in groups:
-                _dense.evaluate(call, problem, group, self.summary, out)
+                _dense.evaluate(call, problem, group, summary, out)
             return out
 
         if self._tasks is None:
-            return evaluated(self.problem, self.groups, self.queries.shape + outputs)
+            return evaluated(self.problem, self.groups, self.summary, self.queries.shape + outputs)
         results = Moments(*np.empty((2, math.prod(self.queries.shape), *outputs), dtype))
-        for problem, groups, places, count in self._legs():
-            found = evaluated(problem, groups, (count, *outputs))
+        for leg in self._legs():
+            found = evaluated(*leg[:3], (leg.n_new, *outputs))
             for result, part in zip(results, found, strict=True):
-                call.store(result, places, part)
+                call.store(result, leg.places, part)
         return results
 
     def report(self, gradients: Array | None = None) -> None:
@@ -141,6 +182,7 @@ class Regression:
             if gradients is not None:
                 _diagnosis.report_overflow(gradients, self.batch, dtype)
 
-    def totals(self, rows: Array) -> Array:
+    def _totals(self, rows: Array) -> Array:
         """The sum over each member's tasks."""
-        return self._call.backend.totals(rows, self.problem.n_outputs // self.problem.n_targets)
+        backend = self._call.backend if self._tasks is None else _reference
+        return backend.totals(rows, self.problem.n_outputs // self.problem.n_targets)

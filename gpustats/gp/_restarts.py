@@ -1,18 +1,19 @@
 """A whole fit: every start of every member as one batch, in pieces, and the best of each."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from gpustats._core import pieces, slices
+from gpustats._core import pieces, slices, ties
 from gpustats._core.arrays import FLOAT32, ArrayLike, Shape, as_parameter, to_host
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
 from gpustats.gp import _plans, _priors, _streamed
-from gpustats.gp._records import MEMORY, Problem, Rule, Stop
+from gpustats.gp._records import MEMORY, TASK, Problem, Rule, Stop
 from gpustats.gp._search import InSlices, Objective, Outcome, maximise
-from gpustats.gp._starts import Scales, Starter
+from gpustats.gp._starts import CANDIDATES, Scales, Starter
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior
 
@@ -48,7 +49,9 @@ def _checked_ends(pair: Any, key: str, shape: Shape) -> np.ndarray:
 class Fitter:
     """An owner has one set of hyperparameters: a member, or the whole batch if it shares them."""
 
-    def __init__(self, call: Call, start: Posterior, shared: bool, held: list[str]) -> None:
+    def __init__(
+        self, call: Call, start: Posterior, shared: bool, held: list[str], n_init: int
+    ) -> None:
         self._call, self._start, data = call, start, start._data
         batch, n_dims = start.batch_shape, data.x.shape[-1]
         self._layout = layout = start.covariance._derive(_priors.layout_of, n_dims)
@@ -64,7 +67,13 @@ class Fitter:
             )
         self._limits = np.full((2, *self._given.shape), np.nan)
         self._scales = Scales.of(data, start.mean.reshape(-1) if "mean" in held else None, shared)
-        self._most_rows = _streamed.most_rows(call, data)
+        # Owners take turns, but one that has every member has all its candidates at once.
+        n_tasks = math.prod(batch) * data.n_outputs // data.n_targets()
+        copies = (n_init * CANDIDATES + 1) * shared
+        self._most_rows, self._n_init = (
+            _streamed.most_rows(call, data, n_tasks * copies, width),
+            n_init,
+        )
         self._problem: Problem = start._settings.problem(
             None if self._most_rows else call, data, layout.form, self._given[:0]
         )
@@ -102,11 +111,11 @@ class Fitter:
         if not self._most_rows or not count:
             return list(self._call.spans(count, owner_bytes))
         rows = self._tasks["n_points"].reshape(count, -1).sum(axis=1)
-        least = self._most_rows / max(self._call.capacity(owner_bytes), 1)
+        least = self._most_rows / max(self._call.capacity(count, owner_bytes), 1)
         return slices.spans_within(rows.clip(min=least), self._most_rows)
 
-    def run(self, n_init: int, rule: Rule, bar: Progress) -> Outcome:
-        count, width = self._given.shape
+    def run(self, rule: Rule, bar: Progress) -> Outcome:
+        (count, width), n_init = self._given.shape, self._n_init
         spans = self._spans(n_init * 8 * (width + 3) * (2 * MEMORY + 30))
         bar.total *= len(spans)
         outcomes: list[Outcome] = []
@@ -157,7 +166,7 @@ class Fitter:
     def verify(self, outcome: Outcome) -> Outcome:
         """Evaluates the winners once more, to report their jitter and failures."""
         summaries, values = [np.empty((0, 2))], np.empty(len(outcome.priors))
-        for span in self._spans(0) if len(values) else ():
+        for span in self._spans(TASK.itemsize + 16 * (2 + len(self._free))) if len(values) else ():
             objective = self._objective(span, 1)
             values[span] = objective.values(outcome.priors[span])
             summaries.append(to_host(objective.summary))
@@ -183,8 +192,6 @@ class Fitter:
 
 
 def _likeliest(values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The index of the best along the last axis. The first wins among those within rounding."""
-    values = np.where(np.isnan(values), -np.inf, values)
-    best = values.max(axis=-1, keepdims=True)
-    index = (values >= best - 1e-7 * np.maximum(abs(best), 1)).argmax(axis=-1)
+    """The full index of the best along the last axis."""
+    index = ties.first_best(values)
     return *np.indices(index.shape, sparse=True), index

@@ -11,7 +11,7 @@ from gpustats.gp._data import Data
 from gpustats.gp._priors import Layout, scale_for
 from gpustats.gp._records import MEAN, NOISE, SCALE, Form, Leaf, Node
 
-_CANDIDATES = 4  # for each start from the data, of which the likeliest is taken
+CANDIDATES = 4  # for each start from the data, of which the likeliest is taken
 _NOISE_SHARES = 0.3, 0.01
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly around a circle.
 # How far a hyperparameter may go, either way, from what the data suggests.
@@ -71,13 +71,13 @@ class Starter:
                 self.given[:, place] = value
 
     def candidates(self, n_starts: int) -> np.ndarray:
-        """(owners, n_starts, _CANDIDATES, width). The starts share out the length scales."""
-        count = n_starts * _CANDIDATES
+        """(owners, n_starts, CANDIDATES, width). The starts share out the length scales."""
+        count = n_starts * CANDIDATES
         rows = [
-            self._suggested((i + 0.5) / count, _NOISE_SHARES[i % 2], i >= _CANDIDATES)
+            self._suggested((i + 0.5) / count, _NOISE_SHARES[i % 2], i >= CANDIDATES)
             for i in range(count)
         ]
-        return np.stack(rows, axis=1).reshape(len(self.given), n_starts, _CANDIDATES, -1)
+        return np.stack(rows, axis=1).reshape(len(self.given), n_starts, CANDIDATES, -1)
 
     def bounds(self, least_noise: float) -> np.ndarray:
         """(2, owners, width). They hold the given values, whatever those are."""

@@ -1,6 +1,6 @@
 """Data on the host that is too large for the card, and goes through it a few members at a time.
 
-The hyperparameters, the summary and the gradients stay whole on the card.
+The hyperparameters stay whole on the card.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,17 +12,23 @@ from gpustats._core.arrays import FLOAT64, Array, Shape
 from gpustats._core.call import Call
 from gpustats._core.tables import pick
 from gpustats.gp._data import Data, Extent, Queries
-from gpustats.gp._records import Problem
+from gpustats.gp._records import TASK, Problem
 
 
-def most_rows(call: Call, data: Data, x_new: Array | None = None, n_results: int = 0) -> int:
-    """How many points to send at a time, or 0 if all fit. `n_results` counts their entries."""
+def most_rows(
+    call: Call, data: Data, n_tasks: int, width: int, x_new: Array | None = None, n_results: int = 0
+) -> int:
+    """How many points to send at a time, or 0 if all fit. A task has `width` gradients, and
+    `n_results` counts the entries of the predictions."""
     if not call.streams:
         return 0
     arrays = [array for array in (*data[:3], x_new) if array is not None]
     itemsize = 4 if all(array.dtype.char in "fe" for array in arrays) else 8
-    budget = call.slice_bytes(itemsize * (sum(array.size for array in arrays) + n_results))
-    return budget and max(budget // (8 * (data.x.shape[-1] + 2 * data.n_outputs)), 1)
+    tasks = n_tasks * (TASK.itemsize + 8 * (2 + 2 * width))
+    budget = call.slice_bytes(itemsize * (sum(array.size for array in arrays) + n_results) + tasks)
+    n_points = max(data.y.size // data.n_outputs, n_tasks, 1)
+    row_bytes = 8 * (data.x.shape[-1] + 2 * data.n_outputs) + tasks // n_points
+    return budget and max(budget // row_bytes, 1)
 
 
 def placed(

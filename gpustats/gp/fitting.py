@@ -139,10 +139,12 @@ def fit(
     ):
         raise ValueError("shared=True needs some members, and hyperparameters with no batch axes.")
     with start._call() as call, np.errstate(all="ignore"):
-        fitter = Fitter(call, start, bool(shared), [*full_names(covariance, fixed, "fixed"), *held])
+        fitter = Fitter(
+            call, start, bool(shared), [*full_names(covariance, fixed, "fixed"), *held], n_init
+        )
         fitter.limit(bounds or {})
         with Progress("gp.fit", rule.max_iter, progress) as bar:
-            outcome = fitter.verify(fitter.run(n_init, rule, bar))
+            outcome = fitter.verify(fitter.run(rule, bar))
         covariance, noises, means = fitter.hyperparameters(outcome)
         converged = np.asarray(outcome.stop == Stop.CONVERGED)
         value, n_iter, converged = call.hand_over_all(outcome.value, outcome.n_iter, converged)

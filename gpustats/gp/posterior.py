@@ -10,7 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks, philox
-from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape, as_rows, is_on_gpu, to_host
+from gpustats._core.arrays import (
+    FLOAT64,
+    Array,
+    ArrayLike,
+    Shape,
+    as_rows,
+    is_on_gpu,
+    namespace,
+    to_host,
+)
 from gpustats._core.batch import Batched
 from gpustats._core.call import Call
 from gpustats._core.device import Device
@@ -232,7 +241,9 @@ class Posterior(Batched):
         """The (..., M) mean and the (..., M, M) covariance of the new points."""
         with self._asking(x_new, None, check) as (call, state, queries):
             n_new, mean = queries.shape[-1], self._mean(call, state, queries)
-            require_memory(call, 2 * mean.nbytes * n_new, f"The covariance of {n_new:,} new points")
+            n_points = n_new if call.streams else mean.size  # whose rows the card holds at once
+            n_bytes = 2 * n_points * n_new * mean.dtype.itemsize
+            require_memory(call, n_bytes, f"The covariance of {n_new:,} new points")
             found = _joint.covariances(call, state, queries, include_noise * self.noise.reshape(-1))
             return JointPrediction(
                 self._give(call, queries, mean), self._give(call, queries, found, n_new)
@@ -277,10 +288,11 @@ class Posterior(Batched):
             if call.needs_a_look():  # A bad point would pass for a matrix that cannot be factored.
                 checks.require_finite(as_rows(x_new, "x_new"), "x_new", mean.dtype)
             draws = _joint.deviations(call, state, queries, n_samples, key)
+            mean = mean if is_on_gpu(draws) else to_host(mean)
             draws = (draws + mean.reshape(draws.shape[1:])).transpose(1, 2, 0)
             draws = queries.unfold(draws, (*self._data.outputs, n_samples))
             draws = draws.transpose(draws.ndim - 1, *range(draws.ndim - 1))
-            return call.hand_over(call.xp.ascontiguousarray(draws))
+            return call.hand_over(namespace(draws).ascontiguousarray(draws))
 
     def leave_one_out(self, *, include_noise: bool = False) -> Prediction:
         """The mean and variance at each training point, given all the others. Shaped like y.

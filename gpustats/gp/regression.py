@@ -2,10 +2,9 @@
 
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import FLOAT64, Array, ArrayLike, as_rows
+from gpustats._core.arrays import Array, ArrayLike, as_rows
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats.gp import _dense
 from gpustats.gp._data import Data
 from gpustats.gp._records import SCALE
 from gpustats.gp._regression import Regression
@@ -119,10 +118,9 @@ def log_marginal_likelihood(
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
     with Call(BACKENDS, device, check, *data[:3]) as call:
         work = Regression(call, data, (covariance, noise, mean), settings)
-        for problem, group in work.each_group():
-            _dense.evaluate(call, problem, group, work.summary)
+        values = work.evaluate()
         work.report()
-        return call.give(work.totals(work.summary)[:, 0], work.batch)
+        return call.give(values, work.batch)
 
 
 def log_marginal_likelihood_and_gradient(
@@ -167,10 +165,7 @@ def log_marginal_likelihood_and_gradient(
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
     with Call(BACKENDS, device, check, *data[:3]) as call:
         work = Regression(call, data, (covariance, noise, mean), settings, gradient=True)
-        rows = call.xp.ndarray((len(work.summary), len(work.layout.powers)), FLOAT64)
-        for problem, group in work.each_group():
-            _dense.differentiate(call, problem, group, work.summary, rows)
-        rows = work.totals(rows)
+        rows = work.gradients()
         work.report(rows)
         rows = call.give(rows, work.batch)
         gradient = {name: view[()] for name, view in work.layout.split(rows).items()}

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._core import memory
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
 from gpustats._core.call import Backends, Call
 from gpustats.hmm import _plans
-from gpustats.hmm._records import Borders, Counts, Job, Keep, Plan, Rule
+from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, Plan, Rule
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
@@ -41,7 +42,7 @@ class Passes:
     ) -> None:
         self._call, self._backend, self._sequences = call, call.backend, sequences
         self._empty, self._n_states = call.xp.ndarray, model.n_states
-        array = sequences.observations
+        array, self._n_rows = sequences.observations, math.prod(sequences.rows_shape)
         self._stored = stored_dtype(array, model)
         rows = self._place(array)
         if rows.ndim != 1 + len(sequences.row_shape):
@@ -57,7 +58,9 @@ class Passes:
 
     def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
         job, backend = self._job, self._backend
-        rows = max(self._call.capacity(backend.row_bytes(job)), 1) if scratch else None
+        rows = (
+            max(self._call.capacity(self._n_rows, backend.row_bytes(job)), 1) if scratch else None
+        )
         return _plans.Demands(self._n_states, backend.pace(job), n_passes, rows, job.place)
 
     def refuse_bad_values(self) -> None:
@@ -65,7 +68,13 @@ class Passes:
             self._job.model.emission._screen(self._sequences.observations)
 
     def _plans(self, n_passes: int, scratch: bool = False) -> list[Plan]:
-        return _plans.plans_for(self._sequences.arrangement, self._demands(n_passes, scratch))
+        arrangement, demands = self._sequences.arrangement, self._demands(n_passes, scratch)
+        n_bytes = TASK.itemsize * math.prod(arrangement.batch_shape)
+        if demands.place and n_bytes > memory.TRIFLE and n_bytes > memory.piece_bytes() // 8:
+            return _plans.make_plans(
+                arrangement.tasks(), demands
+            )  # Kept, they would fill the card.
+        return _plans.plans_for(arrangement, demands)
 
     def _results(self, *own_shape: int, dtype: np.dtype = FLOAT64, rows: bool = False) -> Array:
         shape = self._sequences.rows_shape if rows else self._sequences.batch_shape
@@ -95,6 +104,7 @@ class Passes:
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         """What `count` takes to work on these tasks, in place of the sequences' own."""
+        self._n_rows = int(tasks["n_steps"].sum())
         return _plans.make_plans(tasks, self._demands(3, scratch=True))
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:

@@ -16,6 +16,7 @@ from gpustats.hmm.model import Model
 
 # Only models with at most this many states have their sequences cut into chunks.
 MOST_STATES_CUT = 32
+LONGEST_CHUNK = 2048  # steps, on a GPU
 
 
 class Rule:

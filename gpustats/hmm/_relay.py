@@ -12,15 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import device, slices
+from gpustats._core import memory, slices
 from gpustats._core.arrays import FLOAT64, Array, working_dtype
 from gpustats._core.call import Call
+from gpustats._core.device import current_card
 from gpustats._core.launch import ceil_div
 from gpustats._core.slices import Leg
 from gpustats._core.tables import pick
 from gpustats.hmm import _plans
 from gpustats.hmm._passes import Passes, stored_dtype
-from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Keep, Plan, Rule
+from gpustats.hmm._records import (
+    LONGEST_CHUNK,
+    MOST_STATES_CUT,
+    TASK,
+    Borders,
+    Counts,
+    Keep,
+    Plan,
+    Rule,
+)
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
 
@@ -28,12 +38,12 @@ from gpustats.hmm.model import Model
 # has too many states to be cut. A step of that one costs as if it had _STEP_PRODUCTS more.
 MOST_PRODUCTS, MOST_IN_TURN, _STEP_PRODUCTS = 10**12, 10**9, 10**4
 _LIKELY_CUT = 2**16  # steps
-_TASK_ROWS = 16  # A task takes the memory of about this many rows.
 
 
 class Limits(NamedTuple):
     rows: int  # of a leg
     steps: int
+    task_rows: int  # that take as much memory as a task does
     resident: bool  # whether all the observations stay on the back end
 
 
@@ -53,26 +63,50 @@ def passes_for(
     if not call.on_gpu:
         return Passes(call, sequences, model, dtype, entries)
     array, n, n_rows = sequences.observations, model.n_states, math.prod(sequences.rows_shape)
-    longest, emitted = sequences.arrangement.longest, model.emission._n_entries
-    products = n * (n + 16 + emitted * bool(sequences.row_shape))
-    products += n**3 // 4 * (n <= MOST_STATES_CUT and longest > _LIKELY_CUT)
-    most_rows = MOST_PRODUCTS // (products + 32 * n * n_paths)
-    in_turn = MOST_IN_TURN // (n * n + _STEP_PRODUCTS) if n > MOST_STATES_CUT else longest
+    longest, real = sequences.arrangement.longest, working_dtype(dtype, array)
+    most_rows, in_turn = _launch_limits(sequences, model, real, longest, n_paths)
 
-    table_bytes = n * working_dtype(dtype, array).itemsize * bool(table)
+    table_bytes = n * real.itemsize * bool(table)
     scratch = table_bytes if n <= MOST_STATES_CUT else 5 * table_bytes
-    read = array.size * stored_dtype(array, model).itemsize if call.streams else 0
     written = table_bytes * (table == "result") + 8 * n_paths
-    budget = slices.slice_bytes(read + written * n_rows * call.streams + scratch * longest)
+    task_bytes = 2 * TASK.itemsize + (8 if n <= MOST_STATES_CUT else 48) * n
+    tasks = math.prod(sequences.batch_shape) * task_bytes
+    if n <= MOST_STATES_CUT:  # A chunk of a long sequence is a task with a transfer matrix.
+        tasks += n_rows // LONGEST_CHUNK * (task_bytes + 12 * n * n) * (longest > LONGEST_CHUNK)
+    needed, staying = n_runs * tasks + scratch * longest, 0
+    if call.streams:
+        staying = array.size * stored_dtype(array, model).itemsize
+        staying += 40 * math.prod(model.batch_shape) * Counts.width(model, 1)  # tables and counts
+        needed += staying + written * n_rows
+    budget = memory.slice_bytes(needed)
     if not budget and n_rows * n_runs <= most_rows and longest <= in_turn:
         return Passes(call, sequences, model, dtype, entries)
     if not budget and not table and longest <= min(in_turn, most_rows):
         return Paced(call, sequences, model, dtype, entries, ceil_div(n_rows, most_rows))
-    if budget:
-        row_bytes = math.prod(sequences.row_shape) * stored_dtype(array, model).itemsize
-        most_rows = min(most_rows, budget // (max(row_bytes, 8) + written + scratch))
-    limits = Limits(max(most_rows, 1), in_turn, resident=not slices.slice_bytes(read + 4 * budget))
+    budget = budget or memory.piece_bytes()
+    row_bytes = max(math.prod(sequences.row_shape) * stored_dtype(array, model).itemsize, 8)
+    row_bytes += written + scratch
+    limits = Limits(
+        max(min(most_rows, budget // row_bytes), 1),
+        in_turn,
+        ceil_div(task_bytes, row_bytes),
+        resident=not memory.slice_bytes(staying + budget),
+    )
     return Relay(call, sequences, model, dtype, entries, limits)
+
+
+def _launch_limits(
+    sequences: Sequences, model: Model, dtype: np.dtype, longest: int, n_paths: int
+) -> tuple[int, int]:
+    """The most rows of one launch, and the most steps of one sequence in it."""
+    n, card = model.n_states, current_card()
+    products = n * (n + 16 + model.emission._n_entries * bool(sequences.row_shape) + 32 * n_paths)
+    if n <= MOST_STATES_CUT:
+        products += n**3 // 4 * (longest > _LIKELY_CUT)
+        return card.scaled(MOST_PRODUCTS, dtype) // products, longest
+    # So many states may go through the kernels in logs, which work in float64.
+    in_turn = card.scaled_in_turn(MOST_IN_TURN, FLOAT64) // (n * n + _STEP_PRODUCTS)
+    return card.scaled(MOST_PRODUCTS, FLOAT64) // products, in_turn
 
 
 class Paced(Passes):
@@ -112,6 +146,7 @@ class Relay(Passes):
     ) -> None:
         self._limits, self._resident = limits, limits.resident or not call.streams
         super().__init__(call, sequences, model, dtype)
+        self._n_rows = 2**62  # Its pieces always follow the free memory.
         self._rows, self._tasks = self._job.observations, sequences.arrangement.tasks()
         self._given = None if entries is None else entries.reshape(-1, model.n_states)
         self._kept: dict[Hashable, list[Plan]] = {}
@@ -140,7 +175,7 @@ class Relay(Passes):
             yield leg, own
 
     def _legs(self, tasks: np.ndarray) -> list[Leg]:
-        return slices.legs(tasks["n_steps"], *self._limits[:2], _TASK_ROWS)
+        return slices.legs(tasks["n_steps"], *self._limits[:3])
 
     def _first_entries(self, tasks: np.ndarray, leg: Leg) -> np.ndarray:
         n, initial = self._n_states, self._job.model.log_initial
@@ -231,7 +266,7 @@ class Relay(Passes):
         return call.hand_over(totals), table
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
-        self._kept, self._room = {}, device.free_bytes() // 8
+        self._kept, self._room = {}, memory.room() // 8
         return tasks, self._legs(tasks)
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:

@@ -166,7 +166,7 @@ class Data:
         return spans
 
     def _groups(self) -> Iterator[tuple[slice, np.ndarray | slice, Group]]:
-        for span in self.each(self.spans(0)):
+        for span in self.each(self.spans(MEMBER.itemsize + 64 + 32 * self.n_dims)):
             yield from ((span, *found) for found in groups(self.call, self.members[span]))
 
     def positions(self, own_shape: Shape) -> np.ndarray:

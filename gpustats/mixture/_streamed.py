@@ -61,7 +61,7 @@ class StreamedData(Data):
             self.survey()
 
     def spans(self, member_bytes: int) -> list[slice]:
-        least = self.most_rows / max(self.call.capacity(member_bytes), 1)
+        least = self.most_rows / max(self.call.capacity(len(self.members), member_bytes), 1)
         return slices.spans_within(self.members["n_rows"].clip(min=least), self.most_rows)
 
     def each(self, spans: Iterable[slice]) -> Iterator[slice]:

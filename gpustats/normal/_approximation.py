@@ -1,5 +1,7 @@
 """The Gaussians that a variational fit moves, on the back end."""
 
+from typing import Any
+
 import numpy as np
 
 from gpustats._core.arrays import FLOAT64, Array
@@ -41,6 +43,13 @@ class Approximation:
     def draw(self, noise: Noise) -> Arrays:
         return self._compute("sample", {}, noise=noise)
 
+    def draw_for_user(self, noise: Noise) -> Arrays:
+        """They go to the host as they are made, if the card cannot hold them twice."""
+        count, _, n_dims = self._state.mean.shape
+        item_bytes = 2 * (n_dims + 2) * self._dtype.itemsize
+        budget = self._call.slice_bytes(count * (noise.n_samples or 1) * item_bytes)
+        return self._compute("sample", {}, noise=noise, streamed=-(-budget // item_bytes))
+
     def ascend(
         self,
         noise: Noise,
@@ -63,7 +72,7 @@ class Approximation:
         )
         return self._call.fetch(report)
 
-    def _compute(self, primitive: str, upstream: Arrays, noise: Noise, **options: bool) -> Arrays:
+    def _compute(self, primitive: str, upstream: Arrays, noise: Noise, **options: Any) -> Arrays:
         arrays = upstream | self.parameters()
         layout = layout_of(arrays, noise)
         return compute(self._call, primitive, layout, arrays, self._dtype, noise=noise, **options)

@@ -18,7 +18,7 @@ from gpustats.normal._records import Noise, Sizes, Tile
 
 BACKENDS = Backends("gpustats.normal")
 
-_MOST_PRODUCTS = 10**11  # of one launch, which then takes up to some tenths of a second
+_MOST_PRODUCTS = 10**11  # of one launch, which then takes an H100 up to some tenths of a second
 
 
 def layout_of(arrays: Arrays, noise: Noise | None = None) -> Layout:
@@ -77,8 +77,12 @@ def compute(
         arrays = arrays | {"logits": logits_for(dtype, arrays["logits"])}
     _, rows, n_draws, n_rows, sizes, slots, copied, summed = layout
     scratch, most = _demands(call.backend, primitive, sizes, n_draws, copied, summed)
-    if n_draws * n_rows > (capacity := min(call.capacity(scratch), most) or 1) or streamed:
-        capacity, xp = min(capacity, streamed or capacity), np if streamed else call.xp
+    n_items, most = n_draws * n_rows, call.affordable(most, FLOAT64 if sizes.full else dtype)
+    if n_items > (min(call.capacity(n_items, scratch), most) or 1) or streamed:
+        # A piece's own arguments and results are on the card beside those of the whole.
+        scratch += 8 * (sizes.n_dims + sum(a.size for a in arrays.values()) // max(n_items, 1))
+        capacity = min(call.capacity(n_items, scratch), most, streamed or most) or 1
+        xp = np if streamed else call.xp
         return _in_pieces(call, function, layout, arrays, dtype, capacity, xp, options)
 
     for name, array in arrays.items():
@@ -95,7 +99,7 @@ def compute(
 def _demands(
     backend: Any, primitive: str, sizes: Sizes, n_draws: int, copied: int, summed: int
 ) -> tuple[int, int]:
-    """An item's scratch memory, and the most items of one launch."""
+    """An item's scratch memory, and the most items of one launch on an H100."""
     scratch = backend.scratch_bytes(primitive, sizes, n_draws) + 8 * copied
     power = 1 + sizes.full * (1 + primitive.startswith("divergence"))
     most = _MOST_PRODUCTS // (sizes.n_components * sizes.n_dims**power)

@@ -6,7 +6,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks, pieces
-from gpustats._core.arrays import Array, ArrayLike, Shape, as_array, to_host, working_dtype
+from gpustats._core.arrays import (
+    Array,
+    ArrayLike,
+    Shape,
+    as_array,
+    namespace,
+    to_host,
+    working_dtype,
+)
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Call
 from gpustats._core.device import Device
@@ -115,11 +123,11 @@ def fit_variational(
                     noise = noise._replace(key=key_from(generator))
                     history.append(_step(q, target, schedule, noise, len(history) + 1))
                     bar.advance()
-            drawn = q.draw(last_noise)
+            drawn = q.draw_for_user(last_noise)
             log_weights = _weigh(drawn, target, schedule, n_samples * q.n_components)
         except KeyboardInterrupt:
             schedule.interrupt()
-            drawn = q.draw(last_noise)
+            drawn = q.draw_for_user(last_noise)
         fit = _result(call, q, drawn["z"], log_weights, history, schedule, batch_shape)
     target.report(np.asarray(fit.stop_reason) == "failed")
     checks.report_unconverged(np.asarray(fit.stop_reason), tol, max_iter, "Adam")
@@ -211,10 +219,10 @@ def _result(
     failed = schedule.reasons == "failed"
     log_weights = np.where(failed[:, None], np.nan, log_weights)
     arrays = {name: call.put(array).copy() for name, array in q.parameters().items()}
-    arrays["draws"] = call.put(z.swapaxes(0, 1))
+    arrays["draws"] = namespace(z).ascontiguousarray(z.swapaxes(0, 1))
     if failed.any():
         for array in arrays.values():
-            array[call.send(np.flatnonzero(failed))] = np.nan
+            array[np.flatnonzero(failed)] = np.nan
     arrays |= {
         "log_weights": log_weights,
         "elbo": log_weights.mean(axis=1),

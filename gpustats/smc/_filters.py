@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,14 +67,15 @@ class Filters:
         return np.tile(common, (math.prod(self.batch), 1)) if self._clocks is None else self._clocks
 
     def run(self, levels: np.ndarray | None = None) -> Run:
-        call, settings, n_steps = self.call, self.settings, self.series.data.shape[-2]
-        large = n_steps * max(settings.n_members * settings.n_particles, 2**16) > SURELY_SHORT
+        call, settings, (n_steps, width) = self.call, self.settings, self.series.data.shape[-2:]
+        large = n_steps * max(settings.n_members * settings.n_particles, 2**12) > SURELY_SHORT
         if levels is None and not large and not settings.keep_history:
             return self.map(call.backend.advance)
-        budget = call.slice_bytes(n_steps * self._step_result_bytes())
+        n_steps = n_steps if self.series.lengths is None else int(self.clocks[:, 1].max(initial=0))
+        budget = call.slice_bytes(2 * n_steps * (self._step_result_bytes() + 8 * width))
         room = 0 if levels is None else _STEPS_AT_LEAST * settings.history_bytes
         advance = functools.partial(self.advance, levels=levels, budget=budget)
-        return self.map(advance, member_bytes=room)
+        return self.map(advance, member_bytes=room, upload=not budget)
 
     def _step_result_bytes(self) -> int:
         settings = self.settings
@@ -82,9 +83,17 @@ class Filters:
         return moments + settings.history_bytes * settings.keep_history
 
     def map(
-        self, primitive: Primitive, *further: Operand, member_bytes: int = 0, step_bytes: int = 0
+        self,
+        primitive: Primitive,
+        *further: Operand,
+        member_bytes: int = 0,
+        step_bytes: int = 0,
+        upload: bool = True,
     ) -> Any:
-        """Results for each step are (members, T, ...), or in a ragged batch (rows, ...)."""
+        """Results for each step are (members, T, ...), or in a ragged batch (rows, ...).
+
+        Without `upload`, the primitive gets its data on the host.
+        """
         call, settings, clocks = self.call, self.settings, self._clocks
         n_steps, (fixed, per_step) = (
             self.series.data.shape[-2],
@@ -97,11 +106,17 @@ class Filters:
 
         def on_piece(piece: Piece, model: Any, data: Array, *rest: Any) -> Any:
             own = None if clocks is None else clocks[piece.first : piece.first + piece.count]
+            if data is None:
+                data = self._data(slice(piece.first, piece.first + piece.count))
             return primitive(piece, settings, model, data, own, *rest)
+
+        model, data, *cloud = self._operands
+        operands = model, data if upload else ABSENT, *cloud, *further
 
         if self.series.lengths is None:
             kept = call.streams and n_steps * self._step_result_bytes() + settings.history_bytes
-            scratch, operands = member_bytes + step_bytes * n_steps, self._operands + further
+            scratch = member_bytes + step_bytes * n_steps
+            kept += 0 if upload else 8 * n_steps * self.series.data.shape[-1]
             return call.map(
                 on_piece, self.batch, operands, scratch_bytes=scratch, result_bytes=kept, most=most
             )
@@ -111,20 +126,22 @@ class Filters:
         spans = list(self._ragged_spans(member_bytes, step_bytes, most))
 
         def fed(span: slice) -> tuple[slice, list[Any]]:
-            return span, self._arrays(span, *further)
+            return span, self._arrays(span, operands)
 
         parts = []
         for span, arrays in call.ahead(fed, spans) if len(spans) > 1 else map(fed, spans):
             piece = Piece(span.start, span.stop - span.start, call.flag)
-            held = np.flatnonzero(np.arange(arrays[1].shape[1]) < self.clocks[span, 1:])
+            lengths = self.clocks[span, 1:]
+            held = np.flatnonzero(np.arange(lengths.max(initial=0)) < lengths)
             found = _unpadded(on_piece(piece, *arrays), held)
             spills = call.streams and len(spans) > 1
             parts.append(pieces.apply(transfers.download, found) if spills else found)
+            del found  # It would stay on the card beside the next piece's.
         return pieces.concatenate(parts)
 
     def replay(self, member: int, i: int) -> tuple[Run, Run]:
         """One member again: its particles before step i, and after it but not resampled."""
-        model, data, *cloud = self._arrays(slice(member, member + 1))
+        model, data, *cloud = self._arrays(slice(member, member + 1), self._operands)
         first = int(self.clocks[member, 0])
         settings = dataclasses.replace(
             self.settings, first_step=first, keep_particles=True, keep_history=False
@@ -135,23 +152,31 @@ class Filters:
         data = self.call.put(data[:, i : i + 1])
         return before, advance(piece, settings, model, data, None, *before[5:7])
 
-    def _arrays(self, span: slice, *further: Operand) -> list[Any]:
-        """The operands of those members. Ragged data is padded with copies of other rows."""
-        call, (model, data, *rest) = self.call, (*self._operands, *further)
-        if self.series.lengths is not None:
-            steps = np.arange(self.clocks[span, 1].max(initial=0))
-            rows = np.minimum(self._starts[span, None] + steps, data.values.shape[1] - 1)
-            data = Operand(call.put(data.values[0][rows], data.dtype), ())
-        return [call.members(source, self.batch, span) for source in (model, data, *rest)]
+    def _arrays(self, span: slice, operands: Sequence[Operand]) -> list[Any]:
+        """What those members get of the operands, the second of which is the data."""
+        call, (model, data, *rest) = self.call, operands
+        own = None if data is ABSENT else call.put(self._data(span), data.dtype)
+        first, *others = (call.members(source, self.batch, span) for source in (model, *rest))
+        return [first, own, *others]
+
+    def _data(self, span: slice) -> Array:
+        """Those members' data, where it is. Ragged data is padded with copies of other rows."""
+        data = self._operands[1]
+        if self.series.lengths is None:
+            return pieces.members(data, self.batch, span)
+        steps = np.arange(self.clocks[span, 1].max(initial=0))
+        return data.values[0][
+            np.minimum(self._starts[span, None] + steps, data.values.shape[1] - 1)
+        ]
 
     def _ragged_spans(self, member_bytes: int, step_bytes: int, most: int) -> Iterator[slice]:
         lengths, start, call = self.clocks[:, 1], 0, self.call
-        budget = pieces.GPU_PIECE_BYTES if call.on_gpu else pieces.CPU_PIECE_BYTES
-        if call.streams:
-            needed = member_bytes * len(lengths) + step_bytes * int(lengths.sum())
-            budget = call.slice_bytes(needed) or budget
+        needed = member_bytes * len(lengths) + step_bytes * int(lengths.sum())
+        padded_bytes = needed + step_bytes * int(lengths.max(initial=0) * len(lengths))
+        budget = call.slice_bytes(needed) or call.piece_bytes(padded_bytes)
+        most = max(min(call.capacity(len(lengths), member_bytes), most), 1)
         while True:
-            window = lengths[start : start + max(min(call.capacity(member_bytes), most), 1)]
+            window = lengths[start : start + most]
             counts = np.arange(1.0, len(window) + 1)
             padded = counts * np.maximum.accumulate(window)
             fits = padded <= 4 * window.cumsum() + _FREE_ROWS[self.call.on_gpu]
@@ -175,23 +200,24 @@ class Filters:
         """The back end's, a stretch of steps at a time. That keeps launches short, and lets each
         stretch's history go once it has given its quantiles. With a `budget` of bytes for a
         stretch's results, they move to the host."""
-        call, stretches, total = self.call, [], None
+        call, dtype, n_steps = self.call, self._operands[1].dtype, data.shape[1]
         most = call.backend.most_moves(settings) // max(piece.count * settings.n_particles, BUSY)
-        if levels is not None:
-            most = min(most, call.capacity(settings.history_bytes * piece.count))
-        if budget:
-            most = min(most, budget // max(self._step_result_bytes() * piece.count, 1))
-        if levels is None and data.shape[1] <= most:
+        if levels is None and not budget and n_steps <= most:
             return call.backend.advance(piece, settings, model, data, clocks, *cloud)
 
         keep_history = settings.keep_history or levels is not None
         own = dataclasses.replace(settings, keep_particles=True, keep_history=keep_history)
-        for span in pieces.spans(data.shape[1], most):
+        step_bytes = max(self._step_result_bytes(), settings.history_bytes * keep_history)
+        step_bytes = (step_bytes + 8 * data.shape[2]) * max(piece.count, 1)
+        most = min(most, budget // step_bytes if budget else call.capacity(n_steps, step_bytes))
+        total = whole = None
+        for span in pieces.spans(n_steps, most):
             own.first_step, size = settings.first_step + span.start, span.stop - span.start
             times = clocks if clocks is None else clocks + np.array([span.start, -span.start])
             if times is not None:
                 times[:, 1] = times[:, 1].clip(0, size)
-            run = call.backend.advance(piece, own, model, call.put(data[:, span]), times, *cloud)
+            rows = call.put(data[:, span], dtype)
+            run = call.backend.advance(piece, own, model, rows, times, *cloud)
             cloud = run.particles, run.log_weights
             total = run.log_likelihood if total is None else total + run.log_likelihood
             quantiles = None if levels is None else call.backend.quantiles(run, levels)
@@ -199,11 +225,19 @@ class Filters:
                 log_likelihood=None, particles=None, log_weights=None, quantiles=quantiles
             )
             run = run if settings.keep_history else run.without_history()
-            stretches.append(pieces.apply(transfers.download, run) if budget else run)
+            whole = whole or _room_for(run, n_steps, np if budget else call.xp)
+            for result, part in zip(*map(pieces.arrays_of, (whole, run)), strict=True):
+                call.store(result, (slice(None), span), part)
+            run = part = None  # They would stay on the card beside the next stretch's.
             call.pause()
+        assert whole is not None
         particles, log_weights = cloud if settings.keep_particles else (None, None)
-        joined = pieces.concatenate(stretches, axis=1)
-        return joined._replace(log_likelihood=total, particles=particles, log_weights=log_weights)
+        return whole._replace(log_likelihood=total, particles=particles, log_weights=log_weights)
+
+
+def _room_for(stretch: Run, n_steps: int, xp: Any) -> Run:
+    """Empty arrays for all the steps."""
+    return pieces.apply(lambda a: xp.empty((len(a), n_steps, *a.shape[2:]), a.dtype), stretch)
 
 
 def _unpadded(result: Any, held: np.ndarray) -> Any:

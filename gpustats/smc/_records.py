@@ -9,8 +9,8 @@ from gpustats._core.arrays import FLOAT64, Array
 
 INITIAL_STEP = 2**32 - 1  # the Philox step of the initial draw; kInitialStep
 
-# A move is one step of one particle. No model needs seconds for this many.
-SURELY_SHORT = 2**24
+# A move is one step of one particle. No model needs seconds for this many, on any card.
+SURELY_SHORT = 2**20
 BUSY = 2**17  # A step of fewer particles takes a GPU as long.
 
 METHODS = ("systematic", "stratified", "multinomial", "residual")  # as in resampling.cuh

@@ -8,10 +8,10 @@ template <typename Real>
 __global__ void draw_normals(const Index* __restrict__ functions,  // their numbers
                              Real* __restrict__ out, Index n_functions, Index n_samples,
                              Index size,  // a multiple of 4
-                             Uint64 key) {
+                             Index first_sample, Uint64 key) {
   const Index at = global_thread_index(), row = at / (size / 4);
   if (row >= n_functions * n_samples) return;
   const Draws draws = {key, functions[row / n_samples]};
-  const Words words = draws.words(at % (size / 4), row % n_samples, kSiteNormal);
+  const Words words = draws.words(at % (size / 4), first_sample + row % n_samples, kSiteNormal);
   store_vector(out + 4 * at, normals<Real>(words));
 }

@@ -7,15 +7,15 @@
 #include "gp/problem.cuh"
 
 template <typename Stored, typename Real>
-__global__ void summarise(const Stored* __restrict__ y, const double* __restrict__ priors,
-                          const Task* __restrict__ tasks,
-                          const double* __restrict__ jitters,  // (tasks,) or null
-                          const Real* __restrict__ factors,    // (tasks, size, size)
-                          const Real* __restrict__ diagonals,  // (tasks, size)
-                          const Real* __restrict__ whitened,   // (tasks, n_targets, size)
-                          double* __restrict__ summary,        // (all tasks, 2)
-                          Index prior_width, Index n_outputs, Index n_targets, Index size,
-                          int* flag) {
+__global__ void __launch_bounds__(512)
+    summarise(const Stored* __restrict__ y, const double* __restrict__ priors,
+              const Task* __restrict__ tasks,
+              const double* __restrict__ jitters,  // (tasks,) or null
+              const Real* __restrict__ factors,    // (tasks, size, size)
+              const Real* __restrict__ diagonals,  // (tasks, size)
+              const Real* __restrict__ whitened,   // (tasks, n_targets, size)
+              double* __restrict__ summary,        // (all tasks, 2)
+              Index prior_width, Index n_outputs, Index n_targets, Index size, int* flag) {
   const Index position = blockIdx.x;
   const Task task = tasks[position];
   const double scale = priors[task.prior * prior_width + kScale];

@@ -1,59 +1,53 @@
+"""What plans make of the cards that people own. The figures are those of NVIDIA's data sheets."""
+
+import numpy as np
 import pytest
 
-import gpustats
-from gpustats import normal
-from tests.processes import output_of, run_python
-
-WITHOUT_CUPY = "import sys; sys.modules['cupy'] = None; import gpustats as g\n"
+from gpustats._core.arrays import FLOAT32, FLOAT64
+from gpustats._core.device import Card, current_card
 
 
-def test_the_argument_overrides_the_variable_which_overrides_the_default(cupy, monkeypatch):
-    def runs_on_gpu(**options):
-        normal.sample([0.0], 0.0, **options)
-        return bool(launches and launches.pop())
-
-    launches, sample = [], gpustats.normal._cuda.sample
-    monkeypatch.setattr(
-        gpustats.normal._cuda, "sample", lambda *a, **k: launches.append(1) or sample(*a, **k)
-    )
-    assert runs_on_gpu() and not runs_on_gpu(device="cpu") and gpustats.default_device() == "cuda"
-    monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
-    assert not runs_on_gpu() and runs_on_gpu(device="cuda") and gpustats.default_device() == "cpu"
+def card(capability, multiprocessors, gigahertz, slowdown64):
+    attributes = {
+        "MultiProcessorCount": multiprocessors,
+        "ClockRate": round(gigahertz * 1e6),
+        "MaxThreadsPerMultiProcessor": 2048,
+        "MaxSharedMemoryPerBlockOptin": 64 * 1024,
+        "SingleToDoublePrecisionPerfRatio": slowdown64,
+    }
+    return Card.of("", capability, attributes)
 
 
-def test_an_unknown_device(monkeypatch):
-    with pytest.raises(ValueError, match="device is 'gpu'"):
-        normal.sample([0.0], 0.0, device="gpu")
-    monkeypatch.setenv("GPUSTATS_DEVICE", "tpu")
-    with pytest.raises(ValueError, match="GPUSTATS_DEVICE is 'tpu'"):
-        normal.sample([0.0], 0.0)
+H100_TFLOPS = np.array([66.9, 33.5])
+# With their TFLOP/s in float32 and float64, and whether float64 tensor cores are worth using.
+CARDS = {
+    "H100": (card((9, 0), 132, 1.98, 2), H100_TFLOPS, True),
+    "A100": (card((8, 0), 108, 1.41, 2), [19.5, 9.7], True),
+    "V100": (card((7, 0), 80, 1.53, 2), [15.7, 7.8], False),
+    "T4": (card((7, 5), 40, 1.59, 32), [8.1, 8.1 / 32], False),
+    "RTX 3090": (card((8, 6), 82, 1.695, 64), [35.6, 35.6 / 64], False),
+}
 
 
-def test_insisting_on_a_gpu_that_is_not_there():
-    done = run_python("-c", WITHOUT_CUPY + "g.normal.sample([0.0], 0.0, device='cuda')")
-    assert "RuntimeError: device is 'cuda', but CuPy is not installed" in done.stderr
+@pytest.mark.parametrize("name", CARDS)
+def test_a_launch_gets_the_work_that_takes_as_long_as_on_an_h100(name):
+    own, tflops, fast_float64 = CARDS[name]
+    found = [own.scaled(1e12, dtype) for dtype in (FLOAT32, FLOAT64)]
+    assert found == pytest.approx(1e12 * (tflops / H100_TFLOPS), rel=0.02)
+    assert own.fast_float64 == fast_float64
 
 
-@pytest.mark.parametrize(("driver", "warnings"), [(12, 1), (13, 1), (None, 0)])
-def test_a_driver_without_cupy_gets_one_warning(driver, warnings):
-    script = f"g._core.device.driver_cuda_major = lambda: {driver}\n"
-    script += "for _ in range(2): g.normal.sample([0.0], 0.0)"
-    done = run_python("-W", "always", "-c", WITHOUT_CUPY + script, CUDA_VISIBLE_DEVICES="0")
-    assert done.returncode == 0
-    assert done.stderr.count("DeviceWarning") == warnings
-    assert done.stderr.count(f'pip install "cupy-cuda{driver}x') == warnings
+def test_float64_tensor_cores_go_by_the_reported_ratio_and_not_the_generation():
+    assert not card((10, 0), 148, 2, 64).fast_float64 and card((10, 3), 148, 2, 2).fast_float64
 
 
-def test_the_self_check_says_where_it_ran_and_why():
-    printed = output_of("-m", "gpustats", GPUSTATS_DEVICE="cpu")
-    assert "Device: cpu, because GPUSTATS_DEVICE" in printed and printed.count(" ok\n") == 5
+def test_a_part_of_a_card_is_slower_only_for_work_that_would_fill_the_whole():
+    whole, part = CARDS["A100"][0], card((8, 0), 14, 1.41, 2)
+    assert part.scaled(1e12, FLOAT64) == pytest.approx(whole.scaled(1e12, FLOAT64) * 14 / 108)
+    assert part.scaled_in_turn(1e9, FLOAT64) == pytest.approx(whole.scaled_in_turn(1e9, FLOAT64))
 
 
-def test_the_self_check_runs_the_kernels_and_reports_a_wrong_answer(cupy, capsys, monkeypatch):
-    from gpustats import __main__
-
-    assert __main__.main() == 0
-    assert "Device: cuda (" in capsys.readouterr().out
-    monkeypatch.setattr(gpustats.hmm, "log_likelihood", lambda *_: 0.0)
-    assert __main__.main() == 1
-    assert "hmm      FAILED" in capsys.readouterr().out
+def test_the_card_in_use_reports_all_that_plans_need(cupy):
+    own = current_card()
+    assert 0 < own.speed32 <= 1 and 0 < own.speed64 <= 1 and own.warps in (32, 48, 64)
+    assert own.shared_bytes >= 48 * 1024 > 0 < own.multiprocessors

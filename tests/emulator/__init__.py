@@ -34,6 +34,10 @@ def _solve_triangular(a, b, trans="N", lower=False, overwrite_b=False):
     return solved
 
 
+class _Device(contextlib.nullcontext):
+    attributes = kernels.ATTRIBUTES
+
+
 def _module(name, **members):
     sys.modules[name] = module = ModuleType(name)
     vars(module).update(members)
@@ -43,18 +47,18 @@ def _module(name, **members):
 def install():
     """Put the stand-in in CuPy's place. Call it before gpustats is imported."""
     cuda = SimpleNamespace(
+        Device=_Device,
         Event=streams.Event,
         Stream=streams.Stream,
         alloc=arrays.Reserved,
         alloc_pinned_memory=streams.alloc_pinned_memory,
         get_current_stream=streams.get_current_stream,
         memory=SimpleNamespace(OutOfMemoryError=arrays.OutOfMemoryError),
-        nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
         runtime=SimpleNamespace(
             getDevice=lambda: 0,
             setDevice=lambda index: None,
             getDeviceCount=lambda: 1,
-            getDeviceProperties=lambda index: kernels.card,
+            getDeviceProperties=lambda index: kernels.PROPERTIES,
             memGetInfo=lambda: (2**33, 2**33),
             **streams.RUNTIME,
         ),

@@ -26,6 +26,16 @@ _KERNEL = (
     ),  # The runtime stands in for the sanitizer's library.
 )
 _DYNAMIC_SHARED = re.compile(r"extern __shared__ .*unsigned char (\w+)\[\];")
+# A kernel's head, up to the brace that opens its body.
+_KERNEL_HEAD = re.compile(
+    r"__global__ void\s+(?:__launch_bounds__\((.*?)\)\s+)?(\w+)\([^{]*\{", re.S
+)
+# A thread has at most 255 registers of a block's 65,536, so no compiler can make this many fail.
+_UNBOUNDED_THREADS = 256
+
+
+def kernel_names(code):
+    return [name for _, name in _KERNEL_HEAD.findall(code)]
 
 
 def obstacle():
@@ -35,7 +45,7 @@ def obstacle():
     return None if shutil.which("g++") else "the emulator needs g++"
 
 
-def cache_path(*contents, suffix):
+def _cache_path(*contents, suffix):
     CACHE.mkdir(parents=True, exist_ok=True)
     return CACHE / (hashlib.sha256(repr(contents).encode()).hexdigest()[:32] + suffix)
 
@@ -47,7 +57,7 @@ def _toolchain():
 
 
 def _compile(source, flags):
-    library = cache_path(source, flags, _toolchain(), suffix=".so")
+    library = _cache_path(source, flags, _toolchain(), suffix=".so")
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             built = Path(folder) / "built.so"
@@ -72,4 +82,7 @@ def runtime():
 def kernel_library(code, name):
     runtime()
     code = _DYNAMIC_SHARED.sub(r"unsigned char* \1 = emulator::dynamic_shared;", code)
+    code = _KERNEL_HEAD.sub(
+        lambda head: f"{head[0]} emulator::require_bounds({head[1] or _UNBOUNDED_THREADS});", code
+    )
     return ctypes.CDLL(_compile(f'#include "cuda.h"\n{code}\nEMULATOR_ENTRY({name})\n', _KERNEL))

@@ -2,23 +2,24 @@
 
 import ctypes
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 
-from tests.emulator import build, nvrtc, streams
+from tests.emulator import build, streams
 from tests.emulator.arrays import Reserved, ndarray
 
-# Few multiprocessors, so that small inputs already make blocks loop. Shared memory is a T4's,
-# the least of any card; the instructions are an A100's.
-card = {
-    "name": b"emulator",
-    "multiProcessorCount": 2,
-    "sharedMemPerBlockOptin": 64 * 1024,
-    "major": 8,
-    "minor": 0,
+# Few multiprocessors, so that small inputs already make blocks loop, with a clock that makes up for
+# them. Shared memory is a T4's; the instructions are an A100's.
+PROPERTIES = {"name": b"emulator", "major": 8, "minor": 0}
+ATTRIBUTES = {
+    "MultiProcessorCount": 2,
+    "ClockRate": 10**9,
+    "MaxThreadsPerMultiProcessor": 2048,
+    "MaxSharedMemoryPerBlockOptin": 64 * 1024,
+    "SingleToDoublePrecisionPerfRatio": 2,
 }
-settings = SimpleNamespace(use_nvrtc=False)
+
+launched = set()  # the names of the kernel templates that have run
 
 _PLAIN_SHARED_BYTES = 48 * 1024
 _one_at_a_time = threading.Lock()
@@ -35,15 +36,14 @@ class RawModule:
     def get_function(self, name):
         if name not in self._names:
             raise LaunchError(f"{name} is not among the module's name expressions")
-        registers = 64
-        if settings.use_nvrtc:
-            registers = nvrtc.most_registers(self.code, name, self.options)
-        return RawKernel(name, build.kernel_library(self.code, name), registers)
+        return RawKernel(name, build.kernel_library(self.code, name))
 
 
 class RawKernel:
-    def __init__(self, name, library, registers):
-        self.name, self._library, self.num_regs = name, library, registers
+    num_regs = 64
+
+    def __init__(self, name, library):
+        self.name, self._library = name, library
         described = np.zeros((64, 3), np.intc)
         self._parameters = [
             (np.dtype(f"{chr(kind)}{size}"), is_pointer)
@@ -57,8 +57,7 @@ class RawKernel:
         (blocks,), (threads,) = grid, block
         self._require(0 < blocks < 2**31, f"a grid of {blocks} blocks")
         self._require(0 < threads <= 1024 and threads % 32 == 0, f"a block of {threads} threads")
-        self._require(threads * self.num_regs <= 65536, "too many registers for the block")
-        most = card["sharedMemPerBlockOptin"] - self.shared_size_bytes
+        most = ATTRIBUTES["MaxSharedMemoryPerBlockOptin"] - self.shared_size_bytes
         self._require(
             shared_mem <= self.max_dynamic_shared_size_bytes <= most, "too much shared memory"
         )
@@ -71,6 +70,7 @@ class RawKernel:
                 *entry, slots, blocks, threads, ctypes.c_size_t(shared_mem)
             )
         self._require(not error, error.decode())
+        launched.add(self.name.partition("<")[0])
         for i, value in enumerate(args):
             value = value.whole if isinstance(value, Reserved) else value
             overrun = isinstance(value, ndarray) and value.was_overrun()

@@ -174,6 +174,10 @@ bool is_poison(const unsigned char* bytes, size_t size) {
 
 }  // namespace
 
+void require_bounds(unsigned threads, unsigned) {
+  if (block_size.x > threads) fail("a block of this size needs __launch_bounds__ that allow it");
+}
+
 void sync_block(int line) { wait(block_barrier, block_size.x, line); }
 
 const unsigned long long* exchange(unsigned mask, unsigned long long value, int line) {

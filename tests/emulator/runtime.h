@@ -16,6 +16,9 @@ struct Parameter {
 extern Dimension thread_index, block_index, block_size, grid_size;
 extern unsigned char* dynamic_shared;
 
+// Takes the arguments of __launch_bounds__.
+void require_bounds(unsigned threads, unsigned blocks = 1);
+
 void sync_block(int line);
 
 // Waits for the warp, and returns the 32 values that its lanes passed.

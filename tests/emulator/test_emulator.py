@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import hardware
-from tests.emulator import arrays, kernels, nvrtc
+from tests.emulator import arrays, kernels
 
 pytestmark = pytest.mark.skipif(not hardware.EMULATED, reason="the emulator is not in use")
 
@@ -48,6 +48,7 @@ FLOATS = arrays.ndarray(128, np.float32)
         ({"arguments": (np.zeros(64, np.float32), 1)}, r"must be float32\*"),
         ({"arguments": (FLOATS[::2], 1)}, "not contiguous"),
         ({"threads": 2048}, "a block of 2048"),
+        ({"threads": 512}, "needs __launch_bounds__"),
         ({"shared_mem": 50_000}, "too much shared memory"),
     ],
 )
@@ -72,11 +73,3 @@ def test_device_arrays_do_not_mix_with_numpy():
     for attempt in (np.asarray, np.isnan, lambda array: array + np.zeros(128)):
         with pytest.raises(TypeError):
             attempt(FLOATS)
-
-
-@pytest.mark.parametrize("major", nvrtc.PACKAGES)
-def test_nvrtc_refuses_what_only_a_host_compiler_accepts(major):
-    if nvrtc.obstacle():
-        pytest.skip(nvrtc.obstacle())
-    with pytest.raises(RuntimeError, match=f"NVRTC {major} cannot compile"):
-        nvrtc.resources("__global__ void probe() { throw 1; }", "probe", (), major, "sm_75")

@@ -162,7 +162,7 @@ def test_batch_axes_of_the_new_points_alone_share_a_factor(where, rng, monkeypat
 def test_a_problem_that_cannot_fit_is_refused_with_its_size(where):
     x = np.arange(1e6)
     for function in (gp.condition, gp.log_marginal_likelihood_and_gradient, gp.fit):
-        with pytest.raises(MemoryError, match=r"1,000,000 points needs \d+,\d+\.\d GiB"):
+        with pytest.raises(MemoryError, match=r"1,000,000 points needs \d+,\d+\.\d\d GiB"):
             function(x, x, gp.RBF(), **where)
 
 

@@ -22,6 +22,7 @@ def assert_step_is_right(x, model, weights=None):
     assert_log_close(total, expected_total, x.dtype.type, len(x))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("route", ["SPLIT", "PLAIN"])
 @pytest.mark.parametrize(
     ("kind", "n_rows", "n_dims", "n_components"),

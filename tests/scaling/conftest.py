@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import pkgutil
 
 import numpy as np
@@ -20,7 +22,7 @@ def forget_plans():
 
 
 @pytest.fixture
-def short_launches(cupy, monkeypatch):
+def short_launches(other_card, monkeypatch):
     """Call it to make a few steps, rows or members count as a long launch."""
 
     def shorten():
@@ -35,25 +37,43 @@ def short_launches(cupy, monkeypatch):
             "smc._cuda.filtering.MOST_MOVES": 2**19,
         }.items():
             monkeypatch.setattr(f"gpustats.{name}", value)
-        forget_plans()
+        other_card(speed32=1, speed64=1)
 
-    yield shorten
-    forget_plans()
+    return shorten
 
 
 @pytest.fixture
-def modest_card(cupy, monkeypatch):
-    """Call it to plan all later work for 64 KB of shared memory and no tensor cores."""
+def other_card(cupy, monkeypatch):
+    """Call it to plan all later work for a card that differs in those fields."""
 
-    def pretend():
-        card = device.current_card()._replace(
-            shared_bytes=64 * 1024, shared_budget=56 * 1024, tensor_cores=False, fast_float64=False
-        )
+    def pretend(**fields):
+        card = device.current_card()._replace(**fields)
         monkeypatch.setattr(device, "_card", lambda _: card)
         forget_plans()
 
     yield pretend
     forget_plans()
+
+
+@pytest.fixture
+def leave_free(cupy):
+    """Call it to limit CuPy's pool to so many more bytes than are in use."""
+    pool, ballast = cupy.get_default_memory_pool(), []
+
+    def limit(n_bytes):
+        gc.collect()
+        pool.free_all_blocks()
+        # Earlier tests leave gaps in blocks that the pool cannot give back.
+        pool.set_limit(size=pool.total_bytes())
+        for size in 2 ** np.arange(36, 15, -1):
+            with contextlib.suppress(MemoryError):
+                while pool.free_bytes() >= size:
+                    ballast.append(cupy.cuda.alloc(int(size)))
+        pool.set_limit(size=pool.total_bytes() + n_bytes)
+
+    yield limit
+    pool.set_limit(size=0)
+    ballast.clear()
 
 
 @pytest.fixture

@@ -54,6 +54,19 @@ def test_work_that_is_too_long_for_one_launch(cupy, rng, short_launches, launche
     assert len(launches) > 2 * before
 
 
+@pytest.mark.parametrize("name", long_calls(np.random.default_rng(0)))
+def test_launches_shrink_with_the_cards_speed_in_their_own_precision(
+    rng, other_card, launches, monkeypatch, name
+):
+    monkeypatch.setattr("gpustats.smc._filters.SURELY_SHORT", 0)
+    (call, data), counts, found = long_calls(rng)[name], [], []
+    for speed32, speed64 in [(1, 1), (5e-9, 1), (1, 5e-9)]:
+        other_card(speed32=speed32, speed64=speed64), launches.clear()
+        found.append(call(data, device="cuda")), counts.append(len(launches))
+    assert counts[0] == counts[1] < counts[2]
+    assert_same(found[2], found[0])
+
+
 def test_a_fit_in_legs_plans_them_once_for_the_runs_that_are_left(rng, short_launches, monkeypatch):
     rows, planned, plan = random_problem(rng, 240, 2, 2)[0], [], _plans.make_plans
     fit = partial(hmm.fit, rows, 2, lengths=LENGTHS, n_init=3, rng=1, device="cuda")

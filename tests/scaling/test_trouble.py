@@ -89,27 +89,6 @@ def test_changing_amounts_of_data_compile_nothing_and_keep_no_memory(
     assert (late - early < 2**24).all()
 
 
-@pytest.fixture
-def leave_free(cupy):
-    """Call it to limit CuPy's pool to so many more bytes than are in use."""
-    pool, ballast = cupy.get_default_memory_pool(), []
-
-    def limit(n_bytes):
-        gc.collect()
-        pool.free_all_blocks()
-        # Earlier tests leave gaps in blocks that the pool cannot give back.
-        pool.set_limit(size=pool.total_bytes())
-        for size in 2 ** np.arange(36, 15, -1):
-            with contextlib.suppress(MemoryError):
-                while pool.free_bytes() >= size:
-                    ballast.append(cupy.cuda.alloc(int(size)))
-        pool.set_limit(size=pool.total_bytes() + n_bytes)
-
-    yield limit
-    pool.set_limit(size=0)
-    ballast.clear()
-
-
 @pytest.mark.filterwarnings("ignore:The weights collapsed")
 @pytest.mark.parametrize("family", CALLS)
 def test_running_out_of_memory_says_how_much_is_needed_and_keeps_none(
@@ -143,21 +122,6 @@ def test_the_next_call_frees_the_copies_of_one_that_ran_out_of_memory(cupy, rng,
     assert pool.used_bytes() - before < x.nbytes // 8, kept
 
 
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:The weights collapsed")
-@pytest.mark.parametrize("family", [*CALLS, "mixture.fit", "hmm.fit"])
-def test_host_data_larger_than_the_free_memory_goes_through_it(cupy, rng, leave_free, family):
-    x = np.tile(rng.standard_normal((1021, 8, 1)), (2**13, 1, 1))
-    fits = {
-        "mixture.fit": lambda x: mixture.fit(x.reshape(-1, 4), 3, max_iter=4, tol=0, rng=0),
-        "hmm.fit": lambda x: hmm.fit(x.reshape(-1, 4), 3, max_iter=4, tol=0, rng=0),
-    }
-    call = (CALLS | fits)[family]
-    expected = call(x)
-    leave_free(int(0.9 * x.nbytes))
-    assert_same(call(x), expected)
-
-
 def demanding_calls(rng):
     """Each is too large for 64 KB of shared memory, or suits tensor cores."""
     draws = Problem.of("sample_mixture", rng, True, rows=(3,), n_samples=4, n_dims=48)
@@ -181,14 +145,17 @@ def demanding_calls(rng):
 
 @pytest.mark.filterwarnings("ignore:The weights collapsed")
 @pytest.mark.parametrize("name", ["normal", "mixture", "hmm", "gp", "gp gradient", "smc"])
-def test_a_modest_card_gives_the_same_answers(rng, modest_card, monkeypatch, name):
+@pytest.mark.parametrize("shared", [64 * 1024, 48 * 1024], ids=["T4", "GTX 1080"])
+def test_a_modest_card_gives_the_same_answers(rng, other_card, monkeypatch, name, shared):
     (call, dtype), asked, launch_it = demanding_calls(rng)[name], [], launch.Kernel.__call__
 
     def recorded(kernel, *arguments, shared_bytes=0):
         asked.append(shared_bytes + kernel._static_bytes)
         launch_it(kernel, *arguments, shared_bytes=shared_bytes)
 
-    modest_card()
+    other_card(
+        shared_bytes=shared, shared_budget=shared - 8192, tensor_cores=False, fast_float64=False
+    )
     monkeypatch.setattr(launch.Kernel, "__call__", recorded)
     assert_same(call(device="cuda"), call(device="cpu"), dtype)
-    assert max(asked) <= 64 * 1024
+    assert max(asked) <= shared

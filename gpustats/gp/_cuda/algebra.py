@@ -8,6 +8,7 @@ import cupy
 import cupyx
 import numpy as np
 
+from gpustats._core import memory
 from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
 from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, wait
@@ -34,6 +35,7 @@ def prepare(dtype: np.dtype, multiplies: bool) -> None:
 
 def factor(matrices: Array) -> Array:
     count, size, _ = matrices.shape
+    memory.make_way()
     # A member that fails must not fail the batch, whatever the caller's errstate.
     with cupyx.errstate(linalg="ignore"):
         if count == 1:
@@ -79,6 +81,7 @@ def _solve_with_cublas(factors: Array, rows: Array, transposed: bool) -> Array:
     """These layouts make CuPy copy nothing."""
     from cupyx.scipy.linalg import solve_triangular  # Slow to import, and few calls need it.
 
+    memory.make_way()
     if len(factors) == 1:
         trans = "N" if transposed else "T"
         solved = solve_triangular(factors[0].T, rows[0].T, trans=trans, overwrite_b=True)[None]
@@ -99,6 +102,7 @@ def invert(factors: Array) -> Array:
 def products(a: Array, b: Array, triangular: bool = False) -> Array:
     """`b` must have an even number of rows."""
     if not current_card().fast_float64:
+        memory.make_way()
         return cupy.matmul(a, b.swapaxes(1, 2))
     out = cupy.ndarray((*a.shape[:2], b.shape[1]), a.dtype)
     _multiply(
@@ -130,7 +134,7 @@ def _multiply(
     _PRODUCTS("products", a.dtype)(
         len(a) * blocks, 256, a, b, out, extent, blocks, shared_bytes=_STAGES_BYTES
     )
-    if len(a) * n_rows * len(columns) * len(terms) > MOST_PRODUCTS:
+    if len(a) * n_rows * len(columns) * len(terms) > current_card().scaled(MOST_PRODUCTS, a.dtype):
         wait()
 
 
@@ -146,9 +150,9 @@ def totals(rows: Array, per_total: int) -> Array:
     return sums
 
 
-def normals(functions: Array, n_samples: int, size: int, dtype: np.dtype, key: np.uint64) -> Array:
-    out = cupy.ndarray((len(functions), n_samples, size), dtype)
+def normals(functions: Array, samples: slice, size: int, dtype: np.dtype, key: np.uint64) -> Array:
+    out = cupy.ndarray((len(functions), samples.stop - samples.start, size), dtype)
     _NORMALS("draw_normals", dtype)(
-        ceil_div(out.size // 4, 256), 256, functions, out, len(functions), n_samples, size, key
+        ceil_div(out.size // 4, 256), 256, functions, out, *out.shape, samples.start, key
     )
     return out

@@ -82,7 +82,7 @@ def on_chip(
         *(factors, whitened, summary, size, blocks, _jitter(problem.attempts, dtype)),
         shared_bytes=_shared_bytes(group.capacity, group.longest, point_bytes, dtype.itemsize),
     )
-    _pace(group)
+    _pace(group, dtype)
     return Factored(group, factors, whitened)
 
 
@@ -93,9 +93,10 @@ def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> N
         *arguments(problem, group.table),
         *(summary, gradients, _jitter(problem.attempts, problem.dtype)),
     )
-    _pace(group)
+    _pace(group, problem.dtype)
 
 
-def _pace(group: Group) -> None:
-    if len(group.tasks) * products(group.size, group.most_new) > MOST_PRODUCTS // 4:
+def _pace(group: Group, dtype: np.dtype) -> None:
+    work = len(group.tasks) * products(group.size, group.most_new)
+    if work > current_card().scaled(MOST_PRODUCTS // 4, dtype):
         wait()

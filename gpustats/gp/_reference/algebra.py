@@ -78,9 +78,9 @@ def totals(rows: np.ndarray, per_total: int) -> np.ndarray:
 
 
 def normals(
-    functions: np.ndarray, n_samples: int, size: int, dtype: np.dtype, key: np.uint64
+    functions: np.ndarray, samples: slice, size: int, dtype: np.dtype, key: np.uint64
 ) -> np.ndarray:
-    """(functions, n_samples, size), for functions with those numbers."""
-    runs, samples = np.arange(-(-size // 4)), np.arange(n_samples)[:, None]
-    draws = philox.normal(philox.words_of(key, functions, runs, samples, philox.Site.NORMAL))
-    return draws.reshape(len(functions), n_samples, 4 * len(runs))[..., :size]
+    """(functions, samples, size), for the functions and the samples with those numbers."""
+    runs, numbers = np.arange(-(-size // 4)), np.arange(samples.start, samples.stop)[:, None]
+    draws = philox.normal(philox.words_of(key, functions, runs, numbers, philox.Site.NORMAL))
+    return draws.reshape(len(functions), len(numbers), 4 * len(runs))[..., :size]

@@ -3,7 +3,7 @@
 import cupy
 import numpy as np
 
-from gpustats._core import pieces
+from gpustats._core import memory
 from gpustats._core.arrays import Array, upload
 from gpustats._core.device import current_card
 from gpustats._core.launch import ceil_div
@@ -53,13 +53,14 @@ def count(
 
 def _bundles(plan: Plan, width: int) -> tuple[Array, list[Array]]:
     """Enough to fill the card, if their rows fit; and the runs by which those are summed."""
-    key = "bundles", width
+    wanted = min(512 * current_card().multiprocessors, len(plan.tasks))
+    most = memory.how_many(wanted, 8 * width, parts=8)
+    key = "bundles", most
     if key not in plan.kept:
-        most = min(512 * current_card().multiprocessors, pieces.GPU_PIECE_BYTES // (64 * width))
         models, costs = plan.tasks["model"], plan.tasks["n_steps"] + _TASK_OVERHEAD
         starts = np.ones(len(models), bool)
         if len(models) > most:
-            share = (costs.cumsum() - costs) // ceil_div(int(costs.sum()), max(most, 1))
+            share = (costs.cumsum() - costs) // ceil_div(int(costs.sum()), most)
             starts[1:] = (np.diff(share) != 0) | (np.diff(models) != 0)
         first = np.flatnonzero(starts)
         per_model = run_lengths(models[first])

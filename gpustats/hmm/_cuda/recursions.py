@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from gpustats._core import pieces
+from gpustats._core import memory
 from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
 from gpustats._core.launch import Workspace, ceil_div
@@ -132,8 +132,8 @@ def smooth(
 
     kernel, team, block_bytes = kernels.smooth_in_logs(tables)
     longest = plan.longest
-    room = pieces.GPU_PIECE_BYTES // 2 // (8 * tables.n_states * max(longest, 1))
-    n_teams = max(min(n_bundles, room, 1024 * current_card().multiprocessors // team), 1)
+    wanted = min(n_bundles, 1024 * current_card().multiprocessors // team)
+    n_teams = memory.how_many(wanted, 8 * tables.n_states * longest, parts=2)
     blocks = ceil_div(n_teams * team, THREADS)
     workspace = Workspace.allocate(blocks, block_bytes)
     kernel(

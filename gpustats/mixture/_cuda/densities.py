@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from gpustats._core import memory
 from gpustats._core.arrays import Array
 from gpustats._core.device import current_card
 from gpustats._core.launch import (
@@ -41,9 +42,10 @@ _MOMENTS_DIAGONAL_SPLIT = KernelFile("mixture/moments_diagonal_split.cu")
 
 # The constants of gaussian/tile.cuh and mixture/gaps.cuh.
 _TILE_THREADS, _TILE_ROWS, _PANEL, _GAP_ROWS = 128, 256, 8, 64
-# The blocks of one launch share this much memory for their partial sums, and for their workspaces.
+# The blocks of one launch share up to this much memory for their partial sums, and a few times as
+# much for their workspaces.
 _BLOCKS_BYTES = 2**28
-MOST_PRODUCTS = 10**12  # of one window, or between two waits: up to some tenths of a second
+MOST_PRODUCTS = 10**12  # of one window, or between two waits: some tenths of a second on an H100
 
 
 def fastest_for_float32(layout: Layout) -> int:
@@ -59,10 +61,10 @@ def fastest_for_float32(layout: Layout) -> int:
 
 
 def member_bytes(layout: Layout) -> int:
-    """For its partial sums and its tabulated components."""
-    return 32 * math.prod(layout.sums_shape) + 16 * (layout.n_components + 32) * (
-        layout.n_dims + 16
-    )
+    """For its partial sums, its tabulated components, and any tiles that do not fit on chip."""
+    n_components, n_dims = layout[:2]
+    tiles = 0 if layout.diagonal else Workspace.global_bytes(8 * _TILE_ROWS * (2 * n_dims + 2))
+    return 32 * math.prod(layout.sums_shape) + 16 * (n_components + 32) * (n_dims + 16) + tiles
 
 
 class Work(NamedTuple):
@@ -88,10 +90,11 @@ class Work(NamedTuple):
 
     def run(self, launches: Sequence["Launch"]) -> None:
         products = self.n_members * self.width * math.prod(self.layout.sums_shape)
+        between_waits = current_card().scaled(MOST_PRODUCTS, self.real) // products + 1
         for i, first in enumerate(range(0, self.group.longest, self.width), 1):
             for launch in launches:
                 launch(first)
-            if i % (MOST_PRODUCTS // products + 1) == 0:
+            if i % between_waits == 0:
                 wait()
 
 
@@ -152,9 +155,13 @@ class _Density:
         splits = splits_for(resident, self.work.n_members * groups, self.work.width // least_rows)
         return Launch(self.work, kernel, threads, groups, splits, (self.x,), (), shared_bytes)
 
+    def _affordable_splits(self, wanted: int) -> int:
+        split_bytes = 8 * self.work.n_members * math.prod(self.work.layout.sums_shape)
+        return memory.how_many(wanted, split_bytes, 4, _BLOCKS_BYTES)
+
     def _with_partials(self, launch: Launch) -> tuple[Launch, Array]:
         count, shape = self.work.n_members, self.work.layout.sums_shape
-        splits = max(min(launch.splits, _BLOCKS_BYTES // (8 * count * math.prod(shape))), 1)
+        splits = self._affordable_splits(launch.splits)
         partials = cupy.ndarray((count, splits, *shape), np.float64)
         return launch._replace(splits=splits, after=(partials,)), partials
 
@@ -193,9 +200,8 @@ class _Full(_Density):
         """A block takes as many components as it can, since loading a tile costs about two."""
         spilled, work = Workspace.global_bytes(tile_bytes), self.work
         resident = kernel.resident_blocks(_TILE_THREADS, 0 if spilled else tile_bytes)
-        blocks = max(min(resident, 4 * _BLOCKS_BYTES // (spilled or 1)) // work.n_members, 1)
-        affordable = _BLOCKS_BYTES // (8 * work.n_members * math.prod(work.layout.sums_shape))
-        splits = max(min(blocks, work.width // _TILE_ROWS, affordable), 1)
+        blocks = max(memory.how_many(resident, spilled, 2, 4 * _BLOCKS_BYTES) // work.n_members, 1)
+        splits = self._affordable_splits(min(blocks, work.width // _TILE_ROWS))
         groups = min(blocks // splits, self.n_components)
         return Launch(work, kernel, _TILE_THREADS, groups, splits, (self.x,))
 
@@ -265,10 +271,10 @@ class _GappedFull(_Density):
         most_missing = most_missing or self.work.rows.most_missing
         size = (most_missing + 1) * (self.n_dims + 1) * _GAP_ROWS
         tasks = self.work.n_members * launch.groups * launch.splits
-        affordable = max(2 * _BLOCKS_BYTES // (8 * size), 1)
         # Past six blocks a multiprocessor, large workspaces only crowd the cache.
         cached = current_card().multiprocessors * max(2**19 // (8 * size), 6)
-        blocks = min(tasks, launch.kernel.resident_blocks(_GAP_ROWS), affordable, cached)
+        wanted = min(tasks, launch.kernel.resident_blocks(_GAP_ROWS), cached)
+        blocks = memory.how_many(wanted, 8 * size, 2, 2 * _BLOCKS_BYTES)
         after = *launch.after, cupy.ndarray(blocks * size, np.float64), most_missing, tasks
         return launch._replace(after=after, blocks=blocks)
 

@@ -6,6 +6,7 @@ import cupy
 import numpy as np
 
 from gpustats._core.arrays import FLOAT32, FLOAT64, Array
+from gpustats._core.device import current_card
 from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
 from gpustats.mixture._cuda import densities, fused, windows
 from gpustats.mixture._cuda.drawing import SEED, SKETCH
@@ -17,8 +18,9 @@ _UPDATE = KernelFile("mixture/update.cu")
 _UNPACK = KernelFile("mixture/unpack.cu")
 _CONCLUDE = KernelFile("mixture/conclude.cu")
 
-# The products between two looks from the host: some tens of milliseconds' worth.
+# The products between two looks from the host: some tens of milliseconds' worth on an H100.
 _BURST = 3e11
+_MOST_ROUNDS = 3000  # However small, a round takes some microseconds.
 _UPDATE_ROWS = 500  # An M-step costs about as much as these.
 # Once all members stop, the rest of a burst of separate launches is wasted, so those are short.
 _MOST_SEPARATE_ROUNDS = 4
@@ -53,8 +55,8 @@ def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, 
     products = (
         len(group.members) * (group.longest + _UPDATE_ROWS) * 2 * math.prod(layout.sums_shape)
     )
-    rounds = min(most, int(_BURST / max(products, 1e8)) + 1)
     real = FLOAT32 if group.route < Route.EXACT else FLOAT64
+    rounds = min(most, _MOST_ROUNDS, current_card().scaled(_BURST, real) // products + 1)
     usual = state.assignment is None and group.route != Route.GAPS
     if rule.mode == Mode.LLOYD:
         if fused.suits_lloyd(layout):

@@ -9,6 +9,7 @@ import math
 import cupy
 import numpy as np
 
+from gpustats._core import memory
 from gpustats._core.arrays import FLOAT32, FLOAT64, Array
 from gpustats._core.device import current_card
 from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, round_up
@@ -38,8 +39,10 @@ def member_bytes(layout: Layout, longest: int) -> int:
 def _work(rows: Rows, group: Group, layout: Layout, parameters: Array) -> Work:
     real = FLOAT32 if group.route < Route.EXACT else FLOAT64
     count, row_bytes = len(group.members), (layout.n_components + 2) * real.itemsize
-    table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), _MOST_TABLE_BYTES // row_bytes)
-    table_rows = min(table_rows, densities.MOST_PRODUCTS // math.prod(layout.sums_shape))
+    most_products = current_card().scaled(densities.MOST_PRODUCTS, real)
+    table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), count * group.longest)
+    table_rows = min(table_rows, most_products // math.prod(layout.sums_shape))
+    table_rows = memory.how_many(table_rows, row_bytes, 2, _MOST_TABLE_BYTES)
     n_windows = ceil_div(group.longest, max(table_rows // count, _LEAST_WIDTH))
     width = round_up(ceil_div(group.longest, n_windows), _ROW_THREADS)
     table = cupy.ndarray((count, layout.n_components + 2, width), real)

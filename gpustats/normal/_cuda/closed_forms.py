@@ -4,7 +4,7 @@ import math
 
 import cupy
 
-from gpustats._core import pieces
+from gpustats._core import memory
 from gpustats._core.arrays import FLOAT64, Array
 from gpustats._core.launch import KernelFile, step, with_step
 from gpustats.normal._cuda import plans
@@ -84,5 +84,5 @@ def _plan_columns(tile: Tile, summed: Array | None) -> plans.Plan:
     """A row's D + 1 columns are dealt out like draws. Each team has its own sums for `summed`."""
     columns = tile._replace(n_draws=tile.sizes.n_dims + 1)
     part_bytes = 0 if summed is None else 8 * tile.n_rows * math.prod(summed.shape[1:])
-    most_parts = max(pieces.GPU_PIECE_BYTES // max(part_bytes, 1), 1)
+    most_parts = memory.how_many(columns.n_draws, part_bytes)
     return plans.plan(columns, plans.factor_team(tile.sizes), sums=True, most_parts=most_parts)

@@ -24,7 +24,7 @@ from gpustats.smc._cuda import models, tiles
 from gpustats.smc._cuda.models import Packed, Struct
 from gpustats.smc._records import BUSY, Form, Run, Settings
 
-MOST_MOVES = 2**33  # of a small, light model
+MOST_MOVES = 2**33  # of a small, light model, on an H100
 _THREADS = 128
 _BUSY_THREADS = 384  # on each multiprocessor, which hide most of one another's waiting
 _NO_CLOUD = with_step(None) * 2
@@ -74,10 +74,12 @@ def scratch_bytes(settings: Settings) -> tuple[int, int]:
 
 
 def most_moves(settings: Settings) -> int:
-    """For one launch, which then takes an H100 a few tenths of a second."""
-    form = settings.form
+    """For one launch, which then takes a few tenths of a second."""
+    form, is_light = settings.form, models.struct_of(settings.form, settings.dtype).is_light
     weight = max(form.state_size * (form.state_size + form.observation_size) // 24, 1)
-    return MOST_MOVES // weight // (1 if models.struct_of(form, settings.dtype).is_light else 16)
+    # Samplers and special functions, which make a model heavy, work partly in float64.
+    moves = current_card().scaled(MOST_MOVES, settings.dtype if is_light else FLOAT64)
+    return moves // weight // (1 if is_light else 16)
 
 
 def advance(

@@ -5,6 +5,7 @@ import math
 import cupy
 import numpy as np
 
+from gpustats._core import memory
 from gpustats._core.arrays import Array
 from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, round_up, step
 from gpustats._core.pieces import Piece
@@ -35,8 +36,8 @@ def _moving(struct: Struct, n_particles: int) -> tuple[tuple[int, int], int, int
         own = choices[-1]
         return (own, own // 2), TILE // own, ceil_div(n_particles, TILE)
     # Every block has the model's workspace, so a large one limits them.
-    most = 2**28 // max(struct.workspace_bytes, 1)
-    return (0, 1), THREADS, max(min(ceil_div(n_particles, 4 * THREADS), most), 1)
+    wanted = ceil_div(n_particles, 4 * THREADS)
+    return (0, 1), THREADS, memory.how_many(wanted, struct.workspace_bytes, most_bytes=2**28)
 
 
 def scratch_bytes(settings: Settings, struct: Struct) -> int:
