@@ -11,18 +11,25 @@ CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && { \
 	echo cuda13 || echo cuda12; })
 CUDA := $(CUDA)
 
-# The extra for the card; without one, the compilers that check the kernels instead.
 DEMO_EXTRAS := demo $(CUDA)
-TEST_EXTRAS := test $(or $(CUDA),nvrtc)
+TEST_EXTRAS := test $(CUDA)
 installed = $(addprefix $(VENV)/.has-,$(1))
 
-.PHONY: demo test docs notebooks lint format benchmark sanitize
+.PHONY: demo test test-all docs notebooks lint format benchmark sanitize
 
 demo: $(call installed,$(DEMO_EXTRAS))
 	$(BIN)/python examples/tour.py
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
 test: $(call installed,$(TEST_EXTRAS))
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
+	$(PYTEST) --quick $(PYTEST_OPTIONS)
+
+# An environment for each NVRTC: the first of CUDA 12, PyTorch's, the last of 12, and the newest.
+COMPILERS := $(foreach version,12.0 12.8 12.9 13,$(VENV)/nvrtc/$(version)/.ready)
+
+test-all: $(call installed,$(TEST_EXTRAS)) $(COMPILERS)
+	$(PYTEST) --compilers $(VENV)/nvrtc $(PYTEST_OPTIONS)
 
 docs: $(call installed,docs)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/manual
@@ -63,6 +70,12 @@ $(BIN)/python:
 
 $(VENV)/.has-%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+$(VENV)/nvrtc/%/.ready: | $(BIN)/python
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) install --quiet --disable-pip-version-check --no-compile \
+		$(if $(filter 12.%,$*),cupy-cuda12x 'nvidia-cuda-nvrtc-cu12==$*.*',cupy-cuda$*x 'nvidia-cuda-nvrtc==$*.*')
 	@touch $@
 
 .NOTPARALLEL:

@@ -1,0 +1,133 @@
+"""Real CuPy and real NVRTC compile the kernels, from the first release of CUDA 12 to the newest.
+
+`instances.txt` lists each kernel's files, and under them some instances, among which every template
+argument takes each of its kinds and its extreme sizes. Traced models are listed here.
+"""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpustats import smc
+from gpustats._core.launch import KernelFile, instance
+from tests import quick
+from tests.processes import ROOT
+from tests.smc.problems import level_model
+from tests.smc.test_distributions import EVERY_FAMILY
+from tests.smc.test_tracing import every_ufunc, idioms
+
+pytestmark = pytest.mark.long
+
+HERE = Path(__file__).parent
+# Every instance is compiled for the first, and those with code for tensor cores for the others too.
+ARCHITECTURES = {
+    "12.0": ["70", "80", "90"],
+    "12.8": ["120", "86"],
+    "12.9": ["50", "100"],
+    "13": ["75", "90"],
+}
+
+
+def listed():
+    """(files, instance) for each line."""
+    for line in (HERE / "instances.txt").read_text().splitlines():
+        if not line.startswith(" "):
+            files = line.split()
+        else:
+            yield files, line.strip()
+
+
+def of_folder(folder):
+    return [(KernelFile(*files), name) for files, name in listed() if files[0].startswith(folder)]
+
+
+def _computing(function):
+    """A model that runs `function` on what differs by particle, and on what all particles share."""
+    with np.errstate(invalid="ignore"):
+        size = len(function(*np.float64([0.5, 0.5])))
+    return smc.Model(
+        lambda rng, p: tuple(rng.random() for _ in range(2 * size)),
+        lambda state, rng, p, t: (*function(*state[:2]), *function(p.x, p.y)),
+        lambda state, p, t: smc.Normal(),
+        {"x": 0.5, "y": 0.5},
+    )
+
+
+def traced():
+    """Every operation and every distribution, and each kernel that takes a model."""
+    from gpustats.smc._cuda.models import kernel_file
+
+    for real in ("float", "double"):
+        functions = instance("Functions", real)
+        struct = instance("Traced", functions)
+        for model in (_computing(every_ufunc), _computing(idioms), EVERY_FAMILY):
+            yield kernel_file("simulate", model._form), instance("simulate", struct)
+            yield kernel_file("prepare", model._form), instance("prepare_steps", struct)
+        for model in (EVERY_FAMILY, smc.sir(763), level_model(guided=True)):
+            name = instance("filter_in_block", struct, 1, 512, 1, real == "double")
+            yield kernel_file("filter_in_block", model._form), name
+        form = level_model()._form
+        yield kernel_file("move", form), instance("start", struct)
+        yield kernel_file("move", form), instance("move", struct, 8, 4)
+        yield (
+            kernel_file("paths", form),
+            instance("draw_paths", instance("TracedDensity", functions)),
+        )
+
+
+@pytest.fixture(params=ARCHITECTURES)
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def compile_all(version, pytestconfig, monkeypatch):
+    """It takes [code, options, instance, architecture] for each job, and returns their errors."""
+    if not (folder := pytestconfig.getoption("--compilers")):
+        pytest.skip("needs --compilers, which `make test-all` passes")
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(ROOT / ".cache" / "cupy"))
+
+    def run(jobs):
+        command = Path(folder) / version / "bin" / "python", "-I", HERE / "compile.py"
+        done = subprocess.run(command, input=json.dumps(jobs), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        answer = json.loads(done.stdout)
+        assert "{}.{}.".format(*answer["nvrtc"]).startswith(f"{version}.")
+        return answer["errors"]
+
+    return run
+
+
+@pytest.mark.parametrize("folder", ["common", "normal", "mixture", "hmm", "gp", "smc", "traced"])
+def test_the_kernels_compile(cupy, compile_all, version, folder):
+    jobs = []
+    for file, name in traced() if folder == "traced" else of_folder(folder):
+        code, options = file._module.code, file._module.options
+        count = None if "__CUDA_ARCH__ >=" in code else 1
+        jobs += [[code, options, name, own] for own in ARCHITECTURES[version][:count]]
+    errors = [
+        (*job[2:], error) for job, error in zip(jobs, compile_all(jobs), strict=True) if error
+    ]
+    assert jobs and not errors
+
+
+def test_what_the_compilers_refuse(compile_all, version):
+    """The first shows that errors are seen. The package's options and advice rest on the others."""
+    host_code, twice, v100 = compile_all(
+        [
+            ["__global__ void f() { throw 1; }", [], "f", "75"],
+            ["__global__ void f() {}", ["--device-as-default-execution-space"], "f", "75"],
+            ["__global__ void f() {}", [], "f", "70"],
+        ]
+    )
+    assert "exception" in host_code
+    assert bool(twice) == (version in ("12.0", "12.8")) and bool(v100) == (version == "13")
+
+
+@pytest.mark.quick
+def test_every_kernel_is_listed(cupy):
+    names = [name for _, name in (*listed(), *traced())]
+    assert {name.partition("<")[0] for name in names} == quick.all_kernels()
