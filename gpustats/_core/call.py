@@ -114,13 +114,14 @@ class Call:
     def __enter__(self) -> Self:
         if _shortages:
             _release_failed_calls()
-        memory.begin_call()
         self._uploads: weakref.WeakSet | None = None
         self._contexts: tuple[Any, ...] = () if self.on_gpu else (np.errstate(all="ignore"),)
         if self._home is not None and self._home != cupy.cuda.runtime.getDevice():
             self._contexts += (cupy.cuda.Device(self._home),)
         for context in self._contexts:
             context.__enter__()
+        if self.on_gpu:
+            memory.begin_call()
         self._flag = _lowered_flag() if self._check and self.on_gpu else None
         self.flag = self._flag.address if self._flag else None
         return self

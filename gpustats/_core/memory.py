@@ -52,7 +52,11 @@ def make_way() -> None:
 
 
 def begin_call() -> None:
-    _answer.free = None
+    """On a nearly full card, the last call's large blocks go back first. A small array that a model
+    or a plan keeps could be cut from one, and would then hold all of it."""
+    if _answer.free is not None:
+        _answer.free = None
+        make_way()
 
 
 def room() -> int:

@@ -98,15 +98,19 @@ def test_running_out_of_memory_says_how_much_is_needed_and_keeps_none(
         rng.standard_normal((2**18 if hardware.REAL_GPU else 64, 8, 1)),
         cupy.get_default_memory_pool(),
     )
-    on_card, expected = cupy.asarray(x), CALLS[family](x[:4], device="cuda")
+    # The results must be on the card, and a step of EM returns none there.
+    call = (
+        partial(mixture.responsibilities, model=MIXTURE) if family == "mixture" else CALLS[family]
+    )
+    on_card, expected = cupy.asarray(x), call(x[:4], device="cuda")
     leave_free(x.nbytes // 2)
     before = pool.used_bytes()
     with pytest.raises(MemoryError, match=r"needs at least [\d,]+ MiB .* [\d,]+ MiB free") as kept:
-        CALLS[family](on_card)
+        call(on_card)
     assert pool.used_bytes() - before < x.nbytes // 8, kept
     if not hardware.REAL_GPU:
         leave_free(2**20)
-    assert_same(CALLS[family](x[:4], device="cuda"), expected)
+    assert_same(call(x[:4], device="cuda"), expected)
 
 
 def test_the_next_call_frees_the_copies_of_one_that_ran_out_of_memory(cupy, rng, leave_free):
