@@ -29,7 +29,7 @@ test: $(call installed,$(TEST_EXTRAS))
 COMPILERS := $(foreach version,12.0 12.8 12.9 13,$(VENV)/nvrtc/$(version)/.ready)
 
 test-all: $(call installed,$(TEST_EXTRAS)) $(COMPILERS)
-	$(PYTEST) --compilers $(VENV)/nvrtc $(PYTEST_OPTIONS)
+	$(PYTEST) --compilers=$(VENV)/nvrtc $(PYTEST_OPTIONS)
 
 docs: $(call installed,docs)
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/manual
