@@ -24,6 +24,7 @@ from gpustats._core.detection import default_device
 from gpustats._core.errors import (
     ConvergenceWarning,
     DeviceWarning,
+    Interrupted,
     NumericalError,
     NumericalWarning,
 )
@@ -35,6 +36,7 @@ __version__ = "0.2.0"
 __all__ = [
     "ConvergenceWarning",
     "DeviceWarning",
+    "Interrupted",
     "NumericalError",
     "NumericalWarning",
     "default_device",

@@ -180,10 +180,8 @@ def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
 
 
 def report_unconverged(reasons: np.ndarray, tol: float, max_iter: int, method: str = "EM") -> None:
-    """Warn once about the members of a fit that stopped early or ran out of iterations."""
-    if np.count_nonzero(reasons == "interrupted"):
-        warn("The fit was interrupted; this is its best model so far.", ConvergenceWarning)
-    elif tol > 0 and max_iter > 0 and np.count_nonzero(reasons == "max_iter"):
+    """Warn once about the members of a fit that ran out of iterations."""
+    if tol > 0 and max_iter > 0 and np.count_nonzero(reasons == "max_iter"):
         warn(
             f"{method} did not converge in {max_iter} iterations"
             f"{for_members(reasons == 'max_iter')}. Raise max_iter or tol.",

@@ -3,12 +3,24 @@
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 import numpy as np
 
 
 class NumericalError(np.linalg.LinAlgError):
     """The input was valid, but the computation failed for every member of the batch."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped a fit. `fit` is what the call would have returned, as far as it had come."""
+
+    def __init__(self, fit: Any) -> None:
+        super().__init__(fit)
+        self.fit = fit
+
+    def __str__(self) -> str:
+        return "The fit so far is this exception's .fit; in a notebook, sys.last_value.fit."
 
 
 class NumericalWarning(RuntimeWarning):

@@ -1,18 +1,24 @@
-"""The progress bar of a fit."""
+"""The progress of a fit: its bar, and whether Ctrl-C has cut it short."""
 
 import time
 from typing import Any, Self
+
+from gpustats._core.errors import Interrupted
 
 DELAY_SECONDS = 2.0
 
 
 class Progress:
-    """A context manager whose tqdm bar is made only once the work has taken a while."""
+    """A context manager whose tqdm bar is made only once the work has taken a while.
+
+    Code that catches Ctrl-C to save its work sets `interrupted`. The public function then makes its
+    result, and passes it to `raise_if_interrupted`.
+    """
 
     def __init__(self, description: str, total: int, enabled: bool) -> None:
         self._description, self.total = description, total
         self._show_at = time.monotonic() + DELAY_SECONDS if enabled else float("inf")
-        self._done = 0
+        self._done, self.interrupted = 0, False
         self._bar: Any = None
 
     def advance(self, steps: int = 1) -> None:
@@ -23,6 +29,10 @@ class Progress:
             from tqdm import tqdm
 
             self._bar = tqdm(desc=self._description, total=self.total, initial=self._done)
+
+    def raise_if_interrupted(self, fit: Any) -> None:
+        if self.interrupted:
+            raise Interrupted(fit)
 
     def __enter__(self) -> Self:
         return self

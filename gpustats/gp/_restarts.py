@@ -123,12 +123,13 @@ class Fitter:
             scales = Scales._make(array[span] for array in self._scales)
             starter = Starter(self._layout, self._given[span], self._free, scales)
             outcome = Outcome.never_started(starter.given)
-            if count and not (outcomes and (outcomes[-1].stop == Stop.INTERRUPTED).any()):
+            if count and not bar.interrupted:
                 try:
                     outcome = self._run_piece(span, starter, n_init, rule, bar)
                 except KeyboardInterrupt:
                     if not outcomes:  # There is no model to hand back.
                         raise
+                    bar.interrupted = True
             outcomes.append(outcome)
         n_values = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
         return pieces.concatenate(

@@ -136,7 +136,7 @@ def maximise(
             call.backend.advance(search, objective.with_gradients(search.priors), rule)
             bar.advance((rounds := rounds + 1) <= rule.max_iter)
     except KeyboardInterrupt:
-        pass
+        bar.interrupted = True
     bar.advance(max(rule.max_iter - rounds, 0))
     stops, scalars = call.fetch(search.stops), call.fetch(search.scalars)
     priors = starts.copy()

@@ -154,9 +154,11 @@ def fit(
         mean=np.broadcast_to(means, start.batch_shape),
     )
     reasons = _STOP_NAMES[outcome.stop]
-    _report(reasons, rule)
     found = value, n_iter, converged, reasons, outcome.history
-    return Fit(covariance, noises[()], means[()], *found, posterior)
+    result = Fit(covariance, noises[()], means[()], *found, posterior)
+    bar.raise_if_interrupted(result)
+    _report(reasons, rule)
+    return result
 
 
 def _is_to_fit(value: Any, name: str) -> bool:

@@ -108,6 +108,7 @@ def iterate(
     except KeyboardInterrupt:
         if not outcome:  # There is no model to hand back.
             raise
+        bar.interrupted = True
     return _assemble(outcome, np.stack(history, axis=1))
 
 

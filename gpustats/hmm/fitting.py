@@ -204,14 +204,12 @@ def fit(
                 _em.restarted(tasks, n_init),
             )
         result = _em.iterate(count, tol * n_rows.repeat(n_init), start, update, max_iter, bar)
-        interrupted = (result.stop_reason == "interrupted").any()
         result = _em.best_restarts(result, n_init)
         result = _handed_over(call, _in_order(result) if init is None else result, batch)
 
+    bar.raise_if_interrupted(result)
     _update.report_failures(result.model.failed & ~start_failed)
-    # An interrupted restart that was not the best still makes the fit an interrupted one.
-    reasons = np.where(interrupted, "interrupted", result.stop_reason)
-    checks.report_unconverged(reasons, tol, max_iter)
+    checks.report_unconverged(np.asarray(result.stop_reason), tol, max_iter)
     _update.report_marks(_update.Marks(result.unvisited, result.collapsed))
     return result
 

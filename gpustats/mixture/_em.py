@@ -175,4 +175,4 @@ def iterate(
                 queued()
                 as_table(members)[chosen] = call.fetch(group.table)
             members["stop"][running()] = first_stop = Stop.INTERRUPTED
-            bar = None
+            bar.interrupted, bar = True, None

@@ -79,15 +79,16 @@ def fit(
     with np.errstate(all="ignore"):
         try:
             for span in data.each(all_spans if len(data.members) else ()):
-                outcome, interrupted = _fit_piece(data, span, layout, start, settings, key, bar)
+                outcome = _fit_piece(data, span, layout, start, settings, key, bar)
                 if len(all_spans) > 1 and data.call.streams:
                     outcome = outcome._replace(history=to_host(outcome.history))
                 outcomes.append(outcome)
-                if interrupted:
+                if bar.interrupted:
                     break
         except KeyboardInterrupt:
             if not outcomes:  # There is no model to hand back.
                 raise
+            bar.interrupted = True
         if rest := all_spans[len(outcomes) :]:
             outcomes.append(_never_started(rest[-1].stop - rest[0].start, layout))
         return _assemble(data, layout, outcomes)
@@ -101,8 +102,7 @@ def _fit_piece(
     settings: Settings,
     key: np.uint64,
     bar: Progress,
-) -> tuple[_Outcome, bool]:
-    """Also returns whether it was interrupted."""
+) -> _Outcome:
     n_init, rule, relative, by_lower_bound = settings
     sources = np.arange(span.start, span.stop).repeat(n_init)
     variances = floor_variances(data, sources, relative)
@@ -130,7 +130,7 @@ def _fit_piece(
         best = ties.first_best(scores.reshape(-1, n_init), flaws.reshape(-1, n_init))
         best += n_init * np.arange(len(best))
         outcome = _Outcome._make(array[best] for array in outcome._replace(history=history))
-    return outcome, bool(np.count_nonzero(stop == Stop.INTERRUPTED))
+    return outcome
 
 
 def _never_started(count: int, layout: Layout) -> _Outcome:

@@ -134,6 +134,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         self.n_iter_, self.converged_ = int(result.n_iter), settled or bool(result.converged)
         self.lower_bounds_ = (to_host(result.history)[: self.n_iter_] / weight).tolist()
         self.lower_bound_ = self.lower_bounds_[-1] if self.n_iter_ else -np.inf
+        bar.raise_if_interrupted(self)
         self._report(result)
         return self
 
@@ -264,9 +265,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             print(
                 f"{'Converged' if self.converged_ else 'Stopped'} after {self.n_iter_} iterations."
             )
-        if result.stop_reason == "interrupted":
-            warn("The fit was interrupted, and did not converge.", ConvergenceWarning)
-        elif self.max_iter > 0 and not self.converged_:
+        if self.max_iter > 0 and not self.converged_:
             message = f"EM did not converge in {self.max_iter} iterations. Raise max_iter or tol."
             warn(message, ConvergenceWarning)
         _diagnosis.report_degenerate(result, self.reg_covar, "rescale it, or lower reg_covar")

@@ -156,6 +156,7 @@ def fit(
     with bar, opened(sample, dtype, device, check) as data:
         result = _restarts.fit(data, layout, start, settings, key, bar)
 
+    bar.raise_if_interrupted(result)
     reasons = np.asarray(result.stop_reason)
     if np.count_nonzero(failed := reasons == "failed"):
         _diagnosis.report_failures(failed & ~init.failed if isinstance(init, Model) else failed)

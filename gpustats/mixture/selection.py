@@ -13,7 +13,7 @@ from gpustats._core import checks, display, ties
 from gpustats._core.arrays import ArrayLike, Shape, to_host
 from gpustats._core.batch import Batched
 from gpustats._core.device import Device
-from gpustats._core.errors import ConvergenceWarning, warn
+from gpustats._core.errors import warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
@@ -157,15 +157,15 @@ def select(
                     break
                 scores.append(_criteria_of(data, fit))
                 fits.append(fit)
-                if np.any(fit.stop_reason == "interrupted"):
+                if bar.interrupted:
                     break
         except KeyboardInterrupt:
             if not fits:
                 raise
-    if len(fits) < len(layouts):
-        warn(f"Interrupted after {len(fits)} of {len(layouts)} candidates.", ConvergenceWarning)
+            bar.interrupted = True
     stacked = np.stack(scores[: len(fits)], axis=-1).reshape(3, *sample.batch_shape, len(fits))
     selection = Selection(tuple(fits), criterion, *stacked)
+    bar.raise_if_interrupted(selection)
     _report(selection, settings)
     return selection
 

@@ -53,7 +53,7 @@ def fit_variational(
     dtype: DTypeLike | None = None,
     device: Device = None,
 ) -> VariationalFit:
-    """Maximise the ELBO by Adam, for each problem of a batch. Ctrl-C stops it and keeps the fit.
+    """Maximise the ELBO by Adam, for each problem of a batch.
 
     Parameters
     ----------
@@ -117,8 +117,9 @@ def fit_variational(
             np.full((count, n_draws), np.nan),
             noise_of(generator, n_draws, False),
         )
+        bar = Progress("normal.fit_variational", max_iter, progress)
         try:
-            with Progress("normal.fit_variational", max_iter, progress) as bar:
+            with bar:
                 while len(history) < max_iter and schedule.running.any():
                     noise = noise._replace(key=key_from(generator))
                     history.append(_step(q, target, schedule, noise, len(history) + 1))
@@ -126,9 +127,11 @@ def fit_variational(
             drawn = q.draw_for_user(last_noise)
             log_weights = _weigh(drawn, target, schedule, n_samples * q.n_components)
         except KeyboardInterrupt:
+            bar.interrupted = True
             schedule.interrupt()
             drawn = q.draw_for_user(last_noise)
         fit = _result(call, q, drawn["z"], log_weights, history, schedule, batch_shape)
+    bar.raise_if_interrupted(fit)
     target.report(np.asarray(fit.stop_reason) == "failed")
     checks.report_unconverged(np.asarray(fit.stop_reason), tol, max_iter, "Adam")
     _report_heavy_tails(np.asarray(to_host(fit.pareto_k)), log_weights)

@@ -14,7 +14,6 @@ from gpustats._core.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, w
 from gpustats._core.batch import Batched, broadcast_batches
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats.smc import _diagnosis
@@ -74,8 +73,7 @@ def if2(
     """Search for the most likely parameters, from the model's own.
 
     Each particle carries parameters that take a random walk, whose steps shrink from one pass over
-    the data to the next. A batched model searches from each of its members. Interrupting returns
-    the estimates so far.
+    the data to the next. A batched model searches from each of its members.
 
     Parameters
     ----------
@@ -133,12 +131,14 @@ def if2(
 
         cloud, passes = None, []
         with Progress("smc.if2", max_iter, progress) as bar, contextlib.suppress(KeyboardInterrupt):
+            bar.interrupted = True
             for heat in heats:
                 done = run(walking._with_values({HEAT: heat}), 1, cloud)
                 cloud = tuple(array.reshape(batch + array.shape[1:]) for array in done[5:7])
                 swarm = call.fetch(call.put(done.particles[..., model.state_size :]))
                 passes.append((swarm.mean(axis=1, dtype=float), to_host(done.log_likelihood)))
                 bar.advance()
+            bar.interrupted = False
         if not passes:
             raise KeyboardInterrupt
         free, history = (np.stack(column, axis=-1) for column in zip(*passes, strict=True))
@@ -160,15 +160,15 @@ def if2(
             settings = settings_for(model, batch, dtype, n_particles, 0.5, resampling, generator)
             _diagnosis.report_rounding(Filters(call, model, series, settings, batch))
 
-    if len(passes) < max_iter:
-        warn(f"The search was interrupted after {len(passes)} passes.", ConvergenceWarning)
+    result = IF2Result(model, np.where(failed, np.nan, log_likelihood)[()], trace, history)
+    bar.raise_if_interrupted(result)
     checks.report_failures(
         failed,
         "A pass of IF2 gave NaN, or found an observation impossible",
         "Check that the bounds keep the model's distributions within their ranges, and run filter "
         "on the starting values.",
     )
-    return IF2Result(model, np.where(failed, np.nan, log_likelihood)[()], trace, history)
+    return result
 
 
 def _intervals(bounds: Any, model: Model) -> dict[str, Interval]:

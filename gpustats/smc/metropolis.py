@@ -1,7 +1,5 @@
 """Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010)."""
 
-import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -73,7 +71,7 @@ def pmmh(
     """Draw a model's parameters from their posterior, with all chains as one batch of filters.
 
     Each series of a batch has its own posterior. The proposal is a random walk that stays inside
-    each prior's support, and is tuned during the warm-up. Interrupting returns the draws so far.
+    each prior's support, and is tuned during the warm-up.
 
     Parameters
     ----------
@@ -137,7 +135,8 @@ def pmmh(
         )
         with Progress("smc.pmmh", n_warmup + n_draws, progress) as bar:
             chains.warm_up(n_warmup, bar)
-            result = _draw(chains, joint, n_draws, bar.advance)
+            result = _draw(chains, joint, n_draws, bar)
+        bar.raise_if_interrupted(result)
         if dtype == FLOAT32:
             _diagnosis.report_rounding(filters_at(joint.values(chains.free), keep_steps=True))
     _report(result, n_draws)
@@ -168,16 +167,18 @@ def _starts(
     return free
 
 
-def _draw(chains: Chains, prior: Prior, n_draws: int, tick: Callable[[], None]) -> PMMHResult:
+def _draw(chains: Chains, prior: Prior, n_draws: int, bar: Progress) -> PMMHResult:
     shape = chains.log_likelihood.shape
     free, estimates = np.empty((n_draws, *shape, len(prior.names))), np.empty((n_draws, *shape))
     accepted, done = np.zeros((n_draws, *shape), bool), 0
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
         while done < n_draws:
             accepted[done] = chains.move()
             free[done], estimates[done] = chains.free, chains.log_likelihood
             done += 1
-            tick()
+            bar.advance()
+    except KeyboardInterrupt:
+        bar.interrupted = True
     values = np.where(np.isfinite(estimates[:done, ..., None]), prior.values(free[:done]), np.nan)
     columns = np.ascontiguousarray(np.moveaxis(values, (-1, 0), (0, -1)))
     return PMMHResult(
@@ -189,10 +190,6 @@ def _draw(chains: Chains, prior: Prior, n_draws: int, tick: Callable[[], None]) 
 
 
 def _report(result: PMMHResult, n_draws: int) -> None:
-    if (done := result.log_likelihood.shape[-1]) < n_draws:
-        warn(
-            f"The chains were interrupted; these are their first {done} draws.", ConvergenceWarning
-        )
     lost = ~np.isfinite(result.log_likelihood).all(axis=-1)
     checks.report_failures(
         lost,
@@ -204,7 +201,7 @@ def _report(result: PMMHResult, n_draws: int) -> None:
             f"The filter gave NaN for {result.n_failed.sum()} proposals, which were rejected. "
             "Check that the prior keeps the model's distributions within their ranges."
         )
-    if (stuck := (result.acceptance_rate < _STUCK_BELOW) & ~lost & (done >= 100)).any():
+    if (stuck := (result.acceptance_rate < _STUCK_BELOW) & ~lost & (n_draws >= 100)).any():
         warn(
             f"{stuck.sum()} of {stuck.size} chains accepted under {_STUCK_BELOW:.0%} of their "
             "proposals. Raise n_particles or n_warmup.",

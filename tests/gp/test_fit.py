@@ -8,6 +8,7 @@ from gpustats._core.progress import Progress
 from gpustats.gp._search import Objective
 from tests.accuracy import assert_close, assert_log_close
 from tests.gp.problems import Oracle, co2, matrix
+from tests.interruption import fit_so_far
 
 pytestmark = pytest.mark.filterwarnings("error::gpustats.ConvergenceWarning")
 
@@ -189,8 +190,7 @@ def test_running_out_of_iterations_and_being_interrupted(device, rng, monkeypatc
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Progress, "advance", interrupt)
-    with pytest.warns(ConvergenceWarning, match="interrupted"):
-        cut = gp.fit(*data, device=device)
+    cut = fit_so_far(gp.fit, *data, device=device)
     assert cut.stop_reason == "interrupted"
     assert cut.log_marginal_likelihood > short.log_marginal_likelihood
 

@@ -5,6 +5,7 @@ from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, hmm, 
 from gpustats._core.progress import Progress
 from tests.accuracy import assert_close, assert_log_close
 from tests.hmm.problems import KINDS, STICKY, TYPES, left_to_right, random_model, random_rows
+from tests.interruption import fit_so_far
 
 FITTED = [kind for kind in KINDS if kind != "precomputed"]
 
@@ -227,8 +228,7 @@ def test_a_fit_that_runs_out_or_is_interrupted(rng, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Progress, "advance", interrupt)
-    with pytest.warns(ConvergenceWarning, match="interrupted"):
-        found = hmm.fit(symbols, 3, init=model, device="cpu")
+    found = fit_so_far(hmm.fit, symbols, 3, init=model, device="cpu")
     assert (found.stop_reason, found.n_iter, found.log_likelihood) == (
         "interrupted",
         2,

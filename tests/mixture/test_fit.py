@@ -9,6 +9,7 @@ from gpustats.mixture import _em
 from gpustats.mixture._data import BACKENDS
 from gpustats.mixture._start import Starter
 from tests.accuracy import assert_close, assert_log_close
+from tests.interruption import fit_so_far
 from tests.mixture.problems import assert_same_model, of_type, random_problem, two_clusters
 
 
@@ -185,8 +186,7 @@ def test_an_interrupted_fit_hands_back_its_last_model(device, rng, interrupt):
     x, start = random_problem(rng, 65, 2, 2)
     expected = mixture.fit(x, 2, init=start, tol=0, max_iter=2, device=device)
     interrupt(2)
-    with pytest.warns(ConvergenceWarning, match="interrupted"):
-        fit = mixture.fit(x, 2, init=start, tol=0, device=device)
+    fit = fit_so_far(mixture.fit, x, 2, init=start, tol=0, device=device)
     assert (fit.n_iter, fit.stop_reason) == (2, "interrupted")
     assert_close(fit.history, expected.history)
     assert_same_model(fit.model, expected.model)
@@ -203,7 +203,7 @@ def test_ctrl_c_after_the_last_launch_does_not_hand_back_an_earlier_model(cupy, 
             raise KeyboardInterrupt
 
     monkeypatch.setattr(BACKENDS.cuda, "advance", in_two_launches)
-    fit = mixture.fit(x, 2, init=start, tol=0, max_iter=3, device="cuda")
+    fit = fit_so_far(mixture.fit, x, 2, init=start, tol=0, max_iter=3, device="cuda")
     assert not passes
     assert_same_model(fit.model, expected.model)
 
@@ -212,19 +212,17 @@ def test_an_interruption_keeps_the_pieces_that_are_done(device, rng, interrupt, 
     x, start = random_problem(rng, 65, 2, 2)
     small_pieces(members=1)
     interrupt(5)
-    with pytest.warns(ConvergenceWarning, match="interrupted"):
-        fit = mixture.fit([x] * 3, 2, init=start, tol=0, max_iter=3, device=device)
+    fit = fit_so_far(mixture.fit, [x] * 3, 2, init=start, tol=0, max_iter=3, device=device)
     assert fit.stop_reason.tolist() == ["max_iter", "interrupted", "interrupted"]
     assert fit.n_iter.tolist() == [3, 1, 0] and fit.model.failed.tolist() == [False, False, True]
 
 
 def test_an_interrupted_selection_keeps_its_candidates(device, rng, interrupt):
     interrupt(4)
-    with pytest.warns(ConvergenceWarning, match="Interrupted after 1 of 8"):
-        found = mixture.select(
-            rng.random(50), [1, 2], init="random", tol=0, max_iter=0, device=device
-        )
-    assert found.best.model.n_components == 1
+    found = fit_so_far(
+        mixture.select, rng.random(50), [1, 2], init="random", tol=0, max_iter=0, device=device
+    )
+    assert found.best.model.n_components == len(found.fits) == 1
 
 
 def test_progress_shows_only_after_the_delay(rng, capsys, monkeypatch):

@@ -5,8 +5,9 @@ import dask.array as da
 import numpy as np
 import pytest
 
-from gpustats import ConvergenceWarning, NumericalWarning, hmm, mixture
+from gpustats import NumericalWarning, hmm, mixture
 from tests.accuracy import assert_close, assert_log_close
+from tests.interruption import fit_so_far
 from tests.mixture.problems import assert_same_model, random_problem, scipy_em_step, with_gaps
 
 TYPES = ["full", "tied", "diag", "spherical"]
@@ -120,8 +121,8 @@ def test_an_interrupted_fit_in_chunks_keeps_its_last_model(rng, family):
         da.from_array(x, 150).map_blocks(read, meta=x[:0]),
         {"tol": 0, "rng": 1, "device": "cpu"},
     )
-    with dask.config.set(scheduler="sync"), pytest.warns(ConvergenceWarning, match="interrupted"):
-        found = family.fit(lazy, 3, **options)
+    with dask.config.set(scheduler="sync"):
+        found = fit_so_far(family.fit, lazy, 3, **options)
     assert found.stop_reason == "interrupted" and found.n_iter > 0
     assert_close(found.history, family.fit(x, 3, max_iter=found.n_iter, **options).history)
 

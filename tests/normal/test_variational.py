@@ -9,6 +9,7 @@ from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, norma
 from gpustats.normal._pareto import pareto_k
 from gpustats.normal._records import MEMORIES, Ascent
 from tests.accuracy import assert_close
+from tests.interruption import fit_so_far
 
 QUICK = {"n_samples": 8, "n_draws": 100, "rng": 0}
 
@@ -219,8 +220,7 @@ def test_an_interrupted_fit_is_kept(device):
         raise KeyboardInterrupt
 
     log_density, calls = spoilt(21, interrupt)
-    with pytest.warns(ConvergenceWarning, match="interrupted"):
-        fit = normal.fit_variational(log_density, [3.0], **QUICK, device=device)
+    fit = fit_so_far(normal.fit_variational, log_density, [3.0], **QUICK, device=device)
     assert (fit.stop_reason, fit.n_iter, len(calls)) == ("interrupted", 20, 21)
     assert abs(fit.mean) < 2 and np.isfinite(fit.draws).all() and np.isnan(fit.pareto_k)
 
@@ -232,8 +232,9 @@ def test_an_interruption_after_a_member_has_converged(starts, reasons):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    with pytest.warns(ConvergenceWarning, match="interrupted"):
-        fit = normal.fit_variational(spoilt(52, interrupt)[0], np.c_[starts], **QUICK, device="cpu")
+    fit = fit_so_far(
+        normal.fit_variational, spoilt(52, interrupt)[0], np.c_[starts], **QUICK, device="cpu"
+    )
     assert fit.stop_reason.tolist() == reasons
 
 

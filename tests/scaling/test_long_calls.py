@@ -8,10 +8,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from gpustats import ConvergenceWarning, gp, hmm, mixture, normal, smc
+from gpustats import gp, hmm, mixture, normal, smc
 from gpustats._core import launch, transfers
 from gpustats.hmm import _plans
 from tests.hmm.problems import random_model, random_rows
+from tests.interruption import fit_so_far
 from tests.mixture.problems import random_problem
 from tests.results import assert_same
 from tests.smc import problems as filters
@@ -128,8 +129,7 @@ def test_an_interrupted_fit_in_slices_hands_back_its_last_model(
     small_card(4000)
     fit(max_iter=4)
     press_ctrl_c(len(launches))
-    with pytest.warns(ConvergenceWarning, match="interrupted"):
-        found = fit(max_iter=50)
+    found = fit_so_far(fit, max_iter=50)
     assert found.stop_reason == "interrupted" and 3 <= found.n_iter <= 5
     assert left_running() == []
     assert_same(found.model, fit(max_iter=int(found.n_iter)).model)

@@ -6,6 +6,7 @@ from scipy import optimize, stats
 
 from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, smc
 from gpustats._core.progress import Progress
+from tests.interruption import fit_so_far
 from tests.smc.problems import LEVEL, RANDOM_WALK, dry, exact_level
 
 SERIES = np.array([1.9, 2.6, 0.4, np.nan, -1.2, -0.3])
@@ -140,12 +141,12 @@ def test_interruptions_lose_nothing(interrupt_after):
     )
     whole = smc.pmmh(*arguments, **options, **QUICK)
     interrupt_after(37)
-    with pytest.warns(ConvergenceWarning, match="first 7 draws"):
-        part = smc.pmmh(*arguments, **options, **QUICK)
+    part = fit_so_far(smc.pmmh, *arguments, **options, **QUICK)
     np.testing.assert_array_equal(part.draws["push"], whole.draws["push"][:, :7])
     interrupt_after(3)
-    with pytest.warns(ConvergenceWarning, match="after 3 passes"):
-        assert smc.if2(SERIES, LEVEL, {"noise": (0, 9)}, **options).trace["noise"].shape == (3,)
+    assert fit_so_far(smc.if2, SERIES, LEVEL, {"noise": (0, 9)}, **options).trace[
+        "noise"
+    ].shape == (3,)
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,8 @@ class BaseHMM(BaseEstimator):
                     if self.monitor_.converged:
                         break
             except KeyboardInterrupt:
-                checks.report_unconverged(np.array("interrupted"), self.tol, n_iter)
+                bar.interrupted = True
+        bar.raise_if_interrupted(self)
         if marks is not None:
             _update.report_marks(marks)
         return self
