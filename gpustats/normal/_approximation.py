@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64, Array
+from gpustats._core.arrays import FLOAT64, Array, to_host
 from gpustats._core.call import Call
 from gpustats.normal._arguments import Arrays
 from gpustats.normal._passes import compute, layout_of
@@ -39,6 +39,15 @@ class Approximation:
         if self._is_mixture:
             return {"mean": mean, self._scale_name: scale, "logits": logits}
         return {"mean": mean[:, 0], self._scale_name: scale[:, 0]}
+
+    def first_component(self) -> tuple[np.ndarray, np.ndarray]:
+        """On the host: its means, and each entry's deviation when the others are held."""
+        mean, scale = (to_host(array[:, 0]) for array in self._state[:2])
+        if self._scale_name == "log_var":
+            return mean, np.exp(scale / 2)
+        usable = np.isfinite(scale).all(axis=(1, 2)) & scale.diagonal(0, 1, 2).all(axis=1)
+        whiteners = np.linalg.inv(np.where(usable[:, None, None], scale, np.eye(mean.shape[1])))
+        return mean, 1 / np.linalg.norm(whiteners, axis=1)
 
     def draw(self, noise: Noise) -> Arrays:
         return self._compute("sample", {}, noise=noise)

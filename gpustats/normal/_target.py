@@ -13,11 +13,13 @@ LogDensity = Callable[[Array], tuple[ArrayLike, ArrayLike]]
 
 
 class Target:
-    """Its methods take and give arrays on the back end, with the batch on one axis."""
+    """Its arrays have the batch on one axis, and are on the back end unless a method says not."""
 
-    def __init__(self, call: Call, function: LogDensity, batch_shape: Shape) -> None:
+    def __init__(
+        self, call: Call, function: LogDensity, batch_shape: Shape, dtype: np.dtype
+    ) -> None:
         self._call, self._function, self._batch_shape = call, function, batch_shape
-        self._first_fault = ""
+        self._dtype, self._first_fault = dtype, ""
 
     def __call__(self, z: Array) -> tuple[Array, Array]:
         """The values and gradients at z, (..., members, D)."""
@@ -34,6 +36,15 @@ class Target:
             )
         values, gradients = (self._call.put(array, z.dtype) for array in (values, gradients))
         return values.reshape(z.shape[:-1]), gradients.reshape(z.shape)
+
+    def rounded(self, z: np.ndarray) -> np.ndarray:
+        """Points on the host as the function would get them, in float64."""
+        return z.astype(self._dtype).astype(float)
+
+    def on_host(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values and gradients at points on the host, in float64."""
+        values, gradients = self(self._call.put(z, self._dtype))
+        return to_host(values).astype(float), to_host(gradients).astype(float)
 
     def note_fault(self, when: str, member: int, z: Array, values: Array, gradients: Array) -> None:
         """Remember where the first member to fail did so."""

@@ -23,6 +23,7 @@ from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats.normal._approximation import Approximation
 from gpustats.normal._arguments import noise_of
+from gpustats.normal._gradient_check import check_gradient
 from gpustats.normal._pareto import FEWEST_DRAWS, pareto_k
 from gpustats.normal._passes import BACKENDS
 from gpustats.normal._records import ELBO, Noise
@@ -31,6 +32,7 @@ from gpustats.normal._target import LogDensity, Target
 from gpustats.normal.results import VariationalFit
 from gpustats.normal.sampling import sample
 
+_MOST_FULL_DIMS, _MOST_FULL_ENTRIES = 100, 2**24  # for full covariances by default
 _TRUSTED_K = 0.7
 _EVEN = 0.95  # Weights whose effective number is this share of the draws need no warning.
 
@@ -39,7 +41,7 @@ def fit_variational(
     log_density: LogDensity,
     init: ArrayLike,
     *,
-    covariance_type: str = "diag",
+    covariance_type: str | None = None,
     n_components: int | None = None,
     scale: ArrayLike = 1.0,
     means_init: ArrayLike | None = None,
@@ -60,10 +62,13 @@ def fit_variational(
     log_density : function
         From points of shape (n, ..., D), it returns their log densities, (n, ...), and the
         gradients of those, (n, ..., D). The density needs no normalising, but must be positive
-        everywhere. The points are CuPy's if `init` is, and otherwise NumPy's.
+        everywhere. The points are CuPy's if `init` is, and otherwise NumPy's. The gradient is
+        checked once against the values, and a wrong entry is an error.
     init : (..., D) array
         The first mean of each problem. Its dtype sets the precision.
-    covariance_type : "diag" or "full"
+    covariance_type : "full" or "diag", optional
+        By default "full", unless there are over 100 dimensions, or over 2^24 entries in the batch's
+        covariances.
     n_components : int, optional
         Fit a mixture of that many Gaussians.
     scale : (..., D) array
@@ -92,15 +97,19 @@ def fit_variational(
     >>> def log_density(z):
     ...     return -0.5 * (((z - 3) / 0.1) ** 2).sum(axis=-1), -(z - 3) / 0.1**2
     >>> fit = fit_variational(log_density, np.zeros(2), rng=0)
-    >>> print(fit.mean.round(6), np.exp(fit.log_var / 2).round(6))
+    >>> print(fit.mean.round(6), fit.cholesky.diagonal().round(6))
     [3. 3.] [0.1 0.1]
     """
     if not callable(log_density):
         raise TypeError(f"log_density is of type {type(log_density).__name__}; pass a function.")
-    checks.require_choice(covariance_type, "covariance_type", "diag", "full")
     generator, init = np.random.default_rng(key_from(rng)), as_array(init, "init")
     means, deviations, is_mixture = _starts(init, scale, means_init, n_components, generator)
     batch_shape, own_shape = means.shape[:-2], means.shape[-2:]
+    if covariance_type is None:
+        n_dims = own_shape[-1]
+        affordable = n_dims <= _MOST_FULL_DIMS and means.size * n_dims <= _MOST_FULL_ENTRIES
+        covariance_type = "full" if affordable else "diag"
+    checks.require_choice(covariance_type, "covariance_type", "diag", "full")
     count, dtype = math.prod(batch_shape), working_dtype(dtype, init)
     noise = noise_of(0, checks.as_integer(n_samples, "n_samples", 2), True, is_mixture)
     learning_rate = checks.as_number(learning_rate, "learning_rate", 1e-12, 1)
@@ -108,7 +117,7 @@ def fit_variational(
     n_draws = checks.as_integer(n_draws, "n_draws", FEWEST_DRAWS)
 
     with Call(BACKENDS, device, False, init) as call:
-        target = Target(call, log_density, batch_shape)
+        target = Target(call, log_density, batch_shape, dtype)
         means, deviations = means.reshape(count, *own_shape), deviations.reshape(count, *own_shape)
         q = Approximation(call, means, deviations, covariance_type == "full", is_mixture, dtype)
         schedule = Schedule(count, q.n_coordinates, learning_rate, tol)
@@ -126,6 +135,13 @@ def fit_variational(
                     bar.advance()
             drawn = q.draw_for_user(last_noise)
             log_weights = _weigh(drawn, target, schedule, n_samples * q.n_components)
+            if count:
+                # An error that matters shows in the fit's own deviations. Without a fit, those of
+                # the start must do.
+                settled = (schedule.reasons == "converged")[:, None]
+                with np.errstate(all="ignore"):
+                    around = np.where(settled, q.first_component(), (means[:, 0], deviations[:, 0]))
+                    check_gradient(target, around[0], around[1], batch_shape, n_samples, generator)
         except KeyboardInterrupt:
             bar.interrupted = True
             schedule.interrupt()

@@ -12,6 +12,7 @@ from tests.accuracy import assert_close
 from tests.interruption import fit_so_far
 
 QUICK = {"n_samples": 8, "n_draws": 100, "rng": 0}
+DIAGONAL = QUICK | {"covariance_type": "diag"}
 
 
 def gaussian(mean, deviation=1.0):
@@ -67,7 +68,7 @@ def test_conjugate_regressions_are_recovered_exactly(device, rng):
 @pytest.mark.long
 def test_units_and_a_distant_start_do_not_matter(device):
     mean, deviation = np.array([1e3, -5e6, 0.0]), np.array([1e-4, 1e5, 1.0])
-    fit = normal.fit_variational(gaussian(mean, deviation), np.zeros(3), **QUICK, device=device)
+    fit = normal.fit_variational(gaussian(mean, deviation), np.zeros(3), **DIAGONAL, device=device)
     assert fit.stop_reason == "converged" and fit.n_iter < 2000
     assert abs((fit.mean - mean) / deviation).max() < 1e-6
     assert abs(fit.log_var - 2 * np.log(deviation)).max() < 1e-6
@@ -88,7 +89,9 @@ def test_two_modes_get_their_weights(device, dtype, kind):
 @pytest.mark.filterwarnings("ignore:Pareto k")
 def test_an_inexact_family_ends_within_the_tolerance_of_its_optimum():
     starts = np.linspace(-300, 8, 100)[:, None]
-    fit = normal.fit_variational(log_gamma, starts, tol=0.01, rng=0, device="cpu")
+    fit = normal.fit_variational(
+        log_gamma, starts, covariance_type="diag", tol=0.01, rng=0, device="cpu"
+    )
     errors = np.hstack([(fit.mean - np.log(5) + 0.1) / 0.2**0.5, (fit.log_var - np.log(0.2)) / 2])
     assert fit.converged.all() and (np.sqrt((errors**2).mean(axis=0)) < 0.01).all()
     assert len(set(fit.n_iter)) > 1 and fit.history.shape == (100, fit.n_iter.max())
@@ -148,7 +151,7 @@ def test_a_start_on_the_gpu_keeps_everything_there(cupy, device):
         return -0.5 * z[..., 0] * z[..., 0], -z
 
     start = cupy.zeros((2, 1), np.float32)
-    fit = normal.fit_variational(log_density, start, **QUICK, device=device)
+    fit = normal.fit_variational(log_density, start, **DIAGONAL, device=device)
     assert fit.converged.get().all() and fit[1].draws.get().shape == (100, 1)
     assert abs(fit.log_var.get()).max() < 1e-5
 
@@ -157,7 +160,7 @@ def test_a_member_that_has_stopped_stays_as_it_was(device):
     def run(max_iter):
         start, options = [[0.0], [50.0]], {"max_iter": max_iter, "device": device}
         with pytest.warns(ConvergenceWarning, match="for member 1"):
-            return normal.fit_variational(log_density, start, tol=0.5, **QUICK, **options)
+            return normal.fit_variational(log_density, start, tol=0.5, **DIAGONAL, **options)
 
     def log_density(z):
         return log_gamma(z / [[1], [1e9]])[0], log_gamma(z / [[1], [1e9]])[1] / [[1], [1e9]]
@@ -194,8 +197,8 @@ def test_nan_stops_the_fit_with_the_step_and_the_point(device, change, message):
     with pytest.raises(NumericalError, match=rf"In step 5, at z = \[.*\], {message}") as caught:
         normal.fit_variational(log_density, np.ones(2), **QUICK, device=device)
     shown = str(caught.value).split("[")[1].split("]")[0]
-    assert len(calls) == 5
-    np.testing.assert_allclose(np.array(shown.split(","), float), calls[-1][2], atol=1e-7)
+    assert len(calls) == 5 + 4  # The last four check the gradient.
+    np.testing.assert_allclose(np.array(shown.split(","), float), calls[4][2], atol=1e-7)
 
 
 @pytest.mark.parametrize(("at_call", "when"), [(5, "In step 5"), (52, "After step 50")])
@@ -206,7 +209,7 @@ def test_in_a_batch_only_that_member_stops(device, at_call, when):
     ):
         fit = normal.fit_variational(log_density, np.zeros((3, 2)), **QUICK, device=device)
     assert fit.stop_reason.tolist() == ["converged", "converged", "failed"]
-    for array in (fit.mean, fit.log_var, fit.draws, fit.elbo, fit.log_weights):
+    for array in (fit.mean, fit.cholesky, fit.draws, fit.elbo, fit.log_weights):
         assert np.isnan(array[2]).all() and np.isfinite(array[:2]).all()
 
 
@@ -262,7 +265,9 @@ def test_a_diagonal_fit_of_a_ridge_is_not_trusted():
         return -0.5 * np.vecdot(z, z @ precision), -z @ precision
 
     with pytest.warns(NumericalWarning, match="Pareto k is above 0.7, reaching"):
-        fit = normal.fit_variational(log_density, np.ones(4), n_draws=20_000, rng=0, device="cpu")
+        fit = normal.fit_variational(
+            log_density, np.ones(4), covariance_type="diag", n_draws=20_000, rng=0, device="cpu"
+        )
     assert abs(fit.log_var + np.log(np.diag(precision))).max() < 0.1
 
 
@@ -319,3 +324,77 @@ def test_bad_arguments(options, error, message):
         normal.fit_variational(
             **{"log_density": gaussian(0.0), "init": [0, 0]} | options, device="cpu"
         )
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1, 1e8])
+def test_a_regression_on_a_calendar_year_is_exact_by_default(rng, unit):
+    x = np.c_[np.ones(50), unit * (1970 + np.arange(50))]
+    y = 0.02 * np.arange(50) + rng.standard_normal(50)
+
+    def log_density(w):
+        residuals = y - w @ x.T
+        return -0.5 * np.vecdot(residuals, residuals), residuals @ x
+
+    fit = normal.fit_variational(log_density, np.zeros(2), rng=0, device="cpu")
+    units, plain = np.array([1, unit]), x / [1, unit]
+    deviations = np.sqrt(np.diag(np.linalg.inv(plain.T @ plain)))
+    assert fit.converged
+    assert np.linalg.norm(fit.cholesky, axis=1) * units == pytest.approx(deviations, rel=1e-4)
+    assert (abs(fit.mean * units - np.linalg.lstsq(plain, y)[0]) < 1e-4 * deviations).all()
+
+
+@pytest.mark.parametrize(("shape", "full"), [((100,), True), ((101,), False), ((2000, 100), False)])
+def test_the_default_is_full_where_that_is_affordable(shape, full):
+    options = {"max_iter": 0, "n_draws": 25, "device": "cpu"}
+    fit = normal.fit_variational(lambda z: (-np.vecdot(z, z) / 2, -z), np.zeros(shape), **options)
+    assert (fit.cholesky is not None, fit.log_var is None) == (full, full)
+
+
+MISTAKES = {
+    "a missing term": lambda slope, deviation: slope + 4 / deviation,
+    "a small missing term": lambda slope, deviation: slope + 0.2 / deviation,
+    "a factor": lambda slope, deviation: 2 * slope,
+    "a sign": lambda slope, deviation: -slope,
+}
+
+
+@pytest.mark.parametrize(("n_dims", "unit"), [(3, 1e-6), (3, 1e6), (120, 1)])
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_wrong_gradient_is_an_error_that_names_its_entry(mistake, n_dims, unit):
+    def log_density(z):
+        values, gradients = gaussian(3 * unit, unit)(z)
+        gradients[:, 1, -2] = MISTAKES[mistake](gradients[:, 1, -2], unit)
+        return values, gradients
+
+    options = QUICK | {"scale": unit, "max_iter": 300, "device": "cpu"}
+    with pytest.raises(ValueError, match=f"Entry {n_dims - 2} of the gradient .* for member 1:"):
+        normal.fit_variational(log_density, np.zeros((2, n_dims)), **options)
+
+
+def test_a_wrong_gradient_on_the_gpu(cupy, dtype):
+    with pytest.raises(ValueError, match="Entry 0 of the gradient"):
+        normal.fit_variational(
+            lambda z: (-0.5 * z[..., 0] * z[..., 0], 4 - z), cupy.zeros(1, dtype), **QUICK
+        )
+
+
+def _minibatch(z, rng=np.random.default_rng(1)):  # noqa: B008
+    return gaussian(0.3 * rng.standard_normal())(z)
+
+
+AWKWARD = {
+    "kinks": lambda z: (-abs(z).sum(axis=-1), -np.sign(z)),
+    "ripples": lambda z: ((np.cos(40 * z) / 9 - z * z).sum(-1), -np.sin(40 * z) * 40 / 9 - 2 * z),
+    "a huge constant": lambda z: (1e15 - 0.5 * np.vecdot(z, z), -z),
+    "float32 inside": lambda z: (np.float32(3e6 - 0.5 * np.vecdot(z, z)), -z),
+    "a random minibatch": _minibatch,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Pareto k", "ignore:Adam did not converge")
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_a_right_gradient_of_an_awkward_density_passes(kind):
+    for seed in range(5):
+        options = QUICK | {"rng": seed, "max_iter": 100, "device": "cpu"}
+        fit = normal.fit_variational(AWKWARD[kind], np.zeros((40, 4)), **options)
+        assert abs(fit.mean).mean() < 0.5
