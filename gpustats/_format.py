@@ -16,7 +16,7 @@ from gpustats.gp._data import Data
 from gpustats.gp._settings import Settings
 from gpustats.smc import ready_made
 
-VERSION = 1
+VERSION = 2
 
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
@@ -84,6 +84,7 @@ class Encoder:
 class Decoder:
     arrays: dict[str, np.ndarray]
     lender: smc.Model | None
+    version: int
 
     def decode(self, tree: Any) -> Any:
         match tree:
@@ -109,6 +110,8 @@ class Decoder:
             return self._traced_model(**fields)
         if kind is gp.Posterior:
             return _posterior(**fields)
+        if kind is smc.IF2Result and self.version < 2:  # Its convergence was never tested.
+            fields["converged"] = np.zeros(np.shape(fields["log_likelihood"]), bool)[()]
         if kind is hmm.Filtered:
             filtered = kind(fields["probabilities"], fields["log_likelihood"])
             filtered.log_predicted = fields["log_predicted"]

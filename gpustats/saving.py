@@ -97,7 +97,7 @@ def load(path: str | os.PathLike[str], *, model: smc.Model | None = None) -> Any
             f"release reads up to format {VERSION}: upgrade gpustats."
         )
     try:
-        return Decoder(arrays, model).decode(header["value"])
+        return Decoder(arrays, model, header["format"]).decode(header["value"])
     except MissingModelError as error:
         raise ValueError(f"{path} {error}") from None
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

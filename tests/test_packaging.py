@@ -6,6 +6,8 @@ import pytest
 
 from tests.processes import ROOT, output_of
 
+SHARED = ["_core", "_gaussian", "_fitting"]  # Each may import those before it.
+
 FIND_KERNELS = """
 import gpustats
 from gpustats._core.launch import KERNELS
@@ -53,7 +55,7 @@ def test_an_installed_copy_finds_its_kernels(checkout, tmp_path, source):
 
 
 def test_imports_run_one_way():
-    below = {"_core": {"_core"}, "_gaussian": {"_core", "_gaussian"}}
+    below = {name: SHARED[: i + 1] for i, name in enumerate(SHARED)}
     for path in (ROOT / "gpustats").glob("*/**/*.py"):
         package, module = path.relative_to(ROOT / "gpustats").with_suffix("").parts[:2]
         for node in ast.walk(ast.parse(path.read_text())):
@@ -61,5 +63,5 @@ def test_imports_run_one_way():
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for top, second, *_ in (f"{name}.".split(".") for name in names):
                 if top == "gpustats":
-                    assert second in below.get(package, {"_core", "_gaussian", package}), path
+                    assert second in below.get(package, [*SHARED, package]), path
                 assert module == "_cuda" or top not in ("cupy", "cupyx"), path

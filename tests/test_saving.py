@@ -108,6 +108,11 @@ def test_the_files_of_every_format_still_work(file, monkeypatch):
     exact = smc.kalman_filter(x[..., :1], found["linear"])
     np.testing.assert_allclose(exact.mean, found["kalman"].mean)
     assert found["own model"].parameters["memory"].tolist() == [0.1, 0.2, 0.3]
+    search, chains = found["if2"], found["chains"]
+    assert search.converged.shape == search.log_likelihood.shape and chains.r_hat.keys() == {
+        "memory"
+    }
+    assert file.name != "format_1.npz" or not search.converged.any()
     assert found["ready-made"][1].source == smc.sir(100, n_substeps=2).source
 
 

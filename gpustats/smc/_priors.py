@@ -7,11 +7,12 @@ import numpy as np
 
 from gpustats._core import checks
 from gpustats._core.arrays import Shape
-from gpustats.smc._unconstrained import Interval
+from gpustats.smc._unconstrained import Interval, constrain, release
 from gpustats.smc.distributions import Distribution
 from gpustats.smc.model import Model
 
 Priors = Mapping[Any, Distribution]  # by a parameter's name, or by a tuple of names
+_DRAWS_FOR_UNITS = 256
 
 
 class Prior:
@@ -45,15 +46,11 @@ class Prior:
 
     def values(self, free: np.ndarray) -> np.ndarray:
         """The parameters, on the last axis."""
-        columns = [each.constrain(free[..., k]) for k, each in enumerate(self._intervals)]
-        values = np.stack(columns, axis=-1)
+        values = constrain(self._intervals, free)
         return np.where(self._discrete, np.floor(values), values)
 
     def release(self, values: np.ndarray) -> np.ndarray:
-        values = values + 0.5 * np.array(self._discrete)
-        return np.stack(
-            [each.release(values[..., k]) for k, each in enumerate(self._intervals)], -1
-        )
+        return release(self._intervals, values + 0.5 * np.array(self._discrete))
 
     def log_density(self, free: np.ndarray) -> np.ndarray:
         """Up to a constant. It is -inf where a value has rounded to a point of infinite density."""
@@ -61,6 +58,12 @@ class Prior:
         total = sum(each.logpdf(values[..., where]) for each, where in self._groups)
         total += sum(each.log_slope(free[..., k]) for k, each in enumerate(self._intervals))
         return np.where(np.isfinite(total) & np.isfinite(values).all(axis=-1), total, -np.inf)
+
+    def units(self, rng: np.random.Generator) -> np.ndarray:
+        """A length for each free coordinate. A logarithm or a logit has no units, so its is 1. Any
+        other takes the prior's interquartile range."""
+        low, high = np.quantile(self.sample((_DRAWS_FOR_UNITS,), rng), [0.25, 0.75], axis=0)
+        return np.where(np.isinf(self._intervals).all(axis=1), high - low, 1)
 
     def sample(self, shape: Shape, rng: np.random.Generator) -> np.ndarray:
         """Free vectors, kept from the ends of their intervals."""

@@ -1,5 +1,6 @@
 """Maps between an interval and the whole line, on which parameters take their random walks."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,3 +35,12 @@ class Interval(NamedTuple):
         if np.isfinite(self).all():
             return -np.logaddexp(0, free) - np.logaddexp(0, -free)
         return free * (int(np.isfinite(self.low)) - int(np.isfinite(self.high)))
+
+
+def constrain(intervals: Iterable[Interval], free: np.ndarray) -> np.ndarray:
+    """With an interval for each entry of the last axis."""
+    return np.stack([each.constrain(free[..., k]) for k, each in enumerate(intervals)], axis=-1)
+
+
+def release(intervals: Iterable[Interval], values: np.ndarray) -> np.ndarray:
+    return np.stack([each.release(values[..., k]) for k, each in enumerate(intervals)], axis=-1)

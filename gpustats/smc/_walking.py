@@ -17,7 +17,7 @@ HEAT = "if2_heat"  # the parameter that scales all the walk's steps
 def walking_model(
     model: Model,
     intervals: Mapping[str, Interval],
-    step_sizes: Mapping[str, float],
+    step_sizes: Mapping[str, ArrayLike],
     n_steps: ArrayLike,
 ) -> Model:
     """Its state is the model's, then the walkers on the whole line.

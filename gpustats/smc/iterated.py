@@ -1,30 +1,30 @@
 """Maximum likelihood by iterated filtering: IF2 (Ionides and others, 2015)."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy.special import logsumexp
 
 from gpustats._core import checks
 from gpustats._core.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
 from gpustats._core.batch import Batched, broadcast_batches
 from gpustats._core.call import Call
 from gpustats._core.device import Device
+from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
-from gpustats.smc import _diagnosis
+from gpustats.smc import _diagnosis, _surface
 from gpustats.smc._arguments import BACKENDS, Covariates, as_series, settings_for
 from gpustats.smc._filters import Filters
+from gpustats.smc._likelihood import Likelihood
 from gpustats.smc._records import Run
-from gpustats.smc._unconstrained import Interval
+from gpustats.smc._unconstrained import Interval, constrain, release
 from gpustats.smc._walking import HEAT, walking_model
 from gpustats.smc.model import Model
 
-_FINAL_FILTERS = 8
+_STEP = 0.02  # of a logarithm or a logit
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +37,17 @@ class IF2Result(Batched):
         With the estimates as its parameters. A member that failed keeps its starting values.
     log_likelihood : (...) array
         Of that model, from the mean likelihood of eight more filters; NaN if the member failed.
+    converged : (...) bool array
+        Whether filters all about the estimate show it to be within about a nat of a maximum.
     trace : dict of (..., max_iter) arrays
-        Each parameter's estimate after each iteration. It should level off.
+        Each parameter's estimate after each pass, and so before the Newton steps that finish.
     history : (..., max_iter) array
         The log-likelihood of each iteration's filter, in which the parameters wander.
     """
 
     model: Model
     log_likelihood: np.ndarray
+    converged: np.ndarray
     trace: dict[str, np.ndarray]
     history: np.ndarray
 
@@ -60,7 +63,7 @@ def if2(
     *,
     max_iter: int = 100,
     n_particles: int = 1024,
-    step_size: float | Mapping[str, float] = 0.02,
+    step_size: float | Mapping[str, float] | None = None,
     cooling: float = 0.1,
     resampling: str = "systematic",
     lengths: ArrayLike | None = None,
@@ -73,7 +76,8 @@ def if2(
     """Search for the most likely parameters, from the model's own.
 
     Each particle carries parameters that take a random walk, whose steps shrink from one pass over
-    the data to the next. A batched model searches from each of its members.
+    the data to the next. A batched model searches from each of its members. Newton steps on
+    a quadratic through many filters' estimates then finish the search, and test its convergence.
 
     Parameters
     ----------
@@ -84,10 +88,11 @@ def if2(
     max_iter : int
         The passes over the data, all of which are made.
     n_particles : int
-    step_size : number, or dict of them
+    step_size : number, or dict of them, optional
         The deviation of the walk at each time step of the first pass. It applies to the logarithm
         of the distance from one finite bound, to the logit between two, and else to the parameter
-        itself. One that only `initial` uses takes all its steps at the start.
+        itself. One that only `initial` uses takes all its steps at the start. The default is 0.02
+        for a bounded parameter, and for any other follows the likelihood's curvature at the start.
     cooling : float
         The share of `step_size` that is left in the last pass.
     resampling, lengths, covariates
@@ -102,10 +107,10 @@ def if2(
     Examples
     --------
     >>> from gpustats.smc import stochastic_volatility
-    >>> free = {"sigma": (0, np.inf)}
+    >>> free = {"mu": (-np.inf, np.inf)}
     >>> found = if2([0.3, -2, 1], stochastic_volatility(), free, max_iter=5, rng=0)
-    >>> found.trace["sigma"].shape
-    (5,)
+    >>> print(found.trace["mu"].shape, found.converged)
+    (5,) True
     """
     checks.require_type(model, "model", Model, "an smc.Model, whose parameters have names")
     series = as_series(observations, model, lengths, covariates)
@@ -117,50 +122,64 @@ def if2(
     batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
     generator = np.random.default_rng(int(key_from(rng)))
     n_steps = series.data.shape[-2] if series.lengths is None else series.lengths
-    walking = walking_model(model, intervals, _step_sizes(step_size, intervals), n_steps)
+    given = _given_steps(step_size, intervals)
+    starts = np.stack([np.broadcast_to(model.parameters[name], batch) for name in intervals], -1)
+    bounded = np.array([np.isfinite(interval).any() for interval in intervals.values()])
 
     with Call(BACKENDS, device, False, series.data) as call, np.errstate(all="ignore"):
         series = series._replace(data=call.put(series.data, FLOAT64))
+        options = dtype, n_particles, 0.5, resampling, generator
+        likelihood = Likelihood(call, model, series, [*intervals], *options)
 
-        def run(which: Model, threshold: float, cloud: Any = None) -> Run:
-            settings = settings_for(
-                which, batch, dtype, n_particles, threshold, resampling, generator
-            )
-            settings.keep_steps, settings.keep_particles = False, which is not model
-            return Filters(call, which, series, settings, batch, cloud).run()
+        def evaluate(free: np.ndarray) -> np.ndarray:
+            return likelihood(constrain(intervals.values(), free))
 
-        cloud, passes = None, []
-        with Progress("smc.if2", max_iter, progress) as bar, contextlib.suppress(KeyboardInterrupt):
-            bar.interrupted = True
-            for heat in heats:
-                done = run(walking._with_values({HEAT: heat}), 1, cloud)
-                cloud = tuple(array.reshape(batch + array.shape[1:]) for array in done[5:7])
-                swarm = call.fetch(call.put(done.particles[..., model.state_size :]))
-                passes.append((swarm.mean(axis=1, dtype=float), to_host(done.log_likelihood)))
-                bar.advance()
-            bar.interrupted = False
-        if not passes:
-            raise KeyboardInterrupt
-        free, history = (np.stack(column, axis=-1) for column in zip(*passes, strict=True))
-        history = history.reshape(*batch, len(passes))
+        def one_pass(heat: float, cloud: Any) -> Run:
+            heated = walking._with_values({HEAT: heat})
+            settings = settings_for(heated, batch, dtype, n_particles, 1, resampling, generator)
+            settings.keep_steps = False
+            return Filters(call, heated, series, settings, batch, cloud).run()
+
+        origins, counts = release(intervals.values(), starts), np.maximum(n_steps, 1)[..., None]
+        if given is None:
+            in_steps = np.isin([*intervals], [*model._form.parameters_of_steps()])
+            steps = _default_steps(evaluate, origins, bounded, in_steps, counts)
+        else:
+            steps = np.broadcast_to(given, origins.shape)
+        by_name = dict(zip(intervals, np.moveaxis(steps, -1, 0), strict=True))
+        walking = walking_model(model, intervals, by_name, n_steps)
+
+        cloud, passes, converged = None, [], np.zeros(batch, bool)
+        with Progress("smc.if2", max_iter, progress) as bar:
+            try:
+                for heat in heats:
+                    done = one_pass(heat, cloud)
+                    cloud = tuple(array.reshape(batch + array.shape[1:]) for array in done[5:7])
+                    swarm = call.fetch(call.put(done.particles[..., model.state_size :]))
+                    estimate = swarm.mean(axis=1, dtype=float).reshape(origins.shape)
+                    passes.append((estimate, to_host(done.log_likelihood).reshape(batch)))
+                    bar.advance()
+                guesses = steps / (_STEP * np.sqrt(counts))
+                estimate, converged = _finish(evaluate, estimate, guesses, bounded, generator)
+            except KeyboardInterrupt:
+                if not passes:
+                    raise
+                bar.interrupted = True
+        free, history = np.stack([p[0] for p in passes], -2), np.stack([p[1] for p in passes], -1)
         failed = ~np.isfinite(history[..., -1])
-        trace = {
-            name: np.where(
-                np.isfinite(history), each.constrain(free[:, k]).reshape(history.shape), np.nan
-            )
-            for k, (name, each) in enumerate(intervals.items())
-        }
-        starts = model.parameters
-        model = model._with_values(
-            {n: np.where(failed, starts[n], trace[n][..., -1]) for n in trace}
-        )
-        estimates = [to_host(run(model, 0.5).log_likelihood) for _ in range(_FINAL_FILTERS)]
-        log_likelihood = logsumexp(estimates, axis=0, b=1 / _FINAL_FILTERS).reshape(batch)
+        values = np.where(failed[..., None], starts, constrain(intervals.values(), estimate))
+        log_likelihood = _surface.log_mean_likelihood(likelihood, values)
         if dtype == FLOAT32:
-            settings = settings_for(model, batch, dtype, n_particles, 0.5, resampling, generator)
-            _diagnosis.report_rounding(Filters(call, model, series, settings, batch))
+            _diagnosis.report_rounding(likelihood.filters(values[..., None, :], keep_steps=True))
 
-    result = IF2Result(model, np.where(failed, np.nan, log_likelihood)[()], trace, history)
+    traces = np.where(np.isfinite(history)[..., None], constrain(intervals.values(), free), np.nan)
+    result = IF2Result(
+        model._with_values(dict(zip(intervals, np.moveaxis(values, -1, 0), strict=True))),
+        np.where(failed, np.nan, log_likelihood)[()],
+        (converged & ~failed)[()],
+        dict(zip(intervals, np.moveaxis(traces, -1, 0), strict=True)),
+        history,
+    )
     bar.raise_if_interrupted(result)
     checks.report_failures(
         failed,
@@ -168,7 +187,58 @@ def if2(
         "Check that the bounds keep the model's distributions within their ranges, and run filter "
         "on the starting values.",
     )
+    if (short := np.asarray(~converged & ~failed)).any():
+        warn(
+            f"IF2 reached no maximum that its filters could confirm{checks.for_members(short)}. "
+            "Raise n_particles or max_iter, or hold a parameter that the data says nothing of.",
+            ConvergenceWarning,
+        )
     return result
+
+
+def _default_steps(
+    evaluate: _surface.Evaluate,
+    origins: np.ndarray,
+    bounded: np.ndarray,
+    in_steps: np.ndarray,
+    n_steps: np.ndarray,
+) -> np.ndarray:
+    """One observation tells about one unit of a logarithm, and of any parameter about the standard
+    error times the root of their number. A step is _STEP of that, and a pass's steps add up to at
+    least one standard error. A parameter of the initial state learns only from the first few."""
+    if bounded.all():
+        return np.full(origins.shape, _STEP)
+    level, guesses = _surface.Level.at(evaluate, origins), _STEP * np.maximum(abs(origins), 1)
+    errors = _surface.standard_errors(evaluate, origins, level, guesses, ~bounded)
+    shares = np.maximum(_STEP * np.sqrt(n_steps) * in_steps, 1 / np.sqrt(n_steps))
+    return np.where(bounded, _STEP, errors * shares)
+
+
+def _finish(
+    evaluate: _surface.Evaluate,
+    estimate: np.ndarray,
+    guesses: np.ndarray,
+    bounded: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Climbs from the last pass's estimate. A parameter whose step is zero stays where it is."""
+    moving = guesses.reshape(-1, len(bounded)).any(axis=0)
+    if not moving.any():
+        return estimate, np.zeros(estimate.shape[:-1], bool)
+
+    def with_the_rest(points: np.ndarray) -> np.ndarray:
+        whole = estimate[..., None, :].repeat(points.shape[-2], axis=-2)
+        whole[..., moving] = points
+        return whole
+
+    top, reached = _surface.climb(
+        lambda points: evaluate(with_the_rest(points)),
+        estimate[..., moving],
+        guesses[..., moving],
+        bounded[moving],
+        rng,
+    )
+    return with_the_rest(top[..., None, :])[..., 0, :], reached
 
 
 def _intervals(bounds: Any, model: Model) -> dict[str, Interval]:
@@ -189,8 +259,10 @@ def _intervals(bounds: Any, model: Model) -> dict[str, Interval]:
     return intervals
 
 
-def _step_sizes(step_size: Any, intervals: Mapping[str, Interval]) -> dict[str, float]:
+def _given_steps(step_size: Any, intervals: Mapping[str, Interval]) -> list[float] | None:
+    if step_size is None:
+        return None
     sizes = step_size if isinstance(step_size, Mapping) else dict.fromkeys(intervals, step_size)
     if set(sizes) != set(intervals):
         raise ValueError(f"step_size names {sorted(sizes)}, but bounds names {sorted(intervals)}.")
-    return {name: checks.as_number(sizes[name], f"step_size for {name}", 0) for name in intervals}
+    return [checks.as_number(sizes[name], f"step_size for {name}", 0) for name in intervals]

@@ -1,5 +1,6 @@
 """Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010)."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,21 +8,23 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
+from gpustats._core.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
 from gpustats._core.batch import Batched, broadcast_batches
 from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
+from gpustats._fitting import diagnostics
 from gpustats.smc import _diagnosis
-from gpustats.smc._arguments import BACKENDS, Covariates, Series, as_series, settings_for
+from gpustats.smc._arguments import BACKENDS, Covariates, as_series
 from gpustats.smc._chains import Chains
-from gpustats.smc._filters import Filters
+from gpustats.smc._likelihood import Likelihood
 from gpustats.smc._priors import Prior, Priors
 from gpustats.smc.model import Model
 
 _STUCK_BELOW = 0.01  # an acceptance rate
+_MOST_R_HAT, _LEAST_ESS = 1.05, 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,21 @@ class PMMHResult(Batched):
     def batch_shape(self) -> Shape:
         return self.acceptance_rate.shape[:-1]
 
+    @functools.cached_property
+    def r_hat(self) -> dict[str, np.ndarray]:
+        """(...) by parameter: the rank-normalised split R-hat, which is near 1 if chains agree."""
+        return {name: diagnostics.r_hat(draws) for name, draws in self.draws.items()}
+
+    @functools.cached_property
+    def ess_bulk(self) -> dict[str, np.ndarray]:
+        """(...) by parameter: the effective sample size of all chains, for means and medians."""
+        return {name: diagnostics.ess_bulk(draws) for name, draws in self.draws.items()}
+
+    @functools.cached_property
+    def ess_tail(self) -> dict[str, np.ndarray]:
+        """(...) by parameter: the same for the 5% and 95% quantiles, whichever is less."""
+        return {name: diagnostics.ess_tail(draws) for name, draws in self.draws.items()}
+
 
 def pmmh(
     observations: ArrayLike,
@@ -71,7 +89,8 @@ def pmmh(
     """Draw a model's parameters from their posterior, with all chains as one batch of filters.
 
     Each series of a batch has its own posterior. The proposal is a random walk that stays inside
-    each prior's support, and is tuned during the warm-up.
+    each prior's support, and is tuned during the warm-up. It warns if R-hat is above 1.05, or an
+    effective sample size below 400.
 
     Parameters
     ----------
@@ -115,39 +134,20 @@ def pmmh(
     options = dtype, n_particles, ess_threshold, resampling, generator
 
     with Call(BACKENDS, device, False, series.data) as call, np.errstate(all="ignore"):
-        series = _for_chains(series._replace(data=call.put(series.data, FLOAT64)))
-        held = model._reshape((*model.batch_shape, 1))
-
-        def filters_at(values: np.ndarray, keep_steps: bool = False) -> Filters:
-            """For (..., chains, K) values, with new draws."""
-            proposed = held._with_values(
-                dict(zip(joint.names, np.moveaxis(values, -1, 0), strict=True))
-            )
-            settings = settings_for(proposed, values.shape[:-1], *options)
-            settings.keep_steps, settings.keep_particles = keep_steps, False
-            return Filters(call, proposed, series, settings, values.shape[:-1])
-
-        def estimate(values: np.ndarray) -> np.ndarray:
-            return to_host(filters_at(values).run().log_likelihood).reshape(values.shape[:-1])
-
-        chains = Chains(
-            joint, estimate, _starts(held, joint, (*batch, n_chains), init, generator), generator
-        )
+        series = series._replace(data=call.put(series.data, FLOAT64))
+        likelihood = Likelihood(call, model, series, joint.names, *options)
+        starts = _starts(model, joint, (*batch, n_chains), init, generator)
+        chains = Chains(joint, likelihood, starts, generator)
         with Progress("smc.pmmh", n_warmup + n_draws, progress) as bar:
             chains.warm_up(n_warmup, bar)
             result = _draw(chains, joint, n_draws, bar)
         bar.raise_if_interrupted(result)
         if dtype == FLOAT32:
-            _diagnosis.report_rounding(filters_at(joint.values(chains.free), keep_steps=True))
+            _diagnosis.report_rounding(
+                likelihood.filters(joint.values(chains.free), keep_steps=True)
+            )
     _report(result, n_draws)
     return result
-
-
-def _for_chains(series: Series) -> Series:
-    """With one more batch axis, of length 1."""
-    if series.lengths is None:
-        return series._replace(data=series.data[..., None, :, :])
-    return series._replace(lengths=series.lengths[:, None])
 
 
 def _starts(
@@ -155,7 +155,8 @@ def _starts(
 ) -> np.ndarray:
     if init == "prior":
         return prior.sample(shape, generator)
-    values = np.stack([np.broadcast_to(model.parameters[name], shape) for name in prior.names], -1)
+    given = [np.expand_dims(model.parameters[name], -1) for name in prior.names]
+    values = np.stack([np.broadcast_to(value, shape) for value in given], -1)
     free = prior.release(values)
     outside = ~np.isfinite(free).all(axis=-1) | np.isneginf(prior.log_density(free))
     if (index := checks.first_index(outside)) is not None:
@@ -205,5 +206,21 @@ def _report(result: PMMHResult, n_draws: int) -> None:
         warn(
             f"{stuck.sum()} of {stuck.size} chains accepted under {_STUCK_BELOW:.0%} of their "
             "proposals. Raise n_particles or n_warmup.",
+            ConvergenceWarning,
+        )
+    _report_mixing(result, ~lost.any(axis=-1))
+
+
+def _report_mixing(result: PMMHResult, sound: np.ndarray) -> None:
+    r_hat = np.array([*result.r_hat.values()])
+    ess = np.minimum([*result.ess_bulk.values()], [*result.ess_tail.values()])
+    poor = ((r_hat > _MOST_R_HAT) | ~(ess >= _LEAST_ESS)) & sound
+    if poor.any():
+        names = ", ".join(name for name, own in zip(result.draws, poor, strict=True) if own.any())
+        warn(
+            f"The chains have not mixed well in {names}{checks.for_members(poor.any(axis=0))}: "
+            f"R-hat reaches {r_hat[poor].max():.2f} and the effective sample size falls to "
+            f"{ess[poor].min():.0f}, where {_MOST_R_HAT} and {_LEAST_ESS} are wanted. Raise "
+            "n_draws, n_warmup or n_particles.",
             ConvergenceWarning,
         )

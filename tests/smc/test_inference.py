@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 from scipy import optimize, stats
+from statsmodels.datasets import nile
 
 from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, smc
 from gpustats._core.progress import Progress
 from tests.interruption import fit_so_far
 from tests.smc.problems import LEVEL, RANDOM_WALK, dry, exact_level
+
+pytestmark = pytest.mark.filterwarnings("ignore:The chains have not mixed", "ignore:IF2 reached no")
 
 SERIES = np.array([1.9, 2.6, 0.4, np.nan, -1.2, -0.3])
 QUICK = {"n_chains": 8, "n_draws": 30, "n_warmup": 30, "n_particles": 32, "rng": 0}
@@ -120,6 +123,57 @@ def test_chains_that_stick_are_said_aloud(rng):
         smc.pmmh(series, model, {"push": smc.Normal()}, covariates=dry(10), **options)
 
 
+MEAN_AND_NOISE = smc.Model(
+    lambda rng, p: 0.0,
+    lambda x, rng, p, t: x,
+    lambda x, p, t: smc.Normal(p.mu, p.e),
+    {"mu": 0, "e": 1},
+)
+
+
+def posterior_in(unit, shift=0.0, width=5, **options):
+    """The chains, and their draws of mu in the units of the numbers here."""
+    series = unit * (np.array([9, 11, 12, 8, 10, 13, 7, 10]) + shift)
+    prior = {
+        "mu": smc.Normal(unit * (10 + shift), unit * width),
+        "e": smc.LogNormal(np.log(2 * unit), 1),
+    }
+    model = MEAN_AND_NOISE.replace(mu=unit * (8 + shift), e=2 * unit)
+    chains = smc.pmmh(
+        series, model, prior, **{"n_particles": 1, "rng": 0, "device": "cpu"} | options
+    )
+    return chains, chains.draws["mu"] / unit - shift
+
+
+@pytest.mark.parametrize(("unit", "shift"), [(1e8, 0), (1e-8, 0), (1, 1e6)])
+def test_the_chains_are_the_same_in_any_units(unit, shift):
+    short = {"n_chains": 8, "n_draws": 30, "n_warmup": 100}
+    found, expected = posterior_in(unit, shift, **short)[1], posterior_in(1, **short)[1]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("width", [5, 1e8])
+def test_a_parameter_in_millions_gets_its_posterior_however_vague_its_prior(width):
+    chains, draws = posterior_in(1e6, width=width)
+    assert (draws.mean(), draws.std()) == pytest.approx((10, 0.81), abs=0.04)
+    assert chains.r_hat["mu"] < 1.02 and min(chains.ess_bulk["e"], chains.ess_tail["e"]) > 3000
+
+
+def test_chains_that_have_not_mixed_are_said_aloud():
+    """The second series has two modes, and no chain crosses between them."""
+    model = smc.Model(
+        lambda rng, p: 0.0,
+        lambda x, rng, p, t: x,
+        lambda x, p, t: smc.Normal(p.mu**2, 1),
+        {"mu": 0},
+    )
+    options = {"init": "prior", "n_particles": 1, "n_draws": 400, "rng": 0, "device": "cpu"}
+    with pytest.warns(ConvergenceWarning, match="not mixed well in mu for member 1: R-hat reaches"):
+        chains = smc.pmmh([[[0]], [[100]]], model, {"mu": smc.Normal(0, 10)}, **options)
+    assert chains.r_hat["mu"][0] < 1.05 < 1.5 < chains[1].r_hat["mu"]
+
+
 @pytest.fixture
 def interrupt_after(monkeypatch):
     def arrange(count):
@@ -187,7 +241,8 @@ def test_if2_finds_the_maximum(device):
         assert reached > -best.fun - 0.3 and member.log_likelihood == pytest.approx(
             reached, abs=0.6
         )
-        assert member.trace["origin"][-1] == member.model.parameters["origin"]
+        assert member.converged
+        assert exact([member.trace[name][-1] for name in bounds]) > -best.fun - 0.3
         assert member.model.parameters["noise"] == 0.5
         assert member.history[-10:].mean() == pytest.approx(reached, abs=1)
 
@@ -202,6 +257,68 @@ def test_if2_on_a_ragged_batch_of_epidemics():
         series, truth.replace(beta=1.8), {"beta": (0, np.inf)}, lengths=[8, 5], **options
     )
     assert found.model.parameters["beta"] == pytest.approx([1.2, 2.5], rel=0.15)
+
+
+NILE = smc.Model(
+    lambda rng, p: rng.normal(0, p.process / np.sqrt(1 - p.memory**2)),
+    lambda x, rng, p, t: rng.normal(p.memory * x, p.process),
+    lambda x, p, t: smc.Normal(p.mu + x, p.noise),
+    {"mu": 0, "memory": 0.5, "process": 1, "noise": 1},
+)
+
+
+def search_of_the_nile(unit=1, shift=0, **options):
+    """The result from two starts, and each estimate's exact log-likelihood, at most -637.04."""
+    flows = nile.load().data["volume"].to_numpy()
+    starts = NILE.replace(
+        mu=unit * (np.array([700, 1100]) + shift), process=100 * unit, noise=100 * unit
+    )
+    bounds = {
+        "mu": (-np.inf, np.inf),
+        "memory": (-1, 1),
+        "process": (0, np.inf),
+        "noise": (0, np.inf),
+    }
+    found = smc.if2(unit * (flows + shift), starts, bounds, rng=0, **options)
+    p = {name: value[:, None, None] for name, value in found.model.parameters.items()}
+    process, noise = (p["process"] / unit) ** 2, (p["noise"] / unit) ** 2
+    models = smc.LinearGaussian(p["memory"], process, 1, noise, 0, process / (1 - p["memory"] ** 2))
+    return found, smc.kalman_filter(
+        flows[:, None] - (p["mu"] / unit - shift), models
+    ).log_likelihood
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("unit", "shift"), [(1, 0), (1e8, 0), (1e-8, 0), (1, 1e8), (1, -900)])
+def test_if2_fits_the_nile_by_default(unit, shift):
+    found, reached = search_of_the_nile(unit, shift)
+    assert found.converged.all() and (reached > -638.04).all()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("unit", "shift"), [(1e8, 0), (1e-8, 1e6)])
+def test_the_walk_of_an_unbounded_parameter_follows_its_units(unit, shift):
+    found, reached = search_of_the_nile(unit, shift, max_iter=20, n_particles=256, device="cpu")
+    assert found.trace["mu"][:, -1] / unit - shift == pytest.approx([921, 921], abs=70)
+    assert (reached > -638.04).all()
+
+
+@pytest.mark.long
+def test_steps_that_are_far_too_short_are_made_up_for_or_said_aloud():
+    options = {"max_iter": 2, "step_size": 0.02, "device": "cpu"}
+    found, reached = search_of_the_nile(n_particles=256, **options)
+    assert found.trace["mu"][:, -1] == pytest.approx([700, 1100], abs=5)
+    assert found.converged.all() and (reached > -638.04).all()
+    with pytest.warns(ConvergenceWarning, match="IF2 reached no maximum .* for members 0, 1"):
+        assert not search_of_the_nile(n_particles=4, **options)[0].converged.any()
+
+
+def test_a_parameter_whose_step_is_zero_stays(device):
+    bounds, steps = {"mu": (-np.inf, np.inf), "e": (0, np.inf)}, {"mu": 0.1, "e": 0}
+    options = {"max_iter": 2, "n_particles": 32, "rng": 0, "device": device}
+    found = smc.if2([3, 5, 10], MEAN_AND_NOISE, bounds, step_size=steps, **options)
+    assert found.converged and found.model.parameters == pytest.approx({"mu": 6, "e": 1})
 
 
 def test_a_member_of_if2_that_fails_keeps_its_start():

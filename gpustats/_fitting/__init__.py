@@ -1,0 +1,1 @@
+"""What the fits and samplers of several families share."""
