@@ -41,6 +41,14 @@ def is_per_column(name: str) -> bool:
 
 def require_covariance(covariance: object) -> None:
     checks.require_type(covariance, "covariance", Covariance, "a covariance such as gp.RBF()")
+    if isinstance(covariance, Pair):
+        require_covariance(covariance.left)
+        require_covariance(covariance.right)
+    if type(covariance).__call__ is not Covariance.__call__:
+        raise TypeError(
+            f"{type(covariance).__name__} overrides __call__, which the solvers never run. Build "
+            "the covariance from the classes of gp, with + and *."
+        )
 
 
 def layout_of(covariance: Covariance, n_dims: int) -> Layout:

@@ -187,10 +187,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     @property
     def model_(self) -> Model:
         """Follows the attributes, if the user has set or changed them."""
-        check_is_fitted(self)
         adopted: tuple[Any, dict[str, Any]] = getattr(self, "_adopted", (None, {}))
         model, shown = adopted
-        current: dict[str, Any] = {name: getattr(self, name, None) for name in _PARAMETERS}
+        check_is_fitted(self, ["weights_", "means_"])
+        current: dict[str, Any] = {n: getattr(self, n) for n in _PARAMETERS if hasattr(self, n)}
         changed = {n for n, value in current.items() if not np.array_equal(value, shown.get(n, ()))}
         if model is not None and not changed:
             return model
@@ -199,6 +199,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             root = np.asarray(current["precisions_cholesky_"], float)
             covariances = root**-2.0 if kind in ("diag", "spherical") else _inverse(root @ root.mT)
         elif model is None or "covariances_" in changed:
+            check_is_fitted(self, "covariances_")
             covariances = current["covariances_"]
         else:
             covariances = model.covariances

@@ -137,3 +137,14 @@ def test_bad_hyperparameters(name, value):
 def test_bad_covariances(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+@pytest.mark.parametrize("function", [gp.log_marginal_likelihood, gp.condition, gp.fit])
+def test_a_subclass_with_a_formula_of_its_own_is_refused(function):
+    class Doubled(gp.RBF):
+        def __call__(self, a, b=None):
+            return 2 * super().__call__(a, b)
+
+    for covariance in (Doubled(), gp.Linear() + 2 * Doubled()):
+        with pytest.raises(TypeError, match="Doubled overrides __call__"):
+            function([0, 1], [0, 1], covariance, device="cpu")

@@ -152,3 +152,14 @@ def test_covariances_can_be_read_before_the_means_are_set(rng, kind):
         assert not hasattr(ours, "covars_")
         ours.n_features = 3
     assert_close(ours.covars_, peer.covars_)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_covariances_can_be_assigned_as_they_read(rng, kind):
+    ours, _, x, _ = pair(rng, kind)
+    expected, ours.covars_ = ours.score(x), ours.covars_
+    assert ours.score(x) == expected
+    if kind != "full":
+        ours.covars_ = random_model(rng, 3, "full").emission.covariances
+        with pytest.raises(ValueError, match=f"not those of covariance_type '{kind}'"):
+            ours.score(x)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import sklearn.mixture
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -134,3 +135,14 @@ def test_scikit_learn_is_imported_only_when_the_class_is_named():
         "import sys, gpustats; print('sklearn' in sys.modules, gpustats.mixture.GaussianMixture())"
     )
     assert output_of("-c", code, cwd=ROOT).split() == ["False", "GaussianMixture()"]
+
+
+@pytest.mark.parametrize("third", ["covariances_", "precisions_cholesky_"])
+def test_attributes_that_are_set_by_hand_score(rng, kind, third):
+    x = rng.standard_normal((60, 2)) + 5 * (np.arange(60) % 2)[:, None]
+    fitted, by_hand = (mixture.GaussianMixture(2, covariance_type=kind) for _ in range(2))
+    by_hand.weights_, by_hand.means_ = fitted.fit(x).weights_, fitted.means_
+    with pytest.raises(NotFittedError):
+        by_hand.score(x)
+    setattr(by_hand, third, getattr(fitted, third))
+    assert_close(by_hand.score_samples(x), fitted.score_samples(x))

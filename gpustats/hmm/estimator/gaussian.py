@@ -73,7 +73,7 @@ class GaussianHMM(_GaussianBase):
 
     @property
     def covars_(self) -> np.ndarray:
-        """Full matrices, whatever the type. They are assigned in the type's own shape."""
+        """Full matrices, whatever the type. They are assigned so, or in the type's own shape."""
         emission = self._gaussian(self.means_ if hasattr(self, "means_") else self._zero_means())
         matrices = emission._layout.as_matrices(emission.covariances)
         if emission._layout.diagonal:
@@ -94,7 +94,7 @@ class GaussianHMM(_GaussianBase):
         return self._gaussian(self.means_)
 
     def _gaussian(self, means: ArrayLike) -> Gaussian:
-        covariances = self._covars_
+        covariances = _in_own_shape(self._covars_, self.covariance_type)
         if self.covariance_type == "spherical" and covariances.ndim > 1:
             # hmmlearn repeats each variance along the row.
             each = covariances.reshape(len(covariances), -1)
@@ -195,6 +195,20 @@ class GMMHMM(_GaussianBase):
             "scatter": scatter,
             "scatter_weight": np.maximum(rows, 0),
         }
+
+
+def _in_own_shape(covariances: np.ndarray, covariance_type: str) -> np.ndarray:
+    """From a matrix for each state, which is how `covars_` reads, if they are that."""
+    if covariances.ndim != 3 or covariance_type == "full":
+        return covariances
+    if covariance_type == "tied":
+        own, expected = covariances[0], covariances[:1]
+    else:
+        own = covariances.diagonal(0, 1, 2)
+        expected = own[..., None] * np.eye(own.shape[1])
+    remedy = f"the matrices are not those of covariance_type {covariance_type!r}."
+    checks.reject(covariances != expected, covariances, "covars_", remedy)
+    return own
 
 
 def _for_all_columns(value: ArrayLike, shape: tuple[int, ...], name: str) -> np.ndarray:
