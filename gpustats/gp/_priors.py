@@ -11,11 +11,13 @@ from gpustats._core.arrays import Array, ArrayLike, as_parameter
 from gpustats._core.batch import broadcast_batches
 from gpustats._core.call import Call
 from gpustats._core.pieces import Operand
+from gpustats.gp._data import Data
 from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Form, Leaf, Node
 from gpustats.gp._reference import covariances
 from gpustats.gp.model import PER_COLUMN, Covariance, Matern, Pair, Part, Sum
 
 Prior = tuple[Covariance, ArrayLike, ArrayLike]  # with the noise and the mean
+_NOISE_SHARE = 0.01  # of the prior variance, by default
 
 
 class Layout(NamedTuple):
@@ -94,6 +96,20 @@ def magnitude(covariance: Any) -> np.ndarray:
         return covariance.variance
     combine = np.add if isinstance(covariance, Sum) else np.multiply
     return combine(magnitude(covariance.left), magnitude(covariance.right))
+
+
+def prior_of(covariance: Covariance, noise: ArrayLike | None, mean: ArrayLike, data: Data) -> Prior:
+    """With the default in place of a noise that was not given."""
+    if noise is None:
+        require_covariance(covariance)
+        noise = covariance._derive(_default_noise) if data.point_noise is None else 0.0
+    return covariance, noise, mean
+
+
+def _default_noise(covariance: Covariance) -> ArrayLike:
+    """One number if it can be, since calls with plain numbers keep their tables."""
+    noise = _NOISE_SHARE * magnitude(covariance)
+    return noise if covariance.batch_shape else float(noise)
 
 
 def scale_for(variance: np.ndarray) -> np.ndarray:

@@ -349,7 +349,7 @@ def condition(
     y: ArrayLike,
     covariance: Covariance,
     *,
-    noise: ArrayLike = 0.01,
+    noise: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
     lengths: ArrayLike | None = None,
@@ -381,7 +381,9 @@ def condition(
     """
     data = Data.checked(x, y, point_noise, lengths)
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
-    posterior = Posterior._of(data, (covariance, noise, mean), settings, device)
+    posterior = Posterior._of(
+        data, _priors.prior_of(covariance, noise, mean, data), settings, device
+    )
     with posterior._call() as call:
         summary = posterior._state(call).summary
         if check:

@@ -5,6 +5,7 @@ from numpy.typing import DTypeLike
 from gpustats._core.arrays import Array, ArrayLike, as_rows
 from gpustats._core.call import Call
 from gpustats._core.device import Device
+from gpustats.gp import _priors
 from gpustats.gp._data import Data
 from gpustats.gp._records import SCALE
 from gpustats.gp._regression import Regression
@@ -19,7 +20,7 @@ def predict(
     x_new: ArrayLike,
     covariance: Covariance,
     *,
-    noise: ArrayLike = 0.01,
+    noise: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
     lengths: ArrayLike | None = None,
@@ -41,8 +42,9 @@ def predict(
         NaN drops that point. Outputs are independent functions with the same prior.
     x_new : (..., M, D) array
     covariance : Covariance
-    noise : float or (...) array
-        The variance of the observation noise.
+    noise : float or (...) array, optional
+        The variance of the observation noise. By default it is a hundredth of the prior variance,
+        or zero if there is `point_noise`.
     point_noise : array shaped like y, optional
         Known variances of the single observations, added to `noise`.
     mean : float or (...) array
@@ -73,7 +75,14 @@ def predict(
     data, x_new = Data.checked(x, y, point_noise, lengths), as_rows(x_new, "x_new")
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y, x_new)
     with Call(BACKENDS, device, check, *data[:3], x_new) as call:
-        work = Regression(call, data, (covariance, noise, mean), settings, x_new, lengths_new)
+        work = Regression(
+            call,
+            data,
+            _priors.prior_of(covariance, noise, mean, data),
+            settings,
+            x_new,
+            lengths_new,
+        )
         out = work.predictions()
         work.report()
         return Prediction(*[call.hand_over(work.queries.unfold(a, data.outputs)) for a in out])
@@ -84,7 +93,7 @@ def log_marginal_likelihood(
     y: ArrayLike,
     covariance: Covariance,
     *,
-    noise: ArrayLike = 0.01,
+    noise: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
     lengths: ArrayLike | None = None,
@@ -117,7 +126,7 @@ def log_marginal_likelihood(
     data = Data.checked(x, y, point_noise, lengths)
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
     with Call(BACKENDS, device, check, *data[:3]) as call:
-        work = Regression(call, data, (covariance, noise, mean), settings)
+        work = Regression(call, data, _priors.prior_of(covariance, noise, mean, data), settings)
         values = work.evaluate()
         work.report()
         return call.give(values, work.batch)
@@ -128,7 +137,7 @@ def log_marginal_likelihood_and_gradient(
     y: ArrayLike,
     covariance: Covariance,
     *,
-    noise: ArrayLike = 0.01,
+    noise: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
     lengths: ArrayLike | None = None,
@@ -164,7 +173,9 @@ def log_marginal_likelihood_and_gradient(
     data = Data.checked(x, y, point_noise, lengths)
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
     with Call(BACKENDS, device, check, *data[:3]) as call:
-        work = Regression(call, data, (covariance, noise, mean), settings, gradient=True)
+        work = Regression(
+            call, data, _priors.prior_of(covariance, noise, mean, data), settings, gradient=True
+        )
         rows = work.gradients()
         work.report(rows)
         rows = call.give(rows, work.batch)

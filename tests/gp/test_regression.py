@@ -308,3 +308,23 @@ def test_no_members_and_no_new_points(where):
     found = solve(np.zeros((0, 3, 2)), np.zeros((0, 3)), np.zeros((4, 2)), gp.RBF(), **where)
     assert [a.shape for a in found] == [(0, 4), (0, 4), (0,)]
     assert gp.predict([0, 1], [0, 1], [], gp.RBF(), **where).mean.shape == (0,)
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1e-3, 1e8])
+def test_the_default_noise_follows_the_prior_variance(where, unit):
+    t = np.linspace(0, 10, 50)
+    expected = gp.predict(t, np.sin(t), [5.0], gp.RBF(1.5), noise=0.01, **where).mean
+    covariance = gp.RBF(1.5, unit**2)
+    assert_close(gp.predict(t, unit * np.sin(t), [5.0], covariance, **where).mean, unit * expected)
+    assert expected == pytest.approx(-0.96, abs=0.005)
+    posterior = gp.condition(t, np.sin(t), gp.RBF(variance=[1, unit]) + gp.White(2), **where)
+    assert_close(posterior.noise, [0.03, 0.01 * (unit + 2)])
+
+
+def test_error_bars_are_all_the_noise_by_default(where):
+    given = np.arange(4.0), [1, 2, 0, 1], gp.RBF()
+    found, expected = (
+        gp.log_marginal_likelihood(*given, point_noise=np.full(4, 1e-3), **noise, **where)
+        for noise in ({}, {"noise": 0})
+    )
+    assert found == expected
