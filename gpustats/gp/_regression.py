@@ -75,11 +75,10 @@ class Regression:
 
     def _most_rows(self, batch: Shape, queries: Queries, layout: _priors.Layout) -> int:
         data, width = self._data, len(layout.powers) * self._gradient
-        if not self._call.streams:
-            return 0
-        n_tasks = math.prod(batch) * data.n_outputs // data.n_targets()
         n_results = 2 * math.prod(queries.shape) * data.n_outputs
-        return _streamed.most_rows(self._call, data, n_tasks, width, self._x_new, n_results)
+        return _streamed.most_rows(
+            self._call, data, math.prod(batch), width, self._x_new, n_results
+        )
 
     def _arrange(
         self,

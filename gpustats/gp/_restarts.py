@@ -52,7 +52,7 @@ class Fitter:
     def __init__(
         self, call: Call, start: Posterior, shared: bool, held: list[str], n_init: int
     ) -> None:
-        self._call, self._start, data = call, start, start._data
+        self._call, self._start, self._n_init, data = call, start, n_init, start._data
         batch, n_dims = start.batch_shape, data.x.shape[-1]
         self._layout = layout = start.covariance._derive(_priors.layout_of, n_dims)
         self._shape, self._held, width = () if shared else batch, held, len(layout.powers)
@@ -68,12 +68,8 @@ class Fitter:
         self._limits = np.full((2, *self._given.shape), np.nan)
         self._scales = Scales.of(data, start.mean.reshape(-1) if "mean" in held else None, shared)
         # Owners take turns, but one that has every member has all its candidates at once.
-        n_tasks = math.prod(batch) * data.n_outputs // data.n_targets()
-        copies = (n_init * CANDIDATES + 1) * shared
-        self._most_rows, self._n_init = (
-            _streamed.most_rows(call, data, n_tasks * copies, width),
-            n_init,
-        )
+        n_members = math.prod(batch) * (n_init * CANDIDATES + 1) * shared
+        self._most_rows = _streamed.most_rows(call, data, n_members, width)
         self._problem: Problem = start._settings.problem(
             None if self._most_rows else call, data, layout.form, self._given[:0]
         )

@@ -16,7 +16,12 @@ from gpustats.gp._records import TASK, Problem
 
 
 def most_rows(
-    call: Call, data: Data, n_tasks: int, width: int, x_new: Array | None = None, n_results: int = 0
+    call: Call,
+    data: Data,
+    n_members: int,
+    width: int,
+    x_new: Array | None = None,
+    n_results: int = 0,
 ) -> int:
     """How many points to send at a time, or 0 if all fit. A task has `width` gradients, and
     `n_results` counts the entries of the predictions."""
@@ -24,6 +29,7 @@ def most_rows(
         return 0
     arrays = [array for array in (*data[:3], x_new) if array is not None]
     itemsize = 4 if all(array.dtype.char in "fe" for array in arrays) else 8
+    n_tasks = n_members * data.n_outputs  # At most. Only a scan of y tells if outputs share one.
     tasks = n_tasks * (TASK.itemsize + 8 * (2 + 2 * width))
     budget = call.slice_bytes(itemsize * (sum(array.size for array in arrays) + n_results) + tasks)
     n_points = max(data.y.size // data.n_outputs, n_tasks, 1)
