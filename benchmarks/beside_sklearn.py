@@ -53,11 +53,11 @@ def _start_cost(rows: np.ndarray) -> str:
     model = mixture.fit(x, count, rng=0).model
     start, score, step = (
         median_milliseconds(partial(mixture.fit, x, count, init=init, max_iter=n, rng=0, tol=0))
-        for init, n in (("kmeans", 0), (model, 0), (model, 1))
+        for init, n in ((None, 0), (model, 0), (model, 1))
     )
     return (
-        f"With the data on the GPU, the start takes {start - score:.1f} ms, and one more "
-        f"iteration {step - score:.1f} ms."
+        f"With the data on the GPU, the race between starts takes {start - score:.1f} ms, and one "
+        f"more iteration {step - score:.1f} ms."
     )
 
 

@@ -16,7 +16,7 @@ from gpustats.gp._data import Data
 from gpustats.gp._settings import Settings
 from gpustats.smc import ready_made
 
-VERSION = 2
+VERSION = 3
 
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
@@ -145,7 +145,9 @@ def _fields(record: Any) -> dict[str, Any]:
     if type(record) is gp.Posterior:
         settings = record._settings._asdict()
         settings |= {name: settings[name].name for name in ("dtype", "stored")}
-        own = {name: getattr(record, name) for name in ("covariance", "noise", "mean")}
+        own = {
+            name: getattr(record, name) for name in ("covariance", "noise", "mean", "output_units")
+        }
         return own | {
             "data": record._data._asdict(),
             "ragged": record._ragged,

@@ -82,13 +82,33 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def cupy():
-    """CuPy or its stand-in. A test that runs kernels, and does not take `device`, takes this."""
+def cupy(request):
+    """CuPy or its stand-in. A test that runs kernels, and does not take `device`, takes this.
+
+    The emulator is too slow for a default race.
+    """
     if hardware.NO_KERNELS:
         pytest.skip(hardware.NO_KERNELS)
     import cupy
 
+    if not hardware.REAL_GPU:
+        request.getfixturevalue("small_races")
     return cupy
+
+
+@pytest.fixture
+def small_races(monkeypatch):
+    """Races have a few starts and one heat."""
+    from gpustats._fitting import racing
+
+    monkeypatch.setattr(racing, "_MOST_STARTS", 4)
+    monkeypatch.setattr(racing, "_MOST_HEATS", 1)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def real_device(request):
+    """For a test of what a whole default search finds."""
+    return request.param
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -105,6 +105,7 @@ def _gp(x):
     return {
         "covariance": covariance + gp.RationalQuadratic() + gp.White(0.1),
         "gp fit": gp.fit(points, y, gp.Matern(), max_iter=3),
+        "gp fit of outputs": gp.fit(points, x, gp.Matern(), max_iter=3),
         "ragged posterior": ragged,
         "gp results": [
             ragged.predict([0.5]),

@@ -101,8 +101,10 @@ def test_the_files_of_every_format_still_work(file, monkeypatch):
     np.testing.assert_allclose(hmm.update(statistics).emission.means, step.model.emission.means)
     assert found["hmms"][0].emission.log_probabilities[0, 0, 1] == -1000
 
-    fit = found["gp fit"]
-    np.testing.assert_allclose(fit.posterior.log_marginal_likelihood, fit.log_marginal_likelihood)
+    for fit in (found["gp fit"], found.get("gp fit of outputs", found["gp fit"])):
+        np.testing.assert_allclose(
+            fit.posterior.log_marginal_likelihood, fit.log_marginal_likelihood
+        )
     np.testing.assert_allclose(found["ragged posterior"].predict([0.5]), found["gp results"][0])
 
     exact = smc.kalman_filter(x[..., :1], found["linear"])

@@ -23,7 +23,7 @@ from gpustats._core.arrays import (
     offers_gpu_memory,
     to_host,
 )
-from gpustats._core.errors import ConvergenceWarning, NumericalError, warn
+from gpustats._core.errors import NumericalError, warn
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
 ROUNDING_TOLERANCE = 1e-5
@@ -177,13 +177,3 @@ def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
     if failed.all():
         raise NumericalError(f"{what}{' for every member' * (failed.ndim > 0)}. {remedy}")
     warn(f"{what}{for_members(failed)}, whose results are NaN. {remedy}")
-
-
-def report_unconverged(reasons: np.ndarray, tol: float, max_iter: int, method: str = "EM") -> None:
-    """Warn once about the members of a fit that ran out of iterations."""
-    if tol > 0 and max_iter > 0 and np.count_nonzero(reasons == "max_iter"):
-        warn(
-            f"{method} did not converge in {max_iter} iterations"
-            f"{for_members(reasons == 'max_iter')}. Raise max_iter or tol.",
-            ConvergenceWarning,
-        )

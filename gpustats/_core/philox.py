@@ -35,6 +35,7 @@ class Site(enum.IntEnum):
     PATH = 6
     STATE = 7
     EMISSION = 8
+    SWAP = 9
     PARTICLE = 16  # and upwards: a particle's sites, as smc._noise.Words deals them out
 
 

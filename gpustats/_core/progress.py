@@ -1,6 +1,8 @@
 """The progress of a fit: its bar, and whether Ctrl-C has cut it short."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any, Self
 
 from gpustats._core.errors import Interrupted
@@ -11,8 +13,8 @@ DELAY_SECONDS = 2.0
 class Progress:
     """A context manager whose tqdm bar is made only once the work has taken a while.
 
-    Code that catches Ctrl-C to save its work sets `interrupted`. The public function then makes its
-    result, and passes it to `raise_if_interrupted`.
+    Work that can be saved runs under `until_interrupted`. The public function then makes its
+    result, and passes it to `raise_if_interrupted`. A `total` of 0 is not known in advance.
     """
 
     def __init__(self, description: str, total: int, enabled: bool) -> None:
@@ -25,10 +27,18 @@ class Progress:
         self._done += steps
         if self._bar is not None:
             self._bar.update(steps)
-        elif self._done < self.total and time.monotonic() >= self._show_at:
+        elif not 0 < self.total <= self._done and time.monotonic() >= self._show_at:
             from tqdm import tqdm
 
-            self._bar = tqdm(desc=self._description, total=self.total, initial=self._done)
+            self._bar = tqdm(desc=self._description, total=self.total or None, initial=self._done)
+
+    @contextlib.contextmanager
+    def until_interrupted(self) -> Iterator[None]:
+        """Ctrl-C ends the block, and sets `interrupted`."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupted = True
 
     def raise_if_interrupted(self, fit: Any) -> None:
         if self.interrupted:

@@ -128,6 +128,26 @@ class Data(NamedTuple):
         x, y, point_noise = (None if array is None else array[rows] for array in self[:3])
         return Data(x, y, point_noise, lengths, self.outputs)
 
+    def sample(self, size: int) -> "Data":
+        """Of data that is `as_rows`: `size` points of each member that has half as many again.
+
+        They are fours of neighbours in the first column, so that short scales show as long ones do.
+        """
+        first, counts = self.member_rows()
+        taken = np.where(counts > 1.5 * size, size, counts)
+        rows, starts, fours = (
+            row_numbers(first, taken),
+            taken.cumsum() - taken,
+            np.arange(size // 4),
+        )
+        for member in np.flatnonzero(taken < counts):
+            order = self.x[first[member] :][: counts[member], 0].argsort(kind="stable")
+            stride = counts[member] / len(fours)
+            places = (fours * stride + (0.618034 * fours) % 1 * (stride - 4)).astype(int)
+            own = order[(places[:, None] + np.arange(4)).ravel()]
+            rows[starts[member] :][:size] = first[member] + own
+        return self.take(rows, taken.reshape(self.extents()[0].batch_shape))
+
     def joined(self, later: "Data") -> "Data":
         """Each member's rows, and then its later ones. Both are `as_rows`."""
         first, counts = np.stack([self.member_rows(), later.member_rows()], axis=2)

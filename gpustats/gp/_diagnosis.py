@@ -5,8 +5,13 @@ import numpy as np
 from gpustats._core import checks
 from gpustats._core.arrays import FLOAT32, Array, Shape, to_host
 from gpustats._core.errors import warn
+from gpustats.gp import _priors
 from gpustats.gp._data import Data
 from gpustats.gp._records import SCALE
+from gpustats.gp.model import Covariance, Linear
+
+_LOOKED_AT = 4096  # values
+_FAR = 4.5  # deviations
 
 
 def by_member(summary: Array, batch_shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -42,6 +47,42 @@ def report_overflow(gradients: Array, batch_shape: Shape, dtype: np.dtype) -> No
         f"The gradient overflows {dtype}",
         "Give the covariance a variance nearer to that of y.",
     )
+
+
+def report_far_level(data: Data, prior: _priors.Prior) -> None:
+    """Warns if the default mean of zero cannot explain the level of y.
+
+    A mean is forgotten for a whole batch, so only the first members' first values are read.
+    """
+    covariance, noise, _ = prior
+    n_rows = data.x.shape[-2] if data.lengths is None else int(data.lengths[:1].sum())
+    if not n_rows or not data.y.size:
+        return
+    size = min(n_rows, _LOOKED_AT) * data.n_outputs
+    count = (
+        max(min(_LOOKED_AT, data.y.size) // size, 1)
+        if data.lengths is None and n_rows <= _LOOKED_AT
+        else 1
+    )
+    y = to_host(data.y.reshape(-1)[: count * size]).reshape(count, -1, data.n_outputs)
+    variance = covariance._derive(_widest)
+    if not (abs(y) > _FAR * variance**0.5).any():
+        return
+    y = np.ma.masked_invalid(y.astype(float))
+    levels, spread = y.mean(axis=1), (y.var(axis=1) + np.max(to_host(noise))) / y.count(axis=1)
+    if (far := np.ma.filled(levels**2 > _FAR**2 * (variance + spread), False)).any():
+        warn(
+            f"y lies around {levels[far][0]:.4g}, which is implausible under the default mean of 0 "
+            f"and a prior deviation of {variance**0.5:.3g}. Predictions away from the data will "
+            "fall to 0. Pass mean=, such as a fit's."
+        )
+
+
+def _widest(covariance: Covariance) -> float:
+    """The largest prior variance in the batch. A line's has no limit."""
+    if any(isinstance(part, Linear) for part in covariance.parts):
+        return np.inf
+    return float(np.fmax.reduce(_priors.magnitude(covariance), axis=None, initial=0))
 
 
 def _advice(data: Data, troubled: np.ndarray, dtype: np.dtype) -> str:

@@ -98,15 +98,6 @@ class Moments(NamedTuple):
     variance: Array  # or None
 
 
-class Stop(enum.IntEnum):
-    RUNNING = 0
-    CONVERGED = 1
-    MAX_ITER = 2
-    STALLED = 3
-    FAILED = 4
-    INTERRUPTED = 5
-
-
 MEMORY = 10  # pairs of steps and changes of slope that L-BFGS keeps
 
 
@@ -145,3 +136,4 @@ class Rule(NamedTuple):
     max_iter: int
     tol: float
     resolution: float  # of a loss, for each point
+    least_gain: float = 0.0  # in nats: a run ends if a step gains less, and the next promises less

@@ -10,14 +10,27 @@ from gpustats._core import pieces, slices, ties
 from gpustats._core.arrays import FLOAT32, ArrayLike, Shape, as_parameter, to_host
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
-from gpustats.gp import _plans, _priors, _streamed
-from gpustats.gp._records import MEMORY, TASK, Problem, Rule, Stop
-from gpustats.gp._search import InSlices, Objective, Outcome, maximise
-from gpustats.gp._starts import CANDIDATES, Scales, Starter
+from gpustats._core.tables import pick
+from gpustats._fitting import driver
+from gpustats._fitting.racing import Field, Schedule
+from gpustats._fitting.stopping import Stop
+from gpustats._fitting.surface import Ascent
+from gpustats.gp import _periodogram, _plans, _priors, _starts, _streamed
+from gpustats.gp._records import MEMORY, NOISE, TASK, Problem, Rule
+from gpustats.gp._scales import Scales
+from gpustats.gp._search import InSlices, Objective, maximise
+from gpustats.gp._starts import CANDIDATES, Starter
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior
 
 Bounds = Mapping[str, tuple[ArrayLike, ArrayLike]]
+
+# The products that one round of all the starts may take. A run costs as if it had more points.
+_PRODUCTS, _RUN_POINTS = 4e9, 16
+_LEAST_STARTS, _MOST_STARTS, _SAMPLE_POINTS = 3, 12, 512
+_MOST_RETURNS, _WORTH_A_RETURN = 3, 1e-3  # nats
+_PRESSURE = 0.05  # nats for a factor of e, above which a bound holds a fit back
+_ROUNDING = 1e-14  # of the prior variance, for each point
 
 
 def full_names(
@@ -47,17 +60,28 @@ def _checked_ends(pair: Any, key: str, shape: Shape) -> np.ndarray:
 
 
 class Fitter:
-    """An owner has one set of hyperparameters: a member, or the whole batch if it shares them."""
+    """An owner has one set of hyperparameters: a member, or the whole batch if it shares them.
+
+    The noise of `start` is where the search begins, unless it is held or `guess_noise` is set.
+    """
 
     def __init__(
-        self, call: Call, start: Posterior, shared: bool, held: list[str], n_init: int
+        self,
+        call: Call,
+        start: Posterior,
+        shared: bool,
+        held: list[str],
+        n_init: int | None,
+        guess_noise: bool,
     ) -> None:
-        self._call, self._start, self._n_init, data = call, start, n_init, start._data
+        self._call, self._start, data = call, start, start._data
         batch, n_dims = start.batch_shape, data.x.shape[-1]
         self._layout = layout = start.covariance._derive(_priors.layout_of, n_dims)
         self._shape, self._held, width = () if shared else batch, held, len(layout.powers)
         given = _priors.build(start.covariance, start.noise, start.mean, n_dims).rows
         self._given = given.reshape(-1, width)[: 1 if shared else None]
+        if guess_noise:
+            self._given[:, NOISE] = np.nan
         self._free = np.zeros(width, bool)
         for name, places in layout.places.items():
             self._free[places] = name not in held
@@ -67,9 +91,13 @@ class Fitter:
             )
         self._limits = np.full((2, *self._given.shape), np.nan)
         self._scales = Scales.of(data, start.mean.reshape(-1) if "mean" in held else None, shared)
+        self._periodic = _starts.periodic_columns(layout, self._free, n_dims)
+        self._n_starts = _n_starts(data.member_rows()[1], n_init, bool(self._periodic))
         # Owners take turns, but one that has every member has all its candidates at once.
-        n_members = math.prod(batch) * (n_init * CANDIDATES + 1) * shared
-        self._most_rows = _streamed.most_rows(call, data, n_members, width)
+        n_copies = max(self._n_starts * CANDIDATES, 3 * width) + 1
+        self._most_rows = _streamed.most_rows(
+            call, data, math.prod(batch) * n_copies * shared, width
+        )
         self._problem: Problem = start._settings.problem(
             None if self._most_rows else call, data, layout.form, self._given[:0]
         )
@@ -84,10 +112,10 @@ class Fitter:
                 ends = _checked_ends(pair, key, views[name].shape[1:])
                 views[name][...] = 1 / ends[::-1] if _priors.is_per_column(name) else ends
 
-    def _objective(self, span: slice, copies: int) -> Objective | InSlices:
-        call, settings, n_owners = self._call, self._start._settings, span.stop - span.start
+    def _objective(self, owners: np.ndarray, copies: int) -> Objective | InSlices:
+        call, settings, n_owners = self._call, self._start._settings, len(owners)
         per_owner = len(self._tasks) // len(self._given)
-        tasks = self._tasks[span.start * per_owner : span.stop * per_owner]
+        tasks = pick(self._tasks, (per_owner * owners[:, None] + np.arange(per_owner)).ravel())
 
         def of(problem: Problem, tasks: np.ndarray) -> Objective:
             return Objective(call, problem, settings.solver, tasks, n_owners, copies)
@@ -110,72 +138,156 @@ class Fitter:
         least = self._most_rows / max(self._call.capacity(count, owner_bytes), 1)
         return slices.spans_within(rows.clip(min=least), self._most_rows)
 
-    def run(self, rule: Rule, bar: Progress) -> Outcome:
-        (count, width), n_init = self._given.shape, self._n_init
-        spans = self._spans(n_init * 8 * (width + 3) * (2 * MEMORY + 30))
-        bar.total *= len(spans)
-        outcomes: list[Outcome] = []
-        for span in spans:
-            scales = Scales._make(array[span] for array in self._scales)
-            starter = Starter(self._layout, self._given[span], self._free, scales)
-            outcome = Outcome.never_started(starter.given)
-            if count and not bar.interrupted:
-                try:
-                    outcome = self._run_piece(span, starter, n_init, rule, bar)
-                except KeyboardInterrupt:
-                    if not outcomes:  # There is no model to hand back.
-                        raise
-                    bar.interrupted = True
-            outcomes.append(outcome)
-        n_values = 1 + max(int(outcome.n_iter.max(initial=0)) for outcome in outcomes)
+    def run(self, rule: Rule, bar: Progress) -> Ascent:
+        """Each owner's best. Its points are rows of priors."""
+        owners, width = np.arange(len(self._given)), len(self._free)
+        spans = self._spans(max(self._n_starts, width // 8) * 8 * (width + 3) * (2 * MEMORY + 30))
+        found = driver.in_pieces(
+            spans if len(owners) else (), lambda span: self._fit(owners[span], rule, bar), bar
+        )
+        if rest := spans[len(found) :]:
+            found.append(_never_started(self._starter(owners[rest[0].start :]).given))
+        n_values = 1 + max(int(own.n_iter.max(initial=0)) for own in found)
         return pieces.concatenate(
-            [own._replace(history=pieces.widened(own.history, n_values)) for own in outcomes]
+            [own._replace(history=pieces.widened(own.history, n_values)) for own in found]
         )
 
-    def _run_piece(
-        self, span: slice, starter: Starter, n_init: int, rule: Rule, bar: Progress
-    ) -> Outcome:
+    def _starter(self, owners: np.ndarray, periodic: Iterable[int] = ()) -> Starter:
+        data, scales = self._start._data, Scales._make(array[owners] for array in self._scales)
+        members = (
+            owners
+            if self._shape or not len(owners)
+            else data.member_rows()[1].argmax(0, keepdims=True)
+        )
+        periods = {column: _periodogram.periods(data, members, column) for column in periodic}
+        return Starter(self._layout, self._given[owners], self._free, scales, periods)
+
+    def _fit(self, owners: np.ndarray, rule: Rule, bar: Progress) -> Ascent:
+        starter = self._starter(owners, self._periodic)
         bounds = starter.bounds(1e-6 if self._problem.dtype == FLOAT32 else 1e-10)
-        bounds = np.where(np.isnan(self._limits[:, span]), bounds, self._limits[:, span])
+        bounds = np.where(np.isnan(self._limits[:, owners]), bounds, self._limits[:, owners])
         bounds = np.where(self._free, bounds, starter.given)
-        starts = self._starts(span, starter, bounds, n_init)
-        places = np.flatnonzero(self._free)
-        free = np.stack([places, self._layout.powers[places]], axis=1)
-        objective, bounds = self._objective(span, n_init), bounds.repeat(n_init, axis=1)
-        found = maximise(self._call, objective, starts, bounds, free, rule, bar)
-        found = Outcome._make(array.reshape(-1, n_init, *array.shape[1:]) for array in found)
-        best = _likeliest(found.value)
-        found.stop[(found.stop == Stop.INTERRUPTED).any(axis=1)] = Stop.INTERRUPTED
-        return Outcome._make(array[best] for array in found)
+        pool = starter.candidates(max(self._n_starts, 2)).clip(*bounds[:, :, None, None])
+        if self._n_starts == 1:
+            pool = pool.reshape(len(owners), 1, -1, pool.shape[-1])
+        elif (trial := self._on_sample(owners)) is not None and rule.max_iter:
+            self._objective(owners, 1)  # It refuses at once what the memory cannot hold.
+            pool = trial._finalists(pool, bounds, rule, bar)
+        found = self._best(owners, self._likeliest(owners, pool)[0], bounds, rule, bar)
 
-    def _starts(self, span: slice, starter: Starter, bounds: np.ndarray, n_init: int) -> np.ndarray:
-        """A row of priors for each run."""
-        given = starter.given.clip(*bounds)[:, None]
-        pool = starter.candidates(max(n_init - 1, 1)).clip(*bounds[:, :, None, None])
-        if n_init == 1:
-            pool = np.concatenate([given[:, None], pool], axis=2)
+        with bar.until_interrupted():
+            found = self._with_strays_returned(owners, found, starter, bounds, rule, bar)
+            if self._problem.dtype != FLOAT32:
+                found = self._with_least_noise(owners, found, bounds, rule, bar)
+        return found
+
+    def _with_strays_returned(
+        self,
+        owners: np.ndarray,
+        found: Ascent,
+        starter: Starter,
+        bounds: np.ndarray,
+        rule: Rule,
+        bar: Progress,
+    ) -> Ascent:
+        """Where a hyperparameter has strayed, the slope is too slight to show a way back up."""
+        going = np.arange(len(owners))
+        for _ in range(_MOST_RETURNS):
+            going = going[found.stop[going] == Stop.CONVERGED]
+            probes = starter.probes(found.points)[going].clip(*bounds[:, going, None])
+            if bar.interrupted or not probes.size:
+                break
+            starts, values = self._likeliest(owners[going], probes[:, None])
+            better = values[:, 0] > found.value[going] + _WORTH_A_RETURN
+            if len(going := going[better]):
+                again = self._best(owners[going], starts[better], bounds[:, going], rule, bar)
+                found = found.replaced(going, again)
+        return found
+
+    def _with_least_noise(
+        self, owners: np.ndarray, found: Ascent, bounds: np.ndarray, rule: Rule, bar: Progress
+    ) -> Ascent:
+        """Lets a noise that our bound held go down to where float64 cannot tell it from none."""
+        noise, bounds = found.points[:, NOISE], bounds.copy()
+        floored = (found.stop == Stop.BOUNDED) & (noise < 1.01 * bounds[0, :, NOISE])
+        floored &= self._free[NOISE] & np.isnan(self._limits[0, owners, NOISE])
+        prior = _starts.magnitude(found.points, self._layout.form)
+        least = _ROUNDING * self._scales.n_points[owners].clip(8, 512) * prior
+        if len(own := np.flatnonzero(floored & (3 * least < noise))) and not bar.interrupted:
+            bounds[0, own, NOISE] = least[own]
+            again = self._best(owners[own], found.points[own, None], bounds[:, own], rule, bar)
+            found = found.continued(own, again)
+            floored[own] = (again.points[:, NOISE] < 1.01 * least[own]) | (
+                again.stop == Stop.BOUNDED
+            )
+        found.stop[floored & np.isin(found.stop, (Stop.BOUNDED, Stop.STALLED))] = Stop.CONVERGED
+        return found
+
+    def _likeliest(self, owners: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of (owners, starts, candidates, width) rows, each start's best and its value."""
         rows = pool.reshape(-1, pool.shape[-1])
-        values = self._objective(span, len(rows) // len(pool)).values(rows)
-        starts = pool[_likeliest(values.reshape(pool.shape[:-1]))]
-        starts = starts if n_init == 1 else np.concatenate([given, starts], axis=1)
-        return starts.reshape(-1, starts.shape[-1])
+        values = (
+            self._objective(owners, len(rows) // len(pool)).values(rows).reshape(pool.shape[:-1])
+        )
+        best = _first_best(values)
+        return pool[best], values[best]
 
-    def verify(self, outcome: Outcome) -> Outcome:
+    def _race(
+        self, owners: np.ndarray, starts: np.ndarray, bounds: np.ndarray, rule: Rule, bar: Progress
+    ) -> Ascent:
+        """From (owners, starts, width) rows. Its arrays begin with those two axes."""
+        places, count = np.flatnonzero(self._free), starts.shape[1]
+        free = np.stack([places, self._layout.powers[places]], axis=1)
+        rows, ours = starts.reshape(-1, starts.shape[2]), np.isnan(self._limits[:, owners])
+        objective, bounds = self._objective(owners, count), bounds.repeat(count, axis=1)
+        found, pressure = maximise(self._call, objective, rows, bounds, free, rule, bar, count)
+        held_back = (pressure * ours.repeat(count, axis=1) > _PRESSURE).any(axis=(0, 2))
+        found.stop[held_back & (found.stop == Stop.CONVERGED)] = Stop.BOUNDED
+        return Ascent._make(array.reshape(-1, count, *array.shape[1:]) for array in found)
+
+    def _best(
+        self, owners: np.ndarray, starts: np.ndarray, bounds: np.ndarray, rule: Rule, bar: Progress
+    ) -> Ascent:
+        found = self._race(owners, starts, bounds, rule, bar)
+        found.stop[(found.stop == Stop.INTERRUPTED).any(axis=1)] = Stop.INTERRUPTED
+        best = _first_best(found.value, found.stop != Stop.CONVERGED)
+        return Ascent._make(array[best] for array in found)
+
+    def _on_sample(self, owners: np.ndarray) -> "Fitter | None":
+        """The same fit for just these owners, on a sample of their points, if they have many."""
+        start, counts = self._start, self._start._data.member_rows()[1]
+        if (counts[owners] if self._shape else counts).max() <= 1.5 * _SAMPLE_POINTS:
+            return None
+        start = start[np.unravel_index(owners, self._shape)] if self._shape else start
+        sample = start._changed(_data=start._data.sample(_SAMPLE_POINTS))
+        return Fitter(self._call, sample, not self._shape, self._held, self._n_starts, False)
+
+    def _finalists(
+        self, pool: np.ndarray, bounds: np.ndarray, rule: Rule, bar: Progress
+    ) -> np.ndarray:
+        """A pool for the fit to all the points: the ends of a race here, and the given values."""
+        owners = np.arange(len(pool))
+        found = self._race(owners, self._likeliest(owners, pool)[0], bounds, rule, bar)
+        field = Field(found.points, np.nan_to_num(found.value, nan=-np.inf)).best(2)
+        given = pool[:, :1, :1].repeat(2, axis=1)
+        return np.concatenate([field.points[:, :, None], given], axis=2)
+
+    def verify(self, found: Ascent) -> Ascent:
         """Evaluates the winners once more, to report their jitter and failures."""
-        summaries, values = [np.empty((0, 2))], np.empty(len(outcome.priors))
+        summaries, values = [np.empty((0, 2))], np.empty(len(found.points))
         for span in self._spans(TASK.itemsize + 16 * (2 + len(self._free))) if len(values) else ():
-            objective = self._objective(span, 1)
-            values[span] = objective.values(outcome.priors[span])
+            objective = self._objective(np.arange(span.start, span.stop), 1)
+            values[span] = objective.values(found.points[span])
             summaries.append(to_host(objective.summary))
-        outcome = outcome._replace(value=values)
+        found = found._replace(value=values)
         self._start._report(np.concatenate(summaries))
-        outcome.stop[np.isnan(outcome.value)] = Stop.FAILED
-        return Outcome._make(array.reshape(self._shape + array.shape[1:]) for array in outcome)
+        found.stop[np.isnan(found.value)] = Stop.FAILED
+        return Ascent._make(array.reshape(self._shape + array.shape[1:]) for array in found)
 
-    def hyperparameters(self, outcome: Outcome) -> tuple[Covariance, np.ndarray, np.ndarray]:
+    def hyperparameters(self, outcome: Ascent) -> tuple[Covariance, np.ndarray, np.ndarray]:
         start, failed, values = self._start, outcome.stop == Stop.FAILED, {}
         given = start.covariance.hyperparameters | {"noise": start.noise, "mean": start.mean}
-        for name, own in self._layout.split(outcome.priors).items():
+        for name, own in self._layout.split(outcome.points).items():
             per_column = _priors.is_per_column(name)
             if name in self._held:  # exactly, not by way of an inverse
                 own = given[name][(0,) * (len(start.batch_shape) - len(self._shape))]
@@ -188,7 +300,19 @@ class Fitter:
         return covariance, values["noise"], values["mean"]
 
 
-def _likeliest(values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The full index of the best along the last axis."""
-    index = ties.first_best(values)
+def _n_starts(counts: np.ndarray, n_init: int | None, periodic: bool) -> int:
+    """From the members' numbers of points."""
+    sizes = np.where(counts > 1.5 * _SAMPLE_POINTS, _SAMPLE_POINTS, counts) + _RUN_POINTS
+    affordable = min(_PRODUCTS / max((sizes**3.0).sum(), 1), _MOST_STARTS)
+    return Schedule.affordable(n_init, affordable, _LEAST_STARTS + 2 * periodic).n_starts
+
+
+def _never_started(priors: np.ndarray) -> Ascent:
+    zeros = np.zeros(len(priors), np.int64)
+    return Ascent(priors, zeros + np.nan, zeros, zeros + Stop.INTERRUPTED, zeros[:, None] + np.nan)
+
+
+def _first_best(values: np.ndarray, unfinished: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+    """The full index of the best along the last axis. An `unfinished` one must be clearly so."""
+    index = ties.first_best(values if unfinished is None else values - _WORTH_A_RETURN * unfinished)
     return *np.indices(index.shape, sparse=True), index

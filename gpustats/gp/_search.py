@@ -5,7 +5,6 @@ point, and advances its L-BFGS; the host sees only which runs have stopped.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,14 +12,18 @@ from gpustats._core.arrays import Array, to_host
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
 from gpustats._core.tables import pick
+from gpustats._fitting import racing
+from gpustats._fitting.stopping import Stop
+from gpustats._fitting.surface import Ascent
 from gpustats.gp import _dense
 from gpustats.gp._plans import Plan
-from gpustats.gp._records import MEMORY, SCALE, Problem, Rule, Scalars, Search, Stop, Vectors
+from gpustats.gp._records import MEMORY, SCALE, Problem, Rule, Scalars, Search, Vectors
 from gpustats.gp._reference.lbfgs import decode
 
 # Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.
 _WORTH_KEEPING = 0.6
 _FIRST_HISTORY = 64  # steps; it doubles when it is full
+_LAP = 8  # rounds between looks at a race
 
 
 class Objective:
@@ -91,19 +94,6 @@ class InSlices:
         return sum(part.with_gradients(priors) for part in self._each())
 
 
-class Outcome(NamedTuple):
-    priors: np.ndarray
-    value: np.ndarray  # NaN if it was never evaluated
-    n_iter: np.ndarray
-    stop: np.ndarray
-    history: np.ndarray
-
-    @classmethod
-    def never_started(cls, priors: np.ndarray) -> "Outcome":
-        zeros = np.zeros(len(priors), np.int64)
-        return cls(priors, zeros + np.nan, zeros, zeros + Stop.INTERRUPTED, zeros[:, None] + np.nan)
-
-
 def maximise(
     call: Call,
     objective: Objective | InSlices,
@@ -112,8 +102,13 @@ def maximise(
     free: np.ndarray,
     rule: Rule,
     bar: Progress,
-) -> Outcome:
-    """`starts` and both `bounds` are rows of priors, and `free` is that of Search."""
+    n_rivals: int = 1,
+) -> tuple[Ascent, np.ndarray]:
+    """`starts`, both `bounds` and the points reached are rows of priors; `free` is that of Search.
+
+    Each `n_rivals` runs race, and one that has no hope is dropped, with a value of NaN. The second
+    result is like `bounds`, and has the nats that a factor of e past each would gain.
+    """
     (places, powers), scale, count = free.T, starts[:, SCALE, None], len(starts)
     point, *ends = (
         np.where(powers == 0, rows[:, places] * scale, powers * np.log(rows[:, places]))
@@ -126,22 +121,36 @@ def maximise(
     scalars[:, Scalars.LOSS], scalars[:, Scalars.N_POINTS] = np.nan, objective.n_points
     sent = [call.send(array) for array in (scalars, stops, starts.copy(), free)]
     search = Search._make([vectors, *sent, call.blank((_FIRST_HISTORY, count))])
-    rounds = 0
-    try:
-        while (running := call.fetch(search.stops) == Stop.RUNNING).any():
+    rounds, earlier, dropped = 0, np.full(count, -np.inf), np.zeros(count, bool)
+    with bar.until_interrupted():
+        while (running := (stops := call.fetch(search.stops)) == Stop.RUNNING).any():
             if rounds == len(search.history):
                 halves = [search.history, call.blank(search.history.shape)]
                 search = search._replace(history=call.xp.concatenate(halves))
+            if n_rivals > 1 and rounds and rounds % _LAP == 0:
+                values = -call.fetch(search.scalars)[:, Scalars.LOSS]
+                lost = racing.hopeless(*(a.reshape(-1, n_rivals) for a in (values, earlier)))
+                lost, earlier = lost.ravel() & running, values
+                if lost.any():
+                    dropped, running = dropped | lost, running & ~lost
+                    stops = np.where(lost, Stop.FAILED, stops).astype(np.uint8)
+                    search = search._replace(stops=call.send(stops))
+                if not running.any():
+                    break
             objective.narrow(running)
             call.backend.advance(search, objective.with_gradients(search.priors), rule)
-            bar.advance((rounds := rounds + 1) <= rule.max_iter)
-    except KeyboardInterrupt:
-        bar.interrupted = True
-    bar.advance(max(rule.max_iter - rounds, 0))
+            bar.advance()
+            rounds += 1
     stops, scalars = call.fetch(search.stops), call.fetch(search.scalars)
-    priors = starts.copy()
-    priors[:, places] = decode(call.fetch(call.put(vectors[:, Vectors.POINT])), powers, scale)
+    point, lower, upper, slope = call.fetch(
+        call.put(vectors[:, Vectors.POINT : Vectors.DIRECTION])
+    ).swapaxes(0, 1)
+    priors, pressure = starts.copy(), np.zeros(bounds.shape)
+    priors[:, places] = decode(point, powers, scale)
+    below, above = slope * (point <= lower), -slope * (point >= upper)
+    pressure[:, :, places] = np.where(powers < 0, [above, below], [below, above])
     stops = np.where(stops == Stop.RUNNING, Stop.INTERRUPTED, stops)
     n_iter = scalars[:, Scalars.N_ITER].astype(np.int64)
     history = call.fetch(search.history[: 1 + int(n_iter.max())]).T
-    return Outcome(priors, -scalars[:, Scalars.LOSS], n_iter, stops, history)
+    values = np.where(dropped, np.nan, -scalars[:, Scalars.LOSS])
+    return Ascent(priors, values, n_iter, stops, history), pressure

@@ -1,121 +1,142 @@
-"""Where a fit's search starts, and its default bounds: both follow the scales of the data.
-
-An owner has one set of hyperparameters. It is a member, or a whole batch that shares them.
-"""
-
-from typing import NamedTuple
+"""Where a fit's search starts, and its default bounds: both follow the scales of the data."""
 
 import numpy as np
 
-from gpustats.gp._data import Data
+from gpustats.gp._periodogram import N_PERIODS
 from gpustats.gp._priors import Layout, scale_for
 from gpustats.gp._records import MEAN, NOISE, SCALE, Form, Leaf, Node
+from gpustats.gp._scales import Scales
 
-CANDIDATES = 4  # for each start from the data, of which the likeliest is taken
-_NOISE_SHARES = 0.3, 0.01
+CANDIDATES = 4  # for each start, of which the likeliest is taken
+_NOISE_SHARES = 0.3, 0.01, 0.05, 1e-4
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly around a circle.
 # How far a hyperparameter may go, either way, from what the data suggests.
 _VARIANCE_RANGE, _OTHER_RANGE = 1e10, 1e6
-
-
-class Scales(NamedTuple):
-    """Of each owner's data."""
-
-    n_points: np.ndarray
-    centre: np.ndarray  # of y
-    variance: np.ndarray  # of y about that; positive
-    spans: np.ndarray  # (owners, D); positive
-    reaches: np.ndarray  # (owners, D): the largest size of each column; positive
-
-    @classmethod
-    def of(cls, data: Data, mean: np.ndarray | None, shared: bool) -> "Scales":
-        """`data` has rows for each member. `mean` (members,) is the centre if it is held."""
-        first, counts = data.member_rows()
-        filled = counts > 0
-
-        def by_member(operation: np.ufunc, rows: np.ndarray) -> np.ndarray:
-            found = np.zeros((len(first), rows.shape[1]))
-            found[filled] = operation.reduceat(rows, first[filled], dtype=float)
-            return np.nan_to_num(found)
-
-        def by_owner(rows: np.ndarray) -> np.ndarray:
-            totals = by_member(np.add, rows).sum(axis=1)
-            return np.full_like(totals, totals.sum()) if shared else totals
-
-        y = data.y.reshape(len(data.x), data.n_outputs)
-        seen = ~np.isnan(y)
-        n_seen = np.maximum(by_owner(seen), 1)
-        centre = by_owner(np.where(seen, y, 0)) / n_seen if mean is None else mean
-        variance = by_owner(np.where(seen, y - centre.repeat(counts)[:, None], 0) ** 2) / n_seen
-        variance = np.where(
-            variance > (1e-14 * centre) ** 2, variance, np.where(centre, centre**2, 1)
-        )
-        x = data.x if seen.all() else np.where(seen.any(axis=1, keepdims=True), data.x, np.nan)
-        low, high = by_member(np.fmin, x), by_member(np.fmax, x)
-        sizes = high - low, np.maximum(high, -low)
-        if shared:
-            counts, centre, variance = counts.mean(keepdims=True), centre[:1], variance[:1]
-            sizes = sizes[0].max(axis=0, keepdims=True), sizes[1].max(axis=0, keepdims=True)
-        return cls(np.maximum(counts, 1), centre, variance, *(np.where(s > 0, s, 1) for s in sizes))
+_FAR = 30  # times from that, where a slope may be too slight to lead back
 
 
 class Starter:
-    """Rows of priors (owners, width) for a piece of the owners."""
+    """Rows of priors (owners, width) for a piece of the owners.
 
-    def __init__(self, layout: Layout, given: np.ndarray, free: np.ndarray, scales: Scales) -> None:
-        self._layout, self._free, self._scales = layout, free, scales
-        self.given = given.copy()
+    A noise that is to be fitted is given as its start, or as NaN. `periods` has each owner's
+    likeliest, for the columns that `periodic_columns` names.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        given: np.ndarray,
+        free: np.ndarray,
+        scales: Scales,
+        periods: dict[int, np.ndarray],
+    ) -> None:
+        self._layout, self._free, self._scales, self._periods = layout, free, scales, periods
+        self.given, self._noise_given = given.copy(), ~np.isnan(given[:, NOISE, None])
         self.given[:, SCALE] = scale_for(scales.variance) + 0 * given[:, SCALE]
-        for place, value in ((NOISE, 0.1 * scales.variance), (MEAN, scales.centre)):
-            if free[place]:
-                self.given[:, place] = value
+        self.given[:, NOISE] = np.where(
+            self._noise_given[:, 0], given[:, NOISE], 0.1 * scales.variance
+        )
+        if free[MEAN]:
+            self.given[:, MEAN] = scales.centre
 
     def candidates(self, n_starts: int) -> np.ndarray:
-        """(owners, n_starts, CANDIDATES, width). The starts share out the length scales."""
-        count = n_starts * CANDIDATES
-        rows = [
-            self._suggested((i + 0.5) / count, _NOISE_SHARES[i % 2], i >= CANDIDATES)
-            for i in range(count)
-        ]
+        """(owners, n_starts, CANDIDATES, width).
+
+        The first start has the given shape. The others share out the length scales, and each has
+        two levels of noise. Most of them try the periodogram's peaks in place of the given periods.
+        """
+        rows, count = self._near_given(), (n_starts - 1) * CANDIDATES
+        for i in range(count):
+            start, place = divmod(i, CANDIDATES)
+            # With periods to try, a start keeps to two of them and spreads its other scales.
+            detail = i * _GOLDEN % 1 if self._periods else (i + 0.5) / count
+            peak = None if start % 4 == 2 else 2 * (start - (start + 1) // 4) + place // 2
+            rows.append(self._suggested(detail, _NOISE_SHARES[i % 2 + 2 * (start % 2)], peak))
         return np.stack(rows, axis=1).reshape(len(self.given), n_starts, CANDIDATES, -1)
+
+    def _near_given(self) -> list[np.ndarray]:
+        """The given values, and the same with the data's variance and more or less noise."""
+        resized, variance = self.given.copy(), self._scales.variance
+        self._resize(resized, self._layout.form, variance / magnitude(resized, self._layout.form))
+        rows = [self.given]
+        for share in (0.1, 3e-3, 1e-4):
+            rows.append(resized.copy())
+            noise = np.where(self._noise_given, resized[:, NOISE, None], share * variance[:, None])
+            self._put(rows[-1], range(NOISE, NOISE + 1), noise)
+        return rows
+
+    def probes(self, rows: np.ndarray) -> np.ndarray:
+        """(owners, probes, width): in each, one hyperparameter that has strayed far is led back."""
+        usual, found = self._suggested(0.5, 0.1, None), []
+        ratios = np.where(self._free & (self._layout.powers != 0), usual / rows, 1)
+        ratios[~(abs(np.log(ratios)) > np.log(_FAR))] = 1
+        for place in np.flatnonzero((ratios != 1).any(axis=0)):
+            for share in (0.5, 0.75, 0.9):
+                found.append(rows.copy())
+                found[-1][:, place] *= ratios[:, place] ** share
+        return np.stack(found, axis=1) if found else rows[:, None][:, :0]
 
     def bounds(self, least_noise: float) -> np.ndarray:
         """(2, owners, width). They hold the given values, whatever those are."""
-        usual, powers = self._suggested(0.5, 0.5, True), self._layout.powers
+        powers = self._layout.powers
         ranges = np.full(len(powers), _OTHER_RANGE)
         for name, places in self._layout.places.items():
             if name.endswith(("variance", "noise")):
                 ranges[places] = _VARIANCE_RANGE
+        usual = self._suggested(0.5, 0.5, N_PERIODS)
         low, high = np.minimum(usual / ranges, self.given), np.maximum(usual * ranges, self.given)
-        low[:, NOISE] = least_noise * self._scales.variance
+        low[:, NOISE] = np.minimum(least_noise * self._scales.variance, self.given[:, NOISE])
         low[:, MEAN], high[:, MEAN] = -np.inf, np.inf
         return np.stack([low, high])
 
-    def _suggested(self, detail: float, noise_share: float, seeks_periods: bool) -> np.ndarray:
-        """`detail` runs from 0, for length scales near the data's span, to 1, for its spacing."""
-        rows = self.given.copy()
-        self._put(rows, range(NOISE, NOISE + 1), noise_share * self._scales.variance[:, None])
-        self._share(rows, self._layout.form, (1 - noise_share) * self._scales.variance)
+    def _suggested(self, detail: float, noise_share: float, peak: int | None) -> np.ndarray:
+        """`detail` runs from 0, for length scales near the data's span, to 1, for its spacing.
+
+        `peak` numbers a period of the periodogram; past those, periods go by `detail` too.
+        """
+        rows, scales = self.given.copy(), self._scales
+        self._put(rows, range(NOISE, NOISE + 1), noise_share * scales.variance[:, None])
+        self._share(rows, self._layout.form, (1 - noise_share) * scales.variance)
         leaves, lever = _leaves(self._layout.form), np.ones((len(rows), 1))
         for i, (kind, columns, places) in enumerate(leaf for leaf in leaves if leaf.places[1:]):
             own, count = (detail + i * _GOLDEN) % 1, len(places[1])
             if kind == "linear":
-                spans, reaches = (_norms(a, columns, count) for a in self._scales[-2:])
+                spans, reaches = (_norms(a, columns, count) for a in (scales.spans, scales.reaches))
                 self._put(rows, places[1], 1 / spans)
                 lever = np.maximum(lever, (reaches / spans).max(axis=1, keepdims=True))
             elif kind != "periodic":
                 self._put(rows, places[1], 1 / self._lengths(columns, count, own))
-            elif seeks_periods:
-                self._put(rows, places[2], 0.5 / self._lengths(columns, len(places[2]), own))
+            elif peak is not None and self._free[places[2].start]:
+                rows[:, places[2]] = 1 / self._period(columns, len(places[2]), own, peak)
+                peak += 1  # Another periodic part takes the next.
         for leaf in leaves:  # A line through data far from zero has a large intercept.
             if leaf.kind == "constant":
                 self._put(rows, leaf.places[0], rows[:, leaf.places[0]] * lever**2)
         return rows
 
     def _lengths(self, columns: tuple[int, ...] | None, count: int, detail: float) -> np.ndarray:
-        spans = self._scales.spans
-        steps = np.maximum(self._scales.n_points ** (1 / len(columns or spans.T)), 2)[:, None]
-        return _norms(spans, columns, count) * steps ** (-1.2 * detail) / 2
+        spans, cores = (_norms(a, columns, count) for a in (self._scales.spans, self._scales.cores))
+        n_columns = len(columns or self._scales.spans.T)
+        steps = np.maximum(self._scales.n_points ** (1 / n_columns), 2)[:, None]
+        return spans * (cores / spans * steps**-1.2) ** detail / 2
+
+    def _period(
+        self, columns: tuple[int, ...] | None, count: int, detail: float, peak: int
+    ) -> np.ndarray:
+        lengths = 2 * self._lengths(columns, count, detail)
+        if peak >= N_PERIODS:
+            return lengths
+        own = (columns or range(self._scales.spans.shape[1]))[:count]
+        peaks = np.stack([self._periods[column][:, peak] for column in own], axis=1)
+        return np.where(peaks > 0, peaks, lengths)
+
+    def _resize(self, rows: np.ndarray, form: Form, factor: np.ndarray) -> bool:
+        """Multiplies a covariance by that, as far as it is free. Returns whether any of it was."""
+        if not isinstance(form, Node):
+            self._put(rows, form.places[0], rows[:, form.places[0]] * factor[:, None])
+            return bool(self._free[form.places[0].start])
+        left = self._resize(rows, form.left, factor)
+        return (form.kind == "Times" and left) or self._resize(rows, form.right, factor) or left
 
     def _put(self, rows: np.ndarray, places: range, values: np.ndarray) -> None:
         if self._free[places.start]:
@@ -133,6 +154,24 @@ class Starter:
         right = self._share(rows, form.right, np.ones(len(rows))).copy()
         left = self._share(rows, form.left, variance / right)
         return left * self._share(rows, form.right, variance / left)
+
+
+def periodic_columns(layout: Layout, free: np.ndarray, n_dims: int) -> set[int]:
+    """Those in which a period is to be found."""
+    return {
+        column
+        for kind, columns, places in _leaves(layout.form)
+        if kind == "periodic" and free[places[2].start]
+        for column in (columns or range(n_dims))[: len(places[2])]
+    }
+
+
+def magnitude(rows: np.ndarray, form: Form) -> np.ndarray:
+    """The prior variance of some rows of priors."""
+    if not isinstance(form, Node):
+        return rows[:, form.places[0].start]
+    combine = np.add if form.kind == "Plus" else np.multiply
+    return combine(magnitude(rows, form.left), magnitude(rows, form.right))
 
 
 def _leaves(form: Form) -> list[Leaf]:

@@ -33,6 +33,21 @@ class Translation(NamedTuple):
             raise ValueError(f"theta has {len(theta)} entries, but the kernel's has {first}.")
         return self.covariance._with(iter(values), check=False)
 
+    def theta_of(self, covariance: model.Covariance) -> np.ndarray:
+        """The inverse of `at`."""
+        values, places = list(covariance.hyperparameters.values()), self._places()
+        return np.hstack([np.log(values[places[i, name]]) / power for i, name, power in self.theta])
+
+    def limits(self, bounds: np.ndarray) -> dict[str, Any]:
+        """The `fixed` and `bounds` of a fit that moves theta within those bounds."""
+        names, places = list(self.covariance.hyperparameters), self._places()
+        free = [names[places[i, name]] for i, name, _ in self.theta]
+        low, high = (self.at(ends).hyperparameters for ends in bounds.T)
+        return {
+            "fixed": [name for name in names if name not in free],
+            "bounds": {name: (low[name], high[name]) for name in free},
+        }
+
     def theta_gradient(self, gradient: dict[str, np.ndarray]) -> np.ndarray:
         values, places = list(gradient.values()), self._places()
         return np.hstack([[], *(power * values[places[i, name]] for i, name, power in self.theta)])

@@ -1,7 +1,9 @@
 """`GaussianProcessRegressor`, the drop-in for scikit-learn's class."""
 
+import copy
 import functools
 import numbers
+import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,16 +18,18 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from gpustats._core import ties
+from gpustats._core import errors, ties
 from gpustats._core.arrays import Array, ArrayLike, is_on_gpu, to_host
 from gpustats._core.device import Device, cupy
-from gpustats._core.errors import NumericalError, warn
-from gpustats.gp import regression
+from gpustats._core.errors import NumericalError, NumericalWarning, warn
+from gpustats.gp import fitting, regression
 from gpustats.gp._translation import Translation, UntranslatableError, translate
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior, condition
 
 _Base: Any = gaussian_process.GaussianProcessRegressor
+_OURS_BY_DEFAULT = "alpha", "n_restarts_optimizer"
+_ALPHA, _RANGE = 1e-10, np.array([1e-5, 1e5])
 
 
 class GaussianProcessRegressor(_Base):
@@ -36,6 +40,12 @@ class GaussianProcessRegressor(_Base):
 
     Parameters
     ----------
+    kernel : kernel or None
+        By default a constant times an RBF, whose start and bounds follow the scales of the data.
+    alpha : float, array or None
+        By default 1e-10, which beside the default kernel is a share of the mean square of y.
+    n_restarts_optimizer : int or None
+        By default starts race as in `fit`. A number gives scikit-learn's own starts and optimiser.
     n_jobs : int or None
         Is accepted with any scikit-learn. Restarts take turns on the device, with the same result.
     device : "cuda", "cpu" or None
@@ -56,6 +66,7 @@ class GaussianProcessRegressor(_Base):
 
     _parameter_constraints: ClassVar[dict] = {
         **_Base._parameter_constraints,
+        **{name: [*_Base._parameter_constraints[name], None] for name in _OURS_BY_DEFAULT},
         "n_jobs": [numbers.Integral, None],
         "device": [str, None],
     }
@@ -65,9 +76,9 @@ class GaussianProcessRegressor(_Base):
         self,
         kernel: Any = None,
         *,
-        alpha: ArrayLike = 1e-10,
+        alpha: ArrayLike | None = None,
         optimizer: Any = "fmin_l_bfgs_b",
-        n_restarts_optimizer: int = 0,
+        n_restarts_optimizer: int | None = None,
         normalize_y: bool = False,
         copy_X_train: bool = True,
         n_targets: int | None = None,
@@ -107,12 +118,14 @@ class GaussianProcessRegressor(_Base):
                 UserWarning,
             )
             self.posterior_ = None
-            return super().fit(X, y)
+            self.__dict__.update(vars(_Base.fit(self._spelt_out(), X, y)), **self.get_params(False))
+            return self
 
         self._keep(rows, targets)
-        self.kernel_ = kernel
+        self.kernel_ = kernel = self._default_kernel() if self._follows_data else kernel
         if self.optimizer is not None and kernel.n_dims:
-            kernel.theta = self._best_theta()
+            races = self.n_restarts_optimizer is None and not callable(self.optimizer)
+            kernel.theta = self._raced_theta() if races else self._best_theta()
             kernel._check_bounds_params()
         arguments = self._arguments(translate(kernel, self.n_features_in_).covariance)
         try:
@@ -123,6 +136,26 @@ class GaussianProcessRegressor(_Base):
             ) from error
         self.log_marginal_likelihood_value_ = posterior.log_marginal_likelihood
         return self
+
+    def _spelt_out(self) -> Self:
+        """A copy with scikit-learn's defaults in place of ours, for its own methods."""
+        twin = copy.copy(self)
+        twin.alpha = _ALPHA if self.alpha is None else self.alpha
+        twin.n_restarts_optimizer = self.n_restarts_optimizer or 0
+        return twin
+
+    @property
+    def _follows_data(self) -> bool:
+        return self.kernel is None and self.optimizer is not None
+
+    def _mean_square(self) -> float:
+        return float(np.mean(np.square(self.y_train_, dtype=float))) or 1.0
+
+    def _default_kernel(self) -> Any:
+        kinds, variance = gaussian_process.kernels, self._mean_square()
+        length = float(np.linalg.norm(self.X_train_.std(axis=0))) or 1.0
+        size = kinds.ConstantKernel(variance, tuple(variance * _RANGE))
+        return size * kinds.RBF(length, tuple(length * _RANGE))
 
     def _keep(self, x: np.ndarray, y: np.ndarray) -> None:
         n_targets = y.shape[1] if y.ndim > 1 else 1
@@ -143,13 +176,33 @@ class GaussianProcessRegressor(_Base):
 
     def _arguments(self, covariance: Covariance) -> dict[str, Any]:
         """A matrix that is singular with alpha=0 is an error, as in scikit-learn."""
-        x, y, alpha = self.X_train_, self.y_train_, np.squeeze(self.alpha)
+        usual = _ALPHA * (self._mean_square() if self._follows_data else 1)
+        x, y = self.X_train_, self.y_train_
+        alpha = np.squeeze(usual if self.alpha is None else self.alpha)
         by_point = np.broadcast_to(alpha, y.T.shape).T if alpha.ndim else None
         return {
             **{"x": x, "y": y, "covariance": covariance},
             **{"noise": 0.0 if alpha.ndim else float(alpha), "point_noise": by_point},
             **{"jitter": bool(alpha.any()), "device": self.device},
         }
+
+    def _raced_theta(self) -> np.ndarray:
+        translation, bounds = translate(self.kernel_, self.n_features_in_), self.kernel_.bounds
+        arguments = self._arguments(translation.covariance) | translation.limits(bounds)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", NumericalWarning)  # Conditioning will say it.
+            warnings.simplefilter("ignore", errors.ConvergenceWarning)
+            try:
+                found = fitting.fit(**arguments, mean=0.0, tol=1e-5, progress=False)
+            except NumericalError:
+                return self.kernel_.theta
+        if found.stop_reason == "max_iter":
+            warn("L-BFGS did not converge. Try normalize_y=True.", ConvergenceWarning)
+        theta = translation.theta_of(found.covariance)[:, None]
+        on_bound = np.isclose(theta, bounds, 0, 1e-9)
+        return np.where(
+            on_bound.any(axis=1), bounds.max(axis=1, where=on_bound, initial=-np.inf), theta[:, 0]
+        )
 
     def _best_theta(self) -> np.ndarray:
         bounds, rng = self.kernel_.bounds, check_random_state(self.random_state)
@@ -164,7 +217,7 @@ class GaussianProcessRegressor(_Base):
             found = self._evidence(translation, theta, eval_gradient)
             return (-found[0], -found[1]) if eval_gradient else -found
 
-        starts = [rng.uniform(*bounds.T) for _ in range(self.n_restarts_optimizer)]
+        starts = [rng.uniform(*bounds.T) for _ in range(self.n_restarts_optimizer or 0)]
         optima = [optimiser(loss, start, bounds=bounds) for start in (self.kernel_.theta, *starts)]
         return optima[ties.first_best(-np.array([optimum[1] for optimum in optima], float))][0]
 
@@ -173,7 +226,9 @@ class GaussianProcessRegressor(_Base):
     ) -> Any:
         """At `theta`, the logs of the free hyperparameters, or else of the fitted kernel."""
         if theta is None or getattr(self, "posterior_", True) is None:
-            return super().log_marginal_likelihood(theta, eval_gradient, clone_kernel)
+            return _Base.log_marginal_likelihood(
+                self._spelt_out(), theta, eval_gradient, clone_kernel
+            )
         translation = translate(self.kernel_, self.n_features_in_)
         if not clone_kernel:
             self.kernel_.theta = theta

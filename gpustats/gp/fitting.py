@@ -1,6 +1,6 @@
 """Fitting hyperparameters by maximum marginal likelihood."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,14 +13,15 @@ from gpustats._core.batch import Batched
 from gpustats._core.device import Device
 from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.progress import Progress
+from gpustats._fitting.stopping import FINE_GAIN, Limits, Stop
 from gpustats.gp._data import Data
-from gpustats.gp._records import Rule, Stop
+from gpustats.gp._records import Rule
 from gpustats.gp._restarts import Bounds, Fitter, full_names
 from gpustats.gp._settings import Settings
-from gpustats.gp.model import Covariance
+from gpustats.gp.model import Covariance, Pair, Sum
 from gpustats.gp.posterior import Posterior
 
-_STOP_NAMES = np.array([stop.name.lower() for stop in Stop])
+_FLAT = 1e-7  # a slope that counts as none
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +33,15 @@ class Fit(Batched):
     ----------
     covariance : Covariance
     noise, mean : (...) NumPy arrays
+        With several outputs, these three are in the first one's units; see `Posterior`.
     log_marginal_likelihood : (...) float64 array
     n_iter : (...) int64 array
         The steps that the best start took.
     converged : (...) bool array
     stop_reason : (...) NumPy array of str
-        "converged", "max_iter", "interrupted", "failed", or "stalled" if rounding or jitter left no
-        step that gains although the gradient promised one.
+        "converged", "max_iter", "interrupted", "failed"; "stalled" if rounding or jitter left no
+        step that gains although the gradient promised one; or "bounded" if a default bound held
+        it back.
     history : (..., 1 + the largest n_iter) NumPy array
         The value at the best start, and after each of its steps. NaN once a member has stopped.
     posterior : Posterior
@@ -68,15 +71,16 @@ def fit(
     covariance: Covariance,
     *,
     noise: ArrayLike | Literal["fit"] = "fit",
+    noise_init: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike | Literal["fit"] = "fit",
     lengths: ArrayLike | None = None,
     shared: bool = False,
     fixed: str | Iterable[str] = (),
     bounds: Bounds | None = None,
-    n_init: int = 2,
+    n_init: int | None = None,
     max_iter: int = 500,
-    tol: float = 1e-4,
+    tol: float | None = None,
     jitter: bool = True,
     solver: str = "auto",
     progress: bool = True,
@@ -90,9 +94,11 @@ def fit(
     x, y, point_noise, lengths, jitter, solver
         As in `predict`.
     covariance : Covariance
-        Its form is kept, and its values are one of the starts.
+        Its form is kept. Its values are one of the starts, so the fit is never worse than they are.
     noise, mean : "fit", float or (...) array
         Numbers are held. For known error bars and no more, pass `point_noise` and ``noise=0``.
+    noise_init : float or (...) array, optional
+        The noise of that start. By default a few shares of the data's variance are tried.
     shared : bool
         Whether one set of hyperparameters, the noise and the mean among them, serves the batch.
     fixed : names of ``covariance.hyperparameters``
@@ -100,13 +106,14 @@ def fit(
     bounds : dict of (lower, upper)
         By such a name, or "noise" or "mean"; each end is a number, or shaped like the result. The
         defaults are far from the scales of the data, and include the given values.
-    n_init : int
-        The starts, of which the best wins. The first is the given values, and each other is the
-        likeliest of a few from the data. A single start is the likeliest of them all.
+    n_init : int, optional
+        The least number of starts that race; by default 3 to 12, by the size of the job. With 1,
+        the only start is the likeliest of a few candidates.
     max_iter : int
-    tol : float
-        A start has converged when no derivative by a logarithm is above this, or when what is left
-        to gain is lost in rounding.
+    tol : float, optional
+        By default a start has converged when a step gains, and the next promises, under 1e-7 nats.
+        With a `tol`, it has when no derivative by a logarithm is above that. Either way, it has
+        when what is left to gain is lost in rounding.
     progress, dtype, device
         The common options; see `gpustats`.
 
@@ -124,41 +131,71 @@ def fit(
     """
     data = Data.checked(x, y, point_noise, lengths)
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
-    n_init = checks.as_integer(n_init, "n_init", 1)
-    rule = Rule(
-        checks.as_integer(max_iter, "max_iter", 0, 2**31),
-        checks.as_number(tol, "tol", 0),
-        3e-7 if settings.dtype == FLOAT32 else 1e-11,
-    )
+    n_init = None if n_init is None else checks.as_integer(n_init, "n_init", 1)
+    limits = Limits.checked(checks.as_integer(max_iter, "max_iter", 0, 2**31), tol)
+    resolution = 3e-7 if settings.dtype == FLOAT32 else 1e-11
+    rule = Rule(limits.max_iter, _FLAT, resolution, FINE_GAIN)
+    rule = rule if limits.tol is None else rule._replace(tol=limits.tol, least_gain=0.0)
     offsets = {"noise": noise, "mean": mean}
     held = {name: value for name, value in offsets.items() if not _is_to_fit(value, name)}
-    prior = covariance, held.get("noise", 0.0), held.get("mean", 0.0)
-    start = Posterior._of(data, prior, settings, device)
-    if shared and (
-        covariance.batch_shape or any(map(np.ndim, held.values())) or start.noise.size == 0
-    ):
+    first_noise: Any = held.get("noise", _checked_noise_init(noise_init, "noise" in held))
+    start = Posterior._of(data, (covariance, first_noise, held.get("mean", 0.0)), settings, device)
+    batched = covariance.batch_shape or any(map(np.ndim, (first_noise, *held.values())))
+    if shared and (batched or start.noise.size == 0):
         raise ValueError("shared=True needs some members, and hyperparameters with no batch axes.")
+    kept = [*full_names(covariance, fixed, "fixed"), *held]
     with start._call() as call, np.errstate(all="ignore"):
-        fitter = Fitter(
-            call, start, bool(shared), [*full_names(covariance, fixed, "fixed"), *held], n_init
-        )
+        if data.n_outputs > 1 and _has_no_units(start, kept, bounds or {}):
+            start = start._with_units_by_output(own_means="mean" not in held, shared=bool(shared))
+        guess_noise = noise_init is None and "noise" not in held
+        fitter = Fitter(call, start, bool(shared), kept, n_init, guess_noise)
         fitter.limit(bounds or {})
-        with Progress("gp.fit", rule.max_iter, progress) as bar:
+        with Progress("gp.fit", 0, progress) as bar:
             outcome = fitter.verify(fitter.run(rule, bar))
         covariance, noises, means = fitter.hyperparameters(outcome)
-        converged = np.asarray(outcome.stop == Stop.CONVERGED)
-        value, n_iter, converged = call.hand_over_all(outcome.value, outcome.n_iter, converged)
+        converged, extra = np.asarray(outcome.stop == Stop.CONVERGED), start._log_jacobian()
+        extra = np.asarray(extra.sum() if shared else extra)
+        value, n_iter, converged = call.hand_over_all(
+            np.asarray(outcome.value + extra), outcome.n_iter, converged
+        )
     posterior = start._changed(
         covariance=covariance._broadcast_to(start.batch_shape),
         noise=np.broadcast_to(noises, start.batch_shape),
         mean=np.broadcast_to(means, start.batch_shape),
     )
-    reasons = _STOP_NAMES[outcome.stop]
-    found = value, n_iter, converged, reasons, outcome.history
+    reasons = Stop.NAMES[outcome.stop]
+    found = value, n_iter, converged, reasons, outcome.history + extra[..., None]
     result = Fit(covariance, noises[()], means[()], *found, posterior)
     bar.raise_if_interrupted(result)
-    _report(reasons, rule)
+    _report(np.asarray(reasons), limits)
     return result
+
+
+def _checked_noise_init(noise_init: ArrayLike | None, held: bool) -> ArrayLike:
+    if noise_init is None:
+        return 0.0
+    if held:
+        raise ValueError("noise_init starts a noise that is fitted, but noise is held.")
+    values = checks.finite_parameter(noise_init, "noise_init")
+    checks.reject(values <= 0, values, "noise_init", "it must be positive.")
+    return values
+
+
+def _has_no_units(start: Posterior, kept: list[str], bounds: Bounds) -> bool:
+    """Whether the user has held no variance that would tie all the outputs to one unit."""
+    bounded = full_names(start.covariance, bounds, "bounds", "noise", "mean")
+    if ("noise" in kept and start.noise.any()) or {"noise", "mean"} & {*bounded}:
+        return False
+    names = [name for name in start.covariance.hyperparameters if name.endswith("variance")]
+    return _is_resizable(start.covariance, iter(name not in kept + bounded for name in names))
+
+
+def _is_resizable(covariance: Covariance, free: Iterator[bool]) -> bool:
+    """`free` says it of each part."""
+    if not isinstance(covariance, Pair):
+        return next(free)
+    sides = [_is_resizable(side, free) for side in (covariance.left, covariance.right)]
+    return all(sides) if isinstance(covariance, Sum) else any(sides)
 
 
 def _is_to_fit(value: Any, name: str) -> bool:
@@ -167,8 +204,14 @@ def _is_to_fit(value: Any, name: str) -> bool:
     return isinstance(value, str)
 
 
-def _report(reasons: np.ndarray, rule: Rule) -> None:
-    checks.report_unconverged(np.asarray(reasons), rule.tol, rule.max_iter, "L-BFGS")
+def _report(reasons: np.ndarray, limits: Limits) -> None:
+    limits.report(reasons, "L-BFGS")
+    if (bounded := np.asarray(reasons == "bounded")).any():
+        warn(
+            f"The likelihood still rises at a default bound{checks.for_members(bounded)}. Pass "
+            "bounds of your own or, if the noise is too small for float32, use float64.",
+            ConvergenceWarning,
+        )
     if (stalled := np.asarray(reasons == "stalled")).any():
         warn(
             f"L-BFGS stalled short of a maximum{checks.for_members(stalled)}, since rounding or "

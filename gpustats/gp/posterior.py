@@ -20,11 +20,11 @@ from gpustats._core.arrays import (
     namespace,
     to_host,
 )
-from gpustats._core.batch import Batched
+from gpustats._core.batch import Batched, positions
 from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.slices import row_numbers
-from gpustats.gp import _dense, _diagnosis, _joint, _priors, _streamed
+from gpustats.gp import _dense, _diagnosis, _joint, _outputs, _priors, _streamed
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Data, Queries
 from gpustats.gp._held_out import held_out
@@ -33,6 +33,10 @@ from gpustats.gp._records import SCALE, Moments
 from gpustats.gp._settings import BACKENDS, Settings
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import JointPrediction, Prediction
+
+# How a result follows an output's units: the power of the scale, and whether the offset is added.
+_Kind = tuple[int, bool]
+_VALUE, _SLOPE, _VARIANCE = (1, True), (1, False), (2, False)
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -50,15 +54,19 @@ class Posterior(Batched):
     covariance : Covariance
     noise, mean : (...) NumPy arrays
         The hyperparameters that it was given.
+    output_units : (..., 2, outputs) NumPy array, or None
+        From a fit to several outputs: each one's offset and scale. It is that offset plus that
+        scale times a draw from the prior and its noise, which are the first output's.
     """
 
     covariance: Covariance
     noise: np.ndarray
     mean: np.ndarray
-    _data: Data = field(repr=False)  # on the host, with rows for each member
+    _data: Data = field(repr=False)  # on the host, by member, and in the first output's units
     _ragged: bool = field(repr=False)
     _settings: Settings = field(repr=False)
     _device: Device = field(repr=False)
+    output_units: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod
     def _of(
@@ -104,7 +112,33 @@ class Posterior(Batched):
         first, counts = (a.reshape(shape)[index] for a in self._data.member_rows())
         data = self._data.take(row_numbers(first.ravel(), counts.ravel()), np.asarray(counts))
         noise, mean = np.asarray(self.noise[index]), np.asarray(self.mean[index])
-        return self._changed(covariance=covariance, noise=noise, mean=mean, _data=data)
+        units = self.output_units
+        if units is not None:
+            units = units.reshape(-1, *units.shape[-2:])[
+                positions(shape, shape).reshape(shape)[index]
+            ]
+        own = {"covariance": covariance, "noise": noise, "mean": mean, "output_units": units}
+        return self._changed(**own, _data=data)
+
+    def _with_units_by_output(self, own_means: bool, shared: bool) -> Self:
+        units = _outputs.units_of(self._data, None if own_means else self.mean.reshape(-1), shared)
+        return self._changed(
+            output_units=units.reshape(self.batch_shape + units.shape[1:]),
+            _data=_outputs.in_first_units(self._data, units),
+            _settings=self._settings._replace(stored=FLOAT64),
+        )
+
+    def _log_jacobian(self) -> np.ndarray:
+        if self.output_units is None:
+            return np.zeros(self.batch_shape)
+        return _outputs.log_jacobian(self._data, self.output_units).reshape(self.batch_shape)
+
+    def _in_own_units(self, results: Array, counts: Queries | np.ndarray, kind: _Kind) -> Array:
+        """Of results for each member's rows or new points in turn."""
+        if self.output_units is None or not results.size:
+            return results
+        rows = counts.extent.locate(self.batch_shape)[1] if isinstance(counts, Queries) else counts
+        return _outputs.restored(results, self.output_units, rows, *kind)
 
     def _call(self, *arrays: Array, check: bool = False) -> Call:
         return Call(BACKENDS, self._device, check, *self.__dict__.get("_home", ()), *arrays)
@@ -137,7 +171,7 @@ class Posterior(Batched):
     def log_marginal_likelihood(self) -> Array:
         """(...) in float64."""
         with self._call() as call:
-            return call.hand_over(np.asarray(self._summary()[0]))
+            return call.hand_over(np.asarray(self._summary()[0] + self._log_jacobian()))
 
     @property
     def jitter(self) -> np.ndarray:
@@ -179,7 +213,8 @@ class Posterior(Batched):
             (*leading, *queries.shape, *self._data.outputs), self._settings.dtype
         )
 
-    def _give(self, call: Call, queries: Queries, results: Array, *own: int) -> Array:
+    def _give(self, call: Call, queries: Queries, results: Array, kind: _Kind, *own: int) -> Array:
+        results = self._in_own_units(results, queries, kind)
         return call.hand_over(queries.unfold(results, own + self._data.outputs))
 
     def _at_points(
@@ -188,6 +223,7 @@ class Posterior(Batched):
         lengths_new: ArrayLike | None,
         check: bool,
         answer: Callable[[Call, Conditioned, Queries], Sequence[Array]],
+        kinds: Sequence[_Kind],
         *own: int,
     ) -> list[Array]:
         """The arrays of `answer`, which have that shape for each new point and output."""
@@ -196,7 +232,9 @@ class Posterior(Batched):
             found = _streamed.by_points(
                 call, queries, self.batch_shape, lambda part: answer(call, state, part), n_bytes
             )
-            return [self._give(call, queries, array, *own) for array in found]
+            return [
+                self._give(call, queries, *pair, *own) for pair in zip(found, kinds, strict=True)
+            ]
 
     def predict(
         self,
@@ -221,13 +259,15 @@ class Posterior(Batched):
                 variance = variance + call.put(noise, mean.dtype)
             return Moments(mean, variance)
 
-        return Prediction(*self._at_points(x_new, lengths_new, check, answer))
+        return Prediction(*self._at_points(x_new, lengths_new, check, answer, (_VALUE, _VARIANCE)))
 
     def predict_mean(
         self, x_new: ArrayLike, *, lengths_new: ArrayLike | None = None, check: bool = True
     ) -> Array:
         """The (..., M) mean alone, which takes N operations a point in place of N squared."""
-        return self._at_points(x_new, lengths_new, check, lambda *asked: [self._mean(*asked)])[0]
+        return self._at_points(
+            x_new, lengths_new, check, lambda *asked: [self._mean(*asked)], [_VALUE]
+        )[0]
 
     def _mean(self, call: Call, state: Conditioned, queries: Queries) -> Array:
         mean, (problem, blocks) = self._blank(call, queries), state.ask(call, queries)
@@ -246,7 +286,8 @@ class Posterior(Batched):
             require_memory(call, n_bytes, f"The covariance of {n_new:,} new points")
             found = _joint.covariances(call, state, queries, include_noise * self.noise.reshape(-1))
             return JointPrediction(
-                self._give(call, queries, mean), self._give(call, queries, found, n_new)
+                self._give(call, queries, mean, _VALUE),
+                self._give(call, queries, found, _VARIANCE, n_new),
             )
 
     def predict_gradient(
@@ -266,7 +307,9 @@ class Posterior(Batched):
             shape = n_dims, math.prod(queries.shape), self._data.n_outputs
             return [call.xp.ascontiguousarray(a.reshape(shape).swapaxes(0, 1)) for a in out]
 
-        return Prediction(*self._at_points(x_new, lengths_new, check, answer, n_dims))
+        return Prediction(
+            *self._at_points(x_new, lengths_new, check, answer, (_SLOPE, _VARIANCE), n_dims)
+        )
 
     def sample(
         self,
@@ -290,6 +333,7 @@ class Posterior(Batched):
             draws = _joint.deviations(call, state, queries, n_samples, key)
             mean = mean if is_on_gpu(draws) else to_host(mean)
             draws = (draws + mean.reshape(draws.shape[1:])).transpose(1, 2, 0)
+            draws = self._in_own_units(draws.swapaxes(1, 2), queries, _VALUE).swapaxes(1, 2)
             draws = queries.unfold(draws, (*self._data.outputs, n_samples))
             draws = draws.transpose(draws.ndim - 1, *range(draws.ndim - 1))
             return call.hand_over(namespace(draws).ascontiguousarray(draws))
@@ -305,7 +349,10 @@ class Posterior(Batched):
         with self._call() as call:
             mean, variance = held_out(call, self._state(call), noise)
             rows = (len(data.y),) if self._ragged else (*self.batch_shape, lengths.max(initial=0))
-            results = np.array([mean, variance + include_noise * noise], self._settings.dtype)
+            moments = (mean, _VALUE), (variance + include_noise * noise, _VARIANCE)
+            results = np.array(
+                [self._in_own_units(a, lengths, kind) for a, kind in moments], self._settings.dtype
+            )
             return Prediction(*map(call.hand_over, results.reshape(2, *rows, *data.outputs)))
 
     def append(
@@ -332,7 +379,10 @@ class Posterior(Batched):
         settings = self._settings
         if new.x.dtype.char not in "fe" or new.y.dtype.char not in "fe":
             settings = settings._replace(stored=FLOAT64)
-        data = old.joined(new.as_rows(batch, settings.stored))
+        new = new.as_rows(batch, settings.stored)
+        if self.output_units is not None:
+            new = _outputs.in_first_units(new, self.output_units)
+        data = old.joined(new)
         longer = self._changed(
             _data=data, _ragged=self._ragged or lengths is not None, _settings=settings
         )
@@ -351,7 +401,7 @@ def condition(
     *,
     noise: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
-    mean: ArrayLike = 0.0,
+    mean: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
@@ -381,11 +431,12 @@ def condition(
     """
     data = Data.checked(x, y, point_noise, lengths)
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
-    posterior = Posterior._of(
-        data, _priors.prior_of(covariance, noise, mean, data), settings, device
-    )
+    prior = _priors.prior_of(covariance, noise, 0.0 if mean is None else mean, data)
+    posterior = Posterior._of(data, prior, settings, device)
     with posterior._call() as call:
         summary = posterior._state(call).summary
         if check:
             posterior._report(summary)
+    if check and mean is None:
+        _diagnosis.report_far_level(data, prior)
     return posterior

@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 from gpustats._core.arrays import Array, ArrayLike, as_rows
 from gpustats._core.call import Call
 from gpustats._core.device import Device
-from gpustats.gp import _priors
+from gpustats.gp import _diagnosis, _priors
 from gpustats.gp._data import Data
 from gpustats.gp._records import SCALE
 from gpustats.gp._regression import Regression
@@ -22,7 +22,7 @@ def predict(
     *,
     noise: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
-    mean: ArrayLike = 0.0,
+    mean: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     lengths_new: ArrayLike | None = None,
     jitter: bool = True,
@@ -47,8 +47,8 @@ def predict(
         or zero if there is `point_noise`.
     point_noise : array shaped like y, optional
         Known variances of the single observations, added to `noise`.
-    mean : float or (...) array
-        The prior's constant mean.
+    mean : float or (...) array, optional
+        The prior's constant mean. By default it is zero, with a warning if y lies far from that.
     lengths, lengths_new : (B,) arrays, optional
         For a ragged batch: x, y and point_noise, or x_new, are then its members' rows in turn.
     jitter : bool
@@ -75,16 +75,12 @@ def predict(
     data, x_new = Data.checked(x, y, point_noise, lengths), as_rows(x_new, "x_new")
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y, x_new)
     with Call(BACKENDS, device, check, *data[:3], x_new) as call:
-        work = Regression(
-            call,
-            data,
-            _priors.prior_of(covariance, noise, mean, data),
-            settings,
-            x_new,
-            lengths_new,
-        )
+        prior = _priors.prior_of(covariance, noise, 0.0 if mean is None else mean, data)
+        work = Regression(call, data, prior, settings, x_new, lengths_new)
         out = work.predictions()
         work.report()
+        if check and mean is None:
+            _diagnosis.report_far_level(data, prior)
         return Prediction(*[call.hand_over(work.queries.unfold(a, data.outputs)) for a in out])
 
 

@@ -114,7 +114,9 @@ class ChunkedRows:
         return np.concatenate(parts)[places.reshape(rows.shape)]
 
     def counter(self, dtype: DTypeLike | None, device: Device, check: bool) -> Count:
-        return lambda model, _, is_first: self.count(model, dtype, device, check and is_first)
+        """Only its first pass checks the observations."""
+        checking = itertools.chain([check], itertools.repeat(False))
+        return lambda model, _: self.count(model, dtype, device, next(checking))
 
     def count(
         self, model: Model, dtype: DTypeLike | None, device: Device, check: bool

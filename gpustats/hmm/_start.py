@@ -1,8 +1,7 @@
 """Starting points for Baum-Welch, from a sample of each model's rows.
 
-Short windows of rows are clustered by k-means, and each cluster's rows give a state its emission.
-Windows find states that differ in their variances or their frequencies, which single rows hide, so
-restarts try several widths.
+Short windows of rows are shared out among the states, and each state's rows give it its emission.
+Windows find states that differ in their variances or their frequencies, which single rows hide.
 """
 
 import math
@@ -11,18 +10,42 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._core import philox, pieces
-from gpustats._core.arrays import Array, to_host
 from gpustats._gaussian import kmeans
 from gpustats._gaussian.covariances import Covariances
 from gpustats.hmm._reference import emissions
-from gpustats.hmm._update import VARIANCE_FLOOR
+from gpustats.hmm._sampler import Sampler
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.emissions.base import Update, of_states
 from gpustats.hmm.model import Model
 from gpustats.hmm.prior import Prior
 
-_WIDTHS = {Categorical: (16, 64, 4, 256), Mixture: (1,)}
-_USUAL_WIDTHS = (1, 8, 1, 32)
+
+class Recipe(NamedTuple):
+    """One kind of start."""
+
+    # "clusters" by k-means, "spreads" by rank of the variance, "stages" by the time in the
+    # sequence, and "seeds" gives each state one window at random.
+    sharing: str
+    width: int
+    chain: str  # "sticky", "moving" or "random"
+
+
+# The first is the start that a single run takes. A race has each once, and then more of the last.
+_FIRST: dict[type, Recipe] = {Categorical: Recipe("clusters", 16, "sticky")}
+_LEVELS = Recipe("clusters", 1, "sticky")
+_OPENING = (
+    Recipe("spreads", 8, "sticky"),
+    Recipe("seeds", 8, "sticky"),
+    Recipe("seeds", 1, "moving"),
+)
+_LATER = Recipe("clusters", 8, "sticky"), Recipe("stages", 1, "sticky")
+_REPEATED = (
+    Recipe("seeds", 1, "sticky"),
+    Recipe("seeds", 8, "sticky"),
+    Recipe("seeds", 1, "moving"),
+    Recipe("seeds", 2, "random"),
+    Recipe("seeds", 32, "sticky"),
+)
 _FEW_WINDOWS = 8
 _MOST_FEATURES = 64  # More symbols than this share them.
 
@@ -38,35 +61,54 @@ class Shape(NamedTuple):
     missing: int | None = None
 
 
-@np.errstate(all="ignore")
-def from_data(
-    rows: Array, sequences: np.ndarray, shape: Shape, n_init: int, key: np.uint64
+def recipes(kind: type, count: int) -> list[Recipe]:
+    """Those of a race with that many starts."""
+    return [_FIRST.get(kind, _LEVELS), *_OPENING, *_LATER, *_REPEATED * count][:count]
+
+
+def seeded(count: int) -> list[Recipe]:
+    """Some cheap ones."""
+    return list(_REPEATED[:2] * count)[:count]
+
+
+def first_starts(sampler: Sampler, shape: Shape, key: np.uint64) -> Model:
+    """One for each model, with its states in order."""
+    models = np.arange(len(sampler.n_rows))
+    if not len(models):  # An empty batch has the shapes of one that is all gaps.
+        gaps = np.full((1, 1, 1, *sampler.row_shape), np.nan)
+        return _model(gaps, None, shape, _LEVELS, _Draws(key, np.zeros(1, int)))[:0]
+    return in_order(starts(sampler, models, shape, recipes(shape.kind, 1), 0, key))[0]
+
+
+def starts(
+    sampler: Sampler,
+    models: np.ndarray,
+    shape: Shape,
+    wanted: list[Recipe],
+    first_number: int,
+    key: np.uint64,
 ) -> Model:
-    """A flat batch with each model's restarts together. Every model has some rows."""
-    if not len(sequences):  # An empty batch has the shapes of one that is all gaps.
-        gaps = np.full((1, 1, 1, *rows.shape[1:]), np.nan)
-        return _model(gaps, shape, _Draws(key, np.zeros(1, int)))[:0]
-    sampler, widths = _Sampler(rows, sequences), _WIDTHS.get(shape.kind, _USUAL_WIDTHS)
-    n_windows = max(256, 16 * shape.n_states * shape.n_components)
-    runs, parts, placed = np.arange(len(sampler.n_rows) * n_init), [], []
-    width_of = np.take(widths, runs % n_init, mode="wrap")
-    for width in sorted(set(widths[:n_init])):
-        chosen = runs[width_of == width]
-        run_bytes = (
-            32
-            * n_windows
-            * width
-            * (shape.n_states * shape.n_components + math.prod(rows.shape[1:]))
-        )
+    """A flat batch with each model's starts together. Their draws go by their numbers."""
+    n_gaussians, parts, placed = shape.n_states * shape.n_components, [], []
+    runs = np.arange(len(models) * len(wanted)).reshape(len(models), -1)
+    for recipe in dict.fromkeys(wanted):
+        chosen, width = runs[:, [own == recipe for own in wanted]].ravel(), recipe.width
+        n_windows = max(256, 16 * n_gaussians)
+        if recipe.sharing in ("seeds", "spreads"):
+            n_windows = max(32 // width, (8 if recipe.sharing == "spreads" else 4) * n_gaussians)
+        run_bytes = 32 * n_windows * width * (n_gaussians + math.prod(sampler.row_shape))
         for span in pieces.spans(len(chosen), pieces.CPU_PIECE_BYTES // run_bytes):
-            models, restarts = np.divmod(chosen[span], n_init)
-            draws = _Draws(key, models + restarts * len(sampler.n_rows))
-            windows = sampler.windows(models, draws.uniforms(0, n_windows), width, shape.n_states)
-            sampler.require_values(models, windows, shape.missing)
-            parts.append(_model(windows, shape, draws))
+            places, numbers = np.divmod(chosen[span], len(wanted))
+            own = models[places]
+            draws = _Draws(key, own + (first_number + numbers) * len(sampler.n_rows))
+            uniforms = draws.uniforms(0, n_windows)
+            windows, times = sampler.windows(own, uniforms, width, shape.n_states)
+            if not first_number:
+                sampler.require_values(own, windows, shape.missing)
+            parts.append(_model(windows, times, shape, recipe, draws))
             placed.append(chosen[span])
     order = np.concatenate(placed).argsort()
-    return in_order(parts[0]._map(lambda *arrays: np.concatenate(arrays)[order], *parts[1:]))[0]
+    return parts[0]._map(lambda *arrays: np.concatenate(arrays)[order], *parts[1:])
 
 
 def in_order(model: Model) -> tuple[Model, np.ndarray]:
@@ -75,7 +117,8 @@ def in_order(model: Model) -> tuple[Model, np.ndarray]:
     fields = {name: of_states(getattr(model, name), order) for name in ("initial", "log_initial")}
     for name in ("transition", "log_transition"):
         fields[name] = of_states(of_states(getattr(model, name), order).mT, order).mT
-    return model._replace(**fields, emission=model.emission._reordered(order)), order
+    emission = model.emission._by_state(lambda array: of_states(array, order))
+    return model._replace(**fields, emission=emission), order
 
 
 class _Draws(NamedTuple):
@@ -88,78 +131,63 @@ class _Draws(NamedTuple):
         return philox.uniform(words.reshape(len(words), 4 * len(items))[:, :count])
 
 
-class _Sampler:
-    """Each model's sequences, as one run of rows."""
-
-    def __init__(self, rows: Array, sequences: np.ndarray) -> None:
-        order = sequences["model"].argsort(kind="stable")
-        self._rows, self._ends = rows, sequences["n_steps"][order].cumsum()
-        self._offsets = (sequences["first_row"] + sequences["n_steps"])[order] - self._ends
-        self.n_rows = np.bincount(sequences["model"], sequences["n_steps"]).astype(np.int64)
-        self._firsts = self.n_rows.cumsum() - self.n_rows
-
-    def require_values(self, models: np.ndarray, windows: np.ndarray, marker: int | None) -> None:
-        """Refuses a channel that is missing throughout. The sample says where to look."""
-
-        def unseen(values: np.ndarray) -> np.ndarray:
-            return np.isnan(values) | (values == marker if marker is not None else False)
-
-        for model in models[unseen(windows).all(axis=(1, 2)).reshape(len(models), -1).any(axis=1)]:
-            never: Any = np.True_
-            for span in pieces.spans(int(self.n_rows[model]), pieces.CPU_PIECE_BYTES // 8):
-                rows = self._read(self._firsts[model] + np.arange(span.start, span.stop))
-                never = never & unseen(rows).all(axis=0)
-                if not never.any():
-                    break
-            if never.any():
-                what = (
-                    "observations" if never.all() else f"Channel {never.argmax()} of observations"
-                )
-                where = f" for model {model}" * (len(self.n_rows) > 1)
-                raise ValueError(f"{what} is missing throughout{where}; leave it out of the fit.")
-
-    def _read(self, places: np.ndarray) -> np.ndarray:
-        rows = places + self._offsets[np.searchsorted(self._ends, places, "right")]
-        return to_host(self._rows[rows]).astype(float)
-
-    def windows(
-        self, models: np.ndarray, uniforms: np.ndarray, width: int, n_states: int
-    ) -> np.ndarray:
-        """(B, windows, width, ...): one from each equal stretch, or else all there are, and gaps.
-
-        Short data gets narrower ones. They are sorted, so that the order of its sequences does
-        not matter.
-        """
-        n_rows, n_windows = self.n_rows[models, None], uniforms.shape[1]
-        widths, each = (n_rows // (4 * n_states)).clip(1, width), np.arange(n_windows)
-        n_places = n_rows - widths + 1
-        drawn = ((each + uniforms) / n_windows * n_places).astype(int)
-        firsts = self._firsts[models, None] + np.where(n_places > n_windows, drawn, each % n_places)
-        found = self._read(firsts[..., None] + np.arange(width) % widths[..., None])
-        found[np.isinf(found)] = np.nan  # The first pass will refuse them.
-        found[each >= n_places] = np.nan
-        sums = found.reshape(len(models), n_windows, -1).sum(axis=2)
-        return of_states(found, sums.argsort(axis=1, kind="stable"))
-
-
-def _model(windows: np.ndarray, shape: Shape, draws: _Draws) -> Model:
+@np.errstate(all="ignore")
+def _model(
+    windows: np.ndarray, times: np.ndarray | None, shape: Shape, recipe: Recipe, draws: _Draws
+) -> Model:
     (count, n_windows, width), n = windows.shape[:3], shape.n_states
     rows = windows.reshape(count, n_windows * width, *windows.shape[3:])
     features, seen = _features(windows, shape)
-    _, shares = kmeans.cluster(
-        features, seen, draws.uniforms(1, n * kmeans.TRIALS).reshape(count, n, -1)
+    if recipe.sharing == "clusters":
+        uniforms = draws.uniforms(1, n * kmeans.TRIALS).reshape(count, n, -1)
+        shares = kmeans.cluster(features, seen, uniforms)[1]
+    else:
+        labels = _labels(features, seen, times, shape, recipe, draws)
+        shares = (labels[:, None] == np.arange(n)[:, None]) * seen[:, None]
+    # A state with few windows also gets some weight of all the rows, so that it is not too narrow.
+    few = (shares.sum(axis=2, keepdims=True) < _FEW_WINDOWS) / (
+        4 if recipe.sharing == "seeds" else 1
     )
-    # A state with few windows also gets one's worth of all the rows, so that it is not too narrow.
-    few = shares.sum(axis=2, keepdims=True) < _FEW_WINDOWS
     weights = (shares + few / seen.sum(axis=1).clip(1)[:, None, None]).repeat(width, axis=2)
-    blank = _blank(rows, shares, shape, draws)
-    prior = Prior(probabilities=min(0.5, 10 / shape.n_columns), events=0.01)
-    emission, _ = blank._maximise(
-        emissions.tally(blank, rows, weights), Update(frozenset(), prior, VARIANCE_FLOOR)
+    blank = _blank(rows, weights, shape, draws)
+    prior = Prior(
+        probabilities=min(0.5, 10 / shape.n_columns) * min(rows.shape[1] / 256, 1), events=0.01
     )
-    leave = min(0.2, 0.5 / width)
-    transition = (1 - leave) * np.eye(n) + leave / n
-    return Model(np.full(n, 1 / n), transition, emission)
+    emission, _ = blank._maximise(emissions.tally(blank, rows, weights), Update(frozenset(), prior))
+    return Model(np.full(n, 1 / n), _transitions(n, recipe, draws), emission)
+
+
+def _labels(
+    features: np.ndarray,
+    seen: np.ndarray,
+    times: np.ndarray | None,
+    shape: Shape,
+    recipe: Recipe,
+    draws: _Draws,
+) -> np.ndarray:
+    """Each window's state. One that is left out has a label beyond them."""
+    n, keys = shape.n_states, times
+    if recipe.sharing == "seeds":
+        keys = draws.uniforms(1, seen.shape[1])
+    elif recipe.sharing == "spreads":
+        away = features - np.median(features, axis=1, keepdims=True)
+        gaussian = shape.kind in (Gaussian, Mixture)
+        keys = features[..., shape.n_columns :].sum(axis=2) if gaussian else np.vecdot(away, away)
+    assert keys is not None
+    ranks = np.where(seen > 0, keys, np.inf).argsort(axis=1, kind="stable").argsort(axis=1)
+    if recipe.sharing == "seeds":
+        return ranks // shape.n_components
+    return n * ranks // np.count_nonzero(seen, axis=1, keepdims=True).clip(1)
+
+
+def _transitions(n: int, recipe: Recipe, draws: _Draws) -> np.ndarray:
+    if recipe.chain == "sticky":
+        leave = min(0.2, 0.5 / recipe.width)
+        return (1 - leave) * np.eye(n) + leave / n
+    rows = np.log(draws.uniforms(3, n * n).reshape(-1, n, n)) ** 2 + 0.1
+    if recipe.chain == "moving":
+        rows = rows / rows.sum(axis=2, keepdims=True) + 2 * np.roll(np.eye(n), 1, axis=1)
+    return rows / rows.sum(axis=2, keepdims=True)
 
 
 def _mean(values: np.ndarray, axis: Any) -> np.ndarray:

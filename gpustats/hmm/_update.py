@@ -13,9 +13,6 @@ from gpustats.hmm.emissions.base import UNVISITED, Update, estimate
 from gpustats.hmm.model import Model
 from gpustats.hmm.prior import NO_PRIOR, Prior
 
-# It keeps a collapsed covariance regular, and lets states lie 100,000 deviations apart.
-VARIANCE_FLOOR = 1e-10
-
 
 class Marks(NamedTuple):
     """As in Fit."""
@@ -35,7 +32,7 @@ def checked_update(kind: type[Emission], fixed: Any, prior: Any, variance_floor:
     return Update(
         frozenset(names.union(kind._NAMES) if "emission" in names else names),
         prior,
-        checks.as_number(variance_floor, "variance_floor", 0),
+        None if variance_floor is None else checks.as_number(variance_floor, "variance_floor", 0),
     )
 
 
@@ -93,7 +90,7 @@ def report_marks(marks: Marks) -> None:
     problems = (
         "are visited by no row, or only by last rows, and keep their parameters",
         "have a variance on the floor: they have collapsed onto a few or repeated values, or are "
-        "narrower beside the whole data than variance_floor allows",
+        "narrower than a variance_floor that was passed",
     )
     members = np.asarray((marks.unvisited | marks.collapsed).any(axis=-1))
     first = checks.first_index(members)
@@ -105,6 +102,5 @@ def report_marks(marks: Marks) -> None:
         )
         warn(
             f"The model is degenerate{checks.for_members(members)}."
-            f"{' In the first,' if members.sum() > 1 else ' Its'} {details}. Try fewer states, or "
-            "another start."
+            f"{' In the first,' if members.sum() > 1 else ' Its'} {details}. Try fewer states."
         )

@@ -14,13 +14,12 @@ from gpustats._core.call import Call
 from gpustats._core.device import Device
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
+from gpustats._fitting.stopping import Limits
 from gpustats._gaussian.covariances import COVARIANCE_AXES
-from gpustats.hmm import _em, _start, _update
+from gpustats.hmm import _search, _start, _update
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
-from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
-from gpustats.hmm.emissions.base import of_states
 from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.prior import Prior
 from gpustats.hmm.results import EMStep, Fit
@@ -41,7 +40,7 @@ def em_step(
     *,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
-    variance_floor: float = _update.VARIANCE_FLOOR,
+    variance_floor: float | None = None,
     lengths: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
@@ -95,12 +94,12 @@ def fit(
     missing: int | None = None,
     shared: bool = True,
     init: Model | None = None,
-    n_init: int = 1,
-    max_iter: int = 100,
-    tol: float = 1e-6,
+    n_init: int | None = None,
+    max_iter: int | None = None,
+    tol: float | None = None,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
-    variance_floor: float = _update.VARIANCE_FLOOR,
+    variance_floor: float | None = None,
     lengths: ArrayLike | None = None,
     rng: Rng = None,
     progress: bool = True,
@@ -128,20 +127,23 @@ def fit(
         True fits one model to all the sequences, or one for each member of `init`. False fits one
         to each sequence.
     init : Model, optional
-        The start, which also settles the emission. Without it, starts come from the data, and the
-        fitted states are in order of their first mean.
-    n_init : int
-        How many starts from the data run side by side. The likeliest fit without a collapsed state
-        is kept.
-    max_iter : int
-    tol : float
-        A member has converged when its log-likelihood per row changes by less than this.
+        The start, which also settles the emission. Without it, starts of several kinds race, and
+        the fitted states are in order of their first mean.
+    n_init : int, optional
+        The least number of starts that race, or 1 for a single start by k-means. By default the
+        size of the job decides.
+    max_iter : int, optional
+        The most iterations after the race: 2,000 by default, or 100 beside a `tol`.
+    tol : float, optional
+        By default EM is accelerated, and goes on until it is within 0.1 nats of its maximum. With
+        a `tol` it takes plain steps until the log-likelihood per row changes by less than that.
     fixed : str or list of str
         Parameters that keep their starting values: "initial", "transition", "emission", or one of
         the emission's, such as "means". `TimeVarying` transitions always do.
     prior : Prior, optional
-    variance_floor : float
-        No variance, in any direction, goes below this fraction of the data's; 1e-10 by default.
+    variance_floor : float, optional
+        No variance, in any direction, goes below this fraction of the data's. The default is
+        1e-10, but spares a state of distinct rows that a glitch or a far state dwarfs.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     rng, progress, dtype, device, check
@@ -157,11 +159,8 @@ def fit(
     array([[ 1.],
            [30.]])
     """
-    n_states, n_init = (
-        checks.as_integer(n_states, "n_states", 1),
-        checks.as_integer(n_init, "n_init", 1),
-    )
-    max_iter, tol = checks.as_integer(max_iter, "max_iter", 0), checks.as_number(tol, "tol", 0)
+    n_states, limits = checks.as_integer(n_states, "n_states", 1), Limits.checked(max_iter, tol)
+    n_init = None if n_init is None else checks.as_integer(n_init, "n_init", 1)
     options = {
         "covariance_type": covariance_type,
         "n_components": n_components,
@@ -188,39 +187,35 @@ def fit(
         raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)} to fit.")
 
     in_chunks = chunked(sequences, n_states, not batch)
-    with Progress("hmm.fit", max_iter, progress) as bar, call_for(sequences, device, check) as call:
+    bar = Progress("hmm.fit", limits.max_iter * (init is not None and tol is not None), progress)
+    with bar, call_for(sequences, device, check) as call:
+        job = _search.Job(call, sequences, tasks, in_chunks, dtype, device, check)
         if init is None:
-            shape = _checked_shape(sequences, in_chunks, kind, n_states, options)
-            rows = in_chunks or sequences.observations.reshape(-1, *sequences.row_shape)
-            start = _start.from_data(rows, tasks, shape, n_init, key_from(rng))
-        else:
-            start = init._broadcast_to(batch)._flat()
-        count: _em.Count
-        if in_chunks:
-            count = in_chunks.counter(dtype, device, check)
-        else:
-            count = _em.Counter(
-                passes_for(call, sequences, start, dtype, table="scratch", n_runs=n_init),
-                _em.restarted(tasks, n_init),
+            shape, key = (
+                _checked_shape(sequences, in_chunks, kind, n_states, options),
+                key_from(rng),
             )
-        result = _em.iterate(count, tol * n_rows.repeat(n_init), start, update, max_iter, bar)
-        result = _em.best_restarts(result, n_init)
-        result = _handed_over(call, _in_order(result) if init is None else result, batch)
+            start = _start.first_starts(job.sampler, shape, key)
+            race = _search.Race(shape, n_init, update.fixed, key, orders_states=True)
+            result = _search.fit(job, start, race, update, limits, bar)
+        else:
+            result = _search.fit(job, init._broadcast_to(batch)._flat(), None, update, limits, bar)
+        result = _handed_over(call, result, batch)
 
     bar.raise_if_interrupted(result)
     _update.report_failures(result.model.failed & ~start_failed)
-    checks.report_unconverged(np.asarray(result.stop_reason), tol, max_iter)
+    limits.report(np.asarray(result.stop_reason))
     _update.report_marks(_update.Marks(result.unvisited, result.collapsed))
     return result
 
 
 def _checked_kind(
-    emission: Any, init: Model | None, n_states: int, n_init: int, options: dict[str, Any]
+    emission: Any, init: Model | None, n_states: int, n_init: int | None, options: dict[str, Any]
 ) -> type:
     if init is not None:
         require_model(init, "init")
         kind = type(init.emission)
-        if n_init != 1:
+        if n_init not in (None, 1):
             raise ValueError(f"n_init is {n_init}, but every start from init would be the same.")
         own = {name: getattr(init.emission, name, None) for name in options}
         own |= {"n_states": init.n_states, "emission": kind}
@@ -275,12 +270,6 @@ def count_symbols(observations: Array, missing: Any) -> int:
             "np.unique(..., return_inverse=True) does, or state n_symbols."
         )
     return largest + 1
-
-
-def _in_order(result: Fit) -> Fit:
-    model, order = _start.in_order(result.model)
-    marks = {name: of_states(getattr(result, name), order) for name in _update.Marks._fields}
-    return dataclasses.replace(result, model=model, **marks)
 
 
 def _handed_over(call: Call, result: Fit, batch: Shape) -> Fit:

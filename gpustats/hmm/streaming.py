@@ -84,7 +84,7 @@ def update(
     *,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
-    variance_floor: float = _update.VARIANCE_FLOOR,
+    variance_floor: float | None = None,
 ) -> Model:
     """The M-step: the model that `em_step` would give for all the sequences behind `statistics`.
 

@@ -126,15 +126,18 @@ class _Scattered:
         whiteners: np.ndarray | None,
         size: int,
         key: np.uint64,
+        raw: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
+        if rows.x is not self._x:  # They are a sample's.
+            return _reference.sketch(rows, group, frames, whiteners, size, key, raw)
         site = self._site_of(rows, group)
-        winners = self.chunks.reduce(partial(_race, site, frames, size, key), Race.merge)
+        winners = self.chunks.reduce(partial(_race, site, frames, size, key, raw), Race.merge)
         return winners.sketch(whiteners, site.dtype)
 
     def accumulate(
         self, rows: Rows, group: Group, layout: Layout, state: State, mode: int
     ) -> Statistics:
-        if rows.x is not self._x:  # They are a sketch's.
+        if rows.x is not self._x:  # They are a sample's.
             return _reference.accumulate(rows, group, layout, state, mode)
         key = None if state.assignment is None else state.assignment.key
         site = self._site_of(rows, group)
@@ -175,13 +178,14 @@ def _race(
     frames: np.ndarray,
     size: int,
     key: np.uint64,
+    raw: bool,
     first: int,
     x: Array,
     weights: Array | None,
     _: Any,
 ) -> Race:
     with site.open(first, x, weights) as (call, rows, group):
-        return call.backend.race(rows, group, call.send(frames), size, key)
+        return call.backend.race(rows, group, call.send(frames), size, key, raw)
 
 
 def _accumulate(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from gpustats._core.call import Backends, Call
 from gpustats._core.device import Device
 from gpustats._core.tables import as_table, largest, pick, smallest
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import MEMBER, Group, Route, Rows, Survey
+from gpustats.mixture._records import MEMBER, Columns, Group, Route, Rows, Survey
 from gpustats.mixture.model import Model
 
 BACKENDS = Backends("gpustats.mixture")
@@ -136,6 +136,7 @@ class Data:
     """
 
     is_whole = True  # on the back end
+    sampled: int | None = None  # If its rows are only a sample, the most that a member has.
 
     def __init__(self, call: Call, sample: Sample, dtype: DTypeLike | None, check: bool) -> None:
         self.call, self.sample, self.batch_shape = call, sample, sample.batch_shape
@@ -144,7 +145,14 @@ class Data:
         self.members = sample.members()
         self._survey: Survey | None = None
         self._positions: dict[Shape, np.ndarray] = {}
+        self._derived: dict[Any, np.ndarray] = {}
         self._place()
+
+    def derive(self, build: Callable[["Data"], np.ndarray]) -> np.ndarray:
+        """`build(self)`, computed once."""
+        if build not in self._derived:
+            self._derived[build] = build(self)
+        return self._derived[build]
 
     def _place(self) -> None:
         call, weights, labels = self.call, self.sample.weights, self.sample.labels
@@ -219,8 +227,7 @@ class Data:
             )
 
     @functools.cached_property
-    def columns(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each member's weighted column means and variances (B, D). A constant's variance is 1."""
+    def columns(self) -> Columns:
         self.survey()
         means, variances = np.zeros((2, len(self.members), self.n_dims))
         for span, chosen, group in self._groups():
@@ -231,12 +238,12 @@ class Data:
                     first, second = sums[:, 1] / sums[:, 0], sums[:, 2] / sums[:, 0]
                     centres, spread = centres + first, second - first**2
             means[span][chosen] = centres
-            variances[span][chosen] = np.where(spread > 1e-9 * second, spread, 1)
+            variances[span][chosen] = np.where(spread > 1e-9 * second, spread, 0)
         unseen = np.isnan(means) & (self.survey().n_bad == 0)[:, None]
         if index := checks.first_index(unseen):
             where = checks.for_members(unseen.any(axis=1).reshape(self.batch_shape))
             raise ValueError(f"Column {index[1]} of x is NaN throughout{where}; drop that column.")
-        return means, variances
+        return Columns(means, np.where(variances > 0, variances, 1), variances == 0)
 
     def sources(self, members: np.ndarray) -> np.ndarray:
         """The data's member that each of these is, or restarts."""

@@ -44,13 +44,7 @@ def diagnose(layout: Layout, found: Unpacked, n_rows: np.ndarray, floors: ArrayL
         floors = np.broadcast_to(floors.mean(axis=1, keepdims=True), floors.shape)
 
     # The covariance of the whole mixture, which is the data's plus the floor.
-    away = means - weights[:, None] @ means
-    between = (
-        weights[:, None] @ away**2
-        if layout.diagonal
-        else ((away.mT * weights[:, None]) @ away)[:, None]
-    )
-    whole = np.einsum("bk,bk...->b...", weights, matrices)[:, None] + between
+    whole = layout.whole_covariance(weights, means, matrices)
     variances = layout.variances(whole)[:, 0]
     marks.drowned[chosen] = (variances > floors * (1 + 1e-6)) & (variances < 2 * floors)
 
@@ -108,14 +102,16 @@ def report_failures(failed: np.ndarray) -> None:
     )
 
 
-def report_degenerate(fit: Fit, reg_covar: float, remedy: str) -> None:
-    """One warning for all that is wrong. The `remedy` is for data on a small scale."""
+def report_degenerate(fit: Fit, reg_covar: float | None) -> None:
+    """One warning for all that is wrong."""
     if not any(map(np.count_nonzero, (fit.empty, fit.coincident, fit.collapsed, fit.drowned))):
         return
-    floored = (
-        f"owe most of their variance to reg_covar={reg_covar:g} in some direction: they have "
-        f"collapsed onto a few or repeated values, or the data is on a small scale ({remedy})"
-    )
+    floored = "have collapsed onto a few or repeated values"
+    if reg_covar:
+        floored = (
+            f"owe most of their variance to reg_covar={reg_covar:g} in some direction: they "
+            f"{floored}, or are narrower than it"
+        )
     marks = {"are empty": fit.empty, "coincide": fit.coincident, floored: fit.collapsed}
     if degenerate := _first(fit.empty | fit.coincident | fit.collapsed):
         member, where, of_the_first = degenerate
@@ -125,12 +121,11 @@ def report_degenerate(fit: Fit, reg_covar: float, remedy: str) -> None:
             if marked[member].any()
         )
         warn(f"The fit is degenerate{where}.{of_the_first} {problems}. Try fewer components.")
-    elif small := _first(fit.drowned):
+    elif reg_covar and (small := _first(fit.drowned)):
         member, where, of_the_first = small
         warn(
             f"reg_covar={reg_covar:g} dominates the fit{where}.{of_the_first} columns "
-            f"{_listed(fit.drowned[member])} vary by less than it. The data is on a small scale "
-            f"there: {remedy}."
+            f"{_listed(fit.drowned[member])} vary by less than it. Lower it, or leave it out."
         )
 
 

@@ -14,9 +14,10 @@ from gpustats._core.arrays import Array, ArrayLike, duplicate
 from gpustats._core.progress import Progress
 from gpustats._core.tables import as_table, largest, pick, smallest
 from gpustats._core.transfers import download
+from gpustats._fitting.stopping import Stop
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Stop, Unpacked
+from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Unpacked
 from gpustats.mixture.model import Model, packed, routes
 
 _FIRST_HISTORY = 128  # entries; it doubles when it is full
@@ -33,13 +34,16 @@ class Runs(NamedTuple):
     @classmethod
     def of(cls, data: Data, members: np.ndarray, layout: Layout, *parts: ArrayLike) -> "Runs":
         """From the `parts` that Layout.pack takes."""
-        parameters = layout.pack(*parts)
+        return cls.packed(data, members, layout, layout.pack(*parts))
+
+    @classmethod
+    def packed(cls, data: Data, members: np.ndarray, layout: Layout, points: np.ndarray) -> "Runs":
+        """From parameters on the host, which are left as they are."""
         data.plan(members, layout, Route.SPLIT)
-        # Only correlations can call for float64, and only tensor cores can be refused otherwise.
-        slowest = Route.PLAIN if layout.diagonal else Route.EXACT
-        if (layout.diagonal or parts[-1].ndim == 4) and (members["least"] < slowest).any():
-            data.plan(members, layout, layout.routes(parameters))
-        return cls._fresh(members, data.call.send(parameters), layout)
+        if (members["least"] < (Route.PLAIN if layout.diagonal else Route.EXACT)).any():
+            data.plan(members, layout, layout.routes(points))
+        parameters = data.call.send(points) if data.call.on_gpu else points.copy()
+        return cls._fresh(members, parameters, layout)
 
     @classmethod
     def from_model(cls, data: Data, model: Model, span: slice) -> "Runs":
@@ -71,6 +75,12 @@ class Runs(NamedTuple):
     @property
     def failed(self) -> np.ndarray:
         return self.members["stop"] == Stop.FAILED
+
+
+def spans(data: Data, layout: Layout, n_runs: int = 1, other_bytes: int = 0) -> list[slice]:
+    """The pieces of the batch, if each member has that many runs, and each run those bytes more."""
+    run_bytes = data.call.backend.run_bytes(data.rows, layout, data.longest) + other_bytes
+    return data.spans(n_runs * run_bytes)
 
 
 def _has_failures(model: Model) -> bool:
@@ -163,7 +173,9 @@ def iterate(
             waiting = members["route"] != Route.DONE if score else running()
             finished = not np.count_nonzero(waiting)
             if bar is not None:
-                reached = rule.max_iter if finished else int(members["n_iter"][waiting].min())
+                counts = members["n_iter"]
+                last = rule.max_iter if bar.total else largest(counts)
+                reached = last if finished else int(counts[waiting].min())
                 bar.advance(reached - shown)
                 shown = reached
             if finished:

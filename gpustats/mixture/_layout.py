@@ -106,6 +106,15 @@ class Layout(Covariances):
             (np.einsum("bkii->bki", target) if target.ndim > values.ndim else target)[...] = values
         return np.log(inverse_deviations).sum(axis=-1) - 0.5 * self.n_dims * factors.LOG_2PI
 
+    def whole_covariance(
+        self, weights: np.ndarray, means: np.ndarray, matrices: np.ndarray
+    ) -> np.ndarray:
+        """That of all the components together, shaped like one of their matrices."""
+        away = means - weights[:, None] @ means
+        weighted = away * weights[..., None]
+        between = (weighted * away).sum(axis=1) if self.diagonal else weighted.mT @ away
+        return (np.einsum("bk,bk...->b...", weights, matrices) + between)[:, None]
+
     def routes(self, parameters: np.ndarray) -> np.ndarray:
         """The fastest route that can be trusted with each member."""
         parts = self.split(parameters)

@@ -20,7 +20,7 @@ TRUSTED_GROWTH = 32.0
 TRUSTED_REACH = 64.0
 
 
-# These three are plain numbers, since NumPy takes microseconds over each enum member it meets.
+# These two are plain numbers, since NumPy takes microseconds over each enum member it meets.
 class Route:
     """How a pass over a member's rows is made, from the fastest to the most careful."""
 
@@ -29,17 +29,6 @@ class Route:
     EXACT = 2  # float64
     GAPS = 3  # float64, marginalising NaN
     DONE = 4  # No pass is wanted.
-
-
-class Stop:
-    """Why EM stopped. A member that has stopped, and has not failed, gets a last pass to score."""
-
-    RUNNING = 0
-    CONVERGED = 1
-    MAX_ITER = 2
-    INTERRUPTED = 3
-    FAILED = 4
-    NAMES = np.array(["running", "converged", "max_iter", "interrupted", "failed"])
 
 
 class Mode:
@@ -59,7 +48,7 @@ MEMBER = np.dtype(
         ("route", np.int64),  # of its next pass
         ("launched", np.int64),  # the route of the passes under way
         ("least", np.int64),  # the fastest route that it may take
-        ("stop", np.int64),
+        ("stop", np.int64),  # One that has stopped, and has not failed, gets a last pass to score.
         ("n_iter", np.int64),
         ("setbacks", np.int64),  # passes that could not be trusted
         ("log_likelihood", np.float64),  # from its latest pass
@@ -157,6 +146,14 @@ class Unpacked(NamedTuple):
     means: np.ndarray
     covariances: np.ndarray
     suspects: np.ndarray  # (K,), not zero for the components that may be degenerate
+
+
+class Columns(NamedTuple):
+    """Each member's, weighted: (B, D) on the host."""
+
+    means: np.ndarray
+    variances: np.ndarray  # 1 for a constant
+    constant: np.ndarray
 
 
 class Survey(NamedTuple):

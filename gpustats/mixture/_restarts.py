@@ -1,4 +1,4 @@
-"""A whole fit: every restart of every member as one batch, in pieces, and the best of each."""
+"""A whole fit: every start of every member as one batch, in pieces, and the best of each."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,22 +9,28 @@ from gpustats._core import checks, pieces, ties
 from gpustats._core.arrays import Array, to_host
 from gpustats._core.progress import Progress
 from gpustats._core.tables import largest, pick
-from gpustats.mixture import _diagnosis, _start
+from gpustats._fitting import driver
+from gpustats._fitting.racing import Field, Schedule
+from gpustats._fitting.stopping import Limits, Stop
+from gpustats.mixture import _diagnosis, _search, _start
+from gpustats.mixture._columns import Floor
 from gpustats.mixture._data import Data
-from gpustats.mixture._em import Runs, iterate_and_unpack
+from gpustats.mixture._em import Runs, iterate_and_unpack, spans, unpack
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Rule, Stop
+from gpustats.mixture._records import Rule, Unpacked
 from gpustats.mixture._start import Starter
+from gpustats.mixture._surface import Mixtures
 from gpustats.mixture.model import Model
 from gpustats.mixture.results import Fit
 
-Start = Model | Callable[[Starter], Runs]
+# A name, or None for a race, leaves the order of the components to us.
+Start = Model | Callable[[Starter], Runs] | str | None
 
 
 class Settings(NamedTuple):
-    n_init: int
-    rule: Rule
-    relative: bool
+    n_init: int | None
+    limits: Limits
+    floor: Floor
     # scikit-learn's choice among restarts: by the likelihood before the last update alone.
     by_lower_bound: bool = False
 
@@ -32,12 +38,18 @@ class Settings(NamedTuple):
     def checked(
         cls, n_init: Any, max_iter: Any, tol: Any, reg_covar: Any, relative: Any
     ) -> "Settings":
-        rule = Rule(
-            checks.as_number(reg_covar, "reg_covar", 0),
-            checks.as_number(tol, "tol", 0),
-            checks.as_integer(max_iter, "max_iter", 0, 2**62),
+        floor, limits = Floor.checked(reg_covar, relative), Limits.checked(max_iter, tol)
+        return cls(
+            None if n_init is None else checks.as_integer(n_init, "n_init", 1), limits, floor
         )
-        return cls(checks.as_integer(n_init, "n_init", 1), rule, bool(relative))
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.floor.share, self.limits.tol or 0.0, self.limits.max_iter)
+
+    def n_steps(self, start: Start) -> int:
+        """For a progress bar: the most iterations of one piece, or 0 if that says little."""
+        return 0 if start is None or self.limits.tol is None else self.limits.max_iter
 
 
 class _Outcome(NamedTuple):
@@ -56,81 +68,142 @@ class _Outcome(NamedTuple):
     history: np.ndarray
 
 
-def spans(data: Data, layout: Layout, n_init: int = 1, start_bytes: int = 0) -> list[slice]:
-    """The pieces of the batch."""
-    run_bytes = data.call.backend.run_bytes(data.rows, layout, data.longest) + start_bytes
-    return data.spans(n_init * run_bytes)
-
-
-def floor_variances(data: Data, sources: np.ndarray | slice, relative: bool) -> Array | None:
-    return data.call.send(data.columns[1][sources]) if relative else None
-
-
 def fit(
     data: Data, layout: Layout, start: Start, settings: Settings, key: np.uint64, bar: Progress
 ) -> Fit:
     """Says nothing of trouble; the result shows it."""
     data.require_rows(layout.n_components)
-    start_bytes = 0 if isinstance(start, Model) else _start.scratch_bytes(data, layout)
-    data.call.backend.prepare(data.rows, drawing=start_bytes > 0)
-    all_spans = spans(data, layout, settings.n_init, start_bytes)
-    bar.total += settings.rule.max_iter * (len(all_spans) - 1)
-    outcomes: list[_Outcome] = []
+    data.call.backend.prepare(data.rows, drawing=not isinstance(start, Model))
     with np.errstate(all="ignore"):
-        try:
-            for span in data.each(all_spans if len(data.members) else ()):
-                outcome = _fit_piece(data, span, layout, start, settings, key, bar)
-                if len(all_spans) > 1 and data.call.streams:
-                    outcome = outcome._replace(history=to_host(outcome.history))
-                outcomes.append(outcome)
-                if bar.interrupted:
-                    break
-        except KeyboardInterrupt:
-            if not outcomes:  # There is no model to hand back.
-                raise
-            bar.interrupted = True
+        fitter = _Fitter(data, layout, start, settings, key, bar)
+        all_spans = spans(data, layout, fitter.plan.n_starts, fitter.start_bytes)
+        bar.total += settings.n_steps(start) * (len(all_spans) - 1)
+
+        def fit_piece(span: slice) -> _Outcome:
+            outcome = fitter.fit(span)
+            if len(all_spans) > 1 and data.call.streams:
+                outcome = outcome._replace(history=to_host(outcome.history))
+            return outcome
+
+        outcomes = driver.in_pieces(
+            data.each(all_spans if len(data.members) else ()), fit_piece, bar
+        )
         if rest := all_spans[len(outcomes) :]:
             outcomes.append(_never_started(rest[-1].stop - rest[0].start, layout))
         return _assemble(data, layout, outcomes)
 
 
-def _fit_piece(
-    data: Data,
-    span: slice,
-    layout: Layout,
-    start: Start,
-    settings: Settings,
-    key: np.uint64,
-    bar: Progress,
-) -> _Outcome:
-    n_init, rule, relative, by_lower_bound = settings
-    sources = np.arange(span.start, span.stop).repeat(n_init)
-    variances = floor_variances(data, sources, relative)
-    if isinstance(start, Model):
-        runs = Runs.from_model(data, start, span)
-    else:
-        data.survey()
-        members = pick(data.members, sources)
-        members["identity"] += len(data.members) * (np.arange(len(members)) % n_init)
-        runs = start(Starter(data, members, layout, rule.reg_covar, variances, key))
-    history, found = iterate_and_unpack(data, runs, rule, variances, bar)
+class _Fitter:
+    def __init__(
+        self,
+        data: Data,
+        layout: Layout,
+        start: Start,
+        settings: Settings,
+        key: np.uint64,
+        bar: Progress,
+    ) -> None:
+        self._data, self._layout, self._start, self._settings = data, layout, start, settings
+        self._key, self._bar, self._rule = key, bar, settings.rule
+        self._units = settings.floor.units(data, layout)
+        self.plan, self.start_bytes = Schedule(settings.n_init or 1, 0), 0
+        if start is None:
+            self.plan = _search.schedule(data, layout, settings.n_init)
+            sample_bytes = 8 * (data.n_dims + 1) * _search.race_rows(data, layout)
+            self.start_bytes = sample_bytes // self.plan.n_starts
+        elif not isinstance(start, Model):
+            self.start_bytes = _start.scratch_bytes(data, layout)
+        if not isinstance(start, Model) or settings.limits.tol is None:
+            data.survey()
 
-    members = runs.members
-    floors = rule.reg_covar * (data.columns[1][sources] if relative else 1)
-    marks = _diagnosis.diagnose(layout, found, members["n_rows"], floors)
-    n_iter, stop, failed = members["n_iter"], members["stop"], runs.failed
-    log_likelihood = np.where(failed, np.nan, members["log_likelihood"])
-    outcome = _Outcome._make([*found[:3], log_likelihood, n_iter.copy(), stop, *marks, history])
-    if n_init > 1:
-        history = to_host(history)
-        scores, flaws = log_likelihood / members["weight_unit"], marks.collapsed.any(axis=1)
-        if by_lower_bound:
-            bounds = history[np.arange(len(members)), np.maximum(n_iter - 1, 0)]
-            scores, flaws = bounds / members["weight_unit"], failed
-        best = ties.first_best(scores.reshape(-1, n_init), flaws.reshape(-1, n_init))
-        best += n_init * np.arange(len(best))
-        outcome = _Outcome._make(array[best] for array in outcome._replace(history=history))
-    return outcome
+    def fit(self, span: slice) -> _Outcome:
+        data, layout, share = self._data, self._layout, self._rule.reg_covar
+        owners, plain = np.arange(span.start, span.stop), self._settings.limits.tol is not None
+        if self._start is not None:
+            runs, at_once = self._given(span), self.plan.n_starts
+            if plain:
+                return self._plain(runs, owners.repeat(at_once), at_once)
+            points = data.call.fetch(runs.parameters)
+            points[runs.failed] = np.nan
+            field = Field(
+                points.reshape(len(owners), at_once, -1), np.zeros((len(owners), at_once))
+            )
+        else:
+            search = _search.Search(data, owners, layout, share, self._units, self._key)
+            field = search.finalists(self.plan, self._bar)
+            if plain:
+                return self._plain(self._runs(field.points[:, 0], owners), owners, 1)
+            at_once = 1 if search.on_sample or self.plan.n_heats < 2 else field.scores.shape[1]
+        surface = Mixtures(data, layout, share, self._units, self._bar)
+        points, *ascent, history = driver.finish(
+            surface, field, owners, at_once, self._rule.max_iter, self._bar
+        )
+        runs = self._runs(points, owners)
+        runs.fail(np.isnan(ascent[0]))
+        found = unpack(data, runs, self._rule, self._sent_units(owners))
+        return self._outcome(found, owners, *ascent, history)
+
+    def _runs(self, points: np.ndarray, owners: np.ndarray) -> Runs:
+        return Runs.packed(self._data, pick(self._data.members, owners), self._layout, points)
+
+    def _sent_units(self, owners: np.ndarray) -> Array | None:
+        return None if self._units is None else self._data.call.send(self._units[owners])
+
+    def _given(self, span: slice) -> Runs:
+        data, start, n_init = self._data, self._start, self.plan.n_starts
+        assert start is not None
+        if isinstance(start, Model):
+            return Runs.from_model(data, start, span)
+        members = pick(data.members, np.arange(span.start, span.stop).repeat(n_init))
+        members["identity"] += len(data.members) * (np.arange(len(members)) % n_init)
+        starter = Starter(data, members, self._layout, self._rule.reg_covar, self._units, self._key)
+        return starter.named(start) if isinstance(start, str) else start(starter)
+
+    def _plain(self, runs: Runs, owners: np.ndarray, n_init: int) -> _Outcome:
+        """Plain EM from every start to its end, and the best of each `n_init`."""
+        units, members = self._sent_units(owners), runs.members
+        if self._bar.interrupted:
+            history, found = iterate_and_unpack(
+                self._data, runs, Rule(0.0, 0.0, 0), units, self._bar
+            )
+            members["stop"][~runs.failed] = Stop.INTERRUPTED
+        else:
+            history, found = iterate_and_unpack(self._data, runs, self._rule, units, self._bar)
+        n_iter, failed = members["n_iter"].copy(), runs.failed
+        value = np.where(failed, np.nan, members["log_likelihood"])
+        outcome = self._outcome(found, owners, value, n_iter, members["stop"], history)
+        if n_init == 1:
+            return outcome
+        history, flaws = to_host(history), outcome.collapsed.any(axis=1)
+        if self._settings.by_lower_bound:
+            value, flaws = history[np.arange(len(members)), np.maximum(n_iter - 1, 0)], failed
+        scores = (value / members["weight_unit"]).reshape(-1, n_init)
+        best = ties.first_best(scores, flaws.reshape(-1, n_init)) + n_init * np.arange(len(scores))
+        return _Outcome._make(array[best] for array in outcome._replace(history=history))
+
+    def _outcome(self, found: Unpacked, owners: np.ndarray, *ascent: Array) -> _Outcome:
+        """`ascent` is the log-likelihood, n_iter, stop and history."""
+        if self._start is None or isinstance(self._start, str):
+            found = _in_order(self._layout, found)
+        floors = self._rule.reg_covar * (1 if self._units is None else self._units[owners])
+        marks = _diagnosis.diagnose(
+            self._layout, found, self._data.members["n_rows"][owners], floors
+        )
+        return _Outcome._make([*found[:3], *ascent[:3], *marks, ascent[3]])
+
+
+def _in_order(layout: Layout, found: Unpacked) -> Unpacked:
+    """By the means in the first column in which they differ."""
+    variances = layout.variances(layout.as_matrices(found.covariances))
+    column = (np.ptp(found.means, axis=1) ** 2 > 1e-8 * variances.min(axis=1)).argmax(axis=1)
+    each = np.arange(len(column))
+    order = each[:, None], found.means[each, :, column].argsort(axis=1, kind="stable")
+    covariances = (
+        found.covariances if layout.covariance_type == "tied" else found.covariances[order]
+    )
+    return Unpacked(
+        found.log_weights[order], found.means[order], covariances, found.suspects[order]
+    )
 
 
 def _never_started(count: int, layout: Layout) -> _Outcome:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._core import pieces
-from gpustats._core.arrays import Array
 from gpustats._core.tables import pick
 from gpustats._gaussian import factors
+from gpustats.mixture import _columns
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._em import Runs, iterate, unpack
 from gpustats.mixture._layout import Layout
@@ -21,17 +21,29 @@ from gpustats.mixture._records import Assignment, Mode, Route, Rows, Rule
 class _Method(NamedTuple):
     lloyd_rounds: int = 0
     greedy: bool = True  # k-means++; else the centres are any distinct rows
-    scale_free: bool = False
+    metric: str = "plain"  # or "standardised", or "whitened" if the model is correlated
+    tries: int = 1  # How many clusterings of the sketch compete. 0 leaves it to the data's length.
 
 
+_MOST_TRIES = 8
 _METHODS = {
-    "kmeans": _Method(20),
+    "kmeans": _Method(20, tries=0),
     "k-means++": _Method(),
     "random_from_data": _Method(greedy=False),
-    "scale-free": _Method(20, scale_free=True),
+    "scale-free": _Method(20, metric="whitened", tries=_MOST_TRIES),
+    "random": None,
 }
-NAMES = (*_METHODS, "random")
-_MOST_TRIES = 8
+NAMES = tuple(_METHODS)
+# The kinds of start in a race. None depends on the columns' units, unless the model does.
+RACERS = (
+    _Method(20, metric="standardised"),
+    _Method(20, metric="whitened"),
+    _Method(greedy=False, metric="whitened"),
+    None,
+    _Method(greedy=False, metric="standardised"),
+)
+# k-means finds much the same clusters each time, so a large field has more starts at random rows.
+TURNS = 0, 1, 2, 3, 4, 2, 4, 2
 _LLOYD_TOLERANCE = 1e-4  # of the potential
 # Which centre is nearest does not depend on the variance about them. A wider one than the rows'
 # keeps a centre that is a single row within reach of the tensor cores.
@@ -50,14 +62,11 @@ def sketch_size(n_components: int, longest: int) -> int:
     return max(_least_sketch(n_components), min(longest // 64, 2**14))
 
 
-def scratch_bytes(data: Data, layout: Layout) -> int:
+def scratch_bytes(data: Data, layout: Layout, tries: int = _MOST_TRIES) -> int:
     """The memory that one start needs beside its mixture."""
     longest = data.longest
     size = min(sketch_size(layout.n_components, longest), longest)
-    return (
-        8 * size * (layout.n_dims + 3) * (1 + _MOST_TRIES)
-        + 64 * layout.n_components * layout.n_dims
-    )
+    return 8 * size * (layout.n_dims + 3) * (1 + tries) + 64 * layout.n_components * layout.n_dims
 
 
 class Starter:
@@ -69,22 +78,26 @@ class Starter:
         members: np.ndarray,
         layout: Layout,
         reg_covar: float,
-        variances: Array | None,
+        units: np.ndarray | None,
         key: np.uint64,
     ) -> None:
         self._data, self._call, self._members, self._layout = data, data.call, members, layout
-        self._reg_covar, self._floor_variances, self._key = reg_covar, variances, key
-        self.sources = data.sources(members)
-        self._means, self._variances = (array[self.sources] for array in data.columns)
+        self._reg_covar, self._key, self.sources = reg_covar, key, data.sources(members)
+        self._floor_variances = None if units is None else data.call.send(units[self.sources])
+        self._means, self._variances, self._constant = (own[self.sources] for own in data.columns)
 
     def named(self, name: str) -> Runs:
-        if name == "random":
+        return self.by(_METHODS[name])
+
+    def by(self, method: _Method | None) -> Runs:
+        """Without a method, the rows are shared at random."""
+        if method is None:
             return self.from_labels()
-        method = _METHODS[name]
-        variances = self._variances if method.scale_free else self._isotropic()
+        variances = self._isotropic() if method.metric == "plain" else self._variances
+        variances = self._standard() if method.metric == "standardised" else variances
         deviations, correlations = np.sqrt(variances), None
-        if method.scale_free and not self._layout.diagonal:
-            correlations = self._correlations()
+        if method.metric == "whitened" and not self._layout.diagonal:
+            correlations = self._data.derive(_columns.correlations)[self.sources]
         lower = None if correlations is None else factors.cholesky(correlations)
         sketch = self._sketch(deviations, None if lower is None else factors.whitener(lower))
         centres, spread = self._cluster(*sketch, method)
@@ -97,7 +110,7 @@ class Starter:
 
     def from_means(self, means: np.ndarray) -> Runs:
         """Keeps the means. Their nearest rows give the weights, and the covariances about them."""
-        layout, nearest = self._layout, self._nearest(means, self._metric(self._isotropic()))
+        layout, nearest = self._layout, self._nearest(means, self._metric(self._standard()))
         parts = layout.split(self._call.fetch(nearest.parameters))
         # A mean that no row is nearest to gets the weight of one, so that EM can still move it.
         weights = np.exp(parts.log_weights)
@@ -136,7 +149,15 @@ class Starter:
         return replaced
 
     def _isotropic(self) -> np.ndarray:
-        return np.broadcast_to(self._variances.mean(axis=1, keepdims=True), self._variances.shape)
+        mean = np.where(self._constant, 0, self._variances).mean(axis=1, keepdims=True)
+        return np.broadcast_to(np.where(mean > 0, mean, 1), self._variances.shape)
+
+    def _standard(self) -> np.ndarray:
+        """The variances by which to measure distances in this model."""
+        if self._layout.covariance_type == "spherical":
+            return self._isotropic()
+        robust = self._data.derive(_columns.robust_variances)[self.sources]
+        return np.maximum(robust, _LEAST_SPREAD * self._variances)
 
     def _metric(self, variances: np.ndarray) -> np.ndarray:
         """A gap counts with the variance in the metric, so there it must be the column's own."""
@@ -157,16 +178,6 @@ class Starter:
         runs.members["n_iter"] = runs.members["setbacks"] = 0
         runs.members["log_likelihood"] = np.nan
         return runs
-
-    def _correlations(self) -> np.ndarray:
-        """The columns' correlations, kept clear of singular."""
-        layout = Layout(1, self._data.n_dims, "full")
-        runs = self._equals(layout, self._means[:, None], self._variances)
-        variances = self._call.send(self._variances)
-        iterate(self._data, runs, Rule(1e-6, 0.0, 1), variances=variances, score=False)
-        covariances = layout.split(self._call.fetch(runs.parameters)).covariances[:, 0]
-        deviations = np.sqrt(self._variances)
-        return covariances / deviations[:, :, None] / deviations[:, None]
 
     def _sketch(
         self, deviations: np.ndarray, whiteners: np.ndarray | None
@@ -233,8 +244,6 @@ class Starter:
         return centres[tries * np.arange(len(best)) + best], spread
 
     def _tries(self, method: _Method) -> int:
-        """How many clusterings of the sketch compete. On long data a few more cost nothing."""
-        if method.scale_free:  # Standardised clusters are seldom round, and k-means often errs.
-            return _MOST_TRIES
+        """On long data a few more cost nothing."""
         affordable = self._data.longest // (32 * _least_sketch(self._layout.n_components))
-        return min(max(affordable, 1), 4) if method.lloyd_rounds else 1
+        return method.tries or min(max(affordable, 1), 4)

@@ -147,12 +147,13 @@ class _Streaming:
         whiteners: Array | None,
         size: int,
         key: np.uint64,
+        raw: bool = False,
     ) -> tuple[Array, Array]:
         if not isinstance(rows.x, _OnHost):
-            return self._backend.sketch(rows, group, frames, whiteners, size, key)
+            return self._backend.sketch(rows, group, frames, whiteners, size, key, raw)
         winners: Race | None = None
         for part, members, _ in self._slices(rows, group):
-            race = self._backend.race(part, members, frames, size, key)
+            race = self._backend.race(part, members, frames, size, key, raw)
             winners = race if winners is None else winners.merge(race)
         assert winners is not None
         whiteners = None if whiteners is None else self._call.fetch(whiteners)

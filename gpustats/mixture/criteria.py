@@ -5,9 +5,8 @@ from numpy.typing import DTypeLike
 
 from gpustats._core.arrays import Array, ArrayLike
 from gpustats._core.device import Device
-from gpustats.mixture import _restarts
 from gpustats.mixture._data import Data, Sample
-from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._em import Runs, iterate, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, Rule
 from gpustats.mixture.model import Model
@@ -136,7 +135,7 @@ def penalised(name: str, log_likelihood: np.ndarray, data: Data, model: Model) -
 def total_log_likelihood(data: Data, model: Model, hard: bool = False) -> np.ndarray:
     """For each member, flattened. If `hard`, a row counts under its likeliest component only."""
     totals = np.empty(len(data.members))
-    for span in data.each(_restarts.spans(data, model._layout)):
+    for span in data.each(spans(data, model._layout)):
         runs = Runs.from_model(data, model, span)
         iterate(data, runs, Rule(0.0, 0.0, 0, Mode.HARD if hard else Mode.SOFT))
         totals[span] = runs.members["log_likelihood"]

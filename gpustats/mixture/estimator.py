@@ -17,6 +17,7 @@ from gpustats._core.arrays import Array, ArrayLike, as_array, is_on_gpu, to_host
 from gpustats._core.errors import warn
 from gpustats._core.philox import key_from
 from gpustats._core.progress import Progress
+from gpustats._fitting.stopping import FINE_GAIN
 from gpustats._gaussian import factors
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria, sampling, scoring
 from gpustats.mixture._data import Sample
@@ -33,7 +34,8 @@ _PARAMETERS = ("weights_", "means_", "covariances_", "precisions_", "precisions_
 class GaussianMixture(DensityMixin, BaseEstimator):
     """A drop-in for `sklearn.mixture.GaussianMixture`, with its parameters and attributes.
 
-    It also takes sample weights, NaN for missing values, CuPy arrays and
+    Where `tol`, `reg_covar`, `max_iter`, `n_init` or `init_params` is None, it does as
+    `mixture.fit` does. It also takes sample weights, NaN for missing values, CuPy arrays and
     ``init_params="scale-free"``. docs/migration.md lists the differences.
 
     Attributes
@@ -44,7 +46,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     Examples
     --------
     >>> x = [[-5.1], [-4.9], [4.9], [5.1]]
-    >>> np.sort(GaussianMixture(2, random_state=0).fit(x).means_[:, 0]).round(3)
+    >>> GaussianMixture(2, random_state=0).fit(x).means_[:, 0].round(3)
     array([-5.,  5.])
     """
 
@@ -55,11 +57,11 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         n_components: int = 1,
         *,
         covariance_type: str = "full",
-        tol: float = 1e-3,
-        reg_covar: float = 1e-6,
-        max_iter: int = 100,
-        n_init: int = 1,
-        init_params: str = "kmeans",
+        tol: float | None = None,
+        reg_covar: float | None = None,
+        max_iter: int | None = None,
+        n_init: int | None = None,
+        init_params: str | None = None,
         weights_init: ArrayLike | None = None,
         means_init: ArrayLike | None = None,
         precisions_init: ArrayLike | None = None,
@@ -110,21 +112,23 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         sample = self._sample(X, sample_weight, reset=not warm, ensure_min_samples=2)
         layout = checked_layout(self.n_components, sample, self.covariance_type)
         settings = Settings.checked(self.n_init, self.max_iter, self.tol, self.reg_covar, False)
-        checks.require_choice(self.init_params, "init_params", *_start.NAMES)
+        if self.init_params is not None:
+            checks.require_choice(self.init_params, "init_params", *_start.NAMES)
         checks.as_integer(self.verbose_interval, "verbose_interval", 1)
         start = self._warm_model(layout) if warm else self._start(layout)
         n_init = settings.n_init if not warm and self.means_init is None else 1
         settings = settings._replace(n_init=n_init, by_lower_bound=True)
 
-        bar = Progress("GaussianMixture.fit", settings.rule.max_iter, bool(self.verbose))
+        bar = Progress("GaussianMixture.fit", settings.n_steps(start), bool(self.verbose))
         with bar, opened(sample, None, None, True) as data:
             data.require_rows(layout.n_components)
             weight, settled = float(data.total_weight[0]), False
-            if warm and isinstance(start, Model) and settings.rule.max_iter:
+            if warm and isinstance(start, Model) and settings.rule.max_iter and self.tol != 0:
                 # The last fit's final iteration counts as the one before this fit's first.
                 bound = criteria.total_log_likelihood(data, start)[0] / weight
-                if settled := bool(abs(bound - self.lower_bound_) < settings.rule.tol):
-                    settings = settings._replace(rule=settings.rule._replace(max_iter=1))
+                tol = settings.rule.tol or FINE_GAIN / weight
+                if settled := bool(abs(bound - self.lower_bound_) < tol):
+                    settings = settings._replace(limits=settings.limits._replace(max_iter=1))
             result = _restarts.fit(
                 data, layout, start, settings, key_from(rng_from(self.random_state)), bar
             )
@@ -244,13 +248,15 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             weights = probabilities.from_probabilities(weights, "weights_init", "K")[1]
         if weights is not None and means is not None and covariances is not None:
             return Model.from_logits(weights, means, covariances, layout.covariance_type)
+        if weights is None and means is None and covariances is None:
+            return self.init_params
         return functools.partial(_amended_start, self.init_params, weights, means, covariances)
 
     def _adopt(self, model: Model, dtype: np.dtype) -> None:
         layout = model._layout
         whiteners = layout.split(model._derive(packed).parameters[None]).whiteners[0]
         roots = layout.as_covariances(whiteners if layout.diagonal else whiteners.mT)
-        precisions = roots**2 if layout.diagonal else roots @ roots.mT
+        precisions = 1 / model.covariances.astype(dtype) if layout.diagonal else roots @ roots.mT
         values = model.weights, model.means, model.covariances, precisions, roots
         shown = {
             name: value.astype(dtype, "C") for name, value in zip(_PARAMETERS, values, strict=True)
@@ -266,10 +272,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             print(
                 f"{'Converged' if self.converged_ else 'Stopped'} after {self.n_iter_} iterations."
             )
-        if self.max_iter > 0 and not self.converged_:
-            message = f"EM did not converge in {self.max_iter} iterations. Raise max_iter or tol."
+        if self.n_iter_ and not self.converged_:
+            message = f"EM did not converge in {self.n_iter_} iterations. Raise max_iter or tol."
             warn(message, ConvergenceWarning)
-        _diagnosis.report_degenerate(result, self.reg_covar, "rescale it, or lower reg_covar")
+        _diagnosis.report_degenerate(result, self.reg_covar)
 
 
 def _given(value: ArrayLike | None, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -285,13 +291,16 @@ def _inverse(matrices: np.ndarray) -> np.ndarray:
 
 
 def _amended_start(
-    name: str,
+    name: str | None,
     log_weights: np.ndarray | None,
     means: np.ndarray | None,
     covariances: np.ndarray | None,
     starter: _start.Starter,
 ) -> Any:
-    runs = starter.named(name) if means is None else starter.from_means(means[None])
+    if means is not None:
+        runs = starter.from_means(means[None])
+    else:
+        runs = starter.by(_start.RACERS[0]) if name is None else starter.named(name)
     if log_weights is None and covariances is None:
         return runs
     return starter.amend(runs, log_weights, covariances)

@@ -6,14 +6,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._core import checks, pieces
-from gpustats._core.arrays import ArrayLike, as_array, to_host
+from gpustats._core.arrays import FLOAT32, ArrayLike, as_array, to_host
 from gpustats._core.device import Device
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
 from gpustats._gaussian.covariances import COVARIANCE_AXES
-from gpustats.mixture import _diagnosis, _restarts, _start
-from gpustats.mixture._data import Sample
-from gpustats.mixture._em import Runs, iterate, unpack
+from gpustats.mixture import _diagnosis, _restarts, _start, streaming
+from gpustats.mixture._columns import Floor, with_default_floor
+from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._em import Runs, iterate, spans, unpack
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Rule
@@ -26,7 +27,7 @@ def em_step(
     x: ArrayLike,
     model: Model,
     *,
-    reg_covar: float = 1e-6,
+    reg_covar: float | None = None,
     reg_relative: bool = False,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
@@ -60,22 +61,38 @@ def em_step(
     array([[3.]])
     """
     sample = Sample.lazily(x, lengths, sample_weight).under(model)
-    rule, layout = Rule(checks.as_number(reg_covar, "reg_covar", 0), 0.0, 1), model._layout
+    floor = Floor.checked(reg_covar, reg_relative)
     with opened(sample, dtype, device, check) as data:
         data.require_rows(1)
-        parts = []
-        for span in data.each(_restarts.spans(data, layout)):
-            variances = _restarts.floor_variances(data, span, reg_relative)
-            runs = Runs.from_model(data, model, span)
-            iterate(data, runs, rule, variances=variances, score=False)
-            total = np.where(runs.failed, np.nan, runs.members["log_likelihood"])
-            parts.append((*unpack(data, runs, rule)[:3], total))
-        log_weights, means, covariances, total = (
-            array.reshape(data.batch_shape + array.shape[1:]) for array in pieces.concatenate(parts)
-        )
-        updated = Model._of(log_weights, means, covariances, model.covariance_type)
+        updated, total = _stepped(data, model, floor)
+        if floor.reg_covar is None and np.any(updated.failed & ~model.failed):
+            found = streaming.statistics_of(data, model)  # They outlast a singular covariance.
+            updated = streaming.maximised(found, None, sample.x.dtype == FLOAT32)
+            total = np.where(updated.failed, np.nan, found.log_likelihood)
         _diagnosis.report_failures(updated.failed & ~model.failed)
         return EMStep(updated, data.call.hand_over(total))
+
+
+def _stepped(data: Data, model: Model, floor: Floor) -> tuple[Model, np.ndarray]:
+    """The default floor is added afterwards, which saves the passes that would survey the data."""
+    layout, rule, parts = model._layout, Rule(floor.reg_covar or 0.0, 0.0, 1), []
+    for span in data.each(spans(data, layout)):
+        variances = data.call.send(data.columns.variances[span]) if floor.relative else None
+        runs = Runs.from_model(data, model, span)
+        iterate(data, runs, rule, variances=variances, score=False)
+        total = np.where(runs.failed, np.nan, runs.members["log_likelihood"])
+        parts.append((*unpack(data, runs, rule)[:3], total))
+    log_weights, means, covariances, total = pieces.concatenate(parts)
+    if floor.reg_covar is None:
+        found = log_weights, means, layout.as_matrices(covariances)
+        before = model._broadcast_to(data.batch_shape)
+        matrices = with_default_floor(before, *found, data.sample.x.dtype == FLOAT32)
+        covariances = layout.as_covariances(matrices)
+    log_weights, means, covariances, total = (
+        array.reshape(data.batch_shape + array.shape[1:])
+        for array in (log_weights, means, covariances, total)
+    )
+    return Model._of(log_weights, means, covariances, model.covariance_type), total
 
 
 def fit(
@@ -83,13 +100,13 @@ def fit(
     n_components: int,
     *,
     covariance_type: str | None = None,
-    init: str | Model = "kmeans",
+    init: str | Model | None = None,
     means_init: ArrayLike | None = None,
     labels_init: ArrayLike | None = None,
-    n_init: int = 1,
-    max_iter: int = 100,
-    tol: float = 1e-3,
-    reg_covar: float = 1e-6,
+    n_init: int | None = None,
+    max_iter: int | None = None,
+    tol: float | None = None,
+    reg_covar: float | None = None,
     reg_relative: bool = False,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
@@ -99,7 +116,7 @@ def fit(
     device: Device = None,
     check: bool = True,
 ) -> Fit:
-    """Fit one mixture to each data set by EM. Ctrl-C stops the iterations and keeps the model.
+    """Fit one mixture to each data set by maximum likelihood.
 
     Parameters
     ----------
@@ -108,8 +125,9 @@ def fit(
     n_components : int
     covariance_type : "full", "tied", "diag" or "spherical"
         By default "full", or that of the model in `init`.
-    init : str or Model
-        The first components are the clusters of rows around some centres. "k-means++" and
+    init : str or Model, optional
+        By default, starts of several kinds race. A name chooses one kind instead, whose
+        components are the clusters of rows around some centres. "k-means++" and
         "random_from_data" draw those from the rows; "kmeans" then moves them by Lloyd's algorithm;
         "scale-free" does so in coordinates where the columns are standardised and uncorrelated,
         which finds stretched clusters. "random" shares each row out at random.
@@ -117,17 +135,20 @@ def fit(
         Start from these means. The rows nearest to each give its weight and covariance.
     labels_init : (..., N) array, optional
         Start from these clusters, numbered from 0. A row labelled -1 has no say in the start.
-    n_init : int
-        The number of starts, all run at once. Each member keeps the fit with the highest
-        likelihood, and one with a collapsed component only if it has no other.
-    max_iter : int
-    tol : float
-        A member has converged when its log-likelihood per row changes by less than this.
-        0 runs `max_iter` iterations.
-    reg_covar : float
-        Added to the diagonal of each covariance.
+    n_init : int, optional
+        The number of starts of a named `init`; one by default. A race has 6 to 128 by the size of
+        the job, or at least this many, or just one if this is 1.
+        What a component gains by collapsing onto a few rows does not count.
+    max_iter : int, optional
+        The most iterations after the race: 2,000, or 100 beside a `tol`.
+    tol : float, optional
+        By default EM is accelerated, and stops within 0.1 nats of its maximum. With a `tol` it
+        takes plain steps, until the log-likelihood per row changes by less than that. 0 runs
+        `max_iter` iterations.
+    reg_covar : float, optional
+        Added to the diagonal of each covariance. The default is 1e-12 of each column's variance.
     reg_relative : bool
-        Whether `reg_covar` is a fraction of each column's variance, so that units do not matter.
+        Whether a `reg_covar` that is passed is a fraction of each column's variance.
     sample_weight : (..., N) array, optional
         How many times each row counts.
     lengths : (B,) array, optional
@@ -138,11 +159,12 @@ def fit(
     Returns
     -------
     Fit
+        Unless the start was given, the components are in order of their first mean.
 
     Examples
     --------
     >>> result = fit([-5.1, -4.9, 4.9, 5.1], 2, rng=0)
-    >>> np.sort(result.model.means[:, 0]).round(3), bool(result.converged)
+    >>> result.model.means[:, 0].round(3), bool(result.converged)
     (array([-5.,  5.]), True)
     """
     sample = Sample.lazily(x, lengths, sample_weight)
@@ -152,7 +174,7 @@ def fit(
     settings = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative)
     sample, start = checked_start(sample, layout, settings, init, means_init, labels_init)
     key = key_from(0 if rng is None and isinstance(start, Model) else rng)  # It draws nothing.
-    bar = Progress("mixture.fit", settings.rule.max_iter, progress)
+    bar = Progress("mixture.fit", settings.n_steps(start), progress)
     with bar, opened(sample, dtype, device, check) as data:
         result = _restarts.fit(data, layout, start, settings, key, bar)
 
@@ -160,9 +182,8 @@ def fit(
     reasons = np.asarray(result.stop_reason)
     if np.count_nonzero(failed := reasons == "failed"):
         _diagnosis.report_failures(failed & ~init.failed if isinstance(init, Model) else failed)
-    checks.report_unconverged(reasons, settings.rule.tol, settings.rule.max_iter)
-    remedy = "lower reg_covar" if settings.relative else "rescale it, or pass reg_relative=True"
-    _diagnosis.report_degenerate(result, settings.rule.reg_covar, remedy)
+    settings.limits.report(reasons)
+    _diagnosis.report_degenerate(result, settings.floor.reg_covar)
     return result
 
 
@@ -183,7 +204,7 @@ def checked_start(
     """The start, and the sample broadcast against it."""
     if isinstance(init, str):
         checks.require_choice(init, "init", *_start.NAMES)
-    elif not isinstance(init, Model):
+    elif init is not None and not isinstance(init, Model):
         raise TypeError(
             f"init is of type {type(init).__name__}; pass the name of a start or a mixture.Model. "
             "Arrays go in means_init or labels_init."
@@ -196,9 +217,9 @@ def checked_start(
     given = [name for name, value in options.items() if value is not None]
     if len(given) > 1:
         raise ValueError(f"{' and '.join(given)} each give a start; pass only one of them.")
-    if isinstance(init, str) and means is None and labels is None:
-        return sample, lambda starter: starter.named(init)
-    if settings.n_init != 1:
+    if not isinstance(init, Model) and means is None and labels is None:
+        return sample, init
+    if settings.n_init not in (None, 1):
         raise ValueError(
             f"n_init is {settings.n_init}, but every start from {given[0]} would be the same."
         )

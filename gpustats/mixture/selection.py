@@ -94,11 +94,11 @@ def select(
     *,
     covariance_type: str | Iterable[str] = tuple(COVARIANCE_AXES),
     criterion: str = "bic",
-    init: str = "kmeans",
-    n_init: int = 1,
-    max_iter: int = 100,
-    tol: float = 1e-3,
-    reg_covar: float = 1e-6,
+    init: str | None = None,
+    n_init: int | None = None,
+    max_iter: int | None = None,
+    tol: float | None = None,
+    reg_covar: float | None = None,
     reg_relative: bool = False,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
@@ -109,8 +109,6 @@ def select(
     check: bool = True,
 ) -> Selection:
     """Fit every pairing of a number of components and a covariance type, and rank the fits.
-
-    Ctrl-C keeps the candidates fitted so far.
 
     Parameters
     ----------
@@ -140,29 +138,28 @@ def select(
     )
     layouts = list(dict.fromkeys(checked_layout(count, sample, kind) for count, kind in pairs))
     checks.require_choice(criterion, "criterion", *criteria.NAMES)
-    checks.require_choice(init, "init", *_start.NAMES)
+    if init is not None:
+        checks.require_choice(init, "init", *_start.NAMES)
     settings, key = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative), key_from(rng)
 
     fits: list[Fit] = []
     scores = []
-    bar = Progress("mixture.select", len(layouts) * settings.rule.max_iter, progress)
+    bar = Progress("mixture.select", len(layouts) * settings.n_steps(init), progress)
     with bar, opened(sample, dtype, device, check) as data:
         data.require_rows(max(layout.n_components for layout in layouts))
-        values = settings.n_init * data.n_dims * int(data.members["n_rows"].sum())
+        values = (settings.n_init or 1) * data.n_dims * int(data.members["n_rows"].sum())
         data.rows = data.rows._replace(specialise=values >= _VALUES_TO_SPECIALISE)
-        try:
+        with bar.until_interrupted():
             for layout in layouts:
-                fit = _restarts.fit(data, layout, lambda s: s.named(init), settings, key, bar)
+                fit = _restarts.fit(data, layout, init, settings, key, bar)
                 if fits and np.any(fit.stop_reason == "interrupted"):
                     break
                 scores.append(_criteria_of(data, fit))
                 fits.append(fit)
                 if bar.interrupted:
                     break
-        except KeyboardInterrupt:
-            if not fits:
-                raise
-            bar.interrupted = True
+    if not fits:
+        raise KeyboardInterrupt
     stacked = np.stack(scores[: len(fits)], axis=-1).reshape(3, *sample.batch_shape, len(fits))
     selection = Selection(tuple(fits), criterion, *stacked)
     bar.raise_if_interrupted(selection)
@@ -194,9 +191,9 @@ def _report(selection: Selection, settings: Settings) -> None:
         for name in ("stop_reason", "degenerate")
     )
     _diagnosis.report_failures(reasons == "failed")
-    checks.report_unconverged(reasons, settings.rule.tol, settings.rule.max_iter)
+    settings.limits.report(reasons)
     if degenerate.any():
         warn(
             f"Every candidate is degenerate{checks.for_members(degenerate)}, so the ranking means "
-            "little. Try fewer components; if the data is on a small scale, reg_relative=True."
+            "little. Try fewer components."
         )

@@ -10,10 +10,11 @@ from gpustats._core import checks
 from gpustats._core.arrays import ArrayLike
 from gpustats._core.device import Device
 from gpustats._core.statistics import Additive
-from gpustats.mixture import _diagnosis, _records, _restarts
+from gpustats.mixture import _diagnosis, _records
 from gpustats.mixture._chunked import whitened_sums
-from gpustats.mixture._data import Sample, groups
-from gpustats.mixture._em import Runs
+from gpustats.mixture._columns import Floor, with_default_floor
+from gpustats.mixture._data import Data, Sample, groups
+from gpustats.mixture._em import Runs, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, Route, State
 from gpustats.mixture._reference.maximisation import propose
@@ -77,16 +78,20 @@ def statistics(
     array([[3.]])
     """
     sample = Sample.lazily(x, lengths, sample_weight).under(model)
-    layout, batch = model._layout, sample.batch_shape
     with opened(sample, dtype, device, check) as data:
-        n_rows, sums = data.survey().n_counted, np.zeros((len(data.members), *layout.sums_shape))
-        for span in data.each(_restarts.spans(data, layout)):
-            runs = Runs.from_model(data, model, span)
-            runs.members["route"] = np.maximum(runs.members["route"], Route.EXACT)
-            state = State(runs.parameters, None, None, None)
-            for chosen, group in groups(data.call, runs.members, n_rows[span] > 0):
-                found = whitened_sums(data.call, data.rows, group, layout, state, Mode.SOFT)
-                sums[span][chosen] = found * group.members["weight_unit"][:, None, None]
+        return statistics_of(data, model)
+
+
+def statistics_of(data: Data, model: Model) -> Statistics:
+    layout, batch = model._layout, data.batch_shape
+    n_rows, sums = data.survey().n_counted, np.zeros((len(data.members), *layout.sums_shape))
+    for span in data.each(spans(data, layout)):
+        runs = Runs.from_model(data, model, span)
+        runs.members["route"] = np.maximum(runs.members["route"], Route.EXACT)
+        state = State(runs.parameters, None, None, None)
+        for chosen, group in groups(data.call, runs.members, n_rows[span] > 0):
+            found = whitened_sums(data.call, data.rows, group, layout, state, Mode.SOFT)
+            sums[span][chosen] = found * group.members["weight_unit"][:, None, None]
     sums = sums.reshape(*batch, *layout.sums_shape)
     model = model._broadcast_to(batch)
     sums[model.failed] = np.nan
@@ -94,14 +99,14 @@ def statistics(
     return Statistics(model, sums[..., 0].sum(axis=-1), n_rows, sums[..., 1:])
 
 
-def update(statistics: Statistics, *, reg_covar: float = 1e-6) -> Model:
+def update(statistics: Statistics, *, reg_covar: float | None = None) -> Model:
     """The M-step: the model that `em_step` would give for all the rows behind `statistics`.
 
     Parameters
     ----------
     statistics : Statistics
-    reg_covar : float
-        Added to the diagonal of each covariance.
+    reg_covar : float, optional
+        Added to the diagonal of each covariance. The default is 1e-12 of each column's variance.
 
     Returns
     -------
@@ -113,20 +118,30 @@ def update(statistics: Statistics, *, reg_covar: float = 1e-6) -> Model:
     array([[[1.]]])
     """
     checks.require_type(statistics, "statistics", Statistics, "what mixture.statistics returns")
-    reg_covar, model = checks.as_number(reg_covar, "reg_covar", 0), statistics.model
-    layout, batch, count = model._layout, model.batch_shape, math.prod(model.batch_shape)
+    reg_covar = Floor.checked(reg_covar).reg_covar
     if (unseen := np.asarray(statistics.n_rows == 0)).any():
         raise ValueError(f"statistics holds no rows{checks.for_members(unseen)}.")
+    updated = maximised(statistics, reg_covar)
+    _diagnosis.report_failures(updated.failed & ~statistics.model.failed)
+    return updated
+
+
+def maximised(statistics: Statistics, reg_covar: float | None, single: bool = False) -> Model:
+    """`single` is whether the rows are known to have been float32."""
+    model = statistics.model
+    layout, batch, count = model._layout, model.batch_shape, math.prod(model.batch_shape)
     with np.errstate(all="ignore"):
         mean_weight = np.asarray(statistics.counts.sum(axis=-1) / statistics.n_rows)
         sums = np.insert(statistics.moments / mean_weight[..., None, None], 0, 0, axis=-1)
         old = layout.split(model._derive(packed).parameters.reshape(count, layout.size))
         found = _records.Statistics(sums.reshape(count, *layout.sums_shape))
-        parameters = propose(found, layout, old, reg_covar, Mode.SOFT)
+        parameters = propose(found, layout, old, reg_covar or 0.0, Mode.SOFT)
+    if reg_covar is None:
+        parts = layout.split(parameters)[:3]
+        parameters = layout.pack(*parts[:2], with_default_floor(model, *parts, single))
     new = layout.split(parameters)
     failed = np.isnan(new.offsets).any(axis=1) | ~np.isfinite(statistics.log_likelihood).ravel()
     parameters[failed] = np.nan
-    _diagnosis.report_failures(failed.reshape(batch) & ~model.failed)
     arrays = new.log_weights, new.means, layout.as_covariances(new.covariances)
     log_weights, means, covariances = (a.reshape(batch + a.shape[1:]).copy() for a in arrays)
     return Model._of(log_weights, means, covariances, model.covariance_type)

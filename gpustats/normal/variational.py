@@ -21,6 +21,7 @@ from gpustats._core.device import Device
 from gpustats._core.errors import warn
 from gpustats._core.philox import Rng, key_from
 from gpustats._core.progress import Progress
+from gpustats._fitting.stopping import Limits
 from gpustats.normal._approximation import Approximation
 from gpustats.normal._arguments import noise_of
 from gpustats.normal._gradient_check import check_gradient
@@ -149,7 +150,7 @@ def fit_variational(
         fit = _result(call, q, drawn["z"], log_weights, history, schedule, batch_shape)
     bar.raise_if_interrupted(fit)
     target.report(np.asarray(fit.stop_reason) == "failed")
-    checks.report_unconverged(np.asarray(fit.stop_reason), tol, max_iter, "Adam")
+    Limits(max_iter, tol).report(np.asarray(fit.stop_reason), "Adam")
     _report_heavy_tails(np.asarray(to_host(fit.pareto_k)), log_weights)
     return fit
 

@@ -13,6 +13,7 @@ from gpustats._core.arrays import Array, Shape
 from gpustats._core.batch import positions
 from gpustats._core.call import Call
 from gpustats._core.pieces import ABSENT, Operand, Piece, operand
+from gpustats.smc import _angles
 from gpustats.smc._arguments import AnyModel, Series
 from gpustats.smc._records import BUSY, PER_MEMBER, SURELY_SHORT, Run, Settings
 
@@ -220,7 +221,7 @@ class Filters:
             run = call.backend.advance(piece, own, model, rows, times, *cloud)
             cloud = run.particles, run.log_weights
             total = run.log_likelihood if total is None else total + run.log_likelihood
-            quantiles = None if levels is None else call.backend.quantiles(run, levels)
+            quantiles = None if levels is None else self._quantiles(run, levels)
             run = run._replace(
                 log_likelihood=None, particles=None, log_weights=None, quantiles=quantiles
             )
@@ -233,6 +234,13 @@ class Filters:
         assert whole is not None
         particles, log_weights = cloud if settings.keep_particles else (None, None)
         return whole._replace(log_likelihood=total, particles=particles, log_weights=log_weights)
+
+    def _quantiles(self, run: Run, levels: np.ndarray) -> Array:
+        if angles := self.settings.form.angles:
+            run = run._replace(
+                past_particles=_angles.about_means(run.past_particles, run.mean, angles)
+            )
+        return self.call.backend.quantiles(run, levels)
 
 
 def _room_for(stretch: Run, n_steps: int, xp: Any) -> Run:

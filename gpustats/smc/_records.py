@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._core.arrays import FLOAT64, Array
+from gpustats.smc._angles import Angles
 
 INITIAL_STEP = 2**32 - 1  # the Philox step of the initial draw; kInitialStep
 
@@ -23,6 +24,7 @@ class Form:
     observation_size: int
     state_names: tuple[str, ...] | None = None
     counts: tuple[int, ...] = ()  # the entries of the state that are kept exact
+    angles: Angles = ()
     covariates: tuple[str, ...] = ()
 
     def state_dtype(self, dtype: np.dtype) -> np.dtype:

@@ -64,7 +64,8 @@ class FilterResult(_OfStates):
     step_log_likelihood : (..., T) float64 array
         Of each observation, given the earlier ones.
     mean, variance : (..., T, D) arrays
-        Of the state at each step, given the observations up to that step.
+        Of the state at each step, given the observations up to that step. Those of an entry that
+        the model wraps into one turn are circular.
     quantiles : (..., T, Q, D) array
         Likewise.
     ess : (..., T) array

@@ -13,7 +13,7 @@ from gpustats._core.device import Device
 from gpustats._core.errors import warn
 from gpustats._core.philox import Rng
 from gpustats._core.pieces import ABSENT, Piece
-from gpustats.smc import _diagnosis
+from gpustats.smc import _angles, _diagnosis
 from gpustats.smc._arguments import (
     BACKENDS,
     MAX_PARTICLES,
@@ -85,6 +85,9 @@ def smooth(
             *cloud, density = rest
             run = filters.advance(piece, settings, numbers, data, clocks, *cloud)
             drawn = call.backend.paths(piece, settings, density, data, clocks, run, n_paths)
+            if angles := settings.form.angles:
+                units = _angles.unit_vectors(drawn.paths, angles)
+                _angles.set_moments(drawn.mean, drawn.variance, angles, units.mean(2), units.var(2))
             return run.without_history(), drawn
 
         filters = Filters(call, model, series, settings, batch)

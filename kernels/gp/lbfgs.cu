@@ -15,7 +15,7 @@ constexpr int kMostSetbacks = 8;
 // A search that gets nowhere has converged if its direction promised less than this.
 constexpr double kSmallPromise = 1e-2;
 
-enum Stop : unsigned char { kRunning, kConverged, kMaxIter, kStalled, kFailed };
+enum Stop : unsigned char { kRunning, kConverged, kMaxIter, kFailed = 4, kStalled };
 
 struct Scalars {
   double loss, n_iter, n_pairs, length, setbacks, promise, n_points, stretch;
@@ -23,7 +23,7 @@ struct Scalars {
 
 struct Rule {
   Index max_iter;
-  double tol, resolution;
+  double tol, resolution, least_gain;
 };
 
 struct Variable {
@@ -145,7 +145,8 @@ struct Run : Scalars {
       for (int i = 0; i < n; ++i) point[i] = trial[i], slope[i] = found(i);
       if (aim() <= rule.tol) return kConverged;
       const double left = -sum([&](int i) { return slope[i] * direction[i]; });
-      if (!first && gain <= resolution && left <= resolution) return kConverged;
+      const double slight = max(resolution, rule.least_gain);
+      if (!first && gain <= slight && left <= min(slight, kSmallPromise)) return kConverged;
       return n_iter >= rule.max_iter ? kMaxIter : kRunning;
     }
     stretch = 1;

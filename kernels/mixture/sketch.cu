@@ -1,5 +1,6 @@
 // A weighted sample that stands in for a member's rows while a start is sought. Point i is one of
-// the rows i, i + size, ..., drawn with a preference for those far out, and then standardised.
+// the rows i, i + size, ..., drawn with a preference for those far out, and then standardised
+// unless it is wanted `raw`, with its gaps.
 //
 // Launch: `lanes` threads, a power of two up to 32, for each of `size` points of each member.
 // Reference: mixture._reference.sketch.
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(256)
            double* __restrict__ leaders,  // (members, size, 2): score and importance; or null
            Index n_members, Index n_dims, Index size, Index lanes,
            Index first_number,  // of the first row, in a data set of which this is a part
-           Uint64 key) {
+           Uint64 key, Index raw) {
   const Index point = global_thread_index() / lanes, position = min(point / size, n_members - 1);
   const int lane = threadIdx.x % lanes;
   const Member& member = members[position];
@@ -69,8 +70,8 @@ __global__ void __launch_bounds__(256)
   if (lane == 0 && leaders)
     leaders[2 * point] = race.score, leaders[2 * point + 1] = race.importance;
   for (Index i = lane; i < n_dims; i += lanes) {
-    double z = 0;
-    for (Index j = whiteners ? 0 : i; j <= i && race.total > 0; ++j) {
+    double z = raw && race.total > 0 ? x[(member.first_row + race.row) * n_dims + i] : 0;
+    for (Index j = whiteners ? 0 : i; j <= i && race.total > 0 && !raw; ++j) {
       z += standardised(race.row, j) *
            (whiteners ? whiteners[(position * n_dims + i) * n_dims + j] : 1);
     }

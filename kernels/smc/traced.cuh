@@ -4,7 +4,8 @@
 // for every particle, and its call operator does the rest.
 //
 // Counts are doubles. In float32 a State holds each in two parts: the nearest float in the count's
-// own place, and the remainder after all the entries.
+// own place, and the remainder after all the entries. Last come the cosine and sine of each angle,
+// whose moments give its circular ones.
 
 #pragma once
 
@@ -21,12 +22,19 @@ __device__ void store_count(Real* state, int high, int low, double count) {
   if constexpr (sizeof(Real) == 4) state[low] = Real(count - double(Real(count)));
 }
 
+template <typename Functions, typename Real>
+__device__ void store_unit(Real* state, int entry, int angle) {
+  const int at = Functions::kEntries + (sizeof(Real) == 4) * Functions::kCounts + 2 * angle;
+  state[at] = cos(state[entry]), state[at + 1] = sin(state[entry]);
+}
+
 template <typename Functions>
 struct Traced {
   using Real = typename Functions::Real;
   using Advance = typename Functions::Advance;
   using Datum = double;
-  static constexpr int kStateSize = Functions::kEntries + (sizeof(Real) == 4) * Functions::kCounts;
+  static constexpr int kStateSize =
+      Functions::kEntries + (sizeof(Real) == 4) * Functions::kCounts + 2 * Functions::kAngles;
   static constexpr int kRowSize = sizeof(Advance) / sizeof(Datum);
   static constexpr int kParameters = Functions::kParameters, kColumns = Functions::kColumns;
   static constexpr bool kLight = Functions::kLight;

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sklearn.gaussian_process.kernels import RBF
 
 from gpustats import gp, hmm, mixture
 from gpustats._core import ties
@@ -37,17 +38,16 @@ def two_levels(rng):
     return rng.standard_normal((300, 1)) + 9 * (np.arange(300) // 30 % 2)[:, None]
 
 
-FITS = {
-    "mixture": lambda x, **options: mixture.fit(x, 2, init="random_from_data", rng=0, **options),
-    "hmm": lambda x, **options: hmm.fit(x, 2, rng=0, **options),
-}
-
-
-@pytest.mark.parametrize("family", FITS)
-def test_restarts_that_reach_the_first_ones_maximum_change_nothing(device, rng, family):
-    x = two_levels(rng)
-    alone, among_others = (FITS[family](x, n_init=n, tol=1e-9, device=device) for n in (1, 8))
+def test_restarts_that_reach_the_first_ones_maximum_change_nothing(device, rng):
+    x, options = two_levels(rng), {"init": "random_from_data", "tol": 1e-9, "rng": 0}
+    alone, among_others = (mixture.fit(x, 2, n_init=n, device=device, **options) for n in (1, 8))
     assert_same(among_others, alone)
+
+
+def test_a_race_ends_where_its_first_start_would_if_that_is_the_best(device, rng):
+    x = two_levels(rng)
+    alone, raced = (hmm.fit(x, 2, n_init=n, rng=0, device=device).model for n in (1, None))
+    assert_same(raced.emission, alone.emission)
 
 
 def test_later_starts_of_a_gp_that_reach_the_given_ones_maximum_change_nothing(rng):
@@ -64,8 +64,10 @@ def test_the_drop_in_keeps_the_first_of_its_optima_that_tie():
         return theta, next(losses)
 
     options = {"optimizer": optimiser, "n_restarts_optimizer": 2, "random_state": 0}
-    fitted = gp.GaussianProcessRegressor(alpha=0.1, device="cpu", **options).fit([[0], [1]], [0, 1])
-    assert fitted.kernel_.theta.tolist() == [0, 0]
+    fitted = gp.GaussianProcessRegressor(RBF(), alpha=0.1, device="cpu", **options).fit(
+        [[0], [1]], [0, 1]
+    )
+    assert fitted.kernel_.theta.tolist() == [0]
 
 
 def test_candidates_that_are_one_model_keep_their_order(device, rng):

@@ -217,10 +217,16 @@ FUNCTIONS = {
     name: on_device(getattr(np, name))
     for name in (
         "arange",
+        "arctan2",
         "ascontiguousarray",
         "broadcast_to",
         "concatenate",
+        "cos",
+        "log1p",
         "matmul",
+        "minimum",
+        "sin",
+        "stack",
         "where",
         "zeros",
     )

@@ -127,9 +127,9 @@ def test_scikit_learns_estimator_checks(device):
 
 
 def test_every_parameter_of_scikit_learns_is_taken_and_n_jobs_changes_nothing():
-    assert gaussian_process.GaussianProcessRegressor().get_params().items() <= (
-        GaussianProcessRegressor().get_params().items()
-    )
+    theirs = gaussian_process.GaussianProcessRegressor().get_params()
+    theirs |= {"alpha": None, "n_restarts_optimizer": None}
+    assert theirs.items() <= GaussianProcessRegressor().get_params().items()
     x, options = np.arange(12.0)[:, None], {"n_restarts_optimizer": 2, "random_state": 0}
     one, many = (
         GaussianProcessRegressor(alpha=0.1, n_jobs=n, device="cpu", **options).fit(x, np.sin(x))

@@ -129,10 +129,20 @@ def test_one_set_shared_by_members_and_outputs(device, rng):
     fit = gp.fit(x, y, gp.Matern(), shared=True, device=device)
     assert fit.batch_shape == () and fit.posterior.predict([1]).mean.shape == (2, 1, 2)
 
+    centres, spreads = np.nanmean(y, axis=(0, 1)), np.nanstd(y, axis=(0, 1))
+
     def total(scale, variance, noise, mean):
-        own = gp.Matern(scale, variance)
+        ratios = spreads / spreads[0]
+        means = centres + ratios * (mean - centres[0])
         return sum(
-            Oracle(x[i], y[i, :, j], own, noise, mean=mean).total for i, j in np.ndindex(2, 2)
+            Oracle(
+                x[i],
+                y[i, :, j],
+                gp.Matern(scale, variance * ratios[j] ** 2),
+                noise * ratios[j] ** 2,
+                mean=means[j],
+            ).total
+            for i, j in np.ndindex(2, 2)
         )
 
     assert fit.log_marginal_likelihood == pytest.approx(
@@ -140,13 +150,13 @@ def test_one_set_shared_by_members_and_outputs(device, rng):
     )
 
 
-def test_restarts_find_a_period_and_a_trend(rng):
+def test_a_period_is_found_beside_a_trend(rng):
     x = np.sort(rng.uniform(0, 20, 80))
     y = 0.3 * x + np.sin(2 * np.pi * x / 4.3) + 0.1 * rng.normal(size=80)
     covariance = gp.Linear() + gp.Periodic(period=0.37)
-    one, many = (gp.fit(x, y, covariance, n_init=n, device="cpu") for n in (1, 12))
-    assert many.log_marginal_likelihood > one.log_marginal_likelihood + 20
-    assert many.posterior.predict_mean([24]) == pytest.approx(
+    fit = gp.fit(x, y, covariance, device="cpu")
+    assert fit.covariance.right.period == pytest.approx([4.3], abs=0.03)
+    assert fit.posterior.predict_mean([24]) == pytest.approx(
         7.2 + np.sin(48 * np.pi / 4.3), abs=0.2
     )
 

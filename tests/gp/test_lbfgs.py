@@ -6,7 +6,8 @@ from scipy import optimize
 
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
-from gpustats.gp._records import Rule, Stop
+from gpustats._fitting.stopping import Stop
+from gpustats.gp._records import Rule
 from gpustats.gp._search import maximise
 from gpustats.gp._settings import BACKENDS
 
@@ -47,7 +48,9 @@ def search(device, function, starts, bounds):
     with Call(BACKENDS, device, False) as call:
         losses, ends = Losses(call, function, len(starts)), np.add.outer(bounds, 0 * starts)
         rule, bar = Rule(300, 1e-7, 1e-16), Progress("", 300, False)
-        return maximise(call, losses, as_priors(starts), as_priors(ends), free, rule, bar), losses
+        return maximise(call, losses, as_priors(starts), as_priors(ends), free, rule, bar)[
+            0
+        ], losses
 
 
 CASES = [
@@ -69,7 +72,7 @@ def test_it_ends_where_scipy_does_in_about_as_many_evaluations(device, rng, func
         for start in starts
     ]
     assert (outcome.stop == Stop.CONVERGED).all()
-    np.testing.assert_allclose(np.log(outcome.priors[:, 1:]), [own.x for own in theirs], atol=1e-5)
+    np.testing.assert_allclose(np.log(outcome.points[:, 1:]), [own.x for own in theirs], atol=1e-5)
     for start, n_iter, value, history in zip(
         starts, outcome.n_iter, outcome.value, outcome.history, strict=True
     ):

@@ -28,9 +28,8 @@ def pair(rng, kind, **options):
     model, found = random_model(rng, 3, kind), []
     name = NAMES.get(kind, "GMMHMM" if kind.startswith("mixture") else "GaussianHMM")
     if kind not in NAMES:
-        options |= {"covariance_type": kind.split()[-1]} | (
-            {"n_mix": 2} if name == "GMMHMM" else {}
-        )
+        own = {"n_mix": 2} if name == "GMMHMM" else {"covars_prior": 1e-2}
+        options = {"covariance_type": kind.split()[-1]} | own | options
     attributes = {"probabilities": "emissionprob_", "rates": "lambdas_", "covariances": "covars_"}
     for module in (hmm, theirs):
         estimator = getattr(module, name)(3, init_params="", tol=-np.inf, **options)
@@ -47,10 +46,12 @@ def pair(rng, kind, **options):
 
 
 @pytest.mark.parametrize("name", [*NAMES.values(), "GaussianHMM", "GMMHMM"])
-def test_the_same_parameters_and_defaults(name):
+def test_the_same_parameters_and_the_defaults_that_have_no_units(name):
+    ours = "n_iter", "tol", "min_covar", "covars_prior"
+
     def listed(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
-        return [(own.name, own.default, own.kind) for own in parameters]
+        return [(own.name, own.name in ours or own.default, own.kind) for own in parameters]
 
     assert listed(hmm) == listed(theirs)
     public = {own for own in dir(getattr(theirs, name)) if not own.startswith("_")}

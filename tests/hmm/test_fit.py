@@ -103,7 +103,7 @@ def test_restarts_keep_the_best_and_agree_on_both_back_ends(device, rng):
     symbols = hmm.simulate(random_model(rng, 3), 60, size=(2, 2), rng=0).observations
     options = {"emission": hmm.Categorical, "shared": False, "tol": 0, "max_iter": 3, "rng": 1}
     one, many = (
-        hmm.fit(symbols, 3, device="cpu", **options),
+        hmm.fit(symbols, 3, n_init=1, device="cpu", **options),
         hmm.fit(symbols, 3, n_init=5, device=device, **options),
     )
     assert (many.log_likelihood >= one.log_likelihood - 1e-9).all()
@@ -197,7 +197,7 @@ def test_the_variance_floor_holds(rng, kind):
     assert_close(fit.model.emission.covariances, expected.get(kind, [np.diag(floors)] * 2))
     assert fit.collapsed.all()
     with pytest.raises(NumericalError, match="singular"):
-        hmm.fit(rows, 2, covariance_type=kind, variance_floor=0, rng=0, device="cpu")
+        hmm.fit(rows, 2, covariance_type=kind, variance_floor=0, n_init=1, rng=0, device="cpu")
 
 
 def test_a_member_with_an_impossible_sequence_fails_alone(device, regime):

@@ -104,7 +104,7 @@ def test_starts_and_fits_are_those_of_the_whole(device, rng, kind, shape, sizes,
     assert_same(found, hmm.fit(lazy.compute(), 3, **options, device="cpu"))
 
 
-def test_restarts_that_stop_at_different_times_in_small_pieces(rng, small_pieces):
+def test_restarts_that_stop_at_different_times_in_small_pieces(rng, small_pieces, small_races):
     rows = rng.poisson(np.repeat([1, 9, 1, 9, 1], 100))
     options = {"emission": hmm.Poisson, "n_init": 4, "rng": 1, "device": "cpu"}
     expected = hmm.fit(rows, 2, **options)

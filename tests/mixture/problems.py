@@ -80,7 +80,7 @@ def completed(x, mean, covariance):
     return filled, spread
 
 
-def scipy_em_step(x, model, reg_covar=1e-6, weights=None):
+def scipy_em_step(x, model, reg_covar=0, weights=None):
     weights = np.ones(len(x)) if weights is None else weights
     log_joint = scipy_log_joint(x, model)
     shares, means, matrices = softmax(log_joint, axis=1).T * weights, [], []

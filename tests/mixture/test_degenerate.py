@@ -9,11 +9,18 @@ REPEATED = np.repeat([[0, 0], [1, 5], [4, 2]], 50, axis=0)
 
 
 def test_more_components_than_distinct_rows(device, dtype, kind):
-    said = r"components \[.*\] coincide; components \[0, 1, 2, 3, 4\] owe .* reg_covar"
+    said = r"components \[.*\] coincide; components \[0, 1, 2, 3, 4\] have collapsed"
     with pytest.warns(NumericalWarning, match=said) as caught:
-        fit = mixture.fit(REPEATED.astype(dtype), 5, covariance_type=kind, rng=0, device=device)
+        fit = mixture.fit(
+            REPEATED.astype(dtype), 5, covariance_type=kind, init="kmeans", rng=0, device=device
+        )
     assert len(caught) == 1 and caught[0].filename == __file__
     assert fit.degenerate and fit.collapsed.all() and fit.coincident.sum() >= 3
+
+
+def test_no_start_of_a_race_hides_that_there_are_too_few_distinct_rows(kind):
+    with pytest.warns(NumericalWarning, match="degenerate"):
+        assert mixture.fit(REPEATED, 5, covariance_type=kind, rng=0, device="cpu").degenerate
 
 
 def test_an_empty_component(device, rng):
@@ -34,14 +41,15 @@ def test_twins_coincide_and_concentric_components_do_not(rng):
 def test_a_component_that_collapses_in_one_direction(rng, kind):
     x = np.column_stack([two_clusters(rng), np.ones(2000)])
     x[:1000, 1] = 0 if kind == "diag" else x[:1000, 0]
-    with pytest.warns(NumericalWarning, match=r"components \[0\] owe"):
+    with pytest.warns(NumericalWarning, match=r"components \[0\] have collapsed"):
         mixture.fit(x, 2, covariance_type=kind, labels_init=np.arange(2000) // 1000, device="cpu")
 
 
-def test_a_relative_floor_is_offered_and_ignores_units(device, dtype, rng, kind):
+def test_a_floor_that_is_passed_has_units_unless_it_is_relative(device, dtype, rng, kind):
     x, options = two_clusters(rng)[::5], {"covariance_type": kind, "rng": 0, "device": device}
-    with pytest.warns(NumericalWarning, match="reg_covar=1e-06.*small scale.*reg_relative=True"):
-        mixture.fit((x * 1e-4).astype(dtype), 2, **options)
+    options |= {"init": "kmeans", "tol": 1e-3}
+    with pytest.warns(NumericalWarning, match="reg_covar=1e-06.*narrower than it"):
+        mixture.fit((x * 1e-4).astype(dtype), 2, reg_covar=1e-6, **options)
     small, large = (
         mixture.fit(rows.astype(dtype), 2, reg_relative=True, reg_covar=1e-3, **options).model
         for rows in (x / 8192, x)
@@ -64,4 +72,4 @@ def test_one_column_on_a_small_scale(rng):
     with pytest.warns(
         NumericalWarning, match=r"dominates the fit\. Its columns \[1\] vary by less"
     ):
-        mixture.fit(two_clusters(rng) * [1, 1e-4], 2, rng=0, device="cpu")
+        mixture.fit(two_clusters(rng) * [1, 1e-4], 2, reg_covar=1e-6, rng=0, device="cpu")

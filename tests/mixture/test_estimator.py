@@ -39,8 +39,9 @@ def test_check_estimator(monkeypatch, where):
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
-def test_the_parameters_and_defaults_are_scikit_learns():
-    assert GaussianMixture().get_params() == sklearn.mixture.GaussianMixture().get_params()
+def test_the_parameters_are_scikit_learns_and_so_are_the_other_defaults():
+    ours = GaussianMixture(tol=1e-3, reg_covar=1e-6, max_iter=100, n_init=1, init_params="kmeans")
+    assert ours.get_params() == sklearn.mixture.GaussianMixture().get_params()
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -54,6 +55,7 @@ def test_attributes_methods_and_warm_starts_are_scikit_learns(on, rng, kind):
         "precisions_init": precisions,
     }
     options |= {"covariance_type": kind, "max_iter": 2, "warm_start": True, "tol": 2e-3}
+    options |= {"reg_covar": 1e-6}
     ours, theirs = GaussianMixture(3, **options), sklearn.mixture.GaussianMixture(3, **options)
     for _ in range(6):
         assert (ours.fit_predict(x) == theirs.fit_predict(x)).all()

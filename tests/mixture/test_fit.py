@@ -27,7 +27,7 @@ def test_fit_follows_scikit_learn_from_the_same_start(
         means_init=start.means,
         precisions_init=1 / start.covariances if diagonal else np.linalg.inv(start.covariances),
     ).fit(x.astype(float))
-    fit = mixture.fit(x, n_components, init=start, tol=3e-3, device=device)
+    fit = mixture.fit(x, n_components, init=start, tol=3e-3, reg_covar=1e-6, device=device)
     assert (fit.n_iter, fit.converged, fit.stop_reason) == (oracle.n_iter_, True, "converged")
     expected = mixture.Model(oracle.weights_, oracle.means_, oracle.covariances_, kind)
     assert_same_model(fit.model, expected, dtype)
@@ -49,7 +49,9 @@ def test_clusters_far_from_zero_and_a_constant_column_in_float32(device, rng, ki
     x = np.column_stack([two_clusters(rng) + 3000, np.full(2000, 100.1)]).astype(np.float32)
     model = mixture.fit(x, 2, covariance_type=kind, rng=0, device=device).model
     halves = x.astype(float).reshape(2, 1000, 3)[np.argsort(model.means[:, 0])]
-    covariances = np.array([np.cov(half.T, ddof=0) + 1e-6 * np.eye(3) for half in halves])
+    covariances = np.array(
+        [np.cov(half.T, ddof=0) + np.diag([0, 0, 1e-12 * 100.1**2]) for half in halves]
+    )
     assert_same_model(
         model, of_type(kind, [0.5, 0.5], halves.mean(axis=1), covariances), np.float32
     )
@@ -184,9 +186,9 @@ def interrupt(device, monkeypatch):
 
 def test_an_interrupted_fit_hands_back_its_last_model(device, rng, interrupt):
     x, start = random_problem(rng, 65, 2, 2)
-    expected = mixture.fit(x, 2, init=start, tol=0, max_iter=2, device=device)
+    expected = mixture.fit(x, 2, init=start, tol=0, reg_covar=0, max_iter=2, device=device)
     interrupt(2)
-    fit = fit_so_far(mixture.fit, x, 2, init=start, tol=0, device=device)
+    fit = fit_so_far(mixture.fit, x, 2, init=start, tol=0, reg_covar=0, device=device)
     assert (fit.n_iter, fit.stop_reason) == (2, "interrupted")
     assert_close(fit.history, expected.history)
     assert_same_model(fit.model, expected.model)
@@ -194,7 +196,7 @@ def test_an_interrupted_fit_hands_back_its_last_model(device, rng, interrupt):
 
 def test_ctrl_c_after_the_last_launch_does_not_hand_back_an_earlier_model(cupy, rng, monkeypatch):
     x, start = random_problem(rng, 65, 2, 2)
-    expected = mixture.fit(x, 2, init=start, tol=0, max_iter=3, device="cpu")
+    expected = mixture.fit(x, 2, init=start, tol=0, reg_covar=0, max_iter=3, device="cpu")
     advance, passes = BACKENDS.cuda.advance, [1, 3]
 
     def in_two_launches(*arguments):
@@ -203,7 +205,7 @@ def test_ctrl_c_after_the_last_launch_does_not_hand_back_an_earlier_model(cupy, 
             raise KeyboardInterrupt
 
     monkeypatch.setattr(BACKENDS.cuda, "advance", in_two_launches)
-    fit = fit_so_far(mixture.fit, x, 2, init=start, tol=0, max_iter=3, device="cuda")
+    fit = fit_so_far(mixture.fit, x, 2, init=start, tol=0, reg_covar=0, max_iter=3, device="cuda")
     assert not passes
     assert_same_model(fit.model, expected.model)
 
@@ -212,7 +214,9 @@ def test_an_interruption_keeps_the_pieces_that_are_done(device, rng, interrupt, 
     x, start = random_problem(rng, 65, 2, 2)
     small_pieces(members=1)
     interrupt(5)
-    fit = fit_so_far(mixture.fit, [x] * 3, 2, init=start, tol=0, max_iter=3, device=device)
+    fit = fit_so_far(
+        mixture.fit, [x] * 3, 2, init=start, tol=0, reg_covar=0, max_iter=3, device=device
+    )
     assert fit.stop_reason.tolist() == ["max_iter", "interrupted", "interrupted"]
     assert fit.n_iter.tolist() == [3, 1, 0] and fit.model.failed.tolist() == [False, False, True]
 

@@ -57,7 +57,7 @@ def test_float64_and_many_columns(
 
 def test_a_small_fit_is_one_launch(rng, routes_taken, kind):
     x, model = random_problem(rng, 1500, 2, 2, np.float32, 3000, kind)
-    options = {"init": model, "tol": 0, "max_iter": 4}
+    options = {"init": model, "tol": 0, "max_iter": 4, "reg_covar": 1e-6}
     found = mixture.fit(x, 2, device="cuda", **options)
     assert routes_taken == ["PLAIN"]
     expected = mixture.fit(x, 2, device="cpu", **options)
@@ -125,7 +125,7 @@ def test_what_float16_cannot_hold_is_redone(rng, routes_taken, tensor_cores, kin
 def test_collinear_columns_go_straight_to_float64(rng, routes_taken):
     x = (rng.standard_normal((200, 1)) * [1, 2]).astype(np.float32)
     start = mixture.Model([1], [[0, 0]], [np.cov(x.T) + 1e-6 * np.eye(2)])
-    mixture.fit(x, 1, init=start, device="cuda")
+    mixture.fit(x, 1, init=start, tol=1e-3, reg_covar=1e-6, device="cuda")
     assert routes_taken == ["EXACT"]
 
 

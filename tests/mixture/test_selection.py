@@ -89,7 +89,7 @@ def test_degenerate_fits_never_win(device):
 def test_a_candidate_that_fails_comes_last(device):
     x = np.repeat([0.0, 1.0], 20)
     table = mixture.select(
-        x, [2, 1], covariance_type="full", reg_covar=0, rng=0, device=device
+        x, [2, 1], covariance_type="full", init="kmeans", reg_covar=0, rng=0, device=device
     ).table
     assert table["stop_reason"].tolist() == ["converged", "failed"] and np.isnan(table["bic"][1])
 

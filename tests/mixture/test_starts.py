@@ -46,7 +46,7 @@ def test_the_best_try_is_judged_after_its_last_round(cupy, rng):
 @pytest.mark.parametrize(("n_dims", "n_components"), [(33, 7), (2, 64), (2, 65)])
 def test_lloyds_rounds_with_ties_in_one_block_or_many(cupy, rng, n_dims, n_components):
     x = rng.integers(30, size=(300, n_dims))
-    options = {"covariance_type": "spherical", "max_iter": 0, "rng": 0}
+    options = {"covariance_type": "spherical", "init": "kmeans", "max_iter": 0, "rng": 0}
     assert_same_model(
         *(mixture.fit(x, n_components, device=d, **options).model for d in ("cuda", "cpu"))
     )
@@ -57,7 +57,7 @@ def test_lloyds_rounds_on_a_sketch_that_blocks_share(cupy, rng, monkeypatch):
 
     monkeypatch.setattr(fused, "_PRODUCTS_FOR_ONE_BLOCK", 0)
     x = rng.integers(30, size=(601, 5))
-    options = {"covariance_type": "spherical", "max_iter": 0, "rng": 0}
+    options = {"covariance_type": "spherical", "init": "kmeans", "max_iter": 0, "rng": 0}
     assert_same_model(*(mixture.fit(x, 7, device=d, **options).model for d in ("cuda", "cpu")))
 
 
@@ -108,7 +108,9 @@ def test_kmeans_clusters_as_tightly_as_scikit_learn(rng):
         rng.standard_normal((30_000, 8))
         + 1.5 * rng.standard_normal((20, 8))[rng.integers(20, size=30_000)]
     )
-    start = mixture.fit(x, 20, covariance_type="spherical", max_iter=0, rng=0, device="cpu").model
+    start = mixture.fit(
+        x, 20, covariance_type="spherical", init="kmeans", max_iter=0, rng=0, device="cpu"
+    ).model
     inertia = start.weights @ start.covariances * x.size
     assert inertia < 1.03 * np.median(
         [KMeans(20, random_state=i).fit(x).inertia_ for i in range(3)]
@@ -118,7 +120,7 @@ def test_kmeans_clusters_as_tightly_as_scikit_learn(rng):
 def test_the_sketch_does_not_miss_a_rare_cluster(device, rng, small_sketches):
     x = rng.standard_normal((4000, 2))
     x[1000:1008] += 200
-    start = mixture.fit(x, 2, max_iter=0, rng=0, device=device).model
+    start = mixture.fit(x, 2, init="kmeans", max_iter=0, rng=0, device=device).model
     assert_close(np.sort(start.weights), [0.002, 0.998])
 
 
@@ -131,7 +133,7 @@ def test_a_scale_free_start_finds_parallel_bands(device, rng, kind, angle):
     x = x @ [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
 
     def agreement(init):
-        fit = mixture.fit(x, 2, covariance_type=kind, init=init, rng=0, device=device)
+        fit = mixture.fit(x, 2, covariance_type=kind, init=init, tol=1e-3, rng=0, device=device)
         return adjusted_rand_score(truth, mixture.predict(x, fit.model, device="cpu"))
 
     assert agreement("scale-free") == 1 and agreement("kmeans") < 0.1
@@ -141,7 +143,7 @@ def clusters_of(x, labels, kind, means=None):
     members = [x[labels == k] for k in range(labels.max() + 1)]
     means = [rows.mean(axis=0) for rows in members] if means is None else means
     away = [rows - mean for rows, mean in zip(members, means, strict=True)]
-    matrices = np.array([d.T @ d / len(d) + 1e-6 * np.eye(x.shape[1]) for d in away])
+    matrices = np.array([d.T @ d / len(d) for d in away])
     return of_type(kind, np.bincount(labels[labels >= 0]) / (labels >= 0).sum(), means, matrices)
 
 
@@ -161,7 +163,8 @@ def test_a_start_from_means(device, dtype, rng, kind, n_dims):
         x, 3, covariance_type=kind, means_init=means, max_iter=0, device=device
     ).model
     for start, own in zip(starts, means, strict=True):
-        nearest = ((x[:, None] - own) ** 2).sum(axis=2).argmin(axis=1)
+        deviations = 1 if kind == "spherical" else x.astype(float).std(axis=0)
+        nearest = (((x[:, None] - own) / deviations) ** 2).sum(axis=2).argmin(axis=1)
         assert_same_model(start, clusters_of(x.astype(float), nearest, kind, own), dtype)
 
 

@@ -119,7 +119,7 @@ def test_an_interrupted_fit_in_chunks_keeps_its_last_model(rng, family):
 
     lazy, options = (
         da.from_array(x, 150).map_blocks(read, meta=x[:0]),
-        {"tol": 0, "rng": 1, "device": "cpu"},
+        {"tol": 0, "n_init": 1, "rng": 1, "device": "cpu"},
     )
     with dask.config.set(scheduler="sync"):
         found = fit_so_far(family.fit, lazy, 3, **options)
@@ -141,7 +141,7 @@ def test_a_memory_map_larger_than_the_card_goes_through_it_in_slices(
     cupy, dtype, rng, tmp_path, small_card
 ):
     np.save(tmp_path / "x.npy", random_problem(rng, 300, 9, 3, dtype)[0])
-    x, options = np.load(tmp_path / "x.npy", "r"), {"max_iter": 3, "tol": 0, "rng": 1}
+    x, options = np.load(tmp_path / "x.npy", "r"), {"max_iter": 3, "tol": 0, "rng": 1, "n_init": 1}
     uploads = small_card(x.nbytes)
     fits = [mixture.fit(x, 3, **options, device=device) for device in ("cuda", "cpu")]
     assert_same_fit(*fits, dtype)
@@ -151,7 +151,7 @@ def test_a_memory_map_larger_than_the_card_goes_through_it_in_slices(
 def test_data_that_fits_is_uploaded_once(cupy, rng, small_card):
     x = random_problem(rng, 300, 9, 3)[0]
     uploads = small_card(2 * x.nbytes)
-    mixture.fit(x, 3, max_iter=3, tol=0, rng=1, device="cuda")
+    mixture.fit(x, 3, n_init=1, max_iter=3, tol=0, rng=1, device="cuda")
     assert uploads == [x.nbytes]
 
 

@@ -33,10 +33,11 @@ def test_integer_weights_repeat_rows_and_zeros_drop_them(
 def test_the_weights_unit_changes_only_the_likelihood(device, rng, unit):
     x, weights = random_problem(rng, 200, 2, 2, np.float32)[0], rng.random(200)
     plain, scaled = (
-        mixture.fit(x, 2, sample_weight=w, rng=0, device=device) for w in (weights, unit * weights)
+        mixture.fit(x, 2, sample_weight=w, init="kmeans", rng=0, device=device)
+        for w in (weights, unit * weights)
     )
     assert_same_model(scaled.model, plain.model, np.float32)
-    assert_log_close(scaled.history / unit, plain.history, np.float32)
+    assert_log_close(scaled.log_likelihood / unit, plain.log_likelihood, np.float32)
 
 
 def test_a_bootstrap_is_a_batch_of_weights(device, rng):

@@ -75,9 +75,9 @@ def test_a_fit_in_legs_plans_them_once_for_the_runs_that_are_left(rng, short_lau
     short_launches()
     assert_same(fit(tol=0.01), expected)
     monkeypatch.setattr(_plans, "make_plans", lambda *given: planned.append(1) or plan(*given))
-    fit(tol=0, max_iter=0)
+    fit(tol=0, max_iter=0, n_init=1)
     once = len(planned)
-    fit(tol=0, max_iter=2)
+    fit(tol=0, max_iter=2, n_init=1)
     assert len(planned) == 2 * once > 4
 
 

@@ -2,20 +2,19 @@
 
 import numpy as np
 
-from gpustats.gp._records import MEMORY, SCALE, Rule, Search, Stop
+from gpustats._fitting.stopping import Stop
+from gpustats.gp._records import MEMORY, SCALE, Rule, Search
 
 _LONGEST_STEP = 3.0
 _MOST_SETBACKS = 8
 _SMALL_PROMISE = 1e-2
 
 _AGES, _IDENTITY, _ABOVE = np.arange(MEMORY), np.eye(MEMORY), ~np.tri(MEMORY, dtype=bool)
-# NumPy takes microseconds to convert an enumeration's member.
-_RUNNING, _CONVERGED, _MAX_ITER = map(int, (Stop.RUNNING, Stop.CONVERGED, Stop.MAX_ITER))
 
 
 def advance(search: Search, found: np.ndarray, rule: Rule) -> None:
     """Takes each running run's value and gradient at its trial point, and names its next."""
-    running = np.flatnonzero(search.stops == _RUNNING)
+    running = np.flatnonzero(search.stops == Stop.RUNNING)
     runs, (places, powers) = _Runs(search, running), search.free.T
     scale = search.priors[running, SCALE, None]
     slope = -found[running][:, places] / np.where(powers == 0, scale, 1)
@@ -55,21 +54,22 @@ class _Runs:
         np.copyto(self.point, self.trial, where=taken[:, None])
         np.copyto(self.slope, slope, where=taken[:, None])
 
-        stops, chosen = np.where(self.n_iter >= rule.max_iter, _MAX_ITER, _RUNNING), taken
+        stops, chosen = np.where(self.n_iter >= rule.max_iter, Stop.MAX_ITER, Stop.RUNNING), taken
         if not taken.all():
             self.setbacks += ~taken
             lost = ~taken & ((self.setbacks >= _MOST_SETBACKS) | (abs(descent) <= resolution))
             afresh = lost & (self.n_pairs > 0) & (self.promise > _SMALL_PROMISE)
             self.n_pairs[afresh], chosen = 0, taken | afresh
-            endings = np.where(self.promise <= _SMALL_PROMISE, _CONVERGED, Stop.STALLED)
+            endings = np.where(self.promise <= _SMALL_PROMISE, Stop.CONVERGED, Stop.STALLED)
             np.copyto(stops, endings, where=lost & ~afresh)
             stops[first & ~finite] = Stop.FAILED
             self._retreat(finite, descent, gain)
         steepest, promise = self._aim(chosen)
         trial = self.point + self.length[:, None] * self.direction
         np.minimum(np.maximum(trial, self.lower), self.upper, out=self.trial)
-        settled = moved & (gain <= resolution) & (promise <= resolution)
-        stops[taken & ((steepest <= rule.tol) | settled)] = _CONVERGED
+        slight = np.maximum(resolution, rule.least_gain)
+        settled = moved & (gain <= slight) & (promise <= np.minimum(slight, _SMALL_PROMISE))
+        stops[taken & ((steepest <= rule.tol) | settled)] = Stop.CONVERGED
         return stops
 
     def _remember(self, moved: np.ndarray, step: np.ndarray, change: np.ndarray) -> None:

@@ -104,7 +104,10 @@ class _Slabs:
         """The log joint densities (B, S, M, N), and their totals over the components."""
         joint = self._peaks[..., None] - self.density.distances(self._rows[:, span]) / 2
         joint = joint.reshape(len(joint), -1, self._n_mixed, joint.shape[2])
-        return joint, np.logaddexp.reduce(joint, axis=2) if self._n_mixed > 1 else joint[:, :, 0]
+        if self._n_mixed == 1:
+            return joint, joint[:, :, 0]
+        top = joint.max(axis=2).clip(-np.finfo(float).max)  # np.logaddexp is several times slower.
+        return joint, top + np.log(np.exp(joint - top[:, :, None]).sum(axis=2))
 
 
 @log_densities.register

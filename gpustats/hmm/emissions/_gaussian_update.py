@@ -7,6 +7,11 @@ from gpustats._gaussian import factors
 from gpustats._gaussian.covariances import Covariances
 from gpustats.hmm.emissions.base import UNVISITED, Update
 
+# The default. It keeps a collapsed covariance regular.
+VARIANCE_FLOOR = 1e-10
+_DWARFED = 1e-6  # of the data's variance
+_ENOUGH_ROWS = 8
+
 
 def maximise(
     layout: Covariances,
@@ -31,11 +36,10 @@ def maximise(
 
     scatter = second - outer(first, shift) + outer(shift, rows * shift - first)
     scatter += outer(pull * (towards - shift), towards - shift)
-    floors = update.variance_floor * _data_variances(layout, len(own_shape), means, moments)
     if layout.covariance_type == "spherical":
-        scatter, floors = scatter.mean(axis=-1), floors.mean(axis=-1)
+        scatter = scatter.mean(axis=-1)
     elif layout.covariance_type == "tied":
-        scatter, floors, counts = scatter.sum(axis=-3), floors[..., 0, :], counts.sum(axis=-1)
+        scatter, counts = scatter.sum(axis=-3), counts.sum(axis=-1)
 
     shape = own_shape[:-1] + layout.covariance_shape
     n_axes = covariances.ndim - counts.ndim
@@ -45,21 +49,51 @@ def maximise(
     rows = counts + prior._for("scatter_weight", shape[: len(shape) - n_axes])
     rows = rows.reshape(rows.shape + (1,) * n_axes)
     found = np.where(rows < UNVISITED, covariances, (scatter + extra) / rows)
-    if layout.diagonal:
-        floored = (found < floors).any(axis=tuple(range(-n_axes, 0)))
-        found = np.maximum(found, floors)
-        found[~(found > 0)] = np.nan
+    scales = _data_variances(layout, len(own_shape), means, moments)
+    if update.variance_floor is None:
+        floors = VARIANCE_FLOOR * _default_scales(
+            layout, scales, covariances, found, means, moments
+        )
     else:
-        floored = _raise_to_floor(found, floors)
+        floors = update.variance_floor * scales
+    if layout.pooled:
+        floors = floors.mean(axis=-1) if layout.diagonal else floors[..., 0, :]
+    if update.least_variance:  # To lie on the user's own floor is no collapse.
+        raise_to_floor(layout, found, np.array(update.least_variance))
+    floored = raise_to_floor(layout, found, floors)
     if layout.covariance_type == "tied":
         floored = np.broadcast_to(floored[..., None], means.shape[:-1])
     return means + shift, found, floored
 
 
+def _default_scales(
+    layout: Covariances,
+    scales: np.ndarray,
+    old: np.ndarray,
+    new: np.ndarray,
+    means: np.ndarray,
+    moments: tuple[np.ndarray, ...],
+) -> np.ndarray:
+    """The data's variances, or a Gaussian's own where a glitch or a gap makes those dwarf it.
+
+    Its own must be those of distinct rows: they are clear of rounding, and are not plunging.
+    """
+    before, after = (layout.variances(layout.as_matrices(own)) for own in (old, new))
+    if not (dwarfed := after < _DWARFED * scales).any():
+        return scales
+    rows, squares = moments[0][..., None], layout.variances(moments[2])
+    rounding = 1e-4 * squares + 1e-26 * rows * means**2
+    if layout.covariance_type == "tied":
+        rows, rounding = (each.sum(axis=-2, keepdims=True) for each in (rows, rounding))
+    steady = (after > 1e-3 * before) | (before < 2 * VARIANCE_FLOOR * scales)
+    sound = steady & (rows >= _ENOUGH_ROWS) & (rows * after > rounding)
+    return np.where(dwarfed & sound, after, scales)
+
+
 def _data_variances(
     layout: Covariances, n_axes: int, means: np.ndarray, moments: tuple[np.ndarray, ...]
 ) -> np.ndarray:
-    """Those of all the Gaussians' rows together; 1 for a constant column."""
+    """Those of all the Gaussians' rows together. A constant column has only its size to go by."""
     counts, first, second = moments[0][..., None], moments[1], layout.variances(moments[2])
 
     def average(values: np.ndarray) -> np.ndarray:
@@ -69,10 +103,24 @@ def _data_variances(
     centre = average(first + counts * means)
     away = means - centre
     variances = average(second + away * (2 * first + counts * away))
-    return np.where(variances > 1e-13 * average(second) + 1e-28 * centre**2, variances, 1)
+    varies = variances > 1e-13 * average(second) + 1e-28 * centre**2
+    sizes = np.where(centre**2 > 1e-20 * average(second + counts * means**2), centre**2, 1)
+    if layout.covariance_type == "spherical":
+        sizes = sizes * ~varies.any(axis=-1, keepdims=True)
+    return np.where(varies, variances, sizes)
 
 
-def _raise_to_floor(matrices: np.ndarray, floors: np.ndarray) -> np.ndarray:
+def raise_to_floor(layout: Covariances, covariances: np.ndarray, floors: np.ndarray) -> np.ndarray:
+    """In place. Returns which of them it changed, and makes NaN of one that is singular."""
+    if not layout.diagonal:
+        return _clip_eigenvalues(covariances, floors)
+    low = covariances < floors
+    np.maximum(covariances, floors, out=covariances)
+    covariances[~(covariances > 0)] = np.nan
+    return low if layout.pooled else np.asarray(low.any(axis=-1))
+
+
+def _clip_eigenvalues(matrices: np.ndarray, floors: np.ndarray) -> np.ndarray:
     """Clips, in place, the eigenvalues in units of the floor. Returns which it changed."""
     matrices[...] = matrices / 2 + matrices.mT / 2
     floors = np.broadcast_to(floors, matrices.shape[:-1])

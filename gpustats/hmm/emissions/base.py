@@ -1,7 +1,7 @@
 """What the rest of the package asks of an emission, and what several kinds share."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from gpustats._core import checks, probabilities
 from gpustats._core.arrays import Array, ArrayLike, Shape, to_host
 from gpustats._core.batch import Parameters
 from gpustats._core.pieces import CPU_PIECE_BYTES, spans
+from gpustats._fitting import coordinates
 from gpustats.hmm.prior import Prior
 
 # With less weight than this many rows, a parameter keeps its value.
@@ -22,7 +23,8 @@ class Update(NamedTuple):
 
     fixed: frozenset[str]
     prior: Prior
-    variance_floor: float  # of the data's variance
+    variance_floor: float | None = None  # of the data's variance; None for the default
+    least_variance: float = 0.0  # in the data's units
 
 
 class Emission:
@@ -58,6 +60,21 @@ class Emission:
     def _gradient(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         return {}
 
+    def _step(self, new: Self, sums: np.ndarray, update: Update) -> list[coordinates.Part]:
+        """The M-step that led to `new`, in the driver's local coordinates."""
+        return []
+
+    def _moved(self, steps: coordinates.Reader, update: Update) -> Self:
+        return self
+
+    def _discount(self, sums: np.ndarray, update: Update) -> np.ndarray | float:
+        """The nats by which each member's likelihood is an artefact."""
+        return 0.0
+
+    def _profiles(self) -> np.ndarray:
+        """(B, states or Gaussians, features), whose distances are roughly in deviations."""
+        raise NotImplementedError
+
     def _draw(self, states: np.ndarray, words: Words, n_trials: np.ndarray | None) -> np.ndarray:
         """An observation for each of the states (B, T), from a batch of B."""
         raise NotImplementedError
@@ -66,10 +83,10 @@ class Emission:
         """(..., S), by which fitted states are ordered."""
         raise NotImplementedError
 
-    def _reordered(self, order: np.ndarray) -> Self:
-        """For a batch of B, with the states in `order` (B, S)."""
+    def _by_state(self, function: Callable[..., np.ndarray], *others: Any) -> Self:
+        """`_map`, over the parameters that have an axis of states."""
         assert isinstance(self, Parameters)
-        return self._map(lambda array: of_states(array, order))
+        return self._map(function, *others)
 
 
 class Proportions(Emission, Parameters):
@@ -115,6 +132,17 @@ class Proportions(Emission, Parameters):
     def _gradient(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         counts = sums[..., -self.n_symbols :]
         return {"probabilities": logit_gradient(counts, self.log_probabilities)}
+
+    def _step(self, new: Self, sums: np.ndarray, update: Update) -> list[coordinates.Part]:
+        totals = sums[..., -self.n_symbols :].sum(axis=-1, keepdims=True)
+        return [coordinates.rate_step(self.probabilities, new.probabilities, totals)]
+
+    def _moved(self, steps: coordinates.Reader, update: Update) -> Self:
+        logs = coordinates.moved_log_probabilities(self.log_probabilities, steps)
+        return self._replace(probabilities=np.exp(logs), log_probabilities=logs)
+
+    def _profiles(self) -> np.ndarray:
+        return 2 * np.sqrt(self.probabilities)
 
 
 def estimate(counts: np.ndarray, old_logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,7 @@ from gpustats._core import checks, philox
 from gpustats._core.arrays import Array, ArrayLike, Shape
 from gpustats._core.batch import Parameters
 from gpustats._core.probabilities import from_probabilities
+from gpustats._fitting import coordinates
 from gpustats.hmm.emissions.base import (
     UNVISITED,
     Emission,
@@ -80,6 +81,15 @@ class Poisson(Emission, Parameters):
     def _gradient(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         exposure, events = np.split(sums, 2, axis=-1)
         return {"rates": np.where(self.rates == 0, 0, events / self.rates) - exposure}
+
+    def _step(self, new: Self, sums: np.ndarray, update: Update) -> list[coordinates.Part]:
+        return [coordinates.rate_step(self.rates, new.rates, sums[..., : self.n_dims])]
+
+    def _moved(self, steps: coordinates.Reader, update: Update) -> Self:
+        return self._replace(rates=coordinates.moved_rates(self.rates, steps))
+
+    def _profiles(self) -> np.ndarray:
+        return 2 * np.sqrt(self.rates)
 
     def _draw(self, states: np.ndarray, words: Words, n_trials: np.ndarray | None) -> np.ndarray:
         from scipy.stats import poisson  # It takes half a second to import.

@@ -6,6 +6,7 @@ _gaussian.moments, of the rows' differences from its mean.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -15,6 +16,7 @@ from gpustats._core import checks, philox
 from gpustats._core.arrays import Array, ArrayLike, Shape
 from gpustats._core.batch import Parameters
 from gpustats._core.probabilities import from_probabilities
+from gpustats._fitting import coordinates, racing
 from gpustats._gaussian import factors, moments
 from gpustats._gaussian.covariances import COVARIANCE_AXES, Covariances
 from gpustats.hmm.emissions import _gaussian_update
@@ -99,6 +101,40 @@ class Gaussians(Emission, Parameters):
     def _gradient(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         return _gaussian_update.gradient(self._layout, self.covariances, *self._moments(sums))
 
+    def _step(self, new: Self, sums: np.ndarray, update: Update) -> list[coordinates.Part]:
+        layout, counts = self._layout, self._moments(sums)[0]
+        means, (spread, information) = coordinates.gaussian_step(
+            layout,
+            counts,
+            self._derive(_factors)[1],
+            new.means - self.means,
+            layout.as_matrices(new.covariances),
+        )
+        return [means, (spread * ("covariances" not in update.fixed), information)]
+
+    def _moved(self, steps: coordinates.Reader, update: Update) -> Self:
+        layout, lower = self._layout, self._derive(_factors)[0]
+        means, matrices = coordinates.moved_gaussians(layout, self.means, lower, steps)
+        covariances = layout.as_covariances(matrices)
+        if update.least_variance:
+            _gaussian_update.raise_to_floor(layout, covariances, np.array(update.least_variance))
+        return self._replace(means=means, covariances=covariances)
+
+    def _discount(self, sums: np.ndarray, update: Update) -> np.ndarray | float:
+        if "covariances" in update.fixed:
+            return 0.0
+        layout, flat = self._layout, (len(sums), -1)
+        rows = self._moments(sums)[0].reshape(flat)
+        collapsed = Gaussians._maximise(self, sums, update)[1].reshape(flat)
+        thin = rows < (4 if layout.diagonal or layout.pooled else 2 * (layout.n_dims + 1))
+        peaks = np.log(layout.variances(self._components().whiteners)).sum(axis=2)
+        return racing.discount(rows, peaks, thin, collapsed)
+
+    def _profiles(self) -> np.ndarray:
+        _, means, lower, _ = self._components()
+        logs = np.log(self._layout.variances(lower))
+        return np.concatenate([means / np.exp(logs.mean(axis=1, keepdims=True)), logs], axis=2)
+
     def _draw(self, states: np.ndarray, words: Words, n_trials: np.ndarray | None) -> np.ndarray:
         _, means, lower, _ = self._components()
         noise = philox.normal(words(self.n_dims + self.n_dims % 2))[..., : self.n_dims]
@@ -110,12 +146,18 @@ class Gaussians(Emission, Parameters):
         return sum(columns, of_states(means, states))
 
 
+def _factors(emission: Gaussians) -> tuple[np.ndarray, np.ndarray]:
+    """The Cholesky factors of the covariances' matrices, and their inverses."""
+    layout = emission._layout
+    matrices = layout.as_matrices(emission.covariances)
+    lower = np.sqrt(matrices) if layout.diagonal else factors.cholesky(matrices)
+    return lower, 1 / lower if layout.diagonal else factors.whitener(lower)
+
+
 def _components(emission: Gaussians) -> Components:
     layout, shape = emission._layout, emission.means.shape
     flat = math.prod(emission.batch_shape), math.prod(emission._own_shape)
-    matrices = layout.as_matrices(emission.covariances)
-    lower = np.sqrt(matrices) if layout.diagonal else factors.cholesky(matrices)
-    whiteners = 1 / lower if layout.diagonal else factors.whitener(lower)
+    lower, whiteners = emission._derive(_factors)
     own = shape[-1:] * (1 if layout.diagonal else 2)
     return Components(
         emission.log_weights.reshape(flat) if isinstance(emission, Mixture) else np.zeros(flat),
@@ -168,10 +210,10 @@ class Gaussian(Gaussians):
     def _first_means(self) -> np.ndarray:
         return self.means[..., 0]
 
-    def _reordered(self, order: np.ndarray) -> Self:
+    def _by_state(self, function: Callable[..., np.ndarray], *others: Self) -> Self:
         if self.covariance_type == "tied":
-            return self._replace(means=of_states(self.means, order))
-        return super()._reordered(order)
+            return self._replace(means=function(self.means, *(other.means for other in others)))
+        return super()._by_state(function, *others)
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -246,6 +288,16 @@ class Mixture(Gaussians):
     def _gradient(self, sums: np.ndarray) -> dict[str, np.ndarray]:
         weights = logit_gradient(self._moments(sums)[0], self.log_weights)
         return {"weights": weights} | super()._gradient(sums)
+
+    def _step(self, new: Self, sums: np.ndarray, update: Update) -> list[coordinates.Part]:
+        totals = self._moments(sums)[0].sum(axis=-1, keepdims=True)
+        weights = coordinates.rate_step(self.weights, new.weights, totals)
+        return [*super()._step(new, sums, update), weights]
+
+    def _moved(self, steps: coordinates.Reader, update: Update) -> Self:
+        emission = super()._moved(steps, update)
+        logs = coordinates.moved_log_probabilities(self.log_weights, steps)
+        return emission._replace(weights=np.exp(logs), log_weights=logs)
 
     def _draw(self, states: np.ndarray, words: Words, n_trials: np.ndarray | None) -> np.ndarray:
         uniforms = philox.uniform(words(self.n_dims + 2)[..., -1])  # past those of the noise

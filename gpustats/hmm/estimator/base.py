@@ -13,17 +13,20 @@ from gpustats._core.call import Call
 from gpustats._core.estimators import rng_from
 from gpustats._core.philox import key_from
 from gpustats._core.progress import Progress
-from gpustats.hmm import _start, _update, criteria, inference, paths, simulation
+from gpustats._fitting.stopping import PLAIN_MAX_ITER, Limits
+from gpustats.hmm import _search, _start, _update, criteria, inference, paths, simulation
 from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Counts
-from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Emission, Precomputed
+from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.estimator.monitor import ConvergenceMonitor
 from gpustats.hmm.model import Model
 from gpustats.hmm.prior import Prior
+from gpustats.hmm.results import Fit
 
 _CHAIN = {"s": ("startprob_", "initial"), "t": ("transmat_", "transition")}
+_MONITOR_TOL = 1e-2  # hmmlearn's, which a monitor of the user's may copy
 _log = logging.getLogger(__name__)
 
 
@@ -39,8 +42,8 @@ class BaseHMM(BaseEstimator):
     transmat_prior: ArrayLike
     algorithm: str
     random_state: Any
-    n_iter: int
-    tol: float
+    n_iter: int | None
+    tol: float | None
     verbose: bool
     params: str
     init_params: str
@@ -52,7 +55,15 @@ class BaseHMM(BaseEstimator):
         """Keeps the arguments of `__init__`."""
         for name in arguments.keys() - {"self"}:
             setattr(self, name, arguments[name])
-        self.monitor_ = ConvergenceMonitor(self.tol, self.n_iter, self.verbose)
+        n_iter = PLAIN_MAX_ITER if self.n_iter is None else self.n_iter
+        self.monitor_ = ConvergenceMonitor(self._monitor_tol, n_iter, self.verbose)
+
+    @property
+    def _monitor_tol(self) -> float:
+        return _MONITOR_TOL if self.tol is None else self.tol
+
+    def _least_variance(self) -> float:
+        return 0.0
 
     def _emission(self) -> Emission:
         raise NotImplementedError
@@ -95,12 +106,15 @@ class BaseHMM(BaseEstimator):
             )
         return x
 
-    def _begin(self, x: Array, lengths: ArrayLike | None) -> None:
-        """Gives starting values to the attributes that `init_params` names, or that are unset."""
+    def _begin(self, job: _search.Job) -> _search.Race | None:
+        """Gives starting values to the attributes that `init_params` names, or that are unset.
+
+        If there are any, it returns the race for better ones.
+        """
         checks.as_integer(self.n_components, "n_components", 1)
         for letter in self.params:
             checks.require_choice(letter, "A letter of params", *_CHAIN, *self._LETTERS)
-        shape, wanted = self._shape(x), ""
+        shape, wanted = self._shape(job.sequences.observations), ""
         for letter, (attribute, _) in (_CHAIN | self._LETTERS).items():
             if letter in self.init_params and hasattr(self, attribute):
                 _log.warning(
@@ -109,63 +123,86 @@ class BaseHMM(BaseEstimator):
                     letter,
                 )
             wanted += letter * (letter in self.init_params or not hasattr(self, attribute))
-        if wanted:
-            sequences = Sequences.of(x, lengths, self._KIND is Categorical)
-            tasks, key = sequences.arrangement.tasks(), key_from(rng_from(self.random_state))
-            self._adopt_start(
-                lambda own: _start.from_data(sequences.observations, tasks, own, 1, key)[0],
-                shape,
-                wanted,
-            )
+        if not wanted:
+            return None
+        key = key_from(rng_from(self.random_state))
+        self._adopt_start(lambda own: _start.first_starts(job.sampler, own, key)[0], shape, wanted)
+        given, prior = self._other_than(wanted), vars(self._options().prior)
+        alike = not given and not any(np.ptp(values) for values in prior.values())
+        return _search.Race(shape, None, given | self._other_than(self.params), key, alike)
 
     def _adopt_start(self, make: Any, shape: _start.Shape, letters: str) -> None:
         self._adopt(make(shape), letters)
 
-    def fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
-        """Runs Baum-Welch on the parameters that `params` names."""
-        x, n_iter = self._rows(X), checks.as_integer(self.n_iter, "n_iter", 0)
-        lengths = _as_lengths(lengths, x)
-        self._begin(x, lengths)
-        model, marks = self.model_, None
-        fixed = [
-            name
-            for letter, (_, name) in (_CHAIN | self._LETTERS).items()
-            if letter not in self.params
-        ]
+    def _other_than(self, letters: str) -> frozenset[str]:
+        """Our names for the parameters that they do not stand for."""
+        each = (_CHAIN | self._LETTERS).items()
+        return frozenset(name for letter, (_, name) in each if letter not in letters)
+
+    def _options(self) -> Update:
         prior = Prior(
             initial=np.subtract(self.startprob_prior, 1),
             transition=np.subtract(self.transmat_prior, 1),
             **self._emission_prior(),
         )
-        update = _update.checked_update(self._KIND, fixed, prior, _update.VARIANCE_FLOOR)
-        if type(self.monitor_) is ConvergenceMonitor:  # and not one of the user's
-            self.monitor_ = ConvergenceMonitor(self.tol, n_iter, self.verbose)
-        self.monitor_._reset()
-        sequences, bar = (
-            Sequences.under(x, lengths, model),
-            Progress("fit", n_iter, not self.verbose),
-        )
-        with bar, Call(BACKENDS, None, True, x) as call:
-            passes = passes_for(call, sequences, model, None, table="scratch")
-            try:
-                for done in range(n_iter):
-                    passes.use(model)
-                    counts = Counts.of(passes.count(1)[0], model, 1)
-                    if not done:
-                        passes.refuse_bad_values()
-                    model, marks = _update.maximise(model, counts, update)
-                    _update.report_failures(model.failed)
-                    self._adopt(model, self.params)
-                    self.monitor_.report(float(counts.log_likelihood))
-                    bar.advance()
-                    if self.monitor_.converged:
-                        break
-            except KeyboardInterrupt:
-                bar.interrupted = True
+        return Update(self._other_than(self.params), prior, None, self._least_variance())
+
+    def fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
+        """Runs Baum-Welch on the parameters that `params` names.
+
+        Without a `tol` it is accelerated, and goes on until it is within 0.1 nats of its maximum.
+        """
+        x = self._rows(X)
+        lengths = _as_lengths(lengths, x)
+        n_iter = None if self.n_iter is None else checks.as_integer(self.n_iter, "n_iter", 0)
+        limits = Limits.checked(n_iter, None if self.tol is None else 0)
+        sequences = Sequences.of(x, lengths, self._KIND is Categorical)
+        own_monitor = type(self.monitor_) is ConvergenceMonitor  # and not one of the user's
+        if own_monitor:
+            self.monitor_ = ConvergenceMonitor(self._monitor_tol, limits.max_iter, self.verbose)
+        with Progress("fit", 0, not self.verbose) as bar, Call(BACKENDS, None, True, x) as call:
+            job = _search.Job(call, sequences, sequences.arrangement.tasks())
+            race = self._begin(job)
+            first, update = self.model_._flat(), self._options()
+            Sequences.under(x, lengths, first)
+            self.monitor_._reset()
+            if own_monitor and self.tol is None and limits.max_iter:
+                marks = self._keep(_search.fit(job, first, race, update, limits, bar)[0])
+            else:
+                self._adopt(_search.winner(job, first, race, update, limits, bar)[0], self.params)
+                marks = self._take_steps(job, update, limits.max_iter, bar)
         bar.raise_if_interrupted(self)
+        if self.tol is None and self.n_iter is None and own_monitor:
+            limits.report(np.array("converged" if self.monitor_.settled else "max_iter"))
         if marks is not None:
             _update.report_marks(marks)
         return self
+
+    def _keep(self, found: Fit) -> _update.Marks | None:
+        _update.report_failures(found.model.failed)
+        self._adopt(found.model, self.params)
+        for value in found.history[: found.n_iter]:
+            self.monitor_.report(float(value))
+        self.monitor_.settled = bool(found.converged)
+        return _update.Marks(found.unvisited, found.collapsed)
+
+    def _take_steps(
+        self, job: _search.Job, update: Update, n_iter: int, bar: Progress
+    ) -> _update.Marks | None:
+        """hmmlearn's loop: plain steps until the monitor is content."""
+        model, marks = self.model_, None
+        count = job.counter(model._flat(), 1)
+        with bar.until_interrupted():
+            for _ in range(0 if bar.interrupted else n_iter):
+                counts = Counts.of(count(model, np.zeros(1, int))[0], model, 1)
+                model, marks = _update.maximise(model, counts, update)
+                _update.report_failures(model.failed)
+                self._adopt(model, self.params)
+                self.monitor_.report(float(counts.log_likelihood))
+                bar.advance()
+                if self.monitor_.converged:
+                    break
+        return marks
 
     def _arguments(self, X: ArrayLike, lengths: ArrayLike | None) -> dict[str, Any]:
         model, x = self.model_, self._rows(X)

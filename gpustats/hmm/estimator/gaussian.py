@@ -14,10 +14,10 @@ from gpustats.hmm.estimator.base import BaseHMM
 
 class _GaussianBase(BaseHMM):
     covariance_type: str
-    min_covar: float
+    min_covar: float | None
     means_prior: ArrayLike
     means_weight: ArrayLike
-    covars_prior: ArrayLike
+    covars_prior: ArrayLike | None
     covars_weight: ArrayLike
     means_: np.ndarray
 
@@ -32,8 +32,11 @@ class _GaussianBase(BaseHMM):
             whole = make(shape._replace(n_states=1, n_components=1)).emission.covariances
             covariances = np.broadcast_to(whole, covariances.shape)
         unit = 1 if start.emission._layout.diagonal else np.eye(shape.n_columns)
-        emission = start.emission._replace(covariances=covariances + self.min_covar * unit)
+        emission = start.emission._replace(covariances=covariances + self._least_variance() * unit)
         self._adopt(start._replace(emission=emission), letters)
+
+    def _least_variance(self) -> float:
+        return 0.0 if self.min_covar is None else checks.as_number(self.min_covar, "min_covar", 0)
 
 
 class GaussianHMM(_GaussianBase):
@@ -53,17 +56,17 @@ class GaussianHMM(_GaussianBase):
         self,
         n_components: int = 1,
         covariance_type: str = "diag",
-        min_covar: float = 1e-3,
+        min_covar: float | None = None,
         startprob_prior: ArrayLike = 1.0,
         transmat_prior: ArrayLike = 1.0,
         means_prior: ArrayLike = 0,
         means_weight: ArrayLike = 0,
-        covars_prior: ArrayLike = 1e-2,
+        covars_prior: ArrayLike | None = None,
         covars_weight: ArrayLike = 1,
         algorithm: str = "viterbi",
         random_state: Any = None,
-        n_iter: int = 10,
-        tol: float = 1e-2,
+        n_iter: int | None = None,
+        tol: float | None = None,
         verbose: bool = False,
         params: str = "stmc",
         init_params: str = "stmc",
@@ -105,7 +108,8 @@ class GaussianHMM(_GaussianBase):
 
     def _emission_prior(self) -> dict[str, ArrayLike]:
         shape, diagonal = np.shape(self.means_), self.covariance_type in ("diag", "spherical")
-        scatter = np.add(self.covars_prior, np.zeros(shape if diagonal else shape[-1:] * 2))
+        scatter = np.zeros(shape if diagonal else shape[-1:] * 2)
+        scatter = scatter if self.covars_prior is None else np.add(self.covars_prior, scatter)
         rows = np.maximum(np.subtract(self.covars_weight, 1 if diagonal else shape[-1]), 0)
         return {
             "means": self.means_prior,
@@ -141,7 +145,7 @@ class GMMHMM(_GaussianBase):
         self,
         n_components: int = 1,
         n_mix: int = 1,
-        min_covar: float = 1e-3,
+        min_covar: float | None = None,
         startprob_prior: ArrayLike = 1.0,
         transmat_prior: ArrayLike = 1.0,
         weights_prior: ArrayLike = 1.0,
@@ -152,8 +156,8 @@ class GMMHMM(_GaussianBase):
         algorithm: str = "viterbi",
         covariance_type: str = "diag",
         random_state: Any = None,
-        n_iter: int = 10,
-        tol: float = 1e-2,
+        n_iter: int | None = None,
+        tol: float | None = None,
         verbose: bool = False,
         params: str = "stmcw",
         init_params: str = "stmcw",

@@ -14,10 +14,11 @@ class ConvergenceMonitor:
     verbose: bool
     history: collections.deque[float] = field(default_factory=collections.deque)
     iter: int = 0
+    settled: bool | None = None  # after a fit without a `tol`, whether it reached its maximum
 
     def _reset(self) -> None:
         self.history.clear()
-        self.iter = 0
+        self.iter, self.settled = 0, None
 
     def report(self, log_prob: float) -> None:
         self.history.append(log_prob)
@@ -32,4 +33,5 @@ class ConvergenceMonitor:
     @property
     def converged(self) -> bool:
         """Whether the last gain was below `tol` or, as in hmmlearn, the iterations are used up."""
-        return self._gain < self.tol or self.iter == self.n_iter
+        done = self._gain < self.tol if self.settled is None else self.settled
+        return done or self.iter == self.n_iter

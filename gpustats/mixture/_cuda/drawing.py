@@ -33,6 +33,7 @@ def sketch(
     whiteners: Array | None,
     size: int,
     key: np.uint64,
+    raw: bool = False,
     leaders: Array | None = None,
 ) -> tuple[Array, Array]:
     count, n_dims = len(group.members), rows.x.shape[1]
@@ -43,14 +44,16 @@ def sketch(
         ceil_div(count * size * lanes, 256),
         256,
         *(rows.x, rows.weights, group.table, frames, whiteners, points, weights, leaders),
-        *(count, n_dims, size, lanes, rows.first_number, key),
+        *(count, n_dims, size, lanes, rows.first_number, key, int(raw)),
     )
     return points, weights
 
 
-def race(rows: Rows, group: Group, frames: Array, size: int, key: np.uint64) -> Race:
+def race(
+    rows: Rows, group: Group, frames: Array, size: int, key: np.uint64, raw: bool = False
+) -> Race:
     leaders = cupy.ndarray((len(group.members), size, 2), np.float64)
-    points, weights = sketch(rows, group, frames, None, size, key, leaders)
+    points, weights = sketch(rows, group, frames, None, size, key, raw, leaders)
     scores, importances = np.moveaxis(leaders.get(), 2, 0)
     return Race(scores, importances, points.get(), weights.get() * importances)
 

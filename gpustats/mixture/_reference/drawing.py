@@ -20,16 +20,19 @@ def sketch(
     whiteners: np.ndarray | None,
     size: int,
     key: np.uint64,
+    raw: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Standardised points (B, size, D) and their weights; see kernels/mixture/sketch.cu.
+    """Standardised or `raw` points (B, size, D) and their weights; see kernels/mixture/sketch.cu.
 
     A row wins its race with a chance that follows its weight times its importance, and then stands
-    for all in the race, discounted by its importance. A missing entry is put at its column's mean.
+    for all in the race, discounted by its importance. Standardised, a missing entry is at the mean.
     """
-    return race(rows, group, frames, size, key).sketch(whiteners, rows.x.dtype)
+    return race(rows, group, frames, size, key, raw).sketch(whiteners, rows.x.dtype)
 
 
-def race(rows: Rows, group: Group, frames: np.ndarray, size: int, key: np.uint64) -> Race:
+def race(
+    rows: Rows, group: Group, frames: np.ndarray, size: int, key: np.uint64, raw: bool = False
+) -> Race:
     """Row n of a data set runs for place n % size."""
     count, n_dims = len(group.members), rows.x.shape[1]
     points, importances = np.zeros((count, size, n_dims)), np.ones((count, size))
@@ -44,7 +47,11 @@ def race(rows: Rows, group: Group, frames: np.ndarray, size: int, key: np.uint64
         scores = window.weights * importance / philox.exponential(words[..., 0])
         totals[:, :n] += window.weights * importance
         wins = scores > best[:, :n]
-        for kept, new in ((best, scores), (importances, importance), (points, z)):
+        for kept, new in (
+            (best, scores),
+            (importances, importance),
+            (points, window.x if raw else z),
+        ):
             kept[:, :n][wins] = new[wins]
     found = best, importances, points, totals
     return Race._make(np.roll(array, rows.first_number % size, axis=1) for array in found)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpustats._core import philox
+from gpustats._fitting.stopping import Stop
 from gpustats._gaussian import moments
 from gpustats._gaussian.densities import Correlated, Spherical, Tied, Uncorrelated
 from gpustats.mixture._layout import Components, Layout
@@ -18,7 +19,6 @@ from gpustats.mixture._records import (
     Rows,
     State,
     Statistics,
-    Stop,
 )
 from gpustats.mixture._reference.rows import Window, windows
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpustats._core.tables import as_table, pick
+from gpustats._fitting.stopping import Stop
 from gpustats._gaussian import moments
 from gpustats.mixture._layout import Components, Layout
 from gpustats.mixture._records import (
@@ -15,7 +16,6 @@ from gpustats.mixture._records import (
     Rule,
     State,
     Statistics,
-    Stop,
 )
 from gpustats.mixture._reference.expectation import accumulate
 

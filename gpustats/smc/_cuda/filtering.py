@@ -20,6 +20,7 @@ from gpustats._core.launch import (
     with_step,
 )
 from gpustats._core.pieces import Piece
+from gpustats.smc import _angles
 from gpustats.smc._cuda import models, tiles
 from gpustats.smc._cuda.models import Packed, Struct
 from gpustats.smc._records import BUSY, Form, Run, Settings
@@ -96,7 +97,7 @@ def advance(
     rules, clocks = models.rules(settings, piece.first, n_steps), models.upload_clocks(clocks)
     if struct.row_bytes:
         data = _prepared(piece, struct, form, model, data, clocks, rules)
-        particles = models.split_counts(particles, form, dtype)
+        particles = models.widened(particles, form, dtype)
     kept = True, settings.keep_steps, settings.keep_particles, settings.keep_history
     layout = _layout(count, n_steps, settings.n_particles, struct.state_size, dtype, kept)
     results = layout.reserve()
@@ -121,7 +122,7 @@ def advance(
     run = Run(*layout.arrays(results))
     if not in_block:
         tiles.advance(piece, settings, model, data, clocks, particles, log_weights, run)
-    return run if struct.state_size == form.state_size else _with_whole_counts(run, settings)
+    return run if struct.state_size == form.state_size else _narrowed(run, settings)
 
 
 def _prepared(
@@ -160,14 +161,16 @@ def _layout(
     return Layout(groups, kept)
 
 
-def _with_whole_counts(run: Run, settings: Settings) -> Run:
+def _narrowed(run: Run, settings: Settings) -> Run:
     form = settings.form
     if settings.keep_steps:
         mean, variance = (moment[..., : form.state_size].copy() for moment in run[2:4])
+        units = (moment[..., moment.shape[-1] - 2 * len(form.angles) :] for moment in run[2:4])
+        _angles.set_moments(mean, variance, form.angles, *units)
         run = run._replace(mean=mean, variance=variance)
     return run._replace(
-        particles=models.join_counts(run.particles, form),
-        past_particles=models.join_counts(run.past_particles, form),
+        particles=models.narrowed(run.particles, form),
+        past_particles=models.narrowed(run.past_particles, form),
     )
 
 
@@ -187,4 +190,4 @@ def simulate(piece: Piece, settings: Settings, model: Packed, data: Array) -> tu
             *(count, n_steps, span.start, span.stop, n_columns, form.observation_size),
             *(piece.first, settings.key, piece.flag),
         )
-    return observations, models.join_counts(states, form)
+    return observations, models.narrowed(states, form)

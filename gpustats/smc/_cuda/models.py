@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array, upload
+from gpustats._core.arrays import FLOAT32, Array, upload
 from gpustats._core.launch import KernelFile, by_value, instance, round_up
 from gpustats._gaussian import factors
-from gpustats.smc import _linear_gaussian
+from gpustats.smc import _angles, _linear_gaussian
 from gpustats.smc._records import Form, Settings
 from gpustats.smc._tracing.program import Program
 from gpustats.smc.model import LinearGaussian, Model
@@ -39,7 +39,7 @@ class Struct(NamedTuple):
     """What model.cuh describes."""
 
     name: str
-    state_size: int  # with the second parts of the counts
+    state_size: int  # with the second parts of the counts, and the angles' unit vectors
     words: int  # the registers of one particle
     is_light: bool
     row_bytes: int  # that prepare_steps writes for a step
@@ -50,7 +50,7 @@ class Struct(NamedTuple):
 def struct_of(form: Form, dtype: np.dtype) -> Struct:
     size, n_observed = form.state_size, form.observation_size
     if isinstance(form, Program):
-        size += len(form.counts) * (dtype == FLOAT32)
+        size += len(form.counts) * (dtype == FLOAT32) + 2 * len(form.angles)
         row_bytes = sum(
             {"double": 8, "Real": dtype.itemsize, "bool": 1}[f] for f in form.row_fields
         )
@@ -132,19 +132,23 @@ def _joined(model: LinearGaussian, *arrays: np.ndarray) -> np.ndarray:
     return np.concatenate([a.reshape(*batch, math.prod(a.shape[len(batch) :])) for a in arrays], -1)
 
 
-def split_counts(states: Array | None, form: Form, dtype: np.dtype) -> Array | None:
+def widened(states: Array | None, form: Form, dtype: np.dtype) -> Array | None:
     """States as traced.cuh holds them, from `Form.state_dtype`."""
-    if states is None or states.dtype == dtype:
+    if states is None or (states.dtype == dtype and not form.angles):
         return states
-    high = states.astype(dtype)
-    low = [(states[..., d : d + 1] - high[..., d : d + 1]).astype(dtype) for d in form.counts]
-    return cupy.ascontiguousarray(cupy.concatenate([high, *low], axis=-1))
+    parts = [high := states.astype(dtype)]
+    if dtype == FLOAT32:
+        parts += [(states[..., d, None] - high[..., d, None]).astype(dtype) for d in form.counts]
+    if form.angles:
+        parts.append(_angles.unit_vectors(high, form.angles))
+    return cupy.ascontiguousarray(cupy.concatenate(parts, axis=-1))
 
 
-def join_counts(states: Array | None, form: Form) -> Array | None:
+def narrowed(states: Array | None, form: Form) -> Array | None:
+    """The inverse of `widened`."""
     if states is None or states.shape[-1] == form.state_size:
         return states
-    joined = cupy.ascontiguousarray(states[..., : form.state_size], FLOAT64)
-    for low, d in enumerate(form.counts, form.state_size):
-        joined[..., d] = joined[..., d] + states[..., low]
-    return joined
+    own = cupy.ascontiguousarray(states[..., : form.state_size], form.state_dtype(states.dtype))
+    for low, d in enumerate(form.counts * (states.dtype == FLOAT32), form.state_size):
+        own[..., d] = own[..., d] + states[..., low]
+    return own

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpustats._core.pieces import Piece
+from gpustats.smc import _angles
 from gpustats.smc._noise import Noise
 from gpustats.smc._records import INITIAL_STEP, Run, Settings
 from gpustats.smc._reference.dynamics import dynamics_of
@@ -83,6 +84,11 @@ def advance(
                 size,
             )
             run.variance[:, i] = (np.square(cloud - mean) @ weights[..., None])[..., 0]
+            if angles := settings.form.angles:
+                units = _angles.unit_vectors(cloud.mT, angles)
+                centre = weights[:, None] @ units
+                moments = centre[:, 0], (weights[:, None] @ np.square(units - centre))[:, 0]
+                _angles.set_moments(run.mean[:, i], run.variance[:, i], angles, *moments)
         if settings.keep_history:
             run.past_particles[:, i], run.past_log_weights[:, i] = cloud.mT, log_weights
             run.ancestors[:, i] = np.arange(n_particles)

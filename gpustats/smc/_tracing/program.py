@@ -13,6 +13,7 @@ import numpy as np
 import scipy
 
 from gpustats._core.arrays import FLOAT64
+from gpustats.smc._angles import Angles
 from gpustats.smc._records import Form
 from gpustats.smc._tracing import source
 from gpustats.smc._tracing.generator import Generator
@@ -92,9 +93,21 @@ class Program(Form):
                 counts &= {d for d, node in enumerate(stage.nodes()) if _is_count(node)}
             if len(counts) == len(self.counts):
                 break
+        self.angles = self._find_angles()
         self.density = _Tracing(self).density() if self.functions.transition_logpdf else None
         self.is_light = source.is_light(self.advance)
         self.source, self.row_fields = source.write(self)
+
+    def _find_angles(self) -> Angles:
+        """The entries that every step wraps, or that start wrapped and are then kept."""
+        firsts = [_turn(self.initial.tape, index, {}) for index in self.initial.results]
+        results, kept = self.simulate.results[: self.state_size], dict(enumerate(firsts))
+        lows = {
+            d: _turn(self.simulate.tape, index, {d: kept[d]}) for d, index in enumerate(results)
+        }
+        return tuple(
+            (d, low) for d, low in lows.items() if low is not None and d not in self.counts
+        )
 
     def data_dtype(self, dtype: np.dtype) -> np.dtype:
         return FLOAT64
@@ -132,6 +145,29 @@ class Program(Form):
         """Those that matter after the initial draw."""
         needed = (self.advance.tape.nodes[i] for i in self.advance.order)
         return {self.parameters[node.detail] for node in needed if node.operation == "parameter"}
+
+
+def _turn(tape: Tape, index: int, kept: dict[int, float | None]) -> float | None:
+    """Where its turn begins, if the value is wrapped into one. `kept` says it of the state."""
+    name, arguments, detail = tape.nodes[index][:3]
+    constants = [tape.value_of(argument) for argument in arguments]
+    match name, *constants:
+        case ("state",):
+            return kept.get(detail)
+        case "arctan2", _, _:
+            return -np.pi
+        case "remainder", None, float(period) if math.isclose(period, 2 * np.pi, rel_tol=1e-4):
+            return 0.0
+        case "add" | "subtract", None, float(shift):
+            low = _turn(tape, arguments[0], {})
+            return None if low is None else low + (shift if name == "add" else -shift)
+        case "add", float(shift), None:
+            low = _turn(tape, arguments[1], {})
+            return None if low is None else low + shift
+        case "where", _, _, _:
+            either = [_turn(tape, argument, kept) for argument in arguments[1:]]
+            return either[0] if None not in either else None
+    return None
 
 
 def _is_exact(node: Node) -> bool:

@@ -67,6 +67,7 @@ def write(program: "Program") -> tuple[str, list[str]]:
     header = [
         "using Real = Precision;",
         f"static constexpr int kEntries = {size}, kCounts = {len(program.counts)};",
+        f"static constexpr int kAngles = {len(program.angles)};",
         f"static constexpr int kParameters = {len(program.parameters)};",
         f"static constexpr int kColumns = {len(program.covariates) + program.observation_size};",
         f"static constexpr bool kLight = {str(program.is_light).lower()};",
@@ -133,12 +134,16 @@ class _Writer:
         return f"v{index}" if _type_of(node) == wanted else f"{wanted}(v{index})"
 
     def stores(self) -> list[str]:
+        units = [
+            f"store_unit<Functions>(state, {d}, {i});"
+            for i, (d, _) in enumerate(self.program.angles)
+        ]
         return [
             f"store_count(state, {d}, {self._low(d)}, {self.use(index, 'double')});"
             if d in self.program.counts
             else f"state[{d}] = {self.use(index, 'Real')};"
             for d, index in enumerate(self.stage.results[: self.program.state_size])
-        ]
+        ] + units
 
     def stores_and_return(self) -> list[str]:
         return [*self.stores(), f"return {self.use(self.stage.results[-1], 'Real')};"]

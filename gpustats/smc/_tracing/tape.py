@@ -80,7 +80,8 @@ class Tape:
                 needed.update(self.nodes[index].arguments)
         return sorted(needed)
 
-    def _value(self, index: int) -> float | None:
+    def value_of(self, index: int) -> float | None:
+        """If it is a constant."""
         node = self.nodes[index]
         return node.detail if node.operation == "constant" else None
 
@@ -100,7 +101,7 @@ class Tape:
         return self.add(Node(name, arguments, None, kind, varies))
 
     def _where(self, condition: int, yes: int, no: int) -> int:
-        if (known := self._value(condition)) is not None:
+        if (known := self.value_of(condition)) is not None:
             return yes if known else no
         result = self._record("where", (condition, self.as_number(yes), self.as_number(no)))
         are_truths = self.nodes[yes].kind is self.nodes[no].kind is Kind.TRUTH
@@ -109,7 +110,7 @@ class Tape:
     def _simplify(self, name: str, a: int, b: int = -1, *_: int) -> int | None:
         """A cheaper or more accurate way to the same number, if there is one."""
         first, second = self.nodes[a], self.nodes[b]
-        match name, self._value(a), self._value(b) if b >= 0 else None:
+        match name, self.value_of(a), self.value_of(b) if b >= 0 else None:
             case ("add" | "subtract", _, 0) | ("multiply" | "divide" | "power", _, 1):
                 return a
             case ("add", 0, _) | ("multiply", 1, _):
@@ -132,9 +133,9 @@ class Tape:
                 return first.arguments[0]
             case "log", _, _ if first.operation in ("add", "subtract"):
                 left, right = first.arguments
-                if first.operation == "add" and self._value(right) == 1:
+                if first.operation == "add" and self.value_of(right) == 1:
                     return self.apply("log1p", left)
-                if self._value(left) == 1:
+                if self.value_of(left) == 1:
                     flip = first.operation == "subtract"
                     return self.apply("log1p", self.apply("negative", right) if flip else right)
         return None

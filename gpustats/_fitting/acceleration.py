@@ -1,0 +1,123 @@
+"""EM accelerated by L-BFGS, for many runs in step.
+
+EM's step is the gradient divided by the information of the complete data. In coordinates scaled by
+the root of that information, L-BFGS starts from EM's step and learns only the directions in which
+EM is slow. An iteration costs one pass over the data, as one of EM does. A step that loses is not
+taken, and after a few of those the run takes EM's own, which cannot lose.
+"""
+
+import numpy as np
+
+from gpustats._core.progress import Progress
+from gpustats._fitting.stopping import Goal, Stop
+from gpustats._fitting.surface import Ascent, Step, Surface
+
+_MEMORY = 16  # pairs of steps and changes of gradient
+_STRETCH = 12  # iterations over which a run's gains are added up
+_SHORTEST = 1 / 50  # of a full step
+
+
+class _Runs:
+    """Those that are still going. Every attribute is an array that starts with an axis of them."""
+
+    def __init__(self, points: np.ndarray, owners: np.ndarray, found: Step) -> None:
+        count, width = found.direction.shape
+        self.numbers, self.points, self.owners = np.arange(count), points.copy(), owners
+        self.value, self.direction, self.information, self.following, _ = found
+        self.steps, self.changes = np.zeros((2, count, min(_MEMORY, 2 * width), width))
+        self.inverse_curvatures = np.zeros(self.steps.shape[:2])  # 0 where there is no pair
+        self.ratio, self.length = np.ones(count), np.ones(count)
+        self.gains = np.full((count, _STRETCH), np.inf)
+        self.calm = np.zeros(count, bool)  # whether the step before promised next to nothing
+
+    def keep(self, chosen: np.ndarray) -> None:
+        vars(self).update({name: array[chosen] for name, array in vars(self).items()})
+
+    def aim(self, gradient: np.ndarray, n_done: int) -> np.ndarray:
+        """The estimate of the inverse Hessian times the gradient, by the two loops of L-BFGS."""
+        size = self.steps.shape[1]
+        slots = [(n_done - 1 - age) % size for age in range(min(n_done, size))]
+        aim, amounts = gradient.copy(), []
+        for slot in slots:
+            amounts.append(self.inverse_curvatures[:, slot] * np.vecdot(self.steps[:, slot], aim))
+            aim -= amounts[-1][:, None] * self.changes[:, slot]
+        aim *= self.ratio[:, None]
+        for slot, amount in zip(slots[::-1], amounts[::-1], strict=True):
+            amount -= self.inverse_curvatures[:, slot] * np.vecdot(self.changes[:, slot], aim)
+            aim += amount[:, None] * self.steps[:, slot]
+        return aim
+
+    def remember(self, step: np.ndarray, change: np.ndarray, n_done: int) -> np.ndarray:
+        """Returns which of the steps met a downward curvature, and so are of use."""
+        curvature, size = np.vecdot(step, change), np.vecdot(change, change)
+        curved = curvature > 1e-8 * np.sqrt(size) * np.sqrt(np.vecdot(step, step))
+        slot = n_done % self.steps.shape[1]
+        self.steps[:, slot] = np.where(curved[:, None], step, 0)
+        self.changes[:, slot] = np.where(curved[:, None], change, 0)
+        self.inverse_curvatures[:, slot] = np.where(curved, 1 / curvature, 0)
+        self.ratio = np.where(curved, (curvature / size).clip(1, 1e3), self.ratio)
+        return curved
+
+    def have_converged(self, predicted: np.ndarray, goal: Goal) -> np.ndarray:
+        was_calm, self.calm = self.calm, predicted < goal.step
+        crawling = (self.gains.sum(axis=1) < goal.stretch) & (predicted < goal.promise / 50)
+        return (was_calm & self.calm) | crawling
+
+    def advance(
+        self, surface: Surface, gradient: np.ndarray, aim: np.ndarray, row: np.ndarray, n_done: int
+    ) -> None:
+        roots, weighty = np.sqrt(self.information), self.information > row[:, None]
+        far = abs(self.direction).max(axis=1, where=weighty, initial=0) > 0.5
+        plain = far | (self.length < _SHORTEST) | (n_done == 0)
+        # No coordinate moves by more than 1. Those that few rows inform do not hold the rest back.
+        move = np.where(roots > 0, aim / roots, 0)
+        longest = abs(move).max(axis=1, where=weighty, initial=1e-300)
+        self.length = np.where(plain, 1, np.minimum(self.length, 1 / longest))
+        move = np.where(plain[:, None], self.direction, self.length[:, None] * move).clip(-1, 1)
+        trial = np.where(plain[:, None], self.following, surface.move(self.points, move))
+
+        found = surface.step(trial, self.owners)
+        step, slope = roots * move, np.sqrt(found.information) * found.direction
+        gain, by_slopes = found.value - self.value, np.vecdot(step, gradient + slope) / 2
+        gain = np.where(abs(gain) <= found.slack, by_slopes, gain)
+        taken = plain | (gain > 0)
+        self.inverse_curvatures[plain], self.ratio[plain] = 0, 1
+        curved = self.remember(step, gradient - slope, n_done)
+        longer = np.where(curved, np.minimum(4 * self.length, 1), 4 * self.length)
+        self.length = np.where(taken, longer, self.length / 4)
+        self.gains[:, n_done % _STRETCH] = np.where(taken, gain, 0)
+        kept = self.points, self.value, self.direction, self.information, self.following
+        for array, new in zip(kept, (trial, *found), strict=False):
+            array[taken] = new[taken]
+
+
+def accelerate(
+    surface: Surface, points: np.ndarray, owners: np.ndarray, max_iter: int, bar: Progress
+) -> Ascent:
+    """Climbs from each point until it has converged. After Ctrl-C the runs stay where they are."""
+    runs, count = _Runs(points, owners, surface.step(points, owners)), len(points)
+    ends, n_iter, stop = points.copy(), np.zeros(count, np.int64), np.full(count, Stop.INTERRUPTED)
+    history: list[np.ndarray] = []
+    with bar.until_interrupted():
+        for n_done in range(max_iter + 1):
+            history.append(np.full(count, np.nan))
+            history[-1][runs.numbers] = runs.value
+            ends[runs.numbers], n_iter[runs.numbers] = runs.points, n_done
+            goal, gradient = (
+                surface.goal.at(runs.owners),
+                np.sqrt(runs.information) * runs.direction,
+            )
+            aim = runs.aim(gradient, n_done)
+            predicted = np.maximum(np.vecdot(gradient, aim), np.vecdot(gradient, gradient)) / 2
+            reasons = np.full(len(aim), Stop.MAX_ITER if n_done == max_iter else Stop.INTERRUPTED)
+            reasons[runs.have_converged(predicted, goal)] = Stop.CONVERGED
+            reasons[np.isnan(runs.value)] = Stop.FAILED
+            stop[runs.numbers], going = reasons, reasons == Stop.INTERRUPTED
+            if not going.any():
+                break
+            if not going.all():
+                runs.keep(going)
+            runs.advance(surface, gradient[going], aim[going], goal.row[going], n_done)
+            bar.advance()
+    values = np.stack(history, axis=1)
+    return Ascent(ends, values[np.arange(count), n_iter], n_iter, stop, values)

@@ -1,0 +1,146 @@
+"""A race between starts: all take a few steps, the better ones some more, and the best go on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._core.progress import Progress
+from gpustats._fitting.surface import Course
+
+_SAME_SCORE = 0.01  # nats
+_COLLAPSE_COST = 20.0  # nats
+_N_FINALISTS, _MOST_HEATS = 4, 4
+# Short data has more local maxima, and its starts cost less: together they see about these rows.
+_ROWS_SEEN, _USUAL_STARTS, _MOST_STARTS = 48_000, 32, 128
+
+# From some leaders, their owners and the number of the heat: (leaders, starts, size).
+Variations = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
+
+
+class Field(NamedTuple):
+    """Each member's runners, best first."""
+
+    points: np.ndarray  # (members, runners, size)
+    scores: np.ndarray  # (members, runners); -inf for one that failed
+
+    def best(self, count: int, kinds: np.ndarray | None = None) -> "Field":
+        """A runner that only repeats a better one's score goes last, and ties go to the earlier.
+
+        If there is room, the best of each of the runners' `kinds` is among those kept.
+        """
+        behind = np.rint((self.scores.max(axis=1, keepdims=True) - self.scores) / _SAME_SCORE)
+        order = behind.argsort(axis=1, kind="stable")
+        behind = np.take_along_axis(behind, order, 1)
+        rank = np.where(np.diff(behind, axis=1, prepend=-1) == 0, 2, 1)
+        if kinds is not None and kinds.max() + 1 < count:
+            for kind in range(kinds.max() + 1):
+                rank[np.arange(len(rank)), (kinds[order] == kind).argmax(axis=1)] -= 1
+        rank[~np.isfinite(behind)] = 3
+        kept = np.sort(rank.argsort(axis=1, kind="stable")[:, :count], axis=1)
+        chosen = np.arange(len(order))[:, None], np.take_along_axis(order, kept, 1)
+        return Field(self.points[chosen], self.scores[chosen])
+
+    def beside(self, other: "Field") -> "Field":
+        return Field._make(np.concatenate(pair, axis=1) for pair in zip(self, other, strict=True))
+
+
+class Schedule(NamedTuple):
+    """The size of a race. It follows from the whole job, never from the device or the pieces."""
+
+    n_starts: int
+    n_heats: int  # after the first, each of which tries variations of the leader
+    steps: tuple[int, int] = (20, 40)  # of all starts, and then of the better third
+
+    @classmethod
+    def affordable(
+        cls, n_init: int | None, n_starts: float, least: int, rows: np.ndarray | None = None
+    ) -> "Schedule":
+        """From the number of starts that the job can afford. The user's can raise it, or be 1.
+
+        Given how many `rows` of each member's the race sees, short data gets more than is usual.
+        """
+        more = 0 if rows is None else _ROWS_SEEN * len(rows) // max(rows.sum(), 1)
+        wanted = min(max(n_starts, least), max(more, _USUAL_STARTS), _MOST_STARTS)
+        count = 1 if n_init == 1 else max(int(wanted), n_init or 0)
+        n_heats = 1 if n_starts < _USUAL_STARTS else _MOST_HEATS
+        return cls(count, 0 if count == 1 or n_starts < least else n_heats)
+
+
+def lap(course: Course, points: np.ndarray, owners: np.ndarray, n_steps: int) -> Field:
+    """Some steps from (members, runners, size) points."""
+    flat = points.reshape(-1, points.shape[2])
+    ends, scores = course.run(flat, owners.repeat(points.shape[1]), n_steps)
+    scores = np.where(np.isnan(scores), -np.inf, scores)
+    return Field(ends.reshape(points.shape), scores.reshape(points.shape[:2]))
+
+
+def heat(
+    course: Course,
+    starts: np.ndarray,
+    owners: np.ndarray,
+    steps: tuple[int, int],
+    bar: Progress,
+    kinds: np.ndarray | None = None,
+) -> Field:
+    """The finalists among some starts. After Ctrl-C, they are the leaders so far."""
+    field = Field(starts, np.zeros(starts.shape[:2]))
+    with bar.until_interrupted():
+        field = lap(course, starts, owners, steps[0])
+        if not bar.interrupted:
+            field = field.best(max(starts.shape[1] // 3, 2), kinds)
+            field = lap(course, field.points, owners, steps[1])
+    return field.best(_N_FINALISTS)
+
+
+def race(
+    course: Course,
+    starts: np.ndarray,
+    owners: np.ndarray,
+    kinds: np.ndarray,
+    schedule: Schedule,
+    bar: Progress,
+    vary: Variations | None = None,
+) -> Field:
+    """The finalists. A member has another heat for as long as the last one found a new leader."""
+    if starts.shape[1] == 1:
+        return Field(starts, np.zeros((len(starts), 1)))
+    field = heat(course, starts, owners, schedule.steps, bar, kinds)
+    hopeful = np.flatnonzero(np.isfinite(field.scores[:, 0]))
+    with bar.until_interrupted():
+        for number in range(schedule.n_heats):
+            if vary is None or bar.interrupted or not len(hopeful):
+                break
+            before, own = Field._make(array[hopeful] for array in field), owners[hopeful]
+            rivals = heat(course, vary(before.points[:, 0], own, number), own, schedule.steps, bar)
+            if not bar.interrupted:
+                after = before.beside(rivals).best(before.scores.shape[1])
+                field.points[hopeful], field.scores[hopeful] = after
+                hopeful = hopeful[after.scores[:, 0] > before.scores[:, 0] + 0.5]
+    return field
+
+
+def hopeless(values: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """Which of (members, runners) would not reach the leader if they kept up their pace since the
+    `earlier` values for four times as long. It suits methods that converge fast at the end."""
+    best = np.fmax.reduce(values, axis=1, keepdims=True)
+    return values + 4 * (values - earlier) < best
+
+
+def discount(
+    rows: np.ndarray, log_peaks: np.ndarray, thin: np.ndarray, collapsed: np.ndarray
+) -> np.ndarray:
+    """The nats that each model owes to Gaussians which have closed in on a few or repeated rows.
+
+    A likelihood has no bound there. So such a Gaussian counts as no higher than the model's others
+    are on average, and one that has collapsed costs extra. A far outlier still wins its own, since
+    to share one would cost far more. All arguments are (runs, Gaussians).
+    """
+    flawed = thin | collapsed
+    sound = np.where(flawed, 0, rows)
+    usual = np.vecdot(sound, np.where(flawed, 0, log_peaks)) / sound.sum(axis=1)
+    usual = np.where(sound.any(axis=1), usual, log_peaks.min(axis=1))
+    excess = np.where(flawed, rows * (log_peaks - usual[:, None]).clip(0), 0).sum(axis=1)
+    # If all have collapsed, the likelihood says nothing, and the model is a last resort.
+    last_resort = np.where(collapsed.all(axis=1), 1e3 * rows.sum(axis=1), 0)
+    return excess + _COLLAPSE_COST * collapsed.sum(axis=1) + last_resort

@@ -1,0 +1,82 @@
+"""What a family gives the driver: a likelihood to climb, for each of some members.
+
+A *point* is one model as a row of float64 on the host. Its *owner* is the member whose data it is
+fitted to, and a member may own several points at once.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gpustats._core import pieces
+from gpustats._fitting.stopping import Goal
+
+
+class Ascent(NamedTuple):
+    """Where some runs ended, and how they got there."""
+
+    points: np.ndarray
+    value: np.ndarray  # the log-likelihood there; NaN if the run failed
+    n_iter: np.ndarray
+    stop: np.ndarray
+    history: np.ndarray  # (runs, more than any n_iter)
+
+    def at(self, runs: np.ndarray) -> "Ascent":
+        return Ascent._make(array[runs] for array in self)
+
+    def replaced(self, runs: np.ndarray, others: "Ascent") -> "Ascent":
+        """With `others` in place of those runs. Its arrays are reused."""
+        width = max(self.history.shape[1], others.history.shape[1])
+        found = self._replace(history=pieces.widened(self.history, width))
+        others = others._replace(history=pieces.widened(others.history, width))
+        for array, new in zip(found, others, strict=True):
+            array[runs] = new
+        return found
+
+    def continued(self, runs: np.ndarray, sequel: "Ascent") -> "Ascent":
+        """Those runs followed by `sequel`, which begins where they ended. Its arrays are reused."""
+        before = self.n_iter[runs]
+        n_iter = before + sequel.n_iter
+        history = pieces.widened(self.history[runs], 1 + int(n_iter.max(initial=0)))
+        run, step = np.nonzero(np.arange(sequel.history.shape[1]) <= sequel.n_iter[:, None])
+        history[run, before[run] + step] = sequel.history[run, step]
+        return self.replaced(runs, sequel._replace(n_iter=n_iter, history=history))
+
+
+class Step(NamedTuple):
+    """One iteration of EM from some points, in the local coordinates of `coordinates`."""
+
+    value: np.ndarray  # at the points; NaN if the iteration failed
+    direction: np.ndarray  # (runs, P)
+    information: np.ndarray  # (runs, P): times the direction, it is the gradient
+    following: np.ndarray  # the points that EM goes to
+    slack: np.ndarray  # a change of value that rounding, a floor or a prior could explain
+
+
+class Course(Protocol):
+    """All that a race needs."""
+
+    def run(
+        self, points: np.ndarray, owners: np.ndarray, n_steps: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The points after up to that many cheap steps, and their scores in rows' worth of nats."""
+
+
+class Surface(Course, Protocol):
+    """A likelihood that EM climbs."""
+
+    goal: Goal  # by owner
+
+    def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
+        """Plain EM, for as long as its steps are worth taking and at most `max_iter` of them."""
+
+    def step(self, points: np.ndarray, owners: np.ndarray) -> Step: ...
+
+    def move(self, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The points at those local coordinates (runs, P)."""
+
+    def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
+        """The values as `run` would score them."""
+
+    def kicks(self, points: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which points may be saddles, and for each some others (suspects, kicks, size) to try."""

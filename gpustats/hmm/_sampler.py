@@ -1,0 +1,113 @@
+"""Samples of each model's rows, on the host: windows for starts, and stretches for their race."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpustats._core import pieces
+from gpustats._core.arrays import Array, to_host
+from gpustats.hmm.emissions.base import of_states
+
+_STRETCH = 128  # rows
+_LEAST_WHOLE = 4  # sequences
+
+
+class Stretches(NamedTuple):
+    """Sequences one after another, and for each its length and its model."""
+
+    rows: np.ndarray
+    lengths: np.ndarray
+    models: np.ndarray
+
+
+class Sampler:
+    """Each model's sequences, as one run of rows. Every model has some."""
+
+    def __init__(self, rows: Array, sequences: np.ndarray) -> None:
+        order = sequences["model"].argsort(kind="stable")
+        self._rows, self._lengths = rows, sequences["n_steps"][order]
+        self._ends, self.row_shape = self._lengths.cumsum(), rows.shape[1:]
+        self._offsets = (sequences["first_row"] + sequences["n_steps"])[order] - self._ends
+        self.n_rows = np.bincount(sequences["model"], sequences["n_steps"]).astype(np.int64)
+        self._firsts = self.n_rows.cumsum() - self.n_rows
+
+    def require_values(self, models: np.ndarray, windows: np.ndarray, marker: int | None) -> None:
+        """Refuses a channel that is missing throughout. The sample says where to look."""
+
+        def unseen(values: np.ndarray) -> np.ndarray:
+            return np.isnan(values) | (values == marker if marker is not None else False)
+
+        for model in models[unseen(windows).all(axis=(1, 2)).reshape(len(models), -1).any(axis=1)]:
+            never: Any = np.True_
+            for span in pieces.spans(int(self.n_rows[model]), pieces.CPU_PIECE_BYTES // 8):
+                rows = self._read(self._firsts[model] + np.arange(span.start, span.stop)).astype(
+                    float
+                )
+                never = never & unseen(rows).all(axis=0)
+                if not never.any():
+                    break
+            if never.any():
+                what = (
+                    "observations" if never.all() else f"Channel {never.argmax()} of observations"
+                )
+                where = f" for model {model}" * (len(self.n_rows) > 1)
+                raise ValueError(f"{what} is missing throughout{where}; leave it out of the fit.")
+
+    def _read(self, places: np.ndarray) -> np.ndarray:
+        return to_host(self._rows[places + self._offsets[self._sequence_at(places)]])
+
+    def _sequence_at(self, places: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._ends, places, "right")
+
+    def windows(
+        self, models: np.ndarray, uniforms: np.ndarray, width: int, n_states: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(B, windows, width, ...): one from each equal stretch, or else all there are, and gaps.
+        Also how far through its sequence each is.
+
+        Short data gets narrower ones. They are sorted, so that the order of its sequences does
+        not matter.
+        """
+        n_rows, n_windows = self.n_rows[models, None], uniforms.shape[1]
+        widths, each = (n_rows // (4 * n_states)).clip(1, width), np.arange(n_windows)
+        n_places = n_rows - widths + 1
+        drawn = ((each + uniforms) / n_windows * n_places).astype(int)
+        firsts = self._firsts[models, None] + np.where(n_places > n_windows, drawn, each % n_places)
+        found = self._read(firsts[..., None] + np.arange(width) % widths[..., None]).astype(float)
+        found[np.isinf(found)] = np.nan  # The first pass will refuse them.
+        found[each >= n_places] = np.nan
+        sums = found.reshape(len(models), n_windows, -1).sum(axis=2)
+        order, own = sums.argsort(axis=1, kind="stable"), self._sequence_at(firsts)
+        times = (firsts - self._ends[own]) / self._lengths[own]
+        return of_states(found, order), of_states(times, order)
+
+    def stretches(self, models: np.ndarray, size: int, whole: bool) -> Stretches:
+        """About `size` rows of each model, from places evenly spread, or else all that it has.
+
+        With `whole`, no sequence is cut. Otherwise long ones give stretches.
+        """
+        n_rows, firsts = self.n_rows[models], self._firsts[models]
+        low, high = self._sequence_at(firsts), self._sequence_at(firsts + n_rows - 1) + 1
+        usual = (n_rows // (high - low)).clip(1)
+        counts = (size // (usual if whole else usual.clip(max=_STRETCH))).clip(_LEAST_WHOLE)
+        everything = n_rows <= 1.5 * size
+        counts = np.where(everything, high - low, counts)
+        owner = np.arange(len(models)).repeat(counts)
+        number, all_of = _counted_within(counts), everything[owner]
+
+        # The golden ratio keeps the places out of step with any period in the data.
+        shares = (number + (0.5 + 0.618034 * number) % 1) / counts[owner]
+        places = firsts[owner] + (shares * n_rows[owner]).astype(np.int64)
+        own = np.where(all_of, low[owner] + number, self._sequence_at(places))
+        lengths, ends = self._lengths[own], self._ends[own]
+        taken = np.where(all_of | whole, lengths, lengths.clip(max=_STRETCH))
+        starts = (places - taken // 2).clip(ends - lengths, ends - taken)
+        new = (np.diff(starts, prepend=-1) != 0) | all_of
+        starts, taken, owner = starts[new], taken[new], owner[new]
+        rows = self._read(starts.repeat(taken) + _counted_within(taken))
+        return Stretches(rows, taken, models[owner])
+
+
+def _counted_within(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, ... within each of some runs of those sizes."""
+    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)

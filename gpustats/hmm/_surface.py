@@ -1,0 +1,109 @@
+"""A hidden Markov model's likelihood, as the driver climbs it."""
+
+import numpy as np
+
+from gpustats._core.progress import Progress
+from gpustats._fitting import coordinates
+from gpustats._fitting.stopping import Goal
+from gpustats._fitting.surface import Ascent, Step
+from gpustats.hmm import _em, _points, _update, _variations
+from gpustats.hmm._records import Counts
+from gpustats.hmm.emissions.base import Update
+from gpustats.hmm.model import Model
+
+_PLAIN_STEPS = 10  # before the accelerated ones
+_RACE_GAIN = 1e-3  # A runner rests once a step gains fewer nats.
+
+
+class Chains:
+    """The driver's `Surface`. By owner, `first` is the start whose zeros must stay, and `n_rows`
+    is the length of the data. `single` says whether the passes work in float32."""
+
+    def __init__(
+        self,
+        count: _em.Count,
+        first: Model,
+        n_rows: np.ndarray,
+        single: bool,
+        update: Update,
+        bar: Progress,
+    ) -> None:
+        self._count, self._first, self._update, self._bar = count, first, update, bar
+        self._rounding = (1e-6 if single else 1e-13) * n_rows
+        self._has_prior = any(np.any(values) for values in vars(update.prior).values())
+        self._last = np.empty(0), np.empty(0), np.empty(0)  # points, owners and their counts
+        self.goal = Goal.of(n_rows, n_rows, first.n_parameters)
+
+    def models(self, points: np.ndarray) -> Model:
+        return _points.unpack(self._first, points)
+
+    def counted(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """Their rows of `Counts`. The latest are kept, since an ascent's end is often asked for."""
+        if not all(map(np.array_equal, self._last, (points, owners))):
+            self._last = points.copy(), owners, self._count(self.models(points), owners)
+        return self._last[2]
+
+    def _iterated(
+        self, points: np.ndarray, owners: np.ndarray, thresholds: np.ndarray, max_iter: int
+    ) -> Ascent:
+        model, rows, *ascent = _em.iterate(
+            self._count, self.models(points), owners, thresholds, self._update, max_iter, self._bar
+        )
+        self._last = _points.pack(model), owners, rows
+        return Ascent(self._last[0].copy(), _values(rows), *ascent)
+
+    def run(
+        self, points: np.ndarray, owners: np.ndarray, n_steps: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        found = self._iterated(points, owners, np.full(len(owners), _RACE_GAIN), n_steps)
+        return found.points, self.scores(found.points, owners, found.value)
+
+    def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
+        thresholds = self.goal.step[owners] / 20
+        return self._iterated(points, owners, thresholds, min(max_iter, _PLAIN_STEPS))
+
+    def _maximised(
+        self, points: np.ndarray, owners: np.ndarray
+    ) -> tuple[Model, Counts, Model, _update.Marks]:
+        old = self.models(points)
+        counts = Counts.of(self.counted(points, owners), old, _update.counted_matrices(old))
+        return old, counts, *_update.maximise(old, counts, self._update)
+
+    def step(self, points: np.ndarray, owners: np.ndarray) -> Step:
+        old, counts, new, marks = self._maximised(points, owners)
+        n_starts = counts.initial.sum(axis=1, keepdims=True)
+        parts = [coordinates.rate_step(old.initial, new.initial, n_starts)]
+        if isinstance(old.transition, np.ndarray):
+            departures = counts.transition[:, 0].sum(axis=2, keepdims=True)
+            parts.append(
+                coordinates.rate_step(old.transition, np.asarray(new.transition), departures)
+            )
+        parts += old.emission._step(new.emission, counts.emission, self._update)
+        value = np.where(new.failed, np.nan, counts.log_likelihood)
+        # Under a prior or on a floor, EM's goal is not where the likelihood is highest.
+        held = marks.collapsed.any(axis=1) | self._has_prior | (self._update.least_variance > 0)
+        slack = np.where(held, np.inf, self._rounding[owners] + 1e-14 * abs(value))
+        return Step(value, *coordinates.joined(parts), _points.pack(new), slack)
+
+    def move(self, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return _points.pack(_variations.moved(self.models(points), steps, self._update))
+
+    def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
+        old = self.models(points)
+        counts = Counts.of(self.counted(points, owners), old, _update.counted_matrices(old))
+        return value - old.emission._discount(counts.emission, self._update)
+
+    def kicks(self, points: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For twin states, and for probabilities that have sunk out of sight but would grow."""
+        model, first = self.models(points), self._first[owners]
+        suspects = _variations.has_twins(model, self._update)
+        probe, dormant = _variations.revived(model, first, self._update)
+        if len(own := np.flatnonzero(dormant)):
+            before, _, after, _ = self._maximised(_points.pack(probe)[own], owners[own])
+            suspects[own] |= _variations.would_grow(before, after)
+        own = np.flatnonzero(suspects)
+        return own, _variations.kicks(model[own], first[own], self._update)
+
+
+def _values(rows: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(rows[:, 0]), rows[:, 0], np.nan)

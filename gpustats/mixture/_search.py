@@ -1,0 +1,118 @@
+"""The default start: a race between starts of several kinds, on a sample if the data is long."""
+
+import copy
+import math
+
+import numpy as np
+
+from gpustats._core import pieces
+from gpustats._core.progress import Progress
+from gpustats._core.tables import pick
+from gpustats._fitting import driver, racing
+from gpustats._fitting.racing import Field, Schedule
+from gpustats.mixture import _columns, _start, _variations
+from gpustats.mixture._data import Data
+from gpustats.mixture._layout import Layout
+from gpustats.mixture._records import Rows
+from gpustats.mixture._start import Starter
+from gpustats.mixture._surface import Mixtures
+
+# The products that one step of all the starts may take, which is a millisecond or two on an H100.
+_PRODUCTS = 1e9
+_RUN_ROWS = 200  # Whatever its length, a run costs as much as so many more rows.
+_LEAST_STARTS, _MOST_SWAPS = 6, 32
+
+
+def race_rows(data: Data, layout: Layout) -> int:
+    """The most rows of one member that the race sees."""
+    each = 32 if layout.diagonal else 8 * (layout.n_dims + 1)
+    size = max(_start.sketch_size(layout.n_components, data.longest), each * layout.n_components)
+    return size if data.longest > 1.5 * size else data.longest
+
+
+def schedule(data: Data, layout: Layout, n_init: int | None) -> Schedule:
+    if layout.n_components == 1:
+        return Schedule(1, 0)
+    rows = data.members["n_rows"].clip(max=race_rows(data, layout))
+    products = (rows + _RUN_ROWS).sum() * math.prod(layout.sums_shape)
+    return Schedule.affordable(n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS, rows)
+
+
+class Search:
+    """The race for one piece of the data. `units` (B, D) are those of the floor."""
+
+    def __init__(
+        self,
+        data: Data,
+        owners: np.ndarray,
+        layout: Layout,
+        share: float,
+        units: np.ndarray | None,
+        key: np.uint64,
+    ) -> None:
+        self._data, self._owners, self._layout, self._key = data, owners, layout, key
+        self._share, self._units = share, units
+        size = race_rows(data, layout)
+        self.on_sample = size < data.longest
+        data.derive(_columns.robust_variances)  # A sample has the scales of all the data.
+        if not layout.diagonal:
+            data.derive(_columns.correlations)
+        at_hand = data.is_whole and data.sample.lazy is None
+        self._arena = data if at_hand and not self.on_sample else self._sampled(size)
+
+    def finalists(self, plan: Schedule, bar: Progress) -> Field:
+        """With their scores on all the data."""
+        floor = self._layout, self._share, self._units
+        kinds, n_swaps = np.resize(_start.TURNS, plan.n_starts), min(plan.n_starts, _MOST_SWAPS)
+        course, starts = Mixtures(self._arena, *floor, bar), self._starts(kinds)
+
+        def vary(leaders: np.ndarray, owners: np.ndarray, heat: int) -> np.ndarray:
+            members = self._restarts(owners, np.array([heat]))
+            spots = _columns.some_rows(self._arena, members, n_swaps, self._key)
+            return _variations.swaps(self._layout, leaders, spots, members["identity"], self._key)
+
+        field = racing.race(course, starts, self._owners, kinds, plan, bar, vary)
+        if self.on_sample:
+            field = driver.leaders(Mixtures(self._data, *floor, bar), field, self._owners, bar)
+        return field
+
+    def _restarts(self, owners: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        members = pick(self._arena.members, owners.repeat(len(numbers)))
+        members["identity"] += len(self._data.members) * np.tile(numbers, len(owners))
+        return members
+
+    def _starts(self, kinds: np.ndarray) -> np.ndarray:
+        arena, layout = self._arena, self._layout
+        starts = np.empty((len(self._owners), len(kinds), layout.size))
+        for kind in np.unique(kinds):
+            numbers, method = np.flatnonzero(kinds == kind), _start.RACERS[kind]
+            n_bytes = len(numbers) * _start.scratch_bytes(arena, layout, tries=1)
+            for span in arena.call.spans(len(starts), n_bytes):
+                members = self._restarts(self._owners[span], numbers)
+                starter = Starter(arena, members, layout, self._share, self._units, self._key)
+                found = arena.call.fetch(starter.by(method).parameters)
+                starts[span, numbers] = found.reshape(-1, len(numbers), layout.size)
+        return starts
+
+    def _sampled(self, size: int) -> Data:
+        """The data with a weighted sample in place of each owner's rows."""
+        data, call, owners = self._data, self._data.call, self._owners
+        members, points, weights, total = pick(data.members, owners), [], [], 0
+        frames = np.stack([data.columns.means, data.columns.variances**-0.5], axis=1)[owners]
+        for chosen, x, own in _columns.drawn_rows(data, members, size, self._key, frames):
+            own = call.fetch(own) * members["weight_unit"][chosen, None]
+            members["first_row"][chosen] = total + own.shape[1] * np.arange(len(own))
+            members["weight_unit"][chosen] = own.max(axis=1)
+            points.append(x.reshape(-1, data.n_dims))
+            weights.append(own.ravel())
+            total += own.size
+        members["first_entry"], members["n_rows"] = (
+            members["first_row"],
+            members["n_rows"].clip(max=size),
+        )
+        sample = copy.copy(data)
+        sample.members, sample.longest, sample.sampled = pick(data.members), size, size
+        sample.members[owners] = members
+        rows = pieces.concatenate(points), call.send(np.concatenate(weights))
+        sample.rows = Rows(*rows, data.rows.most_missing, data.rows.specialise)
+        return sample

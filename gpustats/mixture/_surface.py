@@ -1,0 +1,109 @@
+"""A mixture's likelihood, as the driver climbs it. A point is a row of packed parameters."""
+
+import numpy as np
+
+from gpustats._core.arrays import FLOAT32, Array
+from gpustats._core.progress import Progress
+from gpustats._core.tables import largest, pick
+from gpustats._fitting import coordinates, racing
+from gpustats._fitting.stopping import Goal
+from gpustats._fitting.surface import Ascent, Step
+from gpustats.mixture import _variations
+from gpustats.mixture._data import Data
+from gpustats.mixture._em import Runs, iterate
+from gpustats.mixture._layout import Components, Layout
+from gpustats.mixture._records import Rule
+
+# Plain steps before the accelerated ones. They need no host, which matters in a large batch.
+_FEW_PLAIN, _MANY_PLAIN, _LARGE_BATCH = 8, 250, 256
+_RACE_GAIN = 1e-4  # A runner rests once a step gains fewer nats.
+_MOST_ROWS = 1e9  # that weights may stand for
+
+
+class Mixtures:
+    """The driver's `Surface`. Owners are members of the data, and `units` (B, D) the floors'."""
+
+    def __init__(
+        self, data: Data, layout: Layout, share: float, units: np.ndarray | None, bar: Progress
+    ) -> None:
+        self._data, self._layout, self._bar = data, layout, bar
+        self._share, self._units, self._weight = share, units, data.total_weight
+        self.goal = Goal.of(data.n_counted, self._weight, layout.n_parameters)
+        self._rows = np.maximum(data.n_counted, np.minimum(self._weight, _MOST_ROWS))
+        if data.sampled is not None:
+            self._rows = np.where(data.n_counted > data.sampled, data.sampled, self._rows)
+
+    def _iterated(
+        self, points: np.ndarray, owners: np.ndarray, tol: float, max_iter: int, score: bool
+    ) -> tuple[Runs, Array]:
+        data, send = self._data, self._data.call.send
+        runs = Runs.packed(data, pick(data.members, owners), self._layout, points)
+        units = None if self._units is None else send(self._units[owners])
+        rule, bar = Rule(self._share, tol, max_iter), self._bar if score else None
+        return runs, iterate(data, runs, rule, variances=units, bar=bar, score=score)
+
+    def _ends(self, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
+        value = np.where(runs.failed, np.nan, runs.members["log_likelihood"])
+        return self._data.call.fetch(runs.parameters), value
+
+    def run(
+        self, points: np.ndarray, owners: np.ndarray, n_steps: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        tol = _RACE_GAIN / self._rows.max()
+        ends, value = self._ends(self._iterated(points, owners, tol, n_steps, True)[0])
+        return ends, self.scores(ends, owners, value)
+
+    def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
+        most = _MANY_PLAIN if len(self._rows) >= _LARGE_BATCH else _FEW_PLAIN
+        tol = float((self.goal.step / self._weight).min() / 20)
+        runs, history = self._iterated(points, owners, tol, min(max_iter, most), True)
+        n_iter, stop = runs.members["n_iter"].copy(), runs.members["stop"].copy()
+        history = self._data.call.fetch(history)[:, : 1 + largest(n_iter)]
+        return Ascent(*self._ends(runs), n_iter, stop, history)
+
+    def step(self, points: np.ndarray, owners: np.ndarray) -> Step:
+        following, value = self._ends(self._iterated(points, owners, 0.0, 1, False)[0])
+        layout, weight = self._layout, self._weight[owners, None]
+        old, new = layout.split(points), layout.split(following)
+        weights = np.exp(new.log_weights)
+        shifts, counts = new.means - old.means, weights * weight
+        direction, information = coordinates.joined(
+            [
+                coordinates.rate_step(np.exp(old.log_weights), weights, weight),
+                *coordinates.gaussian_step(layout, counts, old.whiteners, shifts, new.covariances),
+            ]
+        )
+        rounding = 1e-6 if self._data.dtype == FLOAT32 else 1e-13
+        slack = rounding * weight[:, 0] * layout.n_dims + 1e-14 * abs(value)
+        slack += (counts * self._floor_shares(old, owners)).sum(axis=1)
+        return Step(value, direction, information, following, slack)
+
+    def move(self, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        parts, reader = self._layout.split(points), coordinates.Reader(steps)
+        log_weights = coordinates.moved_log_probabilities(parts.log_weights, reader)
+        moved = coordinates.moved_gaussians(self._layout, parts.means, parts.factors, reader)
+        return self._layout.pack(log_weights, *moved)
+
+    def _floor_shares(self, parts: Components, owners: np.ndarray) -> np.ndarray:
+        """For each covariance, about how many directions owe their variance to the floor."""
+        units = np.ones((1, self._layout.n_dims)) if self._units is None else self._units[owners]
+        form = "bkj,bkj,bj->bk" if self._layout.diagonal else "bkij,bkij,bj->bk"
+        return self._share * np.einsum(form, parts.whiteners, parts.whiteners, units)
+
+    def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
+        layout, parts = self._layout, self._layout.split(points)
+        rows = np.exp(parts.log_weights) * self._rows[owners, None]
+        scores = value * (self._rows / self._weight)[owners]
+        floored = np.rint(self._floor_shares(parts, owners))
+        # Constant or collinear columns put every component on the floor, and so tell against none.
+        inherent = floored.min(axis=1, keepdims=True).clip(max=layout.n_dims - 1)
+        collapsed = np.broadcast_to(floored > inherent, rows.shape)
+        thin = rows < (4 if layout.diagonal or layout.pooled else 2 * (layout.n_dims + 1))
+        if len(own := np.flatnonzero((thin | collapsed).any(axis=1))):
+            whiteners = layout.variances(parts.whiteners[own])
+            peaks = np.broadcast_to(np.log(whiteners).sum(axis=2), rows[own].shape)
+            scores[own] -= racing.discount(rows[own], peaks, thin[own], collapsed[own])
+        return scores
+
+    def kicks(self, points: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return _variations.kicks(self._layout, points)
