@@ -41,11 +41,11 @@ CHAINS = [
     ("datasets", "Nile", "value", 2),
     ("datasets", "sunspot.year", "value", 3),
     ("datasets", "nottem", "value", 4),
-    ("datasets", "treering", "value", 2),
+    ("datasets", "EuStockMarkets", "DAX FTSE", 3),
     ("datasets", "Seatbelts", "front rear", 4),
 ]
 CURVES = [
-    ("datasets", "co2", "time value"),
+    ("datasets", "sunspot.year", "time value"),
     ("datasets", "Nile", "time value"),
     ("datasets", "AirPassengers", "time value"),
     ("datasets", "lynx", "time value"),

@@ -46,7 +46,7 @@ def simulated_genome() -> hmm.Simulation:
 def segment(records: dict[str, np.ndarray], n_states: int) -> tuple[hmm.Fit, list[np.ndarray]]:
     rows, lengths = gpustats.pack(list(records.values()))
     options = {"emission": hmm.Categorical, "n_symbols": 4, "missing": UNKNOWN, "lengths": lengths}
-    fit = hmm.fit(rows, n_states, n_init=4, tol=1e-9, max_iter=300, rng=0, **options)
+    fit = hmm.fit(rows, n_states, rng=0, **options)
     return fit, gpustats.unpack(hmm.viterbi(rows, fit.model, lengths=lengths).path, lengths)
 
 

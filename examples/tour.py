@@ -47,10 +47,10 @@ def draw_wines() -> Stop:
 
 def cluster_irises() -> Stop:
     x = datasets.load_iris().data
-    options = {"n_init": 3, "tol": 1e-10, "reg_covar": 0}
+    options = {"n_init": 3, "tol": 1e-10, "reg_covar": 0}  # which scikit-learn needs to finish
     return Stop(
         "mixture: the log-likelihood of three clusters of irises",
-        lambda: mixture.fit(x, 3, rng=0, **options).log_likelihood,
+        lambda: mixture.fit(x, 3, rng=0).log_likelihood,
         "scikit-learn",
         lambda: GaussianMixture(3, random_state=0, **options).fit(x).score(x) * len(x),
     )

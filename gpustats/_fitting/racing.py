@@ -9,6 +9,7 @@ from gpustats._core.progress import Progress
 from gpustats._fitting.surface import Course
 
 _SAME_SCORE = 0.01  # nats
+_SAMPLE_MARGIN = 5.0  # nats
 _COLLAPSE_COST = 20.0  # nats
 _N_FINALISTS, _MOST_HEATS = 4, 4
 # Short data has more local maxima, and its starts cost less: together they see about these rows.
@@ -51,6 +52,7 @@ class Schedule(NamedTuple):
     n_starts: int
     n_heats: int  # after the first, each of which tries variations of the leader
     steps: tuple[int, int] = (20, 40)  # of all starts, and then of the better third
+    margin: float = 0.5  # nats by which a heat must raise the lead to earn another
 
     @classmethod
     def affordable(
@@ -65,6 +67,10 @@ class Schedule(NamedTuple):
         count = 1 if n_init == 1 else max(int(wanted), n_init or 0)
         n_heats = 1 if n_starts < _USUAL_STARTS else _MOST_HEATS
         return cls(count, 0 if count == 1 or n_starts < least else n_heats)
+
+    def on_sample(self, steps: tuple[int, int]) -> "Schedule":
+        """There, small gains fit only the sample, and a heat costs little beside the whole fit."""
+        return Schedule(self.n_starts, _MOST_HEATS * (self.n_heats > 0), steps, _SAMPLE_MARGIN)
 
 
 def lap(course: Course, points: np.ndarray, owners: np.ndarray, n_steps: int) -> Field:
@@ -116,7 +122,7 @@ def race(
             if not bar.interrupted:
                 after = before.beside(rivals).best(before.scores.shape[1])
                 field.points[hopeful], field.scores[hopeful] = after
-                hopeful = hopeful[after.scores[:, 0] > before.scores[:, 0] + 0.5]
+                hopeful = hopeful[after.scores[:, 0] > before.scores[:, 0] + schedule.margin]
     return field
 
 

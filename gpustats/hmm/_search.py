@@ -30,7 +30,8 @@ from gpustats.hmm.results import Fit
 # as so many more rows.
 _PRODUCTS, _RUN_ROWS = 1e8, 200
 _SAMPLE_ROWS, _ROWS_A_STATE = 4096, 256
-_LEAST_STARTS, _MOST_SWAPS, _STEPS = 4, 24, (10, 20)
+_LEAST_STARTS, _MOST_SWAPS = 4, 24
+_STEPS, _SAMPLE_STEPS = (10, 20), (8, 12)
 _TELLING = {"means", "probabilities", "rates"}  # the parameters that tell states apart
 _PIECE_BYTES = 2**28  # of the host's, for the points and their samples
 
@@ -177,7 +178,10 @@ def _schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sche
         * (n + 16 + emission._n_entries * bool(job.sequences.row_shape))
     )
     plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS)
-    return plan._replace(steps=(min(_STEPS[0], limits.max_iter), min(_STEPS[1], limits.max_iter)))
+    long = job.n_rows.max() > 1.5 * _sample_size(first)
+    plan = plan.on_sample(_SAMPLE_STEPS) if long else plan._replace(steps=_STEPS)
+    first_lap, second_lap = (min(steps, limits.max_iter) for steps in plan.steps)
+    return plan._replace(steps=(first_lap, second_lap))
 
 
 def _spans(job: Job, first: Model, plan: Schedule, limits: Limits) -> list[slice]:

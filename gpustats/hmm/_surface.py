@@ -11,7 +11,7 @@ from gpustats.hmm._records import Counts
 from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 
-_PLAIN_STEPS = 10  # before the accelerated ones
+_PLAIN_STEPS = 4  # before the accelerated ones
 _RACE_GAIN = 1e-3  # A runner rests once a step gains fewer nats.
 
 

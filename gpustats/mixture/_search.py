@@ -17,16 +17,21 @@ from gpustats.mixture._records import Rows
 from gpustats.mixture._start import Starter
 from gpustats.mixture._surface import Mixtures
 
-# The products that one step of all the starts may take, which is a millisecond or two on an H100.
+# One step of all the starts may take these products, a millisecond or two on an H100, or else as
+# much as half a pass over the data.
 _PRODUCTS = 1e9
 _RUN_ROWS = 200  # Whatever its length, a run costs as much as so many more rows.
 _LEAST_STARTS, _MOST_SWAPS = 6, 32
+_ROWS_A_PARAMETER, _LEAST_SAVING = 16, 4
+_SAMPLE_STEPS = 12, 20
 
 
 def race_rows(data: Data, layout: Layout) -> int:
     """The most rows of one member that the race sees."""
     each = 32 if layout.diagonal else 8 * (layout.n_dims + 1)
     size = max(_start.sketch_size(layout.n_components, data.longest), each * layout.n_components)
+    # With few rows for each parameter, a race is won by whichever start best fits the noise.
+    size = max(size, min(_ROWS_A_PARAMETER * layout.n_parameters, data.longest // _LEAST_SAVING))
     return size if data.longest > 1.5 * size else data.longest
 
 
@@ -35,7 +40,10 @@ def schedule(data: Data, layout: Layout, n_init: int | None) -> Schedule:
         return Schedule(1, 0)
     rows = data.members["n_rows"].clip(max=race_rows(data, layout))
     products = (rows + _RUN_ROWS).sum() * math.prod(layout.sums_shape)
-    return Schedule.affordable(n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS, rows)
+    half_a_pass = data.members["n_rows"].sum() / max(2 * rows.sum(), 1)
+    n_starts = max(_PRODUCTS / max(products, 1), half_a_pass)
+    plan = Schedule.affordable(n_init, n_starts, _LEAST_STARTS, rows)
+    return plan.on_sample(_SAMPLE_STEPS) if race_rows(data, layout) < data.longest else plan
 
 
 class Search:

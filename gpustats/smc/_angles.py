@@ -29,6 +29,15 @@ def set_moments(
         variance[..., d] = -xp.log1p(-xp.minimum(spread, 1 - 1e-7))
 
 
+def set_moments_of_paths(mean: Array, variance: Array, angles: Angles, paths: Array) -> None:
+    """In place, from equally likely paths (..., M, D)."""
+    xp, units = namespace(paths), unit_vectors(paths, angles)
+    shares = xp.asarray(np.full((1, paths.shape[-2]), 1 / paths.shape[-2], paths.dtype))
+    centre = xp.matmul(shares, units)
+    spread = xp.matmul(shares, (units - centre) ** 2)
+    set_moments(mean, variance, angles, centre[..., 0, :], spread[..., 0, :])
+
+
 def about_means(states: Array, mean: Array, angles: Angles) -> Array:
     """A copy of (..., P, D) states in which each angle lies within half a turn of its mean."""
     states = states.copy()

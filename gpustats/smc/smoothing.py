@@ -86,8 +86,7 @@ def smooth(
             run = filters.advance(piece, settings, numbers, data, clocks, *cloud)
             drawn = call.backend.paths(piece, settings, density, data, clocks, run, n_paths)
             if angles := settings.form.angles:
-                units = _angles.unit_vectors(drawn.paths, angles)
-                _angles.set_moments(drawn.mean, drawn.variance, angles, units.mean(2), units.var(2))
+                _angles.set_moments_of_paths(drawn.mean, drawn.variance, angles, drawn.paths)
             return run.without_history(), drawn
 
         filters = Filters(call, model, series, settings, batch)

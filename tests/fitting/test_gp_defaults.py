@@ -65,10 +65,9 @@ def test_a_noise_below_the_first_bound_is_reached(real_device, rng):
     assert fit.converged and fit.noise == pytest.approx(1.6e-11, rel=0.5)
 
 
-def test_a_bound_of_ours_that_holds_a_fit_back_is_reported(device, rng):
-    x = np.arange(12, dtype=np.float32)
-    y = (np.sin(x / 2) + 1e-5 * rng.normal(size=12)).astype(np.float32).repeat(2)
-    start = gp.RBF(1.0, 1e-3)
+def test_a_bound_of_ours_that_holds_a_fit_back_is_reported(device):
+    x = np.arange(4, dtype=np.float32)
+    y, start = np.float32([1, -1, 1, -1]).repeat(2), gp.RBF(0.3, 0.25)
     with pytest.warns(ConvergenceWarning, match="still rises at a default bound"):
         fit = gp.fit(x.repeat(2), y, start, fixed=["variance", "lengthscale"], device=device)
     assert fit.stop_reason == "bounded" and not fit.converged

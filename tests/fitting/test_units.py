@@ -66,7 +66,7 @@ def test_select_and_the_drop_ins(real_device, monkeypatch, seed):
 COVARIANCES = {
     "isotropic": gp.Matern(),
     "by column": gp.RBF([1, 1]),
-    "periodic": gp.Periodic(columns=0) + gp.RationalQuadratic(columns=1),
+    "periodic": gp.Periodic(columns=0) + gp.Matern(nu=2.5, columns=1),
 }
 
 
