@@ -12,7 +12,7 @@ from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import Goal, Stop
 from gpustats._fitting.surface import Ascent, Step, Surface
 
-_MEMORY = 16  # pairs of steps and changes of gradient
+_MEMORY = 10  # pairs of steps and changes of gradient
 _STRETCH = 12  # iterations over which a run's gains are added up
 _SHORTEST = 1 / 50  # of a full step
 
@@ -25,7 +25,9 @@ class _Runs:
         self.numbers, self.points, self.owners = np.arange(count), points.copy(), owners
         self.value, self.direction, self.information, self.following, _ = found
         self.steps, self.changes = np.zeros((2, count, min(_MEMORY, 2 * width), width))
-        self.inverse_curvatures = np.zeros(self.steps.shape[:2])  # 0 where there is no pair
+        # Of each step with its own change, and the inverse of their products with those no older.
+        self.curvatures = np.zeros(self.steps.shape[:2])
+        self.inverse = np.zeros((*self.curvatures.shape, self.curvatures.shape[1]))
         self.ratio, self.length = np.ones(count), np.ones(count)
         self.gains = np.full((count, _STRETCH), np.inf)
         self.calm = np.zeros(count, bool)  # whether the step before promised next to nothing
@@ -33,28 +35,28 @@ class _Runs:
     def keep(self, chosen: np.ndarray) -> None:
         vars(self).update({name: array[chosen] for name, array in vars(self).items()})
 
-    def aim(self, gradient: np.ndarray, n_done: int) -> np.ndarray:
-        """The estimate of the inverse Hessian times the gradient, by the two loops of L-BFGS."""
-        size = self.steps.shape[1]
-        slots = [(n_done - 1 - age) % size for age in range(min(n_done, size))]
-        aim, amounts = gradient.copy(), []
-        for slot in slots:
-            amounts.append(self.inverse_curvatures[:, slot] * np.vecdot(self.steps[:, slot], aim))
-            aim -= amounts[-1][:, None] * self.changes[:, slot]
-        aim *= self.ratio[:, None]
-        for slot, amount in zip(slots[::-1], amounts[::-1], strict=True):
-            amount -= self.inverse_curvatures[:, slot] * np.vecdot(self.changes[:, slot], aim)
-            aim += amount[:, None] * self.steps[:, slot]
-        return aim
+    def aim(self, gradient: np.ndarray) -> np.ndarray:
+        """The estimate of the inverse Hessian times the gradient.
+
+        The two loops of L-BFGS are substitutions with one triangle, whose inverse is kept.
+        """
+        amounts = self.inverse @ (self.steps @ gradient[..., None])
+        aim = self.ratio[:, None, None] * (gradient[..., None] - self.changes.mT @ amounts)
+        amounts = self.inverse.mT @ (self.curvatures[..., None] * amounts - self.changes @ aim)
+        return (aim + self.steps.mT @ amounts)[..., 0]
 
     def remember(self, step: np.ndarray, change: np.ndarray, n_done: int) -> np.ndarray:
         """Returns which of the steps met a downward curvature, and so are of use."""
         curvature, size = np.vecdot(step, change), np.vecdot(change, change)
-        curved = curvature > 1e-8 * np.sqrt(size) * np.sqrt(np.vecdot(step, step))
-        slot = n_done % self.steps.shape[1]
+        curved = curvature > 1e-8 * np.sqrt(size * np.vecdot(step, step))
+        slot, reciprocal = n_done % self.steps.shape[1], np.where(curved, 1 / curvature, 0)
         self.steps[:, slot] = np.where(curved[:, None], step, 0)
-        self.changes[:, slot] = np.where(curved[:, None], change, 0)
-        self.inverse_curvatures[:, slot] = np.where(curved, 1 / curvature, 0)
+        self.changes[:, slot] = change = np.where(curved[:, None], change, 0)
+        self.curvatures[:, slot] = np.where(curved, curvature, 0)
+        self.inverse[:, slot] = self.inverse[:, :, slot] = 0
+        column = (self.inverse @ (self.steps @ change[..., None]))[..., 0]
+        column[:, slot] = -1
+        self.inverse[:, :, slot] = -reciprocal[:, None] * column
         self.ratio = np.where(curved, (curvature / size).clip(1, 1e3), self.ratio)
         return curved
 
@@ -81,7 +83,7 @@ class _Runs:
         gain, by_slopes = found.value - self.value, np.vecdot(step, gradient + slope) / 2
         gain = np.where(abs(gain) <= found.slack, by_slopes, gain)
         taken = plain | (gain > 0)
-        self.inverse_curvatures[plain], self.ratio[plain] = 0, 1
+        self.inverse[plain], self.ratio[plain] = 0, 1
         curved = self.remember(step, gradient - slope, n_done)
         longer = np.where(curved, np.minimum(4 * self.length, 1), 4 * self.length)
         self.length = np.where(taken, longer, self.length / 4)
@@ -107,7 +109,7 @@ def accelerate(
                 surface.goal.at(runs.owners),
                 np.sqrt(runs.information) * runs.direction,
             )
-            aim = runs.aim(gradient, n_done)
+            aim = runs.aim(gradient)
             predicted = np.maximum(np.vecdot(gradient, aim), np.vecdot(gradient, gradient)) / 2
             reasons = np.full(len(aim), Stop.MAX_ITER if n_done == max_iter else Stop.INTERRUPTED)
             reasons[runs.have_converged(predicted, goal)] = Stop.CONVERGED

@@ -4,6 +4,8 @@ Each is relative, so none has units. A `*_step` function gives EM's direction an
 of the complete data; a `moved_*` function goes to the model at some coordinates.
 """
 
+import functools
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,12 +18,13 @@ Part = tuple[np.ndarray, np.ndarray]  # a direction, and information that broadc
 
 def joined(parts: Iterable[Part]) -> Part:
     """Both as (runs, P)."""
-    flat = [
-        (own.reshape(len(own), -1), np.broadcast_to(information, own.shape).reshape(len(own), -1))
-        for own, information in parts
-    ]
-    directions, informations = zip(*flat, strict=True)
-    return np.concatenate(directions, axis=1), np.concatenate(informations, axis=1)
+    listed = list(parts)
+    directions = np.concatenate([own.reshape(len(own), -1) for own, _ in listed], axis=1)
+    informations = np.empty(directions.shape)
+    places = Reader(informations)
+    for own, information in listed:
+        places.take(own.shape)[...] = information
+    return directions, informations
 
 
 class Reader:
@@ -31,7 +34,7 @@ class Reader:
         self._rest = steps
 
     def take(self, shape: Shape) -> np.ndarray:
-        size = int(np.prod(shape[1:]))
+        size = math.prod(shape[1:])
         part, self._rest = self._rest[:, :size], self._rest[:, size:]
         return part.reshape(shape)
 
@@ -77,10 +80,16 @@ def gaussian_step(
     if layout.pooled:
         between, counts = counts[..., None] * between, counts.sum(axis=-2, keepdims=True)
         between = between.sum(axis=-3, keepdims=True) / counts[..., None].clip(1e-300)
-    lower = np.tri(layout.n_dims, dtype=bool)
-    on_diagonal = np.eye(layout.n_dims)[lower]
+    lower, on_diagonal = _triangle(layout.n_dims)
     spread = (whiteners @ matrices @ whiteners.mT + between)[..., lower]
     yield spread - on_diagonal, counts * (1 - on_diagonal / 2)
+
+
+@functools.cache
+def _triangle(n_dims: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mask of a lower triangle, and a 1 for each of its entries that is on the diagonal."""
+    lower = np.tri(n_dims, dtype=bool)
+    return lower, np.eye(n_dims)[lower]
 
 
 def moved_gaussians(
@@ -92,7 +101,7 @@ def moved_gaussians(
         growth = steps.take((*means.shape[:-1], 1 if layout.pooled else n))
         return means + factors * shifts, factors**2 * np.exp(growth)
     triangles = np.zeros(factors.shape)
-    triangles[..., np.tri(n, dtype=bool)] = steps.take((*factors.shape[:-2], n * (n + 1) // 2))
+    triangles[..., _triangle(n)[0]] = steps.take((*factors.shape[:-2], n * (n + 1) // 2))
     diagonals = np.einsum("...ii->...i", triangles)
     diagonals[...] = np.exp(diagonals / 2)
     moved = factors @ triangles

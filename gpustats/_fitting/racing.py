@@ -42,6 +42,18 @@ class Field(NamedTuple):
         chosen = np.arange(len(order))[:, None], np.take_along_axis(order, kept, 1)
         return Field(self.points[chosen], self.scores[chosen])
 
+    def within(self, margin: float) -> "Field":
+        """Only the runners that come that near their leader, and do not repeat the one before.
+
+        A member with fewer of them than others has its leader again.
+        """
+        gaps = -np.diff(self.scores, axis=1, prepend=np.inf)
+        near = (self.scores[:, :1] - self.scores < margin) & (gaps > 10 * _SAME_SCORE)
+        near[:, 0] = True
+        places = np.where(near, np.arange(near.shape[1]), 0)[:, near.any(axis=0)]
+        chosen = np.arange(len(places))[:, None], places
+        return Field(self.points[chosen], self.scores[chosen])
+
     def beside(self, other: "Field") -> "Field":
         return Field._make(np.concatenate(pair, axis=1) for pair in zip(self, other, strict=True))
 
@@ -68,9 +80,10 @@ class Schedule(NamedTuple):
         n_heats = 1 if n_starts < _USUAL_STARTS else _MOST_HEATS
         return cls(count, 0 if count == 1 or n_starts < least else n_heats)
 
-    def on_sample(self, steps: tuple[int, int]) -> "Schedule":
+    def on_sample(self, steps: tuple[int, int], n_parameters: int) -> "Schedule":
         """There, small gains fit only the sample, and a heat costs little beside the whole fit."""
-        return Schedule(self.n_starts, _MOST_HEATS * (self.n_heats > 0), steps, _SAMPLE_MARGIN)
+        margin = max(_SAMPLE_MARGIN, n_parameters / 10)
+        return Schedule(self.n_starts, _MOST_HEATS * (self.n_heats > 0), steps, margin)
 
 
 def lap(course: Course, points: np.ndarray, owners: np.ndarray, n_steps: int) -> Field:

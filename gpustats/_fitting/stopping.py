@@ -70,7 +70,7 @@ class Goal(NamedTuple):
         unit = np.maximum(np.minimum(row, 1), 1e-12 * weight)
         promise = unit * max(_PROMISE, _PROMISE_EACH * n_parameters)
         step = np.where(short, FINE_GAIN * unit, 1e-4 * promise)
-        return cls(row, promise, step, np.where(short, 1e-5 * unit, promise / 20))
+        return cls(row, promise, step, np.where(short, 1e-5 * unit, promise / 200))
 
     def at(self, members: np.ndarray) -> "Goal":
         return Goal._make(array[members] for array in self)

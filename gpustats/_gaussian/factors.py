@@ -1,5 +1,7 @@
 """Checking covariance matrices and factoring them, in float64 on the host."""
 
+import math
+
 import numpy as np
 
 from gpustats._core import checks
@@ -15,7 +17,7 @@ def diagonal(matrices: np.ndarray) -> np.ndarray:
 
 def cholesky(matrices: np.ndarray, epsilon: float = _EPSILON) -> np.ndarray:
     """Lower factors. A matrix with a pivot within 8 * epsilon of its diagonal entry gives NaN."""
-    flat = matrices.reshape(int(np.prod(matrices.shape[:-2])), *matrices.shape[-2:])
+    flat = matrices.reshape(math.prod(matrices.shape[:-2]), *matrices.shape[-2:])
     finite = np.isfinite(flat).all(axis=(1, 2))
     factors = np.full(flat.shape, np.nan)
     factors[finite] = _factor_those_that_can_be(flat[finite])

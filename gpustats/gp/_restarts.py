@@ -217,9 +217,6 @@ class Fitter:
             bounds[0, own, NOISE] = least[own]
             again = self._best(owners[own], found.points[own, None], bounds[:, own], rule, bar)
             found = found.continued(own, again)
-            floored[own] = (again.points[:, NOISE] < 1.01 * least[own]) | (
-                again.stop == Stop.BOUNDED
-            )
         found.stop[floored & np.isin(found.stop, (Stop.BOUNDED, Stop.STALLED))] = Stop.CONVERGED
         return found
 

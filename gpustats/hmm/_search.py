@@ -117,9 +117,12 @@ class _Fitter:
         self._limits, self._bar, self._plan = limits, bar, _schedule(job, first, race, limits)
         self.spans, races = _spans(job, first, self._plan, limits), self._plan.n_starts > 1
         self._count = job.counter(first, 4 if races or limits.tol is None else 1)
-        if races or len(self.spans) > 1:
-            # A first pass refuses bad values at once, and by the user's own index.
-            self._count(first, np.arange(len(first)))
+        if len(self.spans) > 1:
+            self._refuse_bad_values()
+
+    def _refuse_bad_values(self) -> None:
+        """A first pass over all the data names them by the user's own index."""
+        self._count(self._first, np.arange(len(self._first)))
 
     @cached_property
     def _surface(self) -> Chains:
@@ -132,11 +135,15 @@ class _Fitter:
         plan, bar = self._plan, self._bar
         if self._race is None or plan.n_starts == 1:
             return Field(_points.pack(self._first[owners])[:, None], np.zeros((len(owners), 1))), 1
-        field, on_sample = _finalists(
-            self._job, self._first, owners, self._race, plan, self._update, bar
-        )
+        try:
+            field, on_sample = _finalists(
+                self._job, self._first, owners, self._race, plan, self._update, bar
+            )
+        except ValueError:
+            self._refuse_bad_values()
+            raise
         if on_sample:
-            return driver.leaders(self._surface, field, owners, bar), 1
+            return driver.leaders(self._surface, field.within(4 * plan.margin), owners, bar), 1
         return field, field.scores.shape[1] if plan.n_heats > 1 else 1
 
     def winners(self, owners: np.ndarray) -> Model:
@@ -179,7 +186,9 @@ def _schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sche
     )
     plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS)
     long = job.n_rows.max() > 1.5 * _sample_size(first)
-    plan = plan.on_sample(_SAMPLE_STEPS) if long else plan._replace(steps=_STEPS)
+    plan = (
+        plan.on_sample(_SAMPLE_STEPS, first.n_parameters) if long else plan._replace(steps=_STEPS)
+    )
     first_lap, second_lap = (min(steps, limits.max_iter) for steps in plan.steps)
     return plan._replace(steps=(first_lap, second_lap))
 

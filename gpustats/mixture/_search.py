@@ -23,7 +23,7 @@ _PRODUCTS = 1e9
 _RUN_ROWS = 200  # Whatever its length, a run costs as much as so many more rows.
 _LEAST_STARTS, _MOST_SWAPS = 6, 32
 _ROWS_A_PARAMETER, _LEAST_SAVING = 16, 4
-_SAMPLE_STEPS = 12, 20
+_SAMPLE_STEPS = 8, 12
 
 
 def race_rows(data: Data, layout: Layout) -> int:
@@ -43,7 +43,11 @@ def schedule(data: Data, layout: Layout, n_init: int | None) -> Schedule:
     half_a_pass = data.members["n_rows"].sum() / max(2 * rows.sum(), 1)
     n_starts = max(_PRODUCTS / max(products, 1), half_a_pass)
     plan = Schedule.affordable(n_init, n_starts, _LEAST_STARTS, rows)
-    return plan.on_sample(_SAMPLE_STEPS) if race_rows(data, layout) < data.longest else plan
+    return (
+        plan.on_sample(_SAMPLE_STEPS, layout.n_parameters)
+        if race_rows(data, layout) < data.longest
+        else plan
+    )
 
 
 class Search:
@@ -81,8 +85,18 @@ class Search:
 
         field = racing.race(course, starts, self._owners, kinds, plan, bar, vary)
         if self.on_sample:
+            field = field.within(4 * plan.margin)
+            if plan.n_starts > 1 and not bar.interrupted:
+                field = self._from_all_rows().beside(field)
             field = driver.leaders(Mixtures(self._data, *floor, bar), field, self._owners, bar)
         return field
+
+    def _from_all_rows(self) -> Field:
+        """A start by k-means. Unlike the finalists it has not learnt the noise of the sample."""
+        data, members = self._data, pick(self._data.members, self._owners)
+        starter = Starter(data, members, self._layout, self._share, self._units, self._key)
+        points = data.call.fetch(starter.by(_start.THOROUGH).parameters)
+        return Field(points[:, None], np.zeros((len(points), 1)))
 
     def _restarts(self, owners: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         members = pick(self._arena.members, owners.repeat(len(numbers)))

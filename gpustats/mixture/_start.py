@@ -42,6 +42,7 @@ RACERS = (
     None,
     _Method(greedy=False, metric="standardised"),
 )
+THOROUGH = _Method(20, metric="standardised", tries=0)
 # k-means finds much the same clusters each time, so a large field has more starts at random rows.
 TURNS = 0, 1, 2, 3, 4, 2, 4, 2
 _LLOYD_TOLERANCE = 1e-4  # of the potential

@@ -17,6 +17,7 @@ from gpustats.mixture._records import Rule
 # Plain steps before the accelerated ones. They need no host, which matters in a large batch.
 _FEW_PLAIN, _MANY_PLAIN, _LARGE_BATCH = 8, 250, 256
 _RACE_GAIN = 1e-4  # A runner rests once a step gains fewer nats.
+_FEW_STEPS = 15
 _MOST_ROWS = 1e9  # that weights may stand for
 
 
@@ -28,6 +29,7 @@ class Mixtures:
     ) -> None:
         self._data, self._layout, self._bar = data, layout, bar
         self._share, self._units, self._weight = share, units, data.total_weight
+        self._sent: tuple[np.ndarray | None, Array] = None, None  # the latest owners' units
         self.goal = Goal.of(data.n_counted, self._weight, layout.n_parameters)
         self._rows = np.maximum(data.n_counted, np.minimum(self._weight, _MOST_ROWS))
         if data.sampled is not None:
@@ -38,7 +40,9 @@ class Mixtures:
     ) -> tuple[Runs, Array]:
         data, send = self._data, self._data.call.send
         runs = Runs.packed(data, pick(data.members, owners), self._layout, points)
-        units = None if self._units is None else send(self._units[owners])
+        if self._units is not None and self._sent[0] is not owners:
+            self._sent = owners, send(self._units[owners])
+        units = self._sent[1]
         rule, bar = Rule(self._share, tol, max_iter), self._bar if score else None
         return runs, iterate(data, runs, rule, variances=units, bar=bar, score=score)
 
@@ -49,7 +53,8 @@ class Mixtures:
     def run(
         self, points: np.ndarray, owners: np.ndarray, n_steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        tol = _RACE_GAIN / self._rows.max()
+        # A few steps leave none at rest, and without a `tol` the host looks less often.
+        tol = _RACE_GAIN / self._rows.max() if n_steps > _FEW_STEPS else 0.0
         ends, value = self._ends(self._iterated(points, owners, tol, n_steps, True)[0])
         return ends, self.scores(ends, owners, value)
 

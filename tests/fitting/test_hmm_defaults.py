@@ -71,6 +71,17 @@ def test_a_glitch_does_not_set_the_floor(real_device, rng, kind, glitch):
     assert fit.model.emission.covariances[:2].ravel() == pytest.approx([1, 1], rel=0.15)
 
 
+@pytest.mark.parametrize("level", [0, 7e-9])
+@pytest.mark.parametrize("kind", ["diag", "full", "tied"])
+def test_a_constant_column_leaves_the_others_alone(real_device, dtype, rng, kind, level):
+    x = np.c_[rng.normal(np.repeat([0, 4, 0], 100)), rng.normal(size=300), np.full(300, level)]
+    options = {"covariance_type": kind, "rng": 0, "device": real_device}
+    with pytest.warns(NumericalWarning, match="on the floor"):
+        fit = hmm.fit(x.astype(dtype), 2, **options)
+    alone = hmm.fit(x[:, :2], 2, **options).model.emission.means
+    assert fit.converged and fit.model.emission.means[:, :2] == pytest.approx(alone, abs=1e-3)
+
+
 def test_the_drop_in_has_no_units_but_min_covar_is_a_floor(drop_ins):
     x = regimes([1e-5, 4e-4], 2000, 0)[0]
     fitted = hmm.GaussianHMM(2, random_state=0).fit(x)

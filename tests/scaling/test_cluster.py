@@ -77,7 +77,7 @@ def test_only_statistics_and_bounded_samples_leave_a_chunk(cluster, family):
     with get_task_stream(cluster) as stream:
         family.fit(lazy, 3, max_iter=2, tol=0, rng=1)
     sizes = [task["nbytes"] for task in stream.data]
-    assert len(sizes) > 20 and max(sizes) < rows.nbytes / 15
+    assert len(sizes) > 20 and max(sizes) < 4200 * rows[0].nbytes  # A race samples about 4,096.
 
 
 def bytes_to_the_workers(cluster):

@@ -125,7 +125,9 @@ def test_an_interrupted_fit_in_slices_hands_back_its_last_model(
     """Its uploads stop, even if something still refers to them."""
     kept, ahead = [], transfers.ahead
     monkeypatch.setattr(transfers, "ahead", lambda *given: kept.append(ahead(*given)) or kept[-1])
-    fit = partial(family.fit, random_problem(rng, 240, 2, 2)[0], 2, tol=0, rng=1, device="cuda")
+    fit = partial(
+        family.fit, random_problem(rng, 240, 2, 2)[0], 2, n_init=1, tol=0, rng=1, device="cuda"
+    )
     small_card(4000)
     fit(max_iter=4)
     press_ctrl_c(len(launches))

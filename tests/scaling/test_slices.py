@@ -76,11 +76,16 @@ def test_passes_of_em_for_a_mixture(rng, same_in_slices, name, form):
 
 
 STARTS = [{"init": name} for name in ("kmeans", "k-means++", "scale-free", "random")]
-STARTS += [{"labels_init": np.arange(240) % 3 - 1, "n_init": 1}, {"reg_relative": True}]
+STARTS += [
+    {"labels_init": np.arange(240) % 3 - 1, "n_init": 1},
+    {"reg_relative": True, "reg_covar": 1e-6, "init": "kmeans"},
+]
 
 
 @pytest.mark.parametrize("lengths", [None, [20, 150, 30, 40]], ids=["one", "ragged"])
-@pytest.mark.parametrize("start", STARTS, ids=lambda start: start.get("init", next(iter(start))))
+@pytest.mark.parametrize(
+    "start", STARTS, ids=lambda start: next(iter(start)) if len(start) > 1 else start["init"]
+)
 def test_fitting_a_mixture(rng, same_in_slices, start, lengths):
     x = random_problem(rng, 240, 3, 2)[0]
     x[100:110] = with_gaps(rng, x[100:110])

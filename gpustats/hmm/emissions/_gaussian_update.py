@@ -49,7 +49,7 @@ def maximise(
     rows = counts + prior._for("scatter_weight", shape[: len(shape) - n_axes])
     rows = rows.reshape(rows.shape + (1,) * n_axes)
     found = np.where(rows < UNVISITED, covariances, (scatter + extra) / rows)
-    scales = _data_variances(layout, len(own_shape), means, moments)
+    scales = _data_variances(layout, len(own_shape), means, covariances, moments)
     if update.variance_floor is None:
         floors = VARIANCE_FLOOR * _default_scales(
             layout, scales, covariances, found, means, moments
@@ -82,7 +82,7 @@ def _default_scales(
     if not (dwarfed := after < _DWARFED * scales).any():
         return scales
     rows, squares = moments[0][..., None], layout.variances(moments[2])
-    rounding = 1e-4 * squares + 1e-26 * rows * means**2
+    rounding = 1e-4 * squares + rows * (1e-26 * means**2 + _leaked(layout, old))
     if layout.covariance_type == "tied":
         rows, rounding = (each.sum(axis=-2, keepdims=True) for each in (rows, rounding))
     steady = (after > 1e-3 * before) | (before < 2 * VARIANCE_FLOOR * scales)
@@ -90,8 +90,21 @@ def _default_scales(
     return np.where(dwarfed & sound, after, scales)
 
 
+def _leaked(layout: Covariances, covariances: np.ndarray) -> np.ndarray | float:
+    """The variance that rounding can bring into each column from those correlated with it."""
+    if layout.diagonal:
+        return 0.0
+    matrices = layout.as_matrices(covariances)
+    explained = matrices**2 / factors.diagonal(matrices)[..., None, :]
+    return 1e-12 * np.where(np.eye(layout.n_dims), 0, explained).max(axis=-1)
+
+
 def _data_variances(
-    layout: Covariances, n_axes: int, means: np.ndarray, moments: tuple[np.ndarray, ...]
+    layout: Covariances,
+    n_axes: int,
+    means: np.ndarray,
+    old: np.ndarray,
+    moments: tuple[np.ndarray, ...],
 ) -> np.ndarray:
     """Those of all the Gaussians' rows together. A constant column has only its size to go by."""
     counts, first, second = moments[0][..., None], moments[1], layout.variances(moments[2])
@@ -103,8 +116,10 @@ def _data_variances(
     centre = average(first + counts * means)
     away = means - centre
     variances = average(second + away * (2 * first + counts * away))
-    varies = variances > 1e-13 * average(second) + 1e-28 * centre**2
-    sizes = np.where(centre**2 > 1e-20 * average(second + counts * means**2), centre**2, 1)
+    before = layout.variances(layout.as_matrices(old))
+    rounding = 1e-13 * second + counts * (_leaked(layout, old) + 1e-26 * before)
+    varies = variances > average(rounding) + 1e-28 * centre**2
+    sizes = np.where(centre**2 > 1e-12 * average(second + counts * before), centre**2, 1)
     if layout.covariance_type == "spherical":
         sizes = sizes * ~varies.any(axis=-1, keepdims=True)
     return np.where(varies, variances, sizes)

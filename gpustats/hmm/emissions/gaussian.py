@@ -126,6 +126,8 @@ class Gaussians(Emission, Parameters):
         layout, flat = self._layout, (len(sums), -1)
         rows = self._moments(sums)[0].reshape(flat)
         collapsed = Gaussians._maximise(self, sums, update)[1].reshape(flat)
+        # A constant or repeated column puts them all on the floor, and so tells against none.
+        collapsed = collapsed & ~(collapsed | (rows < 1)).all(axis=1, keepdims=True)
         thin = rows < (4 if layout.diagonal or layout.pooled else 2 * (layout.n_dims + 1))
         peaks = np.log(layout.variances(self._components().whiteners)).sum(axis=2)
         return racing.discount(rows, peaks, thin, collapsed)

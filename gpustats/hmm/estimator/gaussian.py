@@ -124,7 +124,8 @@ class GMMHMM(_GaussianBase):
 
     Examples
     --------
-    >>> x = np.random.default_rng(0).normal(np.tile([1, 9], 50) + np.repeat([0, 90], 50))
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.normal(rng.choice([1, 9], 200) + np.repeat([0, 90], 100))
     >>> np.sort(GMMHMM(2, n_mix=2, random_state=0).fit(x[:, None]).means_[..., 0]).round()
     array([[ 1.,  9.],
            [91., 99.]])
