@@ -81,8 +81,13 @@ def _cpu_ratios(n_points: int) -> list[float]:
             partial(gp.log_marginal_likelihood_and_gradient, x, y, covariance, device="cpu"),
             partial(held.log_marginal_likelihood, kernel.theta, eval_gradient=True),
         ),
-        (partial(gp.fit, x, y, covariance, mean=0, device="cpu", progress=False), theirs),
-        (partial(gp.GaussianProcessRegressor(kernel, device="cpu").fit, x, y), theirs),
+        (partial(gp.fit, x, y, covariance, mean=0, n_init=1, device="cpu", progress=False), theirs),
+        (
+            partial(
+                gp.GaussianProcessRegressor(kernel, n_restarts_optimizer=0, device="cpu").fit, x, y
+            ),
+            theirs,
+        ),
     ]
     repeats = max(2000 // n_points, 1)
     times = [[min(seconds(call) for _ in range(repeats)) for call in pair] for pair in pairs]

@@ -9,7 +9,7 @@ from gpustats._core.progress import Progress
 from gpustats._fitting.surface import Course
 
 _SAME_SCORE = 0.01  # nats
-_SAMPLE_MARGIN = 5.0  # nats
+_SAMPLE_MARGIN = _CONTENDING = 5.0  # nats
 _COLLAPSE_COST = 20.0  # nats
 _N_FINALISTS, _MOST_HEATS = 4, 4
 # Short data has more local maxima, and its starts cost less: together they see about these rows.
@@ -41,6 +41,10 @@ class Field(NamedTuple):
         kept = np.sort(rank.argsort(axis=1, kind="stable")[:, :count], axis=1)
         chosen = np.arange(len(order))[:, None], np.take_along_axis(order, kept, 1)
         return Field(self.points[chosen], self.scores[chosen])
+
+    def n_contenders(self) -> int:
+        """How many places hold a runner that may well overtake its leader in the end."""
+        return max(int((self.scores[:, :1] - self.scores < _CONTENDING).sum(axis=1).max()), 1)
 
     def within(self, margin: float) -> "Field":
         """Only the runners that come that near their leader, and do not repeat the one before.

@@ -30,7 +30,7 @@ from gpustats.hmm.results import Fit
 # as so many more rows.
 _PRODUCTS, _RUN_ROWS = 1e8, 200
 _SAMPLE_ROWS, _ROWS_A_STATE = 4096, 256
-_LEAST_STARTS, _MOST_SWAPS = 4, 24
+_LEAST_STARTS, _MOST_STARTS, _MOST_SWAPS = 4, 24, 18
 _STEPS, _SAMPLE_STEPS = (10, 20), (8, 12)
 _TELLING = {"means", "probabilities", "rates"}  # the parameters that tell states apart
 _PIECE_BYTES = 2**28  # of the host's, for the points and their samples
@@ -144,7 +144,7 @@ class _Fitter:
             raise
         if on_sample:
             return driver.leaders(self._surface, field.within(4 * plan.margin), owners, bar), 1
-        return field, field.scores.shape[1] if plan.n_heats > 1 else 1
+        return field, field.n_contenders() if plan.n_heats > 1 else 1
 
     def winners(self, owners: np.ndarray) -> Model:
         if self._plan.n_starts == 1:
@@ -185,6 +185,7 @@ def _schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sche
         * (n + 16 + emission._n_entries * bool(job.sequences.row_shape))
     )
     plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS)
+    plan = plan._replace(n_starts=max(min(plan.n_starts, _MOST_STARTS), race.n_init or 1))
     long = job.n_rows.max() > 1.5 * _sample_size(first)
     plan = (
         plan.on_sample(_SAMPLE_STEPS, first.n_parameters) if long else plan._replace(steps=_STEPS)

@@ -133,7 +133,7 @@ class _Fitter:
             field = search.finalists(self.plan, self._bar)
             if plain:
                 return self._plain(self._runs(field.points[:, 0], owners), owners, 1)
-            at_once = 1 if search.on_sample or self.plan.n_heats < 2 else field.scores.shape[1]
+            at_once = 1 if search.on_sample or self.plan.n_heats < 2 else field.n_contenders()
         surface = Mixtures(data, layout, share, self._units, self._bar)
         points, *ascent, history = driver.finish(
             surface, field, owners, at_once, self._rule.max_iter, self._bar
