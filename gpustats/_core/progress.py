@@ -2,12 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
 from gpustats._core.errors import Interrupted
 
 DELAY_SECONDS = 2.0
+
+_Result = TypeVar("_Result")
 
 
 class Progress:
@@ -39,6 +41,12 @@ class Progress:
             yield
         except KeyboardInterrupt:
             self.interrupted = True
+
+    def see_through(self, work: Callable[[], _Result]) -> _Result:
+        """For what a result cannot do without: Ctrl-C sets `interrupted`, and it is done again."""
+        with self.until_interrupted():
+            return work()
+        return work()
 
     def raise_if_interrupted(self, fit: Any) -> None:
         if self.interrupted:

@@ -1,6 +1,7 @@
 """A fit from its starts to its end: the pieces of a batch, the finalists, saddles and Ctrl-C."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -52,8 +53,10 @@ def finish(
     """
     first = field.points[:, :at_once]
     each = owners.repeat(first.shape[1])
-    found = _ascend(surface, first.reshape(len(each), -1), each, max_iter, bar)
-    scores = surface.scores(found.points, each, found.value)
+    climb = partial(_ascend, surface, first.reshape(len(each), -1), each, max_iter, bar)
+    # Before a first pass from the user's own start, there is no fit so far to hand back.
+    found = bar.see_through(climb) if field.scores.any() else climb()
+    scores = bar.see_through(partial(surface.scores, found.points, each, found.value))
     if first.shape[1] > 1:
         best = ties.first_best(scores.reshape(len(owners), -1))
         best += first.shape[1] * np.arange(len(owners))

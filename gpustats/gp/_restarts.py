@@ -1,13 +1,12 @@
 """A whole fit: every start of every member as one batch, in pieces, and the best of each."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from gpustats._core import pieces, slices, ties
-from gpustats._core.arrays import FLOAT32, ArrayLike, Shape, as_parameter, to_host
+from gpustats._core.arrays import FLOAT32, to_host
 from gpustats._core.call import Call
 from gpustats._core.progress import Progress
 from gpustats._core.tables import pick
@@ -16,6 +15,7 @@ from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent
 from gpustats.gp import _periodogram, _plans, _priors, _starts, _streamed
+from gpustats.gp._bounds import Bounds, checked_ends, full_names
 from gpustats.gp._records import MEMORY, NOISE, TASK, Problem, Rule
 from gpustats.gp._scales import Scales
 from gpustats.gp._search import InSlices, Objective, maximise
@@ -23,40 +23,12 @@ from gpustats.gp._starts import CANDIDATES, Starter
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior
 
-Bounds = Mapping[str, tuple[ArrayLike, ArrayLike]]
-
 # The products that one round of all the starts may take. A run costs as if it had more points.
 _PRODUCTS, _RUN_POINTS = 4e9, 16
 _LEAST_STARTS, _MOST_STARTS, _SAMPLE_POINTS = 3, 12, 512
 _MOST_RETURNS, _WORTH_A_RETURN = 3, 1e-3  # nats
 _PRESSURE = 0.05  # nats for a factor of e, above which a bound holds a fit back
 _ROUNDING = 1e-14  # of the prior variance, for each point
-
-
-def full_names(
-    covariance: Covariance, names: str | Iterable[str], argument: str, *others: str
-) -> list[str]:
-    """The full names that these stand for."""
-    known, found = [*covariance.hyperparameters, *others], []
-    for name in [names] if isinstance(names, str) else names:
-        matches = [full for full in known if name in (full, full.rpartition(".")[2])]
-        if not matches:
-            raise ValueError(f"{argument} names {name!r}; choose from {', '.join(known)}.")
-        found += matches
-    return found
-
-
-def _checked_ends(pair: Any, key: str, shape: Shape) -> np.ndarray:
-    label, least = f"bounds[{key!r}]", -np.inf if key == "mean" else 0
-    if not np.iterable(pair) or len(pair := tuple(pair)) != 2:
-        raise ValueError(f"{label} is {pair!r}; pass (lower, upper).")
-    try:
-        low, high = ends = np.stack([np.broadcast_to(as_parameter(e, label), shape) for e in pair])
-    except ValueError:
-        raise ValueError(f"{label} must broadcast to {shape}.") from None
-    if not ((least <= low) & (low <= high) & (least < high) & (low < np.inf)).all():
-        raise ValueError(f"{label} is {pair!r}; it must be in order, from {least} up.")
-    return ends
 
 
 class Fitter:
@@ -109,7 +81,7 @@ class Fitter:
         views = self._layout.split(self._limits.reshape(2, *self._shape, len(self._free)))
         for key, pair in bounds.items():
             for name in full_names(self._start.covariance, key, "bounds", "noise", "mean"):
-                ends = _checked_ends(pair, key, views[name].shape[1:])
+                ends = checked_ends(pair, key, views[name].shape[1:])
                 views[name][...] = 1 / ends[::-1] if _priors.is_per_column(name) else ends
 
     def _objective(self, owners: np.ndarray, copies: int) -> Objective | InSlices:

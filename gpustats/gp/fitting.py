@@ -14,9 +14,10 @@ from gpustats._core.device import Device
 from gpustats._core.errors import ConvergenceWarning, warn
 from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import FINE_GAIN, Limits, Stop
+from gpustats.gp._bounds import Bounds, full_names
 from gpustats.gp._data import Data
 from gpustats.gp._records import Rule
-from gpustats.gp._restarts import Bounds, Fitter, full_names
+from gpustats.gp._restarts import Fitter
 from gpustats.gp._settings import Settings
 from gpustats.gp.model import Covariance, Pair, Sum
 from gpustats.gp.posterior import Posterior

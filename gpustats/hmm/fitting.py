@@ -18,6 +18,7 @@ from gpustats._fitting.stopping import Limits
 from gpustats._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _search, _start, _update
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
+from gpustats.hmm._race import Job, Race
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.model import Model, require_model
@@ -189,14 +190,14 @@ def fit(
     in_chunks = chunked(sequences, n_states, not batch)
     bar = Progress("hmm.fit", limits.max_iter * (init is not None and tol is not None), progress)
     with bar, call_for(sequences, device, check) as call:
-        job = _search.Job(call, sequences, tasks, in_chunks, dtype, device, check)
+        job = Job(call, sequences, tasks, in_chunks, dtype, device, check)
         if init is None:
             shape, key = (
                 _checked_shape(sequences, in_chunks, kind, n_states, options),
                 key_from(rng),
             )
             start = _start.first_starts(job.sampler, shape, key)
-            race = _search.Race(shape, n_init, update.fixed, key, orders_states=True)
+            race = Race(shape, n_init, update.fixed, key, orders_states=True)
             result = _search.fit(job, start, race, update, limits, bar)
         else:
             result = _search.fit(job, init._broadcast_to(batch)._flat(), None, update, limits, bar)

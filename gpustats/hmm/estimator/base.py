@@ -16,6 +16,7 @@ from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import PLAIN_MAX_ITER, Limits
 from gpustats.hmm import _search, _start, _update, criteria, inference, paths, simulation
 from gpustats.hmm._passes import BACKENDS
+from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Emission, Precomputed
@@ -106,7 +107,7 @@ class BaseHMM(BaseEstimator):
             )
         return x
 
-    def _begin(self, job: _search.Job) -> _search.Race | None:
+    def _begin(self, job: Job) -> Race | None:
         """Gives starting values to the attributes that `init_params` names, or that are unset.
 
         If there are any, it returns the race for better ones.
@@ -129,7 +130,7 @@ class BaseHMM(BaseEstimator):
         self._adopt_start(lambda own: _start.first_starts(job.sampler, own, key)[0], shape, wanted)
         given, prior = self._other_than(wanted), vars(self._options().prior)
         alike = not given and not any(np.ptp(values) for values in prior.values())
-        return _search.Race(shape, None, given | self._other_than(self.params), key, alike)
+        return Race(shape, None, given | self._other_than(self.params), key, alike)
 
     def _adopt_start(self, make: Any, shape: _start.Shape, letters: str) -> None:
         self._adopt(make(shape), letters)
@@ -161,7 +162,7 @@ class BaseHMM(BaseEstimator):
         if own_monitor:
             self.monitor_ = ConvergenceMonitor(self._monitor_tol, limits.max_iter, self.verbose)
         with Progress("fit", 0, not self.verbose) as bar, Call(BACKENDS, None, True, x) as call:
-            job = _search.Job(call, sequences, sequences.arrangement.tasks())
+            job = Job(call, sequences, sequences.arrangement.tasks())
             race = self._begin(job)
             first, update = self.model_._flat(), self._options()
             Sequences.under(x, lengths, first)
@@ -187,7 +188,7 @@ class BaseHMM(BaseEstimator):
         return _update.Marks(found.unvisited, found.collapsed)
 
     def _take_steps(
-        self, job: _search.Job, update: Update, n_iter: int, bar: Progress
+        self, job: Job, update: Update, n_iter: int, bar: Progress
     ) -> _update.Marks | None:
         """hmmlearn's loop: plain steps until the monitor is content."""
         model, marks = self.model_, None

@@ -1,0 +1,154 @@
+"""The race between an HMM's starts, on stretches of the data if that is long."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpustats._core.call import Call
+from gpustats._core.device import Device
+from gpustats._core.progress import Progress
+from gpustats._fitting import racing
+from gpustats._fitting.racing import Field, Schedule
+from gpustats._fitting.stopping import Limits
+from gpustats.hmm import _em, _points, _start, _variations
+from gpustats.hmm._chunked import ChunkedRows
+from gpustats.hmm._relay import passes_for
+from gpustats.hmm._sampler import Sampler
+from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._surface import Chains
+from gpustats.hmm.emissions.base import Update
+from gpustats.hmm.model import Model
+
+# The products that one step of all the starts may take. Whatever its length, a run costs as much
+# as so many more rows.
+_PRODUCTS, _RUN_ROWS = 1e8, 200
+_SAMPLE_ROWS, _ROWS_A_STATE = 4096, 256
+_LEAST_STARTS, _MOST_STARTS, _MOST_SWAPS = 4, 24, 18
+_STEPS, _SAMPLE_STEPS = (10, 20), (8, 12)
+_TELLING = {"means", "probabilities", "rates"}  # the parameters that tell states apart
+
+
+@dataclass
+class Job:
+    """The sequences of a fit. The model of each of the `tasks` is its member."""
+
+    call: Call
+    sequences: Sequences
+    tasks: np.ndarray
+    in_chunks: ChunkedRows | None = None
+    dtype: DTypeLike | None = None
+    device: Device = None
+    check: bool = True
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        array, row_shape = self.sequences.observations, self.sequences.row_shape
+        return Sampler(self.in_chunks or array.reshape(-1, *row_shape), self.tasks)
+
+    @cached_property
+    def n_rows(self) -> np.ndarray:
+        return np.bincount(self.tasks["model"], self.tasks["n_steps"])
+
+    def counter(self, first: Model, n_runs: int) -> _em.Count:
+        """For up to that many runs of each member."""
+        if self.in_chunks:
+            return self.in_chunks.counter(self.dtype, self.device, self.check)
+        options = self.sequences, first, self.dtype
+        return _em.Counter(
+            passes_for(self.call, *options, table="scratch", n_runs=n_runs), self.tasks
+        )
+
+
+class Race(NamedTuple):
+    shape: _start.Shape
+    n_init: int | None
+    given: frozenset[str]  # the parameters that all starts take from the first
+    key: np.uint64
+    orders_states: bool  # false if the user has said anything of a particular state
+
+
+def sample_size(first: Model) -> int:
+    return max(_SAMPLE_ROWS, _ROWS_A_STATE * first.n_states, 16 * first.emission.n_parameters)
+
+
+def schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Schedule:
+    """There is no race without steps to take, or if what tells the states apart is given."""
+    emission, n = first.emission, first.n_states
+    alone = n == 1 and getattr(emission, "n_components", 1) == 1
+    if race is None or alone or not (limits.max_iter and len(first)) or race.given & _TELLING:
+        return Schedule(1, 0)
+    rows = job.n_rows.astype(np.int64).clip(max=sample_size(first))
+    products = (
+        (rows + _RUN_ROWS).sum()
+        * n
+        * (n + 16 + emission._n_entries * bool(job.sequences.row_shape))
+    )
+    plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS)
+    plan = plan._replace(n_starts=max(min(plan.n_starts, _MOST_STARTS), race.n_init or 1))
+    long = job.n_rows.max() > 1.5 * sample_size(first)
+    plan = (
+        plan.on_sample(_SAMPLE_STEPS, first.n_parameters) if long else plan._replace(steps=_STEPS)
+    )
+    first_lap, second_lap = (min(steps, limits.max_iter) for steps in plan.steps)
+    return plan._replace(steps=(first_lap, second_lap))
+
+
+def finalists(
+    job: Job,
+    first: Model,
+    owners: np.ndarray,
+    race: Race,
+    plan: Schedule,
+    update: Update,
+    bar: Progress,
+) -> tuple[Field, bool]:
+    """And whether they have seen only a sample."""
+    chain_given, sampler = "transition" in race.given, job.sampler
+    rows, lengths, models = sampler.stretches(owners, sample_size(first), whole=chain_given)
+    n_rows = np.bincount(models, lengths, len(first))
+    on_sample = bool((n_rows[owners] != job.n_rows[owners]).any())
+    sequences = Sequences.of(rows, lengths, not sampler.row_shape)
+    tasks = sequences.arrangement.tasks()
+    tasks["model"] = models
+    if on_sample:
+        update = _wary(update)
+    count = replace(job, sequences=sequences, tasks=tasks, in_chunks=None).counter(
+        first, plan.n_starts
+    )
+    course = Chains(count, first, n_rows, False, update, bar)
+
+    def made(members: np.ndarray, recipes: list[_start.Recipe], number: int) -> Model:
+        starts = _start.starts(sampler, members, race.shape, recipes, number, race.key)
+        return _points.with_parameters(starts, first[members.repeat(len(recipes))], race.given)
+
+    def vary(leaders: np.ndarray, members: np.ndarray, heat: int) -> np.ndarray:
+        size = min(plan.n_starts, _MOST_SWAPS)
+        number, each = plan.n_starts + heat * size, members.repeat(size)
+        identities = each + len(first) * np.tile(number + np.arange(size), len(members))
+        fresh, own = (
+            made(members, _start.seeded(size), number),
+            course.models(leaders.repeat(size, 0)),
+        )
+        points = _variations.swaps(
+            own, fresh, first[each], identities, race.key, update, chain_given
+        )
+        return points.reshape(len(members), size, -1)
+
+    recipes = _start.recipes(race.shape.kind, plan.n_starts)
+    others = _points.pack(made(owners, recipes[1:], 1)).reshape(len(owners), plan.n_starts - 1, -1)
+    starts = np.concatenate([_points.pack(first[owners])[:, None], others], axis=1)
+    kinds = np.unique([recipe.chain for recipe in recipes], return_inverse=True)[1]
+    field = racing.race(
+        course, starts, owners, kinds, plan, bar, vary if first.n_states > 1 else None
+    )
+    return field, on_sample
+
+
+def _wary(update: Update) -> Update:
+    """What a sample never shows must still be possible in the rest of the data."""
+    names = "initial", "transition", "probabilities", "events"
+    least = {name: np.maximum(getattr(update.prior, name), 0.01) for name in names}
+    return update._replace(prior=replace(update.prior, **least))
