@@ -10,6 +10,7 @@ from gpustats.hmm.emissions.base import of_states
 
 _STRETCH = 128  # rows
 _LEAST_WHOLE = 4  # sequences
+_SHORT = 256  # rows, all of which a start by k-means reads
 
 
 class Stretches(NamedTuple):
@@ -24,7 +25,7 @@ class Sampler:
     """Each model's sequences, as one run of rows. Every model has some."""
 
     def __init__(self, rows: Array, sequences: np.ndarray) -> None:
-        order = sequences["model"].argsort(kind="stable")
+        order = _in_order(rows, sequences)
         self._rows, self._lengths = rows, sequences["n_steps"][order]
         self._ends, self.row_shape = self._lengths.cumsum(), rows.shape[1:]
         self._offsets = (sequences["first_row"] + sequences["n_steps"])[order] - self._ends
@@ -106,6 +107,17 @@ class Sampler:
         starts, taken, owner = starts[new], taken[new], owner[new]
         rows = self._read(starts.repeat(taken) + _counted_within(taken))
         return Stretches(rows, taken, models[owner])
+
+
+def _in_order(rows: Array, sequences: np.ndarray) -> np.ndarray:
+    """By model. Short data has the most maxima, so there the sequences are also sorted by their
+    first rows, lest the order in which they were passed decide a race."""
+    models, lengths = sequences["model"], sequences["n_steps"]
+    if not 0 < lengths.sum() <= _SHORT or len(models) == models.max() + 1:
+        return models.argsort(kind="stable")
+    firsts = np.where(lengths > 0, sequences["first_row"], 0)[:, None]
+    heads = to_host(rows[firsts + np.minimum(np.arange(8), lengths[:, None] - 1).clip(0)])
+    return np.lexsort([*heads.reshape(len(models), -1).T[:64][::-1], lengths, models])
 
 
 def _counted_within(sizes: np.ndarray) -> np.ndarray:

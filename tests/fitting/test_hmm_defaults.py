@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpustats import NumericalWarning, hmm
+from gpustats import NumericalWarning, hmm, pack
 from tests.fitting.data import federal_funds, r_data
 from tests.hmm.problems import TYPES, random_model
 
@@ -116,6 +116,13 @@ def test_fixed_parameters_stay_and_a_prior_reaches_its_mode(real_device, rng):
     plain = hmm.fit(rows, 3, init=truth, tol=0, max_iter=300, **options)
     assert (fit.model.emission.covariances == truth.emission.covariances).all()
     assert fit.converged and fit.model.transition == pytest.approx(plain.model.transition, abs=1e-4)
+
+
+def test_the_order_of_a_few_short_sequences_does_not_decide_the_race(rng, small_races):
+    each = [rng.normal(size=n) for n in (20, 30, 30, 30)]
+    packed = [pack(own) for own in (each, each[::-1], each[1:] + each[:1])]
+    fits = [hmm.fit(x, 3, lengths=lengths, rng=0, device="cpu") for x, lengths in packed]
+    assert np.ptp([fit.log_likelihood for fit in fits]) < 1e-6
 
 
 def test_twin_states_are_not_convergence(device, rng):

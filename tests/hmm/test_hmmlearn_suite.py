@@ -55,6 +55,8 @@ def with_our_classes(request, monkeypatch):
         for name, ours in (("hmm", hmm), ("GMMHMM", hmm.GMMHMM)):
             if hasattr(module, name):
                 monkeypatch.setattr(module, name, ours)
+    if request.param == "cpu" and request.node.originalname == "test_criterion":
+        request.getfixturevalue("small_races")  # It fits several models with too many states.
     np.random.seed(0)  # noqa: NPY002  (They draw from the global generator.)
     if (
         request.node.originalname,
