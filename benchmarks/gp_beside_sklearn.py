@@ -35,11 +35,12 @@ def _survey(count: int, sample: int, where: device.Device) -> str:
     fit, theirs = ours(), []
     our_seconds = min(seconds(ours) for _ in range(2))
     their_seconds = seconds(lambda: theirs.extend(_loop(times, values, lengths, sample)))
+    ratio = their_seconds / sample * count / our_seconds
     gains = fit.log_marginal_likelihood[:sample] - theirs
     return (
         f"{count:,} series take {our_seconds:.2f} s, and {fit.converged.sum():,} converge. A loop "
         f"over scikit-learn takes {their_seconds:.1f} s\nfor {sample} of them, "
-        f"{their_seconds / sample * count / our_seconds:,.0f} times as long for each. Of those, "
+        f"{ratio:,.{0 if ratio > 10 else 1}f} times as long for each. Of those, "
         f"{(gains < -1e-3).sum()} of ours end more than 1e-3 below\nits likelihood, and "
         f"{(gains > 1e-3).sum()} more than that above.\n"
     )
