@@ -8,7 +8,7 @@ import numpy as np
 from gpustats._core import pieces
 from gpustats._core.progress import Progress
 from gpustats._core.tables import pick
-from gpustats._fitting import driver, racing
+from gpustats._fitting import driver, racing, scales
 from gpustats._fitting.racing import Field, Schedule
 from gpustats.mixture import _columns, _start, _variations
 from gpustats.mixture._data import Data
@@ -87,15 +87,22 @@ class Search:
         if self.on_sample:
             field = field.within(4 * plan.margin)
             if plan.n_starts > 1 and not bar.interrupted:
-                field = self._from_all_rows().beside(field)
+                field = self._from_all_rows(field.points[:, 0]).beside(field)
             field = driver.leaders(Mixtures(self._data, *floor, bar), field, self._owners, bar)
         return field
 
-    def _from_all_rows(self) -> Field:
-        """A start by k-means. Unlike the finalists it has not learnt the noise of the sample."""
+    def _from_all_rows(self, leaders: np.ndarray) -> Field:
+        """A start by k-means, which unlike the finalists has not learnt the noise of the sample.
+
+        It measures in the deviations within the leader's components, as the whole data's would
+        shrink the very columns that tell them apart.
+        """
+        parts = self._layout.split(leaders)
+        own = np.broadcast_to(self._layout.variances(parts.covariances), parts.means.shape)
+        within = scales.typical(own, np.exp(parts.log_weights))
         data, members = self._data, pick(self._data.members, self._owners)
         starter = Starter(data, members, self._layout, self._share, self._units, self._key)
-        points = data.call.fetch(starter.by(_start.THOROUGH).parameters)
+        points = data.call.fetch(starter.by(_start.THOROUGH, within).parameters)
         return Field(points[:, None], np.zeros((len(points), 1)))
 
     def _restarts(self, owners: np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -52,6 +52,7 @@ _WIDENING = 4
 # Of the data's variance. One far outlier makes the clusters tiny beside that, but below this their
 # squared distances could overflow float32.
 _LEAST_SPREAD = 1e-24
+_LEAST_WITHIN = 1e-4  # of the same
 
 
 def _least_sketch(n_components: int) -> int:
@@ -90,12 +91,15 @@ class Starter:
     def named(self, name: str) -> Runs:
         return self.by(_METHODS[name])
 
-    def by(self, method: _Method | None) -> Runs:
-        """Without a method, the rows are shared at random."""
+    def by(self, method: _Method | None, within: np.ndarray | None = None) -> Runs:
+        """Without a method, the rows are shared at random. Variances `within` the clusters (B, D)
+        replace the data's in its metric, except where they have collapsed."""
         if method is None:
             return self.from_labels()
         variances = self._isotropic() if method.metric == "plain" else self._variances
         variances = self._standard() if method.metric == "standardised" else variances
+        if within is not None:
+            variances = np.where(within > _LEAST_WITHIN * variances, within, variances)
         deviations, correlations = np.sqrt(variances), None
         if method.metric == "whitened" and not self._layout.diagonal:
             correlations = self._data.derive(_columns.correlations)[self.sources]
