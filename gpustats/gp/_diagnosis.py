@@ -59,11 +59,7 @@ def report_far_level(data: Data, prior: _priors.Prior) -> None:
     if not n_rows or not data.y.size:
         return
     size = min(n_rows, _LOOKED_AT) * data.n_outputs
-    count = (
-        max(min(_LOOKED_AT, data.y.size) // size, 1)
-        if data.lengths is None and n_rows <= _LOOKED_AT
-        else 1
-    )
+    count = max(min(_LOOKED_AT, data.y.size) // size, 1) if data.lengths is None else 1
     y = to_host(data.y.reshape(-1)[: count * size]).reshape(count, -1, data.n_outputs)
     variance = covariance._derive(_widest)
     if not (abs(y) > _FAR * variance**0.5).any():

@@ -142,7 +142,7 @@ class Fitter:
         pool = starter.candidates(max(self._n_starts, 2)).clip(*bounds[:, :, None, None])
         if self._n_starts == 1:
             pool = pool.reshape(len(owners), 1, -1, pool.shape[-1])
-        elif (trial := self._on_sample(owners)) is not None and rule.max_iter:
+        elif rule.max_iter and (trial := self._on_sample(owners)) is not None:
             self._objective(owners, 1)  # It refuses at once what the memory cannot hold.
             pool = trial._finalists(pool, bounds, rule, bar)
         found = self._best(owners, self._likeliest(owners, pool)[0], bounds, rule, bar)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._core.progress import Progress
+from gpustats._core.slices import row_numbers
 from gpustats._core.tables import pick
 from gpustats._fitting.stopping import Stop
 from gpustats.hmm import _update
@@ -40,9 +41,8 @@ class Counter:
     def _plans_for(self, owners: np.ndarray) -> Any:
         sizes = self._n_tasks[owners]
         runs = np.arange(len(owners)).repeat(sizes)
-        slots = np.arange(len(runs))
-        own = pick(self._tasks, slots + (self._n_tasks.cumsum()[owners] - sizes.cumsum())[runs])
-        own["model"], own["entry"], own["slot"] = runs, runs, slots
+        own = pick(self._tasks, row_numbers(self._n_tasks.cumsum()[owners] - sizes, sizes))
+        own["model"], own["entry"], own["slot"] = runs, runs, np.arange(len(runs))
         return self._passes.plan_counts(own)
 
 

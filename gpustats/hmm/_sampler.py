@@ -6,6 +6,7 @@ import numpy as np
 
 from gpustats._core import pieces
 from gpustats._core.arrays import Array, to_host
+from gpustats._core.slices import row_numbers
 from gpustats.hmm.emissions.base import of_states
 
 _STRETCH = 128  # rows
@@ -94,7 +95,7 @@ class Sampler:
         everything = n_rows <= 1.5 * size
         counts = np.where(everything, high - low, counts)
         owner = np.arange(len(models)).repeat(counts)
-        number, all_of = _counted_within(counts), everything[owner]
+        number, all_of = row_numbers(np.zeros_like(counts), counts), everything[owner]
 
         # The golden ratio keeps the places out of step with any period in the data.
         shares = (number + (0.5 + 0.618034 * number) % 1) / counts[owner]
@@ -105,7 +106,7 @@ class Sampler:
         starts = (places - taken // 2).clip(ends - lengths, ends - taken)
         new = (np.diff(starts, prepend=-1) != 0) | all_of
         starts, taken, owner = starts[new], taken[new], owner[new]
-        rows = self._read(starts.repeat(taken) + _counted_within(taken))
+        rows = self._read(row_numbers(starts, taken))
         return Stretches(rows, taken, models[owner])
 
 
@@ -118,8 +119,3 @@ def _in_order(rows: Array, sequences: np.ndarray) -> np.ndarray:
     firsts = np.where(lengths > 0, sequences["first_row"], 0)[:, None]
     heads = to_host(rows[firsts + np.minimum(np.arange(8), lengths[:, None] - 1).clip(0)])
     return np.lexsort([*heads.reshape(len(models), -1).T[:64][::-1], lengths, models])
-
-
-def _counted_within(sizes: np.ndarray) -> np.ndarray:
-    """0, 1, ... within each of some runs of those sizes."""
-    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
