@@ -25,6 +25,12 @@ class Layout(NamedTuple):
     places: dict[str, range]  # by name, the noise and the mean too
     powers: np.ndarray  # (width,): a row holds each hyperparameter to this power; 0 for the mean
 
+    @property
+    def variances(self) -> list[int]:
+        """The places of the variances, and of the noise."""
+        named = self.places.items()
+        return [own.start for name, own in named if name.endswith(("variance", "noise"))]
+
     def split(self, rows: Array) -> dict[str, Array]:
         """Views of (..., width) rows by name, shaped as the hyperparameters are."""
         return {

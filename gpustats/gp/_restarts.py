@@ -29,6 +29,7 @@ _LEAST_STARTS, _MOST_STARTS, _SAMPLE_POINTS = 3, 12, 512
 _MOST_RETURNS, _WORTH_A_RETURN = 3, 1e-3  # nats
 _PRESSURE = 0.05  # nats for a factor of e, above which a bound holds a fit back
 _ROUNDING = 1e-14  # of the prior variance, for each point
+_ON_NOISE_FLOOR = -1  # A stop code until a fit is settled: no bound holds it but the least noise.
 
 
 class Fitter:
@@ -151,6 +152,7 @@ class Fitter:
             found = self._with_strays_returned(owners, found, starter, bounds, rule, bar)
             if self._problem.dtype != FLOAT32:
                 found = self._with_least_noise(owners, found, bounds, rule, bar)
+        found.stop[found.stop == _ON_NOISE_FLOOR] = Stop.BOUNDED
         return found
 
     def _with_strays_returned(
@@ -181,15 +183,14 @@ class Fitter:
     ) -> Ascent:
         """Lets a noise that our bound held go down to where float64 cannot tell it from none."""
         noise, bounds = found.points[:, NOISE], bounds.copy()
-        floored = (found.stop == Stop.BOUNDED) & (noise < 1.01 * bounds[0, :, NOISE])
-        floored &= self._free[NOISE] & np.isnan(self._limits[0, owners, NOISE])
+        floored = found.stop == _ON_NOISE_FLOOR
         prior = _starts.magnitude(found.points, self._layout.form)
         least = _ROUNDING * self._scales.n_points[owners].clip(8, 512) * prior
         if len(own := np.flatnonzero(floored & (3 * least < noise))) and not bar.interrupted:
             bounds[0, own, NOISE] = least[own]
             again = self._best(owners[own], found.points[own, None], bounds[:, own], rule, bar)
             found = found.continued(own, again)
-        found.stop[floored & np.isin(found.stop, (Stop.BOUNDED, Stop.STALLED))] = Stop.CONVERGED
+        found.stop[floored & np.isin(found.stop, (_ON_NOISE_FLOOR, Stop.STALLED))] = Stop.CONVERGED
         return found
 
     def _likeliest(self, owners: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -210,8 +211,13 @@ class Fitter:
         rows, ours = starts.reshape(-1, starts.shape[2]), np.isnan(self._limits[:, owners])
         objective, bounds = self._objective(owners, count), bounds.repeat(count, axis=1)
         found, pressure = maximise(self._call, objective, rows, bounds, free, rule, bar, count)
-        held_back = (pressure * ours.repeat(count, axis=1) > _PRESSURE).any(axis=(0, 2))
-        found.stop[held_back & (found.stop == Stop.CONVERGED)] = Stop.BOUNDED
+        holding = pressure * ours.repeat(count, axis=1) > _PRESSURE
+        holding &= (found.stop == Stop.CONVERGED)[:, None]
+        stop = np.where(holding.any(axis=(0, 2)), Stop.BOUNDED, found.stop.astype(int))
+        # Data that is fitted exactly, such as a constant, also presses the variances down.
+        floored, holding[0, :, self._layout.variances] = holding[0, :, NOISE].copy(), False
+        stop[floored & ~holding.any(axis=(0, 2))] = _ON_NOISE_FLOOR
+        found = found._replace(stop=stop)
         return Ascent._make(array.reshape(-1, count, *array.shape[1:]) for array in found)
 
     def _best(

@@ -78,11 +78,8 @@ class Starter:
 
     def bounds(self, least_noise: float) -> np.ndarray:
         """(2, owners, width). They hold the given values, whatever those are."""
-        powers = self._layout.powers
-        ranges = np.full(len(powers), _OTHER_RANGE)
-        for name, places in self._layout.places.items():
-            if name.endswith(("variance", "noise")):
-                ranges[places] = _VARIANCE_RANGE
+        ranges = np.full(len(self._layout.powers), _OTHER_RANGE)
+        ranges[self._layout.variances] = _VARIANCE_RANGE
         usual = self._suggested(0.5, 0.5, N_PERIODS)
         low, high = np.minimum(usual / ranges, self.given), np.maximum(usual * ranges, self.given)
         low[:, NOISE] = np.minimum(least_noise * self._scales.variance, self.given[:, NOISE])

@@ -30,6 +30,10 @@ from gpustats.gp.posterior import Posterior, condition
 _Base: Any = gaussian_process.GaussianProcessRegressor
 _OURS_BY_DEFAULT = "alpha", "n_restarts_optimizer"
 _ALPHA, _RANGE = 1e-10, np.array([1e-5, 1e5])
+_ADVICE = {
+    "max_iter": "it ran out of iterations. Try normalize_y=True.",
+    "stalled": "rounding made the likelihood too rough. Raise alpha, or add a WhiteKernel.",
+}
 
 
 class GaussianProcessRegressor(_Base):
@@ -196,8 +200,8 @@ class GaussianProcessRegressor(_Base):
                 found = fitting.fit(**arguments, mean=0.0, tol=1e-5, progress=False)
             except NumericalError:
                 return self.kernel_.theta
-        if found.stop_reason == "max_iter":
-            warn("L-BFGS did not converge. Try normalize_y=True.", ConvergenceWarning)
+        if (advice := _ADVICE.get(str(found.stop_reason))) is not None:
+            warn(f"L-BFGS did not converge: {advice}", ConvergenceWarning)
         theta = translation.theta_of(found.covariance)[:, None]
         on_bound = np.isclose(theta, bounds, 0, 1e-9)
         return np.where(

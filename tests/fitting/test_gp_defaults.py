@@ -1,5 +1,7 @@
 """What default options find."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sklearn.gaussian_process import kernels
@@ -63,6 +65,23 @@ def test_a_noise_below_the_first_bound_is_reached(real_device, rng):
     start = gp.Periodic(2.0, period=5.0)
     fit = gp.fit(GRID, y, start, fixed=["period", "lengthscale", "variance"], device=real_device)
     assert fit.converged and fit.noise == pytest.approx(1.6e-11, rel=0.5)
+
+
+def test_the_least_noise_does_not_excuse_another_bound(real_device):
+    with pytest.warns(ConvergenceWarning, match="still rises at a default bound"):
+        x, y = np.linspace(0, 1, 30), np.full(30, 3.0)
+        fit = gp.fit(x, y, gp.Matern(nu=0.5), fixed="variance", device=real_device)
+    assert fit.stop_reason == "bounded"
+
+
+def test_the_drop_in_says_when_its_race_stalled(rng, monkeypatch):
+    real = gp.fitting.fit
+    monkeypatch.setattr(
+        gp.fitting, "fit", lambda **given: replace(real(**given), stop_reason=np.str_("stalled"))
+    )
+    x = rng.uniform(size=(12, 1))
+    with pytest.warns(UserWarning, match="too rough"):
+        gp.GaussianProcessRegressor(alpha=0.01, device="cpu").fit(x, np.sin(6 * x[:, 0]))
 
 
 def test_a_bound_of_ours_that_holds_a_fit_back_is_reported(device):
