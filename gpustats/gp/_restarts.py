@@ -212,11 +212,12 @@ class Fitter:
         objective, bounds = self._objective(owners, count), bounds.repeat(count, axis=1)
         found, pressure = maximise(self._call, objective, rows, bounds, free, rule, bar, count)
         holding = pressure * ours.repeat(count, axis=1) > _PRESSURE
-        holding &= (found.stop == Stop.CONVERGED)[:, None]
-        stop = np.where(holding.any(axis=(0, 2)), Stop.BOUNDED, found.stop.astype(int))
-        # Data that is fitted exactly, such as a constant, also presses the variances down.
-        floored, holding[0, :, self._layout.variances] = holding[0, :, NOISE].copy(), False
-        stop[floored & ~holding.any(axis=(0, 2))] = _ON_NOISE_FLOOR
+        # A constant has no maximum, and is fitted as well as it can be whichever bounds hold.
+        varies = self._scales.varies[owners].repeat(count)
+        holding &= ((found.stop == Stop.CONVERGED) & varies)[:, None]
+        n_holding = holding.sum(axis=(0, 2))
+        stop = np.where(n_holding, Stop.BOUNDED, found.stop.astype(int))
+        stop[holding[0, :, NOISE] & (n_holding == 1)] = _ON_NOISE_FLOOR
         found = found._replace(stop=stop)
         return Ascent._make(array.reshape(-1, count, *array.shape[1:]) for array in found)
 

@@ -17,6 +17,7 @@ class Scales(NamedTuple):
     n_points: np.ndarray
     centre: np.ndarray  # of y
     variance: np.ndarray  # of y about that; positive
+    varies: np.ndarray  # whether y does; if not, the variance is made up
     spans: np.ndarray  # (owners, D); positive
     cores: np.ndarray  # (owners, D): the same, less what far points and wide gaps add
     reaches: np.ndarray  # (owners, D): the largest size of each column; positive
@@ -26,7 +27,7 @@ class Scales(NamedTuple):
         """`data` has rows for each member. `mean` (members,) is the centre if it is held."""
         first, counts = data.member_rows()
         y = data.y.reshape(len(data.x), data.n_outputs)
-        centre, variance = (a[:, 0] for a in moments(data, y, mean, shared, pool_outputs=True))
+        of_y = [a[:, 0] for a in moments(data, y, mean, shared, pool_outputs=True)]
         seen = ~np.isnan(y).all(axis=1, keepdims=True)
         x = data.x if seen.all() else np.where(seen, data.x, np.nan)
         low, high = _by_member(data, np.fmin, x), _by_member(data, np.fmax, x)
@@ -39,15 +40,18 @@ class Scales(NamedTuple):
             cores = np.sqrt(12 * scales.robust_variances(cores**2 / 12, sample))
         sizes = [high - low, cores, np.maximum(high, -low)]
         if shared:
-            counts, centre, variance = counts.mean(keepdims=True), centre[:1], variance[:1]
+            counts, of_y = counts.mean(keepdims=True), [a[:1] for a in of_y]
             sizes = [size.max(axis=0, keepdims=True) for size in sizes]
-        return cls(np.maximum(counts, 1), centre, variance, *(np.where(s > 0, s, 1) for s in sizes))
+        return cls._make([np.maximum(counts, 1), *of_y, *(np.where(s > 0, s, 1) for s in sizes)])
 
 
 def moments(
     data: Data, y: np.ndarray, mean: np.ndarray | None, shared: bool, pool_outputs: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The centre of y, and its positive variance about that: (members, outputs or 1)."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The centre of y, its positive variance about that, and whether it varies at all.
+
+    Each is (members, outputs or 1).
+    """
 
     def totals(rows: np.ndarray) -> np.ndarray:
         found = _by_member(data, np.add, rows)
@@ -59,7 +63,7 @@ def moments(
     centre = totals(np.where(seen, y, 0)) / n_seen if mean is None else mean[:, None] + 0 * n_seen
     variance = totals(np.where(seen, y - centre.repeat(counts, axis=0), 0) ** 2) / n_seen
     varies = variance > (1e-14 * centre) ** 2
-    return centre, np.where(varies, variance, np.where(centre, centre**2, 1))
+    return centre, np.where(varies, variance, np.where(centre, centre**2, 1)), varies
 
 
 def _by_member(data: Data, operation: np.ufunc, rows: np.ndarray) -> np.ndarray:

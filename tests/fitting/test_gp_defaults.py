@@ -70,7 +70,7 @@ def test_a_noise_below_the_first_bound_is_reached(real_device, rng):
 def test_the_least_noise_does_not_excuse_another_bound(real_device):
     with pytest.warns(ConvergenceWarning, match="still rises at a default bound"):
         x, y = np.linspace(0, 1, 30), np.full(30, 3.0)
-        fit = gp.fit(x, y, gp.Matern(nu=0.5), fixed="variance", device=real_device)
+        fit = gp.fit(x, y, gp.Matern(nu=0.5), fixed="variance", mean=0, device=real_device)
     assert fit.stop_reason == "bounded"
 
 
