@@ -7,7 +7,7 @@ import tempfile
 from benchmarks import report
 from benchmarks.timing import measure_apart
 from benchmarks.workloads import WORKLOADS
-from gpustats._core import detection, device
+from gpustats._runtime import detection, device
 
 PEERS = ["jax", "torch"]
 

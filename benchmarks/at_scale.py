@@ -21,7 +21,7 @@ from benchmarks.timing import seconds
 from benchmarks.with_gpustats import JOBS
 from benchmarks.workloads import WORKLOADS, Workload
 from gpustats import ConvergenceWarning, gp, hmm, mixture, normal, smc
-from gpustats._core import device, transfers
+from gpustats._runtime import device, transfers
 
 POOL = cupy.get_default_memory_pool()
 STREAMED_BYTES = 2**32  # The card is left as much, so the slices are those of a large one.

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks import report, workloads
 from benchmarks.timing import seconds
 from gpustats import smc
-from gpustats._core import device
+from gpustats._runtime import device
 
 VOLATILITY = {"mu": -1.0, "rho": 0.95, "sigma": 0.2}
 SIZES = (100, 1000, 10_000, 100_000)

@@ -10,7 +10,7 @@ from sklearn.mixture import GaussianMixture
 from benchmarks import report, workloads
 from benchmarks.timing import median_milliseconds, seconds
 from gpustats import mixture
-from gpustats._core import detection, device
+from gpustats._runtime import detection, device
 
 FIT_SHAPE = 1_000_000, 16, 20
 CPU_SHAPES = [(200_000, 2, 3), (100_000, 8, 5), (20_000, 32, 64), (10_000, 256, 8)]

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import report, workloads
 from benchmarks.timing import seconds
 from gpustats import gp, hmm, mixture
-from gpustats._core import device
+from gpustats._runtime import device
 
 
 def clusters(

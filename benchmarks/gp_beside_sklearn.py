@@ -11,7 +11,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from benchmarks import report, workloads
 from benchmarks.timing import seconds
 from gpustats import gp, unpack
-from gpustats._core import detection, device
+from gpustats._runtime import detection, device
 
 SERIES, SAMPLE = 100_000, 500
 LARGE, NEW = 40_000, 1_000_000

@@ -1,8 +1,9 @@
 """Fused CUDA kernels for statistics, under a NumPy-like API.
 
-The families are `normal`, `mixture`, `hmm`, `gp` and `smc`. Leading axes are batch axes and
-broadcast. Data on a GPU gives CuPy results; anything else gives NumPy. These are the common
-options, which mean the same in every function that takes them.
+The families are `normal`, `mixture`, `hmm`, `gp` and `smc`, and models are built from
+`distributions`. Leading axes are batch axes and broadcast. Data on a GPU gives CuPy results;
+anything else gives NumPy. These are the common options, which mean the same in every function that
+takes them.
 
 Parameters
 ----------
@@ -19,16 +20,16 @@ check : bool
     changes the answer to valid input.
 """
 
-from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core.detection import default_device
-from gpustats._core.errors import (
+from gpustats import distributions, gp, hmm, mixture, normal, smc
+from gpustats._runtime.detection import default_device
+from gpustats._runtime.errors import (
     ConvergenceWarning,
     DeviceWarning,
     Interrupted,
     NumericalError,
     NumericalWarning,
 )
-from gpustats._core.ragged import pack, unpack
+from gpustats._runtime.ragged import pack, unpack
 from gpustats.saving import load, save
 
 __version__ = "0.2.0"
@@ -40,6 +41,7 @@ __all__ = [
     "NumericalError",
     "NumericalWarning",
     "default_device",
+    "distributions",
     "gp",
     "hmm",
     "load",

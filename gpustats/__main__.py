@@ -9,7 +9,7 @@ import scipy
 
 import gpustats
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core import detection, device
+from gpustats._runtime import detection, device
 
 
 def _normal() -> bool:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core.arrays import is_on_gpu, to_host
-from gpustats._core.batch import Batched
+from gpustats._runtime.arrays import is_on_gpu, to_host
+from gpustats._runtime.batch import Batched
 from gpustats.gp._data import Data
 from gpustats.gp._settings import Settings
 from gpustats.smc import ready_made
 
-VERSION = 3
+VERSION = 4
 
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
@@ -133,9 +133,9 @@ class Decoder:
                 "Build that model, and pass it as load(path, model=...)."
             )
         for name, own in _outline(model).items():
-            if own != outline[name]:
-                raise MissingModelError(f"holds a model with {name} {outline[name]}, not {own}.")
-        return model._with_all_values(parameters)
+            if own != (saved := outline.get(name, {})):  # Before format 4 there were no shapes.
+                raise MissingModelError(f"holds a model with {name} {saved}, not {own}.")
+        return model._with_values(parameters)
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -160,7 +160,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 def _outline(model: smc.Model) -> dict[str, Any]:
     """What must match between a saved model and the one that lends its functions."""
-    names = "covariates", "state_size", "state_names", "observation_size"
+    names = "covariates", "state_size", "state_names", "observation_size", "shapes"
     return {"parameters": sorted(model.parameters)} | {name: getattr(model, name) for name in names}
 
 

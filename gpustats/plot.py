@@ -10,8 +10,8 @@ import numpy as np
 from scipy import stats
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core import checks
-from gpustats._core.arrays import ArrayLike, Shape, as_array, as_parameter, as_rows, to_host
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import ArrayLike, Shape, as_array, as_parameter, as_rows, to_host
 
 try:
     from matplotlib import pyplot as plt

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from gpustats import smc
-from gpustats._core import checks
 from gpustats._format import VERSION, Decoder, Encoder, MissingModelError
+from gpustats._runtime import checks
 
 _HEADER = "gpustats"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import gpustats
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core.arrays import to_host
+from gpustats._runtime.arrays import to_host
 
 _BITS = np.random.default_rng(3).integers(2, size=(4, 12, 3)).astype(float)
 X, OTHER, COLUMN, GRAD = _BITS[0], _BITS[1], _BITS[2, :, 0], _BITS[3]

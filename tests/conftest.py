@@ -43,7 +43,7 @@ def pytest_configure(config):
 def _have_threads_take_turns():
     """Racecheck can lose track of a launch while another thread calls CUDA. The races that it
     looks for are within a block, so it misses none for this."""
-    from gpustats._core.launch import Kernel
+    from gpustats._runtime.launch import Kernel
 
     submit, start_loading = futures.ThreadPoolExecutor.submit, Kernel.__init__
 
@@ -131,7 +131,7 @@ def rng():
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Call it to cut all later work into pieces of a few members or rows."""
-    from gpustats._core import memory, pieces
+    from gpustats._runtime import memory, pieces
 
     def shrink(piece_bytes=2000, members=3):
         monkeypatch.setattr(pieces, "CPU_PIECE_BYTES", piece_bytes)
@@ -144,7 +144,7 @@ def small_pieces(monkeypatch):
 @pytest.fixture
 def small_card(cupy, monkeypatch):
     """Call it with the card's free bytes. It returns a list that gets the size of each upload."""
-    from gpustats._core import memory, transfers
+    from gpustats._runtime import memory, transfers
 
     def shrink(free_bytes):
         uploads, upload = [], transfers.upload

@@ -4,7 +4,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-MODULES = ["", "normal", "mixture", "hmm", "gp", "smc", "plot"]
+MODULES = ["", "distributions", "normal", "mixture", "hmm", "gp", "smc", "plot"]
 ESTIMATORS = {
     "mixture": ["GaussianMixture"],
     "hmm": ["CategoricalHMM", "GaussianHMM", "GMMHMM", "MultinomialHMM", "PoissonHMM"],
@@ -16,7 +16,11 @@ PINNED = Path(__file__).with_name("signatures.txt")
 def _callables(name, names=None):
     module = importlib.import_module(f"gpustats.{name}".rstrip("."))
     values = {f"{name}.{own}".lstrip("."): getattr(module, own) for own in names or module.__all__}
-    return {own: value for own, value in values.items() if callable(value)}
+    return {
+        own: value
+        for own, value in values.items()
+        if inspect.isclass(value) or inspect.isfunction(value)
+    }
 
 
 CALLABLES = {own: value for name in MODULES for own, value in _callables(name).items()}

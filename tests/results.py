@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from gpustats import gp
-from gpustats._core.arrays import to_host
+from gpustats._runtime.arrays import to_host
 from tests.accuracy import assert_close
 
 # An error in a logarithm is a relative error in what it stands for, so its scale is at least 1.

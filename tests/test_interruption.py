@@ -7,7 +7,7 @@ import pytest
 from sklearn.model_selection import GridSearchCV
 
 from gpustats import Interrupted, gp, hmm, mixture
-from gpustats._core.progress import Progress
+from gpustats._runtime.progress import Progress
 from tests.interruption import fit_so_far
 
 X = np.random.default_rng(0).normal(size=(90, 1)) + 4 * (np.arange(90) // 10 % 2)[:, None]

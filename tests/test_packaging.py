@@ -6,11 +6,11 @@ import pytest
 
 from tests.processes import ROOT, output_of
 
-SHARED = ["_core", "_gaussian", "_fitting"]  # Each may import those before it.
+SHARED = ["_runtime", "_compiler", "distributions", "_fitting"]  # Each may import those before it.
 
 FIND_KERNELS = """
 import gpustats
-from gpustats._core.launch import KERNELS
+from gpustats._runtime.launch import KERNELS
 print(KERNELS)
 print(*sorted(path.relative_to(KERNELS).as_posix() for path in KERNELS.glob("*/*.cu*")))
 """

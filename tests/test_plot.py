@@ -9,7 +9,7 @@ from matplotlib import pyplot as plt
 from scipy import stats
 
 from gpustats import gp, hmm, mixture, normal, plot, smc
-from gpustats._core.arrays import to_host
+from gpustats._runtime.arrays import to_host
 from tests.accuracy import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpustats.ConvergenceWarning")

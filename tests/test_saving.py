@@ -7,7 +7,7 @@ import pytest
 
 import gpustats
 from gpustats import _format, gp, hmm, mixture, normal, smc
-from gpustats._core.arrays import is_on_gpu, to_host
+from gpustats._runtime.arrays import is_on_gpu, to_host
 from tests.processes import output_of
 from tests.specimens import SAVED, leaves, specimens, walk, walk_initial, walk_observe
 

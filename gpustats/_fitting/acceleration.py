@@ -8,9 +8,9 @@ taken, and after a few of those the run takes EM's own, which cannot lose.
 
 import numpy as np
 
-from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import Goal, Stop
 from gpustats._fitting.surface import Ascent, Step, Surface
+from gpustats._runtime.progress import Progress
 
 _MEMORY = 10  # pairs of steps and changes of gradient
 _STRETCH = 12  # iterations over which a run's gains are added up

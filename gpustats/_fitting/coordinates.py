@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from gpustats._core.arrays import Shape
-from gpustats._gaussian.covariances import Covariances
+from gpustats._runtime.arrays import Shape
+from gpustats.distributions._gaussian.covariances import Covariances
 
 Part = tuple[np.ndarray, np.ndarray]  # a direction, and information that broadcasts to it
 

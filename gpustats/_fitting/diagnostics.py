@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import fft, special
 
-from gpustats._core import pieces
+from gpustats._runtime import pieces
 
 _FEWEST_DRAWS = 4
 _TAILS = 0.05, 0.95

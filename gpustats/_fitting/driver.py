@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpustats._core import ties
-from gpustats._core.progress import Progress
 from gpustats._fitting import racing
 from gpustats._fitting.acceleration import accelerate
 from gpustats._fitting.racing import Field
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent, Surface
+from gpustats._runtime import ties
+from gpustats._runtime.progress import Progress
 
 _Outcome = TypeVar("_Outcome")
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.progress import Progress
 from gpustats._fitting.surface import Course
+from gpustats._runtime.progress import Progress
 
 _SAME_SCORE = 0.01  # nats
 _SAMPLE_MARGIN = _CONTENDING = 5.0  # nats

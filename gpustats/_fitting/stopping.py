@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.errors import ConvergenceWarning, warn
+from gpustats._runtime import checks
+from gpustats._runtime.errors import ConvergenceWarning, warn
 
 # A converged fit is within so many nats of its maximum, or so many for each parameter.
 _PROMISE, _PROMISE_EACH = 0.1, 0.002

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpustats._core import pieces
 from gpustats._fitting.stopping import Goal
+from gpustats._runtime import pieces
 
 
 class Ascent(NamedTuple):

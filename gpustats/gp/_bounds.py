@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core.arrays import ArrayLike, Shape, as_parameter
+from gpustats._runtime.arrays import ArrayLike, Shape, as_parameter
 from gpustats.gp.model import Covariance
 
 Bounds = Mapping[str, tuple[ArrayLike, ArrayLike]]

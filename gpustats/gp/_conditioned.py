@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64, Array
-from gpustats._core.call import Call
-from gpustats._core.tables import pick
+from gpustats._runtime.arrays import FLOAT64, Array
+from gpustats._runtime.call import Call
+from gpustats._runtime.tables import pick
 from gpustats.gp import _dense, _plans
 from gpustats.gp._data import Data, Queries
 from gpustats.gp._records import Factored, Problem

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import (
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
     ArrayLike,
@@ -16,9 +16,9 @@ from gpustats._core.arrays import (
     namespace,
     to_host,
 )
-from gpustats._core.batch import broadcast_batches, positions
-from gpustats._core.ragged import checked_lengths
-from gpustats._core.slices import row_numbers
+from gpustats._runtime.batch import broadcast_batches, positions
+from gpustats._runtime.ragged import checked_lengths
+from gpustats._runtime.slices import row_numbers
 
 
 class Extent(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import Array
-from gpustats._core.call import Call
-from gpustats._core.tables import pick
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.call import Call
+from gpustats._runtime.tables import pick
 from gpustats.gp._plans import group_of
 from gpustats.gp._records import MOST_PRODUCTS, Factored, Group, Moments, Problem, jitter_at
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, Array, Shape, to_host
-from gpustats._core.errors import warn
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT32, Array, Shape, to_host
+from gpustats._runtime.errors import warn
 from gpustats.gp import _priors
 from gpustats.gp._data import Data
 from gpustats.gp._records import SCALE

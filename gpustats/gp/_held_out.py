@@ -3,8 +3,8 @@ observation the variance 1 / P_ii."""
 
 import numpy as np
 
-from gpustats._core.arrays import to_host
-from gpustats._core.call import Call
+from gpustats._runtime.arrays import to_host
+from gpustats._runtime.call import Call
 from gpustats.gp import _dense
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Extent, Queries

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import Array, Shape, namespace
-from gpustats._core.call import Call
-from gpustats._core.errors import NumericalError, warn
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import Array, Shape, namespace
+from gpustats._runtime.call import Call
+from gpustats._runtime.errors import NumericalError, warn
 from gpustats.gp import _plans
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Queries

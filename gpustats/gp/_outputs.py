@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpustats._core.arrays import Array, namespace
+from gpustats._runtime.arrays import Array, namespace
 from gpustats.gp import _scales
 from gpustats.gp._data import Data
 

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.fft
 
-from gpustats._core import pieces
+from gpustats._runtime import pieces
 from gpustats.gp._data import Data
 
 N_PERIODS = 6

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core import memory, pieces
-from gpustats._core.arrays import Shape
-from gpustats._core.batch import positions
-from gpustats._core.call import Call
-from gpustats._core.launch import round_up
-from gpustats._core.tables import as_table, pick
+from gpustats._runtime import memory, pieces
+from gpustats._runtime.arrays import Shape
+from gpustats._runtime.batch import positions
+from gpustats._runtime.call import Call
+from gpustats._runtime.launch import round_up
+from gpustats._runtime.tables import as_table, pick
 from gpustats.gp._data import Extent
 from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, products
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, as_parameter
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.call import Call
-from gpustats._core.pieces import Operand
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, as_parameter
+from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.call import Call
+from gpustats._runtime.pieces import Operand
 from gpustats.gp._data import Data
 from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Form, Leaf, Node
 from gpustats.gp._reference import covariances

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
 
 # What is added to the diagonal, as a share of it, until a matrix can be factored: nothing, then
 # `first`, then `factor` times more, for JITTER_ATTEMPTS attempts in all.

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape
-from gpustats._core.call import Call
-from gpustats._core.tables import pick
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
+from gpustats._runtime.call import Call
+from gpustats._runtime.tables import pick
 from gpustats.gp import _dense, _diagnosis, _priors, _reference, _streamed
 from gpustats.gp._data import Data, Extent, Queries
 from gpustats.gp._plans import MOST_KEPT, Plan, plan_for

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from gpustats._core import pieces, slices, ties
-from gpustats._core.arrays import FLOAT32, to_host
-from gpustats._core.call import Call
-from gpustats._core.progress import Progress
-from gpustats._core.tables import pick
 from gpustats._fitting import driver
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent
+from gpustats._runtime import pieces, slices, ties
+from gpustats._runtime.arrays import FLOAT32, to_host
+from gpustats._runtime.call import Call
+from gpustats._runtime.progress import Progress
+from gpustats._runtime.tables import pick
 from gpustats.gp import _periodogram, _plans, _priors, _starts, _streamed
 from gpustats.gp._bounds import Bounds, checked_ends, full_names
 from gpustats.gp._records import MEMORY, NOISE, TASK, Problem, Rule

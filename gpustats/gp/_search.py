@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gpustats._core.arrays import Array, to_host
-from gpustats._core.call import Call
-from gpustats._core.progress import Progress
-from gpustats._core.tables import pick
 from gpustats._fitting import racing
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent
+from gpustats._runtime.arrays import Array, to_host
+from gpustats._runtime.call import Call
+from gpustats._runtime.progress import Progress
+from gpustats._runtime.tables import pick
 from gpustats.gp import _dense
 from gpustats.gp._plans import Plan
 from gpustats.gp._records import MEMORY, SCALE, Problem, Rule, Scalars, Search, Vectors

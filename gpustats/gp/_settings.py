@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array, working_dtype
-from gpustats._core.call import Backends, Call
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array, working_dtype
+from gpustats._runtime.call import Backends, Call
 from gpustats.gp._data import Data
 from gpustats.gp._records import JITTER_ATTEMPTS, Form, Problem
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from gpustats._core import slices
-from gpustats._core.arrays import FLOAT64, Array, Shape
-from gpustats._core.call import Call
-from gpustats._core.tables import pick
+from gpustats._runtime import slices
+from gpustats._runtime.arrays import FLOAT64, Array, Shape
+from gpustats._runtime.call import Call
+from gpustats._runtime.tables import pick
 from gpustats.gp._data import Data, Extent, Queries
 from gpustats.gp._records import TASK, Problem
 

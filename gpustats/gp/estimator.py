@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import scipy.optimize
 
-from gpustats._core import estimators  # noqa: F401  It says what to install if scikit-learn is absent.
+from gpustats._runtime import estimators  # noqa: F401  It says what to install if scikit-learn is absent.
 
 # isort: split
 from sklearn import gaussian_process
@@ -18,10 +18,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
-from gpustats._core import errors, ties
-from gpustats._core.arrays import Array, ArrayLike, is_on_gpu, to_host
-from gpustats._core.device import Device, cupy
-from gpustats._core.errors import NumericalError, NumericalWarning, warn
+from gpustats._runtime import errors, ties
+from gpustats._runtime.arrays import Array, ArrayLike, is_on_gpu, to_host
+from gpustats._runtime.device import Device, cupy
+from gpustats._runtime.errors import NumericalError, NumericalWarning, warn
 from gpustats.gp import fitting, regression
 from gpustats.gp._translation import Translation, UntranslatableError, translate
 from gpustats.gp.model import Covariance

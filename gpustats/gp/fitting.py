@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, Array, ArrayLike, Shape
-from gpustats._core.batch import Batched
-from gpustats._core.device import Device
-from gpustats._core.errors import ConvergenceWarning, warn
-from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import FINE_GAIN, Limits, Stop
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT32, Array, ArrayLike, Shape
+from gpustats._runtime.batch import Batched
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import ConvergenceWarning, warn
+from gpustats._runtime.progress import Progress
 from gpustats.gp._bounds import Bounds, full_names
 from gpustats.gp._data import Data
 from gpustats.gp._records import Rule

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpustats._core import checks, display
-from gpustats._core.arrays import ArrayLike, Shape, as_parameter, as_rows
-from gpustats._core.batch import Parameters, broadcast_batches
+from gpustats._runtime import checks, display
+from gpustats._runtime.arrays import ArrayLike, Shape, as_parameter, as_rows
+from gpustats._runtime.batch import Parameters, broadcast_batches
 
 Columns = int | Sequence[int] | None
 PER_COLUMN = ("lengthscale", "period")

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, philox
-from gpustats._core.arrays import (
+from gpustats._runtime import checks, philox
+from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
     ArrayLike,
@@ -20,10 +20,10 @@ from gpustats._core.arrays import (
     namespace,
     to_host,
 )
-from gpustats._core.batch import Batched, positions
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.slices import row_numbers
+from gpustats._runtime.batch import Batched, positions
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.slices import row_numbers
 from gpustats.gp import _dense, _diagnosis, _joint, _outputs, _priors, _streamed
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Data, Queries

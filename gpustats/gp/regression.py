@@ -2,9 +2,9 @@
 
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import Array, ArrayLike, as_rows
-from gpustats._core.call import Call
-from gpustats._core.device import Device
+from gpustats._runtime.arrays import Array, ArrayLike, as_rows
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
 from gpustats.gp import _diagnosis, _priors
 from gpustats.gp._data import Data
 from gpustats.gp._records import SCALE

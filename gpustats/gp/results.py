@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gpustats._core.arrays import Array
-from gpustats._core.batch import pickled_on_host
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.batch import pickled_on_host
 
 
 @pickled_on_host

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import chunks
-from gpustats._core.arrays import Array, Shape, to_host
-from gpustats._core.call import Call
-from gpustats._core.device import Device
+from gpustats._runtime import chunks
+from gpustats._runtime.arrays import Array, Shape, to_host
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
 from gpustats.hmm import _reference
 from gpustats.hmm._em import Count
 from gpustats.hmm._passes import BACKENDS, Passes

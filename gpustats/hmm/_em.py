@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core.progress import Progress
-from gpustats._core.slices import row_numbers
-from gpustats._core.tables import pick
 from gpustats._fitting.stopping import Stop
+from gpustats._runtime.progress import Progress
+from gpustats._runtime.slices import row_numbers
+from gpustats._runtime.tables import pick
 from gpustats.hmm import _update
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import Counts

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import memory
-from gpustats._core.arrays import FLOAT64, Array, working_dtype
-from gpustats._core.call import Backends, Call
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
+from gpustats._runtime.call import Backends, Call
 from gpustats.hmm import _plans
 from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, Plan, Rule
 from gpustats.hmm._sequences import Sequences

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array, upload
-from gpustats._core.tables import as_table, pick
+from gpustats._runtime.arrays import Array, upload
+from gpustats._runtime.tables import as_table, pick
 from gpustats.hmm._records import MOST_STATES_CUT, Pace, Plan, split_counts, tree_of
 from gpustats.hmm._sequences import Arrangement
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.progress import Progress
 from gpustats._fitting import racing
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _start, _variations
 from gpustats.hmm._chunked import ChunkedRows
 from gpustats.hmm._relay import passes_for

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._runtime.arrays import Array
 from gpustats.hmm.model import Model
 
 # Only models with at most this many states have their sequences cut into chunks.

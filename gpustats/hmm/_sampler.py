@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import Array, to_host
-from gpustats._core.slices import row_numbers
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import Array, to_host
+from gpustats._runtime.slices import row_numbers
 from gpustats.hmm.emissions.base import of_states
 
 _STRETCH = 128  # rows

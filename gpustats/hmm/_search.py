@@ -5,12 +5,12 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import FLOAT32, working_dtype
-from gpustats._core.progress import Progress
 from gpustats._fitting import driver
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import FLOAT32, working_dtype
+from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _race, _start, _update
 from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks, chunks
-from gpustats._core.arrays import Array, ArrayLike, Shape, as_array, as_rows
-from gpustats._core.batch import broadcast_batches, positions
-from gpustats._core.ragged import checked_lengths
+from gpustats._runtime import checks, chunks
+from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, as_rows
+from gpustats._runtime.batch import broadcast_batches, positions
+from gpustats._runtime.ragged import checked_lengths
 from gpustats.hmm._records import TASK
 from gpustats.hmm.model import Model, require_model
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import philox, pieces
-from gpustats._gaussian import kmeans
-from gpustats._gaussian.covariances import Covariances
+from gpustats._fitting import kmeans
+from gpustats._runtime import philox, pieces
+from gpustats.distributions._gaussian.covariances import Covariances
 from gpustats.hmm._reference import emissions
 from gpustats.hmm._sampler import Sampler
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson

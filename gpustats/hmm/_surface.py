@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gpustats._core.progress import Progress
 from gpustats._fitting import coordinates
 from gpustats._fitting.stopping import Goal
 from gpustats._fitting.surface import Ascent, Step
+from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _update, _variations
 from gpustats.hmm._records import Counts
 from gpustats.hmm.emissions.base import Update

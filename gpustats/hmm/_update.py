@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.errors import warn
+from gpustats._runtime import checks
+from gpustats._runtime.errors import warn
 from gpustats.hmm._records import Counts
 from gpustats.hmm.emissions import Emission
 from gpustats.hmm.emissions.base import UNVISITED, Update, estimate

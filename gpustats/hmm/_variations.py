@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core import philox
 from gpustats._fitting import coordinates
+from gpustats._runtime import philox
 from gpustats.hmm import _points
 from gpustats.hmm.emissions.base import Update, of_states
 from gpustats.hmm.model import Model

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, pieces
-from gpustats._core.arrays import Array, ArrayLike, Shape, to_host
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import Limits
-from gpustats._gaussian.covariances import COVARIANCE_AXES
+from gpustats._runtime import checks, pieces
+from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.progress import Progress
+from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _search, _start, _update
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
 from gpustats.hmm._race import Job, Race

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import ArrayLike
-from gpustats._core.call import Call
-from gpustats._core.device import Device
+from gpustats._runtime.arrays import ArrayLike
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
 from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Counts
 from gpustats.hmm._relay import passes_for

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, to_host
-from gpustats._core.call import Call
-from gpustats._core.device import Device
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, to_host
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
 from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences

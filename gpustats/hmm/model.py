@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import ArrayLike, Shape
-from gpustats._core.batch import Parameters, broadcast_batches
-from gpustats._core.probabilities import from_logits, from_probabilities
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import ArrayLike, Shape
+from gpustats._runtime.batch import Parameters, broadcast_batches
+from gpustats._runtime.probabilities import from_logits, from_probabilities
 from gpustats.hmm.emissions import Categorical, Emission
 
 _WithLogs = tuple[np.ndarray, np.ndarray]

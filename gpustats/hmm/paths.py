@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT64, Array, ArrayLike
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.philox import Rng, key_from
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.philox import Rng, key_from
 from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Rule
 from gpustats.hmm._relay import passes_for

@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from gpustats._core import checks, display
-from gpustats._core.arrays import ArrayLike, Shape
+from gpustats._runtime import checks, display
+from gpustats._runtime.arrays import ArrayLike, Shape
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

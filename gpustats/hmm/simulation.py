@@ -5,11 +5,11 @@ import math
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from gpustats._core import checks, philox, pieces
-from gpustats._core.arrays import ArrayLike, Shape
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.errors import NumericalError
-from gpustats._core.philox import Rng, Site
+from gpustats._runtime import checks, philox, pieces
+from gpustats._runtime.arrays import ArrayLike, Shape
+from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.errors import NumericalError
+from gpustats._runtime.philox import Rng, Site
 from gpustats.hmm.emissions import Multinomial, Precomputed
 from gpustats.hmm.emissions.base import draw_index
 from gpustats.hmm.model import Model, require_model

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import chunks
-from gpustats._core.arrays import FLOAT64, Array, working_dtype
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.tables import pick
-from gpustats._gaussian import moments
+from gpustats._runtime import chunks
+from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.tables import pick
+from gpustats.distributions._gaussian import moments
 from gpustats.mixture import _reference
 from gpustats.mixture._data import BACKENDS, LABEL, Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._layout import Layout

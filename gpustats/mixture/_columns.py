@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, Array
-from gpustats._core.tables import pick
 from gpustats._fitting import scales
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT32, Array
+from gpustats._runtime.tables import pick
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._em import Runs, iterate, spans
 from gpustats.mixture._layout import Layout

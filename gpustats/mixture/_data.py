@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, chunks, ragged
-from gpustats._core.arrays import (
+from gpustats._runtime import checks, chunks, ragged
+from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
     ArrayLike,
@@ -19,10 +19,10 @@ from gpustats._core.arrays import (
     namespace,
     working_dtype,
 )
-from gpustats._core.batch import broadcast_batches, positions
-from gpustats._core.call import Backends, Call
-from gpustats._core.device import Device
-from gpustats._core.tables import as_table, largest, pick, smallest
+from gpustats._runtime.batch import broadcast_batches, positions
+from gpustats._runtime.call import Backends, Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.tables import as_table, largest, pick, smallest
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import MEMBER, Columns, Group, Route, Rows, Survey
 from gpustats.mixture.model import Model

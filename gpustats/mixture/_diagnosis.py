@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import ArrayLike
-from gpustats._core.errors import warn
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import ArrayLike
+from gpustats._runtime.errors import warn
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Unpacked
 from gpustats.mixture.results import Fit

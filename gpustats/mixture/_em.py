@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array, ArrayLike, duplicate
-from gpustats._core.progress import Progress
-from gpustats._core.tables import as_table, largest, pick, smallest
-from gpustats._core.transfers import download
 from gpustats._fitting.stopping import Stop
+from gpustats._runtime.arrays import Array, ArrayLike, duplicate
+from gpustats._runtime.progress import Progress
+from gpustats._runtime.tables import as_table, largest, pick, smallest
+from gpustats._runtime.transfers import download
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Unpacked

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import ArrayLike, Shape
-from gpustats._gaussian import factors, moments
-from gpustats._gaussian.covariances import Covariances
+from gpustats._runtime.arrays import ArrayLike, Shape
+from gpustats.distributions._gaussian import factors, moments
+from gpustats.distributions._gaussian.covariances import Covariances
 from gpustats.mixture._records import TRUSTED_GROWTH, TRUSTED_REACH, Route, Unpacked
 
 

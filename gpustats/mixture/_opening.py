@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import working_dtype
-from gpustats._core.call import Call
-from gpustats._core.device import Device
+from gpustats._runtime.arrays import working_dtype
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
 from gpustats.mixture._chunked import ChunkedData
 from gpustats.mixture._data import BACKENDS, Data, Sample
 from gpustats.mixture._streamed import StreamedData

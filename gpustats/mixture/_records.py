@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._runtime.arrays import Array
 
 # A component with less weight than this many rows keeps its mean and covariance. Float32 has
 # lost the responsibilities not far below.

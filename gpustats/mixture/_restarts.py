@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks, pieces, ties
-from gpustats._core.arrays import Array, to_host
-from gpustats._core.progress import Progress
-from gpustats._core.tables import largest, pick
 from gpustats._fitting import driver
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
+from gpustats._runtime import checks, pieces, ties
+from gpustats._runtime.arrays import Array, to_host
+from gpustats._runtime.progress import Progress
+from gpustats._runtime.tables import largest, pick
 from gpustats.mixture import _diagnosis, _search, _start
 from gpustats.mixture._columns import Floor
 from gpustats.mixture._data import Data

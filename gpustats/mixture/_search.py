@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.progress import Progress
-from gpustats._core.tables import pick
 from gpustats._fitting import driver, racing, scales
 from gpustats._fitting.racing import Field, Schedule
+from gpustats._runtime import pieces
+from gpustats._runtime.progress import Progress
+from gpustats._runtime.tables import pick
 from gpustats.mixture import _columns, _start, _variations
 from gpustats.mixture._data import Data
 from gpustats.mixture._layout import Layout

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.tables import pick
-from gpustats._gaussian import factors
+from gpustats._runtime import pieces
+from gpustats._runtime.tables import pick
+from gpustats.distributions._gaussian import factors
 from gpustats.mixture import _columns
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._em import Runs, iterate, unpack

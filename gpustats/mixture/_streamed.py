@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import pieces, slices
-from gpustats._core.arrays import FLOAT64, Array
-from gpustats._core.call import Call
-from gpustats._core.tables import as_table, pick
+from gpustats._runtime import pieces, slices
+from gpustats._runtime.arrays import FLOAT64, Array
+from gpustats._runtime.call import Call
+from gpustats._runtime.tables import as_table, pick
 from gpustats.mixture._data import LABEL, Data, Sample
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Group, Race, Rows, Rule, State, Statistics, merge_surveys

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, Array
-from gpustats._core.progress import Progress
-from gpustats._core.tables import largest, pick
 from gpustats._fitting import coordinates, racing
 from gpustats._fitting.stopping import Goal
 from gpustats._fitting.surface import Ascent, Step
+from gpustats._runtime.arrays import FLOAT32, Array
+from gpustats._runtime.progress import Progress
+from gpustats._runtime.tables import largest, pick
 from gpustats.mixture import _variations
 from gpustats.mixture._data import Data
 from gpustats.mixture._em import Runs, iterate

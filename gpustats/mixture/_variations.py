@@ -6,8 +6,8 @@ one would do, and one where two are needed.
 
 import numpy as np
 
-from gpustats._core import philox
 from gpustats._fitting import scales
+from gpustats._runtime import philox
 from gpustats.mixture._layout import Components, Layout
 
 # Components are twins if their means, in deviations, and their log deviations are this close.

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.special import log_softmax
 
-from gpustats._core import checks
-from gpustats._core.arrays import ArrayLike, as_array, as_parameter, to_host
-from gpustats._core.batch import broadcast_batches
-from gpustats._gaussian import factors
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import ArrayLike, as_array, as_parameter, to_host
+from gpustats._runtime.batch import broadcast_batches
+from gpustats.distributions._gaussian import factors
 from gpustats.mixture.model import Model
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import Array, ArrayLike
-from gpustats._core.device import Device
+from gpustats._runtime.arrays import Array, ArrayLike
+from gpustats._runtime.device import Device
 from gpustats.mixture._data import Data, Sample
 from gpustats.mixture._em import Runs, iterate, spans
 from gpustats.mixture._opening import opened

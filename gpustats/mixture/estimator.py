@@ -5,20 +5,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpustats._core.estimators import rng_from  # It says what to install if scikit-learn is absent.
+from gpustats._runtime.estimators import (
+    rng_from,  # It says what to install if scikit-learn is absent.
+)
 
 # isort: split
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpustats._core import checks, probabilities
-from gpustats._core.arrays import Array, ArrayLike, as_array, is_on_gpu, to_host, working_dtype
-from gpustats._core.errors import warn
-from gpustats._core.philox import key_from
-from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import FINE_GAIN
-from gpustats._gaussian import factors
+from gpustats._runtime import checks, probabilities
+from gpustats._runtime.arrays import Array, ArrayLike, as_array, is_on_gpu, to_host, working_dtype
+from gpustats._runtime.errors import warn
+from gpustats._runtime.philox import key_from
+from gpustats._runtime.progress import Progress
+from gpustats.distributions._gaussian import factors
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria, sampling, scoring
 from gpustats.mixture._data import Sample
 from gpustats.mixture._layout import Layout

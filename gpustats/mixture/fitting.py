@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, pieces
-from gpustats._core.arrays import FLOAT32, ArrayLike, as_array, to_host
-from gpustats._core.device import Device
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.progress import Progress
-from gpustats._gaussian.covariances import COVARIANCE_AXES
+from gpustats._runtime import checks, pieces
+from gpustats._runtime.arrays import FLOAT32, ArrayLike, as_array, to_host
+from gpustats._runtime.device import Device
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.progress import Progress
+from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, streaming
 from gpustats.mixture._columns import Floor, with_default_floor
 from gpustats.mixture._data import Data, Sample

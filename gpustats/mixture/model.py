@@ -6,10 +6,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpustats._core import checks, probabilities
-from gpustats._core.arrays import Array, ArrayLike, Shape
-from gpustats._core.batch import Parameters
-from gpustats._gaussian.covariances import COVARIANCE_AXES
+from gpustats._runtime import checks, probabilities
+from gpustats._runtime.arrays import Array, ArrayLike, Shape
+from gpustats._runtime.batch import Parameters
+from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture._layout import Layout
 
 

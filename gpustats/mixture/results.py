@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array, Shape
-from gpustats._core.batch import Batched, pickled_on_host
+from gpustats._runtime.arrays import Array, Shape
+from gpustats._runtime.batch import Batched, pickled_on_host
 from gpustats.mixture.model import Model
 
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, pieces
-from gpustats._core.arrays import FLOAT64, Array, working_dtype
-from gpustats._core.batch import pickled_on_host
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.pieces import Piece, operand
+from gpustats._runtime import checks, pieces
+from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
+from gpustats._runtime.batch import pickled_on_host
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.pieces import Piece, operand
 from gpustats.mixture._data import BACKENDS
 from gpustats.mixture.model import Model, packed
 

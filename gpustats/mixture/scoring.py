@@ -5,12 +5,12 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, slices
-from gpustats._core.arrays import Array, ArrayLike, Shape, working_dtype
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.errors import warn
-from gpustats._core.tables import pick
+from gpustats._runtime import checks, slices
+from gpustats._runtime.arrays import Array, ArrayLike, Shape, working_dtype
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import warn
+from gpustats._runtime.tables import pick
 from gpustats.mixture import _restarts
 from gpustats.mixture._data import Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._records import Route

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, display, ties
-from gpustats._core.arrays import ArrayLike, Shape, to_host
-from gpustats._core.batch import Batched
-from gpustats._core.device import Device
-from gpustats._core.errors import warn
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.progress import Progress
-from gpustats._gaussian.covariances import COVARIANCE_AXES
+from gpustats._runtime import checks, display, ties
+from gpustats._runtime.arrays import ArrayLike, Shape, to_host
+from gpustats._runtime.batch import Batched
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import warn
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.progress import Progress
+from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria
 from gpustats.mixture._data import Data, Sample
 from gpustats.mixture._opening import opened

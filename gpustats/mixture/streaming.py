@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import ArrayLike
-from gpustats._core.device import Device
-from gpustats._core.statistics import Additive
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import ArrayLike
+from gpustats._runtime.device import Device
+from gpustats._runtime.statistics import Additive
 from gpustats.mixture import _diagnosis, _records
 from gpustats.mixture._chunked import whitened_sums
 from gpustats.mixture._columns import Floor, with_default_floor

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64, Array, to_host
-from gpustats._core.call import Call
+from gpustats._runtime.arrays import FLOAT64, Array, to_host
+from gpustats._runtime.call import Call
 from gpustats.normal._arguments import Arrays
 from gpustats.normal._passes import compute, layout_of
 from gpustats.normal._records import BOOST, MEMORIES, Ascent, Noise

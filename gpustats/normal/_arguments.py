@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, as_array, to_host
-from gpustats._core.philox import Rng, key_from
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, as_array, to_host
+from gpustats._runtime.philox import Rng, key_from
 from gpustats.normal._records import Noise
 
 Arrays = dict[str, Array]

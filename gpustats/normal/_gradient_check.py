@@ -6,8 +6,8 @@ gives that integral, and its distance from the trapezoid rule bounds its error, 
 
 import numpy as np
 
-from gpustats._core import checks, pieces
-from gpustats._core.arrays import Shape
+from gpustats._runtime import checks, pieces
+from gpustats._runtime.arrays import Shape
 from gpustats.normal._target import Target
 
 _REACH = 0.25  # deviations, to each side

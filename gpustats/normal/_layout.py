@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Shape
-from gpustats._core.batch import broadcast_batches
+from gpustats._runtime.arrays import Shape
+from gpustats._runtime.batch import broadcast_batches
 from gpustats.normal._records import Sizes
 
 # The own axes of each argument and result. There is a K only if there are logits.

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import softmax
 
-from gpustats._core import pieces
+from gpustats._runtime import pieces
 
 FEWEST_DRAWS = 25  # for a tail of five
 # The shape ignores the size: it would condemn a fit that is right to many digits, for the shape of

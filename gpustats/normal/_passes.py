@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core import checks, pieces
-from gpustats._core.arrays import FLOAT64, Array, Shape, is_on_gpu, namespace, to_host
-from gpustats._core.call import Backends, Call
-from gpustats._core.probabilities import logits_for
+from gpustats._runtime import checks, pieces
+from gpustats._runtime.arrays import FLOAT64, Array, Shape, is_on_gpu, namespace, to_host
+from gpustats._runtime.call import Backends, Call
+from gpustats._runtime.probabilities import logits_for
 from gpustats.normal._arguments import Arrays, require_valid
 from gpustats.normal._layout import Layout, Slot, lay_out
 from gpustats.normal._records import Noise, Sizes, Tile

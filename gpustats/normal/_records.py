@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
+from gpustats._runtime.arrays import Array
 
 
 class Sizes(NamedTuple):

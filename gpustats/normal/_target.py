@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, Shape, as_array, to_host
-from gpustats._core.call import Call
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, to_host
+from gpustats._runtime.call import Call
 
 LogDensity = Callable[[Array], tuple[ArrayLike, ArrayLike]]
 

@@ -2,9 +2,9 @@
 
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import Array, ArrayLike, working_dtype
-from gpustats._core.call import Call
-from gpustats._core.device import Device
+from gpustats._runtime.arrays import Array, ArrayLike, working_dtype
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
 from gpustats.normal._arguments import Arrays, converted, gaussian, scale_of
 from gpustats.normal._passes import BACKENDS, run
 from gpustats.normal.results import Gradients

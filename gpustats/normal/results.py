@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core import display
-from gpustats._core.arrays import Array, Shape
-from gpustats._core.batch import Batched, on_host, pickled_on_host
+from gpustats._runtime import display
+from gpustats._runtime.arrays import Array, Shape
+from gpustats._runtime.batch import Batched, on_host, pickled_on_host
 
 
 @pickled_on_host

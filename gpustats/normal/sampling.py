@@ -2,10 +2,10 @@
 
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import ArrayLike, working_dtype
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.philox import Rng
+from gpustats._runtime.arrays import ArrayLike, working_dtype
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.philox import Rng
 from gpustats.normal._arguments import Arrays, gaussian, mixture, noise_of
 from gpustats.normal._passes import BACKENDS, run
 from gpustats.normal._records import Noise

@@ -2,9 +2,9 @@
 
 from numpy.typing import DTypeLike
 
-from gpustats._core.arrays import FLOAT64, ArrayLike, working_dtype
-from gpustats._core.call import Call
-from gpustats._core.device import Device
+from gpustats._runtime.arrays import FLOAT64, ArrayLike, working_dtype
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
 from gpustats.normal._arguments import Arrays, Seed, converted, gaussian, mixture, same_noise
 from gpustats.normal._passes import BACKENDS, layout_of, run
 from gpustats.normal._records import Noise

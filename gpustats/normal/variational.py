@@ -5,8 +5,9 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks, pieces
-from gpustats._core.arrays import (
+from gpustats._fitting.stopping import Limits
+from gpustats._runtime import checks, pieces
+from gpustats._runtime.arrays import (
     Array,
     ArrayLike,
     Shape,
@@ -15,13 +16,12 @@ from gpustats._core.arrays import (
     to_host,
     working_dtype,
 )
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.errors import warn
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.progress import Progress
-from gpustats._fitting.stopping import Limits
+from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import warn
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.progress import Progress
 from gpustats.normal._approximation import Approximation
 from gpustats.normal._arguments import noise_of
 from gpustats.normal._gradient_check import check_gradient

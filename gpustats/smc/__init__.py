@@ -1,6 +1,6 @@
 """Particle filters (sequential Monte Carlo)."""
 
-from gpustats.smc.distributions import (
+from gpustats.distributions import (
     Bernoulli,
     Beta,
     Binomial,

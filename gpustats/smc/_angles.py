@@ -6,7 +6,7 @@ is the length of the mean of the unit vectors: for a wrapped normal, that of the
 
 import numpy as np
 
-from gpustats._core.arrays import Array, namespace
+from gpustats._runtime.arrays import Array, namespace
 
 Angles = tuple[tuple[int, float], ...]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import (
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
     ArrayLike,
@@ -18,10 +18,10 @@ from gpustats._core.arrays import (
     is_on_gpu,
     namespace,
 )
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.call import Backends
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.ragged import checked_lengths
+from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.call import Backends
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.ragged import checked_lengths
 from gpustats.smc._records import METHODS, Settings
 from gpustats.smc.model import LinearGaussian, Model
 
@@ -111,27 +111,43 @@ def as_series(
 
 
 def with_covariates(observations: Array, model: AnyModel, covariates: Covariates) -> Array:
-    """The (..., T) covariates as columns in front of the (..., T, E) observations."""
-    names = model._form.covariates
-    if not names:
+    """The covariates as columns in front of the (..., T, E) observations."""
+    shapes = model._form.covariates.shapes
+    if not shapes:
         if covariates is not None and len(covariates):
             raise ValueError("The model takes no covariates; name them when you make it.")
         return observations
-    columns = [_covariate(covariates, name, observations.shape[-2])[..., None] for name in names]
+    n_steps = observations.shape[-2]
+    columns = [_covariate(covariates, name, n_steps, shape) for name, shape in shapes.items()]
     columns.append(observations)
-    shapes = zip((*names, "observations"), (column.shape[:-2] for column in columns), strict=True)
-    rows = (*broadcast_batches(**dict(shapes)), observations.shape[-2])
+    batches = zip((*shapes, "observations"), (column.shape[:-2] for column in columns), strict=True)
+    rows = (*broadcast_batches(**dict(batches)), n_steps)
     xp = namespace(next(filter(is_on_gpu, columns), observations))
     columns = [xp.asarray(column.astype(FLOAT64)) for column in columns]
     return xp.concatenate([xp.broadcast_to(c, (*rows, c.shape[-1])) for c in columns], axis=-1)
 
 
-def _covariate(covariates: Any, name: str, n_steps: int) -> Array:
+def _covariate(covariates: Any, name: str, n_steps: int, shape: Shape) -> Array:
+    """(..., T, its entries)."""
     try:
         given = covariates[name]
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"The model needs covariates={{{name!r}: its values}}.") from None
     values = as_array(given, label := f"covariates[{name!r}]")
-    checks.require_trailing(values, label, (n_steps,), "to have a value for each step")
+    checks.require_trailing(values, label, (n_steps, *shape), "to have a value for each step")
     checks.require_finite(values, label)
-    return values
+    return values.reshape(*values.shape[: values.ndim - len(shape)], math.prod(shape))
+
+
+def for_one_step(covariates: Any, model: AnyModel) -> Covariates:
+    """The covariates of `step`, with an axis of one step."""
+    shapes = model._form.covariates.shapes
+    if not shapes or not hasattr(covariates, "items"):
+        return covariates
+    found = {name: as_array(value, name) for name, value in covariates.items() if name in shapes}
+    for name, values in found.items():
+        if shapes[name]:
+            checks.require_trailing(
+                values, f"covariates[{name!r}]", shapes[name], "to match shapes"
+            )
+    return {name: v[(..., None, *[slice(None)] * len(shapes[name]))] for name, v in found.items()}

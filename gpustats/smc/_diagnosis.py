@@ -1,15 +1,18 @@
 """Telling the user which filters failed or cannot be trusted, and from which step."""
 
+import math
+
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, Array, to_host
-from gpustats._core.batch import positions
-from gpustats._core.errors import warn
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT32, Array, to_host
+from gpustats._runtime.batch import positions
+from gpustats._runtime.errors import warn
 from gpustats.smc._filters import Filters
 from gpustats.smc._records import Run
 from gpustats.smc.model import Model
 
+_MOST_SHOWN = 12  # entries of a state, or parameters, in a message
 _SPREAD_SHOWS_FROM = 16  # The spread of fewer effective particles says little about rounding.
 
 
@@ -84,7 +87,7 @@ def _culprit(filters: Filters, member: int, i: int) -> str:
     def spelled(state: np.ndarray) -> str:
         names = [f"{name}=" for name in model.state_names or ()] or [""] * len(state)
         entries = [f"{name}{value:.7g}" for name, value in zip(names, state, strict=True)]
-        return f"({', '.join(entries[:12] + ['...'] * (len(entries) > 12))})"
+        return f"({', '.join(entries[:_MOST_SHOWN] + ['...'] * (len(entries) > _MOST_SHOWN))})"
 
     story = ""
     if guilty.any():
@@ -96,7 +99,10 @@ def _culprit(filters: Filters, member: int, i: int) -> str:
     if not isinstance(model, Model):
         return story + f"The state has probably overflowed {dtype}: is the model explosive?"
     own = positions(model.batch_shape, filters.batch)[member]
-    values = [f"{name}={values.flat[own]:.7g}" for name, values in model.parameters.items()]
+    labels = model._form.parameters.labels
+    row = model._values.reshape(math.prod(model.batch_shape), len(labels))[own]
+    values = [f"{label}={value:.7g}" for label, value in zip(labels, row, strict=True)]
+    values = values[:_MOST_SHOWN] + ["..."] * (len(values) > _MOST_SHOWN)
     story += f"The parameters were {', '.join(values)}. " * bool(values)
     return story + f"Look for a distribution's parameter out of range, or an overflow of {dtype}."
 

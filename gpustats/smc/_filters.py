@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core import pieces, transfers
-from gpustats._core.arrays import Array, Shape
-from gpustats._core.batch import positions
-from gpustats._core.call import Call
-from gpustats._core.pieces import ABSENT, Operand, Piece, operand
+from gpustats._runtime import pieces, transfers
+from gpustats._runtime.arrays import Array, Shape
+from gpustats._runtime.batch import positions
+from gpustats._runtime.call import Call
+from gpustats._runtime.pieces import ABSENT, Operand, Piece, operand
 from gpustats.smc import _angles
 from gpustats.smc._arguments import AnyModel, Series
 from gpustats.smc._records import BUSY, PER_MEMBER, SURELY_SHORT, Run, Settings

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from gpustats._gaussian import factors
+from gpustats.distributions._gaussian import factors
 from gpustats.smc._records import Form
 
 if TYPE_CHECKING:

@@ -1,14 +1,15 @@
 """The prior of PMMH, as a density over vectors whose entries may be any numbers."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import Shape
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Shape
+from gpustats.distributions import Distribution
 from gpustats.smc._unconstrained import Interval, constrain, release
-from gpustats.smc.distributions import Distribution
 from gpustats.smc.model import Model
 
 Priors = Mapping[Any, Distribution]  # by a parameter's name, or by a tuple of names
@@ -20,29 +21,34 @@ class Prior:
 
     def __init__(self, priors: Priors, model: Model) -> None:
         checks.require_type(priors, "prior", Mapping, "a dict of distributions by parameter")
-        self.names: list[str] = []
-        self._groups: list[tuple[Distribution, int | slice]] = []
+        keys = [key if isinstance(key, tuple) else (key,) for key in priors]
+        self.variables = model._shapes_of([name for names in keys for name in names], "prior")
+        self._groups: list[tuple[Distribution, slice, Shape]] = []
         self._intervals: list[Interval] = []
         self._discrete: list[bool] = []
-        for key, distribution in priors.items():
-            checks.require_type(
-                distribution, f"prior[{key!r}]", Distribution, "one such as smc.Normal"
+        for (key, distribution), names in zip(priors.items(), keys, strict=True):
+            label = f"prior[{key!r}]"
+            checks.require_type(distribution, label, Distribution, "one such as smc.Normal")
+            shape = self._shape_of(names, distribution, label)
+            first, last = (self.variables.places[name] for name in (names[0], names[-1]))
+            self._groups.append((distribution, slice(first.start, last.stop), shape))
+            low, high = (np.broadcast_to(end, shape).ravel() for end in distribution.support)
+            self._intervals += map(Interval, low, high + distribution.is_discrete)
+            self._discrete += [distribution.is_discrete] * len(low)
+
+    def _shape_of(self, names: tuple[str, ...], distribution: Distribution, label: str) -> Shape:
+        """That of the values for which the distribution stands."""
+        shapes, event = [self.variables.shapes[name] for name in names], distribution.event_shape
+        is_joint = len(names) != 1 or (event and not shapes[0])
+        shape = (sum(map(math.prod, shapes)),) if is_joint else shapes[0]
+        own = distribution.batch_shape + event
+        fits = len(own) <= len(shape) and own == shape[len(shape) - len(own) :]
+        if not fits or (is_joint and not event):
+            raise ValueError(
+                f"{label} is {distribution}; give a parameter one distribution of a number or of "
+                "its own shape, or a tuple of parameters a MultivariateNormal."
             )
-            names, first = key if isinstance(key, tuple) else (key,), len(self.names)
-            if distribution.batch_shape or (distribution.event_shape or (1,)) != (len(names),):
-                raise ValueError(
-                    f"prior[{key!r}] is {distribution}; give a parameter one distribution of a "
-                    "number, or a tuple of parameters a MultivariateNormal."
-                )
-            where = slice(first, first + len(names)) if distribution.event_shape else first
-            self._groups.append((distribution, where))
-            low, high = distribution.support
-            self.names += names
-            self._intervals += [Interval(low, high + distribution.is_discrete)] * len(names)
-            self._discrete += [distribution.is_discrete] * len(names)
-        model._require_names(self.names, "prior")
-        if not self.names or len(set(self.names)) < len(self.names):
-            raise ValueError("prior must name at least one parameter, and each only once.")
+        return shape
 
     def values(self, free: np.ndarray) -> np.ndarray:
         """The parameters, on the last axis."""
@@ -54,8 +60,13 @@ class Prior:
 
     def log_density(self, free: np.ndarray) -> np.ndarray:
         """Up to a constant. It is -inf where a value has rounded to a point of infinite density."""
-        values = self.values(free)
-        total = sum(each.logpdf(values[..., where]) for each, where in self._groups)
+        values, batch = self.values(free), free.shape[:-1]
+        total = sum(
+            each.logpdf(values[..., places].reshape(batch + shape)).sum(
+                axis=tuple(range(len(each.event_shape) - len(shape), 0))
+            )
+            for each, places, shape in self._groups
+        )
         total += sum(each.log_slope(free[..., k]) for k, each in enumerate(self._intervals))
         return np.where(np.isfinite(total) & np.isfinite(values).all(axis=-1), total, -np.inf)
 
@@ -67,7 +78,10 @@ class Prior:
 
     def sample(self, shape: Shape, rng: np.random.Generator) -> np.ndarray:
         """Free vectors, kept from the ends of their intervals."""
-        values = np.empty((*shape, len(self.names)))
-        for distribution, where in self._groups:
-            values[..., where] = distribution.sample(shape, rng=rng)
+        values = np.empty((*shape, self.variables.size))
+        for distribution, places, own in self._groups:
+            size = shape + own[: len(own) - len(distribution.event_shape)]
+            values[..., places] = distribution.sample(size, rng=rng).reshape(
+                values[..., places].shape
+            )
         return np.nan_to_num(self.release(values), posinf=20, neginf=-20)

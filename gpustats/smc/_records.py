@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64, Array
+from gpustats._compiler.variables import Variables
+from gpustats._runtime.arrays import FLOAT64, Array
 from gpustats.smc._angles import Angles
 
 INITIAL_STEP = 2**32 - 1  # the Philox step of the initial draw; kInitialStep
@@ -25,7 +26,8 @@ class Form:
     state_names: tuple[str, ...] | None = None
     counts: tuple[int, ...] = ()  # the entries of the state that are kept exact
     angles: Angles = ()
-    covariates: tuple[str, ...] = ()
+    covariates = Variables({})
+    why_no_simulation = ""  # if its observations cannot be drawn
 
     def state_dtype(self, dtype: np.dtype) -> np.dtype:
         """Of the particles that go in and out."""

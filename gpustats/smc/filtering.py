@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, as_array, as_rows, to_host, working_dtype
-from gpustats._core.batch import broadcast_batches, pickled_on_host
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.philox import Rng
-from gpustats._core.probabilities import logits_for
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, as_array, as_rows, to_host, working_dtype
+from gpustats._runtime.batch import broadcast_batches, pickled_on_host
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.philox import Rng
+from gpustats._runtime.probabilities import logits_for
 from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import (
     BACKENDS,
@@ -20,6 +20,7 @@ from gpustats.smc._arguments import (
     Series,
     as_log_weights,
     as_series,
+    for_one_step,
     require_model,
     settings_for,
     with_covariates,
@@ -76,7 +77,8 @@ def filter(
     lengths : (B,) array, optional
         Makes `observations` the concatenated rows of a ragged batch.
     covariates : mapping of (..., T) arrays, optional
-        By the names that the model lists. A pandas DataFrame serves.
+        By the names that the model lists. A pandas DataFrame serves. The axes of a vector or a
+        matrix come after T.
     rng, dtype, device, check
         The common options; see `gpustats`.
 
@@ -217,13 +219,7 @@ def step(
     checks.require_trailing(observation, "observation", (size,), "to match the model")
     t = checks.as_integer(t, "t", 0, INITIAL_STEP - 1)
     dtype = working_dtype(dtype, particles)
-    if covariates is not None and hasattr(covariates, "items") and model._form.covariates:
-        covariates = {
-            name: as_array(value, name)[..., None]
-            for name, value in covariates.items()
-            if name in model._form.covariates
-        }
-    data = with_covariates(observation[..., None, :], model, covariates)
+    data = with_covariates(observation[..., None, :], model, for_one_step(covariates, model))
     batch = broadcast_batches(
         particles=particles.shape[:-2],
         log_weights=log_weights.shape[:-1],
@@ -277,7 +273,7 @@ def initial_particles(
     """
     require_model(model)
     batch = model.batch_shape
-    nothing = np.empty((0, len(model._form.covariates) + model.observation_size))
+    nothing = np.empty((0, model._form.covariates.size + model.observation_size))
     settings = settings_for(
         model, batch, working_dtype(dtype, nothing), n_particles, 0, "systematic", rng
     )

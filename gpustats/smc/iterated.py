@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
-from gpustats._core.batch import Batched, broadcast_batches
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.errors import ConvergenceWarning, warn
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.progress import Progress
+from gpustats._compiler.variables import Variables
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
+from gpustats._runtime.batch import Batched, broadcast_batches
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import ConvergenceWarning, warn
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.progress import Progress
 from gpustats.smc import _diagnosis, _surface
 from gpustats.smc._arguments import BACKENDS, Covariates, as_series, settings_for
 from gpustats.smc._filters import Filters
@@ -40,7 +41,8 @@ class IF2Result(Batched):
     converged : (...) bool array
         Whether filters all about the estimate show it to be within about a nat of a maximum.
     trace : dict of (..., max_iter) arrays
-        Each parameter's estimate after each pass, and so before the Newton steps that finish.
+        Each parameter's estimate after each pass, and so before the Newton steps that finish. The
+        axes of a vector or a matrix come last.
     history : (..., max_iter) array
         The log-likelihood of each iteration's filter, in which the parameters wander.
     """
@@ -84,7 +86,8 @@ def if2(
     observations : (..., T, E) array
     model : Model
     bounds : dict of (low, high)
-        The parameters to estimate; the others are held. Either end may be infinite.
+        The parameters to estimate; the others are held. Either end may be infinite. A pair serves
+        every entry of a vector, and "w[2]" names one entry.
     max_iter : int
         The passes over the data, all of which are made.
     n_particles : int
@@ -114,7 +117,7 @@ def if2(
     """
     checks.require_type(model, "model", Model, "an smc.Model, whose parameters have names")
     series = as_series(observations, model, lengths, covariates)
-    intervals = _intervals(bounds, model)
+    variables, intervals = _intervals(bounds, model)
     max_iter = checks.as_integer(max_iter, "max_iter", 1)
     heats = checks.as_number(cooling, "cooling", 0, 1) ** np.linspace(0, 1, max_iter)
     dtype = working_dtype(dtype, series.observations)
@@ -122,8 +125,8 @@ def if2(
     batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
     generator = np.random.default_rng(int(key_from(rng)))
     n_steps = series.data.shape[-2] if series.lengths is None else series.lengths
-    given = _given_steps(step_size, intervals)
-    starts = np.stack([np.broadcast_to(model.parameters[name], batch) for name in intervals], -1)
+    given = _given_steps(step_size, variables)
+    starts = np.broadcast_to(model._entries(variables.labels), (*batch, variables.size))
     bounded = np.array([np.isfinite(interval).any() for interval in intervals.values()])
 
     with Call(BACKENDS, device, False, series.data) as call, np.errstate(all="ignore"):
@@ -135,7 +138,7 @@ def if2(
             return likelihood(constrain(intervals.values(), free))
 
         def one_pass(heat: float, cloud: Any) -> Run:
-            heated = walking._with_values({HEAT: heat})
+            heated = walking._with_entries([HEAT], np.array([heat]))
             settings = settings_for(heated, batch, dtype, n_particles, 1, resampling, generator)
             settings.keep_steps = False
             return Filters(call, heated, series, settings, batch, cloud).run()
@@ -146,8 +149,7 @@ def if2(
             steps = _default_steps(evaluate, origins, bounded, in_steps, counts)
         else:
             steps = np.broadcast_to(given, origins.shape)
-        by_name = dict(zip(intervals, np.moveaxis(steps, -1, 0), strict=True))
-        walking = walking_model(model, intervals, by_name, n_steps)
+        walking = walking_model(model, intervals, steps, n_steps)
 
         cloud, passes, converged = None, [], np.zeros(batch, bool)
         with Progress("smc.if2", max_iter, progress) as bar:
@@ -174,10 +176,10 @@ def if2(
 
     traces = np.where(np.isfinite(history)[..., None], constrain(intervals.values(), free), np.nan)
     result = IF2Result(
-        model._with_values(dict(zip(intervals, np.moveaxis(values, -1, 0), strict=True))),
+        model._with_entries(variables.labels, values),
         np.where(failed, np.nan, log_likelihood)[()],
         (converged & ~failed)[()],
-        dict(zip(intervals, np.moveaxis(traces, -1, 0), strict=True)),
+        variables.split(traces),
         history,
     )
     bar.raise_if_interrupted(result)
@@ -241,28 +243,34 @@ def _finish(
     return with_the_rest(top[..., None, :])[..., 0, :], reached
 
 
-def _intervals(bounds: Any, model: Model) -> dict[str, Interval]:
+def _intervals(bounds: Any, model: Model) -> tuple[Variables, dict[str, Interval]]:
+    """The parameters to estimate, and the interval of each of their entries by its label."""
     checks.require_type(bounds, "bounds", Mapping, "a dict of (low, high) by parameter")
-    model._require_names(bounds, "bounds")
     if not bounds:
         raise ValueError("bounds is empty; name the parameters to estimate.")
-    intervals = {}
+    variables, intervals = model._shapes_of(bounds, "bounds"), {}
     for name, pair in bounds.items():
         if np.shape(pair) != (2,) or None in pair or not pair[0] < pair[1]:
             raise ValueError(
                 f"bounds[{name!r}] is {pair!r}; pass (low, high), with np.inf for none."
             )
-        low, high = intervals[name] = Interval(*map(float, pair))
-        start = np.asarray(model.parameters[name])
-        remedy = f"the search must start strictly between its bounds, {low} and {high}."
-        checks.reject((start <= low) | (start >= high), start, name, remedy)
-    return intervals
+        for label in variables.labels_of(name):
+            low, high = intervals[label] = Interval(*map(float, pair))
+            start = model._entries([label])[..., 0]
+            remedy = f"the search must start strictly between its bounds, {low} and {high}."
+            checks.reject((start <= low) | (start >= high), start, label, remedy)
+    return variables, intervals
 
 
-def _given_steps(step_size: Any, intervals: Mapping[str, Interval]) -> list[float] | None:
+def _given_steps(step_size: Any, variables: Variables) -> list[float] | None:
     if step_size is None:
         return None
-    sizes = step_size if isinstance(step_size, Mapping) else dict.fromkeys(intervals, step_size)
-    if set(sizes) != set(intervals):
-        raise ValueError(f"step_size names {sorted(sizes)}, but bounds names {sorted(intervals)}.")
-    return [checks.as_number(sizes[name], f"step_size for {name}", 0) for name in intervals]
+    names = variables.names
+    sizes = step_size if isinstance(step_size, Mapping) else dict.fromkeys(names, step_size)
+    if set(sizes) != set(names):
+        raise ValueError(f"step_size names {sorted(sizes)}, but bounds names {sorted(names)}.")
+    return [
+        checks.as_number(sizes[name], f"step_size for {name}", 0)
+        for name in names
+        for _ in variables.labels_of(name)
+    ]

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT64, Array, ArrayLike, Shape
-from gpustats._core.batch import Batched, broadcast_batches
-from gpustats._core.call import Call
-from gpustats._core.pieces import Piece, operand
-from gpustats._gaussian import factors
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
+from gpustats._runtime.batch import Batched, broadcast_batches
+from gpustats._runtime.call import Call
+from gpustats._runtime.pieces import Piece, operand
+from gpustats.distributions._gaussian import factors
 from gpustats.smc._arguments import BACKENDS, as_observations
 from gpustats.smc._linear_gaussian import isolate
 from gpustats.smc.model import LinearGaussian

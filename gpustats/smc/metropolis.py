@@ -1,21 +1,22 @@
 """Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010)."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
-from gpustats._core.batch import Batched, broadcast_batches
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.errors import ConvergenceWarning, warn
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.progress import Progress
 from gpustats._fitting import diagnostics
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
+from gpustats._runtime.batch import Batched, broadcast_batches
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import ConvergenceWarning, warn
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.progress import Progress
 from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import BACKENDS, Covariates, as_series
 from gpustats.smc._chains import Chains
@@ -34,7 +35,7 @@ class PMMHResult(Batched):
     Attributes
     ----------
     draws : dict of (..., chain, draw) arrays
-        By parameter, as ArviZ takes a posterior.
+        By parameter, as ArviZ takes a posterior. The axes of a vector or a matrix come last.
     log_likelihood : (..., chain, draw) array
         The estimate that each draw holds.
     acceptance_rate : (..., chain) array
@@ -54,17 +55,21 @@ class PMMHResult(Batched):
     @functools.cached_property
     def r_hat(self) -> dict[str, np.ndarray]:
         """(...) by parameter: the rank-normalised split R-hat, which is near 1 if chains agree."""
-        return {name: diagnostics.r_hat(draws) for name, draws in self.draws.items()}
+        return self._each(diagnostics.r_hat)
 
     @functools.cached_property
     def ess_bulk(self) -> dict[str, np.ndarray]:
         """(...) by parameter: the effective sample size of all chains, for means and medians."""
-        return {name: diagnostics.ess_bulk(draws) for name, draws in self.draws.items()}
+        return self._each(diagnostics.ess_bulk)
 
     @functools.cached_property
     def ess_tail(self) -> dict[str, np.ndarray]:
         """(...) by parameter: the same for the 5% and 95% quantiles, whichever is less."""
-        return {name: diagnostics.ess_tail(draws) for name, draws in self.draws.items()}
+        return self._each(diagnostics.ess_tail)
+
+    def _each(self, diagnose: Callable[[np.ndarray], np.ndarray]) -> dict[str, np.ndarray]:
+        axes = len(self.batch_shape), len(self.batch_shape) + 1
+        return {n: diagnose(np.moveaxis(draws, axes, (-2, -1))) for n, draws in self.draws.items()}
 
 
 def pmmh(
@@ -97,7 +102,8 @@ def pmmh(
     observations : (..., T, E) array
     model : Model
     prior : dict of distributions
-        By parameter; the others are held. A tuple of names takes a `MultivariateNormal`.
+        By parameter; the others are held. A tuple of names takes a `MultivariateNormal`. A
+        distribution of one number serves every entry of a vector, and "w[2]" names one entry.
     n_chains, n_draws, n_warmup : int
         The draws come after the warm-up, which is not returned.
     n_particles : int
@@ -135,7 +141,7 @@ def pmmh(
 
     with Call(BACKENDS, device, False, series.data) as call, np.errstate(all="ignore"):
         series = series._replace(data=call.put(series.data, FLOAT64))
-        likelihood = Likelihood(call, model, series, joint.names, *options)
+        likelihood = Likelihood(call, model, series, joint.variables.labels, *options)
         starts = _starts(model, joint, (*batch, n_chains), init, generator)
         chains = Chains(joint, likelihood, starts, generator)
         with Progress("smc.pmmh", n_warmup + n_draws, progress) as bar:
@@ -155,12 +161,12 @@ def _starts(
 ) -> np.ndarray:
     if init == "prior":
         return prior.sample(shape, generator)
-    given = [np.expand_dims(model.parameters[name], -1) for name in prior.names]
-    values = np.stack([np.broadcast_to(value, shape) for value in given], -1)
+    labels = prior.variables.labels
+    values = np.broadcast_to(model._entries(labels)[..., None, :], (*shape, len(labels)))
     free = prior.release(values)
     outside = ~np.isfinite(free).all(axis=-1) | np.isneginf(prior.log_density(free))
     if (index := checks.first_index(outside)) is not None:
-        start = ", ".join(map("{}={:g}".format, prior.names, values[index]))
+        start = ", ".join(map("{}={:g}".format, labels, values[index]))
         raise ValueError(
             f"The chains would start from the model's {start}, which is not inside the prior's "
             "support. Replace those values, or pass init='prior'."
@@ -170,7 +176,7 @@ def _starts(
 
 def _draw(chains: Chains, prior: Prior, n_draws: int, bar: Progress) -> PMMHResult:
     shape = chains.log_likelihood.shape
-    free, estimates = np.empty((n_draws, *shape, len(prior.names))), np.empty((n_draws, *shape))
+    free, estimates = np.empty((n_draws, *shape, prior.variables.size)), np.empty((n_draws, *shape))
     accepted, done = np.zeros((n_draws, *shape), bool), 0
     try:
         while done < n_draws:
@@ -181,9 +187,9 @@ def _draw(chains: Chains, prior: Prior, n_draws: int, bar: Progress) -> PMMHResu
     except KeyboardInterrupt:
         bar.interrupted = True
     values = np.where(np.isfinite(estimates[:done, ..., None]), prior.values(free[:done]), np.nan)
-    columns = np.ascontiguousarray(np.moveaxis(values, (-1, 0), (0, -1)))
+    by_name = prior.variables.split(np.moveaxis(values, 0, -2))
     return PMMHResult(
-        dict(zip(prior.names, columns, strict=True)),
+        {name: np.ascontiguousarray(draws) for name, draws in by_name.items()},
         np.ascontiguousarray(np.moveaxis(estimates[:done], 0, -1)),
         accepted.sum(axis=0) / max(done, 1),
         chains.n_failed,
@@ -212,8 +218,11 @@ def _report(result: PMMHResult, n_draws: int) -> None:
 
 
 def _report_mixing(result: PMMHResult, sound: np.ndarray) -> None:
-    r_hat = np.array([*result.r_hat.values()])
-    ess = np.minimum([*result.ess_bulk.values()], [*result.ess_tail.values()])
+    def worst(values: dict[str, np.ndarray], pick: Callable[..., np.ndarray]) -> np.ndarray:
+        return np.array([pick(v, tuple(range(sound.ndim, np.ndim(v)))) for v in values.values()])
+
+    r_hat = worst(result.r_hat, np.max)
+    ess = np.minimum(worst(result.ess_bulk, np.min), worst(result.ess_tail, np.min))
     poor = ((r_hat > _MOST_R_HAT) | ~(ess >= _LEAST_ESS)) & sound
     if poor.any():
         names = ", ".join(name for name, own in zip(result.draws, poor, strict=True) if own.any())

@@ -1,19 +1,23 @@
 """State-space models."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
-from gpustats._core import checks, display
-from gpustats._core.arrays import FLOAT32, ArrayLike, Shape, as_parameter
-from gpustats._core.batch import Parameters, broadcast_batches
-from gpustats._gaussian.factors import as_covariances, diagonal
+from gpustats._compiler.variables import Variables
+from gpustats._runtime import checks, display
+from gpustats._runtime.arrays import FLOAT32, ArrayLike, Shape, as_parameter
+from gpustats._runtime.batch import Parameters
+from gpustats.distributions._gaussian.factors import as_covariances, diagonal
 from gpustats.smc import _linear_gaussian
 from gpustats.smc._records import Form
 from gpustats.smc._tracing.program import Functions, Program
+
+_MOST_ENTRIES = 20_000  # Each takes a node of every tape.
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -27,7 +31,7 @@ class Model(Parameters):
     Parameters
     ----------
     initial : function (rng, p) -> state
-        A state is a tuple of numbers, which may be a named one; or one number; or a vector.
+        A state is a number, an array, or a tuple of those, which may be a named one.
         `rng` has the usual methods of `numpy.random.Generator`, and ``draw(distribution)``.
     transition : function (state, rng, p, t) -> state
     observe : function (state, p, t) -> a distribution, or a tuple of them
@@ -35,6 +39,8 @@ class Model(Parameters):
         The functions read them as ``p.name``. An array has a value for each member of a batch.
     covariates : list of str
         The names of numbers that are given for each step, and also read as ``p.name``.
+    shapes : dict of shapes, optional
+        Of the parameters and covariates that are vectors or matrices. Those axes come last.
     transition_logpdf : function (new_state, state, p, t) -> number, optional
         The log density of `transition`, for backward sampling and for a proposal.
     proposal : function (state, y, p, t) -> a distribution, or a tuple of them, optional
@@ -65,6 +71,7 @@ class Model(Parameters):
         parameters: Mapping[str, ArrayLike] | None = None,
         *,
         covariates: Iterable[str] = (),
+        shapes: Mapping[str, int | Shape] | None = None,
         transition_logpdf: Callable[..., Any] | None = None,
         proposal: Callable[..., Any] | None = None,
     ) -> None:
@@ -82,26 +89,37 @@ class Model(Parameters):
                 raise ValueError(
                     f"{name!r} cannot name a parameter or covariate; use each Python name once."
                 )
-        values = _stacked(
-            {name: checks.finite_parameter(v, name) for name, v in parameters.items()}
+        shapes = _checked_shapes(shapes, names)
+        of_members, of_steps = (
+            Variables({name: shapes.get(name, ()) for name in own})
+            for own in (parameters, covariates)
         )
-        self.__setstate__(
-            {"_form": Program(functions, tuple(parameters), covariates), "_values": values}
+        values = of_members.joined(
+            {n: checks.finite_parameter(v, n) for n, v in parameters.items()}
         )
+        self.__setstate__({"_form": Program(functions, of_members, of_steps), "_values": values})
 
     def replace(self, /, **parameters: ArrayLike) -> Self:
         """The model with other values of some parameters. This traces and compiles nothing."""
-        self._require_names(parameters, "replace")
-        return self._with_values({n: checks.finite_parameter(v, n) for n, v in parameters.items()})
+        for name in parameters:
+            self._require_name(name, "replace", self._form.parameters.names)
+        changed = {name: checks.finite_parameter(value, name) for name, value in parameters.items()}
+        return self._with_values(self.parameters | changed)
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """By name, each of the model's batch shape."""
-        return {name: self._values[..., k][()] for k, name in enumerate(self._form.parameters)}
+        """By name, each with the model's batch axes and then its own."""
+        return {name: own[()] for name, own in self._form.parameters.split(self._values).items()}
 
     @property
     def covariates(self) -> tuple[str, ...]:
-        return self._form.covariates
+        return self._form.covariates.names
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of the parameters and covariates that are not single numbers."""
+        every = self._form.parameters.shapes | self._form.covariates.shapes
+        return {name: shape for name, shape in every.items() if shape}
 
     @property
     def source(self) -> str:
@@ -130,7 +148,7 @@ class Model(Parameters):
 
     def __reduce__(self) -> tuple[Any, ...]:
         options: dict[str, Any] = self._form.functions._asdict() | {"covariates": self.covariates}
-        return partial(Model, **options, parameters=self.parameters), ()
+        return partial(Model, **options, parameters=self.parameters, shapes=self.shapes), ()
 
     @property
     def _has_density(self) -> bool:
@@ -143,24 +161,48 @@ class Model(Parameters):
         return np.broadcast_to(limits, self.batch_shape + limits.shape)
 
     def _with_values(self, parameters: Mapping[str, ArrayLike]) -> Self:
-        return self._replace(_values=_stacked(self.parameters | dict(parameters)))
+        """From an unchecked value for every parameter."""
+        return self._replace(_values=self._form.parameters.joined(parameters))
 
-    def _with_all_values(self, parameters: Mapping[str, ArrayLike]) -> Self:
-        return self._replace(_values=_stacked({n: parameters[n] for n in self._form.parameters}))
+    def _entries(self, labels: Sequence[str]) -> np.ndarray:
+        """(..., labels): single numbers of the parameters, by labels such as "mu" and "w[2]"."""
+        return self._values[..., [self._form.parameters.labels.index(own) for own in labels]]
 
-    def _require_names(self, names: Iterable[str], where: str) -> None:
-        for name in names:
-            if name not in self._form.parameters:
-                known = ", ".join(self._form.parameters) or "none"
-                raise ValueError(f"{where} names {name!r}, but the model's parameters are {known}.")
+    def _with_entries(self, labels: Sequence[str], entries: np.ndarray) -> Self:
+        batch = np.broadcast_shapes(self.batch_shape, entries.shape[:-1])
+        values = np.broadcast_to(self._values, batch + self._values.shape[-1:]).copy()
+        values[..., [self._form.parameters.labels.index(own) for own in labels]] = entries
+        return self._replace(_values=values)
+
+    def _shapes_of(self, names: Iterable[str], where: str) -> Variables:
+        """Of the parameters that the argument `where` names. One entry counts as a number."""
+        known = self._form.parameters
+        for name in (names := list(names)):
+            self._require_name(name, where, known.names + known.labels)
+        chosen = Variables({name: known.shapes.get(name, ()) for name in names})
+        if not names or len(names) > len(chosen.names) or len({*chosen.labels}) < chosen.size:
+            raise ValueError(f"{where} must name at least one parameter, and each only once.")
+        return chosen
+
+    def _require_name(self, name: str, where: str, allowed: tuple[str, ...]) -> None:
+        if name not in allowed:
+            known = ", ".join(self._form.parameters.names) or "none"
+            raise ValueError(f"{where} names {name!r}, but the model's parameters are {known}.")
 
 
-def _stacked(parameters: Mapping[str, ArrayLike]) -> np.ndarray:
-    batch = broadcast_batches(**{name: np.shape(value) for name, value in parameters.items()})
-    values = np.empty((*batch, len(parameters)))
-    for k, value in enumerate(parameters.values()):
-        values[..., k] = value
-    return values
+def _checked_shapes(shapes: Any, names: list[str]) -> dict[str, Shape]:
+    shapes = {} if shapes is None else shapes
+    checks.require_type(shapes, "shapes", Mapping, "a dict of shapes by name")
+    for name in shapes:
+        if name not in names:
+            raise ValueError(f"shapes names {name!r}, which is no parameter or covariate.")
+    found = {
+        name: tuple(checks.as_integer(n, f"shapes[{name!r}]", 1) for n in checks.as_list(shape))
+        for name, shape in shapes.items()
+    }
+    if (total := sum(map(math.prod, found.values()))) > _MOST_ENTRIES:
+        raise ValueError(f"shapes has {total} entries in all; the limit is {_MOST_ENTRIES}.")
+    return found
 
 
 @dataclass(frozen=True, eq=False, init=False)

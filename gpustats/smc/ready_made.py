@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import ArrayLike
-from gpustats.smc.distributions import NegativeBinomial, Normal, VonMises
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import ArrayLike
+from gpustats.distributions import NegativeBinomial, Normal, VonMises
 from gpustats.smc.model import Model
 
 

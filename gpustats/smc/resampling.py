@@ -2,13 +2,13 @@
 
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, working_dtype
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.pieces import operand
-from gpustats._core.probabilities import logits_for
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, working_dtype
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.pieces import operand
+from gpustats._runtime.probabilities import logits_for
 from gpustats.smc._arguments import BACKENDS, as_log_weights, as_method
 
 

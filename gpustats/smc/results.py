@@ -5,9 +5,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpustats._core.arrays import Array, Shape
-from gpustats._core.batch import Batched
-from gpustats._core.call import Call
+from gpustats._compiler.variables import Variables
+from gpustats._runtime.arrays import Array, Shape
+from gpustats._runtime.batch import Batched
+from gpustats._runtime.call import Call
 
 _OF_MEMBERS = frozenset({"log_likelihood", "particles", "log_weights", "next_step", "lengths"})
 
@@ -36,11 +37,17 @@ class _OfStates(Batched):
         return self._unchecked(**fields | {"lengths": lengths if lengths.ndim else None})
 
     def _entry(self, name: str) -> Self:
-        if name not in (self.state_names or ()):
-            known = ", ".join(self.state_names or ["none: it is not a named tuple"])
+        """One field of the state, with its own axes in place of the state's, or one entry of it."""
+        labels, fields = self.state_names or (), self._fields()
+        named = Variables.of_labels(labels)
+        if name not in named.names + labels:
+            known = ", ".join(named.names or ["none: it is not a named tuple"])
             raise KeyError(f"The state has no entry {name!r}. Its names are {known}.")
-        d, fields = (self.state_names or ()).index(name), self._fields()
-        chosen = {key: fields[key][..., d] for key in self._of_states if fields[key] is not None}
+        chosen = {
+            key: array[..., labels.index(name)] if name in labels else named.split(array)[name]
+            for key in self._of_states
+            if (array := fields[key]) is not None
+        }
         return self._unchecked(**fields | chosen | {"state_names": None})
 
 

@@ -5,14 +5,14 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import FLOAT64, Shape, to_host, working_dtype
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.errors import warn
-from gpustats._core.philox import Rng, key_from
-from gpustats._core.pieces import operand
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import FLOAT64, Shape, to_host, working_dtype
+from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import warn
+from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.pieces import operand
 from gpustats.smc._arguments import BACKENDS, AnyModel, Covariates, require_model, with_covariates
 from gpustats.smc._records import INITIAL_STEP, Settings
 from gpustats.smc.results import Simulation
@@ -51,6 +51,8 @@ def simulate(
     (100, 14)
     """
     require_model(model)
+    if reason := model._form.why_no_simulation:
+        raise ValueError(f"The model's observations cannot be drawn: {reason}")
     n_steps = checks.as_integer(n_steps, "n_steps", 0, INITIAL_STEP)
     size = checks.as_shape(size)
     data = with_covariates(np.empty((n_steps, 0)), model, covariates)

@@ -5,14 +5,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, to_host, working_dtype
-from gpustats._core.batch import broadcast_batches
-from gpustats._core.call import Call
-from gpustats._core.device import Device
-from gpustats._core.errors import warn
-from gpustats._core.philox import Rng
-from gpustats._core.pieces import ABSENT, Piece
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, to_host, working_dtype
+from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.call import Call
+from gpustats._runtime.device import Device
+from gpustats._runtime.errors import warn
+from gpustats._runtime.philox import Rng
+from gpustats._runtime.pieces import ABSENT, Piece
 from gpustats.smc import _angles, _diagnosis
 from gpustats.smc._arguments import (
     BACKENDS,

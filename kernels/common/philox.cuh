@@ -1,4 +1,5 @@
-// Philox4x32-10 and the draws made from it. Reference, and the counter's layout: _core/philox.py.
+// Philox4x32-10 and the draws made from it. Reference, and the counter's layout:
+// _runtime/philox.py.
 
 #pragma once
 

@@ -1,4 +1,4 @@
-// Scratch memory of one block, sized at launch. The twin of _core.launch.Workspace.
+// Scratch memory of one block, sized at launch. The twin of _runtime.launch.Workspace.
 
 #pragma once
 

@@ -1,12 +1,13 @@
 // The samplers that reject. Each has a site to itself, and a set of words for each attempt. They
 // give NaN for parameters outside their range.
 //
-// They are not inlined, since a model may call them hundreds of times. Reference: smc._samplers.
+// They are not inlined, since a model may call them hundreds of times. Reference:
+// distributions._samplers.
 
 #pragma once
 
+#include "compiler/integrals.cuh"
 #include "smc/model.cuh"
-#include "smc/special.cuh"
 
 constexpr int kAttempts = 256;
 constexpr int kInversionBelow = 24;  // the mean up to which summing the masses is the quicker way

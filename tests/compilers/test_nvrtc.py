@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from gpustats import smc
-from gpustats._core.launch import KernelFile, instance
+from gpustats._runtime.launch import KernelFile, instance
 from tests import quick
+from tests.distributions.test_families import EVERY_FAMILY
 from tests.processes import ROOT
 from tests.smc.problems import level_model
-from tests.smc.test_distributions import EVERY_FAMILY
 from tests.smc.test_tracing import every_ufunc, idioms
 
 pytestmark = pytest.mark.long

@@ -4,7 +4,7 @@ import scipy.optimize
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from gpustats import ConvergenceWarning, NumericalWarning, gp, unpack
-from gpustats._core.progress import Progress
+from gpustats._runtime.progress import Progress
 from gpustats.gp._search import Objective
 from tests.accuracy import assert_close, assert_log_close
 from tests.gp.problems import Oracle, co2, matrix

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import optimize
 
-from gpustats._core.call import Call
-from gpustats._core.progress import Progress
 from gpustats._fitting.stopping import Stop
+from gpustats._runtime.call import Call
+from gpustats._runtime.progress import Progress
 from gpustats.gp._records import Rule
 from gpustats.gp._search import maximise
 from gpustats.gp._settings import BACKENDS

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, hmm, pack
-from gpustats._core.progress import Progress
+from gpustats._runtime.progress import Progress
 from tests.accuracy import assert_close, assert_log_close
 from tests.hmm.problems import KINDS, STICKY, TYPES, left_to_right, random_model, random_rows
 from tests.interruption import fit_so_far

@@ -7,7 +7,7 @@ import pytest
 from scipy.special import log_softmax, logsumexp, softmax
 
 from gpustats import hmm, pack, unpack
-from gpustats._core.device import current_card
+from gpustats._runtime.device import current_card
 from tests import hardware
 from tests.accuracy import assert_close, assert_log_close
 from tests.hmm.problems import (

@@ -4,7 +4,7 @@ from sklearn.datasets import load_iris
 from sklearn.mixture import GaussianMixture
 
 from gpustats import ConvergenceWarning, NumericalWarning, mixture, pack
-from gpustats._core import progress
+from gpustats._runtime import progress
 from gpustats.mixture import _em
 from gpustats.mixture._data import BACKENDS
 from gpustats.mixture._start import Starter

@@ -91,7 +91,7 @@ def test_rows_that_take_a_whole_block(cupy, rng, name):
 @pytest.mark.parametrize("name", ["sample_mixture", "logpdf"])
 def test_factors_whose_vectors_do_not_fit_on_chip(cupy, rng, name, monkeypatch):
     card = normal._cuda.plans.current_card()._replace(shared_budget=1000)
-    monkeypatch.setattr("gpustats._core.launch.current_card", lambda: card)
+    monkeypatch.setattr("gpustats._runtime.launch.current_card", lambda: card)
     assert normal._cuda.scratch_bytes("logpdf", Sizes(1, 7, True), 1) > 0
     assert_matches_the_reference(Problem.of(name, rng, True, (40,), 2, 7), np.float64, "cuda")
 

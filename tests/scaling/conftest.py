@@ -5,7 +5,7 @@ import pkgutil
 import numpy as np
 import pytest
 
-from gpustats._core import device, launch
+from gpustats._runtime import device, launch
 from tests.results import assert_same
 
 

@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core.memory import free_bytes
+from gpustats._runtime.memory import free_bytes
 from tests.accuracy import assert_close
 from tests.hmm.problems import random_model, random_rows
 from tests.mixture.problems import random_problem

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpustats._core import kernel_cache, launch
+from gpustats._runtime import kernel_cache, launch
 from tests.processes import output_of
 
 pytestmark = pytest.mark.long

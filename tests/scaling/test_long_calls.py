@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core import launch, transfers
+from gpustats._runtime import launch, transfers
 from gpustats.hmm import _plans
 from tests.hmm.problems import random_model, random_rows
 from tests.interruption import fit_so_far

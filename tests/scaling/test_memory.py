@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpustats import gp, hmm, smc
-from gpustats._core import memory
+from gpustats._runtime import memory
 from tests import hardware
 from tests.results import arrays_in, assert_same
 from tests.scaling import jobs
@@ -100,7 +100,7 @@ def test_free_memory_that_is_only_gaps_between_arrays(cupy, leave_free, name, sh
 
 
 def test_an_upload_that_finds_no_room_on_its_own_stream_is_made_on_the_callers(cupy):
-    from gpustats._core import transfers
+    from gpustats._runtime import transfers
 
     own = cupy.cuda.get_current_stream().ptr
 

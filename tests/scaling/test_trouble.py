@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._core import launch
+from gpustats._runtime import launch
 from tests import hardware
 from tests.gp.problems import random_data
 from tests.hmm.problems import random_model, random_rows

@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from gpustats import NumericalWarning, smc
-from gpustats._core.device import current_card
+from gpustats._runtime.device import current_card
 from tests.accuracy import assert_close, assert_log_close
 from tests.smc.problems import (
     IN_A_BLOCK,

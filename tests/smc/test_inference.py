@@ -6,7 +6,7 @@ from scipy import optimize, stats
 from statsmodels.datasets import nile
 
 from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, smc
-from gpustats._core.progress import Progress
+from gpustats._runtime.progress import Progress
 from tests.interruption import fit_so_far
 from tests.smc.problems import LEVEL, RANDOM_WALK, dry, exact_level
 

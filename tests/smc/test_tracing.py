@@ -9,8 +9,8 @@ import pytest
 from scipy import special
 
 from gpustats import smc
-from gpustats.smc._tracing.operations import COMPOSITES, OPERATIONS
-from gpustats.smc._tracing.values import _AS_THEY_ARE
+from gpustats._compiler.operations import COMPOSITES, OPERATIONS
+from gpustats._compiler.values import _AS_THEY_ARE
 from tests.accuracy import assert_close
 
 MATRIX = np.array([[1.5, 0, -2], [0.25, 1, 3]])
@@ -22,7 +22,7 @@ UFUNCS = [
 
 
 def every_ufunc(x, y):
-    return [ufunc(*(x, y)[: ufunc.nin]) for ufunc in UFUNCS]
+    return [ufunc(*(x, y, 0.25)[: ufunc.nin]) for ufunc in UFUNCS]
 
 
 def idioms(x, y):
@@ -187,7 +187,7 @@ def adds_in_place(x, rng, p, t):
         (lambda x, rng, p, t: np.linalg.det(np.array([[x]])), "det(", "not supported"),
         (lambda x, rng, p, t: np.maximum(np.array([x]), 0), "np.maximum(", "np.stack"),
         (lambda x, rng, p, t: x > 0 & x, "0 & x", "each in brackets"),
-        (lambda x, rng, p, t: rng.weibull(2), "rng.weibull", "It has beta, binomial"),
+        (lambda x, rng, p, t: rng.zipf(2), "rng.zipf", "It has beta, binomial"),
         (lambda x, rng, p, t: smc.Normal(x).sample(), "sample()", "rng.draw"),
         (lambda x, rng, p, t: np.nan_to_num(x), "np.nan_to_num", "nan_to_num is not supported"),
         (lambda x, rng, p, t: (v := np.stack([x]))[v > 0], "[v > 0]", "mask with np.where"),
@@ -223,7 +223,7 @@ class Swapped(NamedTuple):
         ({"transition": lambda x, rng, p, t: rng.normal(x, -1)}, ValueError, "scale is -1"),
         ({"transition": 3}, TypeError, "transition is 3; pass a function"),
         ({"initial": lambda rng, p: ()}, ValueError, "initial returned 0 numbers"),
-        ({"initial": lambda rng, p: (0, [1, 2])}, TypeError, "flat tuple"),
+        ({"initial": lambda rng, p: (0, "a")}, TypeError, "a tuple of those"),
         (
             {"initial": lambda rng, p: p.rain, "covariates": ["rain"]},
             AttributeError,

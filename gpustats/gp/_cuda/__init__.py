@@ -1,6 +1,6 @@
 """The primitives of `gp` on a GPU: fused kernels, or our own around cuSOLVER's factorisation."""
 
-from gpustats._core.memory import free_bytes
+from gpustats._runtime.memory import free_bytes
 from gpustats.gp._cuda import algebra, fused, matrices
 from gpustats.gp._cuda.algebra import factor, invert, normals, products, totals, unwhiten, whiten
 from gpustats.gp._cuda.fused import capacities, on_chip, sweep

@@ -8,10 +8,10 @@ import cupy
 import cupyx
 import numpy as np
 
-from gpustats._core import memory
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, wait
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, wait
 from gpustats.gp._records import MOST_PRODUCTS
 
 _SUBSTITUTE = KernelFile("gp/substitute.cu")

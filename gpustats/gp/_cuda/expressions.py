@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core.launch import instance
+from gpustats._runtime.launch import instance
 from gpustats.gp._records import Form, Node, Problem
 
 # A thread keeps a sum for each, in local memory once they are many.

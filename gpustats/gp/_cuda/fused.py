@@ -5,9 +5,17 @@ import functools
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, Kernel, KernelFile, by_value, ceil_div, round_up, wait
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import (
+    WARP_SIZE,
+    Kernel,
+    KernelFile,
+    by_value,
+    ceil_div,
+    round_up,
+    wait,
+)
 from gpustats.gp._cuda.expressions import arguments, types
 from gpustats.gp._records import (
     JITTER_STEPS,

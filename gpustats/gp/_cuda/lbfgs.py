@@ -1,7 +1,7 @@
 """L-BFGS on the device."""
 
-from gpustats._core.arrays import Array
-from gpustats._core.launch import KernelFile, by_value, ceil_div
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.launch import KernelFile, by_value, ceil_div
 from gpustats.gp._records import Rule, Search
 
 _LBFGS = KernelFile("gp/lbfgs.cu")

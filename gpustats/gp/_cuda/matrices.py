@@ -3,9 +3,9 @@
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div
 from gpustats.gp._cuda.algebra import totals
 from gpustats.gp._cuda.expressions import MOST_HYPERPARAMETERS, arguments, types
 from gpustats.gp._records import HYPERPARAMETERS, Group, Moments, Problem

@@ -1,6 +1,6 @@
 """The primitives of `gp` in NumPy and SciPy."""
 
-from gpustats._core.memory import host_bytes as free_bytes
+from gpustats._runtime.memory import host_bytes as free_bytes
 from gpustats.gp._records import Problem
 from gpustats.gp._reference.algebra import (
     factor,

@@ -6,8 +6,8 @@ Many small matrices go through NumPy together, and all others through LAPACK one
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from gpustats._core import philox
-from gpustats._gaussian import factors as small
+from gpustats._runtime import philox
+from gpustats.distributions._gaussian import factors as small
 
 _SMALL = 20
 _WORTH_THREADS = 128  # OpenBLAS wakes its threads for dpotri at any size.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core.tables import pick
+from gpustats._runtime.tables import pick
 from gpustats.gp._records import NOISE, Group, Problem, jitter_at
 from gpustats.gp._reference import algebra
 from gpustats.gp._reference.covariances import Pairs, evaluate

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import FLOAT64
-from gpustats._gaussian.factors import LOG_2PI, diagonal
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import FLOAT64
+from gpustats.distributions._gaussian.factors import LOG_2PI, diagonal
 from gpustats.gp._records import MEAN, NOISE, SCALE, Group, Moments, Problem
 from gpustats.gp._reference.covariances import Pairs, evaluate
 

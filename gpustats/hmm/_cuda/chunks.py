@@ -3,8 +3,8 @@
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.launch import WARP_SIZE, ceil_div, next_power_of_two, round_up
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.launch import WARP_SIZE, ceil_div, next_power_of_two, round_up
 from gpustats.hmm._cuda.kernels import DESCEND, MULTIPLY
 from gpustats.hmm._records import Borders
 

@@ -3,10 +3,10 @@
 import cupy
 import numpy as np
 
-from gpustats._core import memory
-from gpustats._core.arrays import Array, upload
-from gpustats._core.device import current_card
-from gpustats._core.launch import ceil_div
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import Array, upload
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import ceil_div
 from gpustats.hmm._cuda import kernels
 from gpustats.hmm._cuda.kernels import THREADS
 from gpustats.hmm._cuda.recursions import Counting, smooth

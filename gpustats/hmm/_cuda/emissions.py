@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array
-from gpustats._core.launch import instance, round_up
-from gpustats._gaussian import factors
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
+from gpustats._runtime.launch import instance, round_up
+from gpustats.distributions._gaussian import factors
 from gpustats.hmm.emissions import Categorical, Emission, Multinomial, Poisson
 from gpustats.hmm.emissions.gaussian import Gaussians
 

@@ -9,9 +9,9 @@
 import functools
 from typing import NamedTuple
 
-from gpustats._core.arrays import Array, upload
-from gpustats._core.device import current_card
-from gpustats._core.launch import (
+from gpustats._runtime.arrays import Array, upload
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import (
     WARP_SIZE,
     Kernel,
     KernelFile,

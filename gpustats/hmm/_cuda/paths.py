@@ -3,8 +3,8 @@
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.launch import ceil_div
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.launch import ceil_div
 from gpustats.hmm._cuda import kernels
 from gpustats.hmm._cuda.kernels import THREADS
 from gpustats.hmm._cuda.tables import tables_of

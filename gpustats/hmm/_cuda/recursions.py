@@ -5,10 +5,10 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from gpustats._core import memory
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import Workspace, ceil_div
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import Workspace, ceil_div
 from gpustats.hmm._cuda import kernels
 from gpustats.hmm._cuda.kernels import BACKWARD_THREADS, THREADS
 from gpustats.hmm._cuda.tables import Tables, tables_of

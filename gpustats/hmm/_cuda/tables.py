@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64, Array, upload
-from gpustats._core.launch import by_value
+from gpustats._runtime.arrays import FLOAT64, Array, upload
+from gpustats._runtime.launch import by_value
 from gpustats.hmm._cuda.emissions import Form, Listing, listing
 from gpustats.hmm._records import Job
 from gpustats.hmm.emissions import Categorical

@@ -9,8 +9,8 @@ import functools
 import numpy as np
 from scipy.special import gammaln
 
-from gpustats._core import pieces
-from gpustats._gaussian import densities, factors, moments
+from gpustats._runtime import pieces
+from gpustats.distributions._gaussian import densities, factors, moments
 from gpustats.hmm.emissions import Categorical, Emission, Multinomial, Poisson
 from gpustats.hmm.emissions.gaussian import Gaussians
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpustats._core import philox, pieces
+from gpustats._runtime import philox, pieces
 from gpustats.hmm._records import Job, Plan, Rule
 from gpustats.hmm._reference.windows import Window
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64
+from gpustats._runtime.arrays import FLOAT64
 from gpustats.hmm._records import Counts, Job, Keep, Plan, Rule
 from gpustats.hmm._reference.products import combine, level_of
 from gpustats.hmm._reference.windows import Window, windows

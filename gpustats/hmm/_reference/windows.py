@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import Array
-from gpustats._core.tables import pick
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.tables import pick
 from gpustats.hmm._records import Job, Pace
 from gpustats.hmm._reference import emissions
 from gpustats.hmm.emissions import Emission, Precomputed

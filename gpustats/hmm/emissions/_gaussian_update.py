@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpustats._core.arrays import Shape
-from gpustats._gaussian import factors
-from gpustats._gaussian.covariances import Covariances
+from gpustats._runtime.arrays import Shape
+from gpustats.distributions._gaussian import factors
+from gpustats.distributions._gaussian.covariances import Covariances
 from gpustats.hmm.emissions.base import UNVISITED, Update
 
 # The default. It keeps a collapsed covariance regular.

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from gpustats._core import checks, probabilities
-from gpustats._core.arrays import Array, ArrayLike, Shape, to_host
-from gpustats._core.batch import Parameters
-from gpustats._core.pieces import CPU_PIECE_BYTES, spans
 from gpustats._fitting import coordinates
+from gpustats._runtime import checks, probabilities
+from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
+from gpustats._runtime.batch import Parameters
+from gpustats._runtime.pieces import CPU_PIECE_BYTES, spans
 from gpustats.hmm.prior import Prior
 
 # With less weight than this many rows, a parameter keeps its value.

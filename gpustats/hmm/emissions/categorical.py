@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from gpustats._core import checks, philox
-from gpustats._core.arrays import Array, ArrayLike, Shape
-from gpustats._core.probabilities import from_probabilities
+from gpustats._runtime import checks, philox
+from gpustats._runtime.arrays import Array, ArrayLike, Shape
+from gpustats._runtime.probabilities import from_probabilities
 from gpustats.hmm.emissions.base import Proportions, Words, draw_index
 
 

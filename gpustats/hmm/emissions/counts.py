@@ -9,11 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from gpustats._core import checks, philox
-from gpustats._core.arrays import Array, ArrayLike, Shape
-from gpustats._core.batch import Parameters
-from gpustats._core.probabilities import from_probabilities
 from gpustats._fitting import coordinates
+from gpustats._runtime import checks, philox
+from gpustats._runtime.arrays import Array, ArrayLike, Shape
+from gpustats._runtime.batch import Parameters
+from gpustats._runtime.probabilities import from_probabilities
 from gpustats.hmm.emissions.base import (
     UNVISITED,
     Emission,

@@ -12,13 +12,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpustats._core import checks, philox
-from gpustats._core.arrays import Array, ArrayLike, Shape
-from gpustats._core.batch import Parameters
-from gpustats._core.probabilities import from_probabilities
 from gpustats._fitting import coordinates, racing
-from gpustats._gaussian import factors, moments
-from gpustats._gaussian.covariances import COVARIANCE_AXES, Covariances
+from gpustats._runtime import checks, philox
+from gpustats._runtime.arrays import Array, ArrayLike, Shape
+from gpustats._runtime.batch import Parameters
+from gpustats._runtime.probabilities import from_probabilities
+from gpustats.distributions._gaussian import factors, moments
+from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES, Covariances
 from gpustats.hmm.emissions import _gaussian_update
 from gpustats.hmm.emissions.base import (
     Emission,

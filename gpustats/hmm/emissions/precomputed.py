@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, Shape
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, Shape
 from gpustats.hmm.emissions.base import Emission, screen_rows
 
 

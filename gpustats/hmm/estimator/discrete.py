@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, to_host
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, to_host
 from gpustats.hmm import _start
 from gpustats.hmm.emissions import Categorical, Multinomial, Poisson
 from gpustats.hmm.estimator.base import BaseHMM

@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gpustats._core import checks
-from gpustats._core.arrays import Array, ArrayLike, as_parameter
-from gpustats._gaussian.covariances import COVARIANCE_AXES
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, as_parameter
+from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _start
 from gpustats.hmm.emissions import Gaussian, Mixture
 from gpustats.hmm.estimator.base import BaseHMM

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpustats._core import memory
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import (
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import (
     WARP_SIZE,
     Kernel,
     KernelFile,

@@ -3,9 +3,9 @@
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import (
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import (
     WARP_SIZE,
     KernelFile,
     by_value,
@@ -13,7 +13,7 @@ from gpustats._core.launch import (
     next_power_of_two,
     round_up,
 )
-from gpustats._core.pieces import Piece
+from gpustats._runtime.pieces import Piece
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Group, Race, Rows
 

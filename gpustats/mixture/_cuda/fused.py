@@ -6,9 +6,9 @@ import math
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import blank
-from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, splits_for
+from gpustats._runtime.arrays import blank
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, splits_for
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Group, Rows, Rule, State
 

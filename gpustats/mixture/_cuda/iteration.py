@@ -5,9 +5,9 @@ import math
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
 from gpustats.mixture._cuda import densities, fused, windows
 from gpustats.mixture._cuda.drawing import SEED, SKETCH
 from gpustats.mixture._cuda.survey import SURVEY

@@ -3,9 +3,9 @@
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import KernelFile, ceil_div
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import KernelFile, ceil_div
 from gpustats.mixture._records import SURVEY_MAXIMA, Group, Rows, Survey
 
 SURVEY = KernelFile("mixture/survey.cu")

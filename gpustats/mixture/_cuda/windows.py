@@ -9,10 +9,10 @@ import math
 import cupy
 import numpy as np
 
-from gpustats._core import memory
-from gpustats._core.arrays import FLOAT32, FLOAT64, Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, round_up
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
 from gpustats.mixture._cuda import densities
 from gpustats.mixture._cuda.densities import Launch, Work
 from gpustats.mixture._layout import Layout

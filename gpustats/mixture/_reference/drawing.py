@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpustats._core import philox, pieces
-from gpustats._core.philox import Site
-from gpustats._core.pieces import Piece
+from gpustats._runtime import philox, pieces
+from gpustats._runtime.philox import Site
+from gpustats._runtime.pieces import Piece
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Group, Race, Rows
 from gpustats.mixture._reference.rows import read

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._core import philox
 from gpustats._fitting.stopping import Stop
-from gpustats._gaussian import moments
-from gpustats._gaussian.densities import Correlated, Spherical, Tied, Uncorrelated
+from gpustats._runtime import philox
+from gpustats.distributions._gaussian import moments
+from gpustats.distributions._gaussian.densities import Correlated, Spherical, Tied, Uncorrelated
 from gpustats.mixture._layout import Components, Layout
 from gpustats.mixture._records import (
     TIED_LOG_JOINTS,

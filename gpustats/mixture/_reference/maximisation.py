@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gpustats._core.tables import as_table, pick
 from gpustats._fitting.stopping import Stop
-from gpustats._gaussian import moments
+from gpustats._runtime.tables import as_table, pick
+from gpustats.distributions._gaussian import moments
 from gpustats.mixture._layout import Components, Layout
 from gpustats.mixture._records import (
     EMPTY_COUNT,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core import pieces
+from gpustats._runtime import pieces
 from gpustats.mixture._records import Group, Rows, Survey
 
 

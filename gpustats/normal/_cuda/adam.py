@@ -2,8 +2,8 @@
 
 import cupy
 
-from gpustats._core.arrays import FLOAT64, Array
-from gpustats._core.launch import WARP_SIZE, KernelFile, round_up
+from gpustats._runtime.arrays import FLOAT64, Array
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, round_up
 from gpustats.normal._records import REPORTED, Ascent
 
 _ADAM = KernelFile("normal/adam.cu")

@@ -4,9 +4,9 @@ import math
 
 import cupy
 
-from gpustats._core import memory
-from gpustats._core.arrays import FLOAT64, Array
-from gpustats._core.launch import KernelFile, step, with_step
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import FLOAT64, Array
+from gpustats._runtime.launch import KernelFile, step, with_step
 from gpustats.normal._cuda import plans
 from gpustats.normal._records import Tile
 

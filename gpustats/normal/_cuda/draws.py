@@ -5,8 +5,8 @@ import functools
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.launch import KernelFile, step, with_step
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.launch import KernelFile, step, with_step
 from gpustats.normal._cuda import plans
 from gpustats.normal._records import Noise, Tile
 

@@ -3,9 +3,9 @@
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64, Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import KernelFile, round_up, step, with_step
+from gpustats._runtime.arrays import FLOAT64, Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import KernelFile, round_up, step, with_step
 from gpustats.normal._cuda import plans
 from gpustats.normal._records import Noise, Tile
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._core.arrays import Array
-from gpustats._core.device import current_card
-from gpustats._core.launch import (
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import (
     WARP_SIZE,
     Workspace,
     by_value,

@@ -3,8 +3,8 @@
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64, Array
-from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, next_power_of_two
+from gpustats._runtime.arrays import FLOAT64, Array
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, next_power_of_two
 from gpustats.normal._cuda.plans import busy_threads
 
 _SUM_AXIS = KernelFile("normal/sum_axis.cu")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpustats._gaussian.factors import LOG_2PI
+from gpustats.distributions._gaussian.factors import LOG_2PI
 from gpustats.normal._records import Tile
 from gpustats.normal._reference.draws import Results
 from gpustats.normal._reference.factors import Factor, factor_of

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from gpustats._core import philox
-from gpustats._core.arrays import FLOAT64
-from gpustats._gaussian.factors import LOG_2PI
+from gpustats._runtime import philox
+from gpustats._runtime.arrays import FLOAT64
+from gpustats.distributions._gaussian.factors import LOG_2PI
 from gpustats.normal._records import Noise, Tile
 from gpustats.normal._reference.factors import Factor, factor_of
 from gpustats.normal._reference.tiles import from_items, from_means, to_items

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64
+from gpustats._runtime.arrays import FLOAT64
 
 
 class Diagonal:

@@ -5,7 +5,7 @@ Any of those four axes may be 1 where it is shared.
 
 import numpy as np
 
-from gpustats._core.arrays import FLOAT64
+from gpustats._runtime.arrays import FLOAT64
 from gpustats.normal._records import Sizes, Tile
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import FLOAT64, Array, Shape
-from gpustats._core.device import current_card
-from gpustats._core.launch import (
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import FLOAT64, Array, Shape
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import (
     WARP_SIZE,
     Kernel,
     Layout,
@@ -19,7 +19,7 @@ from gpustats._core.launch import (
     wait,
     with_step,
 )
-from gpustats._core.pieces import Piece
+from gpustats._runtime.pieces import Piece
 from gpustats.smc import _angles
 from gpustats.smc._cuda import models, tiles
 from gpustats.smc._cuda.models import Packed, Struct

@@ -3,10 +3,10 @@
 import cupy
 import numpy as np
 
-from gpustats._core import pieces
-from gpustats._core.arrays import Array, upload
-from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, instance, wait, with_step
-from gpustats._core.pieces import Piece
+from gpustats._runtime import pieces
+from gpustats._runtime.arrays import Array, upload
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, instance, wait, with_step
+from gpustats._runtime.pieces import Piece
 from gpustats.smc._cuda import models
 from gpustats.smc._cuda.filtering import most_moves
 from gpustats.smc._cuda.tiles import THREADS, TILE

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpustats._core.arrays import FLOAT32, Array, upload
-from gpustats._core.launch import KernelFile, by_value, instance, round_up
-from gpustats._gaussian import factors
+from gpustats._runtime.arrays import FLOAT32, Array, upload
+from gpustats._runtime.launch import KernelFile, by_value, instance, round_up
+from gpustats.distributions._gaussian import factors
 from gpustats.smc import _angles, _linear_gaussian
 from gpustats.smc._records import Form, Settings
 from gpustats.smc._tracing.program import Program
@@ -51,9 +51,7 @@ def struct_of(form: Form, dtype: np.dtype) -> Struct:
     size, n_observed = form.state_size, form.observation_size
     if isinstance(form, Program):
         size += len(form.counts) * (dtype == FLOAT32) + 2 * len(form.angles)
-        row_bytes = sum(
-            {"double": 8, "Real": dtype.itemsize, "bool": 1}[f] for f in form.row_fields
-        )
+        row_bytes = sum({"Real": dtype.itemsize, "bool": 1}.get(f, 8) for f in form.row_fields)
         name = instance("Traced", instance("Functions", dtype))
         words = size * dtype.itemsize // 4
         return Struct(name, size, words, form.is_light, round_up(row_bytes or 1, 8), 0)

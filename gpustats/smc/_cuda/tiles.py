@@ -5,10 +5,10 @@ import math
 import cupy
 import numpy as np
 
-from gpustats._core import memory
-from gpustats._core.arrays import Array
-from gpustats._core.launch import WARP_SIZE, KernelFile, ceil_div, round_up, step
-from gpustats._core.pieces import Piece
+from gpustats._runtime import memory
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, step
+from gpustats._runtime.pieces import Piece
 from gpustats.smc._cuda import models
 from gpustats.smc._cuda.models import Packed, Struct
 from gpustats.smc._records import Form, Run, Settings

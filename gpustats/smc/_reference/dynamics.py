@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._gaussian import factors
+from gpustats.distributions._gaussian import factors
+from gpustats.distributions._noise import Noise
 from gpustats.smc import _linear_gaussian
-from gpustats.smc._noise import Noise
 from gpustats.smc._records import Form
 from gpustats.smc._reference.playback import Playback
 from gpustats.smc._tracing.program import Program

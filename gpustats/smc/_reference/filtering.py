@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core.pieces import Piece
+from gpustats._runtime.pieces import Piece
+from gpustats.distributions._noise import Noise
 from gpustats.smc import _angles
-from gpustats.smc._noise import Noise
 from gpustats.smc._records import INITIAL_STEP, Run, Settings
 from gpustats.smc._reference.dynamics import dynamics_of
 from gpustats.smc._reference.resampling import Resampler, normalise

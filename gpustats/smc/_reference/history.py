@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core import philox, pieces
-from gpustats._core.pieces import Piece
+from gpustats._runtime import philox, pieces
+from gpustats._runtime.pieces import Piece
 from gpustats.smc._records import Paths, Run, Settings
 from gpustats.smc._reference.dynamics import dynamics_of
 from gpustats.smc._reference.filtering import step_numbers

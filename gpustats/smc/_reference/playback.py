@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from gpustats.smc._samplers import SAMPLERS
-from gpustats.smc._tracing.operations import OPERATIONS
-from gpustats.smc._tracing.source import STANDARD, Stage
+from gpustats._compiler.operations import OPERATIONS
+from gpustats._compiler.tape import Stage
+from gpustats.distributions._samplers import SAMPLERS
+from gpustats.smc._tracing.source import STANDARD
 
 _STEPS_AT_ONCE = 256  # for which the values that all particles share are worked out together
 
@@ -36,7 +37,7 @@ class Playback:
         column = (slice(None), at, None) + (None,) * (following is not None)
         values = {index: v[column] if v.ndim else v for index, v in self._shared.items()}
         for index in self._varying:
-            name, arguments, detail, _, _ = self._nodes[index]
+            name, arguments, detail = self._nodes[index][:3]
             if name in OPERATIONS:
                 values[index] = OPERATIONS[name].evaluate(*[values[used] for used in arguments])
             elif name in STANDARD:
@@ -53,7 +54,7 @@ class Playback:
         """What the particles need of the shared values: single numbers, or (B, steps) arrays."""
         span, values = slice(first, first + _STEPS_AT_ONCE), dict[int, Any]()
         for index in self._stage.order:
-            name, arguments, detail, _, varies = self._nodes[index]
+            name, arguments, detail, _, varies = self._nodes[index][:5]
             if name == "constant":
                 values[index] = np.array(detail)[()]
             elif name == "parameter":
@@ -62,16 +63,16 @@ class Playback:
                 values[index] = self._data[:, span, detail]
             elif name == "time":
                 values[index] = self._steps[:, span].astype(float)
+            elif name == "table":  # (B, steps, entries), where the first two may be 1
+                table = OPERATIONS[name].evaluate(*[values[used] for used in arguments])
+                values[index] = np.array(table, ndmin=3, copy=None)
             elif not varies:
                 values[index] = OPERATIONS[name].evaluate(*[values[used] for used in arguments])
 
         def spread(value: Any) -> Any:
             if value.size == 1:
                 return value.reshape(())[()]
-            return (
-                np.broadcast_to(value, (len(value), _STEPS_AT_ONCE))
-                if value.shape[1] == 1
-                else value
-            )
+            shape = len(value), _STEPS_AT_ONCE, *value.shape[2:]
+            return np.broadcast_to(value, shape) if value.shape[1] == 1 else value
 
         return {index: spread(values[index]) for index in self._handed}

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from gpustats._core import philox
-from gpustats._core.arrays import FLOAT64
-from gpustats._core.pieces import Piece
+from gpustats._runtime import philox
+from gpustats._runtime.arrays import FLOAT64
+from gpustats._runtime.pieces import Piece
 from gpustats.smc._records import METHODS
 
 _LOWEST = np.finfo(FLOAT64).min

@@ -4,35 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._core.arrays import ArrayLike, Shape
-from gpustats.smc import distributions as d
-from gpustats.smc._noise import Words
-from gpustats.smc._tracing.tape import Kind, Node, Tape
-from gpustats.smc._tracing.values import Traced, as_traced_array, entrywise, index_on
-from gpustats.smc.distributions.base import Size
-
-
-class _Source:
-    """The Source of distributions/base.py, whose draws go on a tape."""
-
-    def __init__(self, tape: Tape, words: Words, shape: Shape) -> None:
-        self._tape, self._words, self._blank = tape, words, np.zeros(shape)
-
-    def standard(self, kind: str) -> Any:
-        def draw(_: float) -> Traced:
-            node = Node(kind, (), self._words.take(kind), Kind.REAL, True)
-            return Traced(self._tape, self._tape.add(node))
-
-        return entrywise(draw, self._blank)
-
-    def sample(self, kind: str, *parameters: ArrayLike) -> Any:
-        tape, gives = self._tape, Kind.COUNT if kind in ("poisson", "binomial") else Kind.REAL
-
-        def draw(_: float, *values: Any) -> Traced:
-            arguments = tuple(tape.as_number(index_on(tape, value)) for value in values)
-            return Traced(tape, tape.add(Node(kind, arguments, self._words.site(), gives, True)))
-
-        return entrywise(draw, self._blank, *parameters)
+import gpustats.distributions as d
+from gpustats._compiler.tape import Tape
+from gpustats._compiler.values import as_traced_array
+from gpustats._runtime.arrays import ArrayLike
+from gpustats.distributions._draws import TracedDraws
+from gpustats.distributions._noise import Words
+from gpustats.distributions.base import Size
 
 
 class Generator:
@@ -42,8 +20,9 @@ class Generator:
         self._tape, self._words = tape, Words()
 
     def draw(self, distribution: d.Distribution, size: Size = None) -> Any:
-        """A draw from any of the distributions of `smc`."""
-        return distribution._draw(_Source(self._tape, self._words, distribution._shape_for(size)))
+        """A draw from any distribution of `gpustats.distributions`, or one of the user's."""
+        draws = TracedDraws(self._tape, self._words, distribution._shape_for(size))
+        return draws.draw(distribution)
 
     def random(self, size: Size = None) -> Any:
         return self.uniform(size=size)
@@ -65,6 +44,15 @@ class Generator:
 
     def standard_t(self, df: ArrayLike, size: Size = None) -> Any:
         return self.draw(d.StudentT(df), size)
+
+    def standard_cauchy(self, size: Size = None) -> Any:
+        return self.draw(d.Cauchy(), size)
+
+    def laplace(self, loc: ArrayLike = 0, scale: ArrayLike = 1, size: Size = None) -> Any:
+        return self.draw(d.Laplace(loc, scale), size)
+
+    def weibull(self, a: ArrayLike, size: Size = None) -> Any:
+        return self.draw(d.Weibull(a), size)
 
     def exponential(self, scale: ArrayLike = 1, size: Size = None) -> Any:
         return self.draw(d.Exponential(scale), size)

@@ -2,50 +2,25 @@
 
 import functools
 import math
-import os
-import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-import scipy
 
-from gpustats._core.arrays import FLOAT64
+from gpustats._compiler.calling import call_traced
+from gpustats._compiler.tape import Kind, Node, Stage, Tape
+from gpustats._compiler.values import Traced, as_traced_array, index_on
+from gpustats._compiler.variables import Variables
+from gpustats._runtime.arrays import FLOAT64
+from gpustats.distributions.base import Distribution, MissingMethodError
 from gpustats.smc._angles import Angles
 from gpustats.smc._records import Form
 from gpustats.smc._tracing import source
 from gpustats.smc._tracing.generator import Generator
-from gpustats.smc._tracing.source import Stage
-from gpustats.smc._tracing.tape import Kind, Node, Tape, Untraceable
-from gpustats.smc._tracing.values import (
-    STACK_INSTEAD,
-    UNSUPPORTED,
-    USE_RNG,
-    Traced,
-    as_traced_array,
-    index_on,
-)
-from gpustats.smc.distributions import Distribution
-
-MAX_ENTRIES = 256  # of a state
+from gpustats.smc._tracing.states import StateLayout
 
 Function = Callable[..., Any]
-
-_NOT_THEIRS = tuple(
-    f"{Path(str(file)).parent}{os.sep}"
-    for file in (np.__file__, scipy.__file__, Path(__file__).parent)
-)
-
-# Phrases in the errors of Python and NumPy, and what they mean for a traced function.
-_SIGNS = {
-    "'Traced'": "This is one number, as each parameter and covariate is.",
-    **dict.fromkeys(
-        ("ufunc", "dtype('O')", "used as indices"),
-        f"This function is not supported. {UNSUPPORTED} {STACK_INSTEAD} {USE_RNG}",
-    ),
-}
 
 
 class Functions(NamedTuple):
@@ -63,9 +38,7 @@ class Program(Form):
     density "next".
     """
 
-    def __init__(
-        self, functions: Functions, parameters: tuple[str, ...], covariates: tuple[str, ...]
-    ) -> None:
+    def __init__(self, functions: Functions, parameters: Variables, covariates: Variables) -> None:
         self.functions, self.parameters, self.covariates = functions, parameters, covariates
         with np.errstate(all="ignore"):
             self._trace()
@@ -79,8 +52,9 @@ class Program(Form):
 
     def _trace(self) -> None:
         start = _Tracing(self)
-        state = _call(self.functions.initial, start.tape, start.rng, start.namespace(timed=False))
-        self._adopt_layout(state)
+        state = call_traced(self.functions.initial, start.tape, start.rng, start.namespace(False))
+        self.state = StateLayout(state)
+        self.state_size, self.state_names = self.state.size, self.state.names
         self.initial = Stage(start.tape, start.entries(state, "initial"))
 
         # An entry is a count if it starts as one, or the same for all, and every step keeps it so.
@@ -96,7 +70,8 @@ class Program(Form):
         self.angles = self._find_angles()
         self.density = _Tracing(self).density() if self.functions.transition_logpdf else None
         self.is_light = source.is_light(self.advance)
-        self.source, self.row_fields = source.write(self)
+        stages = source.Stages(self.initial, self.advance, self.simulate, self.density)
+        self.source, self.row_fields = source.write(self, stages, self.parameters.labels)
 
     def _find_angles(self) -> Angles:
         """The entries that every step wraps, or that start wrapped and are then kept."""
@@ -116,22 +91,6 @@ class Program(Form):
         """The noise is not known, so the test is whether a cloud spans a hundred or so floats."""
         return 1 / (64 * float(np.finfo(dtype).eps))
 
-    def _adopt_layout(self, state: Any) -> None:
-        """Later functions get the state in the form in which `initial` returned it."""
-        self.state_names = getattr(state, "_fields", None)
-        self.state_size = as_traced_array(state).size
-        self.assemble: Callable[[list[Any]], Any]
-        if self.state_names:
-            self.assemble = type(state)._make
-        elif isinstance(state, tuple | list):
-            self.assemble = tuple
-        else:
-            self.assemble = _number_or_vector if np.ndim(state) == 0 else as_traced_array
-        if not 0 < self.state_size <= MAX_ENTRIES:
-            raise ValueError(
-                f"initial returned {self.state_size} numbers; a state has from 1 to {MAX_ENTRIES}."
-            )
-
     @functools.cached_property
     def noisy(self) -> tuple[bool, ...]:
         """For each entry, whether a step adds to it anything random."""
@@ -142,9 +101,10 @@ class Program(Form):
         )
 
     def parameters_of_steps(self) -> set[str]:
-        """Those that matter after the initial draw."""
+        """The labels of those that matter after the initial draw."""
         needed = (self.advance.tape.nodes[i] for i in self.advance.order)
-        return {self.parameters[node.detail] for node in needed if node.operation == "parameter"}
+        labels = self.parameters.labels
+        return {labels[node.detail] for node in needed if node.operation == "parameter"}
 
 
 def _turn(tape: Tape, index: int, kept: dict[int, float | None]) -> float | None:
@@ -198,45 +158,38 @@ class _Tracing:
         self.rng, self.t = Generator(self.tape), self._input("time", 0, Kind.COUNT)
 
     def namespace(self, timed: bool = True) -> _Namespace:
-        groups = {"parameter": self.program.parameters, "datum": self.program.covariates * timed}
-        return _Namespace(
-            **{
-                name: self._input(group, position)
-                for group, names in groups.items()
-                for position, name in enumerate(names)
-            }
-        )
+        groups = {"parameter": self.program.parameters, "datum": self.program.covariates}
+        values: dict[str, Any] = {}
+        for group, variables in list(groups.items())[: 1 + timed]:
+            values |= variables.traced([self._input(group, k) for k in range(variables.size)])
+        return _Namespace(**values)
 
     def entries(self, state: Any, name: str) -> tuple[int, ...]:
-        array, names = as_traced_array(state), self.program.state_names
-        numbers = Traced | int | float | np.number | np.bool
-        if array.ndim > 1 or not all(isinstance(entry, numbers) for entry in array.flat):
-            raise TypeError(f"{name} returned {state!r}; a state is a flat tuple of numbers.")
-        if array.size != self.program.state_size:
-            raise ValueError(
-                f"{name} gave {array.size} numbers, but initial gave {self.program.state_size}."
-            )
-        if names and getattr(state, "_fields", names) != names:
-            raise ValueError(f"{name} gave the fields {state._fields}, but initial gave {names}.")
-        return tuple(self.tape.as_number(index_on(self.tape, entry)) for entry in array.flat)
+        return tuple(map(self._index, self.program.state.flatten(state, name)))
 
     def simulate(self) -> Stage:
         """The next state, then an observation of it."""
         state = self._transition()
-        observed = self._draw(self._distributions("observe", self._assemble(state)))
+        observing = self._distributions("observe", self._assemble(state))
+        try:
+            observed = self._draw(observing)
+        except MissingMethodError as error:  # A density is all that a filter needs.
+            self.program.why_no_simulation = str(error)
+            observed = [np.nan] * sum(math.prod(d.batch_shape + d.event_shape) for d in observing)
         self.program.observation_size = len(observed)
         return Stage(self.tape, state + tuple(self._index(entry) for entry in observed))
 
     def advance(self) -> Stage:
         """The next state, then its log weight."""
-        first = len(self.program.covariates)
+        first = self.program.covariates.size
         y = [self._input("datum", first + e) for e in range(self.program.observation_size)]
         state, log_weight = self._transition(), 0
         if self.functions.proposal:
             state, log_weight = self._guided(state, y)
         observing = self._distributions("observe", self._assemble(state))
         for distribution, values in _shared_out(observing, y):
-            log_weight = log_weight + np.sum(distribution._logpdf_of_seen(values))
+            own = call_traced(distribution._logpdf_of_seen, self.tape, values)
+            log_weight = log_weight + np.sum(own)
         return Stage(self.tape, (*state, self._index(log_weight)))
 
     def density(self) -> Stage:
@@ -249,7 +202,7 @@ class _Tracing:
         proposed = self.entries(drawn, "proposal")
         correction = self._log_density(self._assemble(proposed))
         for distribution, values in _shared_out(proposing, drawn):
-            correction = correction - np.sum(distribution._logpdf(values))
+            correction = correction - np.sum(distribution._checked_logpdf(values))
         gap: Any = np.any(np.isnan(as_traced_array(y)))
         pairs = zip(unguided, proposed, strict=True)
         state = tuple(self.tape.apply("where", gap.index, *pair) for pair in pairs)
@@ -265,13 +218,14 @@ class _Tracing:
     def _state(self, name: str = "state") -> Any:
         counts, size = self.program.counts, self.program.state_size
         kinds = [Kind.COUNT if d in counts else Kind.REAL for d in range(size)]
-        return self.program.assemble([self._input(name, d, kinds[d]) for d in range(size)])
+        return self.program.state.assemble([self._input(name, d, kinds[d]) for d in range(size)])
 
     def _assemble(self, state: tuple[int, ...]) -> Any:
-        return self.program.assemble([Traced(self.tape, index) for index in state])
+        return self.program.state.assemble([Traced(self.tape, index) for index in state])
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        return _call(getattr(self.functions, name), self.tape, *arguments, self.namespace(), self.t)
+        function = getattr(self.functions, name)
+        return call_traced(function, self.tape, *arguments, self.namespace(), self.t)
 
     def _transition(self) -> tuple[int, ...]:
         return self.entries(self._call("transition", self._state(), self.rng), "transition")
@@ -293,9 +247,8 @@ class _Tracing:
         return found
 
     def _draw(self, distributions: tuple[Distribution, ...]) -> list[Any]:
-        return [
-            entry for each in distributions for entry in as_traced_array(self.rng.draw(each)).flat
-        ]
+        drawn = [call_traced(self.rng.draw, self.tape, each) for each in distributions]
+        return [entry for each in drawn for entry in as_traced_array(each).flat]
 
 
 def _shared_out(
@@ -306,26 +259,3 @@ def _shared_out(
         shape = distribution.batch_shape + distribution.event_shape
         own, values = values[: math.prod(shape)], values[math.prod(shape) :]
         yield distribution, as_traced_array(own).reshape(shape)[()]
-
-
-def _call(function: Function, tape: Tape, *arguments: Any) -> Any:
-    """Calls a function of the user's. If it cannot be traced, the error shows its line."""
-    tape.complaint = ""
-    try:
-        return function(*arguments)
-    except (TypeError, ValueError, IndexError) as error:
-        complaint = str(error) if isinstance(error, Untraceable) else tape.complaint
-        complaint = complaint or next(
-            (own for sign, own in _SIGNS.items() if sign in str(error)), ""
-        )
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [
-            f
-            for f in frames
-            if not f.filename.startswith(_NOT_THEIRS) and not f.filename.endswith(".pyx")
-        ]
-        if not complaint:
-            raise
-        frame = (theirs or frames)[-1]
-        where = f'"{frame.filename}", line {frame.lineno}, in {frame.name}'
-        raise TypeError(f"Cannot trace {where}:\n    {frame.line}\n{complaint}") from None

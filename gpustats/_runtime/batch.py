@@ -1,0 +1,180 @@
+"""Batch axes: how they broadcast, and records that index like arrays."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+from gpustats._runtime import display
+from gpustats._runtime.arrays import Shape, to_host
+
+_DERIVED_KEPT = 32  # per model
+
+_Tuple = TypeVar("_Tuple", bound=type)
+
+
+@functools.lru_cache(maxsize=256)
+def broadcast_batches(**shapes: Shape) -> Shape:
+    """The broadcast of the named arguments' batch shapes."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"The batch axes do not broadcast: {listed}. Leading axes must be equal or 1."
+        ) from None
+
+
+def positions(own_shape: Shape, batch_shape: Shape) -> np.ndarray:
+    """For each member of a batch, the flat index of its part of an argument that broadcasts."""
+    flat = np.arange(math.prod(own_shape))
+    if own_shape == batch_shape:
+        return flat
+    return np.broadcast_to(flat.reshape(own_shape), batch_shape).reshape(-1)
+
+
+def on_host(fields: dict[str, Any]) -> dict[str, Any]:
+    """A pickle holds no device memory, so that it opens on any machine."""
+    return {name: on_host(v) if isinstance(v, dict) else to_host(v) for name, v in fields.items()}
+
+
+def pickled_on_host(kind: _Tuple) -> _Tuple:
+    """Makes a named tuple, and its subclasses, pickle as `Batched` records do."""
+
+    def reduce(record: Any) -> tuple[Any, ...]:
+        arguments = tuple(on_host(record._asdict()).values())
+        return type(record), arguments, on_host(getattr(record, "__dict__", {})) or None
+
+    kind.__reduce__ = reduce  # type: ignore[assignment,method-assign]
+    return kind
+
+
+class Batched:
+    """A frozen dataclass whose array and record fields all start with the same batch axes."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    _shown: ClassVar[tuple[str, ...]] = ()  # by its repr, in place of its fields
+
+    def __init_subclass__(cls) -> None:
+        # `dataclass` leaves alone a repr that the class itself holds.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+
+    def __repr__(self) -> str:
+        names = self._shown or [field.name for field in dataclasses.fields(self) if field.repr]
+        shown = {name: getattr(self, name) for name in names}
+        return display.record(type(self), {"batch_shape": self.batch_shape or None} | shown)
+
+    @property
+    def batch_shape(self) -> Shape:
+        raise NotImplementedError
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def _unchecked(cls, **fields: Any) -> Self:
+        """An instance from fields that are known to be valid."""
+        return cls._from_fields(fields)
+
+    @classmethod
+    def _from_fields(cls, fields: dict[str, Any]) -> Self:
+        record = object.__new__(cls)
+        record.__setstate__(fields)
+        return record
+
+    def __getstate__(self) -> dict[str, Any]:
+        return on_host(self._fields())
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields)
+
+    def __getitem__(self, index: Any) -> Self:
+        shape = self.batch_shape
+        index = index if isinstance(index, tuple) else (index,)
+        np.broadcast_to(False, shape)[index]  # Raises for an index that reaches past the batch.
+
+        def select(value: Any) -> Any:
+            if isinstance(value, Batched):
+                return value[index]
+            if isinstance(value, tuple):
+                return tuple(map(select, value))
+            if isinstance(value, dict):
+                return {name: select(entry) for name, entry in value.items()}
+            if not hasattr(value, "ndim"):
+                return value
+            return value[index + (slice(None),) * (value.ndim - len(shape))]
+
+        return self._unchecked(**{name: select(value) for name, value in self._fields().items()})
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError(f"This {type(self).__name__} has no batch axes.")
+        return self.batch_shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class Parameters(Batched):
+    """A model: read-only float64 arrays on the host, and a cache of what is derived from them."""
+
+    _derived: dict[Any, Any]
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        for value in fields.values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+        self.__dict__.update(fields, _derived={})
+
+    def _derive(self, build: Callable[..., Any], *options: Any) -> Any:
+        """`build(self, *options)`, computed once."""
+        found = self._derived.get((build, options))
+        return self._remember((build, options), build(self, *options)) if found is None else found
+
+    def _remember(self, key: Any, value: Any) -> Any:
+        if len(self._derived) >= _DERIVED_KEPT:
+            self._derived.clear()
+        self._derived[key] = value
+        return value
+
+    def _replace(self, **fields: Any) -> Self:
+        """A copy with some fields that are known to be valid."""
+        return self._unchecked(**self._fields() | fields)
+
+    def _map(self, function: Callable[..., np.ndarray], *others: Self) -> Self:
+        """The model whose arrays are `function` of this one's, and of the same in `others`."""
+        fields = self._fields()
+        for name, value in fields.items():
+            rest = [getattr(other, name) for other in others]
+            if isinstance(value, Parameters):
+                fields[name] = value._map(function, *rest)
+            elif isinstance(value, np.ndarray):
+                fields[name] = function(value, *rest)
+        return self._unchecked(**fields)
+
+    def _broadcast_to(self, shape: Shape) -> Self:
+        if shape == (own := self.batch_shape):
+            return self
+        return self._map(lambda array: np.broadcast_to(array, shape + array.shape[len(own) :]))
+
+    def _reshape(self, shape: Shape) -> Self:
+        if shape == (own := self.batch_shape):
+            return self
+        return self._map(lambda array: array.reshape(shape + array.shape[len(own) :]))
+
+    def _settle(self, **fields: tuple[np.ndarray, int]) -> None:
+        """Store each (array, number of its own axes), broadcast to the batch shape of them all."""
+        split = {name: array.ndim - own for name, (array, own) in fields.items()}
+        batch = broadcast_batches(**{name: fields[name][0].shape[:n] for name, n in split.items()})
+        self.__setstate__(
+            {
+                name: np.broadcast_to(array, batch + array.shape[split[name] :])
+                for name, (array, _) in fields.items()
+            }
+        )

@@ -1,0 +1,87 @@
+"""Ragged batches: the members' rows one after another, and how many rows each has."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpustats._runtime import checks
+from gpustats._runtime.arrays import Array, ArrayLike, as_array, is_on_gpu, namespace, to_host
+
+
+def checked_lengths(lengths: ArrayLike, n_rows: int) -> np.ndarray:
+    """As int64, on the host."""
+    lengths = to_host(as_array(lengths, "lengths"))
+    if lengths.ndim != 1:
+        raise ValueError(f"lengths has shape {lengths.shape}; pass one length per member.")
+    valid = (lengths >= 0) & (lengths <= np.int64(n_rows))
+    valid = valid & (lengths == np.round(lengths)) if lengths.dtype.kind == "f" else valid
+    checks.reject(~valid, lengths, "lengths", f"it must be a whole number from 0 to {n_rows}.")
+    counts = lengths.astype(np.int64, copy=False)
+    if counts.sum() != n_rows:
+        raise ValueError(f"lengths sums to {counts.sum()}, but there are {n_rows} rows.")
+    return counts
+
+
+def row_bounds(lengths: ArrayLike, n_rows: int) -> np.ndarray:
+    """Each member's first row and the row after its last, as a (B, 2) array."""
+    counts = checked_lengths(lengths, n_rows)
+    ends = counts.cumsum()
+    return np.stack([ends - counts, ends], axis=1)
+
+
+def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
+    """Join arrays of different lengths into the rows and ``lengths`` of a ragged batch.
+
+    Parameters
+    ----------
+    sequences : list of arrays
+        They may differ in their first axis only.
+
+    Returns
+    -------
+    rows : array
+        The concatenation; on the GPU if any of the arrays was.
+    lengths : (B,) NumPy array
+
+    Examples
+    --------
+    >>> pack([[0, 1, 1], [2]])
+    (array([0, 1, 1, 2]), array([3, 1]))
+    """
+    arrays = [as_array(value, f"sequences[{i}]") for i, value in enumerate(sequences)]
+    for i, array in enumerate(arrays):
+        if array.ndim == 0:
+            raise ValueError(f"sequences[{i}] is a single number; pass a list of arrays.")
+    lengths = np.array([len(array) for array in arrays], dtype=np.int64)
+    # An empty list has neither a dtype nor columns of its own.
+    filled = {i: array for i, array in enumerate(arrays) if len(array)}
+    if not filled:
+        return (arrays[0] if arrays else np.empty(0)), lengths
+    first = next(iter(filled.values()))
+    for i, array in filled.items():
+        if array.shape[1:] != first.shape[1:]:
+            raise ValueError(
+                f"sequences[{i}] has shape {array.shape} and an earlier one {first.shape}; "
+                "they may differ in their first axis only."
+            )
+    xp = namespace(next(filter(is_on_gpu, arrays), first))
+    return xp.concatenate([xp.asarray(array) for array in filled.values()]), lengths
+
+
+def unpack(rows: ArrayLike, lengths: ArrayLike) -> list[Array]:
+    """Split the rows of a ragged batch into a list with one view per member.
+
+    Parameters
+    ----------
+    rows : (sum of lengths, ...) array
+    lengths : (B,) integers
+
+    Examples
+    --------
+    >>> unpack([0, 1, 1, 2], [3, 1])
+    [array([0, 1, 1]), array([2])]
+    """
+    rows = as_array(rows, "rows")
+    if rows.ndim == 0:
+        raise ValueError("rows is a single number; pass an array with at least one axis.")
+    return [rows[start:stop] for start, stop in row_bounds(lengths, len(rows)).tolist()]
