@@ -57,6 +57,8 @@ class Encoder:
         if type(value) in _NAME_OF:
             fields = {name: self.encode(v, f"{where}.{name}") for name, v in _fields(value).items()}
             return {"record": _NAME_OF[type(value)], "fields": fields}
+        if isinstance(value, gp.Covariance):  # one of the user's
+            return {"class": type(value).__name__, "fields": self.encode(_fields(value), where)}
         if type(value) in (list, tuple):
             items = [self.encode(item, f"{where}[{i}]") for i, item in enumerate(value)]
             return {type(value).__name__: items}
@@ -84,6 +86,7 @@ class Encoder:
 class Decoder:
     arrays: dict[str, np.ndarray]
     lender: smc.Model | None
+    classes: dict[str, type[gp.Covariance]]
     version: int
 
     def decode(self, tree: Any) -> Any:
@@ -95,6 +98,8 @@ class Decoder:
                 return self.arrays[key][()]
             case {"record": name, "fields": fields}:
                 return self._record(RECORDS[name], self.decode({"dict": fields}))
+            case {"class": name, "fields": fields}:
+                return self._users_record(name, self.decode(fields))
             case {"list": items}:
                 return [self.decode(item) for item in items]
             case {"tuple": items}:
@@ -122,6 +127,17 @@ class Decoder:
             raise ValueError(f"{kind.__name__} has other fields than {list(fields)}.")
         # A member that failed holds NaN, which no constructor takes.
         return kind._unchecked(**fields)
+
+    def _users_record(self, name: str, fields: dict[str, Any]) -> gp.Covariance:
+        if name not in self.classes:
+            raise MissingModelError(
+                f"holds a covariance of your own class {name}, but no file holds code. Pass "
+                f"load(path, classes=[{name}])."
+            )
+        own = [field.name for field in dataclasses.fields(self.classes[name])]
+        if fields.keys() != {*own}:
+            raise MissingModelError(f"holds a {name} with the fields {list(fields)}, not {own}.")
+        return self.classes[name]._unchecked(**fields)
 
     def _traced_model(
         self, recipe: dict[str, Any] | None, parameters: dict[str, Any], outline: dict[str, Any]

@@ -6,12 +6,13 @@ import os
 import secrets
 import shutil
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpustats import smc
+from gpustats import gp, smc
 from gpustats._format import VERSION, Decoder, Encoder, MissingModelError
 from gpustats._runtime import checks
 
@@ -61,7 +62,12 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str], *, model: smc.Model | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    model: smc.Model | None = None,
+    classes: Iterable[type[gp.Covariance]] = (),
+) -> Any:
     """Read what `save` wrote. All arrays come back as NumPy's, and no code from the file is run.
 
     Parameters
@@ -70,6 +76,8 @@ def load(path: str | os.PathLike[str], *, model: smc.Model | None = None) -> Any
     model : smc.Model, optional
         A file cannot hold the functions of an `smc.Model` of your own. This one lends them, and the
         file gives the parameters.
+    classes : list of subclasses of gp.Covariance
+        Likewise for covariances of your own. They are matched by name.
 
     Returns
     -------
@@ -90,6 +98,9 @@ def load(path: str | os.PathLike[str], *, model: smc.Model | None = None) -> Any
     """
     if model is not None:
         checks.require_type(model, "model", smc.Model, "an smc.Model")
+    lent = checks.as_list(classes)
+    if not all(isinstance(kind, type) and issubclass(kind, gp.Covariance) for kind in lent):
+        raise TypeError(f"classes is {classes!r}; pass a list of subclasses of gp.Covariance.")
     header, arrays = _read(path)
     if header["format"] > VERSION:
         raise ValueError(
@@ -97,7 +108,9 @@ def load(path: str | os.PathLike[str], *, model: smc.Model | None = None) -> Any
             f"release reads up to format {VERSION}: upgrade gpustats."
         )
     try:
-        return Decoder(arrays, model, header["format"]).decode(header["value"])
+        return Decoder(
+            arrays, model, {kind.__name__: kind for kind in lent}, header["format"]
+        ).decode(header["value"])
     except MissingModelError as error:
         raise ValueError(f"{path} {error}") from None
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

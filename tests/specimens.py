@@ -8,6 +8,7 @@ import numpy as np
 
 import gpustats
 from gpustats import gp, hmm, mixture, normal, smc
+from tests.gp.problems import Wendland
 
 SAVED = Path(__file__).with_name("saved")
 
@@ -106,6 +107,7 @@ def _gp(x):
         "covariance": covariance + gp.RationalQuadratic() + gp.White(0.1),
         "gp fit": gp.fit(points, y, gp.Matern(), max_iter=3),
         "gp fit of outputs": gp.fit(points, x, gp.Matern(), max_iter=3),
+        "own covariance": Wendland([2.0, 3.0]) + 1,
         "ragged posterior": ragged,
         "gp results": [
             ragged.predict([0.5]),

@@ -8,6 +8,7 @@ import pytest
 import gpustats
 from gpustats import _format, gp, hmm, mixture, normal, smc
 from gpustats._runtime.arrays import is_on_gpu, to_host
+from tests.gp.problems import Wendland
 from tests.processes import output_of
 from tests.specimens import SAVED, leaves, specimens, walk, walk_initial, walk_observe
 
@@ -38,7 +39,7 @@ def assert_same(found, expected):
 
 def test_everything_comes_back_as_it_was(everything, path):
     gpustats.save(path, everything)
-    found = gpustats.load(path, model=walk(noise=[7, 8]))
+    found = gpustats.load(path, model=walk(noise=[7, 8]), classes=[Wendland])
     assert_same(found, everything)
     assert not found["mixture fit"].model.means.flags.writeable
     assert_same(pickle.loads(pickle.dumps(everything)), everything)
@@ -67,15 +68,16 @@ def test_what_a_gpu_saved_or_pickled_opens_without_cupy(cupy, path, monkeypatch)
     kept["x"] = kept["x"].get()
     gpustats.save(path, kept)
     path.with_suffix("").write_bytes(pickled := pickle.dumps(kept))
-    assert_same(gpustats.load(path, model=walk()), kept)
+    assert_same(gpustats.load(path, model=walk(), classes=[Wendland]), kept)
     assert_same(pickle.loads(pickled), kept)
     script = f"""
 import pickle, sys
 sys.modules["cupy"] = None
 import gpustats
+from tests.gp.problems import Wendland
 from tests.specimens import walk
 with open({str(path.with_suffix(""))!r}, "rb") as file:
-    for found in gpustats.load({str(path)!r}, model=walk()), pickle.load(file):
+    for found in gpustats.load({str(path)!r}, model=walk(), classes=[Wendland]), pickle.load(file):
         print(found["insistent"].predict([1.0]).mean.round(3))
 """
     assert output_of("-c", script, GPUSTATS_DEVICE="") == "[2.]\n[2.]\n"
@@ -85,7 +87,7 @@ with open({str(path.with_suffix(""))!r}, "rb") as file:
 def test_the_files_of_every_format_still_work(file, monkeypatch):
     """The statistics and results in a file say what its models must give."""
     monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
-    found = gpustats.load(file, model=walk())
+    found = gpustats.load(file, model=walk(), classes=[Wendland])
     x = found["x"]
     fit = found["mixture fit"]
     np.testing.assert_allclose(mixture.logpdf(x, fit.model).sum(axis=1), fit.log_likelihood)

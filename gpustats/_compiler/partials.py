@@ -67,6 +67,11 @@ def _bessel_curvature(slope: Any, x: Any) -> Any:
     return np.where(x == 0, 0.5, -slope * (2 + slope) - (1 + slope) / x)
 
 
+def _if_above(a: Any, b: Any) -> Any:
+    """1 or 0, and a half for a tie."""
+    return np.where(a == b, 0.5, a > b)
+
+
 def _one(*_: Any) -> float:
     return 1.0
 
@@ -115,8 +120,8 @@ _PARTIALS: dict[str, Partial | tuple[Partial, ...]] = {
     "fmod": (_one, lambda y, a, b: -np.rint((a - y) / b)),
     "floor_divide": (None, None),
     "where": (None, lambda y, c, a, b: 1.0 * c, lambda y, c, a, b: 1.0 * ~c),
-    "maximum": (lambda y, a, b: 1.0 * (a >= b), lambda y, a, b: 1.0 * (a < b)),
-    "minimum": (lambda y, a, b: 1.0 * (a <= b), lambda y, a, b: 1.0 * (a > b)),
+    "maximum": (lambda y, a, b: _if_above(a, b), lambda y, a, b: _if_above(b, a)),
+    "minimum": (lambda y, a, b: _if_above(b, a), lambda y, a, b: _if_above(a, b)),
     "capped": _one,
     "widen": _one,
     "logaddexp": (lambda y, a, b: special.expit(a - b), lambda y, a, b: special.expit(b - a)),

@@ -5,7 +5,7 @@ What does not vary is computed once, in float64, and handed to the rest in the f
 
 import math
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from gpustats._compiler.operations import OPERATIONS, Rule
 from gpustats._compiler.tape import REDUCTIONS, Kind, Tape
@@ -72,7 +72,7 @@ class Writer:
 
     def varying_lines(self, results: tuple[int, ...]) -> list[str]:
         """All that varies and is needed for the results, short of the last loop over the axis."""
-        order = self.tape.outside_loops(results)
+        order = [i for i in self.tape.needed_for(results) if not self.nodes[i].on_axis]
         return [line for index in order if self.nodes[index].varies for line in self.lines(index)]
 
     def shared_lines(self) -> list[str]:
@@ -84,10 +84,10 @@ class Writer:
             for (kind, name), index in zip(self.fields, handed, strict=True)
         ]
 
-    def loop(self, results: tuple[int, ...], ending: Callable[[], list[str]]) -> str:
-        """A loop over the axis that computes the results, and then has the `ending`'s lines."""
+    def loop(self, results: tuple[int, ...], ending: str) -> str:
+        """A loop over the axis that computes the results, and then has the line `ending`."""
         heading = f"for_each_place<{self.tape.axis_length}>([&](int i)"
-        return block(heading, self._inside(results) + ending(), ");")
+        return block(heading, [*self._inside(results), ending], ");")
 
     def lines(self, index: int) -> list[str]:
         node, kind = self.nodes[index], self.type_of(index)
@@ -95,7 +95,7 @@ class Writer:
             return [f"{kind} const v{index} = {self.expression(index)};"]
         term = self.use(node.arguments[0], kind)
         if node.operation == "sum":
-            adding = self.loop(node.arguments, lambda: [f"v{index} += {term};"])
+            adding = self.loop(node.arguments, f"v{index} += {term};")
             return [f"{kind} v{index} = 0;", adding]
         body = [*self._inside(node.arguments), f"return {term};"]
         return [block(f"{kind} const v{index} = [&](int i)", body, f"({node.detail});")]

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -44,7 +44,6 @@ class Tape:
         self.axis_length = axis_length
         self.complaint = ""  # the last, since NumPy replaces some errors with its own
         self._known: dict[Any, int] = {}
-        self._orders: dict[Any, list[int]] = {}
 
     def refuse(self, complaint: str) -> Untraceable:
         self.complaint = complaint
@@ -110,29 +109,17 @@ class Tape:
             return None
         return self.add(Node("table", tuple(entries), stride, Kind.REAL, False))
 
-    def needed_for(self, results: Iterable[int]) -> list[int]:
-        """The nodes on which the results depend, in order."""
-        needed = set(results)
+    def needed_for(self, results: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The nodes on which the results depend, in order, short of those that are `known`."""
+        needed = {index for index in results if index not in known}
         for index in range(max(needed, default=-1), -1, -1):
             if index in needed:
-                needed.update(self.nodes[index].arguments)
+                needed.update(used for used in self.nodes[index].arguments if used not in known)
         return sorted(needed)
 
-    def outside_loops(self, results: tuple[int, ...]) -> list[int]:
-        """Those of the needed nodes that are not on the axis."""
-        if (key := ("outside", results)) not in self._orders:
-            self._orders[key] = [i for i in self.needed_for(results) if not self.nodes[i].on_axis]
-        return self._orders[key]
-
-    def inside_loop(self, results: tuple[int, ...]) -> list[int]:
+    def inside_loop(self, results: Iterable[int]) -> list[int]:
         """The nodes that one loop over the axis computes for the results, in order."""
-        if (key := ("inside", results)) not in self._orders:
-            needed = set(results)
-            for index in range(max(needed), -1, -1):
-                if index in needed and self.nodes[index].on_axis:
-                    needed.update(self.nodes[index].arguments)
-            self._orders[key] = [index for index in sorted(needed) if self.nodes[index].on_axis]
-        return self._orders[key]
+        return self.needed_for(results, {i for i, n in enumerate(self.nodes) if not n.on_axis})
 
     def value_of(self, index: int) -> float | None:
         """Its value if it is a constant, and else None."""

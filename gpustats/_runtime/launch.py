@@ -134,9 +134,8 @@ class KernelFile:
         self._kernels: dict[Any, Kernel] = {}
 
     def followed_by(self, generated: str) -> "KernelFile":
-        extended = object.__new__(KernelFile)
-        extended._load(f'{self._module.code}#line 1 "generated"\n{generated}')
-        return extended
+        """The file with a compiled model's code after it. Equal code shares its kernels."""
+        return _extended(self, generated)
 
     def __call__(self, template: str, *arguments: Any) -> Kernel:
         key = (cupy.cuda.runtime.getDevice(), template, arguments)
@@ -149,6 +148,13 @@ class KernelFile:
             )
             kernel = self._kernels[key] = Kernel(functools.partial(module.get_function, name))
         return kernel
+
+
+@functools.lru_cache(maxsize=512)
+def _extended(file: KernelFile, generated: str) -> KernelFile:
+    extended = object.__new__(KernelFile)
+    extended._load(f'{file._module.code}#line 1 "generated"\n{generated}')
+    return extended
 
 
 class Flag:

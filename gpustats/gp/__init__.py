@@ -6,19 +6,9 @@ named.
 
 from typing import TYPE_CHECKING
 
+from gpustats.gp.covariances import RBF, Linear, Matern, Periodic, RationalQuadratic, White
 from gpustats.gp.fitting import Fit, fit
-from gpustats.gp.model import (
-    RBF,
-    Constant,
-    Covariance,
-    Linear,
-    Matern,
-    Periodic,
-    Product,
-    RationalQuadratic,
-    Sum,
-    White,
-)
+from gpustats.gp.model import Constant, Covariance, Product, Sum
 from gpustats.gp.posterior import Posterior, condition
 from gpustats.gp.regression import (
     log_marginal_likelihood,

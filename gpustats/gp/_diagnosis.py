@@ -8,7 +8,7 @@ from gpustats._runtime.errors import warn
 from gpustats.gp import _priors
 from gpustats.gp._data import Data
 from gpustats.gp._records import SCALE
-from gpustats.gp.model import Covariance, Linear
+from gpustats.gp.model import Covariance
 
 _LOOKED_AT = 4096  # values
 _FAR = 4.5  # deviations
@@ -61,7 +61,7 @@ def report_far_level(data: Data, prior: _priors.Prior) -> None:
     size = min(n_rows, _LOOKED_AT) * data.n_outputs
     count = max(min(_LOOKED_AT, data.y.size) // size, 1) if data.lengths is None else 1
     y = to_host(data.y.reshape(-1)[: count * size]).reshape(count, -1, data.n_outputs)
-    variance = covariance._derive(_widest)
+    variance = covariance._derive(_widest, data.x.shape[-1])
     if not (abs(y) > _FAR * variance**0.5).any():
         return
     y = np.ma.masked_invalid(y.astype(float))
@@ -74,9 +74,9 @@ def report_far_level(data: Data, prior: _priors.Prior) -> None:
         )
 
 
-def _widest(covariance: Covariance) -> float:
-    """The largest prior variance in the batch. A line's has no limit."""
-    if any(isinstance(part, Linear) for part in covariance.parts):
+def _widest(covariance: Covariance, n_dims: int) -> float:
+    """The largest prior variance in the batch. It has no limit if it depends on the place."""
+    if not all(part._traced(n_dims).is_stationary for part in covariance.parts):
         return np.inf
     return float(np.fmax.reduce(_priors.magnitude(covariance), axis=None, initial=0))
 

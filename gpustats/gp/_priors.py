@@ -11,10 +11,10 @@ from gpustats._runtime.arrays import Array, ArrayLike, as_parameter
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.call import Call
 from gpustats._runtime.pieces import Operand
+from gpustats.gp._correlation import PER_COLUMN
 from gpustats.gp._data import Data
 from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Form, Leaf, Node
-from gpustats.gp._reference import covariances
-from gpustats.gp.model import PER_COLUMN, Covariance, Matern, Pair, Part, Sum
+from gpustats.gp.model import Covariance, Pair, Sum
 
 Prior = tuple[Covariance, ArrayLike, ArrayLike]  # with the noise and the mean
 _NOISE_SHARE = 0.01  # of the prior variance, by default
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
     def variances(self) -> list[int]:
         """The places of the variances, and of the noise."""
         named = self.places.items()
-        return [own.start for name, own in named if name.endswith(("variance", "noise"))]
+        return [own.start for name, own in named if short_name(name) in ("variance", "noise")]
 
     def split(self, rows: Array) -> dict[str, Array]:
         """Views of (..., width) rows by name, shaped as the hyperparameters are."""
@@ -43,8 +43,13 @@ class Table(NamedTuple):
     rows: Array
 
 
+def short_name(name: str) -> str:
+    """Without its part's label."""
+    return name.rpartition(".")[2]
+
+
 def is_per_column(name: str) -> bool:
-    return name.endswith(PER_COLUMN)
+    return short_name(name) in PER_COLUMN
 
 
 def require_covariance(covariance: object) -> None:
@@ -54,8 +59,8 @@ def require_covariance(covariance: object) -> None:
         require_covariance(covariance.right)
     if type(covariance).__call__ is not Covariance.__call__:
         raise TypeError(
-            f"{type(covariance).__name__} overrides __call__, which the solvers never run. Build "
-            "the covariance from the classes of gp, with + and *."
+            f"{type(covariance).__name__} overrides __call__, which the solvers never run. Put its "
+            "formula in correlation(self, a, b)."
         )
 
 
@@ -75,33 +80,16 @@ def _form(covariance: Any, places: Iterator[range], n_dims: int) -> Form:
     if isinstance(covariance, Pair):
         sides = [_form(side, places, n_dims) for side in (covariance.left, covariance.right)]
         return Node("Plus" if isinstance(covariance, Sum) else "Times", *sides)
-    columns = getattr(covariance, "columns", None)
-    _require_columns(covariance, columns, n_dims)
-    kind = covariance._LABEL + (
-        str(int(2 * covariance.nu)) if isinstance(covariance, Matern) else ""
-    )
-    return Leaf(kind, columns, tuple(next(places) for _ in covariance._NAMES))
-
-
-def _require_columns(part: Part, columns: tuple[int, ...] | None, n_dims: int) -> None:
-    if columns and max(columns) >= n_dims:
-        raise ValueError(f"columns is {columns}, but x has only {n_dims} columns.")
-    count = len(columns) if columns else n_dims
-    for name in filter(is_per_column, part._NAMES):
-        if (shape := getattr(part, name).shape)[-1] not in (1, count):
-            seen = f"it is for {count} columns" if columns else f"x has {count} columns"
-            raise ValueError(
-                f"{name} has shape {shape}, but {seen}. "
-                f"Its last axis must be 1 or D; one {name} per member is (B, 1)."
-            )
+    correlation, columns = covariance._traced(n_dims), getattr(covariance, "columns", None)
+    own = tuple(next(places) for _ in covariance._NAMES)
+    return Leaf(covariance._LABEL, columns, own, correlation)
 
 
 def magnitude(covariance: Any) -> np.ndarray:
     """The prior variance, with that of a linear part taken at one length scale from zero."""
     if not isinstance(covariance, Pair):
         return covariance.variance
-    combine = np.add if isinstance(covariance, Sum) else np.multiply
-    return combine(magnitude(covariance.left), magnitude(covariance.right))
+    return covariance._COMBINE(magnitude(covariance.left), magnitude(covariance.right))
 
 
 def prior_of(covariance: Covariance, noise: ArrayLike | None, mean: ArrayLike, data: Data) -> Prior:
@@ -155,24 +143,3 @@ def on_backend(
         return call.derive(covariance, build, noise, mean, n_dims)
     priors = build(covariance, noise, mean, n_dims)
     return call.tables(priors, priors.rows.shape[:-1])
-
-
-def between(covariance: Covariance, a: np.ndarray, b: np.ndarray | None) -> np.ndarray:
-    same = np.eye(a.shape[-2], dtype=bool) if b is None else np.False_
-    b = a if b is None else b
-    checks.require_trailing(b, "b", a.shape[-1:], "to match the columns of a")
-    checks.require_finite(a, "a")
-    checks.require_finite(b, "b")
-    rows = build(covariance, 0.0, 0.0, a.shape[-1]).rows
-    batch = broadcast_batches(covariance=rows.shape[:-1], a=a.shape[:-2], b=b.shape[:-2])
-    rows, a, b = (
-        np.broadcast_to(array, batch + array.shape[-2:]).reshape(
-            np.prod(batch, dtype=int), *array.shape[-2:]
-        )
-        for array in (rows[..., None, :], a, b)
-    )
-    form = covariance._derive(layout_of, a.shape[-1]).form
-    with np.errstate(all="ignore"):
-        value = covariances.evaluate(form, rows[:, 0], covariances.Pairs(a, b, same)).value
-    shape = a.shape[1], b.shape[1]
-    return np.array(np.broadcast_to(value, (len(a), *shape))).reshape(batch + shape)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
+from gpustats.gp._correlation import Correlation
 
 # What is added to the diagonal, as a share of it, until a matrix can be factored: nothing, then
 # `first`, then `factor` times more, for JITTER_ATTEMPTS attempts in all.
@@ -42,11 +43,16 @@ def products(size: int, n_new: int) -> int:
 
 class Leaf(NamedTuple):
     """The form of a covariance, without its values. These are at `places` in a row of priors: the
-    variance, then any inverse length scales, then any inverse periods or the shape's own."""
+    variance, and then the correlation's hyperparameters."""
 
-    kind: str
+    kind: str  # its label
     columns: tuple[int, ...] | None
     places: tuple[range, ...]
+    correlation: Correlation
+
+    def places_of(self, name: str) -> range | None:
+        names = self.correlation.names
+        return self.places[1 + names.index(name)] if name in names else None
 
 
 class Node(NamedTuple):

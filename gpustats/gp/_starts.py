@@ -95,16 +95,18 @@ class Starter:
         self._put(rows, range(NOISE, NOISE + 1), noise_share * scales.variance[:, None])
         self._share(rows, self._layout.form, (1 - noise_share) * scales.variance)
         leaves, lever = _leaves(self._layout.form), np.ones((len(rows), 1))
-        for i, (kind, columns, places) in enumerate(leaf for leaf in leaves if leaf.places[1:]):
-            own, count = (detail + i * _GOLDEN) % 1, len(places[1])
-            if kind == "linear":
-                spans, reaches = (_norms(a, columns, count) for a in (scales.spans, scales.reaches))
-                self._put(rows, places[1], 1 / spans)
+        for i, leaf in enumerate(leaf for leaf in leaves if leaf.places[1:]):
+            own, columns = (detail + i * _GOLDEN) % 1, leaf.columns
+            lengths, periods = leaf.places_of("lengthscale"), leaf.places_of("period")
+            if lengths and leaf.kind == "linear":
+                sizes = scales.spans, scales.reaches
+                spans, reaches = (_norms(a, columns, len(lengths)) for a in sizes)
+                self._put(rows, lengths, 1 / spans)
                 lever = np.maximum(lever, (reaches / spans).max(axis=1, keepdims=True))
-            elif kind != "periodic":
-                self._put(rows, places[1], 1 / self._lengths(columns, count, own))
-            elif peak is not None and self._free[places[2].start]:
-                rows[:, places[2]] = 1 / self._period(columns, len(places[2]), own, peak)
+            elif lengths and leaf.kind != "periodic":  # whose length scale has no unit
+                self._put(rows, lengths, 1 / self._lengths(columns, len(lengths), own))
+            if periods and peak is not None and self._free[periods.start]:
+                rows[:, periods] = 1 / self._period(columns, len(periods), own, peak)
                 peak += 1  # Another periodic part takes the next.
         for leaf in leaves:  # A line through data far from zero has a large intercept.
             if leaf.kind == "constant":
@@ -157,9 +159,9 @@ def periodic_columns(layout: Layout, free: np.ndarray, n_dims: int) -> set[int]:
     """Those in which a period is to be found."""
     return {
         column
-        for kind, columns, places in _leaves(layout.form)
-        if kind == "periodic" and free[places[2].start]
-        for column in (columns or range(n_dims))[: len(places[2])]
+        for leaf in _leaves(layout.form)
+        if (periods := leaf.places_of("period")) and free[periods.start]
+        for column in (leaf.columns or range(n_dims))[: len(periods)]
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.gaussian_process import kernels
 
-from gpustats.gp import model
+from gpustats.gp import covariances, model
 
 
 class UntranslatableError(ValueError):
@@ -83,19 +83,21 @@ def _part(kernel: Any, n_dims: int) -> model.Covariance:
     if kind is kernels.ConstantKernel:
         return model.Constant(np.squeeze(kernel.constant_value))
     if kind is kernels.WhiteKernel:
-        return model.White(np.squeeze(kernel.noise_level))
+        return covariances.White(np.squeeze(kernel.noise_level))
     if kind is kernels.DotProduct:
         if kernel.sigma_0 == 0 and kernel.hyperparameter_sigma_0.fixed:
-            return model.Linear()
-        return model.Constant(np.squeeze(kernel.sigma_0) ** 2) + model.Linear()
+            return covariances.Linear()
+        return model.Constant(np.squeeze(kernel.sigma_0) ** 2) + covariances.Linear()
     if kind is kernels.RBF or (kind is kernels.Matern and kernel.nu == np.inf):
-        return model.RBF(np.ravel(kernel.length_scale))
+        return covariances.RBF(np.ravel(kernel.length_scale))
     if kind is kernels.Matern:
-        return model.Matern(np.ravel(kernel.length_scale), nu=kernel.nu)
+        return covariances.Matern(np.ravel(kernel.length_scale), nu=kernel.nu)
     if kind is kernels.RationalQuadratic and np.size(kernel.length_scale) == 1:
-        return model.RationalQuadratic(
+        return covariances.RationalQuadratic(
             np.ravel(kernel.length_scale), alpha=np.squeeze(kernel.alpha)
         )
     if kind is kernels.ExpSineSquared and n_dims == 1:
-        return model.Periodic(np.ravel(kernel.length_scale), period=np.ravel(kernel.periodicity))
+        return covariances.Periodic(
+            np.ravel(kernel.length_scale), period=np.ravel(kernel.periodicity)
+        )
     raise ValueError("no covariance here has its form")

@@ -16,6 +16,7 @@ from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.progress import Progress
 from gpustats.gp._bounds import Bounds, full_names
 from gpustats.gp._data import Data
+from gpustats.gp._priors import short_name
 from gpustats.gp._records import Rule
 from gpustats.gp._restarts import Fitter
 from gpustats.gp._settings import Settings
@@ -187,7 +188,7 @@ def _has_no_units(start: Posterior, kept: list[str], bounds: Bounds) -> bool:
     bounded = full_names(start.covariance, bounds, "bounds", "noise", "mean")
     if ("noise" in kept and start.noise.any()) or {"noise", "mean"} & {*bounded}:
         return False
-    names = [name for name in start.covariance.hyperparameters if name.endswith("variance")]
+    names = [name for name in start.covariance.hyperparameters if short_name(name) == "variance"]
     return _is_resizable(start.covariance, iter(name not in kept + bounded for name in names))
 
 

@@ -1,21 +1,26 @@
-"""Covariance functions, and their sums and products."""
+"""What all covariance functions share, and their sums and products."""
 
 import collections
+import dataclasses
+import inspect
+import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 
+from gpustats._compiler.values import apply
 from gpustats._runtime import checks, display
 from gpustats._runtime.arrays import ArrayLike, Shape, as_parameter, as_rows
 from gpustats._runtime.batch import Parameters, broadcast_batches
+from gpustats.gp._correlation import PER_COLUMN, Correlation, Pairs, correlation_of
 
 Columns = int | Sequence[int] | None
-PER_COLUMN = ("lengthscale", "period")
 
 
+@dataclass_transform(eq_default=False, frozen_default=True)
 class Covariance(Parameters):
     """A covariance function, or a batch of them. Combine them, or numbers, with ``+`` and ``*``.
 
@@ -23,8 +28,12 @@ class Covariance(Parameters):
     number or (..., 1 or D), so one for each member is (B, 1). `columns` chooses the columns of x
     that a covariance sees, and D is then their number.
 
+    A subclass lists its positive hyperparameters as a dataclass does, and defines `correlation`.
+    It gets `variance` and `columns` without asking.
+
     Examples
     --------
+    >>> from gpustats.gp import RBF, Periodic, White
     >>> seasons = RBF(lengthscale=90.0) * Periodic(period=1.0) + White(0.1)
     >>> list(seasons.hyperparameters)[:3]
     ['rbf.variance', 'rbf.lengthscale', 'periodic.variance']
@@ -32,19 +41,68 @@ class Covariance(Parameters):
 
     __array_ufunc__ = None  # so that a NumPy number on the left defers to us
 
+    _LABEL: ClassVar[str]  # for its hyperparameters in a sum or a product
+    _NAMES: ClassVar[tuple[str, ...]]  # of the hyperparameters, from the variance on
+    _SETTINGS: ClassVar[tuple[str, ...]] = ()  # the fields that choose a formula
+    _IMPLIED: ClassVar[dict[str, Any]] = {"variance": 1.0, "columns": None}  # with their defaults
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        listed = inspect.get_annotations(cls)
+        if bare := {*PER_COLUMN, "variance"}.intersection(vars(cls)) - {*listed}:
+            raise TypeError(f"Annotate a hyperparameter, as in `{bare.pop()}: float = 1.0`.")
+        for name, default in cls._IMPLIED.items():
+            if name not in listed and name not in getattr(cls, "__dataclass_fields__", ()):
+                listed[name] = Any
+                setattr(cls, name, dataclasses.field(default=default, kw_only=True))
+        cls.__annotations__ = listed
+        dataclasses.dataclass(cls, frozen=True, eq=False)
+        fields = [field.name for field in dataclasses.fields(cls)]
+        if taken := {"noise", "mean"}.intersection(fields):
+            raise TypeError(f"A covariance cannot have a hyperparameter named {taken.pop()!r}.")
+        fitted = [name for name in fields if name not in ("variance", "columns", *cls._SETTINGS)]
+        cls._NAMES = ("variance", *fitted)
+        if "correlation" in vars(cls) or not hasattr(cls, "_LABEL"):
+            cls._LABEL = re.sub("(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def __post_init__(self) -> None:
+        fields, arrays = self._fields(), {}
+        for name in self._NAMES:
+            array = checks.finite_parameter(fields[name], name)
+            checks.reject(array <= 0, array, name, "it must be positive.")
+            if name in PER_COLUMN:
+                array = np.atleast_1d(array)
+                checks.require_axes(array, name, "1 or D")
+            arrays[name] = array, int(name in PER_COLUMN)
+        self._settle(**arrays)
+        if fields.get("columns") is not None:
+            vars(self)["columns"] = _checked_columns(fields["columns"])
+
+    def correlation(self, a: Any, b: Any) -> Any:
+        """The covariance of two points over the `variance`, in NumPy. A subclass defines it.
+
+        It is run once, on stand-ins for the vectors `a` and `b` and for the hyperparameters of one
+        member, and may do what the functions of an `smc.Model` may.
+        """
+        raise NotImplementedError(f"{type(self).__name__} defines no correlation(self, a, b).")
+
+    def distance(self, a: Any, b: Any) -> Any:
+        """For `correlation`: the distance between the points in length scales."""
+        return np.sqrt(apply("capped", np.sum(((a - b) / vars(self)["lengthscale"]) ** 2)))
+
     @property
-    def parts(self) -> tuple["Part", ...]:
+    def parts(self) -> tuple["Covariance", ...]:
         """The covariances that make up this one, from left to right."""
-        raise NotImplementedError
+        return (self,)
 
     @property
     def batch_shape(self) -> Shape:
-        return self.parts[0].variance.shape
+        return vars(self.parts[0])["variance"].shape
 
     @property
     def failed(self) -> np.ndarray:
         """Which members come from a fit that failed, and hold NaN."""
-        return np.isnan(self.parts[0].variance)
+        return np.isnan(vars(self)["variance"])
 
     @property
     def hyperparameters(self) -> dict[str, np.ndarray]:
@@ -68,17 +126,56 @@ class Covariance(Parameters):
 
     def _with(self, values: Iterator[np.ndarray], check: bool) -> Self:
         """A copy with the next of `values`, which unless checked share their batch axes."""
-        raise NotImplementedError
+        own = {name: next(values) for name in self._NAMES}
+        return type(self)(**self._fields() | own) if check else self._replace(**own)
 
     def __call__(self, a: ArrayLike, b: ArrayLike | None = None) -> np.ndarray:
         """The (..., A, B) covariances of two sets of points, in NumPy and float64.
 
         Without `b`, those of `a` with itself, which alone have `White` on their diagonal.
         """
-        from gpustats.gp._priors import between  # It builds on this module.
+        a = as_parameter(as_rows(a, "a"), "a")
+        same = np.eye(a.shape[-2], dtype=bool) if b is None else np.False_
+        b = a if b is None else as_parameter(as_rows(b, "b"), "b")
+        checks.require_trailing(b, "b", a.shape[-1:], "to match the columns of a")
+        checks.require_finite(a, "a")
+        checks.require_finite(b, "b")
+        batch = broadcast_batches(covariance=self.batch_shape, a=a.shape[:-2], b=b.shape[:-2])
+        count, shape = math.prod(batch), (a.shape[-2], b.shape[-2])
+        a, b = (
+            np.broadcast_to(p, batch + p.shape[-2:]).reshape(count, *p.shape[-2:]) for p in (a, b)
+        )
+        with np.errstate(all="ignore"):
+            values = self._broadcast_to(batch)._reshape((count,))._between(Pairs(a, b, same))
+        return np.array(np.broadcast_to(values, (count, *shape))).reshape(batch + shape)
 
-        rows = as_parameter(as_rows(a, "a"), "a")
-        return between(self, rows, None if b is None else as_parameter(as_rows(b, "b"), "b"))
+    def _between(self, pairs: Pairs) -> np.ndarray:
+        variance, *others = (getattr(self, name) for name in self._NAMES)
+        correlation = self._traced(pairs.a.shape[2])
+        own = [1 / v if v.ndim > 1 else v for v in others]
+        columns = getattr(self, "columns", None) or slice(None)
+        seen = Pairs(pairs.a[..., columns], pairs.b[..., columns], pairs.same)
+        playback = correlation.playback(np.column_stack([variance, *own])[:, 1:], seen)
+        return variance[:, None, None] * playback[correlation.value]
+
+    def _traced(self, n_dims: int) -> Correlation:
+        """For points with that many columns."""
+        columns = getattr(self, "columns", None)
+        if columns and max(columns) >= n_dims:
+            raise ValueError(f"columns is {columns}, but x has only {n_dims} columns.")
+        count, sizes = len(columns) if columns else n_dims, []
+        for name in self._NAMES[1:]:
+            shape = getattr(self, name).shape
+            sizes.append(shape[-1] if name in PER_COLUMN else 1)
+            if sizes[-1] not in (1, count):
+                seen = f"it is for {count} columns" if columns else f"x has {count} columns"
+                raise ValueError(
+                    f"{name} has shape {shape}, but {seen}. "
+                    f"Its last axis must be 1 or D; one {name} per member is (B, 1)."
+                )
+        settings = tuple((name, getattr(self, name)) for name in self._SETTINGS)
+        kind: Any = type(self)
+        return correlation_of(kind, settings, tuple(sizes), count)
 
     def __add__(self, other: "Covariance | float") -> "Sum":
         return _combine(Sum, self, other)
@@ -91,42 +188,6 @@ class Covariance(Parameters):
 
     def __rmul__(self, other: float) -> "Product":
         return _combine(Product, other, self)
-
-
-def _combine(kind: type, *sides: Any) -> Any:
-    if not all(isinstance(side, Covariance | numbers.Real) for side in sides):
-        return NotImplemented
-    return kind(*(side if isinstance(side, Covariance) else Constant(side) for side in sides))
-
-
-class Part(Covariance):
-    """A covariance that is no sum or product."""
-
-    _LABEL: ClassVar[str]
-    _NAMES: ClassVar[tuple[str, ...]] = ("variance", "lengthscale")
-    variance: np.ndarray
-
-    @property
-    def parts(self) -> tuple["Part", ...]:
-        return (self,)
-
-    def _store(self, values: Sequence[ArrayLike], **settings: Any) -> None:
-        fields = {}
-        for name, value in zip(self._NAMES, values, strict=True):
-            array = checks.finite_parameter(value, name)
-            checks.reject(array <= 0, array, name, "it must be positive.")
-            if name in PER_COLUMN:
-                array = np.atleast_1d(array)
-                checks.require_axes(array, name, "1 or D")
-            fields[name] = array, int(name in PER_COLUMN)
-        self._settle(**fields)
-        if settings.get("columns") is not None:
-            settings["columns"] = _checked_columns(settings["columns"])
-        self.__dict__.update(settings)
-
-    def _with(self, values: Iterator[np.ndarray], check: bool) -> Self:
-        own = {name: next(values) for name in self._NAMES}
-        return type(self)(**self._fields() | own) if check else self._replace(**own)
 
     def __repr__(self) -> str:
         def spell(name: str, value: Any) -> str:
@@ -146,160 +207,39 @@ def _checked_columns(columns: Any) -> tuple[int, ...]:
     return chosen
 
 
-@dataclass(frozen=True, eq=False, init=False)
-class RBF(Part):
-    """``variance * exp(-r**2 / 2)``, where r is the distance in length scales.
-
-    Examples
-    --------
-    >>> RBF(lengthscale=[[0.5], [2.0]], variance=3.0).batch_shape
-    (2,)
-    """
-
-    _LABEL = "rbf"
-    lengthscale: np.ndarray
-    variance: np.ndarray
-    columns: tuple[int, ...] | None
-
-    def __init__(
-        self, lengthscale: ArrayLike = 1.0, variance: ArrayLike = 1.0, *, columns: Columns = None
-    ) -> None:
-        self._store((variance, lengthscale), columns=columns)
+def _combine(kind: type, *sides: Any) -> Any:
+    if not all(isinstance(side, Covariance | numbers.Real) for side in sides):
+        return NotImplemented
+    return kind(*(side if isinstance(side, Covariance) else Constant(side) for side in sides))
 
 
-@dataclass(frozen=True, eq=False, init=False)
-class Matern(Part):
-    """``variance * exp(-s)`` times 1, ``1 + s`` or ``1 + s + s**2 / 3``, for `nu` of 0.5, 1.5 or
-    2.5, where s is ``sqrt(2 * nu)`` times the distance in length scales.
-
-    Its functions can be differentiated 0, 1 or 2 times.
-    """
-
-    _LABEL = "matern"
-    lengthscale: np.ndarray
-    variance: np.ndarray
-    nu: float
-    columns: tuple[int, ...] | None
-
-    def __init__(
-        self,
-        lengthscale: ArrayLike = 1.0,
-        variance: ArrayLike = 1.0,
-        *,
-        nu: float = 1.5,
-        columns: Columns = None,
-    ) -> None:
-        if not isinstance(nu, numbers.Real) or nu not in (0.5, 1.5, 2.5):
-            raise ValueError(f"nu is {nu!r}; it must be 0.5, 1.5 or 2.5. For infinity, use RBF.")
-        self._store((variance, lengthscale), nu=float(nu), columns=columns)
-
-
-@dataclass(frozen=True, eq=False, init=False)
-class RationalQuadratic(Part):
-    """``variance * (1 + r**2 / (2 * alpha))**-alpha``, where r is the distance in length scales."""
-
-    _LABEL = "rational_quadratic"
-    _NAMES = ("variance", "lengthscale", "alpha")
-    lengthscale: np.ndarray
-    variance: np.ndarray
-    alpha: np.ndarray
-    columns: tuple[int, ...] | None
-
-    def __init__(
-        self,
-        lengthscale: ArrayLike = 1.0,
-        variance: ArrayLike = 1.0,
-        *,
-        alpha: ArrayLike = 1.0,
-        columns: Columns = None,
-    ) -> None:
-        self._store((variance, lengthscale, alpha), columns=columns)
-
-
-@dataclass(frozen=True, eq=False, init=False)
-class Periodic(Part):
-    """``variance * exp(-2 * sum((sin(pi * (a - b) / period) / lengthscale)**2))``.
-
-    The sum is over the columns, which keeps it positive definite in any dimension. The length scale
-    has no unit: at 1 the functions are close to sine waves, and below it they grow more detailed.
-    """
-
-    _LABEL = "periodic"
-    _NAMES = ("variance", "lengthscale", "period")
-    lengthscale: np.ndarray
-    variance: np.ndarray
-    period: np.ndarray
-    columns: tuple[int, ...] | None
-
-    def __init__(
-        self,
-        lengthscale: ArrayLike = 1.0,
-        variance: ArrayLike = 1.0,
-        *,
-        period: ArrayLike = 1.0,
-        columns: Columns = None,
-    ) -> None:
-        self._store((variance, lengthscale, period), columns=columns)
-
-
-@dataclass(frozen=True, eq=False, init=False)
-class Linear(Part):
-    """``variance * sum(a * b / lengthscale**2)``: lines through zero. Add a `Constant` to free
-    their intercept."""
-
-    _LABEL = "linear"
-    lengthscale: np.ndarray
-    variance: np.ndarray
-    columns: tuple[int, ...] | None
-
-    def __init__(
-        self, lengthscale: ArrayLike = 1.0, variance: ArrayLike = 1.0, *, columns: Columns = None
-    ) -> None:
-        self._store((variance, lengthscale), columns=columns)
-
-
-@dataclass(frozen=True, eq=False, init=False)
-class Constant(Part):
+class Constant(Covariance):
     """`variance` for every pair of points: an unknown offset."""
 
-    _LABEL = "constant"
-    _NAMES = ("variance",)
-    variance: np.ndarray
+    _IMPLIED: ClassVar[dict[str, Any]] = {}
+    variance: ArrayLike = 1.0
 
-    def __init__(self, variance: ArrayLike = 1.0) -> None:
-        self._store((variance,))
-
-
-@dataclass(frozen=True, eq=False, init=False)
-class White(Part):
-    """`variance` for a point with itself, and 0 for any other, even at the same place.
-
-    Unlike `noise` it is part of the function, so predicted variances include it.
-    """
-
-    _LABEL = "white"
-    _NAMES = ("variance",)
-    variance: np.ndarray
-
-    def __init__(self, variance: ArrayLike = 1.0) -> None:
-        self._store((variance,))
+    def correlation(self, a: Any, b: Any) -> Any:
+        return 1.0
 
 
-@dataclass(frozen=True, eq=False, init=False)
 class Pair(Covariance):
     """Two covariances, with the same batch axes."""
 
+    _IMPLIED: ClassVar[dict[str, Any]] = {}
+    _COMBINE: ClassVar[np.ufunc]
     left: Covariance
     right: Covariance
 
-    def __init__(self, left: Covariance, right: Covariance) -> None:
+    def __post_init__(self) -> None:
+        left, right = self.left, self.right
         for name, side in (("left", left), ("right", right)):
             checks.require_type(side, name, Covariance, "a covariance such as gp.RBF()")
         batch = broadcast_batches(left=left.batch_shape, right=right.batch_shape)
         self.__setstate__({"left": left._broadcast_to(batch), "right": right._broadcast_to(batch)})
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[Covariance, ...]:
         return self.left.parts + self.right.parts
 
     @property
@@ -309,9 +249,14 @@ class Pair(Covariance):
     def _with(self, values: Iterator[np.ndarray], check: bool) -> Self:
         return type(self)(self.left._with(values, check), self.right._with(values, check))
 
+    def _between(self, pairs: Pairs) -> np.ndarray:
+        return self._COMBINE(self.left._between(pairs), self.right._between(pairs))
+
 
 class Sum(Pair):
     """``left + right``."""
+
+    _COMBINE = np.add
 
     def __repr__(self) -> str:
         return f"{self.left!r} + {self.right!r}"
@@ -319,6 +264,8 @@ class Sum(Pair):
 
 class Product(Pair):
     """``left * right``."""
+
+    _COMBINE = np.multiply
 
     def __repr__(self) -> str:
         sides = self.left, self.right

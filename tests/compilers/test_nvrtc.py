@@ -1,7 +1,7 @@
 """Real CuPy and real NVRTC compile the kernels, from the first release of CUDA 12 to the newest.
 
 `instances.txt` lists each kernel's files, and under them some instances, among which every template
-argument takes each of its kinds and its extreme sizes. Traced models are listed here.
+argument takes each of its kinds and its extreme sizes. Compiled models are listed here.
 """
 
 import json
@@ -11,12 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpustats import smc
+from gpustats import gp, smc
 from gpustats._runtime.launch import KernelFile, instance
 from tests import quick
+from tests.compiler.test_derivatives import SPECIAL_SLOPES
 from tests.distributions.test_families import EVERY_FAMILY
+from tests.distributions.test_tails import EVERY_TAIL, truncated_model
+from tests.gp.problems import EXPRESSIONS, PARTS
 from tests.processes import ROOT
 from tests.smc.problems import level_model
+from tests.smc.test_shapes import LOOKING
 from tests.smc.test_tracing import every_ufunc, idioms
 
 pytestmark = pytest.mark.long
@@ -63,7 +67,8 @@ def traced():
     for real in ("float", "double"):
         functions = instance("Functions", real)
         struct = instance("Traced", functions)
-        for model in (_computing(every_ufunc), _computing(idioms), EVERY_FAMILY):
+        models = _computing(every_ufunc), _computing(idioms), EVERY_FAMILY, EVERY_TAIL, LOOKING
+        for model in (*models, SPECIAL_SLOPES, truncated_model("gamma")):
             yield kernel_file("simulate", model._form), instance("simulate", struct)
             yield kernel_file("prepare", model._form), instance("prepare_steps", struct)
         for model in (EVERY_FAMILY, smc.sir(763), level_model(guided=True)):
@@ -76,6 +81,42 @@ def traced():
             kernel_file("paths", form),
             instance("draw_paths", instance("TracedDensity", functions)),
         )
+
+
+def covariances():
+    """Each kernel that takes a covariance, with its extreme sizes."""
+    from gpustats.gp._cuda.expressions import spelled
+    from gpustats.gp._priors import layout_of
+
+    first, second, users = EXPRESSIONS.values()
+    for file, template, real, n_dims, covariance, *further in [
+        ("contract", "contract", "d", 3, second),
+        ("contract", "contract", "d", 50, gp.RBF(np.ones(50))),
+        ("contract", "contract", "f", 3, first + users),
+        ("matrices", "cross_matrices", "d", 3, users, False),
+        ("matrices", "cross_matrices", "f", 3, first + second + users, True),
+        ("matrices", "cross_matrices", "f", 900, gp.RBF(), False),
+        ("matrices", "training_matrices", "d", 1, gp.RBF() * gp.Periodic() + gp.Matern()),
+        ("matrices", "training_matrices", "f", 3, first + second),
+        ("matrices", "training_matrices", "f", 900, gp.RBF()),
+        ("on_chip", "on_chip", "d", 3, PARTS["rational"], 16),
+        ("on_chip", "on_chip", "f", 17, gp.RBF(np.ones(17)), 32),
+        ("on_chip", "on_chip", "f", 2, gp.RBF(), 128),
+        ("on_chip", "on_chip", "f", 3, first, 16),
+        ("sweep", "sweep", "d", 3, PARTS["rational"], 8, 4),
+        ("sweep", "sweep", "d", 3, gp.RBF(), 16, 12),
+        ("sweep", "sweep", "d", 50, gp.RBF(np.ones(50)), 8, 4),
+        ("sweep", "sweep", "f", 3, first, 8, 4),
+    ]:
+        dtype = np.dtype(real)
+        name, source = spelled(layout_of(covariance, n_dims).form, dtype, dtype)
+        yield (
+            KernelFile(f"gp/{file}.cu").followed_by(source),
+            instance(template, dtype, dtype, n_dims, name, *further),
+        )
+
+
+COMPILED = {"traced": traced, "covariances": covariances}
 
 
 @pytest.fixture(params=ARCHITECTURES)
@@ -101,10 +142,10 @@ def compile_all(version, pytestconfig, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("folder", ["common", "normal", "mixture", "hmm", "gp", "smc", "traced"])
+@pytest.mark.parametrize("folder", ["common", "normal", "mixture", "hmm", "gp", "smc", *COMPILED])
 def test_the_kernels_compile(cupy, compile_all, version, folder):
     jobs = []
-    for file, name in traced() if folder == "traced" else of_folder(folder):
+    for file, name in COMPILED[folder]() if folder in COMPILED else of_folder(folder):
         code, options = file._module.code, file._module.options
         count = None if "__CUDA_ARCH__ >=" in code else 1
         jobs += [[code, options, name, own] for own in ARCHITECTURES[version][:count]]
@@ -129,5 +170,5 @@ def test_what_the_compilers_refuse(compile_all, version):
 
 @pytest.mark.quick
 def test_every_kernel_is_listed(cupy):
-    names = [name for _, name in (*listed(), *traced())]
+    names = [name for _, name in (*listed(), *traced(), *covariances())]
     assert {name.partition("<")[0] for name in names} == quick.all_kernels()

@@ -8,6 +8,38 @@ from sklearn.gaussian_process import kernels
 
 from gpustats import gp
 
+
+class Wendland(gp.Covariance):
+    """Zero beyond one length scale."""
+
+    lengthscale: float = 1.0
+
+    def correlation(self, a, b):
+        r = np.linalg.norm((a - b) / self.lengthscale)
+        return np.maximum(1 - r, 0) ** 4 * (4 * r + 1)
+
+
+class Damped(gp.Covariance):
+    """A product over the columns, with a hyperparameter that has no unit."""
+
+    period: float = 1.0
+    quality: float = 1.0
+
+    def correlation(self, a, b):
+        turns = (a - b) / self.period
+        return np.prod(np.cos(2 * np.pi * turns) * np.exp(-(turns**2) / self.quality))
+
+
+class Warped(gp.Covariance):
+    """It is not stationary, and treats its two columns differently."""
+
+    lengthscale: float = 1.0
+
+    def correlation(self, a, b):
+        height = np.arcsinh(a[0]) * np.arcsinh(b[0])
+        return (1 + height) * np.exp(-0.5 * ((a[-1] - b[-1]) / self.lengthscale) ** 2)
+
+
 PARTS = {
     "rbf": gp.RBF([1.5, 2, 3], 0.7),
     "matern1": gp.Matern(2.5, 1.3, nu=0.5),
@@ -18,6 +50,9 @@ PARTS = {
     "seasonal": gp.Periodic([1.5, 3], 0.6, period=2.2, columns=[0, 1]),
     "linear": gp.Linear([3, 4, 5], 0.5),
     "trend": gp.Linear(6, 0.4, columns=1),
+    "wendland": Wendland([9, 12, 7], variance=1.2),
+    "damped": Damped([7, 9], 0.8, columns=[1, 2]),
+    "warped": Warped(2.5, variance=0.4, columns=[2, 0]),
     "constant": gp.Constant(0.3),
     "white": gp.White(0.2),
 }
@@ -26,6 +61,7 @@ EXPRESSIONS = {
     "first": _["rbf"] + _["matern1"] * _["periodic"] + _["white"] * _["trend"],
     "second": (_["matern3"] + _["constant"]) * (_["rational"] + _["linear"])
     + _["seasonal"] * _["matern5"],
+    "users": _["wendland"] + _["damped"] * _["warped"],
 }
 
 
@@ -57,6 +93,9 @@ def matrix(covariance, a, b=None):
         kind = kernels.WhiteKernel if isinstance(covariance, gp.White) else kernels.ConstantKernel
         return kind(float(covariance.variance))(a, b)
     a, b = (p[:, covariance.columns or slice(None)] for p in (a, a if b is None else b))
+    if isinstance(covariance, Wendland | Damped | Warped):  # The method itself, on plain numbers.
+        found = [[np.squeeze(covariance.correlation(one, other)) for other in b] for one in a]
+        return covariance.variance * np.array(found)
     if isinstance(covariance, gp.Periodic):
         each = np.broadcast(covariance.lengthscale, covariance.period, range(a.shape[1]))
         factors = [kernels.ExpSineSquared(*own)(a[:, [d]], b[:, [d]]) for *own, d in each]

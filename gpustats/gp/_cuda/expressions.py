@@ -1,41 +1,50 @@
-"""Spelling a covariance as a type, from the templates of kernels/gp/covariances.cuh."""
+"""A covariance as a C++ type, from the templates of kernels/gp/covariances.cuh, and its kernels."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from gpustats._runtime.launch import instance
+from gpustats._runtime.launch import Kernel, KernelFile, instance
+from gpustats.gp._correlation import Correlation
+from gpustats.gp._cuda.correlations import source_of
 from gpustats.gp._records import Form, Node, Problem
 
 # A thread keeps a sum for each, in local memory once they are many.
 MOST_HYPERPARAMETERS = 1024
 
 
-def spell(form: Form, dtype: np.dtype, n_dims: int) -> str:
+def _spell(form: Form, stored: np.dtype, dtype: np.dtype, seen: list[Correlation]) -> str:
+    """The n-th of the correlations that are `seen` is the template Correlation{n}."""
     if isinstance(form, Node):
-        return instance(form.kind, dtype, *(spell(side, dtype, n_dims) for side in form[1:]))
-    kind, sizes = form.kind, [len(places) for places in form.places[1:]]
-    if kind in ("constant", "white"):
-        return instance("Flat", dtype, kind == "white")
-    columns = instance("SomeColumns", *form.columns) if form.columns else f"AllColumns<{n_dims}>"
-    if kind in ("periodic", "linear"):
-        return instance(kind.title(), dtype, columns, *sizes)
-    if kind.startswith("matern"):
-        shape = instance("Matern", dtype, kind[-1])
-    else:
-        shape = instance(kind.title().replace("_", ""), dtype)
-    return instance("Radial", dtype, shape, columns, sizes[0])
+        return instance(form.kind, dtype, *(_spell(side, stored, dtype, seen) for side in form[1:]))
+    seen += [form.correlation] * (form.correlation not in seen)
+    columns = instance("SomeColumns", *form.columns) if form.columns else "AllColumns"
+    template = f"Correlation{seen.index(form.correlation)}"
+    return instance("Scaled", dtype, instance(template, stored, dtype, columns))
 
 
 @functools.lru_cache(maxsize=256)
-def _types(stored: np.dtype, dtype: np.dtype, n_dims: int, form: Form) -> tuple[Any, ...]:
-    return stored, dtype, n_dims, spell(form, dtype, n_dims)
+def spelled(form: Form, stored: np.dtype, dtype: np.dtype) -> tuple[str, str]:
+    """The covariance's type, and the code of its correlations."""
+    seen: list[Correlation] = []
+    name = _spell(form, stored, dtype, seen)
+    return name, "".join(source_of(own, f"Correlation{n}") for n, own in enumerate(seen))
 
 
-def types(problem: Problem) -> tuple[Any, ...]:
-    """The template arguments with which a kernel that evaluates covariances starts."""
-    return _types(problem.x.dtype, problem.dtype, problem.x.shape[-1], problem.form)
+@functools.lru_cache(maxsize=1024)
+def _file_for(
+    file: KernelFile, form: Form, stored: np.dtype, dtype: np.dtype
+) -> tuple[KernelFile, str]:
+    name, source = spelled(form, stored, dtype)
+    return file.followed_by(source), name
+
+
+def kernel(file: KernelFile, template: str, problem: Problem, *further: Any) -> Kernel:
+    """A kernel that evaluates the problem's covariance, with any further template arguments."""
+    x, dtype = problem.x, problem.dtype
+    file, covariance = _file_for(file, problem.form, x.dtype, dtype)
+    return file(template, x.dtype, dtype, x.shape[-1], covariance, *further)
 
 
 def arguments(problem: Problem, table: Any) -> tuple[Any, ...]:

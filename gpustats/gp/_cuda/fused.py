@@ -16,7 +16,7 @@ from gpustats._runtime.launch import (
     round_up,
     wait,
 )
-from gpustats.gp._cuda.expressions import arguments, types
+from gpustats.gp._cuda.expressions import arguments, kernel
 from gpustats.gp._records import (
     JITTER_STEPS,
     MOST_PRODUCTS,
@@ -62,8 +62,8 @@ def _side(capacity: int) -> int:
 
 def kernel_for(problem: Problem, capacity: int, gradient: bool) -> Kernel:
     if gradient:
-        return _SWEEP("sweep", *types(problem), _side(capacity), capacity // _side(capacity))
-    return _ON_CHIP("on_chip", *types(problem), capacity)
+        return kernel(_SWEEP, "sweep", problem, _side(capacity), capacity // _side(capacity))
+    return kernel(_ON_CHIP, "on_chip", problem, capacity)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div
 from gpustats.gp._cuda.algebra import totals
-from gpustats.gp._cuda.expressions import MOST_HYPERPARAMETERS, arguments, types
+from gpustats.gp._cuda.expressions import MOST_HYPERPARAMETERS, arguments, kernel
 from gpustats.gp._records import HYPERPARAMETERS, Group, Moments, Problem
 
 _MATRICES = KernelFile("gp/matrices.cu")
@@ -23,11 +23,14 @@ def prepare(problem: Problem, gradient: bool) -> None:
         raise ValueError(
             f"On a GPU, a gradient is taken by at most {MOST_HYPERPARAMETERS} hyperparameters."
         )
-    _MATRICES("training_matrices", *types(problem)), _SUMMARISE("summarise", *types(problem)[:2])
+    (
+        kernel(_MATRICES, "training_matrices", problem),
+        _SUMMARISE("summarise", problem.x.dtype, problem.dtype),
+    )
     if gradient:
-        _CONTRACT("contract", *types(problem))
+        kernel(_CONTRACT, "contract", problem)
     if problem.x_new is not None:
-        _MATRICES("cross_matrices", *types(problem), False), _POSTERIOR("posterior", problem.dtype)
+        kernel(_MATRICES, "cross_matrices", problem, False), _POSTERIOR("posterior", problem.dtype)
 
 
 def _blocks(warps: int) -> tuple[int, int]:
@@ -46,7 +49,7 @@ def training(
         cupy.ndarray((count, n_targets, size), dtype),
     )
     blocks, threads = _blocks((size // WARP_SIZE) ** 2)
-    _MATRICES("training_matrices", *types(problem))(
+    kernel(_MATRICES, "training_matrices", problem)(
         count * blocks,
         threads,
         *(*arguments(problem, group.table), jitters, *found, size, n_targets, blocks),
@@ -63,7 +66,7 @@ def cross(
         cupy.ndarray((count, n_rows), problem.dtype),
     )
     blocks, threads = _blocks(size // WARP_SIZE * ceil_div(n_rows, WARP_SIZE))
-    _MATRICES("cross_matrices", *types(problem), column is not None)(
+    kernel(_MATRICES, "cross_matrices", problem, column is not None)(
         count * blocks,
         threads,
         *(*arguments(problem, group.table), problem.x_new, *found),
@@ -85,7 +88,7 @@ def summarise(
     whitened: Array,
     summary: Array,
 ) -> None:
-    _SUMMARISE("summarise", *types(problem)[:2])(
+    _SUMMARISE("summarise", problem.x.dtype, problem.dtype)(
         len(group.tasks),
         min(group.size, 512),
         *(problem.y, problem.priors, group.table, jitters, factors, diagonals, whitened, summary),
@@ -121,7 +124,7 @@ def contract(
     blocks, threads = _blocks(side * (side + 1) // 2)
     blocks = min(blocks, ceil_div(32 * current_card().multiprocessors, count))
     partials = cupy.ndarray((count * blocks, problem.priors.shape[1]), np.float64)
-    _CONTRACT("contract", *types(problem))(
+    kernel(_CONTRACT, "contract", problem)(
         count * blocks,
         threads,
         *(*arguments(problem, group.table), summary, inverses, alphas, partials),

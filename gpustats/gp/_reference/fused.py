@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpustats._runtime.tables import pick
+from gpustats.gp._correlation import Pairs
 from gpustats.gp._records import NOISE, Group, Problem, jitter_at
 from gpustats.gp._reference import algebra
-from gpustats.gp._reference.covariances import Pairs, evaluate
+from gpustats.gp._reference.covariances import evaluate
 from gpustats.gp._reference.matrices import Training, diagonal_view
 
 _LARGEST = 128  # Beyond this, evaluating half of a matrix twice costs less than all of it once.
@@ -46,7 +47,8 @@ def _blocks(tasks: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
 
 def _differentiate(problem: Problem, data: Training, jitter: float) -> np.ndarray:
     count, size = data.seen.shape
-    found = evaluate(problem.form, data.priors, Pairs(data.x, data.x, np.eye(size, dtype=bool)))
+    pairs = Pairs(data.x, data.x, np.eye(size, dtype=bool))
+    found = evaluate(problem.form, data.priors, pairs, for_gradient=True)
     matrices = np.multiply(found.value, data.scale[..., None] ** 2, np.empty((count, size, size)))
     unseen = None if data.seen.all() else np.nonzero(~data.seen)
     if unseen:

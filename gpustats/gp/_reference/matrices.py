@@ -7,8 +7,9 @@ import numpy as np
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import FLOAT64
 from gpustats.distributions._gaussian.factors import LOG_2PI, diagonal
+from gpustats.gp._correlation import Pairs
 from gpustats.gp._records import MEAN, NOISE, SCALE, Group, Moments, Problem
-from gpustats.gp._reference.covariances import Pairs, evaluate
+from gpustats.gp._reference.covariances import evaluate
 
 _ENTRIES_AT_ONCE = 2**15  # A covariance's temporaries then stay in the cache.
 
@@ -218,5 +219,6 @@ def contract(
         corner *= np.tri(end - rows.start)
         sums[tasks, NOISE] += np.einsum("tii->t", corner) / 2
         diagonal_view(corner)[...] *= (1 + jitters[tasks, None]) / 2
-        evaluate(problem.form, data.priors[tasks], pairs).add_gradient(weights, sums[tasks])
+        found = evaluate(problem.form, data.priors[tasks], pairs, for_gradient=True)
+        found.add_gradient(weights, sums[tasks])
     return data.finish(sums, alphas, values)

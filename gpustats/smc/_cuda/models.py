@@ -25,14 +25,11 @@ _TRACED_FILES = {
 }
 
 
-@functools.lru_cache(maxsize=256)
-def _traced_file(name: str, source: str) -> KernelFile:
-    return _TRACED_FILES[name].followed_by(source)
-
-
 def kernel_file(name: str, form: Form | None = None) -> KernelFile:
     """kernels/smc/{name}.cu, with the model's code."""
-    return _traced_file(name, form.source) if isinstance(form, Program) else _LINEAR_FILES[name]
+    if isinstance(form, Program):
+        return _TRACED_FILES[name].followed_by(form.source)
+    return _LINEAR_FILES[name]
 
 
 class Struct(NamedTuple):
