@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from gpustats._runtime import display
 from gpustats._runtime.arrays import Shape, to_host
+from gpustats._runtime.joining import joined
 
 _DERIVED_KEPT = 32  # per model
 
@@ -84,6 +85,11 @@ class Batched:
         record = object.__new__(cls)
         record.__setstate__(fields)
         return record
+
+    @classmethod
+    def _joined(cls, parts: Sequence[Self]) -> Self:
+        """The records, one after another along the batch's first axis."""
+        return cls._from_fields(joined([part._fields() for part in parts]))
 
     def __getstate__(self) -> dict[str, Any]:
         return on_host(self._fields())

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._runtime import pieces
+from gpustats._runtime import pieces, share
 from gpustats._runtime.arrays import (
     Array,
     ArrayLike,
@@ -165,6 +165,7 @@ def for_members(mask: np.ndarray) -> str:
     if mask.ndim == 0:
         return ""
     found = np.argwhere(mask)
+    found[:, 0] += own.start if (own := share.current()) else 0
     names = [str(i[0] if len(i) == 1 else tuple(i)) for i in found[:_MEMBERS_NAMED].tolist()]
     more = f" and {len(found) - len(names)} more" if len(found) > len(names) else ""
     return f" for member{'s' * (len(found) > 1)} {', '.join(names)}{more}"
@@ -175,5 +176,8 @@ def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
     if not failed.any():
         return
     if failed.all():
-        raise NumericalError(f"{what}{' for every member' * (failed.ndim > 0)}. {remedy}")
+        message = f"{what}{' for every member' * (failed.ndim > 0)}. {remedy}"
+        if (own := share.current()) is None:
+            raise NumericalError(message)
+        own.failure = message
     warn(f"{what}{for_members(failed)}, whose results are NaN. {remedy}")

@@ -35,6 +35,24 @@ def stand_in(array: Any) -> np.ndarray:
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
+def computed(array: Any) -> np.ndarray:
+    """A small array on the host, whether or not it is Dask's."""
+    return to_host(array.compute() if hasattr(array, "__dask_graph__") else array)
+
+
+def blocks_of(array: Any, axis: int | None = None, edges: Sequence[int] = ()) -> list[Any]:
+    """A Dask array's delayed blocks between the edges on that axis, whole on the others."""
+    sizes = [tuple(np.diff(edges).tolist()) if i == axis else n for i, n in enumerate(array.shape)]
+    return list(array.rechunk(tuple(sizes)).to_delayed().ravel())
+
+
+def task(function: Callable[..., Any], *blocks: Any) -> Any:
+    """The function of some delayed blocks. Dask does not look into what the function holds."""
+    import dask
+
+    return dask.delayed(_run_held)(dask.delayed(_Holder(function), traverse=False), *blocks)
+
+
 class Chunks:
     """Arrays that are cut alike along their first axis. The first is Dask's; others may be None.
 
@@ -55,8 +73,7 @@ class Chunks:
             return [None] * len(bounds)
         if not hasattr(array, "__dask_graph__"):
             return _scattered([to_host(array[first:stop]) for first, stop in bounds])
-        sizes = tuple(stop - first for first, stop in bounds), *array.shape[1:]
-        return list(array.rechunk(sizes).to_delayed().ravel())
+        return blocks_of(array, 0, self.edges)
 
     def beside(self, notes: Sequence[Any]) -> "Chunks":
         """The same, with a value for each chunk, which functions get after its arrays."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gpustats._runtime import share
+
 
 class NumericalError(np.linalg.LinAlgError):
     """The input was valid, but the computation failed for every member of the batch."""
@@ -36,7 +38,9 @@ class DeviceWarning(UserWarning):
 
 
 def warn(message: str, category: type[Warning] = NumericalWarning) -> None:
-    """Warn at the first line outside this package."""
+    """Warn at the first line outside this package. A share of a batch sends its warnings back."""
+    if (own := share.current()) is not None:
+        return own.warnings.append((message, category))
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "gpustats":

@@ -91,7 +91,9 @@ def draw_words(
     key: np.uint64, piece: Piece, item: ArrayLike, step: ArrayLike, site: ArrayLike
 ) -> np.ndarray:
     """Words of shape (piece.count, *broadcast of item and site, 4)."""
-    return words_of(key, np.arange(piece.first, piece.first + piece.count), item, step, site)
+    return words_of(
+        key, np.arange(piece.first_member, piece.first_member + piece.count), item, step, site
+    )
 
 
 def words_of(

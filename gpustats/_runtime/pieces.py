@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpustats._runtime import share
 from gpustats._runtime.arrays import Array, Shape, namespace
 
 # The scratch memory of one piece on a CPU, where small ones stay in the cache.
@@ -26,6 +27,11 @@ class Piece:
     first: int
     count: int
     flag: int | None = None  # the address at which kernels report a suspicious value
+
+    @property
+    def first_member(self) -> int:
+        """The number that counts its first member's draws."""
+        return self.first + share.first_member()
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """Training data and new points: their checks, and where each member's rows are."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from gpustats._runtime.arrays import (
 from gpustats._runtime.batch import broadcast_batches, positions
 from gpustats._runtime.ragged import checked_lengths
 from gpustats._runtime.slices import row_numbers
+from gpustats._runtime.spreading import Arguments, Work
+from gpustats.gp._correlation import PER_COLUMN
 
 
 class Extent(NamedTuple):
@@ -218,3 +220,15 @@ class Queries(NamedTuple):
 
 def _order(n_axes: int, folded: tuple[int, ...]) -> list[int]:
     return [i for i in range(n_axes) if i not in folded] + list(folded)
+
+
+def work_of(arguments: Arguments) -> Work | None:
+    """How a call is spread over the chunks of its batch. Shared hyperparameters need all of it."""
+    if arguments.get("shared"):
+        return None
+    x, y = (np.shape(arguments[name]) for name in "xy")
+    targets = "NT" if len(y) == max(len(x), 2) else "N"
+    axes: dict[str, Any] = {"x": "ND", "y": targets, "point_noise": targets, "x_new": "MD"}
+    named = arguments.get("bounds") or ()
+    axes["bounds"] = {key: ("D" * str(key).endswith(PER_COLUMN),) * 2 for key in named}
+    return Work(axes | dict.fromkeys(("noise", "noise_init", "mean"), ""))

@@ -9,7 +9,7 @@ from gpustats._fitting import driver
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent
-from gpustats._runtime import pieces, slices, ties
+from gpustats._runtime import pieces, share, slices, ties
 from gpustats._runtime.arrays import FLOAT32, to_host
 from gpustats._runtime.call import Call
 from gpustats._runtime.progress import Progress
@@ -65,7 +65,9 @@ class Fitter:
         self._limits = np.full((2, *self._given.shape), np.nan)
         self._scales = Scales.of(data, start.mean.reshape(-1) if "mean" in held else None, shared)
         self._periodic = _starts.periodic_columns(layout, self._free, n_dims)
-        self._n_starts = _n_starts(data.member_rows()[1], n_init, bool(self._periodic))
+        self._n_starts = _n_starts(
+            share.all_lengths(data.member_rows()[1]), n_init, bool(self._periodic)
+        )
         # Owners take turns, but one that has every member has all its candidates at once.
         n_copies = max(self._n_starts * CANDIDATES, 3 * width) + 1
         self._most_rows = _streamed.most_rows(

@@ -14,8 +14,9 @@ from gpustats._runtime.batch import Batched
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.spreading import spread
 from gpustats.gp._bounds import Bounds, full_names
-from gpustats.gp._data import Data
+from gpustats.gp._data import Data, work_of
 from gpustats.gp._priors import short_name
 from gpustats.gp._records import Rule
 from gpustats.gp._restarts import Fitter
@@ -67,6 +68,7 @@ class Fit(Batched):
         return self.covariance.batch_shape
 
 
+@spread(work_of)
 def fit(
     x: ArrayLike,
     y: ArrayLike,

@@ -23,10 +23,12 @@ from gpustats._runtime.arrays import (
 from gpustats._runtime.batch import Batched, positions
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.joining import joined
 from gpustats._runtime.slices import row_numbers
+from gpustats._runtime.spreading import spread
 from gpustats.gp import _dense, _diagnosis, _joint, _outputs, _priors, _streamed
 from gpustats.gp._conditioned import Conditioned
-from gpustats.gp._data import Data, Queries
+from gpustats.gp._data import Data, Queries, work_of
 from gpustats.gp._held_out import held_out
 from gpustats.gp._plans import require_memory
 from gpustats.gp._records import SCALE, Moments
@@ -119,6 +121,14 @@ class Posterior(Batched):
             ]
         own = {"covariance": covariance, "noise": noise, "mean": mean, "output_units": units}
         return self._changed(**own, _data=data)
+
+    @classmethod
+    def _joined(cls, parts: Sequence[Self]) -> Self:
+        """It is factored when first used."""
+        fields = [part._fields() | {"_data": part._data[:4], "_settings": None} for part in parts]
+        whole, first = joined(fields), parts[0]
+        whole["_data"] = Data._make([*whole["_data"], first._data.outputs])
+        return cls._from_fields(whole | {"_settings": first._settings})
 
     def _with_units_by_output(self, own_means: bool, shared: bool) -> Self:
         units = _outputs.units_of(self._data, None if own_means else self.mean.reshape(-1), shared)
@@ -394,6 +404,7 @@ class Posterior(Batched):
         return longer
 
 
+@spread(work_of)
 def condition(
     x: ArrayLike,
     y: ArrayLike,

@@ -5,8 +5,9 @@ from numpy.typing import DTypeLike
 from gpustats._runtime.arrays import Array, ArrayLike, as_rows
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import spread
 from gpustats.gp import _diagnosis, _priors
-from gpustats.gp._data import Data
+from gpustats.gp._data import Data, work_of
 from gpustats.gp._records import SCALE
 from gpustats.gp._regression import Regression
 from gpustats.gp._settings import BACKENDS, Settings
@@ -14,6 +15,7 @@ from gpustats.gp.model import Covariance
 from gpustats.gp.results import Prediction, ValueAndGradient
 
 
+@spread(work_of)
 def predict(
     x: ArrayLike,
     y: ArrayLike,
@@ -84,6 +86,7 @@ def predict(
         return Prediction(*[call.hand_over(work.queries.unfold(a, data.outputs)) for a in out])
 
 
+@spread(work_of)
 def log_marginal_likelihood(
     x: ArrayLike,
     y: ArrayLike,
@@ -128,6 +131,7 @@ def log_marginal_likelihood(
         return call.give(values, work.batch)
 
 
+@spread(work_of)
 def log_marginal_likelihood_and_gradient(
     x: ArrayLike,
     y: ArrayLike,

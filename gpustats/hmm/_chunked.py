@@ -38,8 +38,8 @@ def chunked(sequences: Sequences, n_states: int, is_one_model: bool) -> "Chunked
     """None unless the observations are Dask's."""
     if sequences.lazy is not None and not is_one_model:
         raise ValueError(
-            "The sequences of a Dask array must share one model. For one each, or for a batch of "
-            "models, call this under dask.array.map_blocks."
+            "The sequences of a Dask array must share one model, or be cut along the same first "
+            "axis as the models are."
         )
     return None if sequences.lazy is None else ChunkedRows(sequences, sequences.lazy, n_states)
 

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from gpustats._fitting import racing
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits
+from gpustats._runtime import share
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
@@ -80,7 +81,8 @@ def schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sched
     alone = n == 1 and getattr(emission, "n_components", 1) == 1
     if race is None or alone or not (limits.max_iter and len(first)) or race.given & _TELLING:
         return Schedule(1, 0)
-    rows = job.n_rows.astype(np.int64).clip(max=sample_size(first))
+    lengths = share.all_lengths(job.n_rows).astype(np.int64)
+    rows = lengths.clip(max=sample_size(first))
     products = (
         (rows + _RUN_ROWS).sum()
         * n
@@ -88,7 +90,7 @@ def schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sched
     )
     plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS)
     plan = plan._replace(n_starts=max(min(plan.n_starts, _MOST_STARTS), race.n_init or 1))
-    long = job.n_rows.max() > 1.5 * sample_size(first)
+    long = lengths.max() > 1.5 * sample_size(first)
     plan = (
         plan.on_sample(_SAMPLE_STEPS, first.n_parameters) if long else plan._replace(steps=_STEPS)
     )
@@ -127,7 +129,9 @@ def finalists(
     def vary(leaders: np.ndarray, members: np.ndarray, heat: int) -> np.ndarray:
         size = min(plan.n_starts, _MOST_SWAPS)
         number, each = plan.n_starts + heat * size, members.repeat(size)
-        identities = each + len(first) * np.tile(number + np.arange(size), len(members))
+        identities = share.identities(
+            each, np.tile(number + np.arange(size), len(members)), len(first)
+        )
         fresh, own = (
             made(members, _start.seeded(size), number),
             course.models(leaders.repeat(size, 0)),

@@ -1,15 +1,17 @@
 """The sequences of one call, and how they pair with its models."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import checks, chunks
+from gpustats._runtime import checks, chunks, share
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, as_rows
 from gpustats._runtime.batch import broadcast_batches, positions
 from gpustats._runtime.ragged import checked_lengths
+from gpustats._runtime.spreading import Arguments, Work
 from gpustats.hmm._records import TASK
 from gpustats.hmm.model import Model, require_model
 
@@ -22,6 +24,7 @@ class Arrangement(NamedTuple):
     lengths: int | bytes  # of all sequences, or of each as int64
     model_shape: Shape
     entry_shape: Shape
+    first_member: int = 0  # in the whole batch, of which this may be a share
 
     @property
     def longest(self) -> int:
@@ -40,7 +43,8 @@ class Arrangement(NamedTuple):
         tasks["first_row"], tasks["n_steps"] = (lengths.cumsum() - lengths)[own], lengths[own]
         tasks["model"] = positions(self.model_shape, self.batch_shape)
         tasks["entry"] = positions(self.entry_shape, self.batch_shape)
-        tasks["slot"] = tasks["member"] = np.arange(len(own))
+        tasks["slot"] = np.arange(len(own))
+        tasks["member"] = self.first_member + tasks["slot"]
         tasks["table_row"] = tasks["result_row"] = tasks["n_steps"].cumsum() - tasks["n_steps"]
         tasks["last"] = 1
         return tasks
@@ -71,15 +75,20 @@ class Sequences(NamedTuple):
             array = array[:, 0]
         row_shape = () if symbols else array.shape[-1:]
         *batch, n_rows = array.shape[: array.ndim - len(row_shape)]
+        first = share.first_member()
         if lengths is None:
-            return cls(array, row_shape, Arrangement(tuple(batch), tuple(batch), n_rows, (), ()))
+            return cls(
+                array, row_shape, Arrangement(tuple(batch), tuple(batch), n_rows, (), (), first)
+            )
         if batch:
             raise ValueError(
                 f"observations has shape {array.shape}; with lengths it must have "
                 f"{'one axis' if symbols else 'two axes'}, the sequences one after another."
             )
         each = checked_lengths(lengths, n_rows)
-        return cls(array, row_shape, Arrangement(each.shape, each.shape, each.tobytes(), (), ()))
+        return cls(
+            array, row_shape, Arrangement(each.shape, each.shape, each.tobytes(), (), (), first)
+        )
 
     @classmethod
     def under(
@@ -111,6 +120,16 @@ class Sequences(NamedTuple):
         if isinstance(self.arrangement.lengths, int):
             return *self.batch_shape, self.arrangement.lengths
         return *self.batch_shape[:-1], len(self.observations)
+
+
+def work_of(arguments: Arguments, *, pooled: bool = False, n_draw_axes: int = 0) -> Work:
+    """How a call under a model is spread over the chunks of its batch."""
+    require_model(model := arguments["model"])
+    letters = "ND" if model.emission._row_shape(model.n_states) else "N"
+    return Work({"observations": letters}, n_draw_axes, "model" if pooled else None)
+
+
+pooled_work_of = functools.partial(work_of, pooled=True)
 
 
 def _joined(arrangement: Arrangement, name: str, shape: Shape) -> Arrangement:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._fitting import kmeans
-from gpustats._runtime import philox, pieces
+from gpustats._runtime import philox, pieces, share
 from gpustats.distributions._gaussian.covariances import Covariances
 from gpustats.hmm._reference import emissions
 from gpustats.hmm._sampler import Sampler
@@ -100,7 +100,7 @@ def starts(
         for span in pieces.spans(len(chosen), pieces.CPU_PIECE_BYTES // run_bytes):
             places, numbers = np.divmod(chosen[span], len(wanted))
             own = models[places]
-            draws = _Draws(key, own + (first_number + numbers) * len(sampler.n_rows))
+            draws = _Draws(key, share.identities(own, first_number + numbers, len(sampler.n_rows)))
             uniforms = draws.uniforms(0, n_windows)
             windows, times = sampler.windows(own, uniforms, width, shape.n_states)
             if not first_number:

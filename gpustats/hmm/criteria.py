@@ -1,17 +1,16 @@
 """Information criteria, for choosing between models. Lower is better."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks
-from gpustats._runtime.arrays import Array, ArrayLike, to_host
-from gpustats._runtime.call import Call
+from gpustats._runtime.arrays import Array, ArrayLike, is_on_gpu, namespace, to_host
 from gpustats._runtime.device import Device
-from gpustats.hmm._passes import BACKENDS
-from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences
+from gpustats.hmm.inference import log_likelihood
 from gpustats.hmm.model import Model
 
 
@@ -50,7 +49,7 @@ def bic(
     np.float64(23.415)
     """
     return _criterion(
-        Sequences.under(observations, lengths, model), model, True, dtype, device, check
+        observations, model, True, lengths=lengths, dtype=dtype, device=device, check=check
     )
 
 
@@ -87,19 +86,14 @@ def aic(
     np.float64(27.711)
     """
     return _criterion(
-        Sequences.under(observations, lengths, model), model, False, dtype, device, check
+        observations, model, False, lengths=lengths, dtype=dtype, device=device, check=check
     )
 
 
-def _criterion(
-    sequences: Sequences,
-    model: Model,
-    by_rows: bool,
-    dtype: DTypeLike | None,
-    device: Device,
-    check: bool,
-) -> Array:
-    tasks = sequences.arrangement.tasks()
+def _criterion(observations: ArrayLike, model: Model, by_rows: bool, **options: Any) -> Array:
+    tasks = Sequences.lazily(
+        Sequences.under, observations, options["lengths"], model
+    ).arrangement.tasks()
 
     def pooled(values: np.ndarray) -> np.ndarray:
         return np.bincount(tasks["model"], values, math.prod(model.batch_shape)).reshape(
@@ -109,9 +103,6 @@ def _criterion(
     n_rows = pooled(tasks["n_steps"])
     if not n_rows.all():
         raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)}.")
-    with Call(BACKENDS, device, check, sequences.observations) as call:
-        passes = passes_for(call, sequences, model, dtype)
-        totals, _, _ = passes.forward(keep=False, end=False)
-        passes.refuse_bad_values()
-        price = np.log(n_rows) if by_rows else 2
-        return call.hand_over(np.asarray(price * model.n_parameters - 2 * pooled(to_host(totals))))
+    totals, price = log_likelihood(observations, model, **options), np.log(n_rows) if by_rows else 2
+    found = price * model.n_parameters - 2 * pooled(np.ravel(to_host(totals)))
+    return namespace(totals).asarray(found) if is_on_gpu(totals) else np.asarray(found)[()]

@@ -9,17 +9,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._fitting.stopping import Limits
-from gpustats._runtime import checks, pieces
+from gpustats._runtime import checks, chunks, pieces
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.spreading import Arguments, Work, spread
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _search, _start, _update
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
 from gpustats.hmm._race import Job, Race
-from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._sequences import Sequences, pooled_work_of, work_of
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.prior import Prior
@@ -35,6 +36,7 @@ _OPTIONS_OF = {
 _MOST_SYMBOLS_FOUND = 2**24
 
 
+@spread(pooled_work_of)
 def em_step(
     observations: ArrayLike,
     model: Model,
@@ -84,6 +86,22 @@ def em_step(
         return EMStep(updated, *call.hand_over_all(counts.log_likelihood.copy()))
 
 
+def _work_of_fit(arguments: Arguments) -> Work | None:
+    """One model for all the sequences is fitted from the chunks' counts instead."""
+    shared, init = arguments["shared"], arguments["init"]
+    if init is not None:
+        require_model(init, "init")
+        return work_of({"model": init})._replace(pooled_by="init" if shared else None)
+    if shared:
+        return None
+    symbols = arguments["emission"] is Categorical
+    lazy = chunks.as_dask(arguments["observations"])
+    if symbols and arguments["n_symbols"] is None and lazy is not None:
+        arguments["n_symbols"] = _count_symbols_in(chunks.Chunks([lazy]), arguments["missing"])
+    return Work({"observations": "N" if symbols else "ND"})
+
+
+@spread(_work_of_fit)
 def fit(
     observations: ArrayLike,
     n_states: int,
@@ -114,7 +132,7 @@ def fit(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
-        Those of one model may be a Dask array, or larger than the card.
+        They may be a Dask array, or larger than the card.
     n_states : int
     emission : class
         `Gaussian`, which is the default, `Mixture`, `Categorical`, `Poisson` or `Multinomial`.
@@ -245,7 +263,7 @@ def _checked_shape(
     if kind is Categorical:
         missing, count = options.get("missing"), options.get("n_symbols")
         if count is None and in_chunks:
-            count = in_chunks.chunks.reduce(lambda _, chunk: count_symbols(chunk, missing), max)
+            count = _count_symbols_in(in_chunks.chunks, missing)
         elif count is None:
             count = count_symbols(sequences.observations, missing)
         return _start.Shape(
@@ -257,6 +275,10 @@ def _checked_shape(
         options.get("n_components", 1 + (kind is Mixture)), "n_components", 1
     )
     return _start.Shape(kind, n_states, sequences.row_shape[0], covariance_type, n_components)
+
+
+def _count_symbols_in(parts: chunks.Chunks, missing: Any) -> int:
+    return parts.reduce(lambda _, chunk: count_symbols(chunk, missing), max)
 
 
 def count_symbols(observations: Array, missing: Any) -> int:

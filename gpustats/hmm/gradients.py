@@ -6,15 +6,24 @@ from numpy.typing import DTypeLike
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.joining import summed
+from gpustats._runtime.spreading import Arguments, Work, spread
 from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Counts
 from gpustats.hmm._relay import passes_for
-from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm.emissions.base import logit_gradient
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import ValueAndGradient
 
 
+def _work_of(arguments: Arguments) -> Work:
+    """One model's value and gradient are the sums of those for the chunks."""
+    work = pooled_work_of(arguments)
+    return work if arguments["model"].batch_shape else work._replace(pooled_by=None, merge=summed)
+
+
+@spread(_work_of)
 def log_likelihood_and_gradient(
     observations: ArrayLike,
     model: Model,

@@ -7,13 +7,15 @@ from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, to_host
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import spread
 from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._relay import passes_for
-from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._sequences import Sequences, work_of
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Filtered, Marginals
 
 
+@spread(work_of)
 def log_likelihood(
     observations: ArrayLike,
     model: Model,
@@ -55,6 +57,7 @@ def log_likelihood(
         return call.give(totals, sequences.batch_shape)
 
 
+@spread(work_of)
 def filter(
     observations: ArrayLike,
     model: Model,
@@ -121,6 +124,7 @@ def _entries_after(after: Filtered, model: Model) -> np.ndarray:
     return to_host(after.log_predicted)
 
 
+@spread(work_of)
 def smooth(
     observations: ArrayLike,
     model: Model,
@@ -165,6 +169,7 @@ def smooth(
         )
 
 
+@spread(work_of)
 def forecast(
     observations: ArrayLike,
     model: Model,

@@ -1,5 +1,7 @@
 """Paths of states: the likeliest, or draws from the posterior."""
 
+import functools
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -8,14 +10,16 @@ from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.spreading import spread
 from gpustats.hmm._passes import BACKENDS
 from gpustats.hmm._records import Rule
 from gpustats.hmm._relay import passes_for
-from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._sequences import Sequences, work_of
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Decoding
 
 
+@spread(work_of)
 def viterbi(
     observations: ArrayLike,
     model: Model,
@@ -62,6 +66,7 @@ def viterbi(
         return Decoding(path, call.give(totals, sequences.batch_shape))
 
 
+@spread(functools.partial(work_of, n_draw_axes=1))
 def sample_paths(
     observations: ArrayLike,
     model: Model,

@@ -28,6 +28,16 @@ class Filtered(Marginals):
 
     log_predicted: Array | None
 
+    @property
+    def batch_shape(self) -> Shape:
+        return np.shape(self.log_likelihood)
+
+    def _members(self, span: slice) -> "Filtered":
+        """What it takes to go on with some of the members."""
+        part = Filtered(None, self.log_likelihood[span])
+        part.log_predicted = None if self.log_predicted is None else self.log_predicted[span]
+        return part
+
 
 @pickled_on_host
 class Decoding(NamedTuple):

@@ -9,11 +9,12 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import spread
 from gpustats._runtime.statistics import Additive
 from gpustats.hmm import _update
 from gpustats.hmm._chunked import call_for, expected_counts
 from gpustats.hmm._records import Counts
-from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm.model import Model
 from gpustats.hmm.prior import Prior
 
@@ -43,6 +44,7 @@ class Statistics(Additive):
     emission: np.ndarray = field(repr=False)
 
 
+@spread(pooled_work_of)
 def statistics(
     observations: ArrayLike,
     model: Model,

@@ -62,8 +62,8 @@ class ChunkedData(Data):
         entries = [own for own in (sample.weights, sample.labels) if own is not None]
         if sample.x.ndim > 2 or sample.bounds is not None or any(own.ndim > 1 for own in entries):
             raise ValueError(
-                "A Dask array must be one data set, (N, D), with no lengths or batch axes. Fit a "
-                "batch of data sets under dask.array.map_blocks."
+                "A Dask array must be one data set, (N, D), or have the first axis of the batch. "
+                "Here the weights, the labels or the start have one before it."
             )
         call.backend = _Scattered(sample, _Site(device, working_dtype(dtype, sample.x)))
         super().__init__(call, sample, dtype, check)

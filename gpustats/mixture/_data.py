@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, chunks, ragged
+from gpustats._runtime import checks, chunks, ragged, share
 from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
@@ -22,12 +22,15 @@ from gpustats._runtime.arrays import (
 from gpustats._runtime.batch import broadcast_batches, positions
 from gpustats._runtime.call import Backends, Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import Work
 from gpustats._runtime.tables import as_table, largest, pick, smallest
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import MEMBER, Columns, Group, Route, Rows, Survey
 from gpustats.mixture.model import Model
 
 BACKENDS = Backends("gpustats.mixture")
+
+WORK = Work({"x": "ND", "sample_weight": "N", "labels_init": "N", "means_init": "KD"})
 
 LABEL = np.dtype(np.int32)
 
@@ -113,7 +116,7 @@ class Sample(NamedTuple):
 
     def members(self) -> np.ndarray:
         members = np.zeros(math.prod(self.batch_shape), MEMBER)
-        members["identity"] = np.arange(len(members))
+        members["identity"] = share.first_member() + np.arange(len(members))
         members["log_likelihood"], members["weight_unit"] = np.nan, 1
         if self.bounds is not None:
             first, stop = self.bounds[self.positions((len(self.bounds),))].T
@@ -199,7 +202,12 @@ class Data:
 
     @functools.cached_property
     def longest(self) -> int:
-        return largest(self.members["n_rows"])
+        return largest(share.all_lengths(self.members["n_rows"]))
+
+    @property
+    def n_in_batch(self) -> int:
+        """The members of the whole batch, of which these may be a share."""
+        return share.n_members(len(self.members))
 
     @property
     def surveyed(self) -> bool:
@@ -247,7 +255,7 @@ class Data:
 
     def sources(self, members: np.ndarray) -> np.ndarray:
         """The data's member that each of these is, or restarts."""
-        return members["identity"] % len(self.members)
+        return members["identity"] % self.n_in_batch - share.first_member()
 
     def plan(
         self, members: np.ndarray, layout: Layout, routes: np.ndarray | int, scoring: bool = False

@@ -155,7 +155,7 @@ class _Fitter:
         if isinstance(start, Model):
             return Runs.from_model(data, start, span)
         members = pick(data.members, np.arange(span.start, span.stop).repeat(n_init))
-        members["identity"] += len(data.members) * (np.arange(len(members)) % n_init)
+        members["identity"] += data.n_in_batch * (np.arange(len(members)) % n_init)
         starter = Starter(data, members, self._layout, self._rule.reg_covar, self._units, self._key)
         return starter.named(start) if isinstance(start, str) else start(starter)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpustats._fitting import driver, racing, scales
 from gpustats._fitting.racing import Field, Schedule
-from gpustats._runtime import pieces
+from gpustats._runtime import pieces, share
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import pick
 from gpustats.mixture import _columns, _start, _variations
@@ -38,9 +38,10 @@ def race_rows(data: Data, layout: Layout) -> int:
 def schedule(data: Data, layout: Layout, n_init: int | None) -> Schedule:
     if layout.n_components == 1:
         return Schedule(1, 0)
-    rows = data.members["n_rows"].clip(max=race_rows(data, layout))
+    lengths = share.all_lengths(data.members["n_rows"])
+    rows = lengths.clip(max=race_rows(data, layout))
     products = (rows + _RUN_ROWS).sum() * math.prod(layout.sums_shape)
-    half_a_pass = data.members["n_rows"].sum() / max(2 * rows.sum(), 1)
+    half_a_pass = lengths.sum() / max(2 * rows.sum(), 1)
     n_starts = max(_PRODUCTS / max(products, 1), half_a_pass)
     plan = Schedule.affordable(n_init, n_starts, _LEAST_STARTS, rows)
     return (
@@ -107,7 +108,7 @@ class Search:
 
     def _restarts(self, owners: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         members = pick(self._arena.members, owners.repeat(len(numbers)))
-        members["identity"] += len(self._data.members) * np.tile(numbers, len(owners))
+        members["identity"] += self._data.n_in_batch * np.tile(numbers, len(owners))
         return members
 
     def _starts(self, kinds: np.ndarray) -> np.ndarray:

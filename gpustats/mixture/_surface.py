@@ -54,12 +54,14 @@ class Mixtures:
         self, points: np.ndarray, owners: np.ndarray, n_steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
         # A few steps leave none at rest, and without a `tol` the host looks less often.
-        tol = _RACE_GAIN / self._rows.max() if n_steps > _FEW_STEPS else 0.0
+        tol = (
+            _RACE_GAIN / max(self._rows.max(), self._data.longest) if n_steps > _FEW_STEPS else 0.0
+        )
         ends, value = self._ends(self._iterated(points, owners, tol, n_steps, True)[0])
         return ends, self.scores(ends, owners, value)
 
     def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
-        most = _MANY_PLAIN if len(self._rows) >= _LARGE_BATCH else _FEW_PLAIN
+        most = _MANY_PLAIN if self._data.n_in_batch >= _LARGE_BATCH else _FEW_PLAIN
         tol = float((self.goal.step / self._weight).min() / 20)
         runs, history = self._iterated(points, owners, tol, min(max_iter, most), True)
         n_iter, stop = runs.members["n_iter"].copy(), runs.members["stop"].copy()

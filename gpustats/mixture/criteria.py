@@ -5,7 +5,8 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import Array, ArrayLike
 from gpustats._runtime.device import Device
-from gpustats.mixture._data import Data, Sample
+from gpustats._runtime.spreading import spread
+from gpustats.mixture._data import WORK, Data, Sample
 from gpustats.mixture._em import Runs, iterate, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, Rule
@@ -14,6 +15,7 @@ from gpustats.mixture.model import Model
 NAMES = ("bic", "aic", "icl")
 
 
+@spread(WORK)
 def bic(
     x: ArrayLike,
     model: Model,
@@ -48,6 +50,7 @@ def bic(
     return _criterion("bic", sample, model, dtype, device, check)
 
 
+@spread(WORK)
 def aic(
     x: ArrayLike,
     model: Model,
@@ -82,6 +85,7 @@ def aic(
     return _criterion("aic", sample, model, dtype, device, check)
 
 
+@spread(WORK)
 def icl(
     x: ArrayLike,
     model: Model,

@@ -10,10 +10,11 @@ from gpustats._runtime.arrays import FLOAT32, ArrayLike, as_array, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.spreading import spread
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, streaming
 from gpustats.mixture._columns import Floor, with_default_floor
-from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._data import WORK, Data, Sample
 from gpustats.mixture._em import Runs, iterate, spans, unpack
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._opening import opened
@@ -23,6 +24,7 @@ from gpustats.mixture.model import Model
 from gpustats.mixture.results import EMStep, Fit
 
 
+@spread(WORK)
 def em_step(
     x: ArrayLike,
     model: Model,
@@ -95,6 +97,7 @@ def _stepped(data: Data, model: Model, floor: Floor) -> tuple[Model, np.ndarray]
     return Model._of(log_weights, means, covariances, model.covariance_type), total
 
 
+@spread(WORK)
 def fit(
     x: ArrayLike,
     n_components: int,

@@ -10,13 +10,15 @@ from gpustats._runtime.arrays import Array, ArrayLike, Shape, working_dtype
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
+from gpustats._runtime.spreading import spread
 from gpustats._runtime.tables import pick
 from gpustats.mixture import _restarts
-from gpustats.mixture._data import Data, Sample, groups, refuse_bad_values
+from gpustats.mixture._data import WORK, Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._records import Route
 from gpustats.mixture.model import Model, packed, routes
 
 
+@spread(WORK)
 def logpdf(
     x: ArrayLike,
     model: Model,
@@ -50,6 +52,7 @@ def logpdf(
     return _score("log_density", Sample.of(x, lengths).under(model), model, dtype, device, check)
 
 
+@spread(WORK)
 def responsibilities(
     x: ArrayLike,
     model: Model,
@@ -85,6 +88,7 @@ def responsibilities(
     )
 
 
+@spread(WORK)
 def predict(
     x: ArrayLike,
     model: Model,
@@ -119,6 +123,7 @@ def predict(
     return _score("labels", Sample.of(x, lengths).under(model), model, dtype, device, check)
 
 
+@spread(WORK)
 def impute(
     x: ArrayLike,
     model: Model,

@@ -16,9 +16,10 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.spreading import spread
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria
-from gpustats.mixture._data import Data, Sample
+from gpustats.mixture._data import WORK, Data, Sample
 from gpustats.mixture._opening import opened
 from gpustats.mixture._restarts import Settings
 from gpustats.mixture.fitting import checked_layout
@@ -88,6 +89,7 @@ class Selection(Batched):
         return np.stack([to_host(getattr(fit, name)) for fit in self.fits], axis=-1)
 
 
+@spread(WORK)
 def select(
     x: ArrayLike,
     n_components: int | Iterable[int] = range(1, 10),

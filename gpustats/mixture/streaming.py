@@ -9,11 +9,12 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import spread
 from gpustats._runtime.statistics import Additive
 from gpustats.mixture import _diagnosis, _records
 from gpustats.mixture._chunked import whitened_sums
 from gpustats.mixture._columns import Floor, with_default_floor
-from gpustats.mixture._data import Data, Sample, groups
+from gpustats.mixture._data import WORK, Data, Sample, groups
 from gpustats.mixture._em import Runs, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, Route, State
@@ -48,6 +49,7 @@ class Statistics(Additive):
         return self.moments[..., 0]
 
 
+@spread(WORK)
 def statistics(
     x: ArrayLike,
     model: Model,

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpustats._runtime.arrays import Shape
 from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.spreading import Arguments, Work
 from gpustats.normal._records import Sizes
 
 # The own axes of each argument and result. There is a K only if there are logits.
@@ -136,3 +137,16 @@ def _require_like_result(name: str, shape: Shape, result: Shape) -> None:
             f"{name} has shape {shape}, but the forward call's result has shape {result}. Pass "
             "that call's arguments and options again."
         )
+
+
+def work_of(arguments: Arguments, *, stratified: bool = False, backward: bool = False) -> Work:
+    """How a call is spread over the chunks of its batch."""
+    axes = {name: own for name, own in PARAMETERS.items() if name in arguments}
+    axes |= {"z": "D"} | {name: f"+{own}" for name, own in _UPSTREAM.items()}
+    if "logits" not in arguments:
+        axes = {name: own.replace("K", "") for name, own in axes.items()}
+    n_draw_axes = (arguments.get("n_samples") is not None) + stratified
+    return Work(axes, n_draw_axes, is_backward=backward)
+
+
+work_of_backward = functools.partial(work_of, backward=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._runtime import checks, pieces
+from gpustats._runtime import checks, pieces, share
 from gpustats._runtime.arrays import FLOAT64, Array, Shape, is_on_gpu, namespace, to_host
 from gpustats._runtime.call import Backends, Call
 from gpustats._runtime.probabilities import logits_for
@@ -87,7 +87,9 @@ def compute(
 
     for name, array in arrays.items():
         options[name] = _feed(call, array, slots[name], FLOAT64 if name == "totals" else dtype)
-    results = function(Tile(0, n_rows, 0, n_draws, sizes, dtype, call.flag), **options)
+    results = function(
+        Tile(share.first_member(), n_rows, 0, n_draws, sizes, dtype, call.flag), **options
+    )
     for name, result in results.items():
         slot, own_dtype = slots[name], result.dtype if name == "component" else dtype
         if result.shape != slot.shape or result.dtype != own_dtype:
@@ -166,6 +168,7 @@ def _tiles(
         extent = [span.stop - span.start for span in box]
         first_row, first_draw = divmod(start, layout.n_draws)
         n_rows, n_draws = math.prod(extent[:split]), math.prod(extent[split:])
+        first_row += share.first_member()
         tile = Tile(first_row, n_rows, first_draw, n_draws, layout.sizes, dtype, flag)
         yield tile, box[split:] + box[:split]
         start += n_rows * n_draws

@@ -5,11 +5,14 @@ from numpy.typing import DTypeLike
 from gpustats._runtime.arrays import Array, ArrayLike, working_dtype
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import spread
 from gpustats.normal._arguments import Arrays, converted, gaussian, scale_of
+from gpustats.normal._layout import work_of, work_of_backward
 from gpustats.normal._passes import BACKENDS, run
 from gpustats.normal.results import Gradients
 
 
+@spread(work_of)
 def entropy(
     log_var: ArrayLike | None = None,
     *,
@@ -40,6 +43,7 @@ def entropy(
     return _evaluate("entropy", scale_of(log_var, cholesky), dtype, device, check)["value"]
 
 
+@spread(work_of_backward)
 def entropy_backward(
     grad: ArrayLike,
     log_var: ArrayLike | None = None,
@@ -73,6 +77,7 @@ def entropy_backward(
     return Gradients(**_evaluate("entropy_backward", arrays, dtype, device, check))
 
 
+@spread(work_of)
 def kl_divergence(
     mean: ArrayLike,
     log_var: ArrayLike | None = None,
@@ -111,6 +116,7 @@ def kl_divergence(
     return _evaluate("divergence", arrays, dtype, device, check)["value"]
 
 
+@spread(work_of_backward)
 def kl_divergence_backward(
     grad: ArrayLike,
     mean: ArrayLike,

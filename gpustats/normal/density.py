@@ -5,11 +5,14 @@ from numpy.typing import DTypeLike
 from gpustats._runtime.arrays import Array, ArrayLike, working_dtype
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import spread
 from gpustats.normal._arguments import Arrays, converted, gaussian, mixture
+from gpustats.normal._layout import work_of, work_of_backward
 from gpustats.normal._passes import BACKENDS, run
 from gpustats.normal.results import Gradients
 
 
+@spread(work_of)
 def logpdf(
     z: ArrayLike,
     mean: ArrayLike,
@@ -47,6 +50,7 @@ def logpdf(
     return _score("logpdf", arrays, dtype, device, check)["log_q"]
 
 
+@spread(work_of)
 def mixture_logpdf(
     z: ArrayLike,
     mean: ArrayLike,
@@ -85,6 +89,7 @@ def mixture_logpdf(
     return _score("logpdf", arrays, dtype, device, check)["log_q"]
 
 
+@spread(work_of_backward)
 def logpdf_backward(
     grad: ArrayLike,
     z: ArrayLike,
@@ -120,6 +125,7 @@ def logpdf_backward(
     return Gradients(**_score("logpdf_backward", arrays, dtype, device, check))
 
 
+@spread(work_of_backward)
 def mixture_logpdf_backward(
     grad: ArrayLike,
     z: ArrayLike,

@@ -1,17 +1,22 @@
 """Draws, each with its log density."""
 
+import functools
+
 from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import ArrayLike, working_dtype
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng
+from gpustats._runtime.spreading import spread
 from gpustats.normal._arguments import Arrays, gaussian, mixture, noise_of
+from gpustats.normal._layout import work_of
 from gpustats.normal._passes import BACKENDS, run
 from gpustats.normal._records import Noise
 from gpustats.normal.results import MixtureSample, Sample, StratifiedSample
 
 
+@spread(work_of)
 def sample(
     mean: ArrayLike,
     log_var: ArrayLike | None = None,
@@ -55,6 +60,7 @@ def sample(
     return Sample(**_draw(arrays, noise_of(rng, n_samples, antithetic), dtype, device, check))
 
 
+@spread(work_of)
 def sample_mixture(
     mean: ArrayLike,
     log_var: ArrayLike | None = None,
@@ -99,6 +105,7 @@ def sample_mixture(
     return MixtureSample(**_draw(arrays, noise, dtype, device, check))
 
 
+@spread(functools.partial(work_of, stratified=True))
 def sample_stratified(
     mean: ArrayLike,
     log_var: ArrayLike | None = None,

@@ -5,12 +5,15 @@ from numpy.typing import DTypeLike
 from gpustats._runtime.arrays import FLOAT64, ArrayLike, working_dtype
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats._runtime.spreading import spread
 from gpustats.normal._arguments import Arrays, Seed, converted, gaussian, mixture, same_noise
+from gpustats.normal._layout import work_of_backward
 from gpustats.normal._passes import BACKENDS, layout_of, run
 from gpustats.normal._records import Noise
 from gpustats.normal.results import Gradients
 
 
+@spread(work_of_backward)
 def sample_backward(
     grad_z: ArrayLike,
     grad_log_q: ArrayLike,
@@ -62,6 +65,7 @@ def sample_backward(
     return Gradients(**_backward(arrays, noise, path_derivative, dtype, device, check))
 
 
+@spread(work_of_backward)
 def sample_mixture_backward(
     grad_z: ArrayLike,
     grad_log_q: ArrayLike,
@@ -118,6 +122,7 @@ def sample_mixture_backward(
     return Gradients(**_backward(arrays, noise, path_derivative, dtype, device, check))
 
 
+@spread(work_of_backward)
 def sample_stratified_backward(
     grad_z: ArrayLike,
     grad_log_q: ArrayLike,

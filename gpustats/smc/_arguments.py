@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, share
 from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
@@ -22,6 +22,7 @@ from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.call import Backends
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.ragged import checked_lengths
+from gpustats._runtime.spreading import Arguments, Work
 from gpustats.smc._records import METHODS, Settings
 from gpustats.smc.model import LinearGaussian, Model
 
@@ -36,6 +37,22 @@ Covariates = Mapping[str, ArrayLike] | None
 def require_model(model: Any) -> None:
     if not isinstance(model, AnyModel):
         checks.require_type(model, "model", Model, "an smc.Model or an smc.LinearGaussian")
+
+
+def work_of(arguments: Arguments) -> Work:
+    """How a call is spread over the chunks of its batch."""
+    require_model(model := arguments["model"])
+    steps = "" if "observation" in arguments else "N"
+    covariates = {
+        name: steps + "V" * len(own) for name, own in model._form.covariates.shapes.items()
+    }
+    one_step = {"particles": "PD", "log_weights": "P", "observation": "E"}
+    return Work({"observations": "NE", "covariates": covariates, **one_step})
+
+
+def generator_for(rng: Rng) -> np.random.Generator:
+    """For a search's draws on the host. Each share of a batch has a stream of its own."""
+    return np.random.default_rng(int(key_from(rng)) + (share.first_member() << 64))
 
 
 def as_observations(observations: ArrayLike, model: AnyModel) -> Array:

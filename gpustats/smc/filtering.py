@@ -12,6 +12,7 @@ from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.probabilities import logits_for
+from gpustats._runtime.spreading import spread
 from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import (
     BACKENDS,
@@ -24,6 +25,7 @@ from gpustats.smc._arguments import (
     require_model,
     settings_for,
     with_covariates,
+    work_of,
 )
 from gpustats.smc._filters import Filters
 from gpustats.smc._records import INITIAL_STEP
@@ -37,6 +39,7 @@ class Step(NamedTuple):
     log_likelihood: Array
 
 
+@spread(work_of)
 def filter(
     observations: ArrayLike,
     model: AnyModel,
@@ -153,6 +156,7 @@ def _cloud_of(after: Any, model: AnyModel, n_particles: int | None) -> tuple[Arr
     return after.particles, after.log_weights
 
 
+@spread(work_of)
 def step(
     particles: ArrayLike,
     log_weights: ArrayLike,

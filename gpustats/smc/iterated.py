@@ -14,10 +14,18 @@ from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
-from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.philox import Rng
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.spreading import spread
 from gpustats.smc import _diagnosis, _surface
-from gpustats.smc._arguments import BACKENDS, Covariates, as_series, settings_for
+from gpustats.smc._arguments import (
+    BACKENDS,
+    Covariates,
+    as_series,
+    generator_for,
+    settings_for,
+    work_of,
+)
 from gpustats.smc._filters import Filters
 from gpustats.smc._likelihood import Likelihood
 from gpustats.smc._records import Run
@@ -58,6 +66,7 @@ class IF2Result(Batched):
         return self.log_likelihood.shape
 
 
+@spread(work_of)
 def if2(
     observations: ArrayLike,
     model: Model,
@@ -123,7 +132,7 @@ def if2(
     dtype = working_dtype(dtype, series.observations)
     checks.require_finite(series.observations, "observations", dtype, missing=True)
     batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
-    generator = np.random.default_rng(int(key_from(rng)))
+    generator = generator_for(rng)
     n_steps = series.data.shape[-2] if series.lengths is None else series.lengths
     given = _given_steps(step_size, variables)
     starts = np.broadcast_to(model._entries(variables.labels), (*batch, variables.size))

@@ -10,8 +10,9 @@ from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.call import Call
 from gpustats._runtime.pieces import Piece, operand
+from gpustats._runtime.spreading import spread
 from gpustats.distributions._gaussian import factors
-from gpustats.smc._arguments import BACKENDS, as_observations
+from gpustats.smc._arguments import BACKENDS, as_observations, work_of
 from gpustats.smc._linear_gaussian import isolate
 from gpustats.smc.model import LinearGaussian
 
@@ -38,6 +39,7 @@ class KalmanResult(Batched):
         return self.log_likelihood.shape
 
 
+@spread(work_of)
 def kalman_filter(observations: ArrayLike, model: LinearGaussian) -> KalmanResult:
     """The exact answer that `filter` estimates, computed by NumPy in float64.
 

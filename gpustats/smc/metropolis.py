@@ -15,10 +15,11 @@ from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
-from gpustats._runtime.philox import Rng, key_from
+from gpustats._runtime.philox import Rng
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.spreading import spread
 from gpustats.smc import _diagnosis
-from gpustats.smc._arguments import BACKENDS, Covariates, as_series
+from gpustats.smc._arguments import BACKENDS, Covariates, as_series, generator_for, work_of
 from gpustats.smc._chains import Chains
 from gpustats.smc._likelihood import Likelihood
 from gpustats.smc._priors import Prior, Priors
@@ -72,6 +73,7 @@ class PMMHResult(Batched):
         return {n: diagnose(np.moveaxis(draws, axes, (-2, -1))) for n, draws in self.draws.items()}
 
 
+@spread(work_of)
 def pmmh(
     observations: ArrayLike,
     model: Model,
@@ -136,7 +138,7 @@ def pmmh(
     dtype = working_dtype(dtype, series.observations)
     checks.require_finite(series.observations, "observations", dtype, missing=True)
     batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
-    generator = np.random.default_rng(int(key_from(rng)))
+    generator = generator_for(rng)
     options = dtype, n_particles, ess_threshold, resampling, generator
 
     with Call(BACKENDS, device, False, series.data) as call, np.errstate(all="ignore"):

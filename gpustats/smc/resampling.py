@@ -9,9 +9,11 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.pieces import operand
 from gpustats._runtime.probabilities import logits_for
+from gpustats._runtime.spreading import Work, spread
 from gpustats.smc._arguments import BACKENDS, as_log_weights, as_method
 
 
+@spread(Work({"log_weights": "P"}))
 def resample(
     log_weights: ArrayLike,
     *,

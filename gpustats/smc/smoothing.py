@@ -13,6 +13,7 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.pieces import ABSENT, Piece
+from gpustats._runtime.spreading import spread
 from gpustats.smc import _angles, _diagnosis
 from gpustats.smc._arguments import (
     BACKENDS,
@@ -21,6 +22,7 @@ from gpustats.smc._arguments import (
     Covariates,
     as_series,
     settings_for,
+    work_of,
 )
 from gpustats.smc._filters import Filters
 from gpustats.smc._records import Paths, Run, Settings
@@ -29,6 +31,7 @@ from gpustats.smc.results import SmoothResult, given
 _FEW_ORIGINS = 4
 
 
+@spread(work_of)
 def smooth(
     observations: ArrayLike,
     model: AnyModel,

@@ -131,5 +131,5 @@ def test_trouble_in_a_chunk(device, rng):
     with pytest.raises(NumericalError, match="cannot produce one of its sequences"):
         hmm.fit(in_chunks(rows.clip(0, 1)), 3, init=never, device=device)
     with pytest.raises(ValueError, match="must share one model"):
-        hmm.fit(da.ones((2, 50, 1)), 2, shared=False)
+        hmm.em_step(da.zeros((2, 50), dtype=int), model._broadcast_to((3, 1)))
     assert hmm.statistics(da.zeros(0, dtype=int), model, device=device).log_likelihood == 0

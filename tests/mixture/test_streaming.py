@@ -172,7 +172,7 @@ def test_bad_values_in_a_chunk(device, rng, change, message):
 
 
 def test_dask_arrays_that_cannot_be_fitted():
-    with pytest.raises(ValueError, match="map_blocks"):
-        mixture.fit(da.ones((2, 10, 1)), 1)
+    with pytest.raises(ValueError, match="have the first axis of the batch"):
+        mixture.fit(da.ones((10, 1)), 1, sample_weight=np.ones((2, 10)))
     with pytest.raises(ValueError, match="x has 0 rows"):
         mixture.fit(da.ones((0, 1)), 1)

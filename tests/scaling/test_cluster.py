@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster, SchedulerPlugin, WorkerPlugin, get
 
 from gpustats import gp, hmm, mixture, smc
 from tests.accuracy import assert_close
+from tests.gp.problems import Wendland
 from tests.results import assert_same
 
 pytestmark = pytest.mark.long
@@ -112,24 +113,21 @@ def test_weights_and_lengths_from_the_host_travel_once(cluster):
         assert one > given.nbytes and three - one < given.nbytes / 2
 
 
-def test_scoring_and_batches_work_under_map_blocks(cluster, rng):
+def test_scoring_works_under_map_blocks(cluster):
     lazy, rows = made_on_the_workers()
     model = mixture.fit(rows[:500], 3, rng=0, device="cpu").model
     scores = lazy.map_blocks(partial(mixture.logpdf, model=model), drop_axis=1, dtype=float)
     assert_close(scores.compute(), mixture.logpdf(rows, model, device="cpu"))
 
-    times, series = np.linspace(0, 5, 20), rng.standard_normal((7, 20))
-    blocks = da.from_array(series, ((3, 0, 4), 20))
 
-    def evidence(y, **options):
-        return gp.log_marginal_likelihood(times[None, :, None], y, gp.RBF(), noise=0.1, **options)
-
-    found = blocks.map_blocks(evidence, drop_axis=1, dtype=float).compute()
-    assert_close(found, evidence(series, device="cpu"))
-
-    def likelihood(y, block_id, **options):
-        model = smc.stochastic_volatility()
-        return smc.filter(y[..., None], model, rng=block_id[0], **options).log_likelihood
-
-    found = blocks.map_blocks(likelihood, drop_axis=1, dtype=float).compute()
-    assert_close(found[3:], likelihood(series[3:], [2], device="cpu"))
+def test_a_batch_is_spread_over_the_workers(cluster, rng):
+    times, series = np.linspace(0, 5, 20)[None, :, None], rng.standard_normal((7, 20))
+    walk = smc.Model(
+        lambda rng, p: 0, lambda x, rng, p, t: rng.normal(x, 1), lambda x, p, t: smc.Normal(x, 1)
+    )
+    for call in (
+        lambda y: gp.fit(times, y, Wendland(), noise=0.5),
+        lambda y: smc.filter(y[..., None], walk, rng=0),
+        lambda y: hmm.fit(y[..., None], 2, shared=False, **OPTIONS),
+    ):
+        assert_same(call(da.from_array(series, ((3, 0, 4), 20))), call(series))

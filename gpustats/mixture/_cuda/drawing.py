@@ -98,6 +98,6 @@ def sample(
         ceil_div(piece.count * n_rows, 256),
         256,
         *(parameters, cumulative, x, components, by_value(*layout.fields)),
-        *(piece.count, n_rows, piece.first, rows.start, key),
+        *(piece.count, n_rows, piece.first_member, rows.start, key),
     )
     return x, components

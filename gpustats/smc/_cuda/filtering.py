@@ -94,7 +94,10 @@ def advance(
 ) -> Run:
     form, dtype, count, n_steps = settings.form, settings.dtype, piece.count, data.shape[1]
     struct, in_block = _plan_for(settings)
-    rules, clocks = models.rules(settings, piece.first, n_steps), models.upload_clocks(clocks)
+    rules, clocks = (
+        models.rules(settings, piece.first_member, n_steps),
+        models.upload_clocks(clocks),
+    )
     if struct.row_bytes:
         data = _prepared(piece, struct, form, model, data, clocks, rules)
         particles = models.widened(particles, form, dtype)
@@ -188,6 +191,6 @@ def simulate(piece: Piece, settings: Settings, model: Packed, data: Array) -> tu
             _THREADS,
             *(model.parameters, *with_step(model.exact), *with_step(data), states, observations),
             *(count, n_steps, span.start, span.stop, n_columns, form.observation_size),
-            *(piece.first, settings.key, piece.flag),
+            *(piece.first_member, settings.key, piece.flag),
         )
     return observations, models.narrowed(states, form)

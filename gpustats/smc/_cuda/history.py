@@ -65,7 +65,11 @@ def paths(
     arguments = (
         *(*with_step(density and density.parameters), *with_step(data), *_history(run)),
         *(None if density else run.ancestors, run.log_likelihood, drawn.paths, drawn.origins),
-        *(models.upload_clocks(clocks), models.rules(settings, piece.first, n_steps), settings.key),
+        *(
+            models.upload_clocks(clocks),
+            models.rules(settings, piece.first_member, n_steps),
+            settings.key,
+        ),
         *(count, n_paths, size),
     )
     weighed = max(count * n_paths, BUSY // WARP_SIZE) * max(n_particles * bool(density), WARP_SIZE)

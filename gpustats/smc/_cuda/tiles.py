@@ -118,7 +118,7 @@ class _Tiles:
         count, n_particles, dtype = piece.count, settings.n_particles, settings.dtype
         self.merge = _WEIGH("merge_tiles", dtype)
         self._scan = _RESAMPLE("scan_tiles" if settings.method else "comb_tiles", dtype)
-        self.rules = models.rules(settings, piece.first, n_steps)
+        self.rules = models.rules(settings, piece.first_member, n_steps)
         self.n_tiles = ceil_div(n_particles, TILE)
         self.particle_blocks = count * ceil_div(n_particles, THREADS)
         self.merging_threads = min(round_up(self.n_tiles, WARP_SIZE), 1024)

@@ -43,7 +43,7 @@ def advance(
     A row of `clocks` has the number of a member's first step, and how many it takes.
     """
     count, n_particles, n_steps = piece.count, settings.n_particles, data.shape[1]
-    members, steps = piece.first + np.arange(count), step_numbers(settings, clocks, n_steps)
+    members, steps = piece.first_member + np.arange(count), step_numbers(settings, clocks, n_steps)
     dynamics = dynamics_of(settings.form, model, data, steps[:, :-1])
     if particles is None or log_weights is None:
         cloud = dynamics.initial(Noise(settings.key, members, n_particles, INITIAL_STEP, 1))
@@ -124,7 +124,11 @@ def simulate(
     piece: Piece, settings: Settings, model: Any, data: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """(B, T, E) observations in float64, and their (B, T, D) states. `data` is the covariates."""
-    form, n_steps, members = settings.form, data.shape[1], piece.first + np.arange(piece.count)
+    form, n_steps, members = (
+        settings.form,
+        data.shape[1],
+        piece.first_member + np.arange(piece.count),
+    )
     dynamics = dynamics_of(form, model, data, np.arange(n_steps)[None])
     observations = np.empty((piece.count, n_steps, form.observation_size))
     states = np.empty((piece.count, n_steps, form.state_size), form.state_dtype(settings.dtype))

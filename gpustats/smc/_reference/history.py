@@ -47,7 +47,12 @@ def paths(
     for i in reversed(range(n_steps)):
         cloud = run.past_particles[:, i]
         log_weights = run.past_log_weights[:, i, None].astype(float)
-        counter = piece.first + members, np.arange(n_paths), steps[:, i, None], philox.Site.PATH
+        counter = (
+            piece.first_member + members,
+            np.arange(n_paths),
+            steps[:, i, None],
+            philox.Site.PATH,
+        )
         words = philox.planes_at(settings.key, *counter)
         places = philox.fine_uniform(words[0], words[1])
         found = run.ancestors[members, i, chosen].astype(np.int64)

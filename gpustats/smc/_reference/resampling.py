@@ -31,7 +31,9 @@ def resample(piece: Piece, log_weights: np.ndarray, method: int, key: np.uint64)
     weights, log_totals = normalise(log_weights.astype(FLOAT64))
     usable = np.flatnonzero(np.isfinite(log_totals))
     ancestors = np.tile(np.arange(log_weights.shape[1]), (piece.count, 1))
-    resampler = Resampler(method, key, piece.first + np.arange(piece.count), np.zeros((1, 1), int))
+    resampler = Resampler(
+        method, key, piece.first_member + np.arange(piece.count), np.zeros((1, 1), int)
+    )
     ancestors[usable] = resampler.ancestors(weights[usable], usable, 0)
     return ancestors
 
