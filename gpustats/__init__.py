@@ -30,9 +30,8 @@ from gpustats._runtime.errors import (
     NumericalWarning,
 )
 from gpustats._runtime.ragged import pack, unpack
+from gpustats._version import __version__ as __version__
 from gpustats.saving import load, save
-
-__version__ = "0.2.0"
 
 __all__ = [
     "ConvergenceWarning",

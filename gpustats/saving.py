@@ -15,6 +15,7 @@ import numpy as np
 from gpustats import gp, smc
 from gpustats._format import VERSION, Decoder, Encoder, MissingModelError
 from gpustats._runtime import checks
+from gpustats._version import __version__
 
 _HEADER = "gpustats"
 
@@ -39,8 +40,6 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
     ...     load(f"{folder}/prior.npz")
     RBF(lengthscale=2, variance=1)
     """
-    from gpustats import __version__
-
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is of type {type(path).__name__}; call save(path, value).")
     encoder = Encoder()

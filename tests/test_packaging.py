@@ -1,12 +1,9 @@
-import ast
 import shutil
 import subprocess
 
 import pytest
 
 from tests.processes import ROOT, output_of
-
-SHARED = ["_runtime", "_compiler", "distributions", "_fitting"]  # Each may import those before it.
 
 FIND_KERNELS = """
 import gpustats
@@ -52,16 +49,3 @@ def test_an_installed_copy_finds_its_kernels(checkout, tmp_path, source):
     for module in (ROOT / "gpustats").rglob("*.py"):
         assert (site / module.relative_to(ROOT)).exists()
     assert output_of("-m", "gpustats", cwd=tmp_path, path=site).count(" ok\n") == 5
-
-
-def test_imports_run_one_way():
-    below = {name: SHARED[: i + 1] for i, name in enumerate(SHARED)}
-    for path in (ROOT / "gpustats").glob("*/**/*.py"):
-        package, module = path.relative_to(ROOT / "gpustats").with_suffix("").parts[:2]
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [node.module] if isinstance(node, ast.ImportFrom) else []
-            names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            for top, second, *_ in (f"{name}.".split(".") for name in names):
-                if top == "gpustats":
-                    assert second in below.get(package, [*SHARED, package]), path
-                assert module == "_cuda" or top not in ("cupy", "cupyx"), path

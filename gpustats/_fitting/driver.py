@@ -30,8 +30,7 @@ def in_pieces(
             outcomes.append(fit(span))
             if bar.interrupted:
                 break
-    if bar.interrupted and not outcomes:
-        raise KeyboardInterrupt
+    bar.require_a_result(outcomes)
     return outcomes
 
 

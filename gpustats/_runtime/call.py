@@ -7,7 +7,8 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from types import ModuleType
+from typing import Any, Generic, Self, TypeVar, cast
 
 import numpy as np
 
@@ -24,12 +25,23 @@ _PINNED_FROM, _PINNED_UP_TO = 2**17, 2**28  # bytes
 _WORTH_PINNING = 3  # passes
 
 
-class Backends:
-    """A family's two back ends. Its kernel files are loaded here, if there is a CuPy."""
+_Backend = TypeVar("_Backend")
 
-    def __init__(self, package: str) -> None:
-        self.reference: Any = importlib.import_module(f"{package}._reference")
-        self.cuda: Any = cupy and importlib.import_module(f"{package}._cuda")
+
+class Backends(Generic[_Backend]):
+    """A family's two back ends, which both have the primitives of its Protocol.
+
+    The GPU's is the module `_cuda` beside the reference. Its kernel files are loaded here, if there
+    is a CuPy.
+    """
+
+    def __init__(self, reference: _Backend) -> None:
+        package = cast(ModuleType, reference).__name__.rpartition(".")[0]
+        self.reference = reference
+        self.cuda = cast(_Backend, cupy and importlib.import_module(f"{package}._cuda"))
+
+    def of(self, call: "Call") -> _Backend:
+        return self.cuda if call.on_gpu else self.reference
 
 
 _thread = threading.local()
@@ -73,7 +85,7 @@ def _explain(error: MemoryError, trace: Any, streams: bool) -> None:
         ) from error
 
 
-class Call:
+class Call(Generic[_Backend]):
     """The context in which a public function runs its primitives.
 
     Attributes: `backend` is the family's module of primitives, and `xp` is NumPy or CuPy to match.
@@ -95,7 +107,9 @@ class Call:
         "xp",
     )
 
-    def __init__(self, backends: Backends, device: Device, check: bool, *data: Array) -> None:
+    def __init__(
+        self, backends: Backends[_Backend], device: Device, check: bool, *data: Array
+    ) -> None:
         self._check, self._reads = check, 0
         self._home = None  # the GPU that holds the data
         for array in data:
@@ -107,7 +121,7 @@ class Call:
                     )
                 self._home = index
         self.on_gpu = runs_on_gpu(device, self._home)
-        self.backend = backends.cuda if self.on_gpu else backends.reference
+        self.backend: _Backend = backends.cuda if self.on_gpu else backends.reference
         self.xp = cupy if self.on_gpu else np
         self.streams = self.on_gpu and self._home is None
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import re
-import struct
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import kernel_cache, memory
+from gpustats._runtime import kernel_cache, memory, records
 from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.device import cupy, current_card
 
@@ -46,7 +45,9 @@ def read_source(path: str, seen: set[str]) -> str:
     lines = [f'#line 1 "{path}"']
     for number, line in enumerate((KERNELS / path).read_text("utf-8").splitlines(), 1):
         include = _INCLUDE.match(line)
-        if include and include[1] not in seen:
+        if include and ":" in include[1]:
+            lines.append(records.declaration(include[1]))
+        elif include and include[1] not in seen:
             lines += [read_source(include[1], seen), f'#line {number + 1} "{path}"']
         else:
             lines.append("" if include or line == "#pragma once" else line)
@@ -229,13 +230,6 @@ class Layout:
         for i, shape, dtype in self._arrays:
             arrays[i] = cupy.ndarray(shape, dtype, pointers[i])
         return arrays
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def by_value(*fields: int | float) -> np.ndarray:
-    """The read-only argument for a struct of `Index` and `double` fields."""
-    spelled = "".join(["d" if isinstance(field, float) else "q" for field in fields])
-    return np.frombuffer(struct.pack(spelled, *fields), f"V{8 * len(fields)}")
 
 
 def splits_for(resident: int, tasks: int, most: int) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, Self, TypeVar
 
 from gpustats._runtime.errors import Interrupted
@@ -47,6 +47,11 @@ class Progress:
         with self.until_interrupted():
             return work()
         return work()
+
+    def require_a_result(self, results: Sized) -> None:
+        """If Ctrl-C came before there were any results, it goes on as it is."""
+        if self.interrupted and not len(results):
+            raise KeyboardInterrupt
 
     def raise_if_interrupted(self, fit: Any) -> None:
         if self.interrupted:

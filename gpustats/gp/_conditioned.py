@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT64, Array
-from gpustats._runtime.call import Call
 from gpustats._runtime.tables import pick
 from gpustats.gp import _dense, _plans
+from gpustats.gp._backend import Call
 from gpustats.gp._data import Data, Queries
 from gpustats.gp._records import Factored, Problem
 

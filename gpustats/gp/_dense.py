@@ -1,23 +1,25 @@
 """A group of GPs through their matrices, written once for both back ends."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import Array
-from gpustats._runtime.call import Call
 from gpustats._runtime.tables import pick
+from gpustats.gp._backend import BACKENDS, Call, GPUBackend
 from gpustats.gp._plans import group_of
 from gpustats.gp._records import MOST_PRODUCTS, Factored, Group, Moments, Problem, jitter_at
 
+_GPU = cast(GPUBackend, BACKENDS.cuda)
 _LEAST_ROWS = 256  # Fewer new points at a time would spend their time on reading the factor.
 
 
 def factor(call: Call, problem: Problem, group: Group, summary: Array) -> Factored:
     """Writes the tasks' rows of the summary: the log marginal likelihood, and the jitter."""
     if group.capacity:
-        return call.backend.on_chip(problem, group, summary, None, keep=True)
+        return _GPU.on_chip(problem, group, summary, None, keep=True)
     return mend(call, problem, _attempt(call, problem, group, None, summary), summary)
 
 
@@ -55,7 +57,7 @@ def evaluate(
 ) -> None:
     """Writes the summary, and any predictions."""
     if group.capacity:
-        call.backend.on_chip(problem, group, summary, out, keep=False)
+        _GPU.on_chip(problem, group, summary, out, keep=False)
         return
     found = factor(call, problem, group, summary)
     if out is not None:

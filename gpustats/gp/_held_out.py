@@ -4,8 +4,8 @@ observation the variance 1 / P_ii."""
 import numpy as np
 
 from gpustats._runtime.arrays import to_host
-from gpustats._runtime.call import Call
 from gpustats.gp import _dense
+from gpustats.gp._backend import Call
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Extent, Queries
 from gpustats.gp._plans import require_memory

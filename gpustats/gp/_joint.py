@@ -7,9 +7,9 @@ import numpy as np
 
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import Array, Shape, namespace
-from gpustats._runtime.call import Call
 from gpustats._runtime.errors import NumericalError, warn
 from gpustats.gp import _plans
+from gpustats.gp._backend import Call
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Queries
 from gpustats.gp._records import JITTER_ATTEMPTS, SCALE, jitter_at

@@ -15,9 +15,9 @@ import numpy as np
 from gpustats._runtime import memory, pieces
 from gpustats._runtime.arrays import Shape
 from gpustats._runtime.batch import positions
-from gpustats._runtime.call import Call
 from gpustats._runtime.launch import round_up
 from gpustats._runtime.tables import as_table, pick
+from gpustats.gp._backend import Call
 from gpustats.gp._data import Extent
 from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, products
 

@@ -9,8 +9,8 @@ import numpy as np
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, as_parameter
 from gpustats._runtime.batch import broadcast_batches
-from gpustats._runtime.call import Call
 from gpustats._runtime.pieces import Operand
+from gpustats.gp._backend import Call
 from gpustats.gp._correlation import PER_COLUMN
 from gpustats.gp._data import Data
 from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Form, Leaf, Node

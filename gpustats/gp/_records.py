@@ -1,11 +1,11 @@
-"""What the GP primitives take and return. The twin of kernels/gp/problem.cuh."""
+"""What the GP primitives take and return."""
 
-import enum
 from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
+from gpustats._runtime.records import record
 from gpustats.gp._correlation import Correlation
 
 # What is added to the diagonal, as a share of it, until a matrix can be factored: nothing, then
@@ -20,14 +20,30 @@ MOST_PRODUCTS = 10**12  # of one launch, which then takes an H100 some tenths of
 SCALE, NOISE, MEAN, HYPERPARAMETERS = range(4)
 
 # One matrix to factor, and where its inputs and results are. `index` is its row in the summary.
-TASK = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            *("index", "prior", "first_point", "n_points", "first_target", "first_noise"),
-            *("first_new", "n_new", "first_result"),
-        )
-    ]
+TASK = record(
+    index=int,
+    prior=int,
+    first_point=int,
+    n_points=int,
+    first_target=int,
+    first_noise=int,
+    first_new=int,
+    n_new=int,
+    first_result=int,
+)
+JITTER = record(attempts=int, first=float, factor=float)
+# What kernels/gp/products.cu multiplies.
+EXTENT = record(
+    a_rows=int,
+    b_rows=int,
+    size=int,
+    n_rows=int,
+    first_column=int,
+    last_column=int,
+    first=int,
+    last=int,
+    subtracts=int,
+    triangular=int,  # whether a is an upper triangle; if b is a, only out's lower one is made
 )
 
 
@@ -102,44 +118,3 @@ class Moments(NamedTuple):
 
     mean: Array
     variance: Array  # or None
-
-
-MEMORY = 10  # pairs of steps and changes of slope that L-BFGS keeps
-
-
-class Search(NamedTuple):
-    """The state of L-BFGS for some runs, each over P free variables; see kernels/gp/lbfgs.cu."""
-
-    vectors: Array  # (runs, 6 + 2 * MEMORY, P), in the order of Vectors, then steps, then changes
-    scalars: Array  # (runs, 8), in the order of Scalars
-    stops: Array  # (runs,) in uint8
-    priors: Array  # (runs, width), at the trial point
-    free: Array  # (P, 2): each variable's place in a row of priors, and its power there
-    history: Array  # (more than any n_iter, runs): the value after each step
-
-
-class Vectors(enum.IntEnum):
-    TRIAL = 0
-    POINT = 1
-    LOWER = 2
-    UPPER = 3
-    SLOPE = 4
-    DIRECTION = 5
-
-
-class Scalars(enum.IntEnum):
-    LOSS = 0  # at the point; NaN before the first evaluation
-    N_ITER = 1
-    N_PAIRS = 2
-    LENGTH = 3  # of the trial step, in directions
-    SETBACKS = 4  # in this line search
-    PROMISE = 5  # the gain that the last direction from a memory promised
-    N_POINTS = 6
-    STRETCH = 7  # the next first length
-
-
-class Rule(NamedTuple):
-    max_iter: int
-    tol: float
-    resolution: float  # of a loss, for each point
-    least_gain: float = 0.0  # in nats: a run ends if a step gains less, and the next promises less

@@ -8,9 +8,9 @@ import numpy as np
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
-from gpustats._runtime.call import Call
 from gpustats._runtime.tables import pick
 from gpustats.gp import _dense, _diagnosis, _priors, _reference, _streamed
+from gpustats.gp._backend import Call
 from gpustats.gp._data import Data, Extent, Queries
 from gpustats.gp._plans import MOST_KEPT, Plan, plan_for
 from gpustats.gp._records import Group, Moments, Problem

@@ -6,19 +6,20 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from gpustats._fitting import driver
+from gpustats._fitting.lbfgs import MEMORY, StoppingRule, maximise
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent
 from gpustats._runtime import pieces, share, slices, ties
 from gpustats._runtime.arrays import FLOAT32, to_host
-from gpustats._runtime.call import Call
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import pick
 from gpustats.gp import _periodogram, _plans, _priors, _starts, _streamed
+from gpustats.gp._backend import Call
 from gpustats.gp._bounds import Bounds, checked_ends, full_names
-from gpustats.gp._records import MEMORY, NOISE, TASK, Problem, Rule
+from gpustats.gp._objective import InSlices, Objective
+from gpustats.gp._records import NOISE, TASK, Problem
 from gpustats.gp._scales import Scales
-from gpustats.gp._search import InSlices, Objective, maximise
 from gpustats.gp._starts import CANDIDATES, Starter
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior
@@ -113,7 +114,7 @@ class Fitter:
         least = self._most_rows / max(self._call.capacity(count, owner_bytes), 1)
         return slices.spans_within(rows.clip(min=least), self._most_rows)
 
-    def run(self, rule: Rule, bar: Progress) -> Ascent:
+    def run(self, rule: StoppingRule, bar: Progress) -> Ascent:
         """Each owner's best. Its points are rows of priors."""
         owners, width = np.arange(len(self._given)), len(self._free)
         spans = self._spans(max(self._n_starts, width // 8) * 8 * (width + 3) * (2 * MEMORY + 30))
@@ -137,7 +138,7 @@ class Fitter:
         periods = {column: _periodogram.periods(data, members, column) for column in periodic}
         return Starter(self._layout, self._given[owners], self._free, scales, periods)
 
-    def _fit(self, owners: np.ndarray, rule: Rule, bar: Progress) -> Ascent:
+    def _fit(self, owners: np.ndarray, rule: StoppingRule, bar: Progress) -> Ascent:
         starter = self._starter(owners, self._periodic)
         bounds = starter.bounds(1e-6 if self._problem.dtype == FLOAT32 else 1e-10)
         bounds = np.where(np.isnan(self._limits[:, owners]), bounds, self._limits[:, owners])
@@ -163,7 +164,7 @@ class Fitter:
         found: Ascent,
         starter: Starter,
         bounds: np.ndarray,
-        rule: Rule,
+        rule: StoppingRule,
         bar: Progress,
     ) -> Ascent:
         """Where a hyperparameter has strayed, the slope is too slight to show a way back up."""
@@ -181,7 +182,12 @@ class Fitter:
         return found
 
     def _with_least_noise(
-        self, owners: np.ndarray, found: Ascent, bounds: np.ndarray, rule: Rule, bar: Progress
+        self,
+        owners: np.ndarray,
+        found: Ascent,
+        bounds: np.ndarray,
+        rule: StoppingRule,
+        bar: Progress,
     ) -> Ascent:
         """Lets a noise that our bound held go down to where float64 cannot tell it from none."""
         noise, bounds = found.points[:, NOISE], bounds.copy()
@@ -205,7 +211,12 @@ class Fitter:
         return pool[best], values[best]
 
     def _race(
-        self, owners: np.ndarray, starts: np.ndarray, bounds: np.ndarray, rule: Rule, bar: Progress
+        self,
+        owners: np.ndarray,
+        starts: np.ndarray,
+        bounds: np.ndarray,
+        rule: StoppingRule,
+        bar: Progress,
     ) -> Ascent:
         """From (owners, starts, width) rows. Its arrays begin with those two axes."""
         places, count = np.flatnonzero(self._free), starts.shape[1]
@@ -224,7 +235,12 @@ class Fitter:
         return Ascent._make(array.reshape(-1, count, *array.shape[1:]) for array in found)
 
     def _best(
-        self, owners: np.ndarray, starts: np.ndarray, bounds: np.ndarray, rule: Rule, bar: Progress
+        self,
+        owners: np.ndarray,
+        starts: np.ndarray,
+        bounds: np.ndarray,
+        rule: StoppingRule,
+        bar: Progress,
     ) -> Ascent:
         found = self._race(owners, starts, bounds, rule, bar)
         found.stop[(found.stop == Stop.INTERRUPTED).any(axis=1)] = Stop.INTERRUPTED
@@ -241,7 +257,7 @@ class Fitter:
         return Fitter(self._call, sample, not self._shape, self._held, self._n_starts, False)
 
     def _finalists(
-        self, pool: np.ndarray, bounds: np.ndarray, rule: Rule, bar: Progress
+        self, pool: np.ndarray, bounds: np.ndarray, rule: StoppingRule, bar: Progress
     ) -> np.ndarray:
         """A pool for the fit to all the points: the ends of a race here, and the given values."""
         owners = np.arange(len(pool))

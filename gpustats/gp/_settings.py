@@ -7,11 +7,9 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array, working_dtype
-from gpustats._runtime.call import Backends, Call
+from gpustats.gp._backend import Call
 from gpustats.gp._data import Data
 from gpustats.gp._records import JITTER_ATTEMPTS, Form, Problem
-
-BACKENDS = Backends("gpustats.gp")
 
 
 class Settings(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpustats._runtime import slices
 from gpustats._runtime.arrays import FLOAT64, Array, Shape
-from gpustats._runtime.call import Call
 from gpustats._runtime.tables import pick
+from gpustats.gp._backend import Call
 from gpustats.gp._data import Data, Extent, Queries
 from gpustats.gp._records import TASK, Problem
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._fitting.lbfgs import StoppingRule
 from gpustats._fitting.stopping import FINE_GAIN, Limits, Stop
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, Array, ArrayLike, Shape
@@ -18,7 +19,6 @@ from gpustats._runtime.spreading import spread
 from gpustats.gp._bounds import Bounds, full_names
 from gpustats.gp._data import Data, work_of
 from gpustats.gp._priors import short_name
-from gpustats.gp._records import Rule
 from gpustats.gp._restarts import Fitter
 from gpustats.gp._settings import Settings
 from gpustats.gp.model import Covariance, Pair, Sum
@@ -138,7 +138,7 @@ def fit(
     n_init = None if n_init is None else checks.as_integer(n_init, "n_init", 1)
     limits = Limits.checked(checks.as_integer(max_iter, "max_iter", 0, 2**31), tol)
     resolution = 3e-7 if settings.dtype == FLOAT32 else 1e-11
-    rule = Rule(limits.max_iter, _FLAT, resolution, FINE_GAIN)
+    rule = StoppingRule(limits.max_iter, _FLAT, resolution, FINE_GAIN)
     rule = rule if limits.tol is None else rule._replace(tol=limits.tol, least_gain=0.0)
     offsets = {"noise": noise, "mean": mean}
     held = {name: value for name, value in offsets.items() if not _is_to_fit(value, name)}

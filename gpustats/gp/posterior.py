@@ -21,18 +21,18 @@ from gpustats._runtime.arrays import (
     to_host,
 )
 from gpustats._runtime.batch import Batched, positions
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.joining import joined
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.spreading import spread
 from gpustats.gp import _dense, _diagnosis, _joint, _outputs, _priors, _streamed
+from gpustats.gp._backend import BACKENDS, Call
 from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Data, Queries, work_of
 from gpustats.gp._held_out import held_out
 from gpustats.gp._plans import require_memory
 from gpustats.gp._records import SCALE, Moments
-from gpustats.gp._settings import BACKENDS, Settings
+from gpustats.gp._settings import Settings
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import JointPrediction, Prediction
 

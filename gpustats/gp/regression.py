@@ -3,14 +3,14 @@
 from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import Array, ArrayLike, as_rows
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import spread
 from gpustats.gp import _diagnosis, _priors
+from gpustats.gp._backend import BACKENDS, Call
 from gpustats.gp._data import Data, work_of
 from gpustats.gp._records import SCALE
 from gpustats.gp._regression import Regression
-from gpustats.gp._settings import BACKENDS, Settings
+from gpustats.gp._settings import Settings
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import Prediction, ValueAndGradient
 

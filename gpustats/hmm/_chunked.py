@@ -15,11 +15,11 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import chunks
 from gpustats._runtime.arrays import Array, Shape, to_host
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats.hmm import _reference
+from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._em import Count
-from gpustats.hmm._passes import BACKENDS, Passes
+from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Rule
 from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences

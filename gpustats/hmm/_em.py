@@ -107,8 +107,7 @@ def iterate(
                 break
             runs, model, rows = outcome[-1][:3]
             model = _update.maximise(model, Counts.of(rows, model, n_matrices), update)[0]
-    if not outcome:  # There is no model to hand back.
-        raise KeyboardInterrupt
+    bar.require_a_result(outcome)
     return _assemble(outcome, np.stack(history, axis=1))
 
 

@@ -13,14 +13,12 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import memory
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
-from gpustats._runtime.call import Backends, Call
 from gpustats.hmm import _plans
+from gpustats.hmm._backend import Call
 from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, Plan, Rule
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
-
-BACKENDS = Backends("gpustats.hmm")
 
 
 def stored_dtype(observations: Array, model: Model) -> np.dtype:

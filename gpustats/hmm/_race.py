@@ -11,10 +11,10 @@ from gpustats._fitting import racing
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits
 from gpustats._runtime import share
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _start, _variations
+from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows
 from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sampler import Sampler

@@ -1,4 +1,4 @@
-"""What the primitives of `hmm` take and return. kernels/hmm/records.cuh has the twins.
+"""What the primitives of `hmm` take and return.
 
 A recursion starts from the logs of the predicted probabilities of its first step, its *entry*, and
 gives its total and its *end*: the same for the step after its last.
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._runtime.arrays import Array
+from gpustats._runtime.records import record
 from gpustats.hmm.model import Model
 
 # Only models with at most this many states have their sequences cut into chunks.
@@ -35,24 +36,32 @@ class Keep:
 
 
 # A run of steps under one model: a whole sequence, or a chunk of one.
-TASK = np.dtype(
-    [
-        ("first_row", np.int64),  # in the observations
-        ("n_steps", np.int64),
-        ("model", np.int64),
-        ("entry", np.int64),
-        ("slot", np.int64),  # of its total and its end
-        ("table_row", np.int64),
-        ("result_row", np.int64),
-        ("step", np.int64),  # of its first row, in the sequence
-        ("member", np.int64),  # which counts its draws
-        ("last", np.int64),  # whether it ends the sequence
-    ]
+TASK = record(
+    first_row=int,  # in the observations
+    n_steps=int,
+    model=int,
+    entry=int,
+    slot=int,  # of its total and its end
+    table_row=int,
+    result_row=int,
+    step=int,  # of its first row, in the sequence
+    member=int,  # which counts its draws
+    last=int,  # whether it ends the sequence
+)
+
+
+# Consecutive tasks, matrices or rows of sums. The last two are of a run that spans a sequence.
+RUN = record(first=int, count=int, entry=int, slot=int)
+SIZES = record(
+    n_states=int,
+    n_matrices=int,  # of one model: 1, or one for each step
+    n_columns=int,  # symbols, or channels
+    marker=int,  # the symbol that means missing, unless it is a valid one
 )
 
 
 def runs_of(counts: np.ndarray) -> np.ndarray:
-    """(runs, 4): the first item of each, its count, and its entry and slot, here its own number."""
+    """The fields of a RUN for each count. Its entry and its slot are its own number."""
     numbers = np.arange(len(counts))
     return np.stack([counts.cumsum() - counts, counts, numbers, numbers], axis=1)
 

@@ -14,12 +14,12 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import memory, slices
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import ceil_div
 from gpustats._runtime.slices import Leg
 from gpustats._runtime.tables import pick
 from gpustats.hmm import _plans
+from gpustats.hmm._backend import Call
 from gpustats.hmm._passes import Passes, stored_dtype
 from gpustats.hmm._records import (
     LONGEST_CHUNK,

@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 from gpustats._fitting.stopping import Limits
 from gpustats._runtime import checks, chunks, pieces
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.spreading import Arguments, Work, spread
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _search, _start, _update
+from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
 from gpustats.hmm._race import Job, Race
 from gpustats.hmm._sequences import Sequences, pooled_work_of, work_of

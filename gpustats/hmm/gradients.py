@@ -4,11 +4,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import ArrayLike
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.joining import summed
 from gpustats._runtime.spreading import Arguments, Work, spread
-from gpustats.hmm._passes import BACKENDS
+from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._records import Counts
 from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences, pooled_work_of

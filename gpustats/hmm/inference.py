@@ -5,10 +5,9 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, to_host
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import spread
-from gpustats.hmm._passes import BACKENDS
+from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences, work_of
 from gpustats.hmm.model import Model

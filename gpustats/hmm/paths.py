@@ -7,11 +7,10 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.spreading import spread
-from gpustats.hmm._passes import BACKENDS
+from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._records import Rule
 from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences, work_of

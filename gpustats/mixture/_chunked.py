@@ -14,12 +14,12 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import chunks
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.tables import pick
 from gpustats.distributions._gaussian import moments
 from gpustats.mixture import _reference
-from gpustats.mixture._data import BACKENDS, LABEL, Data, Sample, groups, refuse_bad_values
+from gpustats.mixture._backend import BACKENDS, Call
+from gpustats.mixture._data import LABEL, Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import (
     Assignment,
@@ -65,7 +65,9 @@ class ChunkedData(Data):
                 "A Dask array must be one data set, (N, D), or have the first axis of the batch. "
                 "Here the weights, the labels or the start have one before it."
             )
-        call.backend = _Scattered(sample, _Site(device, working_dtype(dtype, sample.x)))
+        call.backend = self._scattered = _Scattered(
+            sample, _Site(device, working_dtype(dtype, sample.x))
+        )
         super().__init__(call, sample, dtype, check)
 
     def _place(self) -> None:
@@ -73,7 +75,7 @@ class ChunkedData(Data):
         self.survey()
 
     def _refuse_bad_values(self) -> None:
-        self.call.backend.chunks.reduce(partial(_refuse, self.dtype, self._check))
+        self._scattered.chunks.reduce(partial(_refuse, self.dtype, self._check))
 
 
 class _Site(NamedTuple):

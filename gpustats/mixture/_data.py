@@ -20,15 +20,13 @@ from gpustats._runtime.arrays import (
     working_dtype,
 )
 from gpustats._runtime.batch import broadcast_batches, positions
-from gpustats._runtime.call import Backends, Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import Work
 from gpustats._runtime.tables import as_table, largest, pick, smallest
+from gpustats.mixture._backend import BACKENDS, Call
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import MEMBER, Columns, Group, Route, Rows, Survey
 from gpustats.mixture.model import Model
-
-BACKENDS = Backends("gpustats.mixture")
 
 WORK = Work({"x": "ND", "sample_weight": "N", "labels_init": "N", "means_init": "KD"})
 

@@ -17,7 +17,7 @@ from gpustats._runtime.tables import as_table, largest, pick, smallest
 from gpustats._runtime.transfers import download
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Assignment, Route, Rows, Rule, State, Unpacked
+from gpustats.mixture._records import Assignment, Group, Route, Rows, Rule, State, Unpacked
 from gpustats.mixture.model import Model, packed, routes
 
 _FIRST_HISTORY = 128  # entries; it doubles when it is full
@@ -148,26 +148,35 @@ def iterate(
     call, members = data.call, runs.members
     first_stop = Stop.RUNNING if rule.max_iter else Stop.MAX_ITER
     members["stop"][members["stop"] != Stop.FAILED] = first_stop
-    passes, shown = rule.max_iter + score, 0
+    passes = rule.max_iter + score
     history = call.blank((len(members), min(passes, _FIRST_HISTORY)))
     state = State(runs.parameters, history, variances, assignment)
-    group = None
+    under_way: tuple[np.ndarray | slice, Group] | None = None
 
     def running() -> np.ndarray:
         return members["stop"] == Stop.RUNNING
 
-    while True:
-        try:
-            for chosen, group in groups(call, members, None if score else running()):
+    def collect() -> None:
+        """Reads back the table of any group whose passes have been queued."""
+        nonlocal under_way
+        if under_way is not None:
+            queued()
+            as_table(members)[under_way[0]] = call.fetch(under_way[1].table)
+            under_way = None
+
+    def run_to_the_end(bar: Progress | None) -> Array:
+        nonlocal state, under_way
+        shown = 0
+        while True:
+            for under_way in groups(call, members, None if score else running()):
+                group = under_way[1]
                 done = largest(group.members["n_iter"])
                 if done == state.history.shape[1]:
                     halves = [state.history, call.blank(state.history.shape)]
                     state = state._replace(history=call.xp.concatenate(halves, axis=1))
                 room = min(state.history.shape[1], passes) - done
                 call.backend.advance(rows or data.rows, group, runs.layout, state, rule, room)
-                queued()
-                as_table(members)[chosen] = call.fetch(group.table)
-                group = None
+                collect()
             if not data.surveyed and np.count_nonzero(members["setbacks"]):
                 members["stop"][data.found_gaps(members)] = first_stop
             waiting = members["route"] != Route.DONE if score else running()
@@ -180,11 +189,10 @@ def iterate(
                 shown = reached
             if finished:
                 return state.history
-        except KeyboardInterrupt:
-            if bar is None:
-                raise
-            if group is not None:
-                queued()
-                as_table(members)[chosen] = call.fetch(group.table)
-            members["stop"][running()] = first_stop = Stop.INTERRUPTED
-            bar.interrupted, bar = True, None
+
+    if bar is not None:
+        with bar.until_interrupted():
+            return run_to_the_end(bar)
+        collect()
+        members["stop"][running()] = first_stop = Stop.INTERRUPTED
+    return run_to_the_end(None)

@@ -37,7 +37,7 @@ class Layout(Covariances):
 
     @property
     def fields(self) -> tuple[int, ...]:
-        """Those of the kernels' struct."""
+        """The values of its LAYOUT."""
         return self.n_components, self.n_dims, self.diagonal, self.pooled
 
     @property

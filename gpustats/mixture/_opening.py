@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import working_dtype
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
+from gpustats.mixture._backend import BACKENDS, Call
 from gpustats.mixture._chunked import ChunkedData
-from gpustats.mixture._data import BACKENDS, Data, Sample
+from gpustats.mixture._data import Data, Sample
 from gpustats.mixture._streamed import StreamedData
 
 

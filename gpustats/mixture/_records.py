@@ -1,10 +1,11 @@
-"""What the mixture primitives take and return. kernels/mixture/records.cuh has the twins."""
+"""What the mixture primitives take and return."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._runtime.arrays import Array
+from gpustats._runtime.records import record
 
 # A component with less weight than this many rows keeps its mean and covariance. Float32 has
 # lost the responsibilities not far below.
@@ -38,23 +39,26 @@ class Mode:
 
 
 # One mixture at work on one run of rows. Members that broadcast, or restart, share their rows.
-MEMBER = np.dtype(
-    [
-        ("first_row", np.int64),  # in x
-        ("n_rows", np.int64),
-        ("first_entry", np.int64),  # in the weights and labels, or in the results of scoring
-        ("slot", np.int64),  # of its parameters, history and variances
-        ("identity", np.int64),  # which counts its draws
-        ("route", np.int64),  # of its next pass
-        ("launched", np.int64),  # the route of the passes under way
-        ("least", np.int64),  # the fastest route that it may take
-        ("stop", np.int64),  # One that has stopped, and has not failed, gets a last pass to score.
-        ("n_iter", np.int64),
-        ("setbacks", np.int64),  # passes that could not be trusted
-        ("log_likelihood", np.float64),  # from its latest pass
-        ("weight_unit", np.float64),  # its largest sample weight; statistics are in this unit
-    ]
+MEMBER = record(
+    first_row=int,  # in x
+    n_rows=int,
+    first_entry=int,  # in the weights and labels, or in the results of scoring
+    slot=int,  # of its parameters, history and variances
+    identity=int,  # which counts its draws
+    route=int,  # of its next pass
+    launched=int,  # the route of the passes under way
+    least=int,  # the fastest route that it may take
+    stop=int,  # One that has stopped, and has not failed, gets a last pass to score.
+    n_iter=int,
+    setbacks=int,  # passes that could not be trusted
+    log_likelihood=float,  # from its latest pass
+    weight_unit=float,  # its largest sample weight; statistics are in this unit
 )
+
+
+LAYOUT = record(n_components=int, n_dims=int, diagonal=int, pooled=int)
+# One launch over a window of each member's rows; see kernels/mixture/window.cuh.
+WINDOW = record(first=int, width=int, groups=int, splits=int)
 
 
 def as_members(table: np.ndarray) -> np.ndarray:

@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import pieces, slices
 from gpustats._runtime.arrays import FLOAT64, Array
-from gpustats._runtime.call import Call
 from gpustats._runtime.tables import as_table, pick
+from gpustats.mixture._backend import Call
 from gpustats.mixture._data import LABEL, Data, Sample
 from gpustats.mixture._layout import Layout
 from gpustats.mixture._records import Group, Race, Rows, Rule, State, Statistics, merge_surveys

@@ -8,11 +8,10 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks, pieces
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats._runtime.batch import pickled_on_host
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.pieces import Piece, operand
-from gpustats.mixture._data import BACKENDS
+from gpustats.mixture._backend import BACKENDS, Call
 from gpustats.mixture.model import Model, packed
 
 
@@ -64,7 +63,8 @@ def sample(
     with Call(BACKENDS, device, False) as call:
         budget = call.slice_bytes(n_samples * row_bytes)
 
-        def draw(piece: Piece, *tables: Array) -> tuple[Array, Array]:
+        def draw(piece: Piece, parameters: Array, weights: Array) -> tuple[Array, Array]:
+            tables = parameters, weights
             if not budget:
                 return call.backend.sample(piece, layout, *tables, slice(0, n_samples), dtype, key)
             x = call.result((piece.count, n_samples, layout.n_dims), dtype)

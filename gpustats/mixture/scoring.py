@@ -7,12 +7,12 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks, slices
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, working_dtype
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.spreading import spread
 from gpustats._runtime.tables import pick
 from gpustats.mixture import _restarts
+from gpustats.mixture._backend import Call
 from gpustats.mixture._data import WORK, Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._records import Route
 from gpustats.mixture.model import Model, packed, routes

@@ -160,8 +160,7 @@ def select(
                 fits.append(fit)
                 if bar.interrupted:
                     break
-    if not fits:
-        raise KeyboardInterrupt
+    bar.require_a_result(fits)
     stacked = np.stack(scores[: len(fits)], axis=-1).reshape(3, *sample.batch_shape, len(fits))
     selection = Selection(tuple(fits), criterion, *stacked)
     bar.raise_if_interrupted(selection)

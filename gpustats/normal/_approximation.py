@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT64, Array, to_host
-from gpustats._runtime.call import Call
 from gpustats.normal._arguments import Arrays
+from gpustats.normal._backend import Call
 from gpustats.normal._passes import compute, layout_of
-from gpustats.normal._records import BOOST, MEMORIES, Ascent, Noise
+from gpustats.normal._records import Ascent, Memory, Noise
 
 
 class Approximation:
@@ -25,8 +25,8 @@ class Approximation:
         scale = deviations[..., None] * np.eye(n_dims) if full else 2 * np.log(deviations)
         logits = np.full((count, self.n_components), -np.log(self.n_components))
         own_coordinates = n_dims + n_dims ** (1 + full) + 1
-        memory = np.zeros((count, MEMORIES, self.n_components, own_coordinates))
-        memory[:, BOOST] = 1
+        memory = np.zeros((count, Memory.MEMORIES, self.n_components, own_coordinates))
+        memory[:, Memory.BOOST] = 1
         self.n_coordinates = self.n_components * own_coordinates
         self._call, self._dtype, self._is_mixture = call, dtype, is_mixture
         self._state = Ascent(*(call.put(a.copy(), FLOAT64) for a in (means, scale, logits, memory)))

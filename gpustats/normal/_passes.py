@@ -3,20 +3,18 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gpustats._runtime import checks, pieces, share
 from gpustats._runtime.arrays import FLOAT64, Array, Shape, is_on_gpu, namespace, to_host
-from gpustats._runtime.call import Backends, Call
 from gpustats._runtime.probabilities import logits_for
 from gpustats.normal._arguments import Arrays, require_valid
+from gpustats.normal._backend import BACKENDS, Call
 from gpustats.normal._layout import Layout, Slot, lay_out
 from gpustats.normal._records import Noise, Sizes, Tile
-
-BACKENDS = Backends("gpustats.normal")
 
 _MOST_PRODUCTS = 10**11  # of one launch, which then takes an H100 up to some tenths of a second
 
@@ -76,7 +74,7 @@ def compute(
     if "logits" in arrays and arrays["logits"].dtype != dtype:
         arrays = arrays | {"logits": logits_for(dtype, arrays["logits"])}
     _, rows, n_draws, n_rows, sizes, slots, copied, summed = layout
-    scratch, most = _demands(call.backend, primitive, sizes, n_draws, copied, summed)
+    scratch, most = _demands(call.backend.scratch_bytes, primitive, sizes, n_draws, copied, summed)
     n_items, most = n_draws * n_rows, call.affordable(most, FLOAT64 if sizes.full else dtype)
     if n_items > (min(call.capacity(n_items, scratch), most) or 1) or streamed:
         # A piece's own arguments and results are on the card beside those of the whole.
@@ -99,10 +97,15 @@ def compute(
 
 @functools.lru_cache(maxsize=256)
 def _demands(
-    backend: Any, primitive: str, sizes: Sizes, n_draws: int, copied: int, summed: int
+    scratch_bytes: Callable[..., int],
+    primitive: str,
+    sizes: Sizes,
+    n_draws: int,
+    copied: int,
+    summed: int,
 ) -> tuple[int, int]:
     """An item's scratch memory, and the most items of one launch on an H100."""
-    scratch = backend.scratch_bytes(primitive, sizes, n_draws) + 8 * copied
+    scratch = scratch_bytes(primitive, sizes, n_draws) + 8 * copied
     power = 1 + sizes.full * (1 + primitive.startswith("divergence"))
     most = _MOST_PRODUCTS // (sizes.n_components * sizes.n_dims**power)
     return scratch + 8 * summed * primitive.endswith("backward"), most

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._runtime.arrays import Array
+from gpustats._runtime.records import record
 
 
 class Sizes(NamedTuple):
@@ -52,7 +53,31 @@ class Ascent(NamedTuple):
     memory: Array  # (B, MEMORIES, K, coordinates)
 
 
-# Places in Ascent.memory, in a step's controls and in its report: see adam.cu.
-BOOST, MEMORIES = 4, 6
-RATE, AGE = range(2)
-ELBO, DRIFT, SPREAD = range(REPORTED := 3)
+class Memory:
+    """Places in `Ascent.memory`; see adam.cu."""
+
+    FIRST, SECOND, SUM, SQUARES, BOOST, MOVE, MEMORIES = range(7)
+
+
+class Control:
+    """Places in what a step is told of each member."""
+
+    RATE, AGE, CONTROLS = range(3)
+
+
+class Report:
+    """Places in what it tells of each."""
+
+    ELBO, DRIFT, SPREAD, REPORTED = range(4)
+
+
+ITEMS = record(
+    n_rows=int,
+    n_draws=int,
+    n_parts=int,
+    first_row=int,  # These two are of this piece, in the whole call.
+    first_draw=int,
+    n_strata=int,  # the components that the draws cycle through, or 0
+    antithetic=int,
+    spread=int,  # how many blocks that read the same parameters run side by side
+)

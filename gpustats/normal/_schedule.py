@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from gpustats.normal._records import AGE, DRIFT, RATE, SPREAD
+from gpustats.normal._records import Control, Report
 
 _FIRST_WINDOW = 50
 _LONGEST_WINDOW = 800
@@ -19,7 +19,7 @@ _EXACT = 1e-7  # Gradients as small as this need no more steps.
 class Schedule:
     def __init__(self, count: int, n_coordinates: int, learning_rate: float, tol: float) -> None:
         self.controls = np.zeros((count, 2))
-        self.controls[:, RATE] = learning_rate
+        self.controls[:, Control.RATE] = learning_rate
         self.reasons = np.full(count, "max_iter", "U11")
         self.n_iter = np.zeros(count, np.int64)
         self.negligible = tol / 10
@@ -30,24 +30,28 @@ class Schedule:
 
     @property
     def running(self) -> np.ndarray:
-        return self.controls[:, RATE] > 0
+        return self.controls[:, Control.RATE] > 0
 
     def stop(self, members: np.ndarray, reason: str) -> None:
-        self.controls[members, RATE], self.reasons[members] = 0, reason
+        self.controls[members, Control.RATE], self.reasons[members] = 0, reason
 
     def interrupt(self) -> None:
         """Stops those that are running, or if none is, takes back the others' success."""
         self.stop(self.running if self.running.any() else self.reasons != "failed", "interrupted")
 
     def advance(self, report: np.ndarray) -> None:
-        running, rates, ages = self.running, self.controls[:, RATE], self.controls[:, AGE]
+        running, rates, ages = (
+            self.running,
+            self.controls[:, Control.RATE],
+            self.controls[:, Control.AGE],
+        )
         self.n_iter += running
         ages += running
         due = running & (ages >= self._windows)
         if not due.any():
             return
-        spreads = report[:, SPREAD]
-        settled = due & (report[:, DRIFT] < self._chance) & (spreads >= self._spreads / 2)
+        spreads = report[:, Report.SPREAD]
+        settled = due & (report[:, Report.DRIFT] < self._chance) & (spreads >= self._spreads / 2)
         # Plain steps would leave half this variance; the means' boost can add the rest.
         noise = spreads * np.sqrt(rates / (1 + spreads))
         done = (settled & (noise < self._tol)) | (due & (spreads < min(_EXACT, self._tol)))

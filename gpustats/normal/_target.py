@@ -7,7 +7,7 @@ import numpy as np
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, to_host
-from gpustats._runtime.call import Call
+from gpustats.normal._backend import Call
 
 LogDensity = Callable[[Array], tuple[ArrayLike, ArrayLike]]
 

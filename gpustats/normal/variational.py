@@ -17,17 +17,16 @@ from gpustats._runtime.arrays import (
     working_dtype,
 )
 from gpustats._runtime.batch import broadcast_batches
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
 from gpustats.normal._approximation import Approximation
 from gpustats.normal._arguments import noise_of
+from gpustats.normal._backend import BACKENDS, Call
 from gpustats.normal._gradient_check import check_gradient
 from gpustats.normal._pareto import FEWEST_DRAWS, pareto_k
-from gpustats.normal._passes import BACKENDS
-from gpustats.normal._records import ELBO, Noise
+from gpustats.normal._records import Noise, Report
 from gpustats.normal._schedule import Schedule
 from gpustats.normal._target import LogDensity, Target
 from gpustats.normal.results import VariationalFit
@@ -128,7 +127,7 @@ def fit_variational(
             noise_of(generator, n_draws, False),
         )
         bar = Progress("normal.fit_variational", max_iter, progress)
-        try:
+        with bar.until_interrupted():
             with bar:
                 while len(history) < max_iter and schedule.running.any():
                     noise = noise._replace(key=key_from(generator))
@@ -143,8 +142,7 @@ def fit_variational(
                 with np.errstate(all="ignore"):
                     around = np.where(settled, q.first_component(), (means[:, 0], deviations[:, 0]))
                     check_gradient(target, around[0], around[1], batch_shape, n_samples, generator)
-        except KeyboardInterrupt:
-            bar.interrupted = True
+        if bar.interrupted:
             schedule.interrupt()
             drawn = q.draw_for_user(last_noise)
         fit = _result(call, q, drawn["z"], log_weights, history, schedule, batch_shape)
@@ -201,11 +199,11 @@ def _step(
     values, gradients = target(drawn["z"])
     controls, negligible = schedule.controls, schedule.negligible
     report = q.ascend(noise, drawn["log_q"], values, gradients, controls, step, negligible)
-    failed = schedule.running & ~np.isfinite(report[:, ELBO])
+    failed = schedule.running & ~np.isfinite(report[:, Report.ELBO])
     if failed.any():
         target.note_fault(f"In step {step}", int(failed.argmax()), drawn["z"], values, gradients)
         schedule.stop(failed, "failed")
-    elbo = np.where(schedule.running, report[:, ELBO], np.nan)
+    elbo = np.where(schedule.running, report[:, Report.ELBO], np.nan)
     schedule.advance(report)
     return elbo
 

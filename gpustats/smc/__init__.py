@@ -20,8 +20,9 @@ from gpustats.distributions import (
 from gpustats.smc.filtering import Step, filter, initial_particles, step
 from gpustats.smc.iterated import IF2Result, if2
 from gpustats.smc.kalman import KalmanResult, kalman_filter
+from gpustats.smc.linear_gaussian import LinearGaussian
 from gpustats.smc.metropolis import PMMHResult, pmmh
-from gpustats.smc.model import LinearGaussian, Model
+from gpustats.smc.model import Model
 from gpustats.smc.ready_made import bearings_only, sir, stochastic_volatility
 from gpustats.smc.resampling import resample
 from gpustats.smc.results import FilterResult, Simulation, SmoothResult

@@ -19,14 +19,12 @@ from gpustats._runtime.arrays import (
     namespace,
 )
 from gpustats._runtime.batch import broadcast_batches
-from gpustats._runtime.call import Backends
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.ragged import checked_lengths
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats.smc._records import METHODS, Settings
-from gpustats.smc.model import LinearGaussian, Model
-
-BACKENDS = Backends("gpustats.smc")
+from gpustats.smc.linear_gaussian import LinearGaussian
+from gpustats.smc.model import Model
 
 MAX_PARTICLES = 2**30  # Kernels number the particles of a filter in 32 bits.
 

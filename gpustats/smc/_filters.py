@@ -11,10 +11,10 @@ import numpy as np
 from gpustats._runtime import pieces, transfers
 from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.batch import positions
-from gpustats._runtime.call import Call
 from gpustats._runtime.pieces import ABSENT, Operand, Piece, operand
 from gpustats.smc import _angles
 from gpustats.smc._arguments import AnyModel, Series
+from gpustats.smc._backend import Call
 from gpustats.smc._records import BUSY, PER_MEMBER, SURELY_SHORT, Run, Settings
 
 # (piece, settings, model, data, clocks, particles, log weights, *further) -> a named tuple, or a
@@ -229,7 +229,9 @@ class Filters:
             whole = whole or _room_for(run, n_steps, np if budget else call.xp)
             for result, part in zip(*map(pieces.arrays_of, (whole, run)), strict=True):
                 call.store(result, (slice(None), span), part)
-            run = part = None  # They would stay on the card beside the next stretch's.
+            # They would stay on the card beside the next stretch's.
+            part = None
+            del run
             call.pause()
         assert whole is not None
         particles, log_weights = cloud if settings.keep_particles else (None, None)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpustats._runtime.arrays import to_host
-from gpustats._runtime.call import Call
 from gpustats.smc._arguments import Series, settings_for
+from gpustats.smc._backend import Call
 from gpustats.smc._filters import Filters
 from gpustats.smc.model import Model
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpustats._compiler.variables import Variables
 from gpustats._runtime.arrays import FLOAT64, Array
+from gpustats._runtime.records import record
 from gpustats.smc._angles import Angles
 
 INITIAL_STEP = 2**32 - 1  # the Philox step of the initial draw; kInitialStep
@@ -15,7 +16,25 @@ INITIAL_STEP = 2**32 - 1  # the Philox step of the initial draw; kInitialStep
 SURELY_SHORT = 2**20
 BUSY = 2**17  # A step of fewer particles takes a GPU as long.
 
-METHODS = ("systematic", "stratified", "multinomial", "residual")  # as in resampling.cuh
+
+class Method:
+    """Of resampling."""
+
+    SYSTEMATIC, STRATIFIED, MULTINOMIAL, RESIDUAL = range(4)
+
+
+METHODS = tuple(name.lower() for name in vars(Method) if name.isupper())
+
+CLOCK = record(first_step=int, n_steps=int)
+# What a run asks of all its filters, after their common CLOCK.
+RULES = record(
+    n_particles=int,
+    first_member=int,
+    method=int,
+    resample_below=float,  # These two are effective sample sizes.
+    collapsed_below=float,
+    resolution=float,
+)
 
 
 class Form:

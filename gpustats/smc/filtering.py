@@ -8,14 +8,12 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, as_array, as_rows, to_host, working_dtype
 from gpustats._runtime.batch import broadcast_batches, pickled_on_host
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.probabilities import logits_for
 from gpustats._runtime.spreading import spread
 from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import (
-    BACKENDS,
     AnyModel,
     Covariates,
     Series,
@@ -27,6 +25,7 @@ from gpustats.smc._arguments import (
     with_covariates,
     work_of,
 )
+from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._filters import Filters
 from gpustats.smc._records import INITIAL_STEP
 from gpustats.smc.results import FilterResult, given

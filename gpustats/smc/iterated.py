@@ -11,7 +11,6 @@ from gpustats._compiler.variables import Variables
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
 from gpustats._runtime.batch import Batched, broadcast_batches
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.philox import Rng
@@ -19,13 +18,13 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.spreading import spread
 from gpustats.smc import _diagnosis, _surface
 from gpustats.smc._arguments import (
-    BACKENDS,
     Covariates,
     as_series,
     generator_for,
     settings_for,
     work_of,
 )
+from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._filters import Filters
 from gpustats.smc._likelihood import Likelihood
 from gpustats.smc._records import Run
@@ -162,7 +161,7 @@ def if2(
 
         cloud, passes, converged = None, [], np.zeros(batch, bool)
         with Progress("smc.if2", max_iter, progress) as bar:
-            try:
+            with bar.until_interrupted():
                 for heat in heats:
                     done = one_pass(heat, cloud)
                     cloud = tuple(array.reshape(batch + array.shape[1:]) for array in done[5:7])
@@ -172,10 +171,7 @@ def if2(
                     bar.advance()
                 guesses = steps / (_STEP * np.sqrt(counts))
                 estimate, converged = _finish(evaluate, estimate, guesses, bounded, generator)
-            except KeyboardInterrupt:
-                if not passes:
-                    raise
-                bar.interrupted = True
+            bar.require_a_result(passes)
         free, history = np.stack([p[0] for p in passes], -2), np.stack([p[1] for p in passes], -1)
         failed = ~np.isfinite(history[..., -1])
         values = np.where(failed[..., None], starts, constrain(intervals.values(), estimate))

@@ -8,13 +8,12 @@ import numpy as np
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._runtime.batch import Batched, broadcast_batches
-from gpustats._runtime.call import Call
 from gpustats._runtime.pieces import Piece, operand
 from gpustats._runtime.spreading import spread
 from gpustats.distributions._gaussian import factors
-from gpustats.smc._arguments import BACKENDS, as_observations, work_of
-from gpustats.smc._linear_gaussian import isolate
-from gpustats.smc.model import LinearGaussian
+from gpustats.smc._arguments import as_observations, work_of
+from gpustats.smc._backend import BACKENDS, Call
+from gpustats.smc.linear_gaussian import LinearGaussian, isolate
 
 
 @dataclass(frozen=True, eq=False)

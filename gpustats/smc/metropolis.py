@@ -12,14 +12,14 @@ from gpustats._fitting import diagnostics
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
 from gpustats._runtime.batch import Batched, broadcast_batches
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.spreading import spread
 from gpustats.smc import _diagnosis
-from gpustats.smc._arguments import BACKENDS, Covariates, as_series, generator_for, work_of
+from gpustats.smc._arguments import Covariates, as_series, generator_for, work_of
+from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._chains import Chains
 from gpustats.smc._likelihood import Likelihood
 from gpustats.smc._priors import Prior, Priors
@@ -180,14 +180,12 @@ def _draw(chains: Chains, prior: Prior, n_draws: int, bar: Progress) -> PMMHResu
     shape = chains.log_likelihood.shape
     free, estimates = np.empty((n_draws, *shape, prior.variables.size)), np.empty((n_draws, *shape))
     accepted, done = np.zeros((n_draws, *shape), bool), 0
-    try:
+    with bar.until_interrupted():
         while done < n_draws:
             accepted[done] = chains.move()
             free[done], estimates[done] = chains.free, chains.log_likelihood
             done += 1
             bar.advance()
-    except KeyboardInterrupt:
-        bar.interrupted = True
     values = np.where(np.isfinite(estimates[:done, ..., None]), prior.values(free[:done]), np.nan)
     by_name = prior.variables.split(np.moveaxis(values, 0, -2))
     return PMMHResult(

@@ -4,13 +4,13 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, working_dtype
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.pieces import operand
 from gpustats._runtime.probabilities import logits_for
 from gpustats._runtime.spreading import Work, spread
-from gpustats.smc._arguments import BACKENDS, as_log_weights, as_method
+from gpustats.smc._arguments import as_log_weights, as_method
+from gpustats.smc._backend import BACKENDS, Call
 
 
 @spread(Work({"log_weights": "P"}))

@@ -8,7 +8,7 @@ import numpy as np
 from gpustats._compiler.variables import Variables
 from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.batch import Batched
-from gpustats._runtime.call import Call
+from gpustats.smc._backend import Call
 
 _OF_MEMBERS = frozenset({"log_likelihood", "particles", "log_weights", "next_step", "lengths"})
 

@@ -8,12 +8,12 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT64, Shape, to_host, working_dtype
 from gpustats._runtime.batch import broadcast_batches
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.pieces import operand
-from gpustats.smc._arguments import BACKENDS, AnyModel, Covariates, require_model, with_covariates
+from gpustats.smc._arguments import AnyModel, Covariates, require_model, with_covariates
+from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._records import INITIAL_STEP, Settings
 from gpustats.smc.results import Simulation
 

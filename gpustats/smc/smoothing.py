@@ -8,7 +8,6 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, to_host, working_dtype
 from gpustats._runtime.batch import broadcast_batches
-from gpustats._runtime.call import Call
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng
@@ -16,7 +15,6 @@ from gpustats._runtime.pieces import ABSENT, Piece
 from gpustats._runtime.spreading import spread
 from gpustats.smc import _angles, _diagnosis
 from gpustats.smc._arguments import (
-    BACKENDS,
     MAX_PARTICLES,
     AnyModel,
     Covariates,
@@ -24,6 +22,7 @@ from gpustats.smc._arguments import (
     settings_for,
     work_of,
 )
+from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._filters import Filters
 from gpustats.smc._records import Paths, Run, Settings
 from gpustats.smc.results import SmoothResult, given

@@ -7,15 +7,12 @@
 
 using Words = Vector<unsigned, 4>;
 
-// What a draw is for; the twin of philox.Site.
-constexpr unsigned kSiteNormal = 0;
-constexpr unsigned kSiteComponent = 1;
-constexpr unsigned kSiteSeeding = 2;
-constexpr unsigned kSiteResampling = 3;
-constexpr unsigned kSiteSketch = 4;
-constexpr unsigned kSiteShare = 5;
-constexpr unsigned kSitePath = 6;
-constexpr unsigned kSiteParticle = 16;
+// What a draw is for.
+struct Site {
+  enum : unsigned {
+#include "gpustats._runtime.philox:Site"
+  };
+};
 
 __device__ inline Words philox(Words counter, Uint64 key) {
   unsigned key_low = unsigned(key), key_high = unsigned(key >> 32);

@@ -12,6 +12,6 @@ __global__ void draw_normals(const Index* __restrict__ functions,  // their numb
   const Index at = global_thread_index(), row = at / (size / 4);
   if (row >= n_functions * n_samples) return;
   const Draws draws = {key, functions[row / n_samples]};
-  const Words words = draws.words(at % (size / 4), first_sample + row % n_samples, kSiteNormal);
+  const Words words = draws.words(at % (size / 4), first_sample + row % n_samples, Site::kNormal);
   store_vector(out + 4 * at, normals<Real>(words));
 }

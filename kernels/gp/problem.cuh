@@ -1,4 +1,4 @@
-// One GP's training data and prior. The twin of gp/_records.py.
+// One GP's training data and prior.
 //
 // Targets are multiplied by the prior's scale and covariances by its square, which brings them near
 // 1. A point whose y is NaN is dropped: it is independent of all the others and observed as zero.
@@ -8,12 +8,14 @@
 #include "common/base.cuh"
 
 struct Task {
-  Index index, prior, first_point, n_points, first_target, first_noise, first_new, n_new,
-      first_result;
+#include "gpustats.gp._records:TASK"
 };
 
 // Places in a row of priors. A gradient has the same, with the value in place of the scale.
-constexpr int kScale = 0, kNoise = 1, kMean = 2, kHyperparameters = 3;
+#include "gpustats.gp._records:HYPERPARAMETERS"
+#include "gpustats.gp._records:MEAN"
+#include "gpustats.gp._records:NOISE"
+#include "gpustats.gp._records:SCALE"
 
 // The parameters of every kernel that evaluates a covariance start with these.
 #define GP_PARAMETERS                                                         \
@@ -70,8 +72,7 @@ __device__ inline double log_likelihood_term(double pivot, double squared, doubl
 
 // What is added to the diagonal, as a share of it, until the matrix can be factored.
 struct Jitter {
-  Index attempts;
-  double first, factor;
+#include "gpustats.gp._records:JITTER"
 
   // Returns the log marginal likelihood that `attempt(jitter)` gives, and the jitter that it took.
   template <typename Attempt>

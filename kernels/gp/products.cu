@@ -12,9 +12,7 @@ constexpr int kTile = 128;
 constexpr int kBand = 8;
 
 struct Extent {
-  Index a_rows, b_rows, size, n_rows, first_column, last_column, first, last;
-  Index subtracts;
-  Index triangular;  // whether a is an upper triangle; if b is a, only out's lower one is made
+#include "gpustats.gp._records:EXTENT"
 };
 
 template <typename Real>

@@ -11,7 +11,7 @@
 #include "common/logsumexp.cuh"
 #include "hmm/reading.cuh"
 
-constexpr int kMostGaps = 24;  // in one correlated row; the twin of gaussian.MOST_GAPS
+#include "gpustats.hmm.emissions.gaussian:MOST_GAPS"
 
 // The missing channels of a row, given the others. With P the precision matrix and d the difference
 // from the mean, zero where missing, their covariance is inverse(P_mm) and their mean

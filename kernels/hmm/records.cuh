@@ -1,4 +1,4 @@
-// What every kernel of hmm/ is handed. The twins are in hmm/_records.py.
+// What every kernel of hmm/ is handed.
 //
 // A recursion starts from the logs of the *predicted* probabilities of its first step, its entry,
 // and ends with those of the step after its last. A fast kernel leaves a total of NaN where it
@@ -8,36 +8,23 @@
 
 #include "common/base.cuh"
 
-enum Rule { kSum, kBest };                      // over the paths
-enum Keep { kNothing, kProbabilities, kLogs };  // of each step, in a table
-
-// A run of steps under one model: a whole sequence, or a chunk of one.
-struct Task {
-  Index first_row;  // in the observations
-  Index n_steps;
-  Index model;
-  Index entry;
-  Index slot;  // of its total and its end
-  Index table_row;
-  Index result_row;
-  Index step;  // of its first row, in the sequence
-  Index member;
-  Index last;  // whether it ends the sequence
+enum Rule {
+#include "gpustats.hmm._records:Rule"
+};
+enum Keep {
+#include "gpustats.hmm._records:Keep"
 };
 
-// Consecutive tasks, matrices or rows of sums.
+struct Task {
+#include "gpustats.hmm._records:TASK"
+};
+
 struct Run {
-  Index first;
-  Index count;
-  Index entry;  // these two, of a run of matrices that spans a sequence
-  Index slot;
+#include "gpustats.hmm._records:RUN"
 };
 
 struct Sizes {
-  Index n_states;
-  Index n_matrices;  // of one model: 1, or one for each step
-  Index n_columns;   // symbols, or channels
-  Index marker;      // the symbol that means missing, unless it is a valid one
+#include "gpustats.hmm._records:SIZES"
 
   __device__ Index matrix(Index model, Index step) const {
     return model * n_matrices + min(step, n_matrices - 1);

@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(128)
         return own;
       };
       const unsigned word =
-          Rule == kSum ? Draws{key, task.member}.words(draw, task.step + t, kSitePath)[0] : 0;
+          Rule == kSum ? Draws{key, task.member}.words(draw, task.step + t, Site::kPath)[0] : 0;
       const int chosen =
           choose<Real, Lanes, Strip::kOwn, Rule>(States ? 1 : n, weights, uniform<double>(word));
       leads_on = true;

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(256)
     double total = 0;
     for (Index k = 0; weight > 0 && k < plan.layout.n_components; ++k) {
       const double share = labels ? labels[window.first_entry + row] == k
-                                  : uniform<double>(draws.words(number, k, kSiteShare)[0]);
+                                  : uniform<double>(draws.words(number, k, Site::kShare)[0]);
       window.log_joints(k)[row] = log(share);
       total += share;
     }

@@ -1,19 +1,25 @@
-// The records that the mixture kernels share with the host. Their twins, which say what each field
-// means, are in mixture/_records.py and mixture/_layout.py.
+// The records that the mixture kernels share with the host, and the layout of a member's
+// parameters.
 
 #pragma once
 
 #include "gaussian/whitening.cuh"
 
-enum Route : Index { kSplit, kPlain, kExact, kGaps, kDone };
-enum Stop : Index { kRunning, kConverged, kMaxIter, kInterrupted, kFailed };
-enum Mode : Index { kSoft, kHard, kLloyd };
+enum Route : Index {
+#include "gpustats.mixture._records:Route"
+};
+enum Stop : Index {
+#include "gpustats._fitting.stopping:Stop"
+};
+enum Mode : Index {
+#include "gpustats.mixture._records:Mode"
+};
 
-constexpr double kEmptyCount = 1e-25;
-constexpr double kLostVariance = 4e-15;
-constexpr double kTiedLogJoints = 1e-10;
-constexpr double kTrustedGrowth = 32;
-constexpr double kTrustedReach = 64;
+#include "gpustats.mixture._records:EMPTY_COUNT"
+#include "gpustats.mixture._records:LOST_VARIANCE"
+#include "gpustats.mixture._records:TIED_LOG_JOINTS"
+#include "gpustats.mixture._records:TRUSTED_GROWTH"
+#include "gpustats.mixture._records:TRUSTED_REACH"
 
 // A mean square less the square of the mean. A variance that is lost in rounding is zero.
 __device__ inline double about_mean(double second, double square_of_mean, bool is_variance) {
@@ -27,21 +33,18 @@ __device__ inline bool is_pivot(double pivot, double variance) {
 }
 
 struct Member {
-  Index first_row, n_rows, first_entry, slot, identity;
-  Index route, launched, least, stop, n_iter, setbacks;
-  double log_likelihood, weight_unit;
+#include "gpustats.mixture._records:MEMBER"
 
   // Whether its next pass is the kind that this launch makes.
   __device__ bool waits() const { return route == launched; }
 };
 
 struct Rule {
-  double reg_covar, tol;
-  Index max_iter, mode;
+#include "gpustats.mixture._records:Rule"
 };
 
 struct Layout {
-  Index n_components, n_dims, diagonal, pooled;
+#include "gpustats.mixture._records:LAYOUT"
 
   __device__ constexpr bool tied() const { return pooled && !diagonal; }
   __device__ constexpr Index n_matrices() const { return tied() ? 1 : n_components; }

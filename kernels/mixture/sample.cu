@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(256)
   const Draws draws = {key, first_member + position};
   const unsigned row = first_row + at % n_rows;
 
-  const double u = uniform<double>(draws.words(row, 0, kSiteComponent)[0]);
+  const double u = uniform<double>(draws.words(row, 0, Site::kComponent)[0]);
   cumulative += position * layout.n_components;
   Index k = 0;
   for (Index last = layout.n_components - 1; k < last;) {
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(256)
   const int n = layout.n_dims;
   x += at * n;
   for (int first = 0; first < n; first += 4) {
-    const Vector<Real, 4> noise = normals<Real>(draws.words(row, first / 4, kSiteNormal));
+    const Vector<Real, 4> noise = normals<Real>(draws.words(row, first / 4, Site::kNormal));
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
       if (first + e < n) x[first + e] = noise[e];

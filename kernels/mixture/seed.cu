@@ -89,7 +89,7 @@ struct Seeding {
       const double rate = weights[i] * (blind || !round ? nearest > 0 : nearest);
 #pragma unroll
       for (int half = 0; half < kTrials / 4 && 4 * half < n_trials; ++half) {
-        const Words words = draws.words(i, 2 * round + half, kSiteSeeding);
+        const Words words = draws.words(i, 2 * round + half, Site::kSeeding);
 #pragma unroll
         for (int t = 0; t < 4; ++t) {
           Finalist& own = best[4 * half + t];

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(256)
     for (Index j = 0; j < n_dims; ++j) distance += square(standardised(row, j));
     const double importance = 1 + distance / n_dims;
     const Index number = first_number + row;
-    const Words words = draws.words(unsigned(number), unsigned(number >> 32), kSiteSketch);
+    const Words words = draws.words(unsigned(number), unsigned(number >> 32), Site::kSketch);
     const double score = weight * importance / exponential<double>(words[0]);
     const double total = race.total + weight * importance;
     if (score > race.score) race = {score, 0, importance, row};

@@ -12,10 +12,10 @@
 #include "common/warp.cuh"
 #include "mixture/records.cuh"
 
+// The window is `width` rows, a multiple of 256, from the row `first` on.
 struct Plan {
   Layout layout;
-  Index first, width;  // of the window, in rows; the width is a multiple of 256
-  Index groups, splits;
+#include "gpustats.mixture._records:WINDOW"
 };
 
 // One block's view of its member's window.

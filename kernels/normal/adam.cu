@@ -10,10 +10,15 @@
 
 #include "common/block.cuh"
 
-// The twins of those in normal._records.
-enum Memory { kFirst, kSecond, kSum, kSquares, kBoost, kMove, kMemories };
-enum Control { kRate, kAge, kControls };
-enum Report { kElbo, kDrift, kSpread, kReported };
+enum Memory {
+#include "gpustats.normal._records:Memory"
+};
+enum Control {
+#include "gpustats.normal._records:Control"
+};
+enum Report {
+#include "gpustats.normal._records:Report"
+};
 
 // Short memories, since the first gradients may be millions of times the last.
 constexpr double kFirstDecay = 0.8, kSecondDecay = 0.9;

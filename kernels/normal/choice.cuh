@@ -35,7 +35,7 @@ struct Logits {
     Candidate<Real, int> best = {-infinity<Real>(), 0};
 #pragma unroll 1
     for (int quad = rank; 4 * quad < count; quad += Threads) {
-      const Words words = source.words(quad, kSiteComponent);
+      const Words words = source.words(quad, Site::kComponent);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int k = 4 * quad + i;

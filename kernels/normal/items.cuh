@@ -21,7 +21,7 @@ struct Source {
 
   template <typename Real>
   __device__ Quad<Real> noise(Index quad) const {
-    Quad<Real> noise = normals<Real>(words(quad, kSiteNormal));
+    Quad<Real> noise = normals<Real>(words(quad, Site::kNormal));
 #pragma unroll
     for (int i = 0; i < 4; ++i) noise[i] = mirrored ? -noise[i] : noise[i];
     return noise;
@@ -30,14 +30,10 @@ struct Source {
 
 // Each row has `n_parts` teams, which take its draws in turn, so that neighbouring teams
 // always touch neighbouring items. Unless `Many`, a row has only its first draw, and all of this
-// folds away. The twin of normal._cuda.plans.Plan.items.
+// folds away.
 template <bool Many>
 struct Items {
-  Index n_rows, n_draws, n_parts;
-  Index first_row, first_draw;  // of this piece, in the whole call
-  Index n_strata;               // the components that the draws cycle through, or 0
-  Index antithetic;
-  Index spread;  // how many blocks that read the same parameters run side by side
+#include "gpustats.normal._records:ITEMS"
 
   __device__ Index n_teams() const { return Many ? n_parts * n_rows : n_rows; }
   __device__ Index row(Index team) const { return Many ? team % n_rows : team; }

@@ -24,13 +24,13 @@ struct ParticleDraws {
   unsigned particle, step;
 
   __device__ Words words(int site, int attempt = 0) const {
-    return draws.words(particle, step, attempt << 16 | (kSiteParticle + site));
+    return draws.words(particle, step, attempt << 16 | (Site::kParticle + site));
   }
 };
 
 // The number of a member's first step, and how many steps it takes.
 struct Clock {
-  Index first_step, n_steps;
+#include "gpustats.smc._records:CLOCK"
 
   // `clocks` is null where all members keep the `common` time.
   __device__ static Clock of(const Clock* clocks, Index member, Clock common) {
@@ -38,12 +38,10 @@ struct Clock {
   }
 };
 
-// What a run asks of all its filters. The twin of smc._cuda.models.rules.
+// What a run asks of all its filters.
 struct Rules {
   Clock clock;
-  Index n_particles, first_member, method;
-  double resample_below, collapsed_below;  // effective sample sizes
-  double resolution;
+#include "gpustats.smc._records:RULES"
 
   // Whether rounding leaves room for the noise in an entry of the state; see Form.resolution.
   template <typename Real>

@@ -78,7 +78,7 @@ __global__ void draw_paths(const typename Density::Parameter* __restrict__ param
     const Index at = member * rules.clock.n_steps + i, t = clock.first_step + i;
     const Real *states = particles + at * n_particles * n_dims,
                *weights = log_weights + at * n_particles;
-    const Words words = draws.words(unsigned(path), unsigned(t), kSitePath);
+    const Words words = draws.words(unsigned(path), unsigned(t), Site::kPath);
     const double place = (words[0] + uniform<double>(words[1])) * 0x1p-32;
     const bool last = i == clock.n_steps - 1;
     if (chosen >= 0 && last) {

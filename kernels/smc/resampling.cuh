@@ -7,8 +7,9 @@
 
 #include "common/philox.cuh"
 
-// The twin of smc._records.METHODS.
-constexpr int kSystematic = 0, kStratified = 1, kMultinomial = 2, kResidual = 3;
+enum {
+#include "gpustats.smc._records:Method"
+};
 
 // `inverse_total` normalises the weight.
 template <typename Real>
@@ -24,7 +25,7 @@ struct Comb {
   __device__ Comb(Uint64 total, int n_particles, const Draws& draws, unsigned step)
       // Rounded up, so that the total always reaches the last tooth.
       : scale(n_particles * (1 + 0x1p-50) / double(total)),
-        offset(uniform<double>(draws.words(0, step, kSiteResampling)[0])),
+        offset(uniform<double>(draws.words(0, step, Site::kResampling)[0])),
         n_particles(n_particles) {}
 
   // The number of offspring of all the particles that make up this running sum.
@@ -61,7 +62,7 @@ struct Lottery {
   __device__ Tooth tooth(int slot, Share total) const {
     if (slot < total.copies || total.chance == 0)
       return {true, min(Uint64(slot), total.copies - 1)};
-    const Words words = draws.words(slot, step, kSiteResampling);
+    const Words words = draws.words(slot, step, Site::kResampling);
     double place = (words[0] + uniform<double>(words[1])) * 0x1p-32;
     if (method == kStratified) place = (slot + place) / n_particles;
     return {false, min(Uint64(place * double(total.chance)), total.chance - 1)};

@@ -142,7 +142,9 @@ def compile_all(version, pytestconfig, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("folder", ["common", "normal", "mixture", "hmm", "gp", "smc", *COMPILED])
+@pytest.mark.parametrize(
+    "folder", ["common", "fitting", "normal", "mixture", "hmm", "gp", "smc", *COMPILED]
+)
 def test_the_kernels_compile(cupy, compile_all, version, folder):
     jobs = []
     for file, name in COMPILED[folder]() if folder in COMPILED else of_folder(folder):

@@ -6,7 +6,7 @@ from sklearn.mixture import GaussianMixture
 from gpustats import ConvergenceWarning, NumericalWarning, mixture, pack
 from gpustats._runtime import progress
 from gpustats.mixture import _em
-from gpustats.mixture._data import BACKENDS
+from gpustats.mixture._backend import BACKENDS
 from gpustats.mixture._start import Starter
 from tests.accuracy import assert_close, assert_log_close
 from tests.interruption import fit_so_far

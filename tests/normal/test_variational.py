@@ -7,7 +7,7 @@ from scipy.special import log_softmax, logsumexp
 
 from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, normal
 from gpustats.normal._pareto import pareto_k
-from gpustats.normal._records import MEMORIES, Ascent
+from gpustats.normal._records import Ascent, Memory
 from tests.accuracy import assert_close
 from tests.interruption import fit_so_far
 
@@ -126,7 +126,7 @@ def test_one_step_with_faint_components_and_members_that_must_not_move(cupy, rng
     state = Ascent(
         *rng.standard_normal((2, count, n_components, n_dims)),
         log_softmax(4 * rng.standard_normal((count, n_components)), axis=1),
-        1 + rng.random((count, MEMORIES, n_components, 2 * n_dims + 1)),
+        1 + rng.random((count, Memory.MEMORIES, n_components, 2 * n_dims + 1)),
     )
     controls = np.column_stack([[0, *[0.1] * (count - 1)], np.arange(count) % 3])
     arrays = [

@@ -16,7 +16,7 @@ __global__ void raw(unsigned word, Uint64 key, unsigned* out) {
   store_vector(out, philox({word, word, word, word}, key));
 }
 __global__ void counted(Index member, Uint64 key, unsigned* out) {
-  store_vector(out, Draws{key, member}.words(5, 6, kSiteParticle));
+  store_vector(out, Draws{key, member}.words(5, 6, Site::kParticle));
 }
 __global__ void convert(const unsigned* words, float* uniforms, float* exponentials) {
   uniforms[threadIdx.x] = uniform<float>(words[threadIdx.x]);

@@ -4,21 +4,24 @@ from gpustats._runtime.memory import free_bytes
 from gpustats.gp._cuda import algebra, fused, matrices
 from gpustats.gp._cuda.algebra import factor, invert, normals, products, totals, unwhiten, whiten
 from gpustats.gp._cuda.fused import capacities, on_chip, sweep
-from gpustats.gp._cuda.lbfgs import advance
 from gpustats.gp._cuda.matrices import contract, cross, posterior, summarise, training
 from gpustats.gp._records import Group, Problem
 
 __all__ = [
-    "advance",
+    "FACTORING_COPIES",
+    "INVERTING_COPIES",
+    "PADDING",
     "capacities",
     "contract",
     "cross",
+    "entry_bytes",
     "factor",
     "free_bytes",
     "invert",
     "normals",
     "on_chip",
     "posterior",
+    "prepare",
     "products",
     "summarise",
     "sweep",

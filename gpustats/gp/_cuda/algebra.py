@@ -11,8 +11,9 @@ import numpy as np
 from gpustats._runtime import memory
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import current_card
-from gpustats._runtime.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, wait
-from gpustats.gp._records import MOST_PRODUCTS
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, wait
+from gpustats._runtime.records import by_value
+from gpustats.gp._records import EXTENT, MOST_PRODUCTS
 
 _SUBSTITUTE = KernelFile("gp/substitute.cu")
 _PRODUCTS = KernelFile("gp/products.cu")
@@ -130,7 +131,7 @@ def _multiply(
 ) -> None:
     blocks = ceil_div(n_rows, _TILE) * ceil_div(len(columns), _TILE)
     sizes = a.shape[1], *b.shape[1:], n_rows, columns.start, columns.stop, terms.start, terms.stop
-    extent = by_value(*sizes, subtracts, triangular)
+    extent = by_value(EXTENT, *sizes, subtracts, triangular)
     _PRODUCTS("products", a.dtype)(
         len(a) * blocks, 256, a, b, out, extent, blocks, shared_bytes=_STAGES_BYTES
     )

@@ -11,13 +11,14 @@ from gpustats._runtime.launch import (
     WARP_SIZE,
     Kernel,
     KernelFile,
-    by_value,
     ceil_div,
     round_up,
     wait,
 )
+from gpustats._runtime.records import by_value
 from gpustats.gp._cuda.expressions import arguments, kernel
 from gpustats.gp._records import (
+    JITTER,
     JITTER_STEPS,
     MOST_PRODUCTS,
     Factored,
@@ -68,7 +69,7 @@ def kernel_for(problem: Problem, capacity: int, gradient: bool) -> Kernel:
 
 @functools.cache
 def _jitter(attempts: int, dtype: np.dtype) -> np.ndarray:
-    return by_value(attempts, *JITTER_STEPS[dtype])
+    return by_value(JITTER, attempts, *JITTER_STEPS[dtype])
 
 
 def on_chip(

@@ -12,19 +12,22 @@ from gpustats.gp._reference.algebra import (
     whiten,
 )
 from gpustats.gp._reference.fused import capacities, sweep
-from gpustats.gp._reference.lbfgs import advance
 from gpustats.gp._reference.matrices import contract, cross, posterior, summarise, training
 
 __all__ = [
-    "advance",
+    "FACTORING_COPIES",
+    "INVERTING_COPIES",
+    "PADDING",
     "capacities",
     "contract",
     "cross",
+    "entry_bytes",
     "factor",
     "free_bytes",
     "invert",
     "normals",
     "posterior",
+    "prepare",
     "products",
     "summarise",
     "sweep",
@@ -34,8 +37,8 @@ __all__ = [
     "whiten",
 ]
 
-PADDING = 1  # A group's size is a multiple of this.
-FACTORING_COPIES = 1  # of a matrix, while it is factored
+PADDING = 1
+FACTORING_COPIES = 1
 INVERTING_COPIES = 2
 
 

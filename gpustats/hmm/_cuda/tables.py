@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT64, Array, upload
-from gpustats._runtime.launch import by_value
+from gpustats._runtime.records import by_value
 from gpustats.hmm._cuda.emissions import Form, Listing, listing
-from gpustats.hmm._records import Job
+from gpustats.hmm._records import SIZES, Job
 from gpustats.hmm.emissions import Categorical
 from gpustats.hmm.model import Model
 
@@ -28,7 +28,7 @@ class Tables:
         symbols = 0, 0
         if isinstance(model.emission, Categorical):
             symbols = model.emission.n_symbols, model.emission.missing or 0
-        self.sizes = by_value(model.n_states, self._logs.shape[1], *symbols)
+        self.sizes = by_value(SIZES, model.n_states, self._logs.shape[1], *symbols)
 
     @functools.cached_property
     def initial(self) -> Array:

@@ -10,12 +10,11 @@ from sklearn.utils.validation import check_is_fitted
 from gpustats._fitting.stopping import PLAIN_MAX_ITER, Limits
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, as_array, as_parameter, to_host
-from gpustats._runtime.call import Call
 from gpustats._runtime.estimators import rng_from
 from gpustats._runtime.philox import key_from
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _search, _start, _update, criteria, inference, paths, simulation
-from gpustats.hmm._passes import BACKENDS
+from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences

@@ -15,14 +15,16 @@ from gpustats._runtime.launch import (
     Kernel,
     KernelFile,
     Workspace,
-    by_value,
     ceil_div,
     round_up,
     splits_for,
     wait,
 )
+from gpustats._runtime.records import by_value
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Route, Rows
+from gpustats.mixture._records import LAYOUT, WINDOW, Group, Route, Rows
+
+_PLAN = np.dtype(LAYOUT.descr + WINDOW.descr)
 
 _TABULATE_FULL = KernelFile("mixture/tabulate_full.cu")
 _WEIGH_FULL = KernelFile("mixture/weigh_full.cu")
@@ -113,7 +115,7 @@ class Launch(NamedTuple):
 
     def __call__(self, first: int) -> None:
         work = self.work
-        plan = by_value(*work.layout.fields, first, work.width, self.groups, self.splits)
+        plan = by_value(_PLAN, *work.layout.fields, first, work.width, self.groups, self.splits)
         self.kernel(
             self.blocks or work.n_members * self.groups * self.splits,
             self.threads,
@@ -185,7 +187,12 @@ class _Full(_Density):
 
     def tabulate(self) -> None:
         work = self.work
-        arguments = work.group.table, work.parameters, self._panels, by_value(*work.layout.fields)
+        arguments = (
+            work.group.table,
+            work.parameters,
+            self._panels,
+            by_value(LAYOUT, *work.layout.fields),
+        )
         self._tabulator(work.n_members * self.n_components, 256, *arguments)
 
     def weighing(self) -> Launch:
@@ -327,7 +334,7 @@ class _SplitDiagonal(_Density):
             work.n_members * tiles,
             WARP_SIZE,
             *(work.group.table, work.parameters, self._coefficients, self._constants),
-            *(by_value(*work.layout.fields), tiles),
+            *(by_value(LAYOUT, *work.layout.fields), tiles),
         )
 
     def weighing(self) -> Launch:

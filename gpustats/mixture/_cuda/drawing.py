@@ -8,14 +8,14 @@ from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import (
     WARP_SIZE,
     KernelFile,
-    by_value,
     ceil_div,
     next_power_of_two,
     round_up,
 )
 from gpustats._runtime.pieces import Piece
+from gpustats._runtime.records import by_value
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Race, Rows
+from gpustats.mixture._records import LAYOUT, Group, Race, Rows
 
 SKETCH = KernelFile("mixture/sketch.cu")
 SEED = KernelFile("mixture/seed.cu")
@@ -97,7 +97,7 @@ def sample(
     _SAMPLE("sample", dtype)(
         ceil_div(piece.count * n_rows, 256),
         256,
-        *(parameters, cumulative, x, components, by_value(*layout.fields)),
+        *(parameters, cumulative, x, components, by_value(LAYOUT, *layout.fields)),
         *(piece.count, n_rows, piece.first_member, rows.start, key),
     )
     return x, components

@@ -8,9 +8,10 @@ import numpy as np
 
 from gpustats._runtime.arrays import blank
 from gpustats._runtime.device import current_card
-from gpustats._runtime.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up, splits_for
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, splits_for
+from gpustats._runtime.records import by_value
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Rows, Rule, State
+from gpustats.mixture._records import LAYOUT, Group, Rows, Rule, State
 
 _ITERATE_IN_REGISTERS = KernelFile("mixture/iterate_in_registers.cu")
 LLOYD = KernelFile("mixture/lloyd.cu")
@@ -87,7 +88,7 @@ def iterate_in_registers(
         if chunks > 1:
             mail = blank((count, 1 + rounds * mail_size))
         sizes = state.history.shape[1], chunks, rounds
-        kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(*rule))
+        kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(Rule, *rule))
 
 
 def suits_lloyd(layout: Layout) -> bool:
@@ -110,7 +111,7 @@ def lloyd(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, ro
     arrays = rows.x, rows.weights, group.table, state.parameters, state.history, *scratch
     sizes, structs = (
         (state.history.shape[1], size, splits),
-        (by_value(*layout.fields), by_value(*rule)),
+        (by_value(LAYOUT, *layout.fields), by_value(Rule, *rule)),
     )
     threads = 1024 if splits > 1 else min(round_up(size, WARP_SIZE), 1024 if spare else 128)
     kernel, last = LLOYD("lloyd", rows.x.dtype), 2 * rounds - 1

@@ -7,12 +7,22 @@ import numpy as np
 
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
 from gpustats._runtime.device import current_card
-from gpustats._runtime.launch import WARP_SIZE, KernelFile, by_value, ceil_div, round_up
+from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
+from gpustats._runtime.records import by_value
 from gpustats.mixture._cuda import densities, fused, windows
 from gpustats.mixture._cuda.drawing import SEED, SKETCH
 from gpustats.mixture._cuda.survey import SURVEY
 from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Mode, Route, Rows, Rule, State, Statistics
+from gpustats.mixture._records import (
+    LAYOUT,
+    Group,
+    Mode,
+    Route,
+    Rows,
+    Rule,
+    State,
+    Statistics,
+)
 
 _UPDATE = KernelFile("mixture/update.cu")
 _UNPACK = KernelFile("mixture/unpack.cu")
@@ -74,7 +84,7 @@ def update(statistics: Statistics, group: Group, layout: Layout, state: State, r
     proposals = cupy.ndarray((count, layout.size), np.float64)
     reports = cupy.ndarray((count, n_components, 2), np.float64)
     common = group.table, state.parameters, statistics.sums
-    structs = by_value(*layout.fields), by_value(*rule)
+    structs = by_value(LAYOUT, *layout.fields), by_value(Rule, *rule)
     entries = n_dims if layout.diagonal else n_dims**2 // 2
     _UPDATE("update")(
         count * n_components,
@@ -96,6 +106,14 @@ def unpack(
     _UNPACK("unpack")(
         ceil_div(count * n_components, 4),
         4 * WARP_SIZE,
-        *(parameters, variances, out, by_value(*layout.fields), count, least_rows, reg_covar),
+        *(
+            parameters,
+            variances,
+            out,
+            by_value(LAYOUT, *layout.fields),
+            count,
+            least_rows,
+            reg_covar,
+        ),
     )
     return out

@@ -4,7 +4,7 @@ import cupy
 
 from gpustats._runtime.arrays import FLOAT64, Array
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, round_up
-from gpustats.normal._records import REPORTED, Ascent
+from gpustats.normal._records import Ascent, Report
 
 _ADAM = KernelFile("normal/adam.cu")
 
@@ -22,7 +22,7 @@ def ascend(
     by_scale: Array,
 ) -> Array:
     count, n_components, n_dims = state.mean.shape
-    report = cupy.ndarray((count, REPORTED), FLOAT64)
+    report = cupy.ndarray((count, Report.REPORTED), FLOAT64)
     threads = min(round_up(n_components * state.memory.shape[3], WARP_SIZE), _MOST_THREADS)
     _ADAM("adam", log_q.dtype)(
         *(count, threads, *state, controls, log_p, log_q, by_mean, by_scale, report),

@@ -10,12 +10,12 @@ from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import (
     WARP_SIZE,
     Workspace,
-    by_value,
     ceil_div,
     next_power_of_two,
     round_up,
 )
-from gpustats.normal._records import Noise, Sizes, Tile
+from gpustats._runtime.records import by_value
+from gpustats.normal._records import ITEMS, Noise, Sizes, Tile
 
 BLOCK_SIZE = 128  # kBlockSize
 _LONG_ROW = 8192  # A longer row gets a block to itself, as such rows come few at a time.
@@ -65,7 +65,7 @@ def _plan(extent: tuple[int, ...], n_strata: int, antithetic: bool, team: int) -
     blocks = ceil_div(n_teams * team, threads)
     spread = max(ceil_div(blocks, max(n_rows * team // threads, 1)), 1) if n_parts > 1 else 1
     many = n_draws != 1 or first_draw > 0 or n_strata > 0
-    items = by_value(*extent, n_strata, antithetic, spread)
+    items = by_value(ITEMS, *extent, n_strata, antithetic, spread)
     return Plan(round_up(blocks, spread), threads, team, n_teams, many, items)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import log_softmax
 
-from gpustats.normal._records import AGE, DRIFT, ELBO, RATE, REPORTED, SPREAD, Ascent
+from gpustats.normal._records import Ascent, Control, Report
 from gpustats.normal._reference.factors import Diagonal, Factor, Full
 
 _FIRST_DECAY, _SECOND_DECAY = 0.8, 0.9
@@ -36,11 +36,11 @@ def ascend(
         axis=2,
     )
     elbo[~np.isfinite(gradient**2).all(axis=(1, 2))] = np.nan
-    report = np.zeros((len(elbo), REPORTED))
-    report[:, ELBO] = elbo
-    moving = np.flatnonzero((controls[:, RATE] > 0) & np.isfinite(elbo))
+    report = np.zeros((len(elbo), Report.REPORTED))
+    report[:, Report.ELBO] = elbo
+    moving = np.flatnonzero((controls[:, Control.RATE] > 0) & np.isfinite(elbo))
     gradient, weights = gradient[moving], weights[moving, :, None]
-    rate, age = (controls[moving, column, None, None] for column in (RATE, AGE))
+    rate, age = (controls[moving, column, None, None] for column in (Control.RATE, Control.AGE))
 
     first, second, total, squares, boost, _ = state.memory[moving].swapaxes(0, 1)
     boost = np.where(gradient * first > 0, _BOOST_GAIN * boost, np.maximum(_BOOST_LOSS * boost, 1))
@@ -53,8 +53,8 @@ def ascend(
     state.memory[moving] = np.stack([first, second, total, squares, boost, move], axis=1)
 
     matters = weights * total**2 > (negligible * (age + 1)) ** 2
-    report[moving, DRIFT] = np.where(matters, total**2 / squares, 0).max(axis=(1, 2))
-    report[moving, SPREAD] = np.sqrt(weights * squares / (age + 1)).max(axis=(1, 2))
+    report[moving, Report.DRIFT] = np.where(matters, total**2 / squares, 0).max(axis=(1, 2))
+    report[moving, Report.SPREAD] = np.sqrt(weights * squares / (age + 1)).max(axis=(1, 2))
 
     scale, of_scale = state.scale[moving], move[..., n_dims:-1]
     factor = Full(scale) if full else Diagonal(scale)

@@ -8,13 +8,16 @@ import cupy
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT32, Array, upload
-from gpustats._runtime.launch import KernelFile, by_value, instance, round_up
+from gpustats._runtime.launch import KernelFile, instance, round_up
+from gpustats._runtime.records import by_value
 from gpustats.distributions._gaussian import factors
-from gpustats.smc import _angles, _linear_gaussian
-from gpustats.smc._records import Form, Settings
+from gpustats.smc import _angles, linear_gaussian
+from gpustats.smc._records import CLOCK, RULES, Form, Settings
 from gpustats.smc._tracing.program import Program
-from gpustats.smc.model import LinearGaussian, Model
+from gpustats.smc.linear_gaussian import LinearGaussian
+from gpustats.smc.model import Model
 
+_RULES = np.dtype(CLOCK.descr + RULES.descr)
 _MAX_SIZE = 2048  # of a state or an observation, which a thread holds in its local memory
 _SMALL_OBSERVATION = 8  # kSmallObservation
 
@@ -71,6 +74,7 @@ def workspace(struct: Struct, blocks: int) -> Array | None:
 def rules(settings: Settings, first_member: int, n_steps: int) -> np.ndarray:
     """The Rules of model.cuh."""
     return by_value(
+        _RULES,
         settings.first_step,
         n_steps,
         settings.n_particles,
@@ -102,7 +106,7 @@ def _packed(model: LinearGaussian | Model, dtype: np.dtype) -> Packed:
         limits[..., : model.state_size] = model._limits(dtype)
         if isinstance(model, Model):
             return Packed(limits[..., :0], model._values, limits)
-        factored = model._derive(_linear_gaussian.factored)
+        factored = model._derive(linear_gaussian.factored)
         constant = factors.log_normaliser(factored.observation_whitener)
         exact = _joined(model, constant, factored.observation_covariance)
         return Packed(_joined(model, *factored[:6]).astype(dtype), exact, limits)
@@ -119,7 +123,7 @@ def density_tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
 def _density_parameters(model: LinearGaussian | Model, dtype: np.dtype) -> DensityParameters:
     if isinstance(model, Model):
         return DensityParameters(model._values)
-    return DensityParameters(_joined(model, *model._derive(_linear_gaussian.density)).astype(dtype))
+    return DensityParameters(_joined(model, *model._derive(linear_gaussian.density)).astype(dtype))
 
 
 def _joined(model: LinearGaussian, *arrays: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpustats.distributions._gaussian import factors
 from gpustats.distributions._noise import Noise
-from gpustats.smc import _linear_gaussian
+from gpustats.smc import linear_gaussian
 from gpustats.smc._records import Form
 from gpustats.smc._reference.playback import Playback
 from gpustats.smc._tracing.program import Program
@@ -23,12 +23,12 @@ def _values(model: Model) -> Values:
 
 def tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
     """How to build the numbers of the model that `advance` and `simulate` take."""
-    return (_values if isinstance(form, Program) else _linear_gaussian.factored,)
+    return (_values if isinstance(form, Program) else linear_gaussian.factored,)
 
 
 def density_tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
     """The same for `paths`."""
-    return (_values if isinstance(form, Program) else _linear_gaussian.density,)
+    return (_values if isinstance(form, Program) else linear_gaussian.density,)
 
 
 def dynamics_of(form: Form, model: Any, data: np.ndarray, steps: np.ndarray) -> "Linear | Traced":
@@ -51,7 +51,7 @@ class Linear:
         seen, whitener = ~np.isnan(observation), model.observation_whitener
         residuals = observation[..., None] - model.observation_matrix @ particles
         if not seen.all():
-            covariance = _linear_gaussian.isolate(model.observation_covariance, seen)
+            covariance = linear_gaussian.isolate(model.observation_covariance, seen)
             whitener = factors.whitener(factors.cholesky(covariance))
             residuals = np.where(seen[..., None], residuals, 0)
         constant = factors.log_normaliser(whitener) + 0.5 * factors.LOG_2PI * (~seen).sum(axis=1)

@@ -1,33 +1,33 @@
-// One evaluation's worth of L-BFGS with bounds, which minimises minus the log marginal likelihood.
-// The variables are the logs of hyperparameters, and the mean in the targets' unit.
+// One evaluation's worth of L-BFGS with bounds, which minimises minus a log-likelihood.
+// _fitting/lbfgs/_records.py says how the variables stand for a row of parameters.
 //
 // A trial point is taken if it gains enough, and a new direction is then aimed from the variables
 // that no bound blocks. Else the step shrinks. So every run wants just one evaluation at a time,
 // wherever it is in its search, and all of them can be evaluated together.
 //
-// Launch: a thread per run. Reference: gp._reference.lbfgs.advance.
+// Launch: a thread per run. Reference: _fitting.lbfgs._reference.advance.
 
-#include "gp/problem.cuh"
+#include "common/base.cuh"
+#include "gpustats._fitting.lbfgs._records:LONGEST_STEP"
+#include "gpustats._fitting.lbfgs._records:MEMORY"
+#include "gpustats._fitting.lbfgs._records:MOST_SETBACKS"
+#include "gpustats._fitting.lbfgs._records:SCALE"
+#include "gpustats._fitting.lbfgs._records:SMALL_PROMISE"
 
-constexpr int kMemory = 10;
-constexpr double kLongestStep = 3;  // of a logarithm
-constexpr int kMostSetbacks = 8;
-// A search that gets nowhere has converged if its direction promised less than this.
-constexpr double kSmallPromise = 1e-2;
-
-enum Stop : unsigned char { kRunning, kConverged, kMaxIter, kFailed = 4, kStalled };
-
-struct Scalars {
-  double loss, n_iter, n_pairs, length, setbacks, promise, n_points, stretch;
+enum Stop : unsigned char {
+#include "gpustats._fitting.stopping:Stop"
 };
 
-struct Rule {
-  Index max_iter;
-  double tol, resolution, least_gain;
+struct Scalars {
+#include "gpustats._fitting.lbfgs._records:SCALARS"
+};
+
+struct StoppingRule {
+#include "gpustats._fitting.lbfgs._records:StoppingRule"
 };
 
 struct Variable {
-  Index place, power;
+#include "gpustats._fitting.lbfgs._records:VARIABLE"
 };
 
 struct Run : Scalars {
@@ -130,7 +130,7 @@ struct Run : Scalars {
   }
 
   template <typename Slope>
-  __device__ Stop judge(double found_loss, Slope found, const Rule& rule) {
+  __device__ Stop judge(double found_loss, Slope found, const StoppingRule& rule) {
     const bool first = isnan(loss), finite = isfinite(found_loss + sum(found));
     if (first && !finite) return kFailed;
     const double descent = sum([&](int i) { return slope[i] * step(i); }), gain = loss - found_loss;
@@ -164,16 +164,16 @@ struct Run : Scalars {
 
 __global__ void advance(double* vectors,  // (runs, 6 + 2 * kMemory, n_free)
                         Scalars* scalars, unsigned char* stops,
-                        double* priors,  // (runs, width)
+                        double* rows,  // (runs, width)
                         const Variable* __restrict__ free,
                         double* history,                   // (steps, runs)
                         const double* __restrict__ found,  // (runs, width): value and gradient
-                        Index n_runs, Index n_free, Index width, Rule rule) {
+                        Index n_runs, Index n_free, Index width, StoppingRule rule) {
   const Index at = global_thread_index();
   if (at >= n_runs || stops[at] != kRunning) return;
-  priors += at * width, found += at * width;
+  rows += at * width, found += at * width;
   Run run(scalars[at], vectors + at * (6 + 2 * kMemory) * n_free, free, n_free);
-  const double unit = 1 / priors[kScale];
+  const double unit = 1 / rows[kScale];
   const auto slope = [&](int i) { return -found[free[i].place] * (free[i].power ? 1 : unit); };
   stops[at] = run.judge(-found[kScale], slope, rule);
   scalars[at] = run;
@@ -181,6 +181,6 @@ __global__ void advance(double* vectors,  // (runs, 6 + 2 * kMemory, n_free)
   for (int i = 0; i < n_free; ++i) {
     const double next = run.point[i] + run.length * run.direction[i];
     const double trial = run.trial[i] = min(max(next, run.lower[i]), run.upper[i]);
-    priors[free[i].place] = free[i].power ? exp(free[i].power * trial) : trial * unit;
+    rows[free[i].place] = free[i].power ? exp(free[i].power * trial) : trial * unit;
   }
 }

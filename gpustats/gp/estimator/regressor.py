@@ -23,7 +23,7 @@ from gpustats._runtime.arrays import Array, ArrayLike, is_on_gpu, to_host
 from gpustats._runtime.device import Device, cupy
 from gpustats._runtime.errors import NumericalError, NumericalWarning, warn
 from gpustats.gp import fitting, regression
-from gpustats.gp._translation import Translation, UntranslatableError, translate
+from gpustats.gp.estimator.translation import Translation, UntranslatableError, translate
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior, condition
 

@@ -1,31 +1,35 @@
-"""One evaluation's worth of L-BFGS for many runs. kernels/gp/lbfgs.cu describes the method."""
+"""One evaluation's worth of L-BFGS for many runs. kernels/fitting/lbfgs.cu describes the method."""
 
 import numpy as np
 
+from gpustats._fitting.lbfgs._records import (
+    LONGEST_STEP,
+    MEMORY,
+    MOST_SETBACKS,
+    SCALE,
+    SMALL_PROMISE,
+    Search,
+    StoppingRule,
+)
 from gpustats._fitting.stopping import Stop
-from gpustats.gp._records import MEMORY, SCALE, Rule, Search
-
-_LONGEST_STEP = 3.0
-_MOST_SETBACKS = 8
-_SMALL_PROMISE = 1e-2
 
 _AGES, _IDENTITY, _ABOVE = np.arange(MEMORY), np.eye(MEMORY), ~np.tri(MEMORY, dtype=bool)
 
 
-def advance(search: Search, found: np.ndarray, rule: Rule) -> None:
+def advance(search: Search, found: np.ndarray, rule: StoppingRule) -> None:
     """Takes each running run's value and gradient at its trial point, and names its next."""
     running = np.flatnonzero(search.stops == Stop.RUNNING)
     runs, (places, powers) = _Runs(search, running), search.free.T
-    scale = search.priors[running, SCALE, None]
+    scale = search.rows[running, SCALE, None]
     slope = -found[running][:, places] / np.where(powers == 0, scale, 1)
     search.stops[running] = runs.judge(-found[running, SCALE], slope, rule)
     search.vectors[running], search.scalars[running] = runs.vectors, runs.scalars
     search.history[runs.n_iter.astype(int), running] = -runs.loss
-    search.priors[running[:, None], places] = decode(runs.trial, powers, scale)
+    search.rows[running[:, None], places] = decode(runs.trial, powers, scale)
 
 
 def decode(variables: np.ndarray, powers: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """The variables as a row of priors holds them."""
+    """The variables as a row holds them."""
     return np.where(powers == 0, variables / scale, np.exp(powers * variables))
 
 
@@ -39,7 +43,7 @@ class _Runs:
         self.loss, self.n_iter, self.n_pairs, self.length, *others = self.scalars.T
         self.setbacks, self.promise, self.n_points, self.stretch = others
 
-    def judge(self, loss: np.ndarray, slope: np.ndarray, rule: Rule) -> np.ndarray:
+    def judge(self, loss: np.ndarray, slope: np.ndarray, rule: StoppingRule) -> np.ndarray:
         step, first = self.trial - self.point, np.isnan(self.loss)
         descent, gain = np.vecdot(self.slope, step), self.loss - loss
         finite = np.isfinite(loss + slope.sum(axis=1))
@@ -57,10 +61,10 @@ class _Runs:
         stops, chosen = np.where(self.n_iter >= rule.max_iter, Stop.MAX_ITER, Stop.RUNNING), taken
         if not taken.all():
             self.setbacks += ~taken
-            lost = ~taken & ((self.setbacks >= _MOST_SETBACKS) | (abs(descent) <= resolution))
-            afresh = lost & (self.n_pairs > 0) & (self.promise > _SMALL_PROMISE)
+            lost = ~taken & ((self.setbacks >= MOST_SETBACKS) | (abs(descent) <= resolution))
+            afresh = lost & (self.n_pairs > 0) & (self.promise > SMALL_PROMISE)
             self.n_pairs[afresh], chosen = 0, taken | afresh
-            endings = np.where(self.promise <= _SMALL_PROMISE, Stop.CONVERGED, Stop.STALLED)
+            endings = np.where(self.promise <= SMALL_PROMISE, Stop.CONVERGED, Stop.STALLED)
             np.copyto(stops, endings, where=lost & ~afresh)
             stops[first & ~finite] = Stop.FAILED
             self._retreat(finite, descent, gain)
@@ -68,7 +72,7 @@ class _Runs:
         trial = self.point + self.length[:, None] * self.direction
         np.minimum(np.maximum(trial, self.lower), self.upper, out=self.trial)
         slight = np.maximum(resolution, rule.least_gain)
-        settled = moved & (gain <= slight) & (promise <= np.minimum(slight, _SMALL_PROMISE))
+        settled = moved & (gain <= slight) & (promise <= np.minimum(slight, SMALL_PROMISE))
         stops[taken & ((steepest <= rule.tol) | settled)] = Stop.CONVERGED
         return stops
 
@@ -102,7 +106,7 @@ class _Runs:
         direction[self._blocked(direction)] = 0
 
         promise = -np.vecdot(self.slope, direction)
-        longest = _LONGEST_STEP / abs(direction * self.powers).max(axis=1)
+        longest = LONGEST_STEP / abs(direction * self.powers).max(axis=1)
         np.copyto(self.promise, promise, where=chosen & (remembers | (self.n_iter == 0)))
         np.copyto(self.direction, direction, where=chosen[:, None])
         np.copyto(self.length, np.minimum(self.stretch, longest), where=chosen)

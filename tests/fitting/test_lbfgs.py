@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from scipy import optimize
 
+from gpustats._fitting.lbfgs import StoppingRule, maximise
 from gpustats._fitting.stopping import Stop
 from gpustats._runtime.call import Call
 from gpustats._runtime.progress import Progress
-from gpustats.gp._records import Rule
-from gpustats.gp._search import maximise
-from gpustats.gp._settings import BACKENDS
+from gpustats.gp._backend import BACKENDS
 
 
 def valley(v):
@@ -47,7 +46,7 @@ def search(device, function, starts, bounds):
     free = np.array([[1 + i, 1] for i in range(starts.shape[1])])
     with Call(BACKENDS, device, False) as call:
         losses, ends = Losses(call, function, len(starts)), np.add.outer(bounds, 0 * starts)
-        rule, bar = Rule(300, 1e-7, 1e-16), Progress("", 300, False)
+        rule, bar = StoppingRule(300, 1e-7, 1e-16), Progress("", 300, False)
         return maximise(call, losses, as_priors(starts), as_priors(ends), free, rule, bar)[
             0
         ], losses

@@ -1,0 +1,86 @@
+"""The marginal likelihoods that a fit maximises, as L-BFGS takes them.
+
+A run is one start of one owner of hyperparameters.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gpustats._runtime.arrays import Array, to_host
+from gpustats._runtime.tables import pick
+from gpustats.gp import _dense
+from gpustats.gp._backend import Call
+from gpustats.gp._plans import Plan
+from gpustats.gp._records import Problem
+
+# Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.
+_WORTH_KEEPING = 0.6
+
+
+class Objective:
+    """The marginal likelihoods of some owners, `copies` of each, under rows of priors."""
+
+    def __init__(
+        self,
+        call: Call,
+        problem: Problem,
+        solver: str,
+        tasks: np.ndarray,
+        n_owners: int,
+        copies: int,
+    ) -> None:
+        self._call, self._problem, self._solver = call, problem, solver
+        self._per_run, n_runs = len(tasks) // n_owners, n_owners * copies
+        sources = np.arange(len(tasks)).reshape(n_owners, 1, -1).repeat(copies, axis=1)
+        tasks = pick(tasks, sources.ravel())
+        tasks["index"] = np.arange(len(tasks))
+        tasks["prior"] = tasks["index"] // self._per_run
+        self.n_points = tasks["n_points"].reshape(n_runs, -1).sum(axis=1) * problem.n_targets
+        self.summary = call.blank((len(tasks), 2))
+        self._rows = call.blank((len(tasks), problem.priors.shape[1]))
+        self._use(tasks)
+
+    def _use(self, tasks: np.ndarray) -> None:
+        self._plan = Plan(tasks)
+        self._groups = self._plan.groups(self._call, self._problem, self._solver, gradient=True)
+
+    def narrow(self, running: np.ndarray) -> None:
+        tasks = self._plan.tasks
+        left = np.count_nonzero(running) * self._per_run / len(tasks)
+        if left < (_WORTH_KEEPING if self._groups[-1].capacity and self._call.on_gpu else 1):
+            self._use(pick(tasks, np.flatnonzero(running[tasks["prior"]])))
+
+    def values(self, priors: np.ndarray) -> np.ndarray:
+        problem = self._problem._replace(priors=self._call.send(priors))
+        on_gpu = self._call.on_gpu
+        for group in self._groups if on_gpu else self._plan.groups(self._call, problem, "auto"):
+            if group.capacity:  # A kernel for the value alone would be another to compile.
+                _dense.differentiate(self._call, problem, group, self.summary, self._rows)
+            else:
+                _dense.evaluate(self._call, problem, group, self.summary)
+        return self._call.fetch(self.summary)[:, 0].reshape(len(priors), -1).sum(axis=1)
+
+    def with_gradients(self, priors: Array) -> Array:
+        problem = self._problem._replace(priors=priors)
+        for group in self._groups:
+            _dense.differentiate(self._call, problem, group, self.summary, self._rows)
+        return self._call.backend.totals(self._rows, self._per_run)
+
+
+class InSlices:
+    """The `Objective` of one owner, as the sum of those of its slices."""
+
+    def __init__(self, each: Callable[[], Iterator[Objective]], n_points: np.ndarray) -> None:
+        self._each, self.n_points, self.summary = each, n_points, np.empty((0, 2))
+
+    def narrow(self, running: np.ndarray) -> None:
+        """Every run is evaluated, since the slices are uploaded all the same."""
+
+    def values(self, priors: np.ndarray) -> np.ndarray:
+        found = [(part.values(priors), to_host(part.summary)) for part in self._each()]
+        self.summary = np.concatenate([summary for _, summary in found])
+        return np.sum([values for values, _ in found], axis=0)
+
+    def with_gradients(self, priors: Array) -> Array:
+        return sum(part.with_gradients(priors) for part in self._each())

@@ -1,0 +1,5 @@
+"""The drop-in for scikit-learn's class."""
+
+from gpustats.gp.estimator.regressor import GaussianProcessRegressor
+
+__all__ = ["GaussianProcessRegressor"]

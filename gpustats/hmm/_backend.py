@@ -1,0 +1,101 @@
+"""The primitives of `hmm` that both back ends have. The reference describes each."""
+
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from gpustats._runtime import call
+from gpustats._runtime.arrays import Array
+from gpustats.hmm import _reference
+from gpustats.hmm._records import Borders, Job, Pace, Plan
+
+
+class Backend(Protocol):
+    # The recursions.
+    def initial(self, job: Job) -> Array: ...
+
+    def forward(
+        self,
+        job: Job,
+        plan: Plan,
+        rule: int,
+        keep: int,
+        entries: Array,
+        totals: Array,
+        ends: Array,
+        table: Array,
+    ) -> None: ...
+
+    def smooth(
+        self, job: Job, plan: Plan, entries: Array, exits: Array, totals: Array, table: Array
+    ) -> object: ...
+
+    def count(
+        self,
+        job: Job,
+        plan: Plan,
+        entries: Array,
+        exits: Array,
+        totals: Array,
+        n_matrices: int,
+        table: Array = None,
+    ) -> Array: ...
+
+    # Joining the parts of a sequence that is cut.
+    def transfer(self, job: Job, plan: Plan, rule: int) -> Array: ...
+
+    def multiply(
+        self, rule: int, runs: Array, matrices: Array, scales: Array
+    ) -> tuple[Array, Array]: ...
+
+    def descend(
+        self,
+        rule: int,
+        runs: Array,
+        matrices: Array,
+        scales: Array,
+        entries: Array,
+        messages: Array,
+        totals: Array,
+        ends: Array,
+        below: Borders,
+    ) -> None: ...
+
+    # Paths. Each back end has its own kind of table.
+    def path_table(self, job: Job, plan: Plan) -> Array: ...
+
+    def map_back(
+        self, job: Job, plan: Plan, rule: int, table: Array, draw: int, key: np.uint64
+    ) -> Array: ...
+
+    def trace(
+        self,
+        job: Job,
+        plan: Plan,
+        rule: int,
+        table: Array,
+        messages: Array,
+        paths: Array,
+        draws: range,
+        key: np.uint64,
+    ) -> None: ...
+
+    # Planning.
+    def pace(self, job: Job) -> Pace: ...
+
+    def row_bytes(self, job: Job) -> int: ...
+
+    def prepare(
+        self, job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: int = 0, /
+    ) -> None: ...
+
+
+BACKENDS = call.Backends[Backend](_reference)
+
+if TYPE_CHECKING:
+    from gpustats.hmm import _cuda
+
+    _CHECKED: Backend = _cuda
+    Call = call.Call[Backend]
+else:
+    Call = call.Call  # A subscripted class would take microseconds more to call.
