@@ -7,8 +7,11 @@ import runpy
 
 import numpy as np
 import pytest
+from scipy import stats
+from scipy.spatial.distance import cdist
 
-from gpustats import normal
+from gpustats import gp, normal, smc
+from tests.accuracy import assert_close
 from tests.processes import ROOT
 
 MODULES = [
@@ -123,3 +126,29 @@ def test_us_growth_grew_calmer_after_1984(monkeypatch, tmp_path, where):
     _, scales = example["examine"](100 * np.diff(np.log(levels)), n_chains=4, n_draws=60)
     years = years[1:].astype(int)
     assert scales[(years > 1984) & (years < 2007)].mean() < 0.7 * scales[years < 1984].mean()
+
+
+def test_the_classes_that_extend_the_package_are_right(device, monkeypatch):
+    monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
+    page = (ROOT / "docs" / "extending.md").read_text()
+    exec(
+        "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), own := {"__name__": __name__}
+    )
+    gumbel, theirs, floods = own["Gumbel"](3, 0.5), stats.gumbel_r(3, 0.5), own["floods"]
+    assert_close(
+        [gumbel.logpdf(floods), gumbel.cdf(floods)], [theirs.logpdf(floods), theirs.cdf(floods)]
+    )
+    assert stats.kstest(gumbel.sample(5000, rng=0), theirs.cdf).pvalue > 1e-3
+    assert_close(smc.filter(floods, own["river"], rng=0, device=device).mean, own["levels"])
+
+    fit, sites, height = own["fit"], own["sites"], own["height"]
+    r = cdist(*[sites / fit.covariance.lengthscale] * 2)
+    matrix = fit.covariance.variance * np.where(r < 1, (1 - r) ** 4 * (4 * r + 1), 0)
+    exact = stats.multivariate_normal(np.full(60, fit.mean), matrix + fit.noise * np.eye(60))
+    offsets = {"noise": fit.noise, "mean": fit.mean, "device": device}
+    value, gradient = gp.log_marginal_likelihood_and_gradient(
+        sites, height, fit.covariance, **offsets
+    )
+    assert (
+        value == pytest.approx(exact.logpdf(height)) and abs(gradient["lengthscale"]).max() < 1e-2
+    )

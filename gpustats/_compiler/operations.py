@@ -10,7 +10,7 @@ from scipy import special
 from gpustats._compiler import special as _special
 
 
-class Rule(enum.Enum):
+class TypeRule(enum.Enum):
     """How the kind of an operation's result follows from its arguments."""
 
     REAL = enum.auto()
@@ -25,10 +25,10 @@ class Rule(enum.Enum):
 class Operation(NamedTuple):
     evaluate: Callable[..., Any]
     spelling: str
-    rule: Rule = Rule.REAL
+    rule: TypeRule = TypeRule.REAL
 
 
-def _ufuncs(rule: Rule, module: Any = np, **spellings: str) -> dict[str, Operation]:
+def _ufuncs(rule: TypeRule, module: Any = np, **spellings: str) -> dict[str, Operation]:
     return {name: Operation(getattr(module, name), c, rule) for name, c in spellings.items()}
 
 
@@ -39,7 +39,7 @@ def _calls(arguments: str, names: str) -> dict[str, str]:
 
 OPERATIONS = {
     **_ufuncs(
-        Rule.REAL,
+        TypeRule.REAL,
         **_calls("{0}", "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh"),
         **_calls("{0}", "arcsin arccos arctan arcsinh arccosh arctanh"),
         **_calls("{0}, {1}", "arctan2 hypot copysign"),
@@ -49,32 +49,32 @@ OPERATIONS = {
         logaddexp="log_add_exp({0}, {1})",
     ),
     **_ufuncs(
-        Rule.REAL,
+        TypeRule.REAL,
         special,
         gammaln="lgamma({0})",
         **_calls("{0}", "erf erfc expit log_expit ndtr log_ndtr ndtri_exp"),
     ),
     **_ufuncs(
-        Rule.DOUBLE,
+        TypeRule.DOUBLE,
         special,
         betainc="betainc({0}, {1}, {2})",
         **_calls("{0}, {1}", "gammainc gammaincc"),
     ),
     **_ufuncs(
-        Rule.DOUBLE,
+        TypeRule.DOUBLE,
         _special,
         beta_binomial_cdf="beta_binomial_cdf({0}, {1}, {2}, {3})",
         midway="midway({0}, {1})",
     ),
     **_ufuncs(
-        Rule.REAL,
+        TypeRule.REAL,
         _special,
         deviance="deviance({0}, {1}, {2})",
         **_calls("{0}", "stirling_rest log_scaled_bessel bessel_slope capped"),
         chain="chain({0}, {1})",
     ),
     **_ufuncs(
-        Rule.SUM,
+        TypeRule.SUM,
         add="{0} + {1}",
         subtract="{0} - {1}",
         negative="-{0}",
@@ -83,15 +83,15 @@ OPERATIONS = {
         where="{0} ? {1} : {2}",
         **_calls("{0}, {1}", "maximum minimum fmod floor_divide"),
     ),
-    "widen": Operation(lambda x: np.asarray(x, float), "{0}", Rule.DOUBLE),  # to float64
+    "widen": Operation(lambda x: np.asarray(x, float), "{0}", TypeRule.DOUBLE),  # to float64
     # A writer spells these two itself.
     "table": Operation(lambda *entries: np.stack(np.broadcast_arrays(*entries), axis=-1), ""),
-    "look_up": Operation(_special.look_up, "", Rule.DOUBLE),
-    **_ufuncs(Rule.PRODUCT, multiply="{0} * {1}"),
-    **_ufuncs(Rule.WHOLE, **_calls("{0}", "floor ceil trunc rint sign")),
-    "number": Operation(lambda truth: np.multiply(truth, 1.0), "{0} ? 1.0 : 0.0", Rule.WHOLE),
+    "look_up": Operation(_special.look_up, "", TypeRule.DOUBLE),
+    **_ufuncs(TypeRule.PRODUCT, multiply="{0} * {1}"),
+    **_ufuncs(TypeRule.WHOLE, **_calls("{0}", "floor ceil trunc rint sign")),
+    "number": Operation(lambda truth: np.multiply(truth, 1.0), "{0} ? 1.0 : 0.0", TypeRule.WHOLE),
     **_ufuncs(
-        Rule.COMPARISON,
+        TypeRule.COMPARISON,
         less="{0} < {1}",
         less_equal="{0} <= {1}",
         greater="{0} > {1}",
@@ -101,7 +101,7 @@ OPERATIONS = {
         **_calls("{0}", "isnan isinf isfinite"),
     ),
     **_ufuncs(
-        Rule.LOGIC,
+        TypeRule.LOGIC,
         logical_and="{0} && {1}",
         logical_or="{0} || {1}",
         logical_xor="{0} != {1}",

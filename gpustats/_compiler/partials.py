@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from gpustats._compiler.operations import OPERATIONS, Rule
+from gpustats._compiler.operations import OPERATIONS, TypeRule
 from gpustats._compiler.rewrites import is_sum_of_squares
 from gpustats._compiler.special import LOG_2PI, stirling_slope
 from gpustats._compiler.values import Traced, Untraceable, apply
@@ -151,7 +151,7 @@ _PARTIALS: dict[str, Partial | tuple[Partial, ...]] = {
 
 def partial_of(name: str, place: int, result: Traced, arguments: Sequence[Traced]) -> Any:
     """The derivative by the argument at that place: a number, a tuple of factors, or None."""
-    if name in OPERATIONS and OPERATIONS[name].rule is Rule.WHOLE:
+    if name in OPERATIONS and OPERATIONS[name].rule is TypeRule.WHOLE:
         return None
     if name not in _PARTIALS:
         raise Untraceable(f"A {name} has no derivative.")

@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections.abc import Iterable
 
-from gpustats._compiler.operations import OPERATIONS, Rule
+from gpustats._compiler.operations import OPERATIONS, TypeRule
 from gpustats._compiler.tape import REDUCTIONS, Kind, Tape
 
 POINTER = "const double*"
@@ -119,7 +119,7 @@ class Writer:
     def operand_type(self, index: int) -> str:
         """The type in which an operation is carried out."""
         node = self.nodes[index]
-        if OPERATIONS[node.operation].rule in (Rule.COMPARISON, Rule.WHOLE):
+        if OPERATIONS[node.operation].rule in (TypeRule.COMPARISON, TypeRule.WHOLE):
             return "Real" if "Real" in map(self.type_of, node.arguments) else "double"
         return self.type_of(index)
 

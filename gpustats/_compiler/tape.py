@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpustats._compiler import rewrites
-from gpustats._compiler.operations import OPERATIONS, Rule
+from gpustats._compiler.operations import OPERATIONS, TypeRule
 
 MAX_NODES = 50_000  # Keeps the sites of the draws within their 16 bits, and compiling bearable.
 REDUCTIONS = "sum", "entry"  # They make one number of a value that is on the axis.
@@ -77,7 +77,7 @@ class Tape:
         return value if is_truth else self.apply("not_equal", value, self.constant(0))
 
     def apply(self, name: str, *arguments: int) -> int:
-        if OPERATIONS[name].rule is Rule.LOGIC:
+        if OPERATIONS[name].rule is TypeRule.LOGIC:
             return self._record(name, tuple(map(self.as_truth, arguments)))
         if name == "where":
             return self._where(self.as_truth(arguments[0]), *arguments[1:])
@@ -131,14 +131,14 @@ class Tape:
         if all(node.operation == "constant" for node in nodes):
             return self.constant(operation.evaluate(*[node.detail for node in nodes]).item())
         varies, reals = any(n.varies for n in nodes), [n for n in nodes if n.kind is Kind.REAL]
-        if operation.rule in (Rule.COMPARISON, Rule.LOGIC):
+        if operation.rule in (TypeRule.COMPARISON, TypeRule.LOGIC):
             kind = Kind.TRUTH
-        elif operation.rule is Rule.SUM and varies:
+        elif operation.rule is TypeRule.SUM and varies:
             kind = Kind.REAL if any(node.varies for node in reals) else Kind.COUNT
-        elif operation.rule in (Rule.SUM, Rule.PRODUCT):
+        elif operation.rule in (TypeRule.SUM, TypeRule.PRODUCT):
             kind = Kind.REAL if reals else Kind.COUNT
         else:
-            kind = Kind.COUNT if operation.rule in (Rule.WHOLE, Rule.DOUBLE) else Kind.REAL
+            kind = Kind.COUNT if operation.rule in (TypeRule.WHOLE, TypeRule.DOUBLE) else Kind.REAL
         return self.add(Node(name, arguments, None, kind, varies, any(n.on_axis for n in nodes)))
 
     def _where(self, condition: int, yes: int, no: int) -> int:

@@ -194,7 +194,7 @@ class Workspace(NamedTuple):
         return self.block_bytes if self.on_chip else 0
 
 
-class Layout:
+class Allocations:
     """Arrays whose memory is reserved before a launch, and whose objects are made while it runs.
 
     The arrays of a group, each a (shape, dtype), share one allocation that lives as long as any of

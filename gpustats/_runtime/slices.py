@@ -19,7 +19,7 @@ def spans_within(costs: np.ndarray, budget: int) -> list[slice]:
     return spans or [slice(0, 0)]
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """Some members' rows, from each one's row `start` on."""
 
     members: np.ndarray
@@ -28,17 +28,20 @@ class Leg(NamedTuple):
     last: np.ndarray  # whether each member ends here
 
 
-def legs(
+def segments(
     counts: np.ndarray, most_rows: int, longest: int = 2**62, overhead: int | np.ndarray = 1
-) -> list[Leg]:
-    """Legs of at most `most_rows` rows, in which a member counts as `overhead` more and has at most
-    `longest`. The members that do not end in a leg are those of the next."""
+) -> list[Segment]:
+    """Cuts the members' rows into segments of at most `most_rows`.
+
+    A member counts as `overhead` rows more, and has at most `longest` in one segment. The members
+    that do not end in a segment are those of the next.
+    """
     longest, found = max(min(longest, most_rows), 1), []
     for span in spans_within(counts.clip(max=longest) + overhead, most_rows):
         members, start = np.arange(span.start, span.stop), 0
         while len(members):
             left = counts[members] - start
-            found.append(Leg(members, start, left.clip(max=longest), left <= longest))
+            found.append(Segment(members, start, left.clip(max=longest), left <= longest))
             members, start = members[left > longest], start + longest
     return found
 

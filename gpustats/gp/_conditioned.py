@@ -26,7 +26,7 @@ class Conditioned:
         self._backend = call.backend
 
     def factor(self, call: Call, solver: str) -> None:
-        groups = _plans.Plan(self.tasks).groups(call, self.problem, solver)
+        groups = _plans.SortedTasks(self.tasks).groups(call, self.problem, solver)
         entries = sum(len(group.tasks) * group.size**2 for group in groups)
         n_bytes = entries * call.backend.entry_bytes(self.problem)
         _plans.require_memory(call, n_bytes, f"Keeping the factors of {len(self.tasks):,} GPs")

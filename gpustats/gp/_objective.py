@@ -11,7 +11,7 @@ from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.tables import pick
 from gpustats.gp import _dense
 from gpustats.gp._backend import Call
-from gpustats.gp._plans import Plan
+from gpustats.gp._plans import SortedTasks
 from gpustats.gp._records import Problem
 
 # Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.
@@ -42,7 +42,7 @@ class Objective:
         self._use(tasks)
 
     def _use(self, tasks: np.ndarray) -> None:
-        self._plan = Plan(tasks)
+        self._plan = SortedTasks(tasks)
         self._groups = self._plan.groups(self._call, self._problem, self._solver, gradient=True)
 
     def narrow(self, running: np.ndarray) -> None:

@@ -82,7 +82,7 @@ def _scratch_entries(size: int, n_targets: int) -> int:
     return size * (3 * size + 4 * n_targets + 16)
 
 
-class Plan:
+class SortedTasks:
     """Tasks in order of size, and their groups."""
 
     def __init__(self, tasks: np.ndarray) -> None:
@@ -138,9 +138,9 @@ class Plan:
         return groups
 
 
-def _build(extents: tuple[Extent, ...], new: Extent, priors: Shape, *rest: Any) -> Plan:
+def _build(extents: tuple[Extent, ...], new: Extent, priors: Shape, *rest: Any) -> SortedTasks:
     tasks = tasks_for(extents, priors, *rest)
-    return Plan(with_new_points(tasks, new_points(new, *rest)))
+    return SortedTasks(with_new_points(tasks, new_points(new, *rest)))
 
 
 _kept = functools.lru_cache(maxsize=16)(_build)
@@ -154,7 +154,7 @@ def plan_for(
     batch: Shape,
     n_outputs: int,
     n_targets: int,
-) -> Plan:
+) -> SortedTasks:
     regular = isinstance(extents[0].n_rows, int) and isinstance(new.n_rows, int)
     n_tasks = math.prod(batch) * n_outputs
     build: Any = _build

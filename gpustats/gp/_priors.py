@@ -1,4 +1,4 @@
-"""A covariance, its noise and its mean as the back ends take them: a form, and rows of numbers."""
+"""A covariance, its noise and its mean for the back ends: a structure, and rows of numbers."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,15 +13,15 @@ from gpustats._runtime.pieces import Operand
 from gpustats.gp._backend import Call
 from gpustats.gp._correlation import PER_COLUMN
 from gpustats.gp._data import Data
-from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Form, Leaf, Node
+from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Leaf, Node, Structure
 from gpustats.gp.model import Covariance, Pair, Sum
 
 Prior = tuple[Covariance, ArrayLike, ArrayLike]  # with the noise and the mean
 _NOISE_SHARE = 0.01  # of the prior variance, by default
 
 
-class Layout(NamedTuple):
-    form: Form
+class PriorLayout(NamedTuple):
+    structure: Structure
     places: dict[str, range]  # by name, the noise and the mean too
     powers: np.ndarray  # (width,): a row holds each hyperparameter to this power; 0 for the mean
 
@@ -64,21 +64,21 @@ def require_covariance(covariance: object) -> None:
         )
 
 
-def layout_of(covariance: Covariance, n_dims: int) -> Layout:
+def layout_of(covariance: Covariance, n_dims: int) -> PriorLayout:
     values = covariance.hyperparameters
     sizes = [value.shape[-1] if is_per_column(name) else 1 for name, value in values.items()]
     ends = list(itertools.accumulate(sizes, initial=HYPERPARAMETERS))
     places = dict(zip(values, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
     powers = np.r_[0, 1, 0, np.repeat([-1 if is_per_column(name) else 1 for name in values], sizes)]
-    form = _form(covariance, iter(places.values()), n_dims)
-    return Layout(
-        form, places | {"noise": range(NOISE, MEAN), "mean": range(MEAN, MEAN + 1)}, powers
+    structure = _structure(covariance, iter(places.values()), n_dims)
+    return PriorLayout(
+        structure, places | {"noise": range(NOISE, MEAN), "mean": range(MEAN, MEAN + 1)}, powers
     )
 
 
-def _form(covariance: Any, places: Iterator[range], n_dims: int) -> Form:
+def _structure(covariance: Any, places: Iterator[range], n_dims: int) -> Structure:
     if isinstance(covariance, Pair):
-        sides = [_form(side, places, n_dims) for side in (covariance.left, covariance.right)]
+        sides = [_structure(side, places, n_dims) for side in (covariance.left, covariance.right)]
         return Node("Plus" if isinstance(covariance, Sum) else "Times", *sides)
     correlation, columns = covariance._traced(n_dims), getattr(covariance, "columns", None)
     own = tuple(next(places) for _ in covariance._NAMES)

@@ -58,8 +58,10 @@ def products(size: int, n_new: int) -> int:
 
 
 class Leaf(NamedTuple):
-    """The form of a covariance, without its values. These are at `places` in a row of priors: the
-    variance, and then the correlation's hyperparameters."""
+    """The structure of a covariance that is no sum or product.
+
+    Its values are at `places` in a row of priors: the variance, then the other hyperparameters.
+    """
 
     kind: str  # its label
     columns: tuple[int, ...] | None
@@ -77,7 +79,7 @@ class Node(NamedTuple):
     right: "Leaf | Node"
 
 
-Form = Leaf | Node
+Structure = Leaf | Node
 
 
 class Problem(NamedTuple):
@@ -88,7 +90,7 @@ class Problem(NamedTuple):
     point_noise: Array | None  # like y, in float64
     priors: Array  # (priors, width) in float64
     x_new: Array  # rows of D, of the same dtype as x and y; or None
-    form: Form
+    structure: Structure
     dtype: np.dtype  # to compute in
     n_outputs: int
     n_targets: int  # the outputs of one task: all of them, or 1

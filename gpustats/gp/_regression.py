@@ -12,7 +12,7 @@ from gpustats._runtime.tables import pick
 from gpustats.gp import _dense, _diagnosis, _priors, _reference, _streamed
 from gpustats.gp._backend import Call
 from gpustats.gp._data import Data, Extent, Queries
-from gpustats.gp._plans import MOST_KEPT, Plan, plan_for
+from gpustats.gp._plans import MOST_KEPT, SortedTasks, plan_for
 from gpustats.gp._records import Group, Moments, Problem
 from gpustats.gp._settings import Settings
 
@@ -20,7 +20,7 @@ from gpustats.gp._settings import Settings
 class _Arrangement(NamedTuple):
     """All that follows from a call's hyperparameters and shapes."""
 
-    layout: _priors.Layout
+    layout: _priors.PriorLayout
     priors: Array
     batch: Shape
     queries: Queries
@@ -28,7 +28,7 @@ class _Arrangement(NamedTuple):
     n_tasks: int
 
 
-class _Leg(NamedTuple):
+class _Segment(NamedTuple):
     """Some tasks whose data is on the card, with some of their new points."""
 
     problem: Problem
@@ -63,7 +63,7 @@ class Regression:
             key = shapes, noise, mean, settings, gradient, call.place, call.capacity(0, 1)
         found: _Arrangement | None = covariance._derived.get(key)
         if found and not self._most_rows(found.batch, found.queries, found.layout):
-            self.problem = settings.problem(call, data, found.layout.form, found.priors, x_new)
+            self.problem = settings.problem(call, data, found.layout.structure, found.priors, x_new)
         else:
             found, self.problem = self._arrange(prior, settings, lengths_new, gradient)
             on_chip = all(group.capacity for group in found.groups)
@@ -73,7 +73,7 @@ class Regression:
         self.layout, _, self.batch, self.queries, self.groups, n_tasks = found
         self.summary = (call.xp if self._tasks is None else np).ndarray((n_tasks, 2), FLOAT64)
 
-    def _most_rows(self, batch: Shape, queries: Queries, layout: _priors.Layout) -> int:
+    def _most_rows(self, batch: Shape, queries: Queries, layout: _priors.PriorLayout) -> int:
         data, width = self._data, len(layout.powers) * self._gradient
         n_results = 2 * math.prod(queries.shape) * data.n_outputs
         return _streamed.most_rows(
@@ -98,7 +98,7 @@ class Regression:
         problem = settings.problem(
             None if self._most else call,
             data,
-            layout.form,
+            layout.structure,
             priors.values.rows,
             queries.x_new,
             call.flag,
@@ -114,22 +114,24 @@ class Regression:
             layout, problem.priors, batch, queries, groups, len(plan.tasks)
         ), problem
 
-    def _legs(self) -> Iterator[_Leg]:
+    def _segments(self) -> Iterator[_Segment]:
         """Each has a summary of its own on the card, which then goes to its place in the whole."""
         call, settings = self._call, self._settings
-        legs = _streamed.in_legs(call, self.problem, settings.stored, self._tasks, self._most)
-        for problem, tasks, places, count in legs:
+        segments = _streamed.in_segments(
+            call, self.problem, settings.stored, self._tasks, self._most
+        )
+        for problem, tasks, places, count in segments:
             own = slice(int(tasks["index"][0]), int(tasks["index"][-1]) + 1)
             tasks["index"] -= own.start
-            groups = Plan(tasks).groups(call, problem, settings.solver, self._gradient)
+            groups = SortedTasks(tasks).groups(call, problem, settings.solver, self._gradient)
             summary = call.xp.ndarray((len(tasks), 2), FLOAT64)
-            yield _Leg(problem, groups, summary, own, places, count)
+            yield _Segment(problem, groups, summary, own, places, count)
             call.store(self.summary, own, summary)
 
     def evaluate(self) -> Array:
         """Each member's log marginal likelihood."""
         whole = self.problem, self.groups, self.summary
-        for problem, groups, summary, *_ in [whole] if self._tasks is None else self._legs():
+        for problem, groups, summary, *_ in [whole] if self._tasks is None else self._segments():
             for group in groups:
                 _dense.evaluate(self._call, problem, group, summary)
         return self._totals(self.summary)[:, 0]
@@ -147,8 +149,8 @@ class Regression:
         if self._tasks is None:
             return self._totals(differentiated(self.problem, self.groups, self.summary))
         rows = np.empty((len(self.summary), width))
-        for leg in self._legs():
-            call.store(rows, leg.tasks, differentiated(*leg[:3]))
+        for segment in self._segments():
+            call.store(rows, segment.tasks, differentiated(*segment[:3]))
         return self._totals(rows)
 
     def predictions(self) -> Moments:
@@ -165,10 +167,10 @@ class Regression:
         if self._tasks is None:
             return evaluated(self.problem, self.groups, self.summary, self.queries.shape + outputs)
         results = Moments(*np.empty((2, math.prod(self.queries.shape), *outputs), dtype))
-        for leg in self._legs():
-            found = evaluated(*leg[:3], (leg.n_new, *outputs))
+        for segment in self._segments():
+            found = evaluated(*segment[:3], (segment.n_new, *outputs))
             for result, part in zip(results, found, strict=True):
-                call.store(result, leg.places, part)
+                call.store(result, segment.places, part)
         return results
 
     def report(self, gradients: Array | None = None) -> None:

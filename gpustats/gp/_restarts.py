@@ -75,7 +75,7 @@ class Fitter:
             call, data, math.prod(batch) * n_copies * shared, width
         )
         self._problem: Problem = start._settings.problem(
-            None if self._most_rows else call, data, layout.form, self._given[:0]
+            None if self._most_rows else call, data, layout.structure, self._given[:0]
         )
         sizes = self._problem.n_outputs, self._problem.n_targets
         self._tasks = _plans.tasks_for(data.extents(), batch, batch, *sizes)
@@ -97,8 +97,10 @@ class Fitter:
             return Objective(call, problem, settings.solver, tasks, n_owners, copies)
 
         def each() -> Iterator[Objective]:
-            legs = _streamed.in_legs(call, self._problem, settings.stored, tasks, self._most_rows)
-            return (of(*leg[:2]) for leg in legs)
+            segments = _streamed.in_segments(
+                call, self._problem, settings.stored, tasks, self._most_rows
+            )
+            return (of(*segment[:2]) for segment in segments)
 
         if not self._most_rows:
             return of(self._problem, tasks)
@@ -192,7 +194,7 @@ class Fitter:
         """Lets a noise that our bound held go down to where float64 cannot tell it from none."""
         noise, bounds = found.points[:, NOISE], bounds.copy()
         floored = found.stop == _ON_NOISE_FLOOR
-        prior = _starts.magnitude(found.points, self._layout.form)
+        prior = _starts.magnitude(found.points, self._layout.structure)
         least = _ROUNDING * self._scales.n_points[owners].clip(8, 512) * prior
         if len(own := np.flatnonzero(floored & (3 * least < noise))) and not bar.interrupted:
             bounds[0, own, NOISE] = least[own]

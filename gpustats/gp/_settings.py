@@ -9,7 +9,7 @@ from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array, working_dtype
 from gpustats.gp._backend import Call
 from gpustats.gp._data import Data
-from gpustats.gp._records import JITTER_ATTEMPTS, Form, Problem
+from gpustats.gp._records import JITTER_ATTEMPTS, Problem, Structure
 
 
 class Settings(NamedTuple):
@@ -36,7 +36,7 @@ class Settings(NamedTuple):
         self,
         call: Call | None,
         data: Data,
-        form: Form,
+        structure: Structure,
         priors: Array,
         x_new: Array | None = None,
         flag: int | None = None,
@@ -53,7 +53,7 @@ class Settings(NamedTuple):
             point_noise,
             priors,
             x_new,
-            form,
+            structure,
             self.dtype,
             data.n_outputs,
             data.n_targets(),

@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpustats.gp._periodogram import N_PERIODS
-from gpustats.gp._priors import Layout, scale_for
-from gpustats.gp._records import MEAN, NOISE, SCALE, Form, Leaf, Node
+from gpustats.gp._priors import PriorLayout, scale_for
+from gpustats.gp._records import MEAN, NOISE, SCALE, Leaf, Node, Structure
 from gpustats.gp._scales import Scales
 
 CANDIDATES = 4  # for each start, of which the likeliest is taken
@@ -24,7 +24,7 @@ class Starter:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: PriorLayout,
         given: np.ndarray,
         free: np.ndarray,
         scales: Scales,
@@ -57,7 +57,9 @@ class Starter:
     def _near_given(self) -> list[np.ndarray]:
         """The given values, and the same with the data's variance and more or less noise."""
         resized, variance = self.given.copy(), self._scales.variance
-        self._resize(resized, self._layout.form, variance / magnitude(resized, self._layout.form))
+        self._resize(
+            resized, self._layout.structure, variance / magnitude(resized, self._layout.structure)
+        )
         rows = [self.given]
         for share in (0.1, 3e-3, 1e-4):
             rows.append(resized.copy())
@@ -93,8 +95,8 @@ class Starter:
         """
         rows, scales = self.given.copy(), self._scales
         self._put(rows, range(NOISE, NOISE + 1), noise_share * scales.variance[:, None])
-        self._share(rows, self._layout.form, (1 - noise_share) * scales.variance)
-        leaves, lever = _leaves(self._layout.form), np.ones((len(rows), 1))
+        self._share(rows, self._layout.structure, (1 - noise_share) * scales.variance)
+        leaves, lever = _leaves(self._layout.structure), np.ones((len(rows), 1))
         for i, leaf in enumerate(leaf for leaf in leaves if leaf.places[1:]):
             own, columns = (detail + i * _GOLDEN) % 1, leaf.columns
             lengths, periods = leaf.places_of("lengthscale"), leaf.places_of("period")
@@ -129,52 +131,60 @@ class Starter:
         peaks = np.stack([self._periods[column][:, peak] for column in own], axis=1)
         return np.where(peaks > 0, peaks, lengths)
 
-    def _resize(self, rows: np.ndarray, form: Form, factor: np.ndarray) -> bool:
+    def _resize(self, rows: np.ndarray, structure: Structure, factor: np.ndarray) -> bool:
         """Multiplies a covariance by that, as far as it is free. Returns whether any of it was."""
-        if not isinstance(form, Node):
-            self._put(rows, form.places[0], rows[:, form.places[0]] * factor[:, None])
-            return bool(self._free[form.places[0].start])
-        left = self._resize(rows, form.left, factor)
-        return (form.kind == "Times" and left) or self._resize(rows, form.right, factor) or left
+        if not isinstance(structure, Node):
+            self._put(rows, structure.places[0], rows[:, structure.places[0]] * factor[:, None])
+            return bool(self._free[structure.places[0].start])
+        left = self._resize(rows, structure.left, factor)
+        return (
+            (structure.kind == "Times" and left)
+            or self._resize(rows, structure.right, factor)
+            or left
+        )
 
     def _put(self, rows: np.ndarray, places: range, values: np.ndarray) -> None:
         if self._free[places.start]:
             rows[:, places] = values
 
-    def _share(self, rows: np.ndarray, form: Form, variance: np.ndarray) -> np.ndarray:
+    def _share(self, rows: np.ndarray, structure: Structure, variance: np.ndarray) -> np.ndarray:
         """Gives a covariance that variance, as far as it is free. Returns what it then has."""
-        if not isinstance(form, Node):
-            self._put(rows, form.places[0], variance[:, None])
-            return rows[:, form.places[0].start]
-        if form.kind == "Plus":
-            return self._share(rows, form.left, variance / 2) + self._share(
-                rows, form.right, variance / 2
+        if not isinstance(structure, Node):
+            self._put(rows, structure.places[0], variance[:, None])
+            return rows[:, structure.places[0].start]
+        if structure.kind == "Plus":
+            return self._share(rows, structure.left, variance / 2) + self._share(
+                rows, structure.right, variance / 2
             )
-        right = self._share(rows, form.right, np.ones(len(rows))).copy()
-        left = self._share(rows, form.left, variance / right)
-        return left * self._share(rows, form.right, variance / left)
+        right = self._share(rows, structure.right, np.ones(len(rows))).copy()
+        left = self._share(rows, structure.left, variance / right)
+        return left * self._share(rows, structure.right, variance / left)
 
 
-def periodic_columns(layout: Layout, free: np.ndarray, n_dims: int) -> set[int]:
+def periodic_columns(layout: PriorLayout, free: np.ndarray, n_dims: int) -> set[int]:
     """Those in which a period is to be found."""
     return {
         column
-        for leaf in _leaves(layout.form)
+        for leaf in _leaves(layout.structure)
         if (periods := leaf.places_of("period")) and free[periods.start]
         for column in (leaf.columns or range(n_dims))[: len(periods)]
     }
 
 
-def magnitude(rows: np.ndarray, form: Form) -> np.ndarray:
+def magnitude(rows: np.ndarray, structure: Structure) -> np.ndarray:
     """The prior variance of some rows of priors."""
-    if not isinstance(form, Node):
-        return rows[:, form.places[0].start]
-    combine = np.add if form.kind == "Plus" else np.multiply
-    return combine(magnitude(rows, form.left), magnitude(rows, form.right))
+    if not isinstance(structure, Node):
+        return rows[:, structure.places[0].start]
+    combine = np.add if structure.kind == "Plus" else np.multiply
+    return combine(magnitude(rows, structure.left), magnitude(rows, structure.right))
 
 
-def _leaves(form: Form) -> list[Leaf]:
-    return _leaves(form.left) + _leaves(form.right) if isinstance(form, Node) else [form]
+def _leaves(structure: Structure) -> list[Leaf]:
+    return (
+        _leaves(structure.left) + _leaves(structure.right)
+        if isinstance(structure, Node)
+        else [structure]
+    )
 
 
 def _norms(sizes: np.ndarray, columns: tuple[int, ...] | None, count: int) -> np.ndarray:

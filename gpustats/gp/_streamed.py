@@ -66,7 +66,7 @@ def placed(
     return problem, tasks
 
 
-def in_legs(
+def in_segments(
     call: Call, problem: Problem, stored: np.dtype, tasks: np.ndarray, most: int
 ) -> Iterator[tuple[Problem, np.ndarray, slice | np.ndarray, int]]:
     """Some of the tasks, which are in order of their index, with some of their new points. Also
@@ -74,17 +74,19 @@ def in_legs(
     n_outputs, each = problem.n_outputs, problem.n_outputs // problem.n_targets
     members = tasks[::each]
 
-    def fetched(leg: slices.Leg) -> tuple[Problem, np.ndarray, slice | np.ndarray, int]:
-        own = pick(tasks, (leg.members[:, None] * each + np.arange(each)).ravel())
-        own["first_new"] += leg.start
-        own["n_new"] = leg.counts.repeat(each)
-        before = n_outputs * (leg.counts.cumsum() - leg.counts)
+    def fetched(segment: slices.Segment) -> tuple[Problem, np.ndarray, slice | np.ndarray, int]:
+        own = pick(tasks, (segment.members[:, None] * each + np.arange(each)).ravel())
+        own["first_new"] += segment.start
+        own["n_new"] = segment.counts.repeat(each)
+        before = n_outputs * (segment.counts.cumsum() - segment.counts)
         own["first_result"] = (before[:, None] + np.arange(each)).ravel()
-        firsts = members["first_result"][leg.members] // n_outputs + leg.start
-        places = slices.index_of(firsts, leg.counts)
-        return *placed(call, problem, stored, own), places, int(leg.counts.sum())
+        firsts = members["first_result"][segment.members] // n_outputs + segment.start
+        places = slices.index_of(firsts, segment.counts)
+        return *placed(call, problem, stored, own), places, int(segment.counts.sum())
 
-    return call.ahead(fetched, slices.legs(members["n_new"], most, most, members["n_points"] + 1))
+    return call.ahead(
+        fetched, slices.segments(members["n_new"], most, most, members["n_points"] + 1)
+    )
 
 
 def by_points(
@@ -104,15 +106,17 @@ def by_points(
     longest = budget // (len(counts) * (8 * rows.shape[1] + result_bytes))
     stored, places = np.dtype("f" if x_new.dtype.char in "fe" else "d"), counts.cumsum() - counts
 
-    def fetched(leg: slices.Leg) -> tuple[Queries, slice | np.ndarray]:
+    def fetched(segment: slices.Segment) -> tuple[Queries, slice | np.ndarray]:
         lengths = np.zeros_like(counts)
-        lengths[leg.members] = leg.counts
-        part = call.put(rows[slices.index_of(firsts[leg.members] + leg.start, leg.counts)], stored)
+        lengths[segment.members] = segment.counts
+        part = call.put(
+            rows[slices.index_of(firsts[segment.members] + segment.start, segment.counts)], stored
+        )
         own = Queries(part, Extent(batch, lengths), (len(part),), ())
-        return own, slices.index_of(places[leg.members] + leg.start, leg.counts)
+        return own, slices.index_of(places[segment.members] + segment.start, segment.counts)
 
     results: list[np.ndarray] = []
-    for part, index in call.ahead(fetched, slices.legs(counts, 2**62, longest)):
+    for part, index in call.ahead(fetched, slices.segments(counts, 2**62, longest)):
         found = answer(part)
         results = results or [np.empty((n_rows, *own.shape[1:]), own.dtype) for own in found]
         for result, own in zip(results, found, strict=True):

@@ -158,9 +158,9 @@ class Posterior(Batched):
         if state is None or state.place != call.place:
             n_dims = self._data.x.shape[-1]
             rows = _priors.build(self.covariance, self.noise, self.mean, n_dims).rows
-            form = self.covariance._derive(_priors.layout_of, n_dims).form
+            structure = self.covariance._derive(_priors.layout_of, n_dims).structure
             priors = call.send(rows.reshape(-1, rows.shape[-1]))
-            problem = self._settings.problem(call, self._data, form, priors)
+            problem = self._settings.problem(call, self._data, structure, priors)
             state = Conditioned(call, self._data, problem)
             if before is not None and before.sizes == state.sizes:
                 state.extend(call, before)

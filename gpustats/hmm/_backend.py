@@ -7,7 +7,7 @@ import numpy as np
 from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
 from gpustats.hmm import _reference
-from gpustats.hmm._records import Borders, Job, Pace, Plan
+from gpustats.hmm._records import Borders, Job, Pace, PiecePlan
 
 
 class Backend(Protocol):
@@ -17,7 +17,7 @@ class Backend(Protocol):
     def forward(
         self,
         job: Job,
-        plan: Plan,
+        plan: PiecePlan,
         rule: int,
         keep: int,
         entries: Array,
@@ -27,13 +27,13 @@ class Backend(Protocol):
     ) -> None: ...
 
     def smooth(
-        self, job: Job, plan: Plan, entries: Array, exits: Array, totals: Array, table: Array
+        self, job: Job, plan: PiecePlan, entries: Array, exits: Array, totals: Array, table: Array
     ) -> object: ...
 
     def count(
         self,
         job: Job,
-        plan: Plan,
+        plan: PiecePlan,
         entries: Array,
         exits: Array,
         totals: Array,
@@ -42,7 +42,7 @@ class Backend(Protocol):
     ) -> Array: ...
 
     # Joining the parts of a sequence that is cut.
-    def transfer(self, job: Job, plan: Plan, rule: int) -> Array: ...
+    def transfer(self, job: Job, plan: PiecePlan, rule: int) -> Array: ...
 
     def multiply(
         self, rule: int, runs: Array, matrices: Array, scales: Array
@@ -62,16 +62,16 @@ class Backend(Protocol):
     ) -> None: ...
 
     # Paths. Each back end has its own kind of table.
-    def path_table(self, job: Job, plan: Plan) -> Array: ...
+    def path_table(self, job: Job, plan: PiecePlan) -> Array: ...
 
     def map_back(
-        self, job: Job, plan: Plan, rule: int, table: Array, draw: int, key: np.uint64
+        self, job: Job, plan: PiecePlan, rule: int, table: Array, draw: int, key: np.uint64
     ) -> Array: ...
 
     def trace(
         self,
         job: Job,
-        plan: Plan,
+        plan: PiecePlan,
         rule: int,
         table: Array,
         messages: Array,
@@ -86,7 +86,7 @@ class Backend(Protocol):
     def row_bytes(self, job: Job) -> int: ...
 
     def prepare(
-        self, job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: int = 0, /
+        self, job: Job, plan: PiecePlan, goal: str, rule: int, keep: int, n_matrices: int = 0, /
     ) -> None: ...
 
 

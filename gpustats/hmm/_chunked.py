@@ -20,9 +20,9 @@ from gpustats.hmm import _reference
 from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._em import Count
 from gpustats.hmm._passes import Passes
-from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, Rule
-from gpustats.hmm._relay import passes_for
+from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, PathRule
 from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._update import counted_matrices
 from gpustats.hmm.model import Model
 
@@ -154,7 +154,9 @@ def _borders(
     found = Borders(entries.reshape(-1, n_states), messages.reshape(-1, n_states), None)
     flat = matrices.reshape(-1, n_states, n_states)
     with np.errstate(all="ignore"):
-        _reference.descend(Rule.SUM, runs, flat, None, model.log_initial, None, None, None, found)
+        _reference.descend(
+            PathRule.SUM, runs, flat, None, model.log_initial, None, None, None, found
+        )
     return {own.first_row: (entries[:, i], messages[:, i]) for i, own in enumerate(fragments)}
 
 

@@ -15,7 +15,7 @@ from gpustats._runtime import memory
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
-from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, Plan, Rule
+from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, PathRule, PiecePlan
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
@@ -65,7 +65,7 @@ class Passes:
         if self._call.needs_a_look():
             self._job.model.emission._screen(self._sequences.observations)
 
-    def _plans(self, n_passes: int, scratch: bool = False) -> list[Plan]:
+    def _plans(self, n_passes: int, scratch: bool = False) -> list[PiecePlan]:
         arrangement, demands = self._sequences.arrangement, self._demands(n_passes, scratch)
         n_bytes = TASK.itemsize * math.prod(arrangement.batch_shape)
         if demands.place and n_bytes > memory.TRIFLE and n_bytes > memory.piece_bytes() // 8:
@@ -84,7 +84,7 @@ class Passes:
         table = self._results(self._n_states, dtype=self._job.dtype, rows=True) if keep else None
         kept = Keep.PROBABILITIES if keep else Keep.NOTHING
         for plan in self._plans(int(keep)):
-            self._forward(plan, Rule.SUM, kept, totals, ends, table)
+            self._forward(plan, PathRule.SUM, kept, totals, ends, table)
         return totals, table, ends
 
     def smooth(self) -> tuple[Array, Array]:
@@ -94,10 +94,10 @@ class Passes:
         return totals, table
 
     def _smooth(
-        self, plans: list[Plan], totals: Array, table: Array, beyond: Borders | None = None
+        self, plans: list[PiecePlan], totals: Array, table: Array, beyond: Borders | None = None
     ) -> None:
         for plan in plans:
-            self._backend.prepare(self._job, plan, "smooth", Rule.SUM, Keep.PROBABILITIES)
+            self._backend.prepare(self._job, plan, "smooth", PathRule.SUM, Keep.PROBABILITIES)
             self._backend.smooth(self._job, plan, *self._enclose(plan, totals, beyond), table)
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
@@ -112,7 +112,7 @@ class Passes:
 
     def _count(
         self,
-        plans: list[Plan],
+        plans: list[PiecePlan],
         n_matrices: int,
         sums: np.ndarray | None = None,
         beyond: Borders | None = None,
@@ -121,7 +121,7 @@ class Passes:
         """Adds to any `sums`. `firsts` gets each sequence's first smoothed probabilities."""
         job, parts, fetch = self._job, [], self._call.fetch
         for plan in plans:
-            self._backend.prepare(job, plan, "count", Rule.SUM, Keep.PROBABILITIES, n_matrices)
+            self._backend.prepare(job, plan, "count", PathRule.SUM, Keep.PROBABILITIES, n_matrices)
             table = (
                 None if firsts is None else self._empty((plan.n_rows, self._n_states), job.dtype)
             )
@@ -150,16 +150,18 @@ class Passes:
             [self._empty((count, n)) for _ in range(n)],
         )
         for plan in self._fragment_plans(step, last):
-            matrices = self._backend.transfer(self._job, plan, Rule.SUM)
+            matrices = self._backend.transfer(self._job, plan, PathRule.SUM)
             for state, entry in enumerate(np.where(np.eye(n), 0, -np.inf)):
                 entries = self._call.send(np.tile(entry, (count, 1)))
-                self._sweep(plan, Rule.SUM, matrices, entries, totals[state], ends[state], (0, 0))
+                self._sweep(
+                    plan, PathRule.SUM, matrices, entries, totals[state], ends[state], (0, 0)
+                )
         fetch = self._call.fetch
         return np.stack(
             [fetch(t)[:, None] + fetch(e) for t, e in zip(totals, ends, strict=True)], axis=1
         )
 
-    def _fragment_plans(self, step: int, last: bool) -> list[Plan]:
+    def _fragment_plans(self, step: int, last: bool) -> list[PiecePlan]:
         tasks = self._sequences.arrangement.tasks()
         tasks["step"], tasks["last"], tasks["entry"] = step, last, tasks["model"]
         return _plans.make_plans(tasks, self._demands(3, scratch=True), cut_all=True)
@@ -173,7 +175,7 @@ class Passes:
 
     def _trace(
         self,
-        plans: list[Plan],
+        plans: list[PiecePlan],
         rule: int,
         totals: Array,
         paths: Array,
@@ -192,14 +194,14 @@ class Passes:
             for draw in draws if plan.levels else ():
                 maps = backend.map_back(job, plan, rule, table, draw, key)
                 own = None if marks is None else send(marks[plan.sequences["slot"], draw])
-                own = self._sweep(plan, Rule.BEST, maps, None, None, None, (0, 1), own).messages
+                own = self._sweep(plan, PathRule.BEST, maps, None, None, None, (0, 1), own).messages
                 backend.trace(job, plan, rule, table, own, paths, range(draw, draw + 1), key)
 
     def _starts(self) -> Array:
         return self._backend.initial(self._job) if self._entries is None else self._entries
 
     def _forward(
-        self, plan: Plan, rule: int, keep: int, totals: Array, ends: Array | None, table: Array
+        self, plan: PiecePlan, rule: int, keep: int, totals: Array, ends: Array | None, table: Array
     ) -> None:
         entries = self._starts()
         if plan.levels:
@@ -212,7 +214,7 @@ class Passes:
         self._backend.forward(self._job, plan, rule, keep, entries, totals, ends, table)
 
     def _enclose(
-        self, plan: Plan, totals: Array | None, beyond: Borders | None = None
+        self, plan: PiecePlan, totals: Array | None, beyond: Borders | None = None
     ) -> tuple[Array, Array | None, Array]:
         """The tasks' entries and exits, and the place for their totals. `beyond` is on the host,
         by slot, and tells what follows the sequences that do not end here."""
@@ -222,15 +224,15 @@ class Passes:
         messages = None
         if beyond is not None and beyond.messages is not None:
             messages = self._call.send(beyond.messages[plan.sequences["slot"]])
-        matrices = self._backend.transfer(self._job, plan, Rule.SUM)
+        matrices = self._backend.transfer(self._job, plan, PathRule.SUM)
         borders = self._sweep(
-            plan, Rule.SUM, matrices, self._starts(), totals, None, (1, 1), messages
+            plan, PathRule.SUM, matrices, self._starts(), totals, None, (1, 1), messages
         )
         return borders.entries, borders.exits, self._empty(plan.n_slots)
 
     def _sweep(
         self,
-        plan: Plan,
+        plan: PiecePlan,
         rule: int,
         matrices: Array,
         entries: Array | None,

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpustats._runtime.arrays import Array, upload
 from gpustats._runtime.tables import as_table, pick
-from gpustats.hmm._records import MOST_STATES_CUT, Pace, Plan, split_counts, tree_of
+from gpustats.hmm._records import MOST_STATES_CUT, Pace, PiecePlan, split_counts, tree_of
 from gpustats.hmm._sequences import Arrangement
 
 _SHORTEST_CHUNK = 32
@@ -30,11 +30,11 @@ class Demands(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def plans_for(arrangement: Arrangement, demands: Demands) -> list[Plan]:
+def plans_for(arrangement: Arrangement, demands: Demands) -> list[PiecePlan]:
     return make_plans(arrangement.tasks(), demands)
 
 
-def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -> list[Plan]:
+def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -> list[PiecePlan]:
     if not len(sequences):
         return []
     sequences = _longest_first(sequences)
@@ -53,7 +53,7 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
             if demands.scratch_rows is not None:
                 tasks["table_row"] = ends - tasks["n_steps"]
             parts, levels = _chunks(tasks, chunk, fan_in, send) if cut else (tasks, [])
-            plans.append(Plan(parts, send(as_table(parts)), int(ends[-1]), levels, tasks))
+            plans.append(PiecePlan(parts, send(as_table(parts)), int(ends[-1]), levels, tasks))
     return plans
 
 

@@ -16,9 +16,9 @@ from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _start, _variations
 from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows
-from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sampler import Sampler
 from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._surface import Chains
 from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model

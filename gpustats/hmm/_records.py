@@ -20,7 +20,7 @@ MOST_STATES_CUT = 32
 LONGEST_CHUNK = 2048  # steps, on a GPU
 
 
-class Rule:
+class PathRule:
     """Over the paths."""
 
     SUM = 0
@@ -89,7 +89,7 @@ def tree_of(counts: np.ndarray, fan_in: int) -> list[np.ndarray]:
 
 
 @dataclass
-class Plan:
+class PiecePlan:
     """A piece of a batch. The tasks of one model, and the chunks of one sequence, are together."""
 
     tasks: np.ndarray

@@ -9,8 +9,8 @@ from gpustats._runtime.joining import summed
 from gpustats._runtime.spreading import Arguments, Work, spread
 from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._records import Counts
-from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences, pooled_work_of
+from gpustats.hmm._streamed import passes_for
 from gpustats.hmm.emissions.base import logit_gradient
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import ValueAndGradient

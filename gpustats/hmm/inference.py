@@ -8,8 +8,8 @@ from gpustats._runtime.arrays import Array, ArrayLike, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import spread
 from gpustats.hmm._backend import BACKENDS, Call
-from gpustats.hmm._relay import passes_for
 from gpustats.hmm._sequences import Sequences, work_of
+from gpustats.hmm._streamed import passes_for
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Filtered, Marginals
 

@@ -11,9 +11,9 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.spreading import spread
 from gpustats.hmm._backend import BACKENDS, Call
-from gpustats.hmm._records import Rule
-from gpustats.hmm._relay import passes_for
+from gpustats.hmm._records import PathRule
 from gpustats.hmm._sequences import Sequences, work_of
+from gpustats.hmm._streamed import passes_for
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Decoding
 
@@ -59,7 +59,7 @@ def viterbi(
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype, table="scratch", n_paths=1)
-        totals, paths = passes.paths(Rule.BEST, 1, np.uint64(0))
+        totals, paths = passes.paths(PathRule.BEST, 1, np.uint64(0))
         passes.refuse_bad_values()
         path = call.hand_over(paths.reshape(sequences.rows_shape))
         return Decoding(path, call.give(totals, sequences.batch_shape))
@@ -106,6 +106,6 @@ def sample_paths(
     n_paths, key = checks.as_integer(n_paths, "n_paths", 1, 2**31), key_from(rng)
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, FLOAT64, table="scratch", n_paths=n_paths)
-        _, paths = passes.paths(Rule.SUM, n_paths, key)
+        _, paths = passes.paths(PathRule.SUM, n_paths, key)
         passes.refuse_bad_values()
         return call.hand_over(paths.reshape(n_paths, *sequences.rows_shape))

@@ -8,8 +8,8 @@ from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.pieces import Piece
 from gpustats.mixture import _reference
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Race, Rows, Rule, State, Statistics
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import Group, IterationRule, Race, Rows, State, Statistics
 
 
 class Backend(Protocol):
@@ -40,30 +40,52 @@ class Backend(Protocol):
 
     # EM.
     def accumulate(
-        self, rows: Rows, group: Group, layout: Layout, state: State, mode: int
+        self, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
     ) -> Statistics: ...
 
     def update(
-        self, statistics: Statistics, group: Group, layout: Layout, state: State, rule: Rule
+        self,
+        statistics: Statistics,
+        group: Group,
+        layout: ParameterLayout,
+        state: State,
+        rule: IterationRule,
     ) -> None: ...
 
     def advance(
-        self, rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, most: int
+        self,
+        rows: Rows,
+        group: Group,
+        layout: ParameterLayout,
+        state: State,
+        rule: IterationRule,
+        most: int,
     ) -> None: ...
 
     def unpack(
-        self, parameters: Array, layout: Layout, variances: Array, reg_covar: float, least_rows: int
+        self,
+        parameters: Array,
+        layout: ParameterLayout,
+        variances: Array,
+        reg_covar: float,
+        least_rows: int,
     ) -> Array: ...
 
     # The uses of a model.
     def score(
-        self, rows: Rows, group: Group, layout: Layout, parameters: Array, wanted: str, out: Array
+        self,
+        rows: Rows,
+        group: Group,
+        layout: ParameterLayout,
+        parameters: Array,
+        wanted: str,
+        out: Array,
     ) -> np.ndarray: ...
 
     def sample(
         self,
         piece: Piece,
-        layout: Layout,
+        layout: ParameterLayout,
         parameters: Array,
         cumulative: Array,
         rows: slice,
@@ -72,9 +94,9 @@ class Backend(Protocol):
     ) -> tuple[Array, Array]: ...
 
     # Planning.
-    def fastest(self, rows: Rows, layout: Layout, scoring: bool) -> int: ...
+    def fastest(self, rows: Rows, layout: ParameterLayout, scoring: bool) -> int: ...
 
-    def run_bytes(self, rows: Rows, layout: Layout, longest: int) -> int: ...
+    def run_bytes(self, rows: Rows, layout: ParameterLayout, longest: int) -> int: ...
 
     def prepare(self, rows: Rows, drawing: bool) -> None: ...
 

@@ -20,14 +20,14 @@ from gpustats.distributions._gaussian import moments
 from gpustats.mixture import _reference
 from gpustats.mixture._backend import BACKENDS, Call
 from gpustats.mixture._data import LABEL, Data, Sample, groups, refuse_bad_values
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
     Assignment,
     Group,
+    IterationRule,
+    PrecisionPath,
     Race,
-    Route,
     Rows,
-    Rule,
     State,
     Statistics,
     Survey,
@@ -36,7 +36,7 @@ from gpustats.mixture._records import (
 
 
 def whitened_sums(
-    call: Call, rows: Rows, group: Group, layout: Layout, state: State, mode: int
+    call: Call, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
 ) -> np.ndarray:
     """`accumulate` on the host, with moments that add up whichever kernels took them."""
     found = call.backend.accumulate(rows, group, layout, state, mode)
@@ -93,7 +93,7 @@ class _Site(NamedTuple):
         """Every pass is in float64, since only the merged M-step could tell if float32 would do."""
         members = pick(self.members)
         members["n_rows"], members["slot"] = len(x), np.arange(len(members))
-        members["route"] = max(members["route"][0], Route.EXACT)
+        members["path"] = max(members["path"][0], PrecisionPath.EXACT)
         with Call(BACKENDS, self.device, False, x, weights) as call:
             weights = None if weights is None else call.put(weights, FLOAT64)
             x = call.put(x, self.dtype).reshape(len(x), -1)
@@ -137,7 +137,7 @@ class _Scattered:
         return winners.sketch(whiteners, site.dtype)
 
     def accumulate(
-        self, rows: Rows, group: Group, layout: Layout, state: State, mode: int
+        self, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
     ) -> Statistics:
         if rows.x is not self._x:  # They are a sample's.
             return _reference.accumulate(rows, group, layout, state, mode)
@@ -149,7 +149,13 @@ class _Scattered:
         )
 
     def advance(
-        self, rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, most: int
+        self,
+        rows: Rows,
+        group: Group,
+        layout: ParameterLayout,
+        state: State,
+        rule: IterationRule,
+        most: int,
     ) -> None:
         _reference.update(
             self.accumulate(rows, group, layout, state, rule.mode), group, layout, state, rule
@@ -192,7 +198,7 @@ def _race(
 
 def _accumulate(
     site: _Site,
-    layout: Layout,
+    layout: ParameterLayout,
     parameters: np.ndarray,
     mode: int,
     key: np.uint64 | None,

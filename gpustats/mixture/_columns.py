@@ -11,8 +11,8 @@ from gpustats._runtime.arrays import FLOAT32, Array
 from gpustats._runtime.tables import pick
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._em import Runs, iterate, spans
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import EMPTY_COUNT, Route, Rule
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import EMPTY_COUNT, IterationRule, PrecisionPath
 from gpustats.mixture.model import Model
 
 # The default floor, as a share of a column's variance. Clusters a hundred thousand times narrower
@@ -41,7 +41,7 @@ class Floor(NamedTuple):
     def share(self) -> float:
         return FLOOR if self.reg_covar is None else self.reg_covar
 
-    def units(self, data: Data, layout: Layout) -> np.ndarray | None:
+    def units(self, data: Data, layout: ParameterLayout) -> np.ndarray | None:
         """What it is a share of, (B, D), unless it is a plain number."""
         if self.reg_covar is not None:
             return data.columns.variances if self.relative else None
@@ -54,7 +54,11 @@ class Floor(NamedTuple):
 
 
 def _default_units(
-    layout: Layout, means: np.ndarray, variances: np.ndarray, least: np.ndarray | None, single: bool
+    layout: ParameterLayout,
+    means: np.ndarray,
+    variances: np.ndarray,
+    least: np.ndarray | None,
+    single: bool,
 ) -> np.ndarray:
     """A constant column has only its size to go by, which a spherical model must not hear of."""
     sizes = np.where((means**2 > 1e-250) & (means**2 < np.inf), means**2, 1)
@@ -106,7 +110,7 @@ def drawn_rows(
     With `frames` of means and inverse deviations, rows far from the mean are favoured.
     """
     members = pick(members)
-    members["route"] = Route.EXACT
+    members["path"] = PrecisionPath.EXACT
     frames = np.zeros((len(members), 2, data.n_dims)) if frames is None else frames
     for chosen, group in groups(data.call, members):
         own, count = data.call.send(frames[chosen]), min(group.longest, size)
@@ -136,14 +140,14 @@ def robust_variances(data: Data) -> np.ndarray:
 
 def correlations(data: Data) -> np.ndarray:
     """(B, D, D), kept clear of singular. Ask for it through `derive`."""
-    layout, (means, variances, _) = Layout(1, data.n_dims, "full"), data.columns
+    layout, (means, variances, _) = ParameterLayout(1, data.n_dims, "full"), data.columns
     found = np.empty((len(means), data.n_dims, data.n_dims))
     for span in data.each(spans(data, layout)):
         runs = Runs.of(
             data, pick(data.members, span), layout, 0, means[span, None], variances[span, None]
         )
-        runs.members["route"] = np.maximum(runs.members["route"], Route.EXACT)
-        rule, units = Rule(_RIDGE, 0.0, 1), data.call.send(variances[span])
+        runs.members["path"] = np.maximum(runs.members["path"], PrecisionPath.EXACT)
+        rule, units = IterationRule(_RIDGE, 0.0, 1), data.call.send(variances[span])
         iterate(data, runs, rule, variances=units, score=False)
         found[span] = layout.split(data.call.fetch(runs.parameters)).covariances[:, 0]
     deviations = np.sqrt(variances)

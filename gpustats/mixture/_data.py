@@ -24,8 +24,8 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import Work
 from gpustats._runtime.tables import as_table, largest, pick, smallest
 from gpustats.mixture._backend import BACKENDS, Call
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import MEMBER, Columns, Group, Route, Rows, Survey
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import MEMBER, Columns, Group, PrecisionPath, Rows, Survey
 from gpustats.mixture.model import Model
 
 WORK = Work({"x": "ND", "sample_weight": "N", "labels_init": "N", "means_init": "KD"})
@@ -194,7 +194,7 @@ class Data:
         if survey.n_bad.any():
             self._refuse_bad_values()
         self.members["weight_unit"] = np.where(survey.heaviest > 0, survey.heaviest, 1)
-        self.members["least"][survey.most_missing > 0] = Route.GAPS
+        self.members["least"][survey.most_missing > 0] = PrecisionPath.GAPS
         self.rows = self.rows._replace(most_missing=int(survey.most_missing.max(initial=0)))
         return survey
 
@@ -256,19 +256,23 @@ class Data:
         return members["identity"] % self.n_in_batch - share.first_member()
 
     def plan(
-        self, members: np.ndarray, layout: Layout, routes: np.ndarray | int, scoring: bool = False
+        self,
+        members: np.ndarray,
+        layout: ParameterLayout,
+        paths: np.ndarray | int,
+        scoring: bool = False,
     ) -> None:
-        """Sets the members' first routes, given the fastest that their models allow."""
+        """Sets the members' first precision paths, given the fastest that their models allow."""
         fastest = self.call.backend.fastest(self.rows, layout, scoring)
         members["least"] = np.maximum(members["least"], fastest)
-        members["route"] = np.maximum(members["least"], routes)
+        members["path"] = np.maximum(members["least"], paths)
 
     def found_gaps(self, members: np.ndarray) -> np.ndarray:
-        """After a setback: which of these members turn out to have gaps. They are rerouted."""
+        """After a setback: which of these members turn out to have gaps. They get another path."""
         self.survey()
         least = self.members["least"][self.sources(members)]
-        gapped = (least == Route.GAPS) & (members["least"] < Route.GAPS)
-        members["least"][gapped] = members["route"][gapped] = Route.GAPS
+        gapped = (least == PrecisionPath.GAPS) & (members["least"] < PrecisionPath.GAPS)
+        members["least"][gapped] = members["path"][gapped] = PrecisionPath.GAPS
         return gapped
 
 
@@ -283,22 +287,24 @@ def refuse_bad_values(x: Array, weights: Array | None, dtype: np.dtype, check: b
 def groups(
     call: Call, members: np.ndarray, wanted: np.ndarray | None = None
 ) -> Iterator[tuple[np.ndarray | slice, Group]]:
-    """The members that want a pass, by route and by length, so that the cost follows the rows."""
-    routes = members["route"] if wanted is None else np.where(wanted, members["route"], Route.DONE)
+    """Groups the members that want a pass by their precision path and their length."""
+    paths = (
+        members["path"] if wanted is None else np.where(wanted, members["path"], PrecisionPath.DONE)
+    )
     lengths = members["n_rows"]
     if len(members) == 1 or (
-        len(members) and (routes == routes[0]).all() and (lengths == lengths[0]).all()
+        len(members) and (paths == paths[0]).all() and (lengths == lengths[0]).all()
     ):
-        choices: list[np.ndarray | slice] = [slice(None)] if routes[0] != Route.DONE else []
+        choices: list[np.ndarray | slice] = [slice(None)] if paths[0] != PrecisionPath.DONE else []
     else:
         # Within a class, lengths differ at most fourfold, or are all short.
-        kinds = routes + Route.DONE * (np.frexp(lengths >> 8)[1] // 2)
-        waiting = routes != Route.DONE
+        kinds = paths + PrecisionPath.DONE * (np.frexp(lengths >> 8)[1] // 2)
+        waiting = paths != PrecisionPath.DONE
         choices = [np.flatnonzero(waiting & (kinds == kind)) for kind in np.unique(kinds[waiting])]
     for chosen in choices:
         own = members if isinstance(chosen, slice) else pick(members, chosen)
-        own["launched"] = own["route"]
+        own["launched"] = own["path"]
         yield (
             chosen,
-            Group(own, call.send(as_table(own)), int(own["route"][0]), largest(own["n_rows"])),
+            Group(own, call.send(as_table(own)), int(own["path"][0]), largest(own["n_rows"])),
         )

@@ -7,7 +7,7 @@ import numpy as np
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.errors import warn
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import Unpacked
 from gpustats.mixture.results import Fit
 
@@ -27,11 +27,13 @@ class Marks(NamedTuple):
     drowned: np.ndarray
 
 
-def no_marks(count: int, layout: Layout) -> Marks:
+def no_marks(count: int, layout: ParameterLayout) -> Marks:
     return Marks._make([np.zeros((count, layout[axis]), bool) for axis in (0, 0, 0, 1)])
 
 
-def diagnose(layout: Layout, found: Unpacked, n_rows: np.ndarray, floors: ArrayLike) -> Marks:
+def diagnose(
+    layout: ParameterLayout, found: Unpacked, n_rows: np.ndarray, floors: ArrayLike
+) -> Marks:
     """`floors` is what was added to the variances: a number, or (B, D)."""
     marks = no_marks(len(n_rows), layout)
     if not np.count_nonzero(found.suspects):
@@ -67,7 +69,7 @@ def _floored_directions(covariances: np.ndarray, floors: np.ndarray) -> np.ndarr
     return (values < 1e-14 * floors.shape[1]).sum(axis=2)
 
 
-def _coincident(layout: Layout, means: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+def _coincident(layout: ParameterLayout, means: np.ndarray, matrices: np.ndarray) -> np.ndarray:
     """Sorting by a mix of the parameters brings equal components together."""
     marked = np.zeros(means.shape[:2], bool)
     variances = layout.variances(matrices)

@@ -16,9 +16,17 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import as_table, largest, pick, smallest
 from gpustats._runtime.transfers import download
 from gpustats.mixture._data import Data, groups
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Assignment, Group, Route, Rows, Rule, State, Unpacked
-from gpustats.mixture.model import Model, packed, routes
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import (
+    Assignment,
+    Group,
+    IterationRule,
+    PrecisionPath,
+    Rows,
+    State,
+    Unpacked,
+)
+from gpustats.mixture.model import Model, packed, paths
 
 _FIRST_HISTORY = 128  # entries; it doubles when it is full
 _FEW_PARAMETERS = 2**14
@@ -29,19 +37,25 @@ class Runs(NamedTuple):
 
     members: np.ndarray
     parameters: Array
-    layout: Layout
+    layout: ParameterLayout
 
     @classmethod
-    def of(cls, data: Data, members: np.ndarray, layout: Layout, *parts: ArrayLike) -> "Runs":
-        """From the `parts` that Layout.pack takes."""
+    def of(
+        cls, data: Data, members: np.ndarray, layout: ParameterLayout, *parts: ArrayLike
+    ) -> "Runs":
+        """From the `parts` that ParameterLayout.pack takes."""
         return cls.packed(data, members, layout, layout.pack(*parts))
 
     @classmethod
-    def packed(cls, data: Data, members: np.ndarray, layout: Layout, points: np.ndarray) -> "Runs":
+    def packed(
+        cls, data: Data, members: np.ndarray, layout: ParameterLayout, points: np.ndarray
+    ) -> "Runs":
         """From parameters on the host, which are left as they are."""
-        data.plan(members, layout, Route.SPLIT)
-        if (members["least"] < (Route.PLAIN if layout.diagonal else Route.EXACT)).any():
-            data.plan(members, layout, layout.routes(points))
+        data.plan(members, layout, PrecisionPath.SPLIT)
+        if (
+            members["least"] < (PrecisionPath.PLAIN if layout.diagonal else PrecisionPath.EXACT)
+        ).any():
+            data.plan(members, layout, layout.paths(points))
         parameters = data.call.send(points) if data.call.on_gpu else points.copy()
         return cls._fresh(members, parameters, layout)
 
@@ -58,26 +72,28 @@ class Runs(NamedTuple):
             own = data.positions(model.batch_shape)[span]
             parameters = model._derive(packed).parameters.reshape(-1, layout.size)[own]
             parameters = data.call.send(parameters)
-        data.plan(members, layout, model._derive(routes)[own])
+        data.plan(members, layout, model._derive(paths)[own])
         runs = cls._fresh(members, parameters, layout)
         if model._derive(_has_failures):
             runs.fail(model.failed.reshape(-1)[own])
         return runs
 
     @classmethod
-    def _fresh(cls, members: np.ndarray, parameters: Array, layout: Layout) -> "Runs":
+    def _fresh(cls, members: np.ndarray, parameters: Array, layout: ParameterLayout) -> "Runs":
         members["slot"] = np.arange(len(members))
         return cls(members, parameters, layout)
 
     def fail(self, marked: np.ndarray) -> None:
-        self.members["stop"][marked], self.members["route"][marked] = Stop.FAILED, Route.DONE
+        self.members["stop"][marked], self.members["path"][marked] = Stop.FAILED, PrecisionPath.DONE
 
     @property
     def failed(self) -> np.ndarray:
         return self.members["stop"] == Stop.FAILED
 
 
-def spans(data: Data, layout: Layout, n_runs: int = 1, other_bytes: int = 0) -> list[slice]:
+def spans(
+    data: Data, layout: ParameterLayout, n_runs: int = 1, other_bytes: int = 0
+) -> list[slice]:
     """The pieces of the batch, if each member has that many runs, and each run those bytes more."""
     run_bytes = data.call.backend.run_bytes(data.rows, layout, data.longest) + other_bytes
     return data.spans(n_runs * run_bytes)
@@ -87,12 +103,12 @@ def _has_failures(model: Model) -> bool:
     return bool(model.failed.any())
 
 
-def unpack(data: Data, runs: Runs, rule: Rule, variances: Array | None = None) -> Unpacked:
+def unpack(data: Data, runs: Runs, rule: IterationRule, variances: Array | None = None) -> Unpacked:
     """NaN for the members that failed."""
     return _unpacked(runs, download(_queue_unpack(data, runs, rule, variances)))
 
 
-def _queue_unpack(data: Data, runs: Runs, rule: Rule, variances: Array | None) -> Array:
+def _queue_unpack(data: Data, runs: Runs, rule: IterationRule, variances: Array | None) -> Array:
     least_rows = smallest(runs.members["n_rows"])
     return data.call.backend.unpack(
         runs.parameters, runs.layout, variances, rule.reg_covar, least_rows
@@ -108,7 +124,7 @@ def _unpacked(runs: Runs, flat: np.ndarray) -> Unpacked:
 
 
 def iterate_and_unpack(
-    data: Data, runs: Runs, rule: Rule, variances: Array | None, bar: Progress
+    data: Data, runs: Runs, rule: IterationRule, variances: Array | None, bar: Progress
 ) -> tuple[Array, Unpacked]:
     """A small fit often takes one launch, so its unpacking is queued while the first one runs."""
     call = data.call
@@ -130,7 +146,7 @@ def iterate_and_unpack(
 def iterate(
     data: Data,
     runs: Runs,
-    rule: Rule,
+    rule: IterationRule,
     *,
     variances: Array | None = None,
     bar: Progress | None = None,
@@ -179,7 +195,7 @@ def iterate(
                 collect()
             if not data.surveyed and np.count_nonzero(members["setbacks"]):
                 members["stop"][data.found_gaps(members)] = first_stop
-            waiting = members["route"] != Route.DONE if score else running()
+            waiting = members["path"] != PrecisionPath.DONE if score else running()
             finished = not np.count_nonzero(waiting)
             if bar is not None:
                 counts = members["n_iter"]

@@ -11,7 +11,7 @@ import numpy as np
 from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats.distributions._gaussian import factors, moments
 from gpustats.distributions._gaussian.covariances import Covariances
-from gpustats.mixture._records import TRUSTED_GROWTH, TRUSTED_REACH, Route, Unpacked
+from gpustats.mixture._records import TRUSTED_GROWTH, TRUSTED_REACH, PrecisionPath, Unpacked
 
 
 class Components(NamedTuple):
@@ -32,7 +32,7 @@ class Components(NamedTuple):
     scale: np.ndarray  # (D,), powers of two
 
 
-class Layout(Covariances):
+class ParameterLayout(Covariances):
     __slots__ = ()
 
     @property
@@ -115,21 +115,23 @@ class Layout(Covariances):
         between = (weighted * away).sum(axis=1) if self.diagonal else weighted.mT @ away
         return (np.einsum("bk,bk...->b...", weights, matrices) + between)[:, None]
 
-    def routes(self, parameters: np.ndarray) -> np.ndarray:
-        """The fastest route that can be trusted with each member."""
+    def paths(self, parameters: np.ndarray) -> np.ndarray:
+        """The fastest precision path that can be trusted with each member."""
         parts = self.split(parameters)
         with np.errstate(all="ignore"):
             if not self.diagonal:
                 growth = factors.amplification(parts.whiteners, parts.covariances).max(axis=1) / 2
-                return np.where(growth <= TRUSTED_GROWTH, Route.SPLIT, Route.EXACT)
+                return np.where(growth <= TRUSTED_GROWTH, PrecisionPath.SPLIT, PrecisionPath.EXACT)
             away = (parts.means - parts.centre[:, None]) * parts.whiteners
             widths = parts.covariances * parts.scale[:, None] ** 2
             reach = np.maximum(np.vecdot(away, away), np.maximum(widths, 1 / widths).max(axis=2))
-        return np.where(reach.max(axis=1) <= TRUSTED_REACH, Route.SPLIT, Route.PLAIN)
+        return np.where(
+            reach.max(axis=1) <= TRUSTED_REACH, PrecisionPath.SPLIT, PrecisionPath.PLAIN
+        )
 
 
 @functools.lru_cache(maxsize=256)
-def _sections(layout: Layout) -> list[tuple[slice, Shape]]:
+def _sections(layout: ParameterLayout) -> list[tuple[slice, Shape]]:
     k, d = layout[:2]
     matrices = (k, d) if layout.diagonal else (1 if layout.pooled else k, d, d)
     shapes = [(k,), (k, d), matrices, matrices, matrices, (k,), (1,), (d,), (d,)]
@@ -137,7 +139,7 @@ def _sections(layout: Layout) -> list[tuple[slice, Shape]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _unpacked_sections(layout: Layout) -> list[tuple[slice, Shape]]:
+def _unpacked_sections(layout: ParameterLayout) -> list[tuple[slice, Shape]]:
     """Of the suspects, log weights, means and covariances."""
     return _end_to_end([layout[:1], layout[:1], layout[:2], layout.covariance_shape])
 

@@ -22,7 +22,7 @@ TRUSTED_REACH = 64.0
 
 
 # These two are plain numbers, since NumPy takes microseconds over each enum member it meets.
-class Route:
+class PrecisionPath:
     """How a pass over a member's rows is made, from the fastest to the most careful."""
 
     SPLIT = 0  # float32, on tensor cores
@@ -45,9 +45,9 @@ MEMBER = record(
     first_entry=int,  # in the weights and labels, or in the results of scoring
     slot=int,  # of its parameters, history and variances
     identity=int,  # which counts its draws
-    route=int,  # of its next pass
-    launched=int,  # the route of the passes under way
-    least=int,  # the fastest route that it may take
+    path=int,  # of its next pass
+    launched=int,  # the precision path of the passes under way
+    least=int,  # the fastest precision path that it may take
     stop=int,  # One that has stopped, and has not failed, gets a last pass to score.
     n_iter=int,
     setbacks=int,  # passes that could not be trusted
@@ -77,15 +77,15 @@ class Rows(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Members of about one length that take the same route."""
+    """Members of about one length that take the same precision path."""
 
     members: np.ndarray  # (B,) of MEMBER, on the host
     table: Array  # (B, fields): the same on the back end, where primitives update them
-    route: int
+    path: int
     longest: int
 
 
-class Rule(NamedTuple):
+class IterationRule(NamedTuple):
     reg_covar: float
     tol: float
     max_iter: int
@@ -102,7 +102,7 @@ class Assignment(NamedTuple):
 class State(NamedTuple):
     """What EM updates in place, and what it needs beside. Arrays start with an axis of slots."""
 
-    parameters: Array  # (Layout.size,)
+    parameters: Array  # (ParameterLayout.size,)
     history: Array  # the log-likelihood after each number of iterations
     variances: Array | None  # (D,), if reg_covar is relative to them
     assignment: Assignment | None

@@ -16,8 +16,8 @@ from gpustats.mixture import _diagnosis, _search, _start
 from gpustats.mixture._columns import Floor
 from gpustats.mixture._data import Data
 from gpustats.mixture._em import Runs, iterate_and_unpack, spans, unpack
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Rule, Unpacked
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import IterationRule, Unpacked
 from gpustats.mixture._start import Starter
 from gpustats.mixture._surface import Mixtures
 from gpustats.mixture.model import Model
@@ -44,8 +44,8 @@ class Settings(NamedTuple):
         )
 
     @property
-    def rule(self) -> Rule:
-        return Rule(self.floor.share, self.limits.tol or 0.0, self.limits.max_iter)
+    def rule(self) -> IterationRule:
+        return IterationRule(self.floor.share, self.limits.tol or 0.0, self.limits.max_iter)
 
     def n_steps(self, start: Start) -> int:
         """For a progress bar: the most iterations of one piece, or 0 if that says little."""
@@ -69,7 +69,12 @@ class _Outcome(NamedTuple):
 
 
 def fit(
-    data: Data, layout: Layout, start: Start, settings: Settings, key: np.uint64, bar: Progress
+    data: Data,
+    layout: ParameterLayout,
+    start: Start,
+    settings: Settings,
+    key: np.uint64,
+    bar: Progress,
 ) -> Fit:
     """Says nothing of trouble; the result shows it."""
     data.require_rows(layout.n_components)
@@ -97,7 +102,7 @@ class _Fitter:
     def __init__(
         self,
         data: Data,
-        layout: Layout,
+        layout: ParameterLayout,
         start: Start,
         settings: Settings,
         key: np.uint64,
@@ -164,7 +169,7 @@ class _Fitter:
         units, members = self._sent_units(owners), runs.members
         if self._bar.interrupted:
             history, found = iterate_and_unpack(
-                self._data, runs, Rule(0.0, 0.0, 0), units, self._bar
+                self._data, runs, IterationRule(0.0, 0.0, 0), units, self._bar
             )
             members["stop"][~runs.failed] = Stop.INTERRUPTED
         else:
@@ -192,7 +197,7 @@ class _Fitter:
         return _Outcome._make([*found[:3], *ascent[:3], *marks, ascent[3]])
 
 
-def _in_order(layout: Layout, found: Unpacked) -> Unpacked:
+def _in_order(layout: ParameterLayout, found: Unpacked) -> Unpacked:
     """By the means in the first column in which they differ."""
     variances = layout.variances(layout.as_matrices(found.covariances))
     column = (np.ptp(found.means, axis=1) ** 2 > 1e-8 * variances.min(axis=1)).argmax(axis=1)
@@ -206,7 +211,7 @@ def _in_order(layout: Layout, found: Unpacked) -> Unpacked:
     )
 
 
-def _never_started(count: int, layout: Layout) -> _Outcome:
+def _never_started(count: int, layout: ParameterLayout) -> _Outcome:
     shapes = layout[:1], layout[:2], layout.covariance_shape, ()
     results = [np.full((count, *shape), np.nan) for shape in shapes]
     results += [np.zeros(count, np.int64), np.full(count, Stop.INTERRUPTED)]
@@ -228,7 +233,7 @@ def _joined(data: Data, outcomes: list[_Outcome], width: int) -> _Outcome:
     return _Outcome._make([*pieces.concatenate([outcome[:-1] for outcome in outcomes]), history])
 
 
-def _assemble(data: Data, layout: Layout, outcomes: list[_Outcome]) -> Fit:
+def _assemble(data: Data, layout: ParameterLayout, outcomes: list[_Outcome]) -> Fit:
     width = 1 + max(largest(outcome.n_iter) for outcome in outcomes)
     batch, whole = data.batch_shape, _joined(data, outcomes, width)
     if len(batch) != 1:

@@ -12,7 +12,7 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import pick
 from gpustats.mixture import _columns, _start, _variations
 from gpustats.mixture._data import Data
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import Rows
 from gpustats.mixture._start import Starter
 from gpustats.mixture._surface import Mixtures
@@ -26,7 +26,7 @@ _ROWS_A_PARAMETER, _LEAST_SAVING = 16, 4
 _SAMPLE_STEPS = 8, 12
 
 
-def race_rows(data: Data, layout: Layout) -> int:
+def race_rows(data: Data, layout: ParameterLayout) -> int:
     """The most rows of one member that the race sees."""
     each = 32 if layout.diagonal else 8 * (layout.n_dims + 1)
     size = max(_start.sketch_size(layout.n_components, data.longest), each * layout.n_components)
@@ -35,7 +35,7 @@ def race_rows(data: Data, layout: Layout) -> int:
     return size if data.longest > 1.5 * size else data.longest
 
 
-def schedule(data: Data, layout: Layout, n_init: int | None) -> Schedule:
+def schedule(data: Data, layout: ParameterLayout, n_init: int | None) -> Schedule:
     if layout.n_components == 1:
         return Schedule(1, 0)
     lengths = share.all_lengths(data.members["n_rows"])
@@ -58,7 +58,7 @@ class Search:
         self,
         data: Data,
         owners: np.ndarray,
-        layout: Layout,
+        layout: ParameterLayout,
         share: float,
         units: np.ndarray | None,
         key: np.uint64,

@@ -14,8 +14,8 @@ from gpustats.distributions._gaussian import factors
 from gpustats.mixture import _columns
 from gpustats.mixture._data import Data, groups
 from gpustats.mixture._em import Runs, iterate, unpack
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Assignment, Mode, Route, Rows, Rule
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import Assignment, IterationRule, Mode, PrecisionPath, Rows
 
 
 class _Method(NamedTuple):
@@ -64,7 +64,7 @@ def sketch_size(n_components: int, longest: int) -> int:
     return max(_least_sketch(n_components), min(longest // 64, 2**14))
 
 
-def scratch_bytes(data: Data, layout: Layout, tries: int = _MOST_TRIES) -> int:
+def scratch_bytes(data: Data, layout: ParameterLayout, tries: int = _MOST_TRIES) -> int:
     """The memory that one start needs beside its mixture."""
     longest = data.longest
     size = min(sketch_size(layout.n_components, longest), longest)
@@ -78,7 +78,7 @@ class Starter:
         self,
         data: Data,
         members: np.ndarray,
-        layout: Layout,
+        layout: ParameterLayout,
         reg_covar: float,
         units: np.ndarray | None,
         key: np.uint64,
@@ -133,7 +133,7 @@ class Starter:
     def from_labels(self) -> Runs:
         """Each label's rows make a component. Without labels, the rows are shared at random."""
         runs = self._equals(self._layout, self._means[:, None], self._variances)
-        runs.members["route"] = np.maximum(runs.members["least"], Route.EXACT)
+        runs.members["path"] = np.maximum(runs.members["least"], PrecisionPath.EXACT)
         return self._step(runs, Mode.SOFT, Assignment(self._data.labels, self._key))
 
     def amend(
@@ -166,9 +166,11 @@ class Starter:
 
     def _metric(self, variances: np.ndarray) -> np.ndarray:
         """A gap counts with the variance in the metric, so there it must be the column's own."""
-        return np.where((self._members["least"] == Route.GAPS)[:, None], self._variances, variances)
+        return np.where(
+            (self._members["least"] == PrecisionPath.GAPS)[:, None], self._variances, variances
+        )
 
-    def _equals(self, layout: Layout, means: np.ndarray, spread: np.ndarray) -> Runs:
+    def _equals(self, layout: ParameterLayout, means: np.ndarray, spread: np.ndarray) -> Runs:
         """Components that differ in their means only. `spread` is (B, D) or (B, D, D)."""
         log_weight = -np.log(layout.n_components)
         return Runs.of(self._data, pick(self._members), layout, log_weight, means, spread[:, None])
@@ -178,7 +180,7 @@ class Starter:
 
     def _step(self, runs: Runs, mode: int, assignment: Assignment | None = None) -> Runs:
         """One update, after which the runs are as new."""
-        rule, variances = Rule(self._reg_covar, 0.0, 1, mode), self._floor_variances
+        rule, variances = IterationRule(self._reg_covar, 0.0, 1, mode), self._floor_variances
         iterate(self._data, runs, rule, variances=variances, score=False, assignment=assignment)
         runs.members["n_iter"] = runs.members["setbacks"] = 0
         runs.members["log_likelihood"] = np.nan
@@ -192,7 +194,7 @@ class Starter:
         frames = np.stack([self._means, 1 / deviations], axis=1)
         limit, parts, total = sketch_size(self._layout.n_components, self._data.longest), [], 0
         sketched = pick(members)
-        members["route"] = Route.EXACT
+        members["path"] = PrecisionPath.EXACT
         for chosen, group in groups(call, members):
             own = None if whiteners is None else call.send(whiteners[chosen])
             size, count = min(group.longest, limit), len(group.members)
@@ -205,7 +207,7 @@ class Starter:
             members["n_rows"].clip(max=limit),
         )
         sketched["weight_unit"] = 1
-        sketched["least"] = sketched["route"] = Route.SPLIT
+        sketched["least"] = sketched["path"] = PrecisionPath.SPLIT
         points = pieces.concatenate([points.reshape(-1, n_dims) for points, _ in parts])
         weights = pieces.concatenate([weights.reshape(-1) for _, weights in parts])
         return Rows(points, weights, 0, self._data.rows.specialise), sketched
@@ -232,13 +234,13 @@ class Starter:
         if not method.lloyd_rounds:
             return centres, spread
 
-        layout = Layout(n_components, n_dims, "diag")
+        layout = ParameterLayout(n_components, n_dims, "diag")
         members["weight_unit"] = total.repeat(tries)
         variances = np.broadcast_to(
             spread.repeat(tries, axis=0)[:, None], (len(members), 1, n_dims)
         )
         runs = Runs.of(self._data, members, layout, -np.log(n_components), centres, variances)
-        rule = Rule(
+        rule = IterationRule(
             0.0, _LLOYD_TOLERANCE * n_dims / (2 * _WIDENING), method.lloyd_rounds, Mode.LLOYD
         )
         iterate(self._data, runs, rule, rows=rows, score=tries > 1)

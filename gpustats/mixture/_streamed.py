@@ -16,8 +16,16 @@ from gpustats._runtime.arrays import FLOAT64, Array
 from gpustats._runtime.tables import as_table, pick
 from gpustats.mixture._backend import Call
 from gpustats.mixture._data import LABEL, Data, Sample
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Race, Rows, Rule, State, Statistics, merge_surveys
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import (
+    Group,
+    IterationRule,
+    Race,
+    Rows,
+    State,
+    Statistics,
+    merge_surveys,
+)
 
 
 class _Placed(NamedTuple):
@@ -120,7 +128,7 @@ class _Streaming:
             x, weights, labels, *_ = data.upload(*np.c_[[*runs, span.stop - span.start]])
             members = pick(group.members)
             members["first_row"], members["first_entry"], members["n_rows"] = 0, 0, len(x)
-            part = Group(members, call.send(as_table(members)), group.route, len(x))
+            part = Group(members, call.send(as_table(members)), group.path, len(x))
             return rows._replace(x=x, weights=weights, first_number=span.start), part, labels
 
         call.will_read(data.x, data.dtype)
@@ -161,7 +169,7 @@ class _Streaming:
         return self._call.send(points), self._call.send(weights)
 
     def accumulate(
-        self, rows: Rows, group: Group, layout: Layout, state: State, mode: int
+        self, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
     ) -> Statistics:
         if not isinstance(rows.x, _OnHost):
             return self._backend.accumulate(rows, group, layout, state, mode)
@@ -176,7 +184,13 @@ class _Streaming:
         return total
 
     def advance(
-        self, rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, most: int
+        self,
+        rows: Rows,
+        group: Group,
+        layout: ParameterLayout,
+        state: State,
+        rule: IterationRule,
+        most: int,
     ) -> None:
         if not isinstance(rows.x, _OnHost):
             return self._backend.advance(rows, group, layout, state, rule, most)

@@ -11,8 +11,8 @@ from gpustats._runtime.tables import largest, pick
 from gpustats.mixture import _variations
 from gpustats.mixture._data import Data
 from gpustats.mixture._em import Runs, iterate
-from gpustats.mixture._layout import Components, Layout
-from gpustats.mixture._records import Rule
+from gpustats.mixture._layout import Components, ParameterLayout
+from gpustats.mixture._records import IterationRule
 
 # Plain steps before the accelerated ones. They need no host, which matters in a large batch.
 _FEW_PLAIN, _MANY_PLAIN, _LARGE_BATCH = 8, 250, 256
@@ -25,7 +25,12 @@ class Mixtures:
     """The driver's `Surface`. Owners are members of the data, and `units` (B, D) the floors'."""
 
     def __init__(
-        self, data: Data, layout: Layout, share: float, units: np.ndarray | None, bar: Progress
+        self,
+        data: Data,
+        layout: ParameterLayout,
+        share: float,
+        units: np.ndarray | None,
+        bar: Progress,
     ) -> None:
         self._data, self._layout, self._bar = data, layout, bar
         self._share, self._units, self._weight = share, units, data.total_weight
@@ -43,7 +48,7 @@ class Mixtures:
         if self._units is not None and self._sent[0] is not owners:
             self._sent = owners, send(self._units[owners])
         units = self._sent[1]
-        rule, bar = Rule(self._share, tol, max_iter), self._bar if score else None
+        rule, bar = IterationRule(self._share, tol, max_iter), self._bar if score else None
         return runs, iterate(data, runs, rule, variances=units, bar=bar, score=score)
 
     def _ends(self, runs: Runs) -> tuple[np.ndarray, np.ndarray]:

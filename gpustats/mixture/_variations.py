@@ -8,7 +8,7 @@ import numpy as np
 
 from gpustats._fitting import scales
 from gpustats._runtime import philox
-from gpustats.mixture._layout import Components, Layout
+from gpustats.mixture._layout import Components, ParameterLayout
 
 # Components are twins if their means, in deviations, and their log deviations are this close.
 _TWINS = 0.35
@@ -18,7 +18,11 @@ _SWAPS = _SPLIT, _SPOT, _TILTED_SPLIT, _SPOT, _CORE, _SPOT
 
 
 def swaps(
-    layout: Layout, points: np.ndarray, spots: np.ndarray, identities: np.ndarray, key: np.uint64
+    layout: ParameterLayout,
+    points: np.ndarray,
+    spots: np.ndarray,
+    identities: np.ndarray,
+    key: np.uint64,
 ) -> np.ndarray:
     """(B, S, size): for each point, as many variations as it has rows in `spots` (B, S, D).
 
@@ -41,7 +45,7 @@ def swaps(
     return _varied(layout, points, *pairs, ways, _noise(layout, identities, n_swaps, key), spots)
 
 
-def kicks(layout: Layout, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def kicks(layout: ParameterLayout, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which points have twins, and for each some ways to part the closest two."""
     distances = _distances(layout, layout.split(points)).reshape(len(points), -1)
     suspects = np.flatnonzero(distances.min(axis=1) < _TWINS**2)
@@ -55,7 +59,7 @@ def kicks(layout: Layout, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return suspects, _varied(layout, points[suspects], first, second, ways, noise, noise)
 
 
-def _distances(layout: Layout, parts: Components) -> np.ndarray:
+def _distances(layout: ParameterLayout, parts: Components) -> np.ndarray:
     """(B, K, K), squared and in the usual deviations, and infinite from a component to itself."""
     weights = np.exp(parts.log_weights)[:, None]
     logs = np.log(np.broadcast_to(layout.variances(parts.covariances), parts.means.shape)) / 2
@@ -70,14 +74,16 @@ def _distances(layout: Layout, parts: Components) -> np.ndarray:
     )
 
 
-def _noise(layout: Layout, identities: np.ndarray, count: int, key: np.uint64) -> np.ndarray:
+def _noise(
+    layout: ParameterLayout, identities: np.ndarray, count: int, key: np.uint64
+) -> np.ndarray:
     steps = 1 + np.arange(-(-layout.n_dims // 4))
     words = philox.words_of(key, identities, np.arange(count)[:, None], steps, philox.Site.SWAP)
     return philox.normal(words).reshape(len(identities), count, -1)[..., : layout.n_dims]
 
 
 def _varied(
-    layout: Layout,
+    layout: ParameterLayout,
     points: np.ndarray,
     given_up: np.ndarray,
     host: np.ndarray,
@@ -112,7 +118,11 @@ def _varied(
 
 
 def _axis(
-    layout: Layout, factors: np.ndarray, usual: np.ndarray, noise: np.ndarray, longest: np.ndarray
+    layout: ParameterLayout,
+    factors: np.ndarray,
+    usual: np.ndarray,
+    noise: np.ndarray,
+    longest: np.ndarray,
 ) -> np.ndarray:
     """A step of one deviation at random, or near the `longest` axis beside the usual variances."""
 

@@ -9,7 +9,7 @@ from gpustats._runtime.spreading import spread
 from gpustats.mixture._data import WORK, Data, Sample
 from gpustats.mixture._em import Runs, iterate, spans
 from gpustats.mixture._opening import opened
-from gpustats.mixture._records import Mode, Rule
+from gpustats.mixture._records import IterationRule, Mode
 from gpustats.mixture.model import Model
 
 NAMES = ("bic", "aic", "icl")
@@ -141,6 +141,6 @@ def total_log_likelihood(data: Data, model: Model, hard: bool = False) -> np.nda
     totals = np.empty(len(data.members))
     for span in data.each(spans(data, model._layout)):
         runs = Runs.from_model(data, model, span)
-        iterate(data, runs, Rule(0.0, 0.0, 0, Mode.HARD if hard else Mode.SOFT))
+        iterate(data, runs, IterationRule(0.0, 0.0, 0, Mode.HARD if hard else Mode.SOFT))
         totals[span] = runs.members["log_likelihood"]
     return totals

@@ -23,7 +23,7 @@ from gpustats._runtime.progress import Progress
 from gpustats.distributions._gaussian import factors
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria, sampling, scoring
 from gpustats.mixture._data import Sample
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._opening import opened
 from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.fitting import checked_layout
@@ -231,7 +231,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             raise ValueError("sample_weight has more than one axis; pass one weight for each row.")
         return sample
 
-    def _warm_model(self, layout: Layout) -> Model:
+    def _warm_model(self, layout: ParameterLayout) -> Model:
         model = self.model_
         if model._layout != layout:
             raise ValueError(
@@ -239,7 +239,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             )
         return model
 
-    def _start(self, layout: Layout) -> Start:
+    def _start(self, layout: ParameterLayout) -> Start:
         weights = _given(self.weights_init, "weights_init", layout[:1])
         means = _given(self.means_init, "means_init", layout[:2])
         covariances = _given(self.precisions_init, "precisions_init", layout.covariance_shape)

@@ -16,9 +16,9 @@ from gpustats.mixture import _diagnosis, _restarts, _start, streaming
 from gpustats.mixture._columns import Floor, with_default_floor
 from gpustats.mixture._data import WORK, Data, Sample
 from gpustats.mixture._em import Runs, iterate, spans, unpack
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._opening import opened
-from gpustats.mixture._records import Rule
+from gpustats.mixture._records import IterationRule
 from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.model import Model
 from gpustats.mixture.results import EMStep, Fit
@@ -77,7 +77,7 @@ def em_step(
 
 def _stepped(data: Data, model: Model, floor: Floor) -> tuple[Model, np.ndarray]:
     """The default floor is added afterwards, which saves the passes that would survey the data."""
-    layout, rule, parts = model._layout, Rule(floor.reg_covar or 0.0, 0.0, 1), []
+    layout, rule, parts = model._layout, IterationRule(floor.reg_covar or 0.0, 0.0, 1), []
     for span in data.each(spans(data, layout)):
         variances = data.call.send(data.columns.variances[span]) if floor.relative else None
         runs = Runs.from_model(data, model, span)
@@ -190,15 +190,15 @@ def fit(
     return result
 
 
-def checked_layout(n_components: Any, sample: Sample, covariance_type: Any) -> Layout:
+def checked_layout(n_components: Any, sample: Sample, covariance_type: Any) -> ParameterLayout:
     checks.require_choice(covariance_type, "covariance_type", *COVARIANCE_AXES)
     n_components = checks.as_integer(n_components, "n_components", 1)
-    return Layout(n_components, sample.x.shape[-1], covariance_type)
+    return ParameterLayout(n_components, sample.x.shape[-1], covariance_type)
 
 
 def checked_start(
     sample: Sample,
-    layout: Layout,
+    layout: ParameterLayout,
     settings: Settings,
     init: Any,
     means: ArrayLike | None = None,
@@ -240,7 +240,9 @@ def checked_start(
     return sample.under(init, "init"), init
 
 
-def _start_from_means(sample: Sample, layout: Layout, value: ArrayLike) -> tuple[Sample, Start]:
+def _start_from_means(
+    sample: Sample, layout: ParameterLayout, value: ArrayLike
+) -> tuple[Sample, Start]:
     means = checks.finite_parameter(value, "means_init", "D")
     means = means[:, None] if means.ndim == 1 else means
     checks.require_trailing(means, "means_init", layout[:2], "to match n_components and x")
@@ -249,7 +251,9 @@ def _start_from_means(sample: Sample, layout: Layout, value: ArrayLike) -> tuple
     return sample, lambda starter: starter.from_means(flat[positions[starter.sources]])
 
 
-def _start_from_labels(sample: Sample, layout: Layout, value: ArrayLike) -> tuple[Sample, Start]:
+def _start_from_labels(
+    sample: Sample, layout: ParameterLayout, value: ArrayLike
+) -> tuple[Sample, Start]:
     labels = to_host(as_array(value, "labels_init"))
     valid = (labels >= -1) & (labels < layout.n_components) & (labels == np.round(labels))
     remedy = f"a label must be a whole number from 0 to {layout.n_components - 1}, or -1."

@@ -10,7 +10,7 @@ from gpustats._runtime import checks, probabilities
 from gpustats._runtime.arrays import Array, ArrayLike, Shape
 from gpustats._runtime.batch import Parameters
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -80,7 +80,7 @@ class Model(Parameters):
         checks.require_choice(covariance_type, "covariance_type", *COVARIANCE_AXES)
         means = checks.finite_parameter(means, "means", "D")
         means = means[:, None] if means.ndim == 1 else means
-        layout = Layout(weights.shape[-1], means.shape[-1], covariance_type)
+        layout = ParameterLayout(weights.shape[-1], means.shape[-1], covariance_type)
         checks.require_trailing(means, "means", layout[:2], "to match the weights")
         self._settle(
             weights=(weights, 1),
@@ -104,8 +104,8 @@ class Model(Parameters):
         )
 
     @property
-    def _layout(self) -> Layout:
-        return Layout(self.n_components, self.n_dims, self.covariance_type)
+    def _layout(self) -> ParameterLayout:
+        return ParameterLayout(self.n_components, self.n_dims, self.covariance_type)
 
     @property
     def batch_shape(self) -> Shape:
@@ -131,7 +131,7 @@ class Model(Parameters):
 
 
 class Packed(NamedTuple):
-    parameters: Array  # (..., Layout.size)
+    parameters: Array  # (..., ParameterLayout.size)
 
 
 def packed(model: Model) -> Packed:
@@ -145,7 +145,7 @@ def packed(model: Model) -> Packed:
     return Packed(parameters.reshape(*model.batch_shape, layout.size))
 
 
-def routes(model: Model) -> np.ndarray:
-    """The fastest route that can be trusted with each member, flattened."""
+def paths(model: Model) -> np.ndarray:
+    """The fastest precision path that can be trusted with each member, flattened."""
     layout = model._layout
-    return layout.routes(model._derive(packed).parameters.reshape(-1, layout.size))
+    return layout.paths(model._derive(packed).parameters.reshape(-1, layout.size))

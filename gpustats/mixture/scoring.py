@@ -14,8 +14,8 @@ from gpustats._runtime.tables import pick
 from gpustats.mixture import _restarts
 from gpustats.mixture._backend import Call
 from gpustats.mixture._data import WORK, Data, Sample, groups, refuse_bad_values
-from gpustats.mixture._records import Route
-from gpustats.mixture.model import Model, packed, routes
+from gpustats.mixture._records import PrecisionPath
+from gpustats.mixture.model import Model, packed, paths
 
 
 @spread(WORK)
@@ -198,7 +198,7 @@ def _scores(
     unresolved = np.zeros(len(ends), bool)
     for span in _restarts.spans(data, layout):
         members = pick(data.members, span)
-        fastest = Route.EXACT if wanted == "filled" else model._derive(routes)[models[span]]
+        fastest = PrecisionPath.EXACT if wanted == "filled" else model._derive(paths)[models[span]]
         data.plan(members, layout, fastest, scoring=True)
         pending = members["n_rows"] > 0
         while pending.any():
@@ -207,8 +207,8 @@ def _scores(
                 arguments = data.rows, group, layout, parameters, wanted, result
                 doubtful[chosen] = call.backend.score(*arguments)
             unresolved[span][pending] = doubtful[pending]
-            pending = doubtful & (members["route"] < Route.EXACT)
-            members["route"][pending] = Route.EXACT
+            pending = doubtful & (members["path"] < PrecisionPath.EXACT)
+            members["path"][pending] = PrecisionPath.EXACT
             if doubtful.any():
                 pending |= data.found_gaps(members)
     return result, unresolved
@@ -231,13 +231,17 @@ def _in_slices(
     result, done = np.empty((counts.sum(), *own_shape), own_dtype), 0
     unresolved = np.zeros(len(members), bool)
 
-    def fetched(leg: slices.Leg) -> tuple[np.ndarray, Sample]:
-        x, firsts = slices.take(rows, members["first_row"][leg.members] + leg.start, leg.counts)
-        bounds = np.stack([firsts, firsts + leg.counts], axis=1)
-        return leg.members, Sample(call.put(x, dtype), bounds, None, None, leg.members.shape)
+    def fetched(segment: slices.Segment) -> tuple[np.ndarray, Sample]:
+        x, firsts = slices.take(
+            rows, members["first_row"][segment.members] + segment.start, segment.counts
+        )
+        bounds = np.stack([firsts, firsts + segment.counts], axis=1)
+        return segment.members, Sample(
+            call.put(x, dtype), bounds, None, None, segment.members.shape
+        )
 
-    legs = slices.legs(counts, most_rows, overhead=1 + model._layout.size // model.n_dims)
-    for chosen, part in call.ahead(fetched, legs):
+    segments = slices.segments(counts, most_rows, overhead=1 + model._layout.size // model.n_dims)
+    for chosen, part in call.ahead(fetched, segments):
         data = Data(call, part, dtype, check)
         used, data.members["slot"] = np.unique(models[chosen], return_inverse=True)
         try:

@@ -17,7 +17,7 @@ from gpustats.mixture._columns import Floor, with_default_floor
 from gpustats.mixture._data import WORK, Data, Sample, groups
 from gpustats.mixture._em import Runs, spans
 from gpustats.mixture._opening import opened
-from gpustats.mixture._records import Mode, Route, State
+from gpustats.mixture._records import Mode, PrecisionPath, State
 from gpustats.mixture._reference.maximisation import propose
 from gpustats.mixture.model import Model, packed
 
@@ -89,7 +89,7 @@ def statistics_of(data: Data, model: Model) -> Statistics:
     n_rows, sums = data.survey().n_counted, np.zeros((len(data.members), *layout.sums_shape))
     for span in data.each(spans(data, layout)):
         runs = Runs.from_model(data, model, span)
-        runs.members["route"] = np.maximum(runs.members["route"], Route.EXACT)
+        runs.members["path"] = np.maximum(runs.members["path"], PrecisionPath.EXACT)
         state = State(runs.parameters, None, None, None)
         for chosen, group in groups(data.call, runs.members, n_rows[span] > 0):
             found = whitened_sums(data.call, data.rows, group, layout, state, Mode.SOFT)

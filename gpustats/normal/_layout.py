@@ -51,7 +51,7 @@ class Slot(NamedTuple):
         )
 
 
-class Layout(NamedTuple):
+class ArgumentLayout(NamedTuple):
     draw_shape: Shape
     row_shape: Shape
     n_draws: int
@@ -65,7 +65,7 @@ class Layout(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def lay_out(
     names: tuple[str, ...], shapes: tuple[Shape, ...], n_samples: int | None, stratified: bool
-) -> Layout:
+) -> ArgumentLayout:
     given = dict(zip(names, shapes, strict=True))
     axes = {name: own if "logits" in given else own.strip("K") for name, own in _AXES.items()}
     defining = {name: shape for name, shape in given.items() if name in PARAMETERS or name == "z"}
@@ -96,7 +96,9 @@ def lay_out(
         if name in defining and slot.size != math.prod(draws + rows + own):
             summed += math.prod(own)
     sizes = Sizes(lengths["K"], lengths["D"], "cholesky" in given or "prior_cholesky" in given)
-    return Layout(draws, rows, math.prod(draws), math.prod(rows), sizes, slots, copied, summed)
+    return ArgumentLayout(
+        draws, rows, math.prod(draws), math.prod(rows), sizes, slots, copied, summed
+    )
 
 
 def _own_lengths(shapes: dict[str, Shape], axes: dict[str, str]) -> dict[str, int]:

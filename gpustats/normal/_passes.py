@@ -13,13 +13,13 @@ from gpustats._runtime.arrays import FLOAT64, Array, Shape, is_on_gpu, namespace
 from gpustats._runtime.probabilities import logits_for
 from gpustats.normal._arguments import Arrays, require_valid
 from gpustats.normal._backend import BACKENDS, Call
-from gpustats.normal._layout import Layout, Slot, lay_out
+from gpustats.normal._layout import ArgumentLayout, Slot, lay_out
 from gpustats.normal._records import Noise, Sizes, Tile
 
 _MOST_PRODUCTS = 10**11  # of one launch, which then takes an H100 up to some tenths of a second
 
 
-def layout_of(arrays: Arrays, noise: Noise | None = None) -> Layout:
+def layout_of(arrays: Arrays, noise: Noise | None = None) -> ArgumentLayout:
     shapes = tuple([array.shape for array in arrays.values()])
     if noise is None:
         return lay_out(tuple(arrays), shapes, None, False)
@@ -49,7 +49,7 @@ def run(
 
 
 def _streamed_items(
-    call: Call, primitive: str, layout: Layout, arrays: Arrays, dtype: np.dtype
+    call: Call, primitive: str, layout: ArgumentLayout, arrays: Arrays, dtype: np.dtype
 ) -> int:
     """How many go through the card at a time; 0 if all the arguments and results fit on it."""
     n_items = layout.n_draws * layout.n_rows
@@ -62,7 +62,7 @@ def _streamed_items(
 def compute(
     call: Call,
     primitive: str,
-    layout: Layout,
+    layout: ArgumentLayout,
     arrays: Arrays,
     dtype: np.dtype,
     streamed: int = 0,
@@ -114,7 +114,7 @@ def _demands(
 def _in_pieces(
     call: Call,
     function: Any,
-    layout: Layout,
+    layout: ArgumentLayout,
     arrays: Arrays,
     dtype: np.dtype,
     capacity: int,
@@ -163,7 +163,7 @@ def _rounded(call: Call, total: Array, dtype: np.dtype) -> Array:
 
 
 def _tiles(
-    layout: Layout, capacity: int, dtype: np.dtype, flag: int | None
+    layout: ArgumentLayout, capacity: int, dtype: np.dtype, flag: int | None
 ) -> Iterator[tuple[Tile, tuple[slice, ...]]]:
     """Each piece, and its slices of the draws' and the rows' axes. Draws are cut last."""
     split, start = len(layout.row_shape), 0
@@ -220,7 +220,7 @@ def _gather(call: Call, result: Array, slot: Slot, rows: Shape, dtype: np.dtype)
 
 
 def _report_overflow(
-    layout: Layout, results: Arrays, of_points: bool, primitive: str, dtype: np.dtype
+    layout: ArgumentLayout, results: Arrays, of_points: bool, primitive: str, dtype: np.dtype
 ) -> None:
     """The members of the batch are the points if there are any, and otherwise the rows."""
     items = layout.draw_shape + layout.row_shape

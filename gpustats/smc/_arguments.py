@@ -42,7 +42,7 @@ def work_of(arguments: Arguments) -> Work:
     require_model(model := arguments["model"])
     steps = "" if "observation" in arguments else "N"
     covariates = {
-        name: steps + "V" * len(own) for name, own in model._form.covariates.shapes.items()
+        name: steps + "V" * len(own) for name, own in model._structure.covariates.shapes.items()
     }
     one_step = {"particles": "PD", "log_weights": "P", "observation": "E"}
     return Work({"observations": "NE", "covariates": covariates, **one_step})
@@ -84,7 +84,7 @@ def settings_for(
 ) -> Settings:
     usual = type(n_particles) is int and type(ess_threshold) is float and type(resampling) is str
     options = (_remembered_options if usual else _options)(n_particles, ess_threshold, resampling)
-    return Settings(model._form, dtype, *options, key_from(rng), math.prod(batch))
+    return Settings(model._structure, dtype, *options, key_from(rng), math.prod(batch))
 
 
 def _options(n_particles: int, ess_threshold: float, resampling: str) -> tuple[int, float, int]:
@@ -127,7 +127,7 @@ def as_series(
 
 def with_covariates(observations: Array, model: AnyModel, covariates: Covariates) -> Array:
     """The covariates as columns in front of the (..., T, E) observations."""
-    shapes = model._form.covariates.shapes
+    shapes = model._structure.covariates.shapes
     if not shapes:
         if covariates is not None and len(covariates):
             raise ValueError("The model takes no covariates; name them when you make it.")
@@ -156,7 +156,7 @@ def _covariate(covariates: Any, name: str, n_steps: int, shape: Shape) -> Array:
 
 def for_one_step(covariates: Any, model: AnyModel) -> Covariates:
     """The covariates of `step`, with an axis of one step."""
-    shapes = model._form.covariates.shapes
+    shapes = model._structure.covariates.shapes
     if not shapes or not hasattr(covariates, "items"):
         return covariates
     found = {name: as_array(value, name) for name, value in covariates.items() if name in shapes}

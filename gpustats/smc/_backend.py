@@ -8,14 +8,14 @@ from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.pieces import Piece
 from gpustats.smc import _reference
-from gpustats.smc._records import Form, Paths, Run, Settings
+from gpustats.smc._records import Paths, Run, Settings, Structure
 
 
 class Backend(Protocol):
     # Each back end says how to build the numbers of a model, which the others then take.
-    def tables(self, form: Form, dtype: np.dtype) -> tuple[Any, ...]: ...
+    def tables(self, structure: Structure, dtype: np.dtype) -> tuple[Any, ...]: ...
 
-    def density_tables(self, form: Form, dtype: np.dtype) -> tuple[Any, ...]: ...
+    def density_tables(self, structure: Structure, dtype: np.dtype) -> tuple[Any, ...]: ...
 
     def advance(
         self,
@@ -23,7 +23,7 @@ class Backend(Protocol):
         settings: Settings,
         model: Any,
         data: Array,
-        clocks: np.ndarray | None,
+        step_ranges: np.ndarray | None,
         particles: Array,
         log_weights: Array,
     ) -> Run: ...
@@ -43,7 +43,7 @@ class Backend(Protocol):
         settings: Settings,
         density: Any,
         data: Array,
-        clocks: np.ndarray | None,
+        step_ranges: np.ndarray | None,
         run: Run,
         n_paths: int,
     ) -> Paths: ...

@@ -23,7 +23,7 @@ def report(filters: Filters, run: Run) -> None:
         i = steps.first(np.isnan(steps.rows(run.step_log_likelihood)), member)
         checks.report_failures(
             steps.failed.reshape(filters.batch),
-            f"The weights became NaN at step {steps.clocks[member, 0] + i}",
+            f"The weights became NaN at step {steps.step_ranges[member, 0] + i}",
             _culprit(filters, member, i),
         )
     ess = steps.rows(run.ess)
@@ -51,10 +51,10 @@ class _Steps:
     """The steps of all members, one after another, on the host."""
 
     def __init__(self, filters: Filters, run: Run) -> None:
-        self._filters, self.clocks = filters, filters.clocks
+        self._filters, self.step_ranges = filters, filters.step_ranges
         log_likelihood = to_host(run.log_likelihood)
         self.failed, self.hopeless = np.isnan(log_likelihood), np.isneginf(log_likelihood).any()
-        self._ends = self.clocks[:, 1].cumsum()
+        self._ends = self.step_ranges[:, 1].cumsum()
 
     def rows(self, array: Array) -> np.ndarray:
         array, own = self._filters.call.fetch(array), 1 + (self._filters.series.lengths is None)
@@ -62,7 +62,7 @@ class _Steps:
 
     def first(self, marked: np.ndarray, member: int) -> int:
         end = self._ends[member]
-        return int(marked[end - self.clocks[member, 1] : end].argmax())
+        return int(marked[end - self.step_ranges[member, 1] : end].argmax())
 
     def where(self, marked: np.ndarray) -> str:
         """'step 3 for members 2, 5', of those that have not failed; empty if none is marked."""
@@ -72,7 +72,7 @@ class _Steps:
         if not members.any():
             return ""
         member = int(members.argmax())
-        step = self.clocks[member, 0] + self.first(marked, member)
+        step = self.step_ranges[member, 0] + self.first(marked, member)
         return f"step {step}{checks.for_members(members.reshape(self._filters.batch))}"
 
 
@@ -99,7 +99,7 @@ def _culprit(filters: Filters, member: int, i: int) -> str:
     if not isinstance(model, Model):
         return story + f"The state has probably overflowed {dtype}: is the model explosive?"
     own = positions(model.batch_shape, filters.batch)[member]
-    labels = model._form.parameters.labels
+    labels = model._structure.parameters.labels
     row = model._values.reshape(math.prod(model.batch_shape), len(labels))[own]
     values = [f"{label}={value:.7g}" for label, value in zip(labels, row, strict=True)]
     values = values[:_MOST_SHOWN] + ["..."] * (len(values) > _MOST_SHOWN)
@@ -118,15 +118,15 @@ def _report_rounding(filters: Filters, run: Run, steps: _Steps, ess: np.ndarray)
         return
     if len(limits) > 1:
         limits = limits[positions(model.batch_shape, filters.batch)].repeat(
-            steps.clocks[:, 1], axis=0
+            steps.step_ranges[:, 1], axis=0
         )
     excess = abs(mean) - limits
-    if resolution := model._form.resolution(dtype):
+    if resolution := model._structure.resolution(dtype):
         excess -= resolution * np.sqrt(steps.rows(run.variance))
         excess[ess < _SPREAD_SHOWS_FROM] = 0
     if swamped := steps.where((excess > 0).any(axis=1)):
         entries = set(np.flatnonzero((excess > 0).any(axis=0)).tolist())
-        harmed = "estimates" if entries - {*model._form.counts} else "counts' variances"
+        harmed = "estimates" if entries - {*model._structure.counts} else "counts' variances"
         warn(
             f"From {swamped} the state is so large that rounding to {dtype} swamps its "
             f"noise, so the {harmed} are unreliable. Subtract an offset from the data and "

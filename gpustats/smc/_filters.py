@@ -17,8 +17,8 @@ from gpustats.smc._arguments import AnyModel, Series
 from gpustats.smc._backend import Call
 from gpustats.smc._records import BUSY, PER_MEMBER, SURELY_SHORT, Run, Settings
 
-# (piece, settings, model, data, clocks, particles, log weights, *further) -> a named tuple, or a
-# pair of them. `_reference.advance` is one.
+# (piece, settings, model, data, step ranges, particles, log weights, *further) -> a named tuple,
+# or a pair of them. `_reference.advance` is one.
 Primitive = Callable[..., Any]
 
 _PARTICLES_CARRIED = 2**24  # by one piece, from each stretch of steps to the next
@@ -30,7 +30,16 @@ _FREE_ROWS = {False: 2**6, True: 2**22}
 class Filters:
     """`cloud` is the particles and log weights to start from, and `first_steps` each member's t."""
 
-    __slots__ = ("_clocks", "_operands", "_starts", "batch", "call", "model", "series", "settings")
+    __slots__ = (
+        "_operands",
+        "_starts",
+        "_step_ranges",
+        "batch",
+        "call",
+        "model",
+        "series",
+        "settings",
+    )
 
     def __init__(
         self,
@@ -43,12 +52,12 @@ class Filters:
         first_steps: Any = 0,
     ) -> None:
         self.call, self.model, self.series, self.settings = call, model, series, settings
-        self.batch, self._clocks = batch, None
-        form, dtype = settings.form, settings.dtype
+        self.batch, self._step_ranges = batch, None
+        structure, dtype = settings.structure, settings.dtype
         self._operands = (
-            call.derive(model, *call.backend.tables(form, dtype)),
-            operand(series.data, 2, form.data_dtype(dtype)),
-            operand(cloud[0], 2, form.state_dtype(dtype)) if cloud else ABSENT,
+            call.derive(model, *call.backend.tables(structure, dtype)),
+            operand(series.data, 2, structure.data_dtype(dtype)),
+            operand(cloud[0], 2, structure.state_dtype(dtype)) if cloud else ABSENT,
             operand(cloud[1], 1, dtype) if cloud else ABSENT,
         )
         if series.lengths is None and type(first_steps) is int:
@@ -56,23 +65,29 @@ class Filters:
             return
         lengths = series.data.shape[-2] if series.lengths is None else series.lengths
         columns = [np.broadcast_to(column, batch).ravel() for column in (first_steps, lengths)]
-        self._clocks = np.stack(columns, axis=1, dtype=np.int64)
+        self._step_ranges = np.stack(columns, axis=1, dtype=np.int64)
         if series.lengths is not None:
             starts = series.lengths.cumsum() - series.lengths.ravel()
             self._starts = starts[positions(series.lengths.shape, batch)]
 
     @property
-    def clocks(self) -> np.ndarray:
+    def step_ranges(self) -> np.ndarray:
         """For each member, the number of its first step and how many it takes."""
         common = self.settings.first_step, self.series.data.shape[-2]
-        return np.tile(common, (math.prod(self.batch), 1)) if self._clocks is None else self._clocks
+        return (
+            np.tile(common, (math.prod(self.batch), 1))
+            if self._step_ranges is None
+            else self._step_ranges
+        )
 
     def run(self, levels: np.ndarray | None = None) -> Run:
         call, settings, (n_steps, width) = self.call, self.settings, self.series.data.shape[-2:]
         large = n_steps * max(settings.n_members * settings.n_particles, 2**12) > SURELY_SHORT
         if levels is None and not large and not settings.keep_history:
             return self.map(call.backend.advance)
-        n_steps = n_steps if self.series.lengths is None else int(self.clocks[:, 1].max(initial=0))
+        n_steps = (
+            n_steps if self.series.lengths is None else int(self.step_ranges[:, 1].max(initial=0))
+        )
         budget = call.slice_bytes(2 * n_steps * (self._step_result_bytes() + 8 * width))
         room = 0 if levels is None else _STEPS_AT_LEAST * settings.history_bytes
         advance = functools.partial(self.advance, levels=levels, budget=budget)
@@ -80,7 +95,7 @@ class Filters:
 
     def _step_result_bytes(self) -> int:
         settings = self.settings
-        moments = 16 * (settings.form.state_size + 1) * settings.keep_steps
+        moments = 16 * (settings.structure.state_size + 1) * settings.keep_steps
         return moments + settings.history_bytes * settings.keep_history
 
     def map(
@@ -95,7 +110,7 @@ class Filters:
 
         Without `upload`, the primitive gets its data on the host.
         """
-        call, settings, clocks = self.call, self.settings, self._clocks
+        call, settings, step_ranges = self.call, self.settings, self._step_ranges
         n_steps, (fixed, per_step) = (
             self.series.data.shape[-2],
             call.backend.scratch_bytes(settings),
@@ -106,7 +121,11 @@ class Filters:
             most = _PARTICLES_CARRIED // settings.n_particles
 
         def on_piece(piece: Piece, model: Any, data: Array, *rest: Any) -> Any:
-            own = None if clocks is None else clocks[piece.first : piece.first + piece.count]
+            own = (
+                None
+                if step_ranges is None
+                else step_ranges[piece.first : piece.first + piece.count]
+            )
             if data is None:
                 data = self._data(slice(piece.first, piece.first + piece.count))
             return primitive(piece, settings, model, data, own, *rest)
@@ -121,7 +140,7 @@ class Filters:
             return call.map(
                 on_piece, self.batch, operands, scratch_bytes=scratch, result_bytes=kept, most=most
             )
-        step_bytes += 16 * (self.series.data.shape[-1] + 2 * settings.form.state_size + 3)
+        step_bytes += 16 * (self.series.data.shape[-1] + 2 * settings.structure.state_size + 3)
         step_bytes += settings.history_bytes * settings.keep_history
         member_bytes += settings.history_bytes * settings.keep_particles
         spans = list(self._ragged_spans(member_bytes, step_bytes, most))
@@ -132,7 +151,7 @@ class Filters:
         parts = []
         for span, arrays in call.ahead(fed, spans) if len(spans) > 1 else map(fed, spans):
             piece = Piece(span.start, span.stop - span.start, call.flag)
-            lengths = self.clocks[span, 1:]
+            lengths = self.step_ranges[span, 1:]
             held = np.flatnonzero(np.arange(lengths.max(initial=0)) < lengths)
             found = _unpadded(on_piece(piece, *arrays), held)
             spills = call.streams and len(spans) > 1
@@ -143,7 +162,7 @@ class Filters:
     def replay(self, member: int, i: int) -> tuple[Run, Run]:
         """One member again: its particles before step i, and after it but not resampled."""
         model, data, *cloud = self._arrays(slice(member, member + 1), self._operands)
-        first = int(self.clocks[member, 0])
+        first = int(self.step_ranges[member, 0])
         settings = dataclasses.replace(
             self.settings, first_step=first, keep_particles=True, keep_history=False
         )
@@ -165,13 +184,13 @@ class Filters:
         data = self._operands[1]
         if self.series.lengths is None:
             return pieces.members(data, self.batch, span)
-        steps = np.arange(self.clocks[span, 1].max(initial=0))
+        steps = np.arange(self.step_ranges[span, 1].max(initial=0))
         return data.values[0][
             np.minimum(self._starts[span, None] + steps, data.values.shape[1] - 1)
         ]
 
     def _ragged_spans(self, member_bytes: int, step_bytes: int, most: int) -> Iterator[slice]:
-        lengths, start, call = self.clocks[:, 1], 0, self.call
+        lengths, start, call = self.step_ranges[:, 1], 0, self.call
         needed = member_bytes * len(lengths) + step_bytes * int(lengths.sum())
         padded_bytes = needed + step_bytes * int(lengths.max(initial=0) * len(lengths))
         budget = call.slice_bytes(needed) or call.piece_bytes(padded_bytes)
@@ -193,7 +212,7 @@ class Filters:
         settings: Settings,
         model: Any,
         data: Array,
-        clocks: np.ndarray | None,
+        step_ranges: np.ndarray | None,
         *cloud: Array,
         levels: np.ndarray | None = None,
         budget: int = 0,
@@ -204,7 +223,7 @@ class Filters:
         call, dtype, n_steps = self.call, self._operands[1].dtype, data.shape[1]
         most = call.backend.most_moves(settings) // max(piece.count * settings.n_particles, BUSY)
         if levels is None and not budget and n_steps <= most:
-            return call.backend.advance(piece, settings, model, data, clocks, *cloud)
+            return call.backend.advance(piece, settings, model, data, step_ranges, *cloud)
 
         keep_history = settings.keep_history or levels is not None
         own = dataclasses.replace(settings, keep_particles=True, keep_history=keep_history)
@@ -214,7 +233,11 @@ class Filters:
         total = whole = None
         for span in pieces.spans(n_steps, most):
             own.first_step, size = settings.first_step + span.start, span.stop - span.start
-            times = clocks if clocks is None else clocks + np.array([span.start, -span.start])
+            times = (
+                step_ranges
+                if step_ranges is None
+                else step_ranges + np.array([span.start, -span.start])
+            )
             if times is not None:
                 times[:, 1] = times[:, 1].clip(0, size)
             rows = call.put(data[:, span], dtype)
@@ -238,7 +261,7 @@ class Filters:
         return whole._replace(log_likelihood=total, particles=particles, log_weights=log_weights)
 
     def _quantiles(self, run: Run, levels: np.ndarray) -> Array:
-        if angles := self.settings.form.angles:
+        if angles := self.settings.structure.angles:
             run = run._replace(
                 past_particles=_angles.about_means(run.past_particles, run.mean, angles)
             )

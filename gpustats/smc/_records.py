@@ -25,8 +25,8 @@ class Method:
 
 METHODS = tuple(name.lower() for name in vars(Method) if name.isupper())
 
-CLOCK = record(first_step=int, n_steps=int)
-# What a run asks of all its filters, after their common CLOCK.
+STEP_RANGE = record(first_step=int, n_steps=int)
+# What a run asks of all its filters, after their common STEP_RANGE.
 RULES = record(
     n_particles=int,
     first_member=int,
@@ -37,7 +37,7 @@ RULES = record(
 )
 
 
-class Form:
+class Structure:
     """What a model's code depends on, as opposed to its numbers."""
 
     state_size: int
@@ -63,14 +63,14 @@ class Form:
 
 @dataclass(slots=True)
 class Settings:
-    form: Form
+    structure: Structure
     dtype: np.dtype
     n_particles: int
     resample_below: float  # an effective sample size
     method: int  # in METHODS
     key: np.uint64
     n_members: int  # of the whole batch, so that its pieces all take the same path
-    first_step: int = 0  # unless there are clocks
+    first_step: int = 0  # unless there are step ranges
     normalised: bool = True  # whether given log weights are
     keep_steps: bool = True
     keep_particles: bool = True
@@ -84,12 +84,12 @@ class Settings:
     @property
     def history_bytes(self) -> int:
         """About what one step of one filter's history takes while it is made."""
-        entries = self.form.state_size * (3 if self.form.counts else 1)
+        entries = self.structure.state_size * (3 if self.structure.counts else 1)
         return self.n_particles * 8 * (entries + 2)
 
 
 class Run(NamedTuple):
-    """What the settings do not keep is None. Steps beyond a member's clock hold anything."""
+    """What the settings do not keep is None. Steps beyond a member's step range hold anything."""
 
     log_likelihood: Array  # (), in float64
     step_log_likelihood: Array  # (T,), in float64

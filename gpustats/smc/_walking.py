@@ -22,7 +22,7 @@ def walking_model(
     `intervals` has the labels of the entries that walk, and `step_sizes` is (..., walkers). A pass
     goes on from the last one's particles, so the step t = 0 draws the model's state afresh.
     """
-    program, size = model._form, model.state_size
+    program, size = model._structure, model.state_size
     functions, in_steps = program.functions, program.parameters_of_steps()
     variables, layout = program.parameters, program.state
 

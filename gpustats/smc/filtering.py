@@ -276,7 +276,7 @@ def initial_particles(
     """
     require_model(model)
     batch = model.batch_shape
-    nothing = np.empty((0, model._form.covariates.size + model.observation_size))
+    nothing = np.empty((0, model._structure.covariates.size + model.observation_size))
     settings = settings_for(
         model, batch, working_dtype(dtype, nothing), n_particles, 0, "systematic", rng
     )

@@ -153,7 +153,7 @@ def if2(
 
         origins, counts = release(intervals.values(), starts), np.maximum(n_steps, 1)[..., None]
         if given is None:
-            in_steps = np.isin([*intervals], [*model._form.parameters_of_steps()])
+            in_steps = np.isin([*intervals], [*model._structure.parameters_of_steps()])
             steps = _default_steps(evaluate, origins, bounded, in_steps, counts)
         else:
             steps = np.broadcast_to(given, origins.shape)

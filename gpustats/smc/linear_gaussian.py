@@ -12,7 +12,7 @@ from gpustats._runtime.arrays import ArrayLike, Shape, as_parameter
 from gpustats._runtime.batch import Parameters
 from gpustats.distributions._gaussian import factors
 from gpustats.distributions._gaussian.factors import as_covariances, diagonal
-from gpustats.smc._records import Form
+from gpustats.smc._records import Structure
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -98,8 +98,8 @@ class LinearGaussian(Parameters):
         return self.observation_matrix.shape[-2]
 
     @cached_property
-    def _form(self) -> Form:
-        return linear_form(self.state_size, self.observation_size)
+    def _structure(self) -> Structure:
+        return linear_structure(self.state_size, self.observation_size)
 
     @property
     def _has_density(self) -> bool:
@@ -119,10 +119,10 @@ def _parameter(value: ArrayLike, name: str, *axes: str) -> np.ndarray:
 
 
 @functools.cache
-def linear_form(state_size: int, observation_size: int) -> Form:
-    form = Form()
-    form.state_size, form.observation_size = state_size, observation_size
-    return form
+def linear_structure(state_size: int, observation_size: int) -> Structure:
+    structure = Structure()
+    structure.state_size, structure.observation_size = state_size, observation_size
+    return structure
 
 
 class Factored(NamedTuple):

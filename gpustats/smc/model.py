@@ -57,7 +57,7 @@ class Model(Parameters):
     smc.Model(memory=0.5)
     """
 
-    _form: Program
+    _structure: Program
     _values: np.ndarray  # (..., K)
 
     def __init__(
@@ -94,34 +94,38 @@ class Model(Parameters):
         values = of_members.joined(
             {n: checks.finite_parameter(v, n) for n, v in parameters.items()}
         )
-        self.__setstate__({"_form": Program(functions, of_members, of_steps), "_values": values})
+        self.__setstate__(
+            {"_structure": Program(functions, of_members, of_steps), "_values": values}
+        )
 
     def replace(self, /, **parameters: ArrayLike) -> Self:
         """The model with other values of some parameters. This traces and compiles nothing."""
         for name in parameters:
-            self._require_name(name, "replace", self._form.parameters.names)
+            self._require_name(name, "replace", self._structure.parameters.names)
         changed = {name: checks.finite_parameter(value, name) for name, value in parameters.items()}
         return self._with_values(self.parameters | changed)
 
     @property
     def parameters(self) -> dict[str, Any]:
         """By name, each with the model's batch axes and then its own."""
-        return {name: own[()] for name, own in self._form.parameters.split(self._values).items()}
+        return {
+            name: own[()] for name, own in self._structure.parameters.split(self._values).items()
+        }
 
     @property
     def covariates(self) -> tuple[str, ...]:
-        return self._form.covariates.names
+        return self._structure.covariates.names
 
     @property
     def shapes(self) -> dict[str, Shape]:
         """Of the parameters and covariates that are not single numbers."""
-        every = self._form.parameters.shapes | self._form.covariates.shapes
+        every = self._structure.parameters.shapes | self._structure.covariates.shapes
         return {name: shape for name, shape in every.items() if shape}
 
     @property
     def source(self) -> str:
         """The CUDA code that was written from the functions."""
-        return self._form.source
+        return self._structure.source
 
     @property
     def batch_shape(self) -> Shape:
@@ -129,51 +133,53 @@ class Model(Parameters):
 
     @property
     def state_size(self) -> int:
-        return self._form.state_size
+        return self._structure.state_size
 
     @property
     def state_names(self) -> tuple[str, ...] | None:
-        return self._form.state_names
+        return self._structure.state_names
 
     @property
     def observation_size(self) -> int:
-        return self._form.observation_size
+        return self._structure.observation_size
 
     def __repr__(self) -> str:
         shown = {"batch_shape": self.batch_shape or None} | self.parameters
         return display.record(type(self), shown)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options: dict[str, Any] = self._form.functions._asdict() | {"covariates": self.covariates}
+        options: dict[str, Any] = self._structure.functions._asdict() | {
+            "covariates": self.covariates
+        }
         return partial(Model, **options, parameters=self.parameters, shapes=self.shapes), ()
 
     @property
     def _has_density(self) -> bool:
-        return self._form.density is not None
+        return self._structure.density is not None
 
     def _limits(self, dtype: np.dtype) -> np.ndarray:
-        """How large each entry of the state can be whatever its spread; see Form.resolution."""
-        limits = np.where(self._form.noisy, 0.0 if dtype == FLOAT32 else np.inf, np.inf)
-        limits[list(self._form.counts)] += 2**24
+        """How large each entry of the state can be whatever its spread."""
+        limits = np.where(self._structure.noisy, 0.0 if dtype == FLOAT32 else np.inf, np.inf)
+        limits[list(self._structure.counts)] += 2**24
         return np.broadcast_to(limits, self.batch_shape + limits.shape)
 
     def _with_values(self, parameters: Mapping[str, ArrayLike]) -> Self:
         """From an unchecked value for every parameter."""
-        return self._replace(_values=self._form.parameters.joined(parameters))
+        return self._replace(_values=self._structure.parameters.joined(parameters))
 
     def _entries(self, labels: Sequence[str]) -> np.ndarray:
         """(..., labels): single numbers of the parameters, by labels such as "mu" and "w[2]"."""
-        return self._values[..., [self._form.parameters.labels.index(own) for own in labels]]
+        return self._values[..., [self._structure.parameters.labels.index(own) for own in labels]]
 
     def _with_entries(self, labels: Sequence[str], entries: np.ndarray) -> Self:
         batch = np.broadcast_shapes(self.batch_shape, entries.shape[:-1])
         values = np.broadcast_to(self._values, batch + self._values.shape[-1:]).copy()
-        values[..., [self._form.parameters.labels.index(own) for own in labels]] = entries
+        values[..., [self._structure.parameters.labels.index(own) for own in labels]] = entries
         return self._replace(_values=values)
 
     def _shapes_of(self, names: Iterable[str], where: str) -> Variables:
         """Of the parameters that the argument `where` names. One entry counts as a number."""
-        known = self._form.parameters
+        known = self._structure.parameters
         for name in (names := list(names)):
             self._require_name(name, where, known.names + known.labels)
         chosen = Variables({name: known.shapes.get(name, ()) for name in names})
@@ -183,7 +189,7 @@ class Model(Parameters):
 
     def _require_name(self, name: str, where: str, allowed: tuple[str, ...]) -> None:
         if name not in allowed:
-            known = ", ".join(self._form.parameters.names) or "none"
+            known = ", ".join(self._structure.parameters.names) or "none"
             raise ValueError(f"{where} names {name!r}, but the model's parameters are {known}.")
 
 

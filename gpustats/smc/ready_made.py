@@ -194,7 +194,7 @@ def _epidemic_observe(state: Epidemic, p: Any, t: Any) -> NegativeBinomial:
 
 def recipe_of(model: Model) -> dict[str, Any] | None:
     """What `from_recipe` needs to make these functions again, or None if they are not ours."""
-    transition = model._form.functions.transition
+    transition = model._structure.functions.transition
     if isinstance(transition, _Spread):
         return {"name": "sir", "n_substeps": transition.n_substeps}
     if transition is _track_transition:

@@ -51,7 +51,7 @@ def simulate(
     (100, 14)
     """
     require_model(model)
-    if reason := model._form.why_no_simulation:
+    if reason := model._structure.why_no_simulation:
         raise ValueError(f"The model's observations cannot be drawn: {reason}")
     n_steps = checks.as_integer(n_steps, "n_steps", 0, INITIAL_STEP)
     size = checks.as_shape(size)
@@ -60,13 +60,13 @@ def simulate(
     dtype = working_dtype(dtype, data)
     # A key of its own, or a filter with the same seed would have the true path among its particles.
     key = key_from(np.random.SeedSequence(int(key_from(rng))))
-    settings = Settings(model._form, dtype, 1, 0.0, 0, key, math.prod(batch))
+    settings = Settings(model._structure, dtype, 1, 0.0, 0, key, math.prod(batch))
     with Call(BACKENDS, device, True, data) as call:
         drawn = call.map(
             lambda piece, *arrays: call.backend.simulate(piece, settings, *arrays),
             batch,
             (
-                call.derive(model, *call.backend.tables(model._form, dtype)),
+                call.derive(model, *call.backend.tables(model._structure, dtype)),
                 operand(data, 2, FLOAT64),
             ),
             scratch_bytes=256 * (model.state_size + model.observation_size),

@@ -82,17 +82,22 @@ def smooth(
     with Call(BACKENDS, device, True, series.data) as call:
 
         def on_piece(
-            piece: Piece, settings: Settings, numbers: Any, data: Array, clocks: Any, *rest: Any
+            piece: Piece,
+            settings: Settings,
+            numbers: Any,
+            data: Array,
+            step_ranges: Any,
+            *rest: Any,
         ) -> tuple[Run, Paths]:
             *cloud, density = rest
-            run = filters.advance(piece, settings, numbers, data, clocks, *cloud)
-            drawn = call.backend.paths(piece, settings, density, data, clocks, run, n_paths)
-            if angles := settings.form.angles:
+            run = filters.advance(piece, settings, numbers, data, step_ranges, *cloud)
+            drawn = call.backend.paths(piece, settings, density, data, step_ranges, run, n_paths)
+            if angles := settings.structure.angles:
                 _angles.set_moments_of_paths(drawn.mean, drawn.variance, angles, drawn.paths)
             return run.without_history(), drawn
 
         filters = Filters(call, model, series, settings, batch)
-        tables = call.backend.density_tables(settings.form, dtype)
+        tables = call.backend.density_tables(settings.structure, dtype)
         density = call.derive(model, *tables) if backward else ABSENT
         step_bytes = settings.history_bytes + 8 * n_paths * model.state_size
         run, drawn = filters.map(on_piece, density, step_bytes=step_bytes)
@@ -129,7 +134,7 @@ def _report_paths(filters: Filters, origins: np.ndarray, sound: np.ndarray, back
     )
     distinct = 1 + np.count_nonzero(np.diff(np.sort(origins), axis=1), axis=1)
     few = distinct < min(_FEW_ORIGINS, min(origins.shape[1], filters.settings.n_particles) / 16)
-    if (merged := few & sound & ~lost & (filters.clocks[:, 1] > 0)).any():
+    if (merged := few & sound & ~lost & (filters.step_ranges[:, 1] > 0)).any():
         remedy = "" if backward else ", or give the model a transition_logpdf to sample backwards"
         warn(
             f"The paths{checks.for_members(merged.reshape(filters.batch))} descend from fewer "

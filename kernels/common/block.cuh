@@ -79,9 +79,9 @@ __device__ Scan<T> block_scan(T value, Operation operation, T (&scratch)[MaxWarp
           __shfl_sync(kAllLanes, by_warp, MaxWarps - 1)};
 }
 
-// A team is an aligned group of up to 32 lanes, or else the whole block.
+// A thread group is an aligned group of up to 32 lanes, or else the whole block.
 template <int Threads, typename T, typename Operation>
-__device__ T team_reduce(T value, Operation operation) {
+__device__ T group_reduce(T value, Operation operation) {
   if constexpr (Threads <= kWarpSize) {
     return warp_reduce<Threads>(value, operation);
   } else {
@@ -90,7 +90,7 @@ __device__ T team_reduce(T value, Operation operation) {
 }
 
 template <int Threads>
-__device__ void team_sync() {
+__device__ void group_sync() {
   if constexpr (Threads <= kWarpSize) {
     __syncwarp();
   } else {
@@ -105,10 +105,10 @@ struct Candidate {
   Position index;
 };
 
-// The team's highest score, at the lowest index that has it.
+// The thread group's highest score, at the lowest index that has it.
 template <int Threads, typename Real, typename Position>
-__device__ Candidate<Real, Position> team_best(Candidate<Real, Position> own) {
+__device__ Candidate<Real, Position> group_best(Candidate<Real, Position> own) {
   constexpr Position kNever = (Uint64(1) << (8 * sizeof(Position) - 1)) - 1;
-  const Real best = team_reduce<Threads>(own.score, Max());
-  return {best, team_reduce<Threads>(own.score < best ? kNever : own.index, Min())};
+  const Real best = group_reduce<Threads>(own.score, Max());
+  return {best, group_reduce<Threads>(own.score < best ? kNever : own.index, Min())};
 }

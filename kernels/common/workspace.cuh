@@ -20,9 +20,9 @@ __device__ T* block_workspace(unsigned char* buffer, Index block_bytes) {
   }
 }
 
-// The same, for each team of `Threads` consecutive threads.
+// The same, for each thread group of `Threads` consecutive threads.
 template <typename T, int Threads, bool OnChip>
-__device__ T* team_workspace(unsigned char* buffer, Index team_bytes) {
-  auto* bytes = block_workspace<unsigned char, OnChip>(buffer, blockDim.x / Threads * team_bytes);
-  return reinterpret_cast<T*>(bytes + threadIdx.x / Threads * team_bytes);
+__device__ T* group_workspace(unsigned char* buffer, Index group_bytes) {
+  auto* bytes = block_workspace<unsigned char, OnChip>(buffer, blockDim.x / Threads * group_bytes);
+  return reinterpret_cast<T*>(bytes + threadIdx.x / Threads * group_bytes);
 }

@@ -4,8 +4,8 @@
 
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, int Width, int Together, int Team, bool Exact, bool OnChip>
-__global__ void __launch_bounds__(Together* Team, 1)
+template <typename Real, int Width, int Together, int ThreadGroup, bool Exact, bool OnChip>
+__global__ void __launch_bounds__(Together* ThreadGroup, 1)
     backward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Index n_states,
                       const double* __restrict__ totals,
                       const double* __restrict__ exits,  // (slots, S), unless all tasks are last
@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(Together* Team, 1)
                       Real* __restrict__ ratios,  // (rows, S) or null
                       const Real* __restrict__ transitions, const Real* __restrict__ transposes,
                       unsigned char* buffer, Index block_bytes) {
-  const Tile<Real, Width, Together, Team, Exact> tile(
+  const Tile<Real, Width, Together, ThreadGroup, Exact> tile(
       block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Task task = tasks[run.first + min(Index(tile.own_task()), run.count - 1)];
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(Together* Team, 1)
   const Index n_moves = n_steps - task.last, most = block_reduce(n_moves, Max());
   Real *input = tile.own_input(), *output = tile.own_output();
   const auto for_own_states = [&](Index t, auto visit) {
-    for (int j = tile.rank(); t >= 0 && j < n_states; j += Team)
+    for (int j = tile.rank(); t >= 0 && j < n_states; j += ThreadGroup)
       visit(j, (task.table_row + t) * n_states + j);
   };
 
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(Together* Team, 1)
     tile.multiply(transposes + matrix);
     Real total = 0;
     for_own_states(t, [&](int j, Index at) { total += output[j] *= filtered[at]; });
-    total = warp_reduce<Team>(total, Sum());
+    total = warp_reduce<ThreadGroup>(total, Sum());
     for_own_states(t, [&](int j, Index at) { smoothed[at] = fast_divide(output[j], total); });
   }
 }

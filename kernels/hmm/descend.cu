@@ -8,7 +8,7 @@
 #include "hmm/log_products.cuh"
 
 // A vector of logs, an entry to a lane. The whole warp calls these.
-template <int Rule, int States>
+template <int PathRule, int States>
 struct Message {
   static constexpr int kLanes = next_power_of_two(States);
   double value;
@@ -18,9 +18,9 @@ struct Message {
 
   __device__ double total() const {
     const double top = warp_reduce<kLanes>(value, Max());
-    const double sum =
-        warp_reduce<kLanes>(Rule == kSum || isnan(value) ? exp(value - level_of(top)) : 0, Sum());
-    return top + (Rule == kSum ? log(sum) : sum);
+    const double sum = warp_reduce<kLanes>(
+        PathRule == kSum || isnan(value) ? exp(value - level_of(top)) : 0, Sum());
+    return top + (PathRule == kSum ? log(sum) : sum);
   }
 
   // Multiplies it by a column, or a row, of a matrix. Takes the largest entry out, and returns it.
@@ -29,7 +29,7 @@ struct Message {
     all[threadIdx.x] = value;
     __syncwarp();
     const double* own = all + threadIdx.x / kLanes * kLanes;
-    const double next = combine<Rule, States>([&](int k) { return own[k] + line[k * stride]; });
+    const double next = combine<PathRule, States>([&](int k) { return own[k] + line[k * stride]; });
     __syncwarp();
     const double level = level_of(warp_reduce<kLanes>(next, Max()));
     if (active && owner()) value = next - level;
@@ -38,14 +38,14 @@ struct Message {
 };
 
 // Any pointer but the first two may be null.
-template <int Rule, int States>
+template <int PathRule, int States>
 __global__ void __launch_bounds__(2 * kWarpSize)
     descend(const Run* __restrict__ runs, Index n_runs, const double* __restrict__ matrices,
             const double* __restrict__ scales, const double* __restrict__ run_entries,
             const double* __restrict__ run_messages, double* __restrict__ totals,
             double* __restrict__ ends, double* __restrict__ entries, double* messages,
             double* exits) {
-  using Logs = Message<Rule, States>;
+  using Logs = Message<PathRule, States>;
   const Index wanted = (Index(blockIdx.x) * kWarpSize + lane_index()) / Logs::kLanes;
   const Index index = min(wanted, n_runs - 1);
   const Run run = runs[index];

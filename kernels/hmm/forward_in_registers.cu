@@ -14,12 +14,12 @@ constexpr int kRun = 4;
 constexpr int kFarAhead = 24;
 
 // `Rows` recursions that read the same observations.
-template <typename Real, typename Emission, int States, int Lanes, int Rows, int Rule, int Keep>
+template <typename Real, typename Emission, int States, int Lanes, int Rows, int PathRule, int Keep>
 struct Chain : Columns<Real, States, Lanes> {
   using Base = Columns<Real, States, Lanes>;
   using Base::entries, Base::exists, Base::kOwn, Base::kWidth, Base::reduce, Base::state;
   using Own = typename Base::Own;
-  static constexpr bool kInLogs = Rule == kBest;
+  static constexpr bool kInLogs = PathRule == kBest;
 
   Own predicted[Rows];
   Choose<kInLogs, double, Index> taken[Rows] = {};  // by rescaling: a log, or an exponent
@@ -140,7 +140,7 @@ template <typename Real, typename Emission, int States, int Keep, bool Varying>
 constexpr int kLeastBlocks =
     4 * (Keep != kNothing && Emission::kListed && !Varying && sizeof(Real) == 4 && States > 8);
 
-template <typename Real, typename Emission, int States, int Lanes, int Rows, int Rule, int Keep,
+template <typename Real, typename Emission, int States, int Lanes, int Rows, int PathRule, int Keep,
           bool Varying>
 __global__ void __launch_bounds__(128, kLeastBlocks<Real, Emission, States, Keep, Varying>)
     forward_in_registers(const Task* __restrict__ tasks, Index n_tasks, Index units, Sizes sizes,
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(128, kLeastBlocks<Real, Emission, States, Keep
   const Recursion task(tasks, n_tasks, global_thread_index() / Lanes * Rows, units, sizes, entries,
                        log_transitions);
   const Emission emission(observations, emissions, shifts, sizes, task.model);
-  Chain<Real, Emission, States, Lanes, Rows, Rule, Keep> chain(task.log_entry);
+  Chain<Real, Emission, States, Lanes, Rows, PathRule, Keep> chain(task.log_entry);
   const int rank = chain.rank();
   const auto load_matrix = [&](Index t) {
     chain.load(transitions + sizes.matrix(task.model, task.step + t) * (States * States));

@@ -5,9 +5,9 @@
 #include "hmm/emissions.cuh"
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, typename Emission, int Width, int Together, int Team, bool Exact, int Keep,
-          bool OnChip>
-__global__ void __launch_bounds__(Together* Team, 1)
+template <typename Real, typename Emission, int Width, int Together, int ThreadGroup, bool Exact,
+          int Keep, bool OnChip>
+__global__ void __launch_bounds__(Together* ThreadGroup, 1)
     forward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Sizes sizes,
                      const typename Emission::Stored* __restrict__ observations,
                      const double* __restrict__ entries, double* __restrict__ totals,
@@ -18,16 +18,16 @@ __global__ void __launch_bounds__(Together* Team, 1)
                      unsigned char* buffer, Index block_bytes) {
   using Entry = typename Emission::Entry;
   const int n_states = sizes.n_states;
-  const Tile<Real, Width, Together, Team, Exact> tile(
+  const Tile<Real, Width, Together, ThreadGroup, Exact> tile(
       block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Recursion task(tasks + run.first, run.count, tile.own_task(), 0, sizes, entries, nullptr);
   const Emission emission(observations, emissions, shifts, sizes, task.model);
   Real *joint = tile.own_input(), *predicted = tile.own_output();
   const auto for_own_states = [&](bool active, auto visit) {
-    for (int j = tile.rank(); active && j < n_states; j += Team) visit(j);
+    for (int j = tile.rank(); active && j < n_states; j += ThreadGroup) visit(j);
   };
-  for (int j = tile.rank(); j < Width; j += Team) {
+  for (int j = tile.rank(); j < Width; j += ThreadGroup) {
     predicted[j] = j < n_states ? Real(exp(task.log_entry[j])) : 0;
   }
   __syncwarp();
@@ -49,12 +49,12 @@ __global__ void __launch_bounds__(Together* Team, 1)
       best = -infinity<Entry>();
       for_own_states(active,
                      [&](int j) { best = max(best, emission.log_density(reading.code, row, j)); });
-      best = warp_reduce<Team>(best, Max());
+      best = warp_reduce<ThreadGroup>(best, Max());
     }
     const int shift = exponent_of(total);
     Real sum = 0, smallest = 1;
 #pragma unroll(Emission::kListed ? 8 : 1)
-    for (int j = 4 * tile.rank(); j < n_states; j += 4 * Team) {
+    for (int j = 4 * tile.rank(); j < n_states; j += 4 * ThreadGroup) {
       Vector<Real, 4> values = load_vector<4>(predicted + j), emitted = {};
       if constexpr (Emission::kListed) emitted = load_vector<4>(emission.listed(reading.code) + j);
 #pragma unroll
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(Together* Team, 1)
       }
       if (active) store_vector(joint + j, values);
     }
-    sum = warp_reduce<Team>(sum, Sum());
-    smallest = warp_reduce<Team>(smallest, Min());
+    sum = warp_reduce<ThreadGroup>(sum, Sum());
+    smallest = warp_reduce<ThreadGroup>(smallest, Min());
     lost |= t > 0 && !(smallest >= underflow_guard<Real>(n_states));
     if (active) {
       total = sum, scale += shift * kLn2 + reading.shift + best;

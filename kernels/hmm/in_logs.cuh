@@ -1,8 +1,8 @@
 // The recursions in float64 logs, which nothing underflows: for any number of states, and for the
 // tasks that a fast kernel gave up on. Only the differences of logs are exponentiated in `Real`.
 //
-// A team of threads shares the states. Transitions are listed by state, so a sparse model costs
-// little.
+// A thread group shares the states. Transitions are listed by state, so a sparse model
+// costs little.
 
 #pragma once
 
@@ -28,18 +28,22 @@ struct Neighbours {
 
 // If `Held` is not zero, a thread has up to kHeldStates states with that many sources each, and
 // keeps their transitions in registers.
-template <typename Real, int Team, int Held, int Rule>
+template <typename Real, int ThreadGroup, int Held, int PathRule>
 struct LogChain {
-  static constexpr int kInStep = Team <= kWarpSize ? kWarpSize : Team;  // threads that loop as one
-  const int n_states, rank = threadIdx.x % Team;
+  static constexpr int kInStep =
+      ThreadGroup <= kWarpSize ? kWarpSize : ThreadGroup;  // threads that loop as one
+  const int n_states, rank = threadIdx.x % ThreadGroup;
   const Neighbours sources;
   const double* matrix;
-  double *joint, *next;  // (S,) each, the team's
+  double *joint, *next;  // (S,) each, the thread group's
   int held_sources[kHeldStates][Held + 1];
   double held_logs[kHeldStates][Held + 1];
 
-  // Where the team's vectors are in the block's. The padding keeps teams in different banks.
-  __device__ static Index offset(Index n_values) { return threadIdx.x / Team * (n_values + Team); }
+  // Where the thread group's vectors are in the block's. The padding keeps thread groups in
+  // different banks.
+  __device__ static Index offset(Index n_values) {
+    return threadIdx.x / ThreadGroup * (n_values + ThreadGroup);
+  }
 
   __device__ LogChain(const Neighbours& sources, const double* matrix, double* vectors)
       : n_states(sources.n_states),
@@ -57,12 +61,12 @@ struct LogChain {
     }
   }
 
-  __device__ int held_state(int own) const { return min(rank + own * Team, n_states - 1); }
+  __device__ int held_state(int own) const { return min(rank + own * ThreadGroup, n_states - 1); }
 
   template <typename Visit>
   __device__ void for_own_states(bool active, Visit visit) const {
 #pragma unroll 1
-    for (int j = rank; active && j < n_states; j += Team) visit(j);
+    for (int j = rank; active && j < n_states; j += ThreadGroup) visit(j);
   }
 
   template <int Unroll, typename Term>
@@ -70,7 +74,7 @@ struct LogChain {
     double top = -Limits<double>::kHuge;
 #pragma unroll(Unroll)
     for (int w = 0; w < count; ++w) top = term(w) > top ? term(w) : top;
-    if (Rule == kBest) return top > -Limits<double>::kHuge ? top : -infinity<double>();
+    if (PathRule == kBest) return top > -Limits<double>::kHuge ? top : -infinity<double>();
     Real sum = 0;
 #pragma unroll(Unroll)
     for (int w = 0; w < count; ++w) sum += fast_exp(Real(term(w) - top));
@@ -80,7 +84,7 @@ struct LogChain {
   // With two terms, the larger one's exponential is known. Between two -inf, `min` drops the NaN.
   template <typename Term>
   __device__ static double combine_held(Term term) {
-    if constexpr (Held == 2 && Rule == kSum) {
+    if constexpr (Held == 2 && PathRule == kSum) {
       const double first = term(0), second = term(1);
       const Real gap = Real(first - second), other = fast_exp(min(-fabs(gap), Real(0)));
       return (gap > 0 ? first : second) + double(fast_log2(1 + other)) * kLn2;
@@ -115,7 +119,7 @@ struct LogChain {
     }
 #pragma unroll
     for (int own = 0; own < kHeldStates; ++own) {
-      if (rank + own * Team < n_states) next[rank + own * Team] = values[own];
+      if (rank + own * ThreadGroup < n_states) next[rank + own * ThreadGroup] = values[own];
       bad |= isnan(values[own]);
     }
     return bad;
@@ -130,11 +134,11 @@ struct LogChain {
   __device__ double normalise(bool active) {
     double top = -infinity<double>();
     for_own_states(active, [&](int j) { top = max(top, next[j]); });
-    top = team_reduce<Team>(top, Max());
-    if constexpr (Rule == kSum) {
+    top = group_reduce<ThreadGroup>(top, Max());
+    if constexpr (PathRule == kSum) {
       Real sum = 0;
       for_own_states(active, [&](int j) { sum += fast_exp(Real(next[j] - level_of(top))); });
-      top += log(team_reduce<Team>(sum, Sum()));
+      top += log(group_reduce<ThreadGroup>(sum, Sum()));
     }
     for_own_states(active, [&](int j) { next[j] -= level_of(top); });
     return active ? top : 0;
@@ -145,8 +149,8 @@ struct LogChain {
   template <bool Keeps, typename Emission, typename Keeper>
   __device__ double forward(const Recursion& task, Index n_steps, const Emission& emission,
                             const Sizes& sizes, const double* log_transitions, Keeper keep) {
-    const Index longest = team_reduce<kInStep>(n_steps, Max());
-    const Index shortest = team_reduce<kInStep>(n_steps, Min());
+    const Index longest = group_reduce<kInStep>(n_steps, Max());
+    const Index shortest = group_reduce<kInStep>(n_steps, Min());
     double total = 0;
     bool bad = false;
     typename Emission::Stored ahead = {};
@@ -165,7 +169,8 @@ struct LogChain {
         // Until some task ends or is due to be normalised, the steps need no conditions.
         const Index stop = t ? min(shortest - 1, t | (kStepsPerLevel - 1)) : 0;
 #pragma unroll 1
-        for (; t < stop; ++t) take_step(t, nullptr, true), swap_vectors(), team_sync<Team>();
+        for (; t < stop; ++t)
+          take_step(t, nullptr, true), swap_vectors(), group_sync<ThreadGroup>();
       }
       const bool active = t < n_steps;
       if (active) {
@@ -177,14 +182,14 @@ struct LogChain {
       // Whether a step is normalised does not depend on the tasks beside it, nor then do the bits.
       const bool due =
           active && (Keeps || t % kStepsPerLevel == kStepsPerLevel - 1 || t == n_steps - 1);
-      if (Team > kWarpSize ? due : __any_sync(kAllLanes, due)) total += normalise(due);
+      if (ThreadGroup > kWarpSize ? due : __any_sync(kAllLanes, due)) total += normalise(due);
       if constexpr (Keeps) {
         const bool possible = total > -infinity<double>();
         for_own_states(active, [&](int j) { keep(t, j, next[j], possible); });
       }
       if (active) swap_vectors();
-      team_sync<Team>();
+      group_sync<ThreadGroup>();
     }
-    return team_reduce<Team>(int(bad), Max()) ? not_a_number<double>() : total;
+    return group_reduce<ThreadGroup>(int(bad), Max()) ? not_a_number<double>() : total;
   }
 };

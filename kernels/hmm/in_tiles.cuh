@@ -1,5 +1,5 @@
 // Many states: a block takes a tile of up to `Together` tasks that share a model, and a step is a
-// matrix product. Between products each task has a team of threads, which share its states.
+// matrix product. Between products each task has a thread group, which share its states.
 //
 // The matrices are padded with zeros to `Width`, a multiple of 32. `Exact` makes the products on
 // float64 tensor cores.
@@ -13,9 +13,9 @@
 
 constexpr int kRowsPerThread = 8;  // of a product, by four columns
 
-template <typename Real, int Width, int Together, int Team, bool Exact>
+template <typename Real, int Width, int Together, int ThreadGroup, bool Exact>
 struct Tile {
-  static constexpr int kThreads = Together * Team, kGroups = Together / kRowsPerThread;
+  static constexpr int kThreads = Together * ThreadGroup, kGroups = Together / kRowsPerThread;
   static constexpr int kAhead = 64 / sizeof(Real);  // rows of the matrix in flight
   static constexpr int kStride = Width + 4;         // keeps the groups' reads in different banks
   Real *inputs, *outputs;                           // (Together, kStride) each
@@ -25,8 +25,8 @@ struct Tile {
     __syncthreads();
   }
 
-  __device__ static int own_task() { return threadIdx.x / Team; }
-  __device__ static int rank() { return threadIdx.x % Team; }
+  __device__ static int own_task() { return threadIdx.x / ThreadGroup; }
+  __device__ static int rank() { return threadIdx.x % ThreadGroup; }
   __device__ Real* own_input() const { return inputs + own_task() * kStride; }
   __device__ Real* own_output() const { return outputs + own_task() * kStride; }
 

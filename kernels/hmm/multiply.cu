@@ -4,7 +4,7 @@
 
 #include "hmm/log_products.cuh"
 
-template <int Rule, int States>
+template <int PathRule, int States>
 __global__ void __launch_bounds__(ceil_div(States* States, kWarpSize) * kWarpSize)
     multiply(const Run* __restrict__ runs,
              const double* __restrict__ matrices,  // (matrices, S, S)
@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(ceil_div(States* States, kWarpSize) * kWarpSiz
     ahead = fetch(m + 1);
     if (scales) scale += scales[run.first + m];
     __syncthreads();
-    product =
-        combine<Rule, States>([&](int k) { return left[i * States + k] + right[k * States + j]; });
+    product = combine<PathRule, States>(
+        [&](int k) { return left[i * States + k] + right[k * States + j]; });
     __syncthreads();
   }
   const double level = level_of(block_reduce(product, Max()));

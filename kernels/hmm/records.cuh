@@ -8,8 +8,8 @@
 
 #include "common/base.cuh"
 
-enum Rule {
-#include "gpustats.hmm._records:Rule"
+enum PathRule {
+#include "gpustats.hmm._records:PathRule"
 };
 enum Keep {
 #include "gpustats.hmm._records:Keep"

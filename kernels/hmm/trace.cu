@@ -15,7 +15,7 @@ constexpr int kNoState = 0x7fffffff;
 
 // The lanes go through the states in strips, `Own` to a lane. weights(first) are this lane's log
 // weights in the strip that begins there.
-template <typename Real, int Lanes, int Own, int Rule, typename Weights>
+template <typename Real, int Lanes, int Own, int PathRule, typename Weights>
 __device__ int choose(int end, Weights weights, double uniform) {
   const int rank = threadIdx.x % Lanes;
   const auto for_strips = [&](auto visit) {
@@ -35,7 +35,7 @@ __device__ int choose(int end, Weights weights, double uniform) {
     return sum;
   };
   double target = 0;
-  if constexpr (Rule == kSum) {
+  if constexpr (PathRule == kSum) {
     for_strips([&](int, const Vector<Real, Own>& own) { target += sum_of(own); });
     target = uniform * warp_reduce<Lanes>(target, Sum());
   }
@@ -43,7 +43,7 @@ __device__ int choose(int end, Weights weights, double uniform) {
   int chosen = kNoState;
   for_strips([&](int first, const Vector<Real, Own>& own) {
     double left = target;  // of it, when the states before this lane's have taken their weights
-    if constexpr (Rule == kSum) {
+    if constexpr (PathRule == kSum) {
       double sum = sum_of(own);
 #pragma unroll
       for (int distance = 1; distance < Lanes; distance *= 2) {
@@ -55,8 +55,8 @@ __device__ int choose(int end, Weights weights, double uniform) {
     }
 #pragma unroll
     for (int j = 0; j < Own; ++j) {
-      if constexpr (Rule == kSum) left -= exp(own[j] - top);
-      const bool yes = Rule == kBest ? own[j] == top : left < 0 && own[j] > -infinity<Real>();
+      if constexpr (PathRule == kSum) left -= exp(own[j] - top);
+      const bool yes = PathRule == kBest ? own[j] == top : left < 0 && own[j] > -infinity<Real>();
       if (yes) chosen = min(chosen, first + j);
     }
   });
@@ -65,7 +65,7 @@ __device__ int choose(int end, Weights weights, double uniform) {
 }
 
 // `States` is zero if there are too many for one strip.
-template <typename Real, int States, int Lanes, int Rule, bool Varying>
+template <typename Real, int States, int Lanes, int PathRule, bool Varying>
 __global__ void __launch_bounds__(128)
     trace(const Task* __restrict__ tasks, Index n_tasks, Sizes sizes,
           const Real* __restrict__ table,       // (rows, S)
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(128)
           Index n_rows, Index n_chains, Index first_draw, Uint64 key) {
   using Strip = Columns<Real, States ? States : Lanes, Lanes>;
   using Own = typename Strip::Own;
-  constexpr int kAhead = States && Rule == kBest ? 8 : 1;  // rows in flight
+  constexpr int kAhead = States && PathRule == kBest ? 8 : 1;  // rows in flight
   const int n = States ? States : sizes.n_states, rank = Strip::rank();
   const Index index = global_thread_index() / Lanes, chain = index % n_chains;
   const Task task = tasks[min(index / n_chains, n_tasks - 1)];
@@ -122,9 +122,9 @@ __global__ void __launch_bounds__(128)
         return own;
       };
       const unsigned word =
-          Rule == kSum ? Draws{key, task.member}.words(draw, task.step + t, Site::kPath)[0] : 0;
-      const int chosen =
-          choose<Real, Lanes, Strip::kOwn, Rule>(States ? 1 : n, weights, uniform<double>(word));
+          PathRule == kSum ? Draws{key, task.member}.words(draw, task.step + t, Site::kPath)[0] : 0;
+      const int chosen = choose<Real, Lanes, Strip::kOwn, PathRule>(States ? 1 : n, weights,
+                                                                    uniform<double>(word));
       leads_on = true;
       if (t >= 0 && state >= 0) state = chosen;
       const int place = t & (Lanes - 1);

@@ -7,7 +7,7 @@
 
 __global__ void __launch_bounds__(256)
     assign(const double* __restrict__ weights,  // (entries,) or null
-           const Member* members, double* parameters, double* tables, Plan plan,
+           const Member* members, double* parameters, double* tables, WindowPlan plan,
            const int* __restrict__ labels,  // (entries,), or null to draw
            Uint64 key, Index first_number) {
   const Window<double> window(members, parameters, tables, plan);

@@ -1,6 +1,6 @@
 // Concludes a pass for each member, and renews the frame in which diagonal Gaussians are expanded.
 //
-// Launch: a block per member. Reference: mixture._reference.maximisation, and Layout.pack.
+// Launch: a block per member. Reference: mixture._reference.maximisation, and ParameterLayout.pack.
 
 #include "mixture/conclude.cuh"
 #include "mixture/update.cuh"
@@ -13,7 +13,7 @@ constexpr double kLeastSplitShare = 3e-8;
 __device__ Summary summarise(const Member& member, const Mixture& proposed, const double* sums,
                              const Report* reports, bool updated) {
   Summary all = {};
-  const double least_count = member.route == kSplit ? kLeastSplitShare * member.n_rows : 0;
+  const double least_count = member.path == kSplit ? kLeastSplitShare * member.n_rows : 0;
   for (Index k = threadIdx.x; k < proposed.n_components; k += blockDim.x) {
     const double count = sums[k * proposed.sums_width() + 1];
     all.log_likelihood += sums[k * proposed.sums_width()];
@@ -75,7 +75,8 @@ __device__ void standardise(const Mixture& mixture, const double* sums) {
   }
 }
 
-// Whether some component is too far from that frame, or too unlike it. See Layout.routes.
+// Whether some component is too far from that frame, or too unlike it. See
+// ParameterLayout.precision paths.
 __device__ bool out_of_reach(const Mixture& mixture) {
   double reach = 0;
   for (Index k = warp_index(); k < mixture.n_components; k += warp_count()) {
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(1024)
                   double* proposals,                    // (members, size)
                   const Report* reports,                // (members, K)
                   double* history,                      // (slots, history_width)
-                  Index history_width, Layout layout, Rule rule) {
+                  Index history_width, ParameterLayout layout, IterationRule rule) {
   Member& member = members[blockIdx.x];
   if (!member.waits()) return;
   const Mixture mixture(layout, parameters, member.slot);
@@ -115,5 +116,5 @@ __global__ void __launch_bounds__(1024)
   if (!expands || means_only) return;
   __syncthreads();
   standardise(mixture, sums);
-  if (out_of_reach(mixture) && threadIdx.x == 0) member.route = kPlain;
+  if (out_of_reach(mixture) && threadIdx.x == 0) member.path = kPlain;
 }

@@ -7,7 +7,7 @@
 template <typename Stored>
 __global__ void __launch_bounds__(kGapRows)
     impute(const Stored* __restrict__ x, const Member* members, double* parameters, double* tables,
-           Plan plan,
+           WindowPlan plan,
            Stored* __restrict__ filled,  // (entries, D)
            double* workspaces,           // with room for one more point than the gaps need
            Index most_missing, Index n_tasks) {

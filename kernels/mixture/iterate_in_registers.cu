@@ -51,7 +51,7 @@ __device__ void copy(const double* __restrict__ source, double* __restrict__ tar
 // The M-step and the end of the pass. The whole block calls this, between barriers.
 template <int K, int D, bool Diagonal, bool Pooled>
 __device__ void maximise(Member& member, const Mixture& mixture, const double* sums,
-                         const double* variances, const Rule& rule, double* history) {
+                         const double* variances, const IterationRule& rule, double* history) {
   using Update = RowUpdate<K, D, Diagonal, Pooled>;
   __shared__ double pooled[Update::kTied ? Update::kWidth : 1];
   if constexpr (Update::kTied) Update::pool(sums, pooled);
@@ -91,8 +91,8 @@ __global__ void __launch_bounds__(K* kWarpSize, Resident)
                          // All bits set, or null for one chunk. For each member: a counter, then
                          // (rounds, chunks, K (1 + M) rounded up to even).
                          double* mail, Index history_width, Index n_chunks, Index rounds,
-                         Rule rule) {
-  constexpr Layout layout = {K, D, Diagonal, Pooled};
+                         IterationRule rule) {
+  constexpr ParameterLayout layout = {K, D, Diagonal, Pooled};
   constexpr int kWidth = layout.sums_width(), kSums = ceil_div(K * kWidth, 2) * 2;
   constexpr int kSize = layout.size(), kTileRows = RowsPerLane * kWarpSize;
   __shared__ __align__(16) double sums[kSums];

@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(1024)
           Assigned* assigned,  // (members, splits, size), scratch
           double* sums,        // (members, splits, 2 + K (1 + D)), scratch
           Index history_width, Index size, Index splits, Index first_phase, Index last_phase,
-          Layout layout, Rule rule) {
+          ParameterLayout layout, IterationRule rule) {
   Member& member = members[blockIdx.x / splits];
   const Mixture mixture(layout, parameters, member.slot);
   const int n_dims = layout.n_dims, n_centres = layout.n_components;

@@ -58,7 +58,7 @@ struct Panel {
 template <typename Stored, typename Real, bool Gaps>
 __global__ void __launch_bounds__(256)
     moments_diagonal(const Stored* __restrict__ x, const Member* members, double* parameters,
-                     Real* tables, Plan plan, double* partials) {
+                     Real* tables, WindowPlan plan, double* partials) {
   __shared__ __align__(16) Real shares[kWarpSize][kRows + 4];  // padded across the banks
   __shared__ __align__(16) Real rows[kRows][kMostColumns + kPanel];
   const Window<Real> window(members, parameters, tables, plan);

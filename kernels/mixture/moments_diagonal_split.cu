@@ -96,7 +96,7 @@ __device__ __noinline__ void add_moments(double* moments, const Mixture& mixture
 
 __global__ void __launch_bounds__(kThreads, 2)
     moments_diagonal_split(const float* __restrict__ x, const Member* members, double* parameters,
-                           float* tables, Plan plan, double* partials) {
+                           float* tables, WindowPlan plan, double* partials) {
   __shared__ Features features[2];
   const Window<float> window(members, parameters, tables, plan);
   if (!window.needs_moments(kRows)) return;

@@ -88,7 +88,7 @@ __device__ void add_patch(const Stored* __restrict__ x, const Window<double>& wi
 template <typename Stored>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 3)
     moments_full_exact(const Stored* __restrict__ x, const Member* members, double* parameters,
-                       double* tables, Plan plan, double* partials) {
+                       double* tables, WindowPlan plan, double* partials) {
   const Window<double> window(members, parameters, tables, plan);
   if (!window.needs_moments(kWarpSize)) return;
   const Index task = Index(window.group) * kWarps + warp_index(),

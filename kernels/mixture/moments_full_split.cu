@@ -74,7 +74,7 @@ struct SplitMoments {
 template <int Tiles>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, Tiles <= 2 ? 2 : 1)
     moments_full_split(const float* __restrict__ x, const Member* members, double* parameters,
-                       float* tables, Plan plan, double* partials) {
+                       float* tables, WindowPlan plan, double* partials) {
   constexpr int kRows = RowRuns<Tiles>::kRows, kOwnRows = kRows / kWarpSize;
   __shared__ RowRuns<Tiles> rows;
   __shared__ __align__(16) float all_roots[kMostWarps][kRows];

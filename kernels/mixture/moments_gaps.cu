@@ -8,7 +8,7 @@
 template <typename Stored>
 __global__ void __launch_bounds__(kGapRows)
     moments_gaps(const Stored* __restrict__ x, const Member* members, double* parameters,
-                 double* tables, Plan plan, double* partials, double* workspaces,
+                 double* tables, WindowPlan plan, double* partials, double* workspaces,
                  Index most_missing, Index n_tasks) {
   __shared__ __align__(16) double shares[kGapRows];
   const int n_dims = plan.layout.n_dims;

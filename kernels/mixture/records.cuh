@@ -5,8 +5,8 @@
 
 #include "gaussian/whitening.cuh"
 
-enum Route : Index {
-#include "gpustats.mixture._records:Route"
+enum PrecisionPath : Index {
+#include "gpustats.mixture._records:PrecisionPath"
 };
 enum Stop : Index {
 #include "gpustats._fitting.stopping:Stop"
@@ -36,14 +36,14 @@ struct Member {
 #include "gpustats.mixture._records:MEMBER"
 
   // Whether its next pass is the kind that this launch makes.
-  __device__ bool waits() const { return route == launched; }
+  __device__ bool waits() const { return path == launched; }
 };
 
-struct Rule {
-#include "gpustats.mixture._records:Rule"
+struct IterationRule {
+#include "gpustats.mixture._records:IterationRule"
 };
 
-struct Layout {
+struct ParameterLayout {
 #include "gpustats.mixture._records:LAYOUT"
 
   __device__ constexpr bool tied() const { return pooled && !diagonal; }
@@ -60,11 +60,11 @@ struct Layout {
 };
 
 // The parameters of one member.
-struct Mixture : Layout {
+struct Mixture : ParameterLayout {
   double* values;
 
-  __device__ Mixture(Layout layout, double* all, Index slot = 0)
-      : Layout(layout), values(all + slot * layout.size()) {}
+  __device__ Mixture(ParameterLayout layout, double* all, Index slot = 0)
+      : ParameterLayout(layout), values(all + slot * layout.size()) {}
 
   __device__ double& log_weight(Index k) const { return values[k]; }
   __device__ double* mean(Index k) const { return values + n_components + k * n_dims; }

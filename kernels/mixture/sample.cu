@@ -11,8 +11,8 @@ __global__ void __launch_bounds__(256)
            const double* __restrict__ cumulative,  // (members, K), ending in exactly 1
            Real* x,                                // (members, N, D)
            Index* __restrict__ components,         // (members, N)
-           Layout layout, Index n_members, Index n_rows, Index first_member, Index first_row,
-           Uint64 key) {
+           ParameterLayout layout, Index n_members, Index n_rows, Index first_member,
+           Index first_row, Uint64 key) {
   const Index at = global_thread_index(), position = at / n_rows;
   if (position >= n_members) return;
   const Mixture mixture(layout, parameters, position);

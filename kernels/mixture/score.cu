@@ -11,7 +11,7 @@ constexpr float kFarOut = 256;
 
 template <typename Stored, typename Real>
 __global__ void __launch_bounds__(256)
-    score(Member* members, double* parameters, Real* tables, Plan plan,
+    score(Member* members, double* parameters, Real* tables, WindowPlan plan,
           Stored* __restrict__ log_density,         // (entries,) or null
           Index* __restrict__ labels,               // (entries,) or null
           Stored* __restrict__ responsibilities) {  // (entries, K) or null

@@ -102,12 +102,12 @@ struct Seeding {
     }
 #pragma unroll
     for (int t = 0; t < kTrials; ++t) {
-      const Finalist in_warp = team_best<kWarpSize>(best[t]);
+      const Finalist in_warp = group_best<kWarpSize>(best[t]);
       if (lane_index() == 0) by_warp[warp_index()][t] = in_warp;
     }
     __syncthreads();
     for (int t = warp_index(); t < kTrials; t += warp_count()) {
-      const Finalist own = team_best<kWarpSize>(by_warp[min(lane_index(), warp_count() - 1)][t]);
+      const Finalist own = group_best<kWarpSize>(by_warp[min(lane_index(), warp_count() - 1)][t]);
       if (lane_index() == 0) notes[split].finalists[t] = own;
     }
   }
@@ -123,7 +123,7 @@ struct Seeding {
         if (other.score > best.score || (other.score == best.score && other.index < best.index))
           best = other;
       }
-      best = team_best<kWarpSize>(best);
+      best = group_best<kWarpSize>(best);
       if (lane_index() == 0) notes[split].candidates[t] = candidates[t] = best.index;
     }
     __syncthreads();

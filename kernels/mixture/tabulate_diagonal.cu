@@ -8,7 +8,7 @@ __global__ void __launch_bounds__(kWarpSize)
     tabulate_diagonal(const Member* members, double* parameters,
                       Split<4>* coefficients,  // (members, n_tiles, stages, 2, lanes)
                       float* constants,        // (members, n_tiles, 16)
-                      Layout layout, Index n_tiles) {
+                      ParameterLayout layout, Index n_tiles) {
   const Member& member = members[blockIdx.x / n_tiles];
   if (!member.waits()) return;
   const Mixture mixture(layout, parameters, member.slot);

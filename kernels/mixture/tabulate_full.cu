@@ -8,7 +8,7 @@
 template <typename Real>
 __global__ void tabulate_full(const Member* members, double* parameters,
                               Real* __restrict__ panels,  // (members, K, D + 2, width)
-                              Layout layout) {
+                              ParameterLayout layout) {
   const Member& member = members[blockIdx.x / layout.n_components];
   if (!member.waits()) return;
   const Mixture mixture(layout, parameters, member.slot);

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(128)
     unpack(double* parameters,                    // (members, size)
            const double* __restrict__ variances,  // (members, D) or null
            double* __restrict__ out,  // suspects, log weights, means and covariances of all members
-           Layout layout, Index n_members, Index least_rows, double reg_covar) {
+           ParameterLayout layout, Index n_members, Index least_rows, double reg_covar) {
   const Index own = global_thread_index() / kWarpSize, all = n_members * layout.n_components;
   if (own >= all) return;
   const Index position = own / layout.n_components, k = own % layout.n_components;

@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(1024)
            const double* __restrict__ variances,       // (slots, D) or null
            double* proposals,                          // (members, size)
            Report* reports,                            // (members, K)
-           Layout layout, Rule rule, Index whitened) {
+           ParameterLayout layout, IterationRule rule, Index whitened) {
   const Index position = blockIdx.x / layout.n_components;
   const Member& member = members[position];
   if (!member.waits() || member.stop != kRunning) return;
@@ -21,5 +21,5 @@ __global__ void __launch_bounds__(1024)
                           rule.reg_covar,
                           whitened != 0};
   propose(blockIdx.x % layout.n_components, reports + blockIdx.x, rule.mode == kLloyd,
-          layout.diagonal && member.route == kSplit);
+          layout.diagonal && member.path == kSplit);
 }

@@ -77,7 +77,7 @@ __device__ void add_distances(const Stage<Real>& stage, int n_columns,
 template <typename Stored, typename Real, bool Gaps>
 __global__ void __launch_bounds__(kThreads)
     weigh_diagonal(const Stored* __restrict__ x, const Member* members, double* parameters,
-                   Real* tables, Plan plan) {
+                   Real* tables, WindowPlan plan) {
   __shared__ __align__(16) Stage<Real> stage;
   const Window<Real> window(members, parameters, tables, plan);
   const Mixture& mixture = window.mixture;

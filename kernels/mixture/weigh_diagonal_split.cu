@@ -44,7 +44,7 @@ struct Piece {
 
 __global__ void __launch_bounds__(kThreads, 2)
     weigh_diagonal_split(const float* __restrict__ x, const Member* members, double* parameters,
-                         float* tables, Plan plan,
+                         float* tables, WindowPlan plan,
                          const Split<4>* __restrict__ coefficients,  // from tabulate_diagonal
                          const float* __restrict__ constants) {
   __shared__ Features features[2];

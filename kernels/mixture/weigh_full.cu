@@ -9,7 +9,7 @@
 template <typename Stored, typename Real, bool OnChip>
 __global__ void __launch_bounds__(kTileThreads)
     weigh_full(const Stored* __restrict__ x, const Member* members, double* parameters,
-               Real* tables, Plan plan,
+               Real* tables, WindowPlan plan,
                const Real* __restrict__ panels,  // from tabulate_full
                unsigned char* buffer, Index block_bytes) {
   const Window<Real> window(members, parameters, tables, plan);

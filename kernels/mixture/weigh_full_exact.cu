@@ -72,7 +72,7 @@ struct Stage {
 template <typename Stored>
 __global__ void __launch_bounds__(kThreads, 3)
     weigh_full_exact(const Stored* __restrict__ x, const Member* members, double* parameters,
-                     double* tables, Plan plan) {
+                     double* tables, WindowPlan plan) {
   __shared__ Stage stage;
   const Window<double> window(members, parameters, tables, plan);
   const Mixture& mixture = window.mixture;

@@ -7,7 +7,7 @@
 template <int Tiles>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, Tiles <= 2 ? 2 : 1)
     weigh_full_split(const float* __restrict__ x, const Member* members, double* parameters,
-                     float* tables, Plan plan) {
+                     float* tables, WindowPlan plan) {
   __shared__ RowRuns<Tiles> rows;
   const Window<float> window(members, parameters, tables, plan);
   if (window.split * rows.kRows >= window.n_rows) return;

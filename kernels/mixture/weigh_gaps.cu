@@ -7,7 +7,8 @@
 template <typename Stored>
 __global__ void __launch_bounds__(kGapRows)
     weigh_gaps(const Stored* __restrict__ x, const Member* members, double* parameters,
-               double* tables, Plan plan, double* workspaces, Index most_missing, Index n_tasks) {
+               double* tables, WindowPlan plan, double* workspaces, Index most_missing,
+               Index n_tasks) {
   GappedRow gapped(workspaces, plan.layout.n_dims, most_missing);
   for (Index task = blockIdx.x; task < n_tasks; task += gridDim.x) {
     const Window<double> window(members, parameters, tables, plan, task);

@@ -13,8 +13,8 @@
 #include "mixture/records.cuh"
 
 // The window is `width` rows, a multiple of 256, from the row `first` on.
-struct Plan {
-  Layout layout;
+struct WindowPlan {
+  ParameterLayout layout;
 #include "gpustats.mixture._records:WINDOW"
 };
 
@@ -29,7 +29,7 @@ struct Window {
   const Index first_row, first_entry;
   Real* const table;  // (K + 2, width)
 
-  __device__ Window(const Member* members, double* parameters, Real* tables, const Plan& plan,
+  __device__ Window(const Member* members, double* parameters, Real* tables, const WindowPlan& plan,
                     Index block = blockIdx.x)
       : position(unsigned(block) / unsigned(plan.groups * plan.splits)),
         member(members[position]),

@@ -1,4 +1,5 @@
-// A row's logits, as the team that shares the row sees them. The whole team calls each function.
+// A row's logits, as the thread group that shares the row sees them. The whole thread group calls
+// each function.
 
 #pragma once
 
@@ -14,7 +15,7 @@ struct Logits {
       : values(values), count(count), rank(threadIdx.x % Threads), largest(-infinity<Real>()) {
 #pragma unroll 1
     for (int k = rank; k < count; k += Threads) largest = max(largest, values[k]);
-    largest = team_reduce<Threads>(largest, Max());
+    largest = group_reduce<Threads>(largest, Max());
   }
 
   __device__ Real shifted(int k) const { return values[k] - largest; }
@@ -24,7 +25,7 @@ struct Logits {
     double total = 0;
 #pragma unroll 1
     for (int k = rank; k < count; k += Threads) total += exp(exact(k));
-    return team_reduce<Threads>(total, Sum());
+    return group_reduce<Threads>(total, Sum());
   }
 
   __device__ double weight(int k) const { return exp(exact(k)) / normaliser(); }
@@ -44,7 +45,7 @@ struct Logits {
         if (score > best.score) best = {score, k};
       }
     }
-    return team_best<Threads>(best).index;
+    return group_best<Threads>(best).index;
   }
 
   // Turns the components' log densities at a point into their shares of the mixture's density,
@@ -54,13 +55,13 @@ struct Logits {
     double top = -Limits<double>::kHuge, total = 0;
 #pragma unroll 1
     for (int k = rank; k < count; k += Threads) top = max(top, terms[k] += exact(k));
-    top = team_reduce<Threads>(top, Max());
+    top = group_reduce<Threads>(top, Max());
 #pragma unroll 1
     for (int k = rank; k < count; k += Threads) total += terms[k] = exp(terms[k] - top);
-    total = team_reduce<Threads>(total, Sum());
+    total = group_reduce<Threads>(total, Sum());
 #pragma unroll 1
     for (int k = rank; k < count; k += Threads) terms[k] /= total;
-    team_sync<Threads>();
+    group_sync<Threads>();
     return top + log(total / normaliser);
   }
 

@@ -1,7 +1,7 @@
 // Draws and their log densities if `Drawn`, and otherwise the log densities of given points, under
 // a Gaussian or a mixture with Cholesky factors.
 //
-// Launch: a team per item. Reference: normal._reference.draws.
+// Launch: a thread group per item. Reference: normal._reference.draws.
 
 #include "normal/correlated.cuh"
 
@@ -14,34 +14,34 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
                Real* __restrict__ log_density,                        // (items,)
                Index* __restrict__ components,                        // (items,), or null
                Real* __restrict__ weights,                            // (items,), or null
-               unsigned char* workspace, Index team_bytes, Items<true> items, Index n_components,
+               unsigned char* workspace, Index group_bytes, Items<true> items, Index n_components,
                Index n_dims, Uint64 key, int* flag) {
-  const Team<Threads> team(items);
-  const Index start = items.row(team.index) * n_components;
+  const ThreadGroup<Threads> thread_group(items);
+  const Index start = items.row(thread_group.index) * n_components;
   Correlated<Real, Threads> model = {
       mean + start * mean_step * n_dims,
       Factor<Real, Threads>{cholesky, int(n_dims), true} + start * factor_step, int(n_components),
-      team_vectors<Threads>(workspace, team_bytes)};
-  if (items.part(team.index) == 0) model.inspect(flag);
+      group_vectors<Threads>(workspace, group_bytes)};
+  if (items.part(thread_group.index) == 0) model.inspect(flag);
   const Real only_logit = 0;
   const Logits<Real, Threads> choice(logits ? logits + start * logits_step : &only_logit,
                                      n_components);
   const double normaliser = choice.normaliser();
 
-  z += team.index * z_step * n_dims;
+  z += thread_group.index * z_step * n_dims;
   if constexpr (Drawn) {
-    const Source source = items.source(team.index, key);
+    const Source source = items.source(thread_group.index, key);
     model.draw(source, choice.choose(source));
-    for_own<Threads>(team.live ? model.n() : 0,
+    for_own<Threads>(thread_group.live ? model.n() : 0,
                      [&](int j) { z[j] = model.centre[j] + model.offset()[j]; });
   } else {
     model.observe(z);
   }
   const Real result = model.weigh(choice, normaliser, flag);
 
-  if (!team.writes_total()) return;
-  log_density[team.index] = result;
-  if (components) components[team.index] = model.own;
-  if (weights) weights[team.index] = exp(choice.exact(model.own)) / normaliser;
+  if (!thread_group.writes_total()) return;
+  log_density[thread_group.index] = result;
+  if (components) components[thread_group.index] = model.own;
+  if (weights) weights[thread_group.index] = exp(choice.exact(model.own)) / normaliser;
   if (!isfinite(result)) raise_flag(flag);
 }

@@ -5,7 +5,7 @@
 #include "normal/factor.cuh"
 
 // The point is centre + offset: a draw's mean and the rest, or else the point itself and nothing.
-// The team's scratch memory holds kVectors of D numbers, then K more.
+// The thread group's scratch memory holds kVectors of D numbers, then K more.
 template <typename Real, int Threads>
 struct Correlated {
   static constexpr int kVectors = 5;
@@ -34,7 +34,8 @@ struct Correlated {
     for_own<Threads>(n(), [&](int j) { offset()[j] = 0; });
   }
 
-  // The noise is laid out as RowTeam's, so that a diagonal factor gives the draws of its log_var.
+  // The noise is laid out as RowThreadGroup's, so that a diagonal factor gives the draws of its
+  // log_var.
   __device__ void draw(const Source& source, int component) {
     own = component;
     centre = means + Index(own) * n();
@@ -71,7 +72,7 @@ struct Correlated {
 #pragma unroll 1
     for (int k = 0; k < n_components; ++k) {
       whiten(k);
-      const double total = team_total<Threads>(
+      const double total = group_total<Threads>(
           n(), [&](int j) { return deviance(whitened()[j], 2 * (factors + k).log_diagonal(j)); });
       if (factors.owns(k)) shares()[k] = -0.5 * total;
       if (!isfinite(total)) raise_flag(flag);

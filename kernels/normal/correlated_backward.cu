@@ -2,7 +2,7 @@
 // and v = L^-T u, a log density's slopes are v for the mean, -v for z, and v u^T - diag(1 / L) for
 // L.
 //
-// Launch: a team per part of a row. Reference: normal._reference.gradients.
+// Launch: a thread group per part of a row. Reference: normal._reference.gradients.
 
 #include "normal/correlated.cuh"
 
@@ -16,18 +16,19 @@ __global__ void __launch_bounds__(kBlockSize<Threads>) correlated_backward(
     const Real* __restrict__ payoffs, Index payoffs_step,        // as in Rewards
     const double* __restrict__ totals, Index totals_step, Index n_samples,
     Real* __restrict__ grad_z,         // (items, D), unless Drawn
-    Real* __restrict__ grad_mean,      // (teams, K, D)
-    Real* __restrict__ grad_cholesky,  // (teams, K, D, D)
-    double* __restrict__ grad_logits,  // (teams, K), or null
-    unsigned char* workspace, Index team_bytes, Items<true> items, Index n_components, Index n_dims,
-    Uint64 key, Index path_only, int* flag) {
-  Team<Threads> team(items);
+    Real* __restrict__ grad_mean,      // (thread groups, K, D)
+    Real* __restrict__ grad_cholesky,  // (thread groups, K, D, D)
+    double* __restrict__ grad_logits,  // (thread groups, K), or null
+    unsigned char* workspace, Index group_bytes, Items<true> items, Index n_components,
+    Index n_dims, Uint64 key, Index path_only, int* flag) {
+  ThreadGroup<Threads> thread_group(items);
   const int n = int(n_dims);
-  const Index start = items.row(team.index) * n_components, own_start = team.index * n_components;
+  const Index start = items.row(thread_group.index) * n_components,
+              own_start = thread_group.index * n_components;
   Correlated<Real, Threads> model = {
       mean + start * mean_step * n, Factor<Real, Threads>{cholesky, n, true} + start * factor_step,
-      int(n_components), team_vectors<Threads>(workspace, team_bytes)};
-  if (items.part(team.index) == 0) model.inspect(flag);
+      int(n_components), group_vectors<Threads>(workspace, group_bytes)};
+  if (items.part(thread_group.index) == 0) model.inspect(flag);
   const Real only_logit = 0;
   const Logits<Real, Threads> choice(logits ? logits + start * logits_step : &only_logit,
                                      n_components);
@@ -37,10 +38,11 @@ __global__ void __launch_bounds__(kBlockSize<Threads>) correlated_backward(
 
 #pragma unroll 1
   for (int turn = 0; turn < items.n_turns(); ++turn) {
-    const Index item = team.take_turn(items, turn);
-    const Gradient<Real, Threads> by_mean = {team.live ? grad_mean + own_start * n : nullptr, flag};
+    const Index item = thread_group.take_turn(items, turn);
+    const Gradient<Real, Threads> by_mean = {
+        thread_group.live ? grad_mean + own_start * n : nullptr, flag};
     const Gradient<Real, Threads> by_factor = {
-        team.live ? grad_cholesky + own_start * n * n : nullptr, flag};
+        thread_group.live ? grad_cholesky + own_start * n * n : nullptr, flag};
     if (turn == 0) by_mean.clear(model.n_components, n), by_factor.clear(model.n_components * n, n);
 
     const Real* own_given = given + item * given_step * n;
@@ -75,11 +77,12 @@ __global__ void __launch_bounds__(kBlockSize<Threads>) correlated_backward(
       by_factor.add_outer(own * n * n, model.factors + own, 1, by_z, model.noise(), 0);
       reward = rewards.of(items, item, exp(choice.exact(own)) / normaliser);
     } else {
-      const Gradient<Real, Threads> by_point = {team.live ? grad_z + item * n : nullptr, flag};
+      const Gradient<Real, Threads> by_point = {thread_group.live ? grad_z + item * n : nullptr,
+                                                flag};
       by_point.clear(1, n);
       by_point.add_vector(0, n, 1, by_z);
     }
-    if (team.live && grad_logits) {
+    if (thread_group.live && grad_logits) {
       choice.deposit(grad_logits + own_start, turn > 0, normaliser, path_only ? 0 : upstream,
                      model.shares(), reward, model.own, flag);
     }

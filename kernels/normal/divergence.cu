@@ -1,7 +1,7 @@
 // KL(q || p) between diagonal Gaussians, or if `Backward` its gradients. In each dimension it is
 // (r - 1 - log r + u^2) / 2, where r is the ratio of the variances and u the standardised distance.
 //
-// Launch: a team per row. Reference: normal._reference.closed_forms.
+// Launch: a thread group per row. Reference: normal._reference.closed_forms.
 
 #include "normal/rows.cuh"
 
@@ -16,24 +16,25 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
                Real* __restrict__ grad_mean,  // (rows, D), if Backward; likewise the next three
                Real* __restrict__ grad_log_var, Real* __restrict__ grad_prior_mean,
                Real* __restrict__ grad_prior_log_var, Items<false> items, Index n_dims, int* flag) {
-  const RowTeam<Real, Threads, Packed> team(items, n_dims);
-  const Index start = team.index * n_dims;
-  const Real upstream = Backward ? grad[team.index * grad_step] : 0;
+  const RowThreadGroup<Real, Threads, Packed> thread_group(items, n_dims);
+  const Index start = thread_group.index * n_dims;
+  const Real upstream = Backward ? grad[thread_group.index * grad_step] : 0;
 
   double total = 0;
 #pragma unroll 2
-  for (auto quad = team.first_quad(); quad < team.n_quads; quad += Threads) {
-    const Quad<Real> means = team.load(mean + start * mean_step, quad);
-    const Quad<Real> log_vars = team.load(log_var + start * log_var_step, quad);
-    const Quad<Real> prior_means = team.load(prior_mean + start * prior_mean_step, quad);
-    const Quad<Real> prior_log_vars = team.load(prior_log_var + start * prior_log_var_step, quad);
+  for (auto quad = thread_group.first_quad(); quad < thread_group.n_quads; quad += Threads) {
+    const Quad<Real> means = thread_group.load(mean + start * mean_step, quad);
+    const Quad<Real> log_vars = thread_group.load(log_var + start * log_var_step, quad);
+    const Quad<Real> prior_means = thread_group.load(prior_mean + start * prior_mean_step, quad);
+    const Quad<Real> prior_log_vars =
+        thread_group.load(prior_log_var + start * prior_log_var_step, quad);
     Quad<Real> by_mean, by_log_var, by_prior_mean, by_prior_log_var;
     Real part = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Real log_ratio = log_vars[i] - prior_log_vars[i], excess = expm1(log_ratio);
       const Real distance = standardise(means[i] - prior_means[i], prior_log_vars[i]);
-      if (team.holds(quad, i)) part += (excess - log_ratio) + square(distance);
+      if (thread_group.holds(quad, i)) part += (excess - log_ratio) + square(distance);
       by_mean[i] = standardise(upstream * distance, prior_log_vars[i]);
       by_prior_mean[i] = -by_mean[i];
       by_log_var[i] = Real(0.5) * upstream * excess;
@@ -41,16 +42,16 @@ __global__ void __launch_bounds__(kBlockSize<Threads>)
     }
     total += part;
     if constexpr (Backward) {
-      team.deposit(grad_mean + start, quad, by_mean, flag);
-      team.deposit(grad_log_var + start, quad, by_log_var, flag);
-      if (grad_prior_mean) team.deposit(grad_prior_mean + start, quad, by_prior_mean, flag);
+      thread_group.deposit(grad_mean + start, quad, by_mean, flag);
+      thread_group.deposit(grad_log_var + start, quad, by_log_var, flag);
+      if (grad_prior_mean) thread_group.deposit(grad_prior_mean + start, quad, by_prior_mean, flag);
       if (grad_prior_log_var)
-        team.deposit(grad_prior_log_var + start, quad, by_prior_log_var, flag);
+        thread_group.deposit(grad_prior_log_var + start, quad, by_prior_log_var, flag);
     }
   }
 
-  const Real result = Real(0.5) * team.sum(total);
-  if (!team.writes_total()) return;
-  if constexpr (!Backward) value[team.index] = result + taint(result);
+  const Real result = Real(0.5) * thread_group.sum(total);
+  if (!thread_group.writes_total()) return;
+  if constexpr (!Backward) value[thread_group.index] = result + taint(result);
   if (!isfinite(result)) raise_flag(flag);
 }

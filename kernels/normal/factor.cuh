@@ -1,7 +1,7 @@
-// A covariance's lower Cholesky factor, as a team of up to 32 threads uses it, in float64.
+// A covariance's lower Cholesky factor, as a group of up to 32 threads uses it, in float64.
 //
-// Vectors are the team's scratch memory, and their entry j belongs to thread j % Threads. Only it
-// writes that entry, and column j of a gradient. The whole warp calls each function.
+// Vectors are the thread group's scratch memory, and their entry j belongs to thread j % Threads.
+// Only it writes that entry, and column j of a gradient. The whole warp calls each function.
 
 #pragma once
 
@@ -14,19 +14,19 @@ __device__ void for_own(int end, Action action) {
   for (int j = threadIdx.x % Threads; j < end; j += Threads) action(j);
 }
 
-// The team's sum of term(j) for j below `end`.
+// The thread group's sum of term(j) for j below `end`.
 template <int Threads, typename Term>
-__device__ double team_total(int end, Term term) {
+__device__ double group_total(int end, Term term) {
   double total = 0;
   for_own<Threads>(end, [&](int j) { total += term(j); });
   return warp_reduce<Threads>(total, Sum());
 }
 
-// The team's scratch memory, which is shared unless there is a buffer.
+// The thread group's scratch memory, which is shared unless there is a buffer.
 template <int Threads>
-__device__ double* team_vectors(unsigned char* buffer, Index team_bytes) {
-  return buffer ? team_workspace<double, Threads, false>(buffer, team_bytes)
-                : team_workspace<double, Threads, true>(buffer, team_bytes);
+__device__ double* group_vectors(unsigned char* buffer, Index group_bytes) {
+  return buffer ? group_workspace<double, Threads, false>(buffer, group_bytes)
+                : group_workspace<double, Threads, true>(buffer, group_bytes);
 }
 
 template <typename Real, int Threads>
@@ -51,7 +51,7 @@ struct Factor {
   }
 
   __device__ double log_determinant() const {
-    return team_total<Threads>(n, [&](int i) { return log_diagonal(i); });
+    return group_total<Threads>(n, [&](int i) { return log_diagonal(i); });
   }
 
   // Raises the flag unless it is finite and lower triangular, with a positive diagonal.
@@ -69,7 +69,7 @@ struct Factor {
   __device__ void multiply(const double* x, double* product) const {
 #pragma unroll 1
     for (int i = 0; i < n; ++i) {
-      const double total = team_total<Threads>(i + 1, [&](int j) { return at(i, j) * x[j]; });
+      const double total = group_total<Threads>(i + 1, [&](int j) { return at(i, j) * x[j]; });
       if (owns(i)) product[i] = total;
     }
   }
@@ -80,7 +80,7 @@ struct Factor {
       return for_own<Threads>(n, [&](int j) { x[j] = standardise<double>(x[j], values[j]); });
 #pragma unroll 1
     for (int i = 0; i < n; ++i) {
-      const double total = team_total<Threads>(i, [&](int j) { return at(i, j) * x[j]; });
+      const double total = group_total<Threads>(i, [&](int j) { return at(i, j) * x[j]; });
       if (owns(i)) x[i] = (x[i] - total) / at(i, i);
     }
   }
@@ -100,7 +100,7 @@ struct Factor {
 // A sum of gradients for a vector, a factor, or the log variances that stand for one.
 template <typename Real, int Threads>
 struct Gradient {
-  Real* values;  // null for a team that writes nothing
+  Real* values;  // null for a thread group that writes nothing
   int* flag;
 
   __device__ void add(Index place, double amount) const {

@@ -1,4 +1,4 @@
-// Which work a team does. An item is one draw of one row; its place in an array is
+// Which work a thread group does. An item is one draw of one row; its place in an array is
 // draw * n_rows + row. Points that share a row's parameters count as its draws.
 
 #pragma once
@@ -28,23 +28,27 @@ struct Source {
   }
 };
 
-// Each row has `n_parts` teams, which take its draws in turn, so that neighbouring teams
-// always touch neighbouring items. Unless `Many`, a row has only its first draw, and all of this
-// folds away.
+// Each row has `n_parts` thread groups, which take its draws in turn, so that neighbouring thread
+// groups always touch neighbouring items. Unless `Many`, a row has only its first draw, and all of
+// this folds away.
 template <bool Many>
 struct Items {
 #include "gpustats.normal._records:ITEMS"
 
-  __device__ Index n_teams() const { return Many ? n_parts * n_rows : n_rows; }
-  __device__ Index row(Index team) const { return Many ? team % n_rows : team; }
-  __device__ Index part(Index team) const { return Many ? team / n_rows : 0; }
+  __device__ Index n_thread_groups() const { return Many ? n_parts * n_rows : n_rows; }
+  __device__ Index row(Index thread_group) const {
+    return Many ? thread_group % n_rows : thread_group;
+  }
+  __device__ Index part(Index thread_group) const { return Many ? thread_group / n_rows : 0; }
   __device__ int n_turns() const { return Many ? int(ceil_div(n_draws, n_parts)) : 1; }
 
-  // In a team's last turn there may be no draw left, and then this is past the end.
-  __device__ Index item(Index team, int turn) const { return team + turn * n_teams(); }
+  // In a thread group's last turn there may be no draw left, and then this is past the end.
+  __device__ Index item(Index thread_group, int turn) const {
+    return thread_group + turn * n_thread_groups();
+  }
   __device__ Index count() const { return Many ? n_draws * n_rows : n_rows; }
 
-  // The block's place in the order of the teams.
+  // The block's place in the order of the thread groups.
   __device__ Index block() const {
     const unsigned ways = Many ? unsigned(spread) : 1;
     return blockIdx.x % ways * (gridDim.x / ways) + blockIdx.x / ways;

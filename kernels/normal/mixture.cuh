@@ -1,4 +1,4 @@
-// One row's mixture of diagonal Gaussians, as the team that shares the row sees it.
+// One row's mixture of diagonal Gaussians, as the thread group that shares the row sees it.
 
 #pragma once
 
@@ -47,16 +47,16 @@ struct DrawnQuad {
 // a sampler draws its noise again for each sweep instead of storing it.
 template <typename Real, int Threads, bool Packed, int Width>
 struct RowMixture {
-  const RowTeam<Real, Threads, Packed>& team;
+  const RowThreadGroup<Real, Threads, Packed>& thread_group;
   const Real* means;     // (K, D)
   const Real* log_vars;  // (K, D)
   Logits<Real, Threads> logits;
 
-  __device__ Index start_of(int k) const { return Index(k) * team.n_dims; }
+  __device__ Index start_of(int k) const { return Index(k) * thread_group.n_dims; }
 
   __device__ DrawnQuad<Real> draw(const Source& source, int component, Index quad) const {
-    const Quad<Real> log_var = team.load(log_vars + start_of(component), quad);
-    DrawnQuad<Real> drawn = {component, team.load(means + start_of(component), quad)};
+    const Quad<Real> log_var = thread_group.load(log_vars + start_of(component), quad);
+    DrawnQuad<Real> drawn = {component, thread_group.load(means + start_of(component), quad)};
     drawn.noise = source.noise<Real>(quad);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -89,13 +89,13 @@ struct RowMixture {
     Real normaliser = 0;
     bool finite = true;
     score_each(point_at, [&](int k, double part) {
-      const Real total = team.sum(part), logit = logits.shifted(k);
+      const Real total = thread_group.sum(part), logit = logits.shifted(k);
       density.add(logit - Real(0.5) * total);
       normaliser += fast_exp(logit);
       finite &= isfinite(total);
     });
     const Real result = density.value() - log(normaliser);
-    if (team.writes_total() && !(finite && isfinite(result))) raise_flag(flag);
+    if (thread_group.writes_total() && !(finite && isfinite(result))) raise_flag(flag);
     return result;
   }
 
@@ -103,13 +103,13 @@ struct RowMixture {
   template <typename PointAt>
   __device__ void sweep(int first, PointAt point_at, double (&totals)[Width]) const {
 #pragma unroll 1
-    for (auto quad = team.first_quad(); quad < team.n_quads; quad += Threads) {
+    for (auto quad = thread_group.first_quad(); quad < thread_group.n_quads; quad += Threads) {
       Quad<Real> mean[Width], log_var[Width];
 #pragma unroll
       for (int u = 0; u < Width; ++u) {
         const Index offset = start_of(min(first + u, logits.count - 1));
-        mean[u] = team.load(means + offset, quad);
-        log_var[u] = team.load(log_vars + offset, quad);
+        mean[u] = thread_group.load(means + offset, quad);
+        log_var[u] = thread_group.load(log_vars + offset, quad);
       }
       const auto point = point_at(quad, first == 0);
 #pragma unroll
@@ -117,7 +117,8 @@ struct RowMixture {
         Real part = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if (team.holds(quad, i)) part += point.score(first + u, i, mean[u][i], log_var[u][i]);
+          if (thread_group.holds(quad, i))
+            part += point.score(first + u, i, mean[u][i], log_var[u][i]);
         }
         totals[u] += part;
       }

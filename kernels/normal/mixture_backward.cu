@@ -2,15 +2,15 @@
 // densities if `Drawn`, and otherwise from those for the log densities of given points.
 //
 // The components are read twice, for their shares of the density and then for their slopes. If
-// `OnChip`, the team first copies them to shared memory, so that they cross the bus once.
+// `OnChip`, the thread group first copies them to shared memory, so that they cross the bus once.
 //
-// Launch: a team per part of a row. Reference: normal._reference.gradients.
+// Launch: a thread group per part of a row. Reference: normal._reference.gradients.
 
 #include "common/tensor_cores.cuh"
 #include "common/workspace.cuh"
 #include "normal/mixture.cuh"
 
-// Starts copying `count` numbers to the team's shared memory.
+// Starts copying `count` numbers to the thread group's shared memory.
 template <int Threads, bool Packed, typename Real>
 __device__ const Real* stage(Real* target, const Real* source, int count) {
   constexpr int kWords = Packed ? 4 : 1;
@@ -29,15 +29,15 @@ __device__ void find_shares(const Mixture& mixture, PointAt point_at, double nor
                             double* shares, int* flag) {
   // In float64, since what counts is the difference between two long sums.
   mixture.score_each(point_at, [&](int k, double part) {
-    const double total = team_reduce<Threads>(part, Sum());
-    if (k % Threads != mixture.team.rank) return;
+    const double total = group_reduce<Threads>(part, Sum());
+    if (k % Threads != mixture.thread_group.rank) return;
     shares[k] = -0.5 * total;
     if (!isfinite(total)) raise_flag(flag);
   });
   mixture.logits.share_out(shares, normaliser);
 }
 
-// Where a team adds up the gradients for its components.
+// Where a thread group adds up the gradients for its components.
 template <typename Real>
 struct ComponentSums {
   Real* means;     // (K, D)
@@ -48,8 +48,8 @@ struct ComponentSums {
   template <typename Mixture>
   __device__ void deposit(const Mixture& mixture, int k, Index quad, const Quad<Real>& by_mean,
                           const Quad<Real>& by_log_var) const {
-    mixture.team.deposit(means + mixture.start_of(k), quad, by_mean, flag, adds);
-    mixture.team.deposit(log_vars + mixture.start_of(k), quad, by_log_var, flag, adds);
+    mixture.thread_group.deposit(means + mixture.start_of(k), quad, by_mean, flag, adds);
+    mixture.thread_group.deposit(log_vars + mixture.start_of(k), quad, by_log_var, flag, adds);
   }
 };
 
@@ -68,8 +68,9 @@ __device__ void visit_components(const Mixture& mixture, const Point& point, Ind
       if (!sums.adds) sums.deposit(mixture, k, quad, {}, {});
       continue;
     }
-    const Quad<Real> means = mixture.team.load(mixture.means + mixture.start_of(k), quad);
-    const Quad<Real> log_vars = mixture.team.load(mixture.log_vars + mixture.start_of(k), quad);
+    const Quad<Real> means = mixture.thread_group.load(mixture.means + mixture.start_of(k), quad);
+    const Quad<Real> log_vars =
+        mixture.thread_group.load(mixture.log_vars + mixture.start_of(k), quad);
     Quad<Real> by_mean, by_log_var;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -93,16 +94,16 @@ __global__ void __launch_bounds__(kBlockSize<Threads>, kResident<Real, Threads>)
                      const Real* __restrict__ payoffs, Index payoffs_step,  // as in Rewards
                      const double* __restrict__ totals, Index totals_step, Index n_samples,
                      Real* __restrict__ grad_z,         // (items, D), unless Drawn
-                     Real* __restrict__ grad_mean,      // (teams, K, D)
-                     Real* __restrict__ grad_log_var,   // (teams, K, D)
-                     double* __restrict__ grad_logits,  // (teams, K)
-                     unsigned char* workspace, Index team_bytes, Items<Many> items,
+                     Real* __restrict__ grad_mean,      // (thread groups, K, D)
+                     Real* __restrict__ grad_log_var,   // (thread groups, K, D)
+                     double* __restrict__ grad_logits,  // (thread groups, K)
+                     unsigned char* workspace, Index group_bytes, Items<Many> items,
                      Index n_components, Index n_dims, Uint64 key, Index path_only, int* flag) {
-  RowTeam<Real, Threads, Packed> team(items, n_dims);
-  const Index row = items.row(team.index), size = n_components * n_dims;
+  RowThreadGroup<Real, Threads, Packed> thread_group(items, n_dims);
+  const Index row = items.row(thread_group.index), size = n_components * n_dims;
   mean += row * mean_step * size;
   log_var += row * log_var_step * size;
-  double* shares = team_workspace<double, Threads, OnChip>(workspace, team_bytes);
+  double* shares = group_workspace<double, Threads, OnChip>(workspace, group_bytes);
   const Real *means = mean, *log_vars = log_var;
   if constexpr (OnChip) {
     Real* copies = reinterpret_cast<Real*>(shares + ceil_div(n_components, Index(2)) * 2);
@@ -110,13 +111,13 @@ __global__ void __launch_bounds__(kBlockSize<Threads>, kResident<Real, Threads>)
     log_vars = stage<Threads, Packed>(copies + size, log_var, int(size));
   }
   const RowMixture<Real, Threads, Packed, Width> mixture = {
-      team, means, log_vars, {logits + row * logits_step * n_components, n_components}};
+      thread_group, means, log_vars, {logits + row * logits_step * n_components, n_components}};
   const double normaliser = mixture.logits.normaliser();
   const Rewards<Real> rewards = {payoffs, payoffs_step, totals, totals_step, n_samples};
 
 #pragma unroll 1
   for (int turn = 0; turn < items.n_turns(); ++turn) {
-    const Index item = team.take_turn(items, turn);
+    const Index item = thread_group.take_turn(items, turn);
     const Real* own_given = given + item * given_step * n_dims;
     const Real upstream = grad_log_q[item * grad_log_q_step];
     const Source source = items.source(item, key);
@@ -127,28 +128,28 @@ __global__ void __launch_bounds__(kBlockSize<Threads>, kResident<Real, Threads>)
       if constexpr (Drawn) {
         return mixture.draw(source, own, quad);
       } else {
-        return ObservedQuad<Real>{team.load(own_given, quad)};
+        return ObservedQuad<Real>{thread_group.load(own_given, quad)};
       }
     };
     if constexpr (OnChip) finish_copies();
-    team_sync<Threads>();
+    group_sync<Threads>();
     // A thread keeps its first quad of the point, which is its only one up to D = 128.
-    const auto kept = find_point(min(team.first_quad(), team.n_quads - 1));
+    const auto kept = find_point(min(thread_group.first_quad(), thread_group.n_quads - 1));
     const auto point_at = [&](Index quad, bool) {
       return quad < Threads ? kept : find_point(quad);
     };
 
     find_shares<Threads>(mixture, point_at, normaliser, shares, flag);
-    const ComponentSums<Real> sums = {grad_mean + team.index * size,
-                                      grad_log_var + team.index * size, turn > 0, flag};
+    const ComponentSums<Real> sums = {grad_mean + thread_group.index * size,
+                                      grad_log_var + thread_group.index * size, turn > 0, flag};
 #pragma unroll 1
-    for (auto quad = team.first_quad(); quad < team.n_quads; quad += Threads) {
-      const Quad<Real> from_loss = Drawn ? team.load(own_given, quad) : Quad<Real>{};
+    for (auto quad = thread_group.first_quad(); quad < thread_group.n_quads; quad += Threads) {
+      const Quad<Real> from_loss = Drawn ? thread_group.load(own_given, quad) : Quad<Real>{};
       const auto point = point_at(quad, false);
       Quad<Real> by_z = {};
       visit_components(mixture, point, quad, own, upstream, shares, path_only, sums, by_z);
       if constexpr (Drawn) {
-        const Quad<Real> own_log_vars = team.load(log_vars + mixture.start_of(own), quad);
+        const Quad<Real> own_log_vars = thread_group.load(log_vars + mixture.start_of(own), quad);
         Quad<Real> by_mean, by_log_var;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -159,11 +160,11 @@ __global__ void __launch_bounds__(kBlockSize<Threads>, kResident<Real, Threads>)
         }
         sums.deposit(mixture, own, quad, by_mean, by_log_var);
       } else {
-        team.deposit(grad_z + item * n_dims, quad, by_z, flag);
+        thread_group.deposit(grad_z + item * n_dims, quad, by_z, flag);
       }
     }
-    if (team.live) {
-      mixture.logits.deposit(grad_logits + team.index * n_components, turn > 0, normaliser,
+    if (thread_group.live) {
+      mixture.logits.deposit(grad_logits + thread_group.index * n_components, turn > 0, normaliser,
                              path_only ? 0 : upstream, shares, reward, own, flag);
     }
   }

@@ -1,28 +1,30 @@
-// How a team of threads shares one row of D numbers: in quads, as one Philox call gives four draws.
+// How a thread group shares one row of D numbers: in quads, as one Philox call gives
+// four draws.
 
 #pragma once
 
 #include "common/block.cuh"
 #include "normal/items.cuh"
 
-// The size of a block whose teams have `Threads` threads.
+// The size of a block whose thread groups have `Threads` threads.
 template <int Threads>
 constexpr int kBlockSize = Threads > kWarpSize ? Threads : 128;
 
 template <int Threads>
-struct Team {
+struct ThreadGroup {
   Index index;
   int rank;
-  bool live;  // Teams past the last one repeat it and write nothing: collectives need every lane.
+  bool live;  // Thread groups past the last one repeat it and write nothing: collectives need every
+              // lane.
 
   template <bool Many>
-  __device__ Team(const Items<Many>& items) : rank(threadIdx.x % Threads) {
+  __device__ ThreadGroup(const Items<Many>& items) : rank(threadIdx.x % Threads) {
     index = items.block() * (kBlockSize<Threads> / Threads) + threadIdx.x / Threads;
-    live = index < items.n_teams();
-    index = min(index, items.n_teams() - 1);
+    live = index < items.n_thread_groups();
+    index = min(index, items.n_thread_groups() - 1);
   }
 
-  // The team's item in a turn. Likewise, it repeats its first if there is none left.
+  // The thread group's item in a turn. Likewise, it repeats its first if there is none left.
   template <bool Many>
   __device__ Index take_turn(const Items<Many>& items, int turn) {
     const Index item = items.item(index, turn);
@@ -37,19 +39,20 @@ struct Team {
 // Where D is a multiple of 4 (Packed), quad q holds dimensions 4q to 4q + 3 and moves as one
 // vector. Otherwise it holds q, q + n_quads, ..., so that scalar accesses still coalesce.
 template <typename Real, int Threads, bool Packed>
-struct RowTeam : Team<Threads> {
+struct RowThreadGroup : ThreadGroup<Threads> {
   // A position in a row. Only a whole block is given rows that 32 bits might not span.
   using Offset = Choose<(Threads > kWarpSize), Index, int>;
   Offset n_dims, n_quads;
 
   template <bool Many>
-  __device__ RowTeam(const Items<Many>& items, Index n_dims)
-      : Team<Threads>(items), n_dims(n_dims), n_quads((n_dims + 3) >> 2) {}
+  __device__ RowThreadGroup(const Items<Many>& items, Index n_dims)
+      : ThreadGroup<Threads>(items), n_dims(n_dims), n_quads((n_dims + 3) >> 2) {}
 
   __device__ Offset first_quad() const { return this->rank; }
 
   __device__ bool holds(Offset quad, int i) const {
-    // A team of four has three quads or more. At most three entries are lacking: all last ones.
+    // A thread group of four has three quads or more. At most three entries are lacking: all last
+    // ones.
     return Packed || i == 0 || (Threads >= 4 && i < 3) || quad + i * n_quads < n_dims;
   }
 
@@ -88,7 +91,7 @@ struct RowTeam : Team<Threads> {
     if (isnan(suspect)) raise_flag(flag);
   }
 
-  __device__ Real sum(double own) const { return team_reduce<Threads>(Real(own), Sum()); }
+  __device__ Real sum(double own) const { return group_reduce<Threads>(Real(own), Sum()); }
 };
 
 template <typename Real>

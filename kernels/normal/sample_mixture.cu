@@ -1,7 +1,7 @@
 // A component by softmax(logits) or in turn, a draw from it, and that draw's log density under the
 // mixture.
 //
-// Launch: a team per item. Reference: normal._reference.draws.sample.
+// Launch: a thread group per item. Reference: normal._reference.draws.sample.
 
 #include "normal/mixture.cuh"
 
@@ -15,30 +15,30 @@ __global__ void __launch_bounds__(kBlockSize<Threads>, kResident<Real, Threads>)
                    Index* __restrict__ components,  // (items,), unless stratified
                    Real* __restrict__ weights,      // (items,), if stratified
                    Items<Many> items, Index n_components, Index n_dims, Uint64 key, int* flag) {
-  const RowTeam<Real, Threads, Packed> team(items, n_dims);
-  const Index start = items.row(team.index) * n_components;
+  const RowThreadGroup<Real, Threads, Packed> thread_group(items, n_dims);
+  const Index start = items.row(thread_group.index) * n_components;
   const RowMixture<Real, Threads, Packed, Width> mixture = {
-      team,
+      thread_group,
       mean + start * mean_step * n_dims,
       log_var + start * log_var_step * n_dims,
       {logits + start * logits_step, n_components}};
-  const Source source = items.source(team.index, key);
+  const Source source = items.source(thread_group.index, key);
   const int component = mixture.logits.choose(source);
 
   const auto draw_at = [&](Index quad, bool first_sweep) {
     const DrawnQuad<Real> drawn = mixture.draw(source, component, quad);
-    if (first_sweep) team.store(z + team.index * n_dims, quad, drawn.z);
+    if (first_sweep) thread_group.store(z + thread_group.index * n_dims, quad, drawn.z);
     return drawn;
   };
   const Real result = mixture.log_density(draw_at, flag);
   const bool stratified = Many && items.n_strata;
   const Real weight = stratified ? mixture.logits.weight(component) : 0;
 
-  if (!team.writes_total()) return;
-  log_q[team.index] = result;
+  if (!thread_group.writes_total()) return;
+  log_q[thread_group.index] = result;
   if (stratified) {
-    weights[team.index] = weight;
+    weights[thread_group.index] = weight;
   } else {
-    components[team.index] = component;
+    components[thread_group.index] = component;
   }
 }

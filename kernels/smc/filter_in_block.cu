@@ -126,13 +126,14 @@ __global__ void __launch_bounds__(MaxThreads, Resident)
                     Real* __restrict__ past_particles,    // (members, T, P, D)
                     Real* __restrict__ past_log_weights,  // (members, T, P)
                     int* __restrict__ past_ancestors,     // (members, T, P)
-                    double* workspace, const Clock* clocks, Rules rules, Uint64 key, int* flag) {
+                    double* workspace, const StepRange* step_ranges, Rules rules, Uint64 key,
+                    int* flag) {
   constexpr int D = Model::kStateSize;
   const Index member = blockIdx.x, n_particles = rules.n_particles;
   const Model model = Model::of(parameters, exact, member * model_step);
   const Draws draws = {key, rules.first_member + member};
-  const Clock clock = Clock::of(clocks, member, rules.clock);
-  rows += member * rows_step * rules.clock.n_steps * Model::kRowSize;
+  const StepRange step_range = StepRange::of(step_ranges, member, rules.step_range);
+  rows += member * rows_step * rules.step_range.n_steps * Model::kRowSize;
 
   WholeCloud<Real, D, Own, MaxThreads / kWarpSize> cloud = {};
   cloud.first = threadIdx.x * Own, cloud.stride = 1, cloud.n_particles = int(n_particles);
@@ -159,9 +160,9 @@ __global__ void __launch_bounds__(MaxThreads, Resident)
   double total = 0;
   bool suspect = false;
 #pragma unroll 1
-  for (Index i = 0; i < clock.n_steps; ++i) {
-    const unsigned step = unsigned(clock.first_step + i);
-    const Index at = member * rules.clock.n_steps + i;
+  for (Index i = 0; i < step_range.n_steps; ++i) {
+    const unsigned step = unsigned(step_range.first_step + i);
+    const Index at = member * rules.step_range.n_steps + i;
     const auto observation = model.observe(rows + i * Model::kRowSize, workspace);
     cloud.move(model, observation, draws, step);
     cloud.weigh();

@@ -29,21 +29,21 @@ struct ParticleDraws {
 };
 
 // The number of a member's first step, and how many steps it takes.
-struct Clock {
-#include "gpustats.smc._records:CLOCK"
+struct StepRange {
+#include "gpustats.smc._records:STEP_RANGE"
 
-  // `clocks` is null where all members keep the `common` time.
-  __device__ static Clock of(const Clock* clocks, Index member, Clock common) {
-    return clocks ? clocks[member] : common;
+  // `step_ranges` is null where all members keep the `common` time.
+  __device__ static StepRange of(const StepRange* step_ranges, Index member, StepRange common) {
+    return step_ranges ? step_ranges[member] : common;
   }
 };
 
 // What a run asks of all its filters.
 struct Rules {
-  Clock clock;
+  StepRange step_range;
 #include "gpustats.smc._records:RULES"
 
-  // Whether rounding leaves room for the noise in an entry of the state; see Form.resolution.
+  // Whether rounding leaves room for the noise in an entry of the state; see Structure.resolution.
   template <typename Real>
   __device__ bool resolves(Real mean, Real variance, Real limit) const {
     const Real excess = fabs(mean) - limit;

@@ -41,7 +41,7 @@ template <typename Model, int Own, int Resident, typename Real = typename Model:
 __global__ void __launch_bounds__(Own ? kTile / (Own ? Own : 1) : kThreads, Resident)
     move(const Real* __restrict__ parameters, const double* __restrict__ exact, Index model_step,
          const typename Model::Datum* __restrict__ rows,  // (members or 1, T, kRowSize)
-         Index rows_step, double* workspace, const Clock* clocks, Rules rules, Uint64 key,
+         Index rows_step, double* workspace, const StepRange* step_ranges, Rules rules, Uint64 key,
          Index blocks,
          const int* __restrict__ ancestors,  // (members, P)
          double* __restrict__ partials,      // (members, 3 + 2 D, tiles)
@@ -55,14 +55,14 @@ __global__ void __launch_bounds__(Own ? kTile / (Own ? Own : 1) : kThreads, Resi
   const int block = blockIdx.x % unsigned(blocks), n_particles = int(rules.n_particles);
   const Model model = Model::of(parameters, exact, member * model_step);
   const Draws draws = {key, rules.first_member + member};
-  const Clock clock = Clock::of(clocks, member, rules.clock);
-  const unsigned step = unsigned(clock.first_step + i);
-  const bool moving = i < clock.n_steps;
+  const StepRange step_range = StepRange::of(step_ranges, member, rules.step_range);
+  const unsigned step = unsigned(step_range.first_step + i);
+  const bool moving = i < step_range.n_steps;
   const Survivors<Real> survivors(old_log_weights + first, ancestors + first,
                                   Verdict::of(verdicts, member), n_particles);
   old_particles += first * D, particles += first * D, log_weights += first;
   const auto observation = model.observe(
-      rows + (member * rows_step * rules.clock.n_steps + i) * Model::kRowSize, workspace);
+      rows + (member * rows_step * rules.step_range.n_steps + i) * Model::kRowSize, workspace);
   if (block == 0 && threadIdx.x == 0) constants[member] = observation.log_constant;
 
   if constexpr (Own == 0) {

@@ -62,25 +62,27 @@ __global__ void draw_paths(const typename Density::Parameter* __restrict__ param
                            const double* __restrict__ log_likelihood,  // (members,)
                            Real* __restrict__ paths,                   // (members, T, M, D)
                            int* __restrict__ origins,  // (members, M): the particle at step 0
-                           const Clock* clocks, Rules rules, Uint64 key, Index n_members,
+                           const StepRange* step_ranges, Rules rules, Uint64 key, Index n_members,
                            Index n_paths, Index n_dims, Index first, Index stop) {
   const Index warp = global_thread_index() / kWarpSize, member = warp / n_paths;
   if (member >= n_members) return;
   const Index path = warp % n_paths, n_particles = rules.n_particles;
-  const Clock clock = Clock::of(clocks, member, rules.clock);
+  const StepRange step_range = StepRange::of(step_ranges, member, rules.step_range);
   const Draws draws = {key, rules.first_member + member};
   parameters += member * model_step * Density::kParameters;
-  data += member * data_step * rules.clock.n_steps * Density::kColumns;
+  data += member * data_step * rules.step_range.n_steps * Density::kColumns;
 
-  int chosen = stop < clock.n_steps ? origins[warp] : isfinite(log_likelihood[member]) ? 0 : -1;
+  int chosen = stop < step_range.n_steps          ? origins[warp]
+               : isfinite(log_likelihood[member]) ? 0
+                                                  : -1;
   __syncwarp();
-  for (Index i = min(stop, clock.n_steps) - 1; i >= first; --i) {
-    const Index at = member * rules.clock.n_steps + i, t = clock.first_step + i;
+  for (Index i = min(stop, step_range.n_steps) - 1; i >= first; --i) {
+    const Index at = member * rules.step_range.n_steps + i, t = step_range.first_step + i;
     const Real *states = particles + at * n_particles * n_dims,
                *weights = log_weights + at * n_particles;
     const Words words = draws.words(unsigned(path), unsigned(t), Site::kPath);
     const double place = (words[0] + uniform<double>(words[1])) * 0x1p-32;
-    const bool last = i == clock.n_steps - 1;
+    const bool last = i == step_range.n_steps - 1;
     if (chosen >= 0 && last) {
       chosen = warp_choose<Real>([&](int p) { return weights[p]; }, n_particles, place);
     } else if (chosen >= 0 && ancestors) {

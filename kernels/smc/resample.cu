@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kThreads)
                const double* __restrict__ partials,   // (members, rows, tiles)
                const Uint64* __restrict__ tile_sums,  // (members, 2, tiles)
                int* __restrict__ ancestors,           // (members, P)
-               const Clock* clocks, Rules rules, Uint64 key, Index n_tiles, Index n_rows, Index i,
+               const StepRange* step_ranges, Rules rules, Uint64 key, Index n_tiles, Index n_rows,
+               Index i,
                const Real* __restrict__ log_weights) {  // (members, P)
   __shared__ Uint64 scratch[kThreads / kWarpSize];
   __shared__ Vector<int, kOwn> shared_ends[kThreads];
@@ -37,7 +38,8 @@ __global__ void __launch_bounds__(kThreads)
     const Real weight = p < n_particles ? fast_exp(log_weights[p] - peak) : 0;
     running[u] = fixed_point(weight, inverse_total) + (u > 0 ? running[u - 1] : 0);
   }
-  const unsigned step = unsigned(Clock::of(clocks, member, rules.clock).first_step + i);
+  const unsigned step =
+      unsigned(StepRange::of(step_ranges, member, rules.step_range).first_step + i);
   const Comb comb(tile_sums[n_tiles - 1], n_particles, {key, rules.first_member + member}, step);
   const Uint64 before = tile > 0 ? tile_sums[tile - 1] : 0, after = tile_sums[tile];
   const int first = comb.offspring(before), last = comb.offspring(after);
@@ -127,14 +129,15 @@ __global__ void __launch_bounds__(kThreads)
                  const Uint64* __restrict__ running,    // (members, 2, P)
                  const Uint64* __restrict__ tile_sums,  // (members, 2, tiles)
                  int* __restrict__ ancestors,           // (members, P)
-                 const Clock* clocks, Rules rules, Uint64 key, Index n_tiles, Index i) {
+                 const StepRange* step_ranges, Rules rules, Uint64 key, Index n_tiles, Index i) {
   const int n_particles = int(rules.n_particles), blocks = ceil_div(n_particles, kThreads);
   const Index member = blockIdx.x / blocks;
   const int slot = blockIdx.x % blocks * kThreads + threadIdx.x;
   if (slot >= n_particles || !verdicts[member].resamples) return;
   running += 2 * member * n_particles, tile_sums += 2 * member * n_tiles;
 
-  const unsigned step = unsigned(Clock::of(clocks, member, rules.clock).first_step + i);
+  const unsigned step =
+      unsigned(StepRange::of(step_ranges, member, rules.step_range).first_step + i);
   const Lottery lottery = {
       int(rules.method), n_particles, {key, rules.first_member + member}, step};
   const Tooth tooth = lottery.tooth(slot, {tile_sums[n_tiles - 1], tile_sums[2 * n_tiles - 1]});

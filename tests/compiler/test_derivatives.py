@@ -8,7 +8,7 @@ from scipy import special
 
 from gpustats import distributions as dist
 from gpustats._compiler.derivatives import gradient, hessian, indices_of
-from gpustats._compiler.operations import OPERATIONS, Rule
+from gpustats._compiler.operations import OPERATIONS, TypeRule
 from gpustats._compiler.partials import _PARTIALS
 from gpustats._compiler.playback import Playback
 from gpustats._compiler.tape import Kind, Node, Tape
@@ -128,7 +128,7 @@ def test_the_rules_that_tie_their_arguments():
 
 
 def test_every_operation_has_a_rule_and_a_test():
-    flat = Rule.WHOLE, Rule.COMPARISON, Rule.LOGIC
+    flat = TypeRule.WHOLE, TypeRule.COMPARISON, TypeRule.LOGIC
     smooth = {name for name, operation in OPERATIONS.items() if operation.rule not in flat}
     assert smooth - {"table", "look_up", "midway"} == {*_PARTIALS}
     assert {*_PARTIALS} - {*EXACT} == {"where", "deviance", "beta_binomial_cdf"}

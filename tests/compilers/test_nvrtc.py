@@ -69,16 +69,16 @@ def traced():
         struct = instance("Traced", functions)
         models = _computing(every_ufunc), _computing(idioms), EVERY_FAMILY, EVERY_TAIL, LOOKING
         for model in (*models, SPECIAL_SLOPES, truncated_model("gamma")):
-            yield kernel_file("simulate", model._form), instance("simulate", struct)
-            yield kernel_file("prepare", model._form), instance("prepare_steps", struct)
+            yield kernel_file("simulate", model._structure), instance("simulate", struct)
+            yield kernel_file("prepare", model._structure), instance("prepare_steps", struct)
         for model in (EVERY_FAMILY, smc.sir(763), level_model(guided=True)):
             name = instance("filter_in_block", struct, 1, 512, 1, real == "double")
-            yield kernel_file("filter_in_block", model._form), name
-        form = level_model()._form
-        yield kernel_file("move", form), instance("start", struct)
-        yield kernel_file("move", form), instance("move", struct, 8, 4)
+            yield kernel_file("filter_in_block", model._structure), name
+        structure = level_model()._structure
+        yield kernel_file("move", structure), instance("start", struct)
+        yield kernel_file("move", structure), instance("move", struct, 8, 4)
         yield (
-            kernel_file("paths", form),
+            kernel_file("paths", structure),
             instance("draw_paths", instance("TracedDensity", functions)),
         )
 
@@ -109,7 +109,7 @@ def covariances():
         ("sweep", "sweep", "f", 3, first, 8, 4),
     ]:
         dtype = np.dtype(real)
-        name, source = spelled(layout_of(covariance, n_dims).form, dtype, dtype)
+        name, source = spelled(layout_of(covariance, n_dims).structure, dtype, dtype)
         yield (
             KernelFile(f"gp/{file}.cu").followed_by(source),
             instance(template, dtype, dtype, n_dims, name, *further),

@@ -9,15 +9,18 @@ def kind(request):
 
 
 @pytest.fixture
-def routes_taken(cupy, monkeypatch):
-    """The names of the routes that the GPU back end is asked to take, in order."""
+def paths_taken(cupy, monkeypatch):
+    """The names of the precision paths that the GPU back end is asked to take, in order."""
     from gpustats.mixture import _cuda
-    from gpustats.mixture._records import Route
+    from gpustats.mixture._records import PrecisionPath
 
-    taken, names = [], {number: name for name, number in vars(Route).items() if name.isupper()}
+    taken, names = (
+        [],
+        {number: name for name, number in vars(PrecisionPath).items() if name.isupper()},
+    )
 
     def recording(primitive):
-        return lambda *a: taken.append(names[a[1].route]) or primitive(*a)
+        return lambda *a: taken.append(names[a[1].path]) or primitive(*a)
 
     for name in ("advance", "score"):
         monkeypatch.setattr(_cuda, name, recording(getattr(_cuda, name)))

@@ -4,7 +4,7 @@ import pytest
 from gpustats import NumericalError, NumericalWarning, mixture
 from gpustats.mixture._data import Data, Sample, groups
 from gpustats.mixture._em import Runs, unpack
-from gpustats.mixture._records import Rule, State
+from gpustats.mixture._records import IterationRule, State
 from tests.accuracy import assert_log_close
 from tests.mixture.problems import (
     assert_same_model,
@@ -88,7 +88,7 @@ def test_a_batch_broadcasts_and_pieces_change_nothing(device, rng, small_pieces,
 
 def test_a_step_can_be_made_from_the_merged_statistics_of_pieces(device, rng):
     x, model = random_problem(rng, 300, 9, 3)
-    layout, rule, parts = model._layout, Rule(0.0, 0.0, 1), []
+    layout, rule, parts = model._layout, IterationRule(0.0, 0.0, 1), []
     with Sample.of(x, None).call(device, True) as call:
         for rows in (x[:100], x[100:]):
             data = Data(call, Sample.of(rows, None), None, True)

@@ -48,7 +48,7 @@ def test_the_path_derivative_holds_the_density_still(rng, name, full):
 
 
 # Rows, components, dimensions and draws: around a quad, a warp and a block; several sweeps; too
-# much for shared memory; and more draws than teams.
+# much for shared memory; and more draws than thread groups.
 SHAPES = [(133, 3, 7, None), (5, 11, 132, None), (37, 3, 7, 6), (2, 70, 131, 2), (1, 3, 7, 2100)]
 
 

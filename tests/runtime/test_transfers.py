@@ -97,16 +97,16 @@ def test_a_download_waits_for_the_kernels_of_its_stream(cupy):
 
 
 @pytest.mark.parametrize(("most_rows", "longest"), [(1, 9), (7, 3), (20, 100), (1000, 4)])
-def test_legs_cover_every_row_once_and_in_order(rng, most_rows, longest):
+def test_segments_cover_every_row_once_and_in_order(rng, most_rows, longest):
     counts, done = rng.choice([0, 1, 4, 8, 45], 30), np.zeros(30, int)
-    legs = slices.legs(counts, most_rows, longest)
-    for leg in legs:
-        assert leg.counts.sum() <= most_rows and leg.counts.max() <= longest
-        assert (done[leg.members] == leg.start).all()
-        done[leg.members] += leg.counts
-        assert (leg.last == (done == counts)[leg.members]).all()
+    segments = slices.segments(counts, most_rows, longest)
+    for segment in segments:
+        assert segment.counts.sum() <= most_rows and segment.counts.max() <= longest
+        assert (done[segment.members] == segment.start).all()
+        done[segment.members] += segment.counts
+        assert (segment.last == (done == counts)[segment.members]).all()
     assert (done == counts).all()
-    assert np.concatenate([leg.members[leg.last] for leg in legs]).size == 30
+    assert np.concatenate([segment.members[segment.last] for segment in segments]).size == 30
 
 
 @pytest.mark.parametrize("firsts", [[0, 3, 5], [5, 5, 5], [40, 0, 17]])

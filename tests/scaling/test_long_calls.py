@@ -68,7 +68,9 @@ def test_launches_shrink_with_the_cards_speed_in_their_own_precision(
     assert_same(found[2], found[0])
 
 
-def test_a_fit_in_legs_plans_them_once_for_the_runs_that_are_left(rng, short_launches, monkeypatch):
+def test_a_fit_in_segments_plans_them_once_for_the_runs_that_are_left(
+    rng, short_launches, monkeypatch
+):
     rows, planned, plan = random_problem(rng, 240, 2, 2)[0], [], _plans.make_plans
     fit = partial(hmm.fit, rows, 2, lengths=LENGTHS, n_init=3, rng=1, device="cuda")
     expected = fit(tol=0.01)

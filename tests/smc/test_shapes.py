@@ -82,7 +82,7 @@ def test_a_model_with_vectors_is_the_one_spelt_out(device, mixing):
     )
     expected = smc.filter(drawn.observations, spelt_out(), covariates=flat, device="cpu", **options)
     assert_log_close(found.log_likelihood, expected.log_likelihood)
-    assert by_age()._form.counts == tuple(range(6))
+    assert by_age()._structure.counts == tuple(range(6))
     assert_close(found["infected"].mean, expected.mean[:, 3:6])
     assert_close(found["infected[1]"].mean, expected.mean[:, 4])
     assert found["effort"].particles.shape == (300,) and drawn["susceptible"].states.shape == (9, 3)
@@ -116,7 +116,7 @@ def test_saving_and_pickling(tmp_path):
         assert copy.shapes == model.shapes and copy.batch_shape == (2,)
         assert copy[1].parameters["people"].tolist() == [40, 50, 60]
     lender = smc.Model(lambda rng, p: 0, lambda x, *_: x, lambda *_: dist.Normal(), {"w": [1, 2]})
-    vector = smc.Model(*lender._form.functions[:3], {"w": [1, 2]}, shapes={"w": 2})
+    vector = smc.Model(*lender._structure.functions[:3], {"w": [1, 2]}, shapes={"w": 2})
     gpustats.save(tmp_path / "vector.npz", vector)
     with pytest.raises(ValueError, match="holds a model with shapes"):
         gpustats.load(tmp_path / "vector.npz", model=lender)

@@ -7,7 +7,7 @@ depends on the hyperparameters alone, once.
 
 import math
 
-from gpustats._compiler.operations import OPERATIONS, Rule
+from gpustats._compiler.operations import OPERATIONS, TypeRule
 from gpustats._compiler.source import Writer, block, literal
 from gpustats._compiler.tape import REDUCTIONS, Kind
 from gpustats.gp._correlation import Correlation
@@ -89,7 +89,7 @@ class _CorrelationWriter(Writer):
         total = 0
         for node in (self.nodes[i] for i in self.tape.needed_for([self._correlation.value])):
             if node.varies and node.operation in OPERATIONS:
-                is_function = OPERATIONS[node.operation].rule in (Rule.REAL, Rule.DOUBLE)
+                is_function = OPERATIONS[node.operation].rule in (TypeRule.REAL, TypeRule.DOUBLE)
                 cost = _COSTS.get(node.operation, 16 if is_function else 1)
                 total += cost * (self.tape.axis_length if node.on_axis else 1)
         return max(total, 1)
@@ -104,9 +104,9 @@ class _CorrelationWriter(Writer):
         if node.operation in ("a", "b"):
             return "Stored"
         rule = OPERATIONS[node.operation].rule if node.operation in OPERATIONS else None
-        if index in self._phases or rule is Rule.DOUBLE:
+        if index in self._phases or rule is TypeRule.DOUBLE:
             return "double"
-        keeps_type = node.operation in REDUCTIONS or rule in (Rule.SUM, Rule.WHOLE)
+        keeps_type = node.operation in REDUCTIONS or rule in (TypeRule.SUM, TypeRule.WHOLE)
         return self._common_type(index) if keeps_type else "Real"
 
     def _common_type(self, index: int) -> str:
@@ -118,7 +118,7 @@ class _CorrelationWriter(Writer):
 
     def operand_type(self, index: int) -> str:
         node = self.nodes[index]
-        if node.varies and OPERATIONS[node.operation].rule is Rule.COMPARISON:
+        if node.varies and OPERATIONS[node.operation].rule is TypeRule.COMPARISON:
             return self._common_type(index)
         return "double" if self.type_of(index) == "bool" else self.type_of(index)
 

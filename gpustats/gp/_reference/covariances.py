@@ -13,16 +13,18 @@ from scipy.spatial.distance import cdist
 
 from gpustats._compiler.playback import Playback
 from gpustats.gp._correlation import Pairs
-from gpustats.gp._records import Form, Leaf, Node
+from gpustats.gp._records import Leaf, Node, Structure
 
 _PAIRS_FOR_A_LOOP = 2048  # With fewer, a call for each task costs more than whole arrays do.
 
 
-def evaluate(form: Form, priors: np.ndarray, pairs: Pairs, for_gradient: bool = False) -> Any:
-    if isinstance(form, Node):
-        sides = (evaluate(side, priors, pairs, for_gradient) for side in form[1:])
-        return (_Plus if form.kind == "Plus" else _Times)(*sides)
-    return _Scaled(form, priors, pairs, for_gradient)
+def evaluate(
+    structure: Structure, priors: np.ndarray, pairs: Pairs, for_gradient: bool = False
+) -> Any:
+    if isinstance(structure, Node):
+        sides = (evaluate(side, priors, pairs, for_gradient) for side in structure[1:])
+        return (_Plus if structure.kind == "Plus" else _Times)(*sides)
+    return _Scaled(structure, priors, pairs, for_gradient)
 
 
 def _total(a: np.ndarray, b: np.ndarray) -> np.ndarray:

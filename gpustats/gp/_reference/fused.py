@@ -48,7 +48,7 @@ def _blocks(tasks: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
 def _differentiate(problem: Problem, data: Training, jitter: float) -> np.ndarray:
     count, size = data.seen.shape
     pairs = Pairs(data.x, data.x, np.eye(size, dtype=bool))
-    found = evaluate(problem.form, data.priors, pairs, for_gradient=True)
+    found = evaluate(problem.structure, data.priors, pairs, for_gradient=True)
     matrices = np.multiply(found.value, data.scale[..., None] ** 2, np.empty((count, size, size)))
     unseen = None if data.seen.all() else np.nonzero(~data.seen)
     if unseen:

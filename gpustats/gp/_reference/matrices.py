@@ -102,7 +102,9 @@ def _variances(
 ) -> np.ndarray:
     """Each point's covariance with itself, or its derivative."""
     points = x.reshape(-1, 1, x.shape[2])
-    found = evaluate(problem.form, priors.repeat(x.shape[1], axis=0), Pairs(points, points, True))
+    found = evaluate(
+        problem.structure, priors.repeat(x.shape[1], axis=0), Pairs(points, points, True)
+    )
     value = found.value if column is None else 2 * found.slope(column)
     return (
         np.broadcast_to(value, (len(points), 1, 1)).reshape(x.shape[:2])
@@ -122,7 +124,7 @@ def training(
         return None, diagonals, data.targets
     matrices = np.zeros((len(group.tasks), group.size, group.size))
     for tasks, rows, pairs, counts in data.triangle():
-        value = evaluate(problem.form, data.priors[tasks], pairs).value
+        value = evaluate(problem.structure, data.priors[tasks], pairs).value
         out = matrices[tasks, rows, : rows.stop]
         np.multiply(value, data.scale[tasks, None] ** 2, out=out, where=counts)
     diagonal_view(matrices)[...] = diagonals
@@ -146,7 +148,7 @@ def cross(
     factors = (data.seen * data.scale**2)[:, None]
     for tasks, band in data.bands(len(numbers)):
         found = evaluate(
-            problem.form, data.priors[tasks], Pairs(x_new[tasks, band], data.x[tasks], False)
+            problem.structure, data.priors[tasks], Pairs(x_new[tasks, band], data.x[tasks], False)
         )
         value = found.value if column is None else found.slope(column)
         np.multiply(value, factors[tasks], out=matrices[tasks, band])
@@ -219,6 +221,6 @@ def contract(
         corner *= np.tri(end - rows.start)
         sums[tasks, NOISE] += np.einsum("tii->t", corner) / 2
         diagonal_view(corner)[...] *= (1 + jitters[tasks, None]) / 2
-        found = evaluate(problem.form, data.priors[tasks], pairs, for_gradient=True)
+        found = evaluate(problem.structure, data.priors[tasks], pairs, for_gradient=True)
         found.add_gradient(weights, sums[tasks])
     return data.finish(sums, alphas, values)

@@ -11,7 +11,7 @@ from gpustats.hmm._cuda import kernels
 from gpustats.hmm._cuda.kernels import THREADS
 from gpustats.hmm._cuda.recursions import Counting, smooth
 from gpustats.hmm._cuda.tables import tables_of
-from gpustats.hmm._records import Counts, Job, Plan, run_lengths, runs_of, tree_of
+from gpustats.hmm._records import Counts, Job, PiecePlan, run_lengths, runs_of, tree_of
 
 _TASK_OVERHEAD = 8  # in steps
 _FAN_IN = 128  # rows that one thread adds up
@@ -19,7 +19,7 @@ _FAN_IN = 128  # rows that one thread adds up
 
 def count(
     job: Job,
-    plan: Plan,
+    plan: PiecePlan,
     entries: Array,
     exits: Array | None,
     totals: Array,
@@ -51,7 +51,7 @@ def count(
     return rows
 
 
-def _bundles(plan: Plan, width: int) -> tuple[Array, list[Array]]:
+def _bundles(plan: PiecePlan, width: int) -> tuple[Array, list[Array]]:
     """Enough to fill the card, if their rows fit; and the runs by which those are summed."""
     wanted = min(512 * current_card().multiprocessors, len(plan.tasks))
     most = memory.how_many(wanted, 8 * width, parts=8)

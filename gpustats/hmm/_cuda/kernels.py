@@ -28,8 +28,8 @@ from gpustats.hmm._records import (
     Job,
     Keep,
     Pace,
-    Plan,
-    Rule,
+    PathRule,
+    PiecePlan,
     run_lengths,
     runs_of,
     split_counts,
@@ -72,7 +72,7 @@ def in_registers(tables: Tables) -> bool:
 
 
 def in_tiles(tables: Tables, rule: int) -> bool:
-    return tables.n_states > MOST_STATES_CUT and rule == Rule.SUM and not tables.varies
+    return tables.n_states > MOST_STATES_CUT and rule == PathRule.SUM and not tables.varies
 
 
 def _rows(n_states: int, itemsize: int) -> int:
@@ -104,7 +104,7 @@ def forward_in_registers(
         _lanes(n, dtype.itemsize, _REGISTERS if keep else _SCORING_REGISTERS),
         _rows(n, dtype.itemsize) if units else 1,
     )
-    emission = tables.fast_emission(rule == Rule.BEST, round_up(n, lanes))
+    emission = tables.fast_emission(rule == PathRule.BEST, round_up(n, lanes))
     sizes = n, lanes, rows, rule, keep, tables.varies
     kernel = _FORWARD_IN_REGISTERS("forward_in_registers", dtype, emission.struct, *sizes)
     return kernel, lanes * (n // rows if units else 1), emission
@@ -132,7 +132,7 @@ def backward_in_registers(
 class Tiling(NamedTuple):
     tiles: Array  # runs of tasks
     together: int
-    team: int
+    thread_group: int
     width: int  # of the padded matrix
     block_bytes: int
     exact: bool  # whether the products are on float64 tensor cores, which read the transpose
@@ -140,14 +140,14 @@ class Tiling(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         """Blocks and threads."""
-        return len(self.tiles), self.together * self.team
+        return len(self.tiles), self.together * self.thread_group
 
     @property
     def on_chip(self) -> bool:
         return not Workspace.global_bytes(self.block_bytes)
 
 
-def tiling(tables: Tables, plan: Plan) -> Tiling:
+def tiling(tables: Tables, plan: PiecePlan) -> Tiling:
     """Large tiles read the matrix least, but there must be enough of them to fill the card."""
     key = "tiles", tables.dtype
     if key not in plan.kept:
@@ -160,51 +160,61 @@ def tiling(tables: Tables, plan: Plan) -> Tiling:
             full = (counts // together).sum() >= 0.9 * card.multiprocessors
             if full and together * task_bytes <= card.shared_budget:
                 break
-        team = min(max(next_power_of_two(width // 32), WARP_SIZE // together), 256 // together)
+        thread_group = min(
+            max(next_power_of_two(width // 32), WARP_SIZE // together), 256 // together
+        )
         tiles = upload(runs_of(split_counts(counts, -(-counts // together))))
         plan.kept[key] = Tiling(
-            tiles, together, team, width, together * task_bytes, card.fast_float64
+            tiles, together, thread_group, width, together * task_bytes, card.fast_float64
         )
     return plan.kept[key]
 
 
 def forward_in_tiles(tables: Tables, tiles: Tiling, keep: int) -> tuple[Kernel, Listing]:
     emission = tables.fast_emission(False, tiles.width)
-    sizes = tiles.width, tiles.together, tiles.team, tiles.exact, keep, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.thread_group, tiles.exact, keep, tiles.on_chip
     return _FORWARD_IN_TILES("forward_in_tiles", tables.dtype, emission.struct, *sizes), emission
 
 
 def backward_in_tiles(tables: Tables, tiles: Tiling) -> Kernel:
-    sizes = tiles.width, tiles.together, tiles.team, tiles.exact, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.thread_group, tiles.exact, tiles.on_chip
     return _BACKWARD_IN_TILES("backward_in_tiles", tables.dtype, *sizes)
 
 
-def _teams(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
-    """For the kernels in logs: a team's threads, the sources it holds, and a block's bytes."""
+def _thread_groups(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
+    """For the kernels in logs: a group's threads, the sources it holds, and a block's bytes."""
     n, sources = tables.n_states, tables.sources.length
     held = (
         sources
         if sources <= _MOST_HELD and n <= _HELD_STATES * THREADS and not tables.varies
         else 0
     )
-    team = next_power_of_two(ceil_div(n, _HELD_STATES) if held else n)
-    team = team if team <= WARP_SIZE else THREADS
-    return team, held, THREADS // team * (n_vectors * n + team) * 8
+    thread_group = next_power_of_two(ceil_div(n, _HELD_STATES) if held else n)
+    thread_group = thread_group if thread_group <= WARP_SIZE else THREADS
+    return thread_group, held, THREADS // thread_group * (n_vectors * n + thread_group) * 8
 
 
 def forward_in_logs(tables: Tables, rule: int, keep: int) -> tuple[Kernel, int, int]:
-    """Also its team, and the bytes of a block's workspace."""
-    team, held, block_bytes = _teams(tables, 2)
-    sizes = team, held, rule, keep, not Workspace.global_bytes(block_bytes)
+    """Also its thread group, and the bytes of a block's workspace."""
+    thread_group, held, block_bytes = _thread_groups(tables, 2)
+    sizes = thread_group, held, rule, keep, not Workspace.global_bytes(block_bytes)
     struct = tables.careful_emission.struct
-    return _FORWARD_IN_LOGS("forward_in_logs", tables.dtype, struct, *sizes), team, block_bytes
+    return (
+        _FORWARD_IN_LOGS("forward_in_logs", tables.dtype, struct, *sizes),
+        thread_group,
+        block_bytes,
+    )
 
 
 def smooth_in_logs(tables: Tables) -> tuple[Kernel, int, int]:
-    team, held, block_bytes = _teams(tables, 4)
-    sizes = team, held, not Workspace.global_bytes(block_bytes)
+    thread_group, held, block_bytes = _thread_groups(tables, 4)
+    sizes = thread_group, held, not Workspace.global_bytes(block_bytes)
     struct = tables.careful_emission.struct
-    return _SMOOTH_IN_LOGS("smooth_in_logs", tables.dtype, struct, *sizes), team, block_bytes
+    return (
+        _SMOOTH_IN_LOGS("smooth_in_logs", tables.dtype, struct, *sizes),
+        thread_group,
+        block_bytes,
+    )
 
 
 def tally(tables: Tables, n_entries: int) -> tuple[Kernel, int]:
@@ -222,7 +232,9 @@ def trace(tables: Tables, rule: int) -> tuple[Kernel, int]:
     return _TRACE("trace", tables.dtype, states, lanes, rule, tables.varies), lanes
 
 
-def prepare(job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: int = 0) -> None:
+def prepare(
+    job: Job, plan: PiecePlan, goal: str, rule: int, keep: int, n_matrices: int = 0
+) -> None:
     """Names the kernels that a pass will need, so that they compile side by side."""
     tables, back = tables_of(job), goal in ("smooth", "count")
     if (key := (tables.careful_emission.struct, job.dtype, goal, rule, keep)) in plan.kept:
@@ -233,7 +245,7 @@ def prepare(job: Job, plan: Plan, goal: str, rule: int, keep: int, n_matrices: i
             forward_in_registers(tables, rule, Keep.NOTHING, units=True),
             forward_in_logs(tables, rule, Keep.NOTHING),
         )
-        for own in {rule, Rule.BEST} if goal == "trace" else {rule}:
+        for own in {rule, PathRule.BEST} if goal == "trace" else {rule}:
             MULTIPLY("multiply", own, tables.n_states), DESCEND("descend", own, tables.n_states)
     smooth_in_logs(tables) if back else forward_in_logs(tables, rule, keep)
     if in_registers(tables):

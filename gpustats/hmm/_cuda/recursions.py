@@ -12,7 +12,7 @@ from gpustats._runtime.launch import Workspace, ceil_div
 from gpustats.hmm._cuda import kernels
 from gpustats.hmm._cuda.kernels import BACKWARD_THREADS, THREADS
 from gpustats.hmm._cuda.tables import Tables, tables_of
-from gpustats.hmm._records import Job, Keep, Plan, Rule
+from gpustats.hmm._records import Job, Keep, PathRule, PiecePlan
 
 
 class Counting(NamedTuple):
@@ -26,7 +26,7 @@ class Counting(NamedTuple):
 
 def forward(
     job: Job,
-    plan: Plan,
+    plan: PiecePlan,
     rule: int,
     keep: int,
     entries: Array | None,
@@ -36,9 +36,11 @@ def forward(
 ) -> None:
     """Without `entries`, each task has a recursion from each state."""
     tables = tables_of(job)
-    kernel, team, block_bytes = kernels.forward_in_logs(tables, rule, keep)
+    kernel, thread_group, block_bytes = kernels.forward_in_logs(tables, rule, keep)
     tried = _fast_forward(job, tables, plan, rule, keep, entries, totals, ends, table)
-    blocks = ceil_div(len(plan.tasks) * (tables.n_states if entries is None else 1) * team, THREADS)
+    blocks = ceil_div(
+        len(plan.tasks) * (tables.n_states if entries is None else 1) * thread_group, THREADS
+    )
     workspace = Workspace.allocate(blocks, block_bytes)
     kernel(
         blocks,
@@ -50,7 +52,7 @@ def forward(
     )
 
 
-def transfer(job: Job, plan: Plan, rule: int) -> Array:
+def transfer(job: Job, plan: PiecePlan, rule: int) -> Array:
     count, n_states = len(plan.tasks), job.model.n_states
     matrices = cupy.ndarray((count, n_states, n_states), np.float64)
     totals = cupy.ndarray(count * n_states, np.float64)
@@ -61,7 +63,7 @@ def transfer(job: Job, plan: Plan, rule: int) -> Array:
 def _fast_forward(
     job: Job,
     tables: Tables,
-    plan: Plan,
+    plan: PiecePlan,
     rule: int,
     keep: int,
     entries: Array | None,
@@ -77,7 +79,7 @@ def _fast_forward(
             THREADS,
             *(plan.table, len(plan.tasks), int(entries is None), tables.sizes, job.observations),
             *(tables.log_transitions, entries, *results, *emission[1:]),
-            tables.transitions(rule == Rule.BEST),
+            tables.transitions(rule == PathRule.BEST),
         )
         return True
     if not kernels.in_tiles(tables, rule):
@@ -96,7 +98,7 @@ def _fast_forward(
 
 def smooth(
     job: Job,
-    plan: Plan,
+    plan: PiecePlan,
     entries: Array,
     exits: Array | None,
     totals: Array,
@@ -110,10 +112,10 @@ def smooth(
     counts = (rows, rows.shape[1]) if rows is not None and n_matrices else (None, 0)
     shared = plan.table, bundles, n_bundles, tables.sizes, totals, exits, table, *counts
     by_step = tables.varies and n_matrices > 0  # Only the kernel in logs counts those.
-    spare = n_matrices > 0 and kernels.in_tiles(tables, Rule.SUM)
+    spare = n_matrices > 0 and kernels.in_tiles(tables, PathRule.SUM)
     filtered = cupy.ndarray(table.shape, table.dtype) if spare else table
     tried = not by_step and _fast_forward(
-        job, tables, plan, Rule.SUM, Keep.PROBABILITIES, entries, totals, None, filtered
+        job, tables, plan, PathRule.SUM, Keep.PROBABILITIES, entries, totals, None, filtered
     )
     redone = None
     if tried and kernels.in_registers(tables):
@@ -130,18 +132,22 @@ def smooth(
             tables, plan, totals, exits, filtered, table, counting if spare else None
         )
 
-    kernel, team, block_bytes = kernels.smooth_in_logs(tables)
+    kernel, thread_group, block_bytes = kernels.smooth_in_logs(tables)
     longest = plan.longest
-    wanted = min(n_bundles, 1024 * current_card().multiprocessors // team)
-    n_teams = memory.how_many(wanted, 8 * tables.n_states * longest, parts=2)
-    blocks = ceil_div(n_teams * team, THREADS)
+    wanted = min(n_bundles, 1024 * current_card().multiprocessors // thread_group)
+    n_thread_groups = memory.how_many(wanted, 8 * tables.n_states * longest, parts=2)
+    blocks = ceil_div(n_thread_groups * thread_group, THREADS)
     workspace = Workspace.allocate(blocks, block_bytes)
     kernel(
         blocks,
         THREADS,
         *(*shared, int(by_step), redone, job.observations, tables.log_transitions, entries),
         *(*tables.careful_emission[1:], *tables.sources, *tables.targets, int(not tried)),
-        *(cupy.ndarray((n_teams, longest, tables.n_states), np.float64), n_teams, longest),
+        *(
+            cupy.ndarray((n_thread_groups, longest, tables.n_states), np.float64),
+            n_thread_groups,
+            longest,
+        ),
         *(*workspace, job.flag),
         shared_bytes=workspace.shared_bytes,
     )
@@ -150,7 +156,7 @@ def smooth(
 
 def _backward_in_tiles(
     tables: Tables,
-    plan: Plan,
+    plan: PiecePlan,
     totals: Array,
     exits: Array | None,
     filtered: Array,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpustats._runtime import philox, pieces
-from gpustats.hmm._records import Job, Plan, Rule
+from gpustats.hmm._records import Job, PathRule, PiecePlan
 from gpustats.hmm._reference.windows import Window
 
 _EARLY = 48  # steps
@@ -14,13 +14,13 @@ _WEIGHTS_AT_ONCE = 2**18
 Table = list[tuple[Window, np.ndarray]]  # log filtered probabilities, as the windows made them
 
 
-def path_table(job: Job, plan: Plan) -> Table:
+def path_table(job: Job, plan: PiecePlan) -> Table:
     return []
 
 
 def trace(
     job: Job,
-    plan: Plan,
+    plan: PiecePlan,
     rule: int,
     table: Table,
     messages: np.ndarray | None,
@@ -43,7 +43,7 @@ def trace(
 
 
 def map_back(
-    job: Job, plan: Plan, rule: int, table: Table, draw: int, key: np.uint64
+    job: Job, plan: PiecePlan, rule: int, table: Table, draw: int, key: np.uint64
 ) -> np.ndarray:
     """For each chunk, 0 at [the state it begins in, the state that follows it], and else -inf."""
     every = np.arange(job.model.n_states)
@@ -82,7 +82,7 @@ def _follow(
             arrivals = np.where(t + window.is_last < window.lengths, arrivals, 0)
         weights = np.add(arrivals, logs[t, :, None], out=arrivals)
         top = weights.max(axis=0)
-        if rule == Rule.BEST:
+        if rule == PathRule.BEST:
             chosen = _first(weights == top)
         else:
             members, steps = window.tasks["member"], window.tasks["step"] + t

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpustats.hmm._records import Borders, Rule
+from gpustats.hmm._records import Borders, PathRule
 
 
 def level_of(top: np.ndarray) -> np.ndarray:
@@ -13,7 +13,7 @@ def level_of(top: np.ndarray) -> np.ndarray:
 def combine(rule: int, terms: np.ndarray, axis: int) -> np.ndarray:
     """The log of the sum of the terms' exponentials, or the largest term."""
     top = terms.max(axis=axis)
-    if rule == Rule.BEST:
+    if rule == PathRule.BEST:
         return top
     return top + np.log(np.exp(terms - np.expand_dims(level_of(top), axis)).sum(axis=axis))
 
@@ -72,4 +72,4 @@ def descend(
             vectors[going] = found - level_of(found.max(axis=1, keepdims=True))
     if below.exits is not None:
         both = below.exits + below.messages
-        below.exits[...] = np.exp(both - combine(Rule.SUM, both, 1)[:, None])
+        below.exits[...] = np.exp(both - combine(PathRule.SUM, both, 1)[:, None])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT64
-from gpustats.hmm._records import Counts, Job, Keep, Plan, Rule
+from gpustats.hmm._records import Counts, Job, Keep, PathRule, PiecePlan
 from gpustats.hmm._reference.products import combine, level_of
 from gpustats.hmm._reference.windows import Window, windows
 
@@ -22,7 +22,7 @@ _Forward = tuple[np.ndarray, np.ndarray]  # the totals, and the logs of the ends
 
 def forward(
     job: Job,
-    plan: Plan,
+    plan: PiecePlan,
     rule: int,
     keep: int,
     entries: np.ndarray,
@@ -33,7 +33,7 @@ def forward(
     """Writes each task's total and end at its slot, and what is kept in the table: an array of
     probabilities, or a `paths.Table`."""
     n_states = job.model.n_states
-    for window in windows(job, plan.tasks, n_states if rule == Rule.SUM else n_states**2):
+    for window in windows(job, plan.tasks, n_states if rule == PathRule.SUM else n_states**2):
         logs, entry = window.log_densities(), entries[window.tasks["entry"]].T[None]
         kept = None if table is None else np.empty(logs.shape)
         total, end, in_logs = _forward(window, rule, logs, entry, kept)
@@ -50,7 +50,7 @@ def forward(
             window.write(table, "table_row", kept.mT)
 
 
-def transfer(job: Job, plan: Plan, rule: int) -> np.ndarray:
+def transfer(job: Job, plan: PiecePlan, rule: int) -> np.ndarray:
     """For each task and first state, the logs of the probabilities of its rows and each end."""
     n_states = job.model.n_states
     matrices = np.empty((len(plan.tasks), n_states, n_states))
@@ -71,7 +71,7 @@ def _forward(
     first: int = 0,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Also returns which tasks have logs in `kept`, and not probabilities."""
-    if rule == Rule.BEST:
+    if rule == PathRule.BEST:
         return *_in_logs(window, rule, logs, entry, kept, first), np.ones(logs.shape[2], bool)
     total, end = _in_probabilities(window, logs, entry, kept, first)
     lost = np.isnan(total.sum(axis=0))
@@ -126,14 +126,14 @@ def _in_logs(
     predicted, total = entry, np.zeros(entry[:, 0].shape)
     for t in range(first, window.longest):
         joint = predicted + logs[t]
-        if rule == Rule.SUM or t % 8 == 0 or t + 1 >= window.shortest:
+        if rule == PathRule.SUM or t % 8 == 0 or t + 1 >= window.shortest:
             level = combine(rule, joint, 1)
             joint -= level_of(level)[:, None]
             total += window.unless_ended(t, level, 0)
         if kept is not None:
             kept[t] = joint[0]
         following = combine(rule, joint[:, :, None] + window.log_matrix(t), 1)
-        if rule == Rule.BEST and t + 1 >= window.shortest:
+        if rule == PathRule.BEST and t + 1 >= window.shortest:
             following = np.where(window.is_last & (window.lengths == t + 1), joint, following)
         predicted = window.unless_ended(t, following, predicted)
         if (
@@ -158,7 +158,7 @@ def _back(
         leads_on = t + window.is_last < window.lengths
         if in_logs:
             terms = filtered[:, None] + window.log_matrix(t)
-            both = later * np.exp(terms - level_of(combine(Rule.SUM, terms, 0)))
+            both = later * np.exp(terms - level_of(combine(PathRule.SUM, terms, 0)))
             both = np.where(leads_on, both, 0)
             now, filtered = both.sum(axis=1), np.exp(filtered)
         else:
@@ -186,7 +186,7 @@ def _back(
 
 
 def _smoothed(
-    job: Job, plan: Plan, entries: np.ndarray, exits: np.ndarray | None, n_matrices: int
+    job: Job, plan: PiecePlan, entries: np.ndarray, exits: np.ndarray | None, n_matrices: int
 ) -> Iterator[tuple[Window, np.ndarray, np.ndarray, np.ndarray]]:
     """Windows with their totals, smoothed tables and transition counts."""
     n_states = job.model.n_states
@@ -196,7 +196,7 @@ def _smoothed(
         logs = whole.log_densities()
         kept = np.empty(logs.shape)
         total, _, lost = _forward(
-            whole, Rule.SUM, logs, entries[whole.tasks["entry"]].T[None], kept
+            whole, PathRule.SUM, logs, entries[whole.tasks["entry"]].T[None], kept
         )
         for chosen, in_logs in ((~lost, False), (lost, True)):
             if chosen.any():
@@ -215,7 +215,7 @@ def _smoothed(
 
 def smooth(
     job: Job,
-    plan: Plan,
+    plan: PiecePlan,
     entries: np.ndarray,
     exits: np.ndarray | None,
     totals: np.ndarray,
@@ -228,7 +228,7 @@ def smooth(
 
 def count(
     job: Job,
-    plan: Plan,
+    plan: PiecePlan,
     entries: np.ndarray,
     exits: np.ndarray | None,
     totals: np.ndarray,

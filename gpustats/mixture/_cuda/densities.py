@@ -21,8 +21,8 @@ from gpustats._runtime.launch import (
     wait,
 )
 from gpustats._runtime.records import by_value
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import LAYOUT, WINDOW, Group, Route, Rows
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import LAYOUT, WINDOW, Group, PrecisionPath, Rows
 
 _PLAN = np.dtype(LAYOUT.descr + WINDOW.descr)
 
@@ -50,19 +50,19 @@ _BLOCKS_BYTES = 2**28
 MOST_PRODUCTS = 10**12  # of one window, or between two waits: some tenths of a second on an H100
 
 
-def fastest_for_float32(layout: Layout) -> int:
+def fastest_for_float32(layout: ParameterLayout) -> int:
     """Below the sizes for split operands most of a tile is padding."""
     card, (n_components, n_dims) = current_card(), layout[:2]
     if layout.diagonal:
         suits = n_components >= 24 and 12 <= n_dims <= 1024
     elif n_dims > 64:  # A component outgrows a warp's registers.
-        return Route.EXACT if card.fast_float64 else Route.PLAIN
+        return PrecisionPath.EXACT if card.fast_float64 else PrecisionPath.PLAIN
     else:
         suits = n_dims >= 4
-    return Route.SPLIT if suits and card.tensor_cores else Route.PLAIN
+    return PrecisionPath.SPLIT if suits and card.tensor_cores else PrecisionPath.PLAIN
 
 
-def member_bytes(layout: Layout) -> int:
+def member_bytes(layout: ParameterLayout) -> int:
     """For its partial sums, its tabulated components, and any tiles that do not fit on chip."""
     n_components, n_dims = layout[:2]
     tiles = 0 if layout.diagonal else Workspace.global_bytes(8 * _TILE_ROWS * (2 * n_dims + 2))
@@ -74,7 +74,7 @@ class Work(NamedTuple):
 
     rows: Rows
     group: Group
-    layout: Layout
+    layout: ParameterLayout
     parameters: Array
     table: Array  # (B, K + 2, width)
 
@@ -308,7 +308,7 @@ class _Diagonal(_Density):
         return self._with_partials(self._launch(self.summer(), threads, groups, 128))
 
     def _instance(self) -> tuple[np.dtype, np.dtype, bool]:
-        return self.x.dtype, self.work.real, self.work.group.route == Route.GAPS
+        return self.x.dtype, self.work.real, self.work.group.path == PrecisionPath.GAPS
 
 
 class _SplitDiagonal(_Density):
@@ -348,12 +348,14 @@ class _SplitDiagonal(_Density):
 
 
 def choose(work: Work) -> _Density:
-    route = work.group.route
+    path = work.group.path
     if work.layout.diagonal:
-        return _SplitDiagonal(work) if route == Route.SPLIT else _Diagonal(work)
-    if route == Route.GAPS:
+        return _SplitDiagonal(work) if path == PrecisionPath.SPLIT else _Diagonal(work)
+    if path == PrecisionPath.GAPS:
         return _GappedFull(work)
-    if route == Route.SPLIT:
+    if path == PrecisionPath.SPLIT:
         return _SplitFull(work)
-    products = route == Route.EXACT and current_card().fast_float64 and work.layout.n_dims >= 8
+    products = (
+        path == PrecisionPath.EXACT and current_card().fast_float64 and work.layout.n_dims >= 8
+    )
     return _ExactFull(work) if products else _Full(work)

@@ -14,7 +14,7 @@ from gpustats._runtime.launch import (
 )
 from gpustats._runtime.pieces import Piece
 from gpustats._runtime.records import by_value
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import LAYOUT, Group, Race, Rows
 
 SKETCH = KernelFile("mixture/sketch.cu")
@@ -84,7 +84,7 @@ def seed(
 
 def sample(
     piece: Piece,
-    layout: Layout,
+    layout: ParameterLayout,
     parameters: Array,
     cumulative: Array,
     rows: slice,

@@ -10,8 +10,8 @@ from gpustats._runtime.arrays import blank
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, splits_for
 from gpustats._runtime.records import by_value
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import LAYOUT, Group, Rows, Rule, State
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import LAYOUT, Group, IterationRule, Rows, State
 
 _ITERATE_IN_REGISTERS = KernelFile("mixture/iterate_in_registers.cu")
 LLOYD = KernelFile("mixture/lloyd.cu")
@@ -29,7 +29,7 @@ _PRODUCTS_FOR_ONE_BLOCK = 2**18
 
 
 @functools.cache
-def register_plan(layout: Layout, itemsize: int) -> tuple[int, int] | None:
+def register_plan(layout: ParameterLayout, itemsize: int) -> tuple[int, int] | None:
     """Rows per lane and blocks per multiprocessor, if a component fits in a lane's registers."""
     (n_components, width), n_dims = layout.sums_shape, layout.n_dims
     kept_bytes = 8 * (n_components * width + width + layout.size)
@@ -53,9 +53,9 @@ def register_plan(layout: Layout, itemsize: int) -> tuple[int, int] | None:
 def iterate_in_registers(
     rows: Rows,
     group: Group,
-    layout: Layout,
+    layout: ParameterLayout,
     state: State,
-    rule: Rule,
+    rule: IterationRule,
     rounds: int,
     real: np.dtype,
     rows_per_lane: int,
@@ -88,15 +88,22 @@ def iterate_in_registers(
         if chunks > 1:
             mail = blank((count, 1 + rounds * mail_size))
         sizes = state.history.shape[1], chunks, rounds
-        kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(Rule, *rule))
+        kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(IterationRule, *rule))
 
 
-def suits_lloyd(layout: Layout) -> bool:
+def suits_lloyd(layout: ParameterLayout) -> bool:
     """Whether the centres fit in one block."""
     return layout.n_components <= 64 and round_up(layout.n_components, 4) * layout.n_dims <= 4096
 
 
-def lloyd(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, rounds: int) -> None:
+def lloyd(
+    rows: Rows,
+    group: Group,
+    layout: ParameterLayout,
+    state: State,
+    rule: IterationRule,
+    rounds: int,
+) -> None:
     count, (n_components, n_dims) = len(group.members), layout[:2]
     spare = current_card().multiprocessors // count
     products = group.longest * n_components * n_dims
@@ -111,7 +118,7 @@ def lloyd(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, ro
     arrays = rows.x, rows.weights, group.table, state.parameters, state.history, *scratch
     sizes, structs = (
         (state.history.shape[1], size, splits),
-        (by_value(LAYOUT, *layout.fields), by_value(Rule, *rule)),
+        (by_value(LAYOUT, *layout.fields), by_value(IterationRule, *rule)),
     )
     threads = 1024 if splits > 1 else min(round_up(size, WARP_SIZE), 1024 if spare else 128)
     kernel, last = LLOYD("lloyd", rows.x.dtype), 2 * rounds - 1

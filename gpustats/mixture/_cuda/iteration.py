@@ -12,14 +12,14 @@ from gpustats._runtime.records import by_value
 from gpustats.mixture._cuda import densities, fused, windows
 from gpustats.mixture._cuda.drawing import SEED, SKETCH
 from gpustats.mixture._cuda.survey import SURVEY
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
     LAYOUT,
     Group,
+    IterationRule,
     Mode,
-    Route,
+    PrecisionPath,
     Rows,
-    Rule,
     State,
     Statistics,
 )
@@ -38,15 +38,15 @@ _MOST_SEPARATE_ROUNDS = 4
 _MOST_CORRELATED_DIMS = 2**15
 
 
-def fastest(rows: Rows, layout: Layout, scoring: bool) -> int:
+def fastest(rows: Rows, layout: ParameterLayout, scoring: bool) -> int:
     if not layout.diagonal and layout.n_dims > _MOST_CORRELATED_DIMS:
         raise ValueError(
             f"On a GPU, full and tied covariances take at most {_MOST_CORRELATED_DIMS} columns."
         )
     if rows.x.dtype == FLOAT64:
-        return Route.EXACT
+        return PrecisionPath.EXACT
     if not scoring and rows.specialise and fused.register_plan(layout, 4):
-        return Route.PLAIN
+        return PrecisionPath.PLAIN
     return densities.fastest_for_float32(layout)
 
 
@@ -57,17 +57,19 @@ def prepare(rows: Rows, drawing: bool) -> None:
         fused.LLOYD("lloyd", rows.x.dtype)
 
 
-def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
+def run_bytes(rows: Rows, layout: ParameterLayout, longest: int) -> int:
     return 24 * layout.size + windows.member_bytes(layout, longest)
 
 
-def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, most: int) -> None:
+def advance(
+    rows: Rows, group: Group, layout: ParameterLayout, state: State, rule: IterationRule, most: int
+) -> None:
     products = (
         len(group.members) * (group.longest + _UPDATE_ROWS) * 2 * math.prod(layout.sums_shape)
     )
-    real = FLOAT32 if group.route < Route.EXACT else FLOAT64
+    real = FLOAT32 if group.path < PrecisionPath.EXACT else FLOAT64
     rounds = min(most, _MOST_ROUNDS, current_card().scaled(_BURST, real) // products + 1)
-    usual = state.assignment is None and group.route != Route.GAPS
+    usual = state.assignment is None and group.path != PrecisionPath.GAPS
     if rule.mode == Mode.LLOYD:
         if fused.suits_lloyd(layout):
             return fused.lloyd(rows, group, layout, state, rule, most)
@@ -79,12 +81,14 @@ def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, 
         update(accumulator.accumulate(), group, layout, state, rule)
 
 
-def update(statistics: Statistics, group: Group, layout: Layout, state: State, rule: Rule) -> None:
+def update(
+    statistics: Statistics, group: Group, layout: ParameterLayout, state: State, rule: IterationRule
+) -> None:
     count, (n_components, n_dims) = len(group.members), layout[:2]
     proposals = cupy.ndarray((count, layout.size), np.float64)
     reports = cupy.ndarray((count, n_components, 2), np.float64)
     common = group.table, state.parameters, statistics.sums
-    structs = by_value(LAYOUT, *layout.fields), by_value(Rule, *rule)
+    structs = by_value(LAYOUT, *layout.fields), by_value(IterationRule, *rule)
     entries = n_dims if layout.diagonal else n_dims**2 // 2
     _UPDATE("update")(
         count * n_components,
@@ -99,7 +103,11 @@ def update(statistics: Statistics, group: Group, layout: Layout, state: State, r
 
 
 def unpack(
-    parameters: Array, layout: Layout, variances: Array | None, reg_covar: float, least_rows: int
+    parameters: Array,
+    layout: ParameterLayout,
+    variances: Array | None,
+    reg_covar: float,
+    least_rows: int,
 ) -> Array:
     count, n_components = len(parameters), layout.n_components
     out = cupy.ndarray(count * layout.unpacked_size, np.float64)

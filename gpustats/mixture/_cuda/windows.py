@@ -15,8 +15,16 @@ from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
 from gpustats.mixture._cuda import densities
 from gpustats.mixture._cuda.densities import Launch, Work
-from gpustats.mixture._layout import Layout
-from gpustats.mixture._records import Group, Mode, Route, Rows, State, Statistics, as_members
+from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._records import (
+    Group,
+    Mode,
+    PrecisionPath,
+    Rows,
+    State,
+    Statistics,
+    as_members,
+)
 
 _NORMALISE = KernelFile("mixture/normalise.cu")
 _ASSIGN = KernelFile("mixture/assign.cu")
@@ -30,14 +38,14 @@ _TABLE_ROWS, _CACHED_BYTES, _MOST_TABLE_BYTES = 2**20, 2**25, 2**29 + 2**21
 _LEAST_WIDTH = 1024
 
 
-def member_bytes(layout: Layout, longest: int) -> int:
+def member_bytes(layout: ParameterLayout, longest: int) -> int:
     """The memory that one member of a large batch needs here."""
     width = min(round_up(longest, _ROW_THREADS), _LEAST_WIDTH)
     return 8 * (layout.n_components + 2) * width + densities.member_bytes(layout)
 
 
-def _work(rows: Rows, group: Group, layout: Layout, parameters: Array) -> Work:
-    real = FLOAT32 if group.route < Route.EXACT else FLOAT64
+def _work(rows: Rows, group: Group, layout: ParameterLayout, parameters: Array) -> Work:
+    real = FLOAT32 if group.path < PrecisionPath.EXACT else FLOAT64
     count, row_bytes = len(group.members), (layout.n_components + 2) * real.itemsize
     most_products = current_card().scaled(densities.MOST_PRODUCTS, real)
     table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), count * group.longest)
@@ -67,7 +75,9 @@ def _normalise(work: Work, partials: Array | None, hard: bool) -> Launch:
 class Accumulator:
     """The launches of one group's E-step, planned once for many passes."""
 
-    def __init__(self, rows: Rows, group: Group, layout: Layout, state: State, mode: int) -> None:
+    def __init__(
+        self, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
+    ) -> None:
         work = self._work = _work(rows, group, layout, state.parameters)
         self._density = densities.choose(work)
         # Naming the kernels before any is planned lets them compile side by side.
@@ -106,12 +116,14 @@ class Accumulator:
         return Statistics(self._sums, self._density.whitens)
 
 
-def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: int) -> Statistics:
+def accumulate(
+    rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
+) -> Statistics:
     return Accumulator(rows, group, layout, state, mode).accumulate()
 
 
 def score(
-    rows: Rows, group: Group, layout: Layout, parameters: Array, wanted: str, out: Array
+    rows: Rows, group: Group, layout: ParameterLayout, parameters: Array, wanted: str, out: Array
 ) -> np.ndarray:
     work = _work(rows, group, layout, parameters)
     density = densities.choose(work)

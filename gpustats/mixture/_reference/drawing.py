@@ -5,7 +5,7 @@ import numpy as np
 from gpustats._runtime import philox, pieces
 from gpustats._runtime.philox import Site
 from gpustats._runtime.pieces import Piece
-from gpustats.mixture._layout import Layout
+from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import Group, Race, Rows
 from gpustats.mixture._reference.rows import read
 
@@ -93,7 +93,7 @@ def _distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
 
 def sample(
     piece: Piece,
-    layout: Layout,
+    layout: ParameterLayout,
     parameters: np.ndarray,
     cumulative: np.ndarray,
     rows: slice,

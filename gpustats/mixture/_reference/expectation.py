@@ -9,13 +9,13 @@ from gpustats._fitting.stopping import Stop
 from gpustats._runtime import philox
 from gpustats.distributions._gaussian import moments
 from gpustats.distributions._gaussian.densities import Correlated, Spherical, Tied, Uncorrelated
-from gpustats.mixture._layout import Components, Layout
+from gpustats.mixture._layout import Components, ParameterLayout
 from gpustats.mixture._records import (
     TIED_LOG_JOINTS,
     Assignment,
     Group,
     Mode,
-    Route,
+    PrecisionPath,
     Rows,
     State,
     Statistics,
@@ -26,22 +26,22 @@ from gpustats.mixture._reference.rows import Window, windows
 _LEAST_WINDOW = 256
 
 
-def fastest(rows: Rows, layout: Layout, scoring: bool) -> int:
-    """The fastest route that this back end has for EM, or for scoring."""
-    return Route.EXACT
+def fastest(rows: Rows, layout: ParameterLayout, scoring: bool) -> int:
+    """The fastest precision path that this back end has for EM, or for scoring."""
+    return PrecisionPath.EXACT
 
 
 def prepare(rows: Rows, drawing: bool) -> None:
     """Hears that a fit is coming, and whether it draws a start. A GPU begins to compile."""
 
 
-def run_bytes(rows: Rows, layout: Layout, longest: int) -> int:
+def run_bytes(rows: Rows, layout: ParameterLayout, longest: int) -> int:
     """The memory that one member needs."""
     model_bytes = 48 * (layout.size + math.prod(layout.sums_shape))
     return model_bytes + min(longest, _LEAST_WINDOW) * _row_bytes(rows, layout)
 
 
-def _row_bytes(rows: Rows, layout: Layout, tied: bool = False) -> int:
+def _row_bytes(rows: Rows, layout: ParameterLayout, tied: bool = False) -> int:
     n_components, n_dims = layout[:2]
     if layout.diagonal:  # Its features are read three times, so they get room in a nearer cache.
         return 32 * n_components + 192 * n_dims
@@ -51,7 +51,7 @@ def _row_bytes(rows: Rows, layout: Layout, tied: bool = False) -> int:
 
 
 def _density(
-    layout: Layout, parts: Components, gaps: bool
+    layout: ParameterLayout, parts: Components, gaps: bool
 ) -> Correlated | Spherical | Tied | Uncorrelated:
     centre = (np.exp(parts.log_weights)[:, None] @ parts.means)[:, 0]
     # A spherical fit may start from covariances that are only diagonal.
@@ -69,8 +69,13 @@ def _density(
 class _Pass:
     """A group's rows under its mixtures."""
 
-    def __init__(self, rows: Rows, group: Group, layout: Layout, parameters: np.ndarray) -> None:
-        parts, gaps = layout.split(parameters[group.members["slot"]]), group.route == Route.GAPS
+    def __init__(
+        self, rows: Rows, group: Group, layout: ParameterLayout, parameters: np.ndarray
+    ) -> None:
+        parts, gaps = (
+            layout.split(parameters[group.members["slot"]]),
+            group.path == PrecisionPath.GAPS,
+        )
         self.offsets = (parts.offsets + parts.shift)[..., None]
         self.density = _density(layout, parts, gaps)
         row_bytes = _row_bytes(rows, layout, isinstance(self.density, Tied))
@@ -92,7 +97,9 @@ class _Pass:
         return peaks + np.log(totals), table, totals
 
 
-def accumulate(rows: Rows, group: Group, layout: Layout, state: State, mode: int) -> Statistics:
+def accumulate(
+    rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
+) -> Statistics:
     """The statistics of the group's rows. Members that have all stopped get no moments."""
     over = _Pass(rows, group, layout, state.parameters)
     running = (group.members["stop"] == Stop.RUNNING).any()
@@ -128,7 +135,12 @@ def _assigned(assignment: Assignment, group: Group, window: Window, count: int) 
 
 
 def score(
-    rows: Rows, group: Group, layout: Layout, parameters: np.ndarray, wanted: str, out: np.ndarray
+    rows: Rows,
+    group: Group,
+    layout: ParameterLayout,
+    parameters: np.ndarray,
+    wanted: str,
+    out: np.ndarray,
 ) -> np.ndarray:
     """Writes what is `wanted` at the members' entries. Returns which had a doubtful row."""
     over, doubtful = _Pass(rows, group, layout, parameters), np.zeros(len(group.members), bool)

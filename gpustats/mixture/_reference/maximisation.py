@@ -5,27 +5,31 @@ import numpy as np
 from gpustats._fitting.stopping import Stop
 from gpustats._runtime.tables import as_table, pick
 from gpustats.distributions._gaussian import moments
-from gpustats.mixture._layout import Components, Layout
+from gpustats.mixture._layout import Components, ParameterLayout
 from gpustats.mixture._records import (
     EMPTY_COUNT,
     LOST_VARIANCE,
     Group,
+    IterationRule,
     Mode,
-    Route,
+    PrecisionPath,
     Rows,
-    Rule,
     State,
     Statistics,
 )
 from gpustats.mixture._reference.expectation import accumulate
 
 
-def advance(rows: Rows, group: Group, layout: Layout, state: State, rule: Rule, most: int) -> None:
+def advance(
+    rows: Rows, group: Group, layout: ParameterLayout, state: State, rule: IterationRule, most: int
+) -> None:
     """Makes from one to `most` passes for each member, updating the state and the group's table."""
     update(accumulate(rows, group, layout, state, rule.mode), group, layout, state, rule)
 
 
-def update(statistics: Statistics, group: Group, layout: Layout, state: State, rule: Rule) -> None:
+def update(
+    statistics: Statistics, group: Group, layout: ParameterLayout, state: State, rule: IterationRule
+) -> None:
     members = pick(group.members)
     slots, running = members["slot"], members["stop"] == Stop.RUNNING
     total = statistics.sums[..., 0].sum(axis=1) * members["weight_unit"]
@@ -45,18 +49,18 @@ def update(statistics: Statistics, group: Group, layout: Layout, state: State, r
     members["stop"][moves & converged] = Stop.CONVERGED
     members["stop"][~sound] = Stop.FAILED
     members["setbacks"] += ~sound
-    members["route"][~moves] = Route.DONE
+    members["path"][~moves] = PrecisionPath.DONE
     state.parameters[slots[moves]], group.table[...] = proposed[moves], as_table(members)
 
 
 def unpack(
     parameters: np.ndarray,
-    layout: Layout,
+    layout: ParameterLayout,
     variances: np.ndarray | None,
     reg_covar: float,
     least_rows: int,
 ) -> np.ndarray:
-    """For `Layout.split_unpacked`. Errs towards suspicion; see kernels/mixture/unpack.cu.
+    """For `ParameterLayout.split_unpacked`. Errs towards suspicion; see kernels/mixture/unpack.cu.
 
     `least_rows` is of any member.
     """
@@ -74,7 +78,11 @@ def unpack(
 
 
 def propose(
-    statistics: Statistics, layout: Layout, old: Components, floors: np.ndarray | float, mode: int
+    statistics: Statistics,
+    layout: ParameterLayout,
+    old: Components,
+    floors: np.ndarray | float,
+    mode: int,
 ) -> np.ndarray:
     counts, first, second = moments.unpack(statistics.sums[..., 1:], layout.n_dims, layout.diagonal)
     empty = (counts < EMPTY_COUNT)[..., None]

@@ -26,8 +26,8 @@ def entropy_backward(tile: Tile, grad: Array, **scale: Array) -> dict[str, Array
 
 
 def _entropy(tile: Tile, grad: Array | None, scale: Array, result: Array) -> Array:
-    plan, (_, n_dims, full) = plans.plan(tile, plans.factor_team(tile.sizes)), tile.sizes
-    _ENTROPY("entropy", tile.dtype, plan.team)(
+    plan, (_, n_dims, full) = plans.plan(tile, plans.factor_thread_group(tile.sizes)), tile.sizes
+    _ENTROPY("entropy", tile.dtype, plan.thread_group)(
         *(plan.blocks, plan.threads, *with_step(grad), scale, int(full), result),
         *(plan.items, n_dims, tile.flag),
     )
@@ -57,20 +57,21 @@ def divergence_backward(tile: Tile, grad: Array | None, **arrays: Array) -> dict
     if full:
         plan = _plan_columns(tile, arrays.get(prior_scale) if grad is not None else None)
     else:
-        plan = plans.plan(tile, plans.row_team(tile))
+        plan = plans.plan(tile, plans.row_thread_group(tile))
     if grad is None:
-        results = {"value": cupy.ndarray(plan.n_teams, FLOAT64 if full else tile.dtype)}
+        results = {"value": cupy.ndarray(plan.n_thread_groups, FLOAT64 if full else tile.dtype)}
     else:
         results = {
             name: cupy.ndarray(
-                (plan.n_teams if name == prior_scale else tile.n_rows, *array.shape[1:]), tile.dtype
+                (plan.n_thread_groups if name == prior_scale else tile.n_rows, *array.shape[1:]),
+                tile.dtype,
             )
             for name, array in arrays.items()
         }
     grid, arguments = (plan.blocks, plan.threads), (*inputs, *map(results.get, ("value", *names)))
     if full:
         workspace, shared_bytes = plans.factor_workspace(tile.sizes, plan)
-        _CORRELATED("correlated_divergence", tile.dtype, plan.team)(
+        _CORRELATED("correlated_divergence", tile.dtype, plan.thread_group)(
             *grid, *arguments, *workspace, plan.items, n_dims, tile.flag, shared_bytes=shared_bytes
         )
     else:
@@ -80,9 +81,11 @@ def divergence_backward(tile: Tile, grad: Array | None, **arrays: Array) -> dict
     return results
 
 
-def _plan_columns(tile: Tile, summed: Array | None) -> plans.Plan:
-    """A row's D + 1 columns are dealt out like draws. Each team has its own sums for `summed`."""
+def _plan_columns(tile: Tile, summed: Array | None) -> plans.LaunchPlan:
+    """Deals out a row's D + 1 columns like draws. Each thread group sums `summed` itself."""
     columns = tile._replace(n_draws=tile.sizes.n_dims + 1)
     part_bytes = 0 if summed is None else 8 * tile.n_rows * math.prod(summed.shape[1:])
     most_parts = memory.how_many(columns.n_draws, part_bytes)
-    return plans.plan(columns, plans.factor_team(tile.sizes), sums=True, most_parts=most_parts)
+    return plans.plan(
+        columns, plans.factor_thread_group(tile.sizes), sums=True, most_parts=most_parts
+    )

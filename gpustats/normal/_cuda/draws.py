@@ -20,10 +20,10 @@ _CORRELATED = KernelFile("normal/correlated.cu")
 @functools.lru_cache(maxsize=256)
 def _plan_draws(
     tile: Tile, antithetic: bool, stratified: bool
-) -> tuple[plans.Plan, tuple[object, ...], int]:
+) -> tuple[plans.LaunchPlan, tuple[object, ...], int]:
     """For diagonal Gaussians: the plan, the template's arguments, and a mixture's last one."""
     noise = Noise(np.uint64(0), None, antithetic, stratified)
-    plan = plans.plan(tile, plans.row_team(tile), noise)
+    plan = plans.plan(tile, plans.row_thread_group(tile), noise)
     return plan, plans.row_template(tile, plan), plans.sweep_width(tile.sizes.n_components)
 
 
@@ -73,7 +73,7 @@ def logpdf(
         _correlated(tile, None, (z, step(z)), mean, cholesky, logits, (log_q, None, None))
         return {"log_q": log_q}
 
-    plan = plans.plan(tile, plans.row_team(tile))
+    plan = plans.plan(tile, plans.row_thread_group(tile))
     grid, template = (plan.blocks, plan.threads), plans.row_template(tile, plan)
     inputs = z, step(z), mean, step(mean), log_var, step(log_var)
     if logits is None:
@@ -94,9 +94,9 @@ def _correlated(
     logits: Array | None,
     outputs: tuple[Array | None, ...],
 ) -> None:
-    plan = plans.plan(tile, plans.factor_team(tile.sizes), noise)
+    plan = plans.plan(tile, plans.factor_thread_group(tile.sizes), noise)
     workspace, shared_bytes = plans.factor_workspace(tile.sizes, plan)
-    _CORRELATED("correlated", tile.dtype, plan.team, noise is not None)(
+    _CORRELATED("correlated", tile.dtype, plan.thread_group, noise is not None)(
         *(plan.blocks, plan.threads, *points),
         *(mean, step(mean), cholesky, step(cholesky), *with_step(logits), *outputs, *workspace),
         *(plan.items, *tile.sizes[:2], noise.key if noise else np.uint64(0), tile.flag),

@@ -39,8 +39,13 @@ def sample_backward(
             gradients.pop("logits", None)
         return gradients
 
-    n_dims, plan = tile.sizes.n_dims, plans.plan(tile, plans.row_team(tile), noise, sums=True)
-    by_mean, by_log_var = (cupy.ndarray((plan.n_teams, n_dims), tile.dtype) for _ in range(2))
+    n_dims, plan = (
+        tile.sizes.n_dims,
+        plans.plan(tile, plans.row_thread_group(tile), noise, sums=True),
+    )
+    by_mean, by_log_var = (
+        cupy.ndarray((plan.n_thread_groups, n_dims), tile.dtype) for _ in range(2)
+    )
     _SAMPLE("sample_backward", *plans.row_template(tile, plan), path_only)(
         *(plan.blocks, plan.threads, *upstream, log_var, step(log_var), by_mean, by_log_var),
         *(plan.items, n_dims, noise.key, tile.flag),
@@ -61,9 +66,11 @@ def logpdf_backward(
         scale = log_var if cholesky is None else cholesky
         return _in_general(tile, (z, step(z), grad, step(grad)), mean, scale, logits)
 
-    n_dims, plan = tile.sizes.n_dims, plans.plan(tile, plans.row_team(tile), sums=True)
+    n_dims, plan = tile.sizes.n_dims, plans.plan(tile, plans.row_thread_group(tile), sums=True)
     by_z = cupy.ndarray((tile.n_draws * tile.n_rows, n_dims), tile.dtype)
-    by_mean, by_log_var = (cupy.ndarray((plan.n_teams, n_dims), tile.dtype) for _ in range(2))
+    by_mean, by_log_var = (
+        cupy.ndarray((plan.n_thread_groups, n_dims), tile.dtype) for _ in range(2)
+    )
     _LOGPDF("logpdf_backward", *plans.row_template(tile, plan))(
         *(plan.blocks, plan.threads, grad, step(grad), z, step(z), mean, step(mean)),
         *(log_var, step(log_var), by_z, by_mean, by_log_var, plan.items, n_dims, tile.flag),
@@ -84,19 +91,23 @@ def _in_general(
     """For a mixture or a Cholesky factor; of draws if there is `noise`, and otherwise of points."""
     (n_components, n_dims, full), dtype, drawn = tile.sizes, tile.dtype, noise is not None
     if full:
-        plan = plans.plan(tile, plans.factor_team(tile.sizes), noise, sums=True)
+        plan = plans.plan(tile, plans.factor_thread_group(tile.sizes), noise, sums=True)
         workspace, shared_bytes = plans.factor_workspace(tile.sizes, plan)
-        kernel = _CORRELATED("correlated_backward", dtype, plan.team, drawn)
+        kernel = _CORRELATED("correlated_backward", dtype, plan.thread_group, drawn)
     else:
-        plan = plans.plan(tile, plans.row_team(tile, widest=True), noise, sums=True)
+        plan = plans.plan(tile, plans.row_thread_group(tile, widest=True), noise, sums=True)
         workspace, shared_bytes = _mixture_workspace(tile, plan)
         template = *plans.row_template(tile, plan), plans.sweep_width(n_components)
         kernel = _MIXTURE("mixture_backward", *template, drawn, shared_bytes > 0)
     outputs = {
         "z": None if drawn else cupy.ndarray((tile.n_draws * tile.n_rows, n_dims), dtype),
-        "mean": cupy.ndarray((plan.n_teams, *mean.shape[1:]), dtype),
-        "cholesky" if full else "log_var": cupy.ndarray((plan.n_teams, *scale.shape[1:]), dtype),
-        "logits": None if logits is None else cupy.ndarray((plan.n_teams, n_components), FLOAT64),
+        "mean": cupy.ndarray((plan.n_thread_groups, *mean.shape[1:]), dtype),
+        "cholesky" if full else "log_var": cupy.ndarray(
+            (plan.n_thread_groups, *scale.shape[1:]), dtype
+        ),
+        "logits": None
+        if logits is None
+        else cupy.ndarray((plan.n_thread_groups, n_components), FLOAT64),
     }
     key, n_samples = (noise.key, noise.n_samples or 1) if noise else (np.uint64(0), 1)
     kernel(
@@ -109,11 +120,11 @@ def _in_general(
     return {name: array for name, array in outputs.items() if array is not None}
 
 
-def _mixture_workspace(tile: Tile, plan: plans.Plan) -> tuple[tuple[Array | None, int], int]:
-    """A team needs its shares, and on chip a copy of its components too."""
+def _mixture_workspace(tile: Tile, plan: plans.LaunchPlan) -> tuple[tuple[Array | None, int], int]:
+    """A thread group needs its shares, and on chip a copy of its components too."""
     n_components, n_dims, _ = tile.sizes
     shares = round_up(8 * n_components, 16)
     staged = shares + round_up(2 * n_components * n_dims * tile.dtype.itemsize, 16)
-    if plan.teams_in_block * staged <= current_card().shared_budget:
-        return (None, staged), plan.teams_in_block * staged
-    return (cupy.ndarray(plan.blocks * plan.teams_in_block * shares, np.uint8), shares), 0
+    if plan.thread_groups_in_block * staged <= current_card().shared_budget:
+        return (None, staged), plan.thread_groups_in_block * staged
+    return (cupy.ndarray(plan.blocks * plan.thread_groups_in_block * shares, np.uint8), shares), 0

@@ -1,4 +1,4 @@
-"""How the items of a tile are dealt out to teams of threads. See kernels/normal/items.cuh."""
+"""How the items of a tile are dealt out to thread groups. See kernels/normal/items.cuh."""
 
 import functools
 from typing import NamedTuple
@@ -22,58 +22,66 @@ _LONG_ROW = 8192  # A longer row gets a block to itself, as such rows come few a
 _LONG_ROW_THREADS = 512
 _SMALL_CALL = 2**18  # entries. Below this a thread takes one quad, to finish sooner; else two.
 _WIDEST_SWEEP = 5  # More components at a time would spill registers.
-_MOST_TURNS = 256  # A team sums this many draws in the working precision, at most.
+_MOST_TURNS = 256  # A thread group sums this many draws in the working precision, at most.
 _BUSY_THREADS = 1024  # to a multiprocessor
 _FEW_DIMS = 16  # Up to here, four threads share a factor; then a warp does.
 _VECTORS = 5  # Correlated::kVectors
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     blocks: int
     threads: int
-    team: int  # its threads
-    n_teams: int
+    thread_group: int  # its threads
+    n_thread_groups: int
     many: bool  # whether a row has more than its first draw
     items: np.ndarray  # the struct
 
     @property
-    def teams_in_block(self) -> int:
-        return self.threads // self.team
+    def thread_groups_in_block(self) -> int:
+        return self.threads // self.thread_group
 
 
 def plan(
-    tile: Tile, team: int, noise: Noise | None = None, sums: bool = False, most_parts: int = 2**63
-) -> Plan:
-    """A team for each item, or if the teams are to make `sums`, just enough to fill the card."""
+    tile: Tile,
+    thread_group: int,
+    noise: Noise | None = None,
+    sums: bool = False,
+    most_parts: int = 2**63,
+) -> LaunchPlan:
+    """A thread group for each item, or for `sums` just enough of them to fill the card."""
     n_parts = tile.n_draws
     if sums and n_parts > 1:
-        filling = ceil_div(busy_threads(), max(tile.n_rows, 1) * team)
+        filling = ceil_div(busy_threads(), max(tile.n_rows, 1) * thread_group)
         n_parts = min(max(filling, ceil_div(n_parts, _MOST_TURNS)), n_parts, most_parts)
     n_strata = tile.sizes.n_components if noise and noise.stratified else 0
     return _plan(
         (tile.n_rows, tile.n_draws, n_parts, tile.first_row, tile.first_draw),
         n_strata,
         bool(noise and noise.antithetic),
-        team,
+        thread_group,
     )
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(extent: tuple[int, ...], n_strata: int, antithetic: bool, team: int) -> Plan:
+def _plan(
+    extent: tuple[int, ...], n_strata: int, antithetic: bool, thread_group: int
+) -> LaunchPlan:
     n_rows, n_draws, n_parts, _, first_draw = extent
-    threads, n_teams = max(team, BLOCK_SIZE), n_parts * n_rows
-    blocks = ceil_div(n_teams * team, threads)
-    spread = max(ceil_div(blocks, max(n_rows * team // threads, 1)), 1) if n_parts > 1 else 1
+    threads, n_thread_groups = max(thread_group, BLOCK_SIZE), n_parts * n_rows
+    blocks = ceil_div(n_thread_groups * thread_group, threads)
+    spread = (
+        max(ceil_div(blocks, max(n_rows * thread_group // threads, 1)), 1) if n_parts > 1 else 1
+    )
     many = n_draws != 1 or first_draw > 0 or n_strata > 0
     items = by_value(ITEMS, *extent, n_strata, antithetic, spread)
-    return Plan(round_up(blocks, spread), threads, team, n_teams, many, items)
+    return LaunchPlan(round_up(blocks, spread), threads, thread_group, n_thread_groups, many, items)
 
 
 def busy_threads() -> int:
     return current_card().multiprocessors * _BUSY_THREADS
 
 
-def row_team(tile: Tile, widest: bool = False) -> int:
+def row_thread_group(tile: Tile, widest: bool = False) -> int:
     """The threads that share a row of a diagonal Gaussian."""
     n_dims = tile.sizes.n_dims
     if n_dims > _LONG_ROW:
@@ -82,9 +90,9 @@ def row_team(tile: Tile, widest: bool = False) -> int:
     return min(next_power_of_two(ceil_div(n_dims, per_thread)), WARP_SIZE)
 
 
-def row_template(tile: Tile, chosen: Plan) -> tuple[object, ...]:
+def row_template(tile: Tile, chosen: LaunchPlan) -> tuple[object, ...]:
     """Real, Threads, Packed and Many."""
-    return tile.dtype, chosen.team, tile.sizes.n_dims % 4 == 0, chosen.many
+    return tile.dtype, chosen.thread_group, tile.sizes.n_dims % 4 == 0, chosen.many
 
 
 def sweep_width(n_components: int) -> int:
@@ -92,16 +100,16 @@ def sweep_width(n_components: int) -> int:
     return ceil_div(n_components, ceil_div(n_components, _WIDEST_SWEEP))
 
 
-def factor_team(sizes: Sizes) -> int:
+def factor_thread_group(sizes: Sizes) -> int:
     """The threads that share a Cholesky factor."""
     return 4 if sizes.n_dims <= _FEW_DIMS else WARP_SIZE
 
 
-def factor_workspace(sizes: Sizes, chosen: Plan) -> tuple[tuple[Array | None, int], int]:
-    """The two arguments for the teams' vectors, and the shared memory that they take."""
-    team_bytes = _vector_bytes(sizes)
-    workspace = Workspace.allocate(chosen.blocks, chosen.teams_in_block * team_bytes)
-    return (workspace.buffer, team_bytes), workspace.shared_bytes
+def factor_workspace(sizes: Sizes, chosen: LaunchPlan) -> tuple[tuple[Array | None, int], int]:
+    """The two arguments for the thread groups' vectors, and the shared memory that they take."""
+    group_bytes = _vector_bytes(sizes)
+    workspace = Workspace.allocate(chosen.blocks, chosen.thread_groups_in_block * group_bytes)
+    return (workspace.buffer, group_bytes), workspace.shared_bytes
 
 
 def _vector_bytes(sizes: Sizes) -> int:
@@ -112,8 +120,10 @@ def scratch_bytes(primitive: str, sizes: Sizes, n_draws: int) -> int:
     """The temporary memory for each item."""
     if not sizes.full:
         return 8 * sizes.n_components * primitive.endswith("backward")
-    teams = BLOCK_SIZE // factor_team(sizes)
-    vectors = Workspace.global_bytes(teams * _vector_bytes(sizes)) // teams
-    if primitive.startswith("divergence"):  # Each column may get a team, with sums of its own.
+    thread_groups = BLOCK_SIZE // factor_thread_group(sizes)
+    vectors = Workspace.global_bytes(thread_groups * _vector_bytes(sizes)) // thread_groups
+    if primitive.startswith(
+        "divergence"
+    ):  # Each column may get a thread group, with sums of its own.
         return (sizes.n_dims + 1) * (vectors + 8)
     return vectors

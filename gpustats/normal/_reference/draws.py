@@ -81,7 +81,7 @@ def log_terms(
 def draw(
     tile: Tile, noise: Noise, means: np.ndarray, factor: Factor, log_weights: np.ndarray
 ) -> Draw:
-    """Items in items.cuh explains the counters, and RowTeam in rows.cuh the order of the noise."""
+    """items.cuh explains the counters, and rows.cuh the order of the noise."""
     n_components, n_dims, _ = tile.sizes
     cycle = n_components if noise.stratified else 1
     repeat, stratum = np.divmod(np.arange(tile.first_draw, tile.first_draw + tile.n_draws), cycle)

@@ -11,8 +11,8 @@ from gpustats._runtime.arrays import FLOAT64, Array, Shape
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import (
     WARP_SIZE,
+    Allocations,
     Kernel,
-    Layout,
     ceil_div,
     round_up,
     step,
@@ -23,7 +23,7 @@ from gpustats._runtime.pieces import Piece
 from gpustats.smc import _angles
 from gpustats.smc._cuda import models, tiles
 from gpustats.smc._cuda.models import Packed, Struct
-from gpustats.smc._records import BUSY, Form, Run, Settings
+from gpustats.smc._records import BUSY, Run, Settings, Structure
 
 MOST_MOVES = 2**33  # of a small, light model, on an H100
 _THREADS = 128
@@ -39,10 +39,15 @@ class _InBlock(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    form: Form, dtype: np.dtype, n_particles: int, n_members: int, general: bool, device: int
+    structure: Structure,
+    dtype: np.dtype,
+    n_particles: int,
+    n_members: int,
+    general: bool,
+    device: int,
 ) -> tuple[Struct, _InBlock | None]:
     """The device is in the key, since a Kernel belongs to one."""
-    struct, card, choices = models.struct_of(form, dtype), current_card(), []
+    struct, card, choices = models.struct_of(structure, dtype), current_card(), []
     for own in tiles.particles_per_thread(struct):
         threads = round_up(ceil_div(n_particles, own), WARP_SIZE)
         shared_bytes = threads * own * (struct.state_size * dtype.itemsize + (16 if general else 4))
@@ -55,7 +60,7 @@ def _plan(
     own, threads, shared_bytes = busy[-1] if busy else choices[0]
     small = threads <= 128 and struct.is_light and not general
     bounds = (128, 4 if struct.words <= 6 else 3) if small else (512, 1)
-    kernel = models.kernel_file("filter_in_block", form)(
+    kernel = models.kernel_file("filter_in_block", structure)(
         "filter_in_block", struct.name, own, *bounds, general
     )
     return struct, _InBlock(kernel, threads, shared_bytes)
@@ -64,7 +69,12 @@ def _plan(
 def _plan_for(settings: Settings) -> tuple[Struct, _InBlock | None]:
     general, device = settings.keep_history or settings.method > 0, cupy.cuda.runtime.getDevice()
     return _plan(
-        settings.form, settings.dtype, settings.n_particles, settings.n_members, general, device
+        settings.structure,
+        settings.dtype,
+        settings.n_particles,
+        settings.n_members,
+        general,
+        device,
     )
 
 
@@ -76,8 +86,13 @@ def scratch_bytes(settings: Settings) -> tuple[int, int]:
 
 def most_moves(settings: Settings) -> int:
     """For one launch, which then takes a few tenths of a second."""
-    form, is_light = settings.form, models.struct_of(settings.form, settings.dtype).is_light
-    weight = max(form.state_size * (form.state_size + form.observation_size) // 24, 1)
+    structure, is_light = (
+        settings.structure,
+        models.struct_of(settings.structure, settings.dtype).is_light,
+    )
+    weight = max(
+        structure.state_size * (structure.state_size + structure.observation_size) // 24, 1
+    )
     # Samplers and special functions, which make a model heavy, work partly in float64.
     moves = current_card().scaled(MOST_MOVES, settings.dtype if is_light else FLOAT64)
     return moves // weight // (1 if is_light else 16)
@@ -88,19 +103,24 @@ def advance(
     settings: Settings,
     model: Packed,
     data: Array,
-    clocks: Array | None,
+    step_ranges: Array | None,
     particles: Array | None,
     log_weights: Array | None,
 ) -> Run:
-    form, dtype, count, n_steps = settings.form, settings.dtype, piece.count, data.shape[1]
+    structure, dtype, count, n_steps = (
+        settings.structure,
+        settings.dtype,
+        piece.count,
+        data.shape[1],
+    )
     struct, in_block = _plan_for(settings)
-    rules, clocks = (
+    rules, step_ranges = (
         models.rules(settings, piece.first_member, n_steps),
-        models.upload_clocks(clocks),
+        models.upload_step_ranges(step_ranges),
     )
     if struct.row_bytes:
-        data = _prepared(piece, struct, form, model, data, clocks, rules)
-        particles = models.widened(particles, form, dtype)
+        data = _prepared(piece, struct, structure, model, data, step_ranges, rules)
+        particles = models.widened(particles, structure, dtype)
     kept = True, settings.keep_steps, settings.keep_particles, settings.keep_history
     layout = _layout(count, n_steps, settings.n_particles, struct.state_size, dtype, kept)
     results = layout.reserve()
@@ -116,7 +136,7 @@ def advance(
             int(settings.normalised),
             *results,
             models.workspace(struct, count),
-            clocks,
+            step_ranges,
             rules,
             settings.key,
             piece.flag,
@@ -124,27 +144,27 @@ def advance(
         )
     run = Run(*layout.arrays(results))
     if not in_block:
-        tiles.advance(piece, settings, model, data, clocks, particles, log_weights, run)
-    return run if struct.state_size == form.state_size else _narrowed(run, settings)
+        tiles.advance(piece, settings, model, data, step_ranges, particles, log_weights, run)
+    return run if struct.state_size == structure.state_size else _narrowed(run, settings)
 
 
 def _prepared(
     piece: Piece,
     struct: Struct,
-    form: Form,
+    structure: Structure,
     model: Packed,
     data: Array,
-    clocks: Array | None,
+    step_ranges: Array | None,
     rules: np.ndarray,
 ) -> Array:
     """The rows of a traced model, which members share if they share all that goes into them."""
-    shared = clocks is None and len(model.exact) == len(data) == 1
+    shared = step_ranges is None and len(model.exact) == len(data) == 1
     n_members, n_steps = 1 if shared else piece.count, data.shape[1]
     rows = cupy.ndarray((n_members, n_steps, struct.row_bytes // 8), FLOAT64)
-    models.kernel_file("prepare", form)("prepare_steps", struct.name)(
+    models.kernel_file("prepare", structure)("prepare_steps", struct.name)(
         ceil_div(n_members * n_steps, _THREADS),
         _THREADS,
-        *(*with_step(model.exact), *with_step(data), rows, clocks, rules, n_members),
+        *(*with_step(model.exact), *with_step(data), rows, step_ranges, rules, n_members),
     )
     return rows
 
@@ -152,7 +172,7 @@ def _prepared(
 @functools.lru_cache(maxsize=256)
 def _layout(
     count: int, n_steps: int, n_particles: int, size: int, dtype: np.dtype, kept: tuple[bool, ...]
-) -> Layout:
+) -> Allocations:
     """The fields of a Run, in groups that users keep or let go together."""
     steps, cloud, past = (count, n_steps), (count, n_particles), (count, n_steps, n_particles)
     groups: list[list[tuple[Shape, np.dtype]]] = [
@@ -161,28 +181,28 @@ def _layout(
         [((*cloud, size), dtype), (cloud, dtype)],
         [((*past, size), dtype), (past, dtype), (past, np.dtype(np.int32))],
     ]
-    return Layout(groups, kept)
+    return Allocations(groups, kept)
 
 
 def _narrowed(run: Run, settings: Settings) -> Run:
-    form = settings.form
+    structure = settings.structure
     if settings.keep_steps:
-        mean, variance = (moment[..., : form.state_size].copy() for moment in run[2:4])
-        units = (moment[..., moment.shape[-1] - 2 * len(form.angles) :] for moment in run[2:4])
-        _angles.set_moments(mean, variance, form.angles, *units)
+        mean, variance = (moment[..., : structure.state_size].copy() for moment in run[2:4])
+        units = (moment[..., moment.shape[-1] - 2 * len(structure.angles) :] for moment in run[2:4])
+        _angles.set_moments(mean, variance, structure.angles, *units)
         run = run._replace(mean=mean, variance=variance)
     return run._replace(
-        particles=models.narrowed(run.particles, form),
-        past_particles=models.narrowed(run.past_particles, form),
+        particles=models.narrowed(run.particles, structure),
+        past_particles=models.narrowed(run.past_particles, structure),
     )
 
 
 def simulate(piece: Piece, settings: Settings, model: Packed, data: Array) -> tuple[Array, Array]:
-    form, count, (_, n_steps, n_columns) = settings.form, piece.count, data.shape
-    struct = models.struct_of(form, settings.dtype)
-    observations = cupy.ndarray((count, n_steps, form.observation_size), np.float64)
+    structure, count, (_, n_steps, n_columns) = settings.structure, piece.count, data.shape
+    struct = models.struct_of(structure, settings.dtype)
+    observations = cupy.ndarray((count, n_steps, structure.observation_size), np.float64)
     states = cupy.ndarray((count, n_steps, struct.state_size), settings.dtype)
-    kernel = models.kernel_file("simulate", form)("simulate", struct.name)
+    kernel = models.kernel_file("simulate", structure)("simulate", struct.name)
     for span in pieces.spans(n_steps, most_moves(settings) // max(count, BUSY)):
         if span.start:
             wait()
@@ -190,7 +210,7 @@ def simulate(piece: Piece, settings: Settings, model: Packed, data: Array) -> tu
             ceil_div(count, _THREADS),
             _THREADS,
             *(model.parameters, *with_step(model.exact), *with_step(data), states, observations),
-            *(count, n_steps, span.start, span.stop, n_columns, form.observation_size),
+            *(count, n_steps, span.start, span.stop, n_columns, structure.observation_size),
             *(piece.first_member, settings.key, piece.flag),
         )
-    return observations, models.narrowed(states, form)
+    return observations, models.narrowed(states, structure)

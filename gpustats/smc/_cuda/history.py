@@ -42,18 +42,18 @@ def paths(
     settings: Settings,
     density: models.DensityParameters | None,
     data: Array,
-    clocks: np.ndarray | None,
+    step_ranges: np.ndarray | None,
     run: Run,
     n_paths: int,
 ) -> Paths:
     count, n_steps, n_particles, size = run.past_particles.shape
-    form, dtype = settings.form if density else None, run.past_particles.dtype
-    if isinstance(form, Program):
+    structure, dtype = settings.structure if density else None, run.past_particles.dtype
+    if isinstance(structure, Program):
         struct = instance("TracedDensity", instance("Functions", dtype))
     else:
-        struct = instance("LinearDensity", dtype, size) if form else instance("Lineage", dtype)
+        struct = instance("LinearDensity", dtype, size) if structure else instance("Lineage", dtype)
         data = None
-    draw = models.kernel_file("paths", form)("draw_paths", struct)
+    draw = models.kernel_file("paths", structure)("draw_paths", struct)
     summarise = models.kernel_file("paths")("summarise_paths", dtype)
     drawn = Paths(
         cupy.ndarray((count, n_steps, n_paths, size), dtype),
@@ -66,7 +66,7 @@ def paths(
         *(*with_step(density and density.parameters), *with_step(data), *_history(run)),
         *(None if density else run.ancestors, run.log_likelihood, drawn.paths, drawn.origins),
         *(
-            models.upload_clocks(clocks),
+            models.upload_step_ranges(step_ranges),
             models.rules(settings, piece.first_member, n_steps),
             settings.key,
         ),

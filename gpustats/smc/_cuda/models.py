@@ -12,12 +12,12 @@ from gpustats._runtime.launch import KernelFile, instance, round_up
 from gpustats._runtime.records import by_value
 from gpustats.distributions._gaussian import factors
 from gpustats.smc import _angles, linear_gaussian
-from gpustats.smc._records import CLOCK, RULES, Form, Settings
+from gpustats.smc._records import RULES, STEP_RANGE, Settings, Structure
 from gpustats.smc._tracing.program import Program
 from gpustats.smc.linear_gaussian import LinearGaussian
 from gpustats.smc.model import Model
 
-_RULES = np.dtype(CLOCK.descr + RULES.descr)
+_RULES = np.dtype(STEP_RANGE.descr + RULES.descr)
 _MAX_SIZE = 2048  # of a state or an observation, which a thread holds in its local memory
 _SMALL_OBSERVATION = 8  # kSmallObservation
 
@@ -28,10 +28,10 @@ _TRACED_FILES = {
 }
 
 
-def kernel_file(name: str, form: Form | None = None) -> KernelFile:
+def kernel_file(name: str, structure: Structure | None = None) -> KernelFile:
     """kernels/smc/{name}.cu, with the model's code."""
-    if isinstance(form, Program):
-        return _TRACED_FILES[name].followed_by(form.source)
+    if isinstance(structure, Program):
+        return _TRACED_FILES[name].followed_by(structure.source)
     return _LINEAR_FILES[name]
 
 
@@ -47,14 +47,14 @@ class Struct(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def struct_of(form: Form, dtype: np.dtype) -> Struct:
-    size, n_observed = form.state_size, form.observation_size
-    if isinstance(form, Program):
-        size += len(form.counts) * (dtype == FLOAT32) + 2 * len(form.angles)
-        row_bytes = sum({"Real": dtype.itemsize, "bool": 1}.get(f, 8) for f in form.row_fields)
+def struct_of(structure: Structure, dtype: np.dtype) -> Struct:
+    size, n_observed = structure.state_size, structure.observation_size
+    if isinstance(structure, Program):
+        size += len(structure.counts) * (dtype == FLOAT32) + 2 * len(structure.angles)
+        row_bytes = sum({"Real": dtype.itemsize, "bool": 1}.get(f, 8) for f in structure.row_fields)
         name = instance("Traced", instance("Functions", dtype))
         words = size * dtype.itemsize // 4
-        return Struct(name, size, words, form.is_light, round_up(row_bytes or 1, 8), 0)
+        return Struct(name, size, words, structure.is_light, round_up(row_bytes or 1, 8), 0)
     if max(size, n_observed) > _MAX_SIZE:
         raise ValueError(
             f"On a GPU a state or an observation has at most {_MAX_SIZE} entries, not "
@@ -82,12 +82,12 @@ def rules(settings: Settings, first_member: int, n_steps: int) -> np.ndarray:
         settings.method,
         settings.resample_below,
         settings.collapsed_below,
-        settings.form.resolution(settings.dtype),
+        settings.structure.resolution(settings.dtype),
     )
 
 
-def upload_clocks(clocks: np.ndarray | None) -> Array | None:
-    return None if clocks is None else upload(clocks)
+def upload_step_ranges(step_ranges: np.ndarray | None) -> Array | None:
+    return None if step_ranges is None else upload(step_ranges)
 
 
 class Packed(NamedTuple):
@@ -96,12 +96,14 @@ class Packed(NamedTuple):
     limits: Array
 
 
-def tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
+def tables(structure: Structure, dtype: np.dtype) -> tuple[Any, ...]:
     return _packed, dtype
 
 
 def _packed(model: LinearGaussian | Model, dtype: np.dtype) -> Packed:
-    limits = np.full((*model.batch_shape, struct_of(model._form, dtype).state_size), np.inf, dtype)
+    limits = np.full(
+        (*model.batch_shape, struct_of(model._structure, dtype).state_size), np.inf, dtype
+    )
     with np.errstate(over="ignore"):
         limits[..., : model.state_size] = model._limits(dtype)
         if isinstance(model, Model):
@@ -116,7 +118,7 @@ class DensityParameters(NamedTuple):
     parameters: Array
 
 
-def density_tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
+def density_tables(structure: Structure, dtype: np.dtype) -> tuple[Any, ...]:
     return _density_parameters, dtype
 
 
@@ -131,23 +133,27 @@ def _joined(model: LinearGaussian, *arrays: np.ndarray) -> np.ndarray:
     return np.concatenate([a.reshape(*batch, math.prod(a.shape[len(batch) :])) for a in arrays], -1)
 
 
-def widened(states: Array | None, form: Form, dtype: np.dtype) -> Array | None:
-    """States as traced.cuh holds them, from `Form.state_dtype`."""
-    if states is None or (states.dtype == dtype and not form.angles):
+def widened(states: Array | None, structure: Structure, dtype: np.dtype) -> Array | None:
+    """States as traced.cuh holds them, from `Structure.state_dtype`."""
+    if states is None or (states.dtype == dtype and not structure.angles):
         return states
     parts = [high := states.astype(dtype)]
     if dtype == FLOAT32:
-        parts += [(states[..., d, None] - high[..., d, None]).astype(dtype) for d in form.counts]
-    if form.angles:
-        parts.append(_angles.unit_vectors(high, form.angles))
+        parts += [
+            (states[..., d, None] - high[..., d, None]).astype(dtype) for d in structure.counts
+        ]
+    if structure.angles:
+        parts.append(_angles.unit_vectors(high, structure.angles))
     return cupy.ascontiguousarray(cupy.concatenate(parts, axis=-1))
 
 
-def narrowed(states: Array | None, form: Form) -> Array | None:
+def narrowed(states: Array | None, structure: Structure) -> Array | None:
     """The inverse of `widened`."""
-    if states is None or states.shape[-1] == form.state_size:
+    if states is None or states.shape[-1] == structure.state_size:
         return states
-    own = cupy.ascontiguousarray(states[..., : form.state_size], form.state_dtype(states.dtype))
-    for low, d in enumerate(form.counts * (states.dtype == FLOAT32), form.state_size):
+    own = cupy.ascontiguousarray(
+        states[..., : structure.state_size], structure.state_dtype(states.dtype)
+    )
+    for low, d in enumerate(structure.counts * (states.dtype == FLOAT32), structure.state_size):
         own[..., d] = own[..., d] + states[..., low]
     return own

@@ -11,7 +11,7 @@ from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, 
 from gpustats._runtime.pieces import Piece
 from gpustats.smc._cuda import models
 from gpustats.smc._cuda.models import Packed, Struct
-from gpustats.smc._records import Form, Run, Settings
+from gpustats.smc._records import Run, Settings, Structure
 
 _WEIGH = KernelFile("smc/weigh.cu")
 _RESAMPLE = KernelFile("smc/resample.cu")
@@ -52,18 +52,18 @@ def advance(
     settings: Settings,
     model: Packed,
     rows: Array,
-    clocks: Array | None,
+    step_ranges: Array | None,
     particles: Array | None,
     log_weights: Array | None,
     run: Run,
 ) -> None:
     """Fills `run`."""
     count, n_particles, n_steps = piece.count, settings.n_particles, rows.shape[1]
-    struct, dtype = models.struct_of(settings.form, settings.dtype), settings.dtype
+    struct, dtype = models.struct_of(settings.structure, settings.dtype), settings.dtype
     template, threads, blocks = _moving(struct, n_particles)
-    kernels = models.kernel_file("move", settings.form)
+    kernels = models.kernel_file("move", settings.structure)
     move = kernels("move", struct.name, *template)
-    tiles = _Tiles(piece, settings, struct.state_size, n_steps, clocks)
+    tiles = _Tiles(piece, settings, struct.state_size, n_steps, step_ranges)
     cloud, spare = (
         (
             cupy.ndarray((count, n_particles, struct.state_size), dtype),
@@ -84,13 +84,13 @@ def advance(
     run.log_likelihood.data.memset_async(0, run.log_likelihood.nbytes)
     moving = (
         *(count * blocks, threads, *numbers, rows, step(rows)),
-        *(models.workspace(struct, count * blocks), clocks, tiles.rules, settings.key, blocks),
+        *(models.workspace(struct, count * blocks), step_ranges, tiles.rules, settings.key, blocks),
         *(tiles.ancestors, tiles.partials, constants),
     )
     parts = 1 + struct.state_size * settings.keep_steps
     merging = (
         *(count * parts, tiles.merging_threads, tiles.partials, tiles.verdicts, tiles.sums),
-        *(constants, *run[:5], model.limits, step(model.limits), clocks, tiles.rules),
+        *(constants, *run[:5], model.limits, step(model.limits), step_ranges, tiles.rules),
         *(tiles.n_tiles, struct.state_size, parts, piece.flag),
     )
     for i in range(n_steps):
@@ -112,9 +112,14 @@ class _Tiles:
     """The scratch memory for weighing and resampling, and the kernels that know no model."""
 
     def __init__(
-        self, piece: Piece, settings: Settings, size: int, n_steps: int, clocks: Array | None
+        self, piece: Piece, settings: Settings, size: int, n_steps: int, step_ranges: Array | None
     ) -> None:
-        self._piece, self._settings, self._size, self._clocks = piece, settings, size, clocks
+        self._piece, self._settings, self._size, self._step_ranges = (
+            piece,
+            settings,
+            size,
+            step_ranges,
+        )
         count, n_particles, dtype = piece.count, settings.n_particles, settings.dtype
         self.merge = _WEIGH("merge_tiles", dtype)
         self._scan = _RESAMPLE("scan_tiles" if settings.method else "comb_tiles", dtype)
@@ -140,10 +145,14 @@ class _Tiles:
 
     def judge_alone(self, log_weights: Array, resample_below: float) -> Array:
         """The verdicts on weights that belong to no step."""
-        form, dtype, n_particles = self._settings.form, log_weights.dtype, log_weights.shape[1]
+        structure, dtype, n_particles = (
+            self._settings.structure,
+            log_weights.dtype,
+            log_weights.shape[1],
+        )
         method, key = self._settings.method, self._settings.key
         rules = models.rules(
-            Settings(form, dtype, n_particles, resample_below, method, key, 0), 0, 1
+            Settings(structure, dtype, n_particles, resample_below, method, key, 0), 0, 1
         )
         self.weigh(None, log_weights)
         self.merge(
@@ -155,7 +164,7 @@ class _Tiles:
     def resample(self, i: int, log_weights: Array) -> None:
         """Writes the ancestors of the filters whose verdict is to resample."""
         count, n_tiles, verdicts = self._piece.count, self.n_tiles, self.verdicts
-        drawing = self.ancestors, self._clocks, self.rules, self._settings.key, n_tiles
+        drawing = self.ancestors, self._step_ranges, self.rules, self._settings.key, n_tiles
         if self._running is None:
             tables = verdicts, self.partials, self.sums
             self._scan(
@@ -183,7 +192,9 @@ class _Tiles:
 
 def resample(piece: Piece, log_weights: Array, method: int, key: np.uint64) -> Array:
     dtype, n_particles = log_weights.dtype, log_weights.shape[1]
-    tiles = _Tiles(piece, Settings(Form(), dtype, n_particles, 0.0, method, key, 0), 0, 1, None)
+    tiles = _Tiles(
+        piece, Settings(Structure(), dtype, n_particles, 0.0, method, key, 0), 0, 1, None
+    )
     tiles.ancestors[...] = cupy.arange(n_particles, dtype=np.int32)
     tiles.judge_alone(log_weights, resample_below=math.inf)
     tiles.resample(0, log_weights)

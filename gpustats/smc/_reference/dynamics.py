@@ -7,7 +7,7 @@ import numpy as np
 from gpustats.distributions._gaussian import factors
 from gpustats.distributions._noise import Noise
 from gpustats.smc import linear_gaussian
-from gpustats.smc._records import Form
+from gpustats.smc._records import Structure
 from gpustats.smc._reference.playback import Playback
 from gpustats.smc._tracing.program import Program
 from gpustats.smc.model import Model
@@ -21,19 +21,25 @@ def _values(model: Model) -> Values:
     return Values(model._values)
 
 
-def tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
+def tables(structure: Structure, dtype: np.dtype) -> tuple[Any, ...]:
     """How to build the numbers of the model that `advance` and `simulate` take."""
-    return (_values if isinstance(form, Program) else linear_gaussian.factored,)
+    return (_values if isinstance(structure, Program) else linear_gaussian.factored,)
 
 
-def density_tables(form: Form, dtype: np.dtype) -> tuple[Any, ...]:
+def density_tables(structure: Structure, dtype: np.dtype) -> tuple[Any, ...]:
     """The same for `paths`."""
-    return (_values if isinstance(form, Program) else linear_gaussian.density,)
+    return (_values if isinstance(structure, Program) else linear_gaussian.density,)
 
 
-def dynamics_of(form: Form, model: Any, data: np.ndarray, steps: np.ndarray) -> "Linear | Traced":
+def dynamics_of(
+    structure: Structure, model: Any, data: np.ndarray, steps: np.ndarray
+) -> "Linear | Traced":
     """`data` is (B, T, columns), and `steps` the (B, T) numbers of the steps."""
-    return Traced(form, model, data, steps) if isinstance(form, Program) else Linear(model, data)
+    return (
+        Traced(structure, model, data, steps)
+        if isinstance(structure, Program)
+        else Linear(model, data)
+    )
 
 
 class Linear:

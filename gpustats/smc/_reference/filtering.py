@@ -14,8 +14,10 @@ from gpustats.smc._reference.resampling import Resampler, normalise
 
 def scratch_bytes(settings: Settings) -> tuple[int, int]:
     """For each member, and for each of its steps."""
-    form = settings.form
-    return 64 * settings.n_particles * (form.state_size + form.observation_size + 3) + 2**13, 0
+    structure = settings.structure
+    return 64 * settings.n_particles * (
+        structure.state_size + structure.observation_size + 3
+    ) + 2**13, 0
 
 
 def most_moves(settings: Settings) -> int:
@@ -23,9 +25,9 @@ def most_moves(settings: Settings) -> int:
     return 2**100
 
 
-def step_numbers(settings: Settings, clocks: np.ndarray | None, n_steps: int) -> np.ndarray:
+def step_numbers(settings: Settings, step_ranges: np.ndarray | None, n_steps: int) -> np.ndarray:
     """(B or 1, T + 1), so that there is a first even with no steps."""
-    first = np.array([[settings.first_step]]) if clocks is None else clocks[:, :1]
+    first = np.array([[settings.first_step]]) if step_ranges is None else step_ranges[:, :1]
     return first + np.arange(n_steps + 1)
 
 
@@ -34,17 +36,20 @@ def advance(
     settings: Settings,
     model: Any,
     data: np.ndarray,
-    clocks: np.ndarray | None,
+    step_ranges: np.ndarray | None,
     particles: np.ndarray | None,
     log_weights: np.ndarray | None,
 ) -> Run:
     """Filter the data, starting from the given particles or else from the initial state.
 
-    A row of `clocks` has the number of a member's first step, and how many it takes.
+    A row of `step_ranges` has the number of a member's first step, and how many it takes.
     """
     count, n_particles, n_steps = piece.count, settings.n_particles, data.shape[1]
-    members, steps = piece.first_member + np.arange(count), step_numbers(settings, clocks, n_steps)
-    dynamics = dynamics_of(settings.form, model, data, steps[:, :-1])
+    members, steps = (
+        piece.first_member + np.arange(count),
+        step_numbers(settings, step_ranges, n_steps),
+    )
+    dynamics = dynamics_of(settings.structure, model, data, steps[:, :-1])
     if particles is None or log_weights is None:
         cloud = dynamics.initial(Noise(settings.key, members, n_particles, INITIAL_STEP, 1))
         log_weights = np.full((count, n_particles), -np.log(n_particles))
@@ -55,7 +60,7 @@ def advance(
             normalise(log_weights)
 
     run = _allocate(settings, count, n_steps)
-    lengths = np.full(count, n_steps) if clocks is None else clocks[:, 1]
+    lengths = np.full(count, n_steps) if step_ranges is None else step_ranges[:, 1]
     endings = set(lengths.tolist())
     noise = Noise(settings.key, members, n_particles, steps[:, 0], n_steps)
     resampler = Resampler(settings.method, settings.key, members, steps)
@@ -75,7 +80,7 @@ def advance(
             log_total[spoilt] = weights[spoilt] = mean[spoilt] = np.nan
         size = 1 / np.vecdot(weights, weights)
         run.log_likelihood[:] += (
-            log_total if clocks is None else np.where(i < lengths, log_total, 0)
+            log_total if step_ranges is None else np.where(i < lengths, log_total, 0)
         )
         if settings.keep_steps:
             run.step_log_likelihood[:, i], run.mean[:, i], run.ess[:, i] = (
@@ -84,7 +89,7 @@ def advance(
                 size,
             )
             run.variance[:, i] = (np.square(cloud - mean) @ weights[..., None])[..., 0]
-            if angles := settings.form.angles:
+            if angles := settings.structure.angles:
                 units = _angles.unit_vectors(cloud.mT, angles)
                 centre = weights[:, None] @ units
                 moments = centre[:, 0], (weights[:, None] @ np.square(units - centre))[:, 0]
@@ -105,8 +110,8 @@ def advance(
 
 
 def _allocate(settings: Settings, count: int, n_steps: int) -> Run:
-    dtype, exact = settings.dtype, settings.form.state_dtype(settings.dtype)
-    n_particles, size = settings.n_particles, settings.form.state_size
+    dtype, exact = settings.dtype, settings.structure.state_dtype(settings.dtype)
+    n_particles, size = settings.n_particles, settings.structure.state_size
 
     def arrays(wanted: bool, *layouts: tuple[Any, ...]) -> list[Any]:
         return [np.empty((count, *shape), kind) if wanted else None for kind, *shape in layouts]
@@ -124,14 +129,16 @@ def simulate(
     piece: Piece, settings: Settings, model: Any, data: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """(B, T, E) observations in float64, and their (B, T, D) states. `data` is the covariates."""
-    form, n_steps, members = (
-        settings.form,
+    structure, n_steps, members = (
+        settings.structure,
         data.shape[1],
         piece.first_member + np.arange(piece.count),
     )
-    dynamics = dynamics_of(form, model, data, np.arange(n_steps)[None])
-    observations = np.empty((piece.count, n_steps, form.observation_size))
-    states = np.empty((piece.count, n_steps, form.state_size), form.state_dtype(settings.dtype))
+    dynamics = dynamics_of(structure, model, data, np.arange(n_steps)[None])
+    observations = np.empty((piece.count, n_steps, structure.observation_size))
+    states = np.empty(
+        (piece.count, n_steps, structure.state_size), structure.state_dtype(settings.dtype)
+    )
     state = dynamics.initial(Noise(settings.key, members, 1, INITIAL_STEP, 1))
     noise = Noise(settings.key, members, 1, 0, n_steps)
     for noise.i in range(n_steps):

@@ -31,15 +31,15 @@ def paths(
     settings: Settings,
     density: Any,
     data: np.ndarray,
-    clocks: np.ndarray | None,
+    step_ranges: np.ndarray | None,
     run: Run,
     n_paths: int,
 ) -> Paths:
     """By the transition's density, or along the ancestors if that is None."""
     count, n_steps, n_particles, size = run.past_particles.shape
-    members, steps = np.arange(count)[:, None], step_numbers(settings, clocks, n_steps)
-    lengths = np.full((count, 1), n_steps) if clocks is None else clocks[:, 1:]
-    dynamics = density and dynamics_of(settings.form, density, data, steps[:, :-1])
+    members, steps = np.arange(count)[:, None], step_numbers(settings, step_ranges, n_steps)
+    lengths = np.full((count, 1), n_steps) if step_ranges is None else step_ranges[:, 1:]
+    dynamics = density and dynamics_of(settings.structure, density, data, steps[:, :-1])
     at_once = pieces.CPU_PIECE_BYTES // (16 * max(count, 1) * n_particles * size)
 
     drawn = np.empty((count, n_steps, n_paths, size), run.past_particles.dtype)

@@ -15,7 +15,7 @@ from gpustats._compiler.variables import Variables
 from gpustats._runtime.arrays import FLOAT64
 from gpustats.distributions.base import Distribution, MissingMethodError
 from gpustats.smc._angles import Angles
-from gpustats.smc._records import Form
+from gpustats.smc._records import Structure
 from gpustats.smc._tracing import source
 from gpustats.smc._tracing.generator import Generator
 from gpustats.smc._tracing.states import StateLayout
@@ -31,7 +31,7 @@ class Functions(NamedTuple):
     proposal: Function | None
 
 
-class Program(Form):
+class Program(Structure):
     """The stages of a model. Each has a tape of its own, whose inputs are these.
 
     "parameter" and "time"; "datum", the covariates and then the observation; "state", and for the

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from gpustats._compiler.operations import OPERATIONS, Rule
+from gpustats._compiler.operations import OPERATIONS, TypeRule
 from gpustats._compiler.source import Writer, block
 from gpustats._compiler.tape import Kind, Stage
 from gpustats.distributions._samplers import SAMPLERS
-from gpustats.smc._records import Form
+from gpustats.smc._records import Structure
 
 STANDARD = ("uniform", "exponential", "normal")
 DRAWS = (*STANDARD, *SAMPLERS)
@@ -24,11 +24,13 @@ class Stages(NamedTuple):
     density: Stage | None  # the log density of a move from "state" to "next"
 
 
-def write(form: Form, stages: Stages, parameters: tuple[str, ...]) -> tuple[str, list[str]]:
+def write(
+    structure: Structure, stages: Stages, parameters: tuple[str, ...]
+) -> tuple[str, list[str]]:
     """The code, and the types of the fields of its struct Advance."""
-    draws, size = "const ParticleDraws& draws", form.state_size
+    draws, size = "const ParticleDraws& draws", structure.state_size
     initial, advance, simulate, density = (
-        stage and _StageWriter(form, stage, parameters) for stage in stages
+        stage and _StageWriter(structure, stage, parameters) for stage in stages
     )
     assert initial and advance and simulate
     observed = [
@@ -51,12 +53,13 @@ def write(form: Form, stages: Stages, parameters: tuple[str, ...]) -> tuple[str,
     if density:
         signature = "Real operator()(const Real* next, const Real* state)"
         structs.append(density.struct("Density", signature, density.returns()))
+    n_columns = structure.covariates.size + structure.observation_size
     header = [
         "using Real = Precision;",
-        f"static constexpr int kEntries = {size}, kCounts = {len(form.counts)};",
-        f"static constexpr int kAngles = {len(form.angles)};",
+        f"static constexpr int kEntries = {size}, kCounts = {len(structure.counts)};",
+        f"static constexpr int kAngles = {len(structure.angles)};",
         f"static constexpr int kParameters = {len(parameters)};",
-        f"static constexpr int kColumns = {form.covariates.size + form.observation_size};",
+        f"static constexpr int kColumns = {n_columns};",
         f"static constexpr bool kLight = {str(is_light(stages.advance)).lower()};",
     ]
     body = "\n\n".join(["\n".join(header), *structs])
@@ -70,18 +73,18 @@ def is_light(stage: Stage) -> bool:
         operation = OPERATIONS.get(node.operation)
         if node.operation in SAMPLERS:
             return False
-        heavy = operation and operation.rule in (Rule.REAL, Rule.DOUBLE)
+        heavy = operation and operation.rule in (TypeRule.REAL, TypeRule.DOUBLE)
         weight = 4 if node.operation in (*_CHEAP, *STANDARD) else _HEAVY_COST if heavy else 1
         total += node.varies * weight
     return total <= _LIGHT_UP_TO
 
 
 class _StageWriter(Writer):
-    def __init__(self, form: Form, stage: Stage, parameters: tuple[str, ...]) -> None:
+    def __init__(self, structure: Structure, stage: Stage, parameters: tuple[str, ...]) -> None:
         super().__init__(stage.tape)
-        self._form, self._stage, self._declared = form, stage, set[str]()
-        states = form.state_names or ()
-        data = *form.covariates.labels, *["observed"] * form.observation_size
+        self._structure, self._stage, self._declared = structure, stage, set[str]()
+        states = structure.state_names or ()
+        data = *structure.covariates.labels, *["observed"] * structure.observation_size
         self._labels = {"state": states, "next": states, "parameter": parameters, "datum": data}
 
     def struct(self, name: str, signature: str, ending: list[str]) -> str:
@@ -92,13 +95,15 @@ class _StageWriter(Writer):
         return block(f"struct alignas(8) {name}", parts, ";")
 
     def stores(self) -> list[str]:
-        form = self._form
-        units = [f"store_unit<Functions>(state, {d}, {i});" for i, (d, _) in enumerate(form.angles)]
+        structure = self._structure
+        units = [
+            f"store_unit<Functions>(state, {d}, {i});" for i, (d, _) in enumerate(structure.angles)
+        ]
         return [
             f"store_count(state, {d}, {self._low(d)}, {self.use(index, 'double')});"
-            if d in form.counts
+            if d in structure.counts
             else f"state[{d}] = {self.use(index, 'Real')};"
-            for d, index in enumerate(self._stage.results[: form.state_size])
+            for d, index in enumerate(self._stage.results[: structure.state_size])
         ] + units
 
     def returns(self) -> list[str]:
@@ -129,7 +134,7 @@ class _StageWriter(Writer):
         return {"parameter": f"parameters[{at}]", "datum": f"data[{at}]", "time": "t"}[name]
 
     def _low(self, d: int) -> int:
-        return self._form.state_size + self._form.counts.index(d)
+        return self._structure.state_size + self._structure.counts.index(d)
 
     def _declare(self, kind: str, name: str, value: str) -> list[str]:
         is_new = name not in self._declared

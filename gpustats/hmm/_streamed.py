@@ -1,8 +1,9 @@
-"""Passes in legs, for observations that are too many for the card, or too long for one launch.
+"""Passes over observations that are too many for the card, or too long for one launch.
 
-A leg is some steps of some sequences. Its ends are the next leg's entries. A pass that also goes
-backwards finds all the entries first, and then takes the legs in reverse: each learns from the one
-after it how probable the states of the following step are.
+A segment is some steps of some sequences. It starts from the state probabilities with which the
+segment before it ended. Smoothing first filters forward to get each segment's starting
+probabilities. It then takes the segments in reverse, and each learns from the one after it how
+probable the states of the following step are.
 """
 
 import math
@@ -16,7 +17,7 @@ from gpustats._runtime import memory, slices
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import ceil_div
-from gpustats._runtime.slices import Leg
+from gpustats._runtime.slices import Segment
 from gpustats._runtime.tables import pick
 from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
@@ -28,8 +29,8 @@ from gpustats.hmm._records import (
     Borders,
     Counts,
     Keep,
-    Plan,
-    Rule,
+    PathRule,
+    PiecePlan,
 )
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
@@ -41,7 +42,7 @@ _LIKELY_CUT = 2**16  # steps
 
 
 class Limits(NamedTuple):
-    rows: int  # of a leg
+    rows: int  # of a segment
     steps: int
     task_rows: int  # that take as much memory as a task does
     resident: bool  # whether all the observations stay on the back end
@@ -82,7 +83,7 @@ def passes_for(
     if not budget and n_rows * n_runs <= most_rows and longest <= in_turn:
         return Passes(call, sequences, model, dtype, entries)
     if not budget and not table and longest <= min(in_turn, most_rows):
-        return Paced(call, sequences, model, dtype, entries, ceil_div(n_rows, most_rows))
+        return PacedPasses(call, sequences, model, dtype, entries, ceil_div(n_rows, most_rows))
     budget = budget or memory.piece_bytes()
     row_bytes = max(math.prod(sequences.row_shape) * stored_dtype(array, model).itemsize, 8)
     row_bytes += written + scratch
@@ -92,7 +93,7 @@ def passes_for(
         ceil_div(task_bytes, row_bytes),
         resident=not memory.slice_bytes(staying + budget),
     )
-    return Relay(call, sequences, model, dtype, entries, limits)
+    return SegmentedPasses(call, sequences, model, dtype, entries, limits)
 
 
 def _launch_limits(
@@ -109,7 +110,7 @@ def _launch_limits(
     return card.scaled(MOST_PRODUCTS, FLOAT64) // products, in_turn
 
 
-class Paced(Passes):
+class PacedPasses(Passes):
     """Scores whole sequences in some equal pieces, whose plans are kept between calls."""
 
     def __init__(
@@ -132,8 +133,8 @@ class Paced(Passes):
         self._call.pause()
 
 
-class Relay(Passes):
-    """Its results are where the user will get them."""
+class SegmentedPasses(Passes):
+    """Works a segment at a time, and writes its results straight to where the user gets them."""
 
     def __init__(
         self,
@@ -149,43 +150,47 @@ class Relay(Passes):
         self._n_rows = 2**62  # Its pieces always follow the free memory.
         self._rows, self._tasks = self._job.observations, sequences.arrangement.tasks()
         self._given = None if entries is None else entries.reshape(-1, model.n_states)
-        self._kept: dict[Hashable, list[Plan]] = {}
+        self._kept: dict[Hashable, list[PiecePlan]] = {}
         self._room = 0  # bytes, for more of those
 
     def _place(self, array: Array) -> Array:
         return super()._place(array) if self._resident else array
 
-    def _each(self, tasks: np.ndarray, legs: list[Leg]) -> Iterator[tuple[Leg, np.ndarray]]:
-        """Makes each leg's rows the job's, and gives it with tasks that stand on their own."""
+    def _each(
+        self, tasks: np.ndarray, segments: list[Segment]
+    ) -> Iterator[tuple[Segment, np.ndarray]]:
+        """Uploads each segment's rows for the job, and yields it with tasks that index them."""
 
-        def fetched(leg: Leg) -> tuple[Leg, np.ndarray, Array]:
-            own, rows = pick(tasks, leg.members), self._rows
-            own["first_row"] += leg.start
-            own["n_steps"], own["step"], own["last"] = leg.counts, leg.start, leg.last
+        def fetched(segment: Segment) -> tuple[Segment, np.ndarray, Array]:
+            own, rows = pick(tasks, segment.members), self._rows
+            own["first_row"] += segment.start
+            own["n_steps"], own["step"], own["last"] = segment.counts, segment.start, segment.last
             own["slot"] = np.arange(len(own))
-            own["entry"] = own["slot"] if leg.start else own["entry"] - own["entry"].min()
-            own["table_row"] = own["result_row"] = leg.counts.cumsum() - leg.counts
+            own["entry"] = own["slot"] if segment.start else own["entry"] - own["entry"].min()
+            own["table_row"] = own["result_row"] = segment.counts.cumsum() - segment.counts
             if not self._resident:
-                rows, own["first_row"] = slices.take(rows, own["first_row"], leg.counts)
+                rows, own["first_row"] = slices.take(rows, own["first_row"], segment.counts)
                 rows = self._call.put(rows, self._stored)
-            return leg, own, rows
+            return segment, own, rows
 
-        for leg, own, rows in self._call.ahead(fetched, legs):
+        for segment, own, rows in self._call.ahead(fetched, segments):
             self._job = self._job._replace(observations=rows)
-            yield leg, own
+            yield segment, own
 
-    def _legs(self, tasks: np.ndarray) -> list[Leg]:
-        return slices.legs(tasks["n_steps"], *self._limits[:3])
+    def _segments(self, tasks: np.ndarray) -> list[Segment]:
+        return slices.segments(tasks["n_steps"], *self._limits[:3])
 
-    def _first_entries(self, tasks: np.ndarray, leg: Leg) -> np.ndarray:
+    def _first_entries(self, tasks: np.ndarray, segment: Segment) -> np.ndarray:
         n, initial = self._n_states, self._job.model.log_initial
         starts = initial.reshape(-1, n) if self._given is None else self._given
-        wanted = tasks["entry"][leg.members]
+        wanted = tasks["entry"][segment.members]
         return starts[wanted.min() : wanted.max() + 1]
 
-    def _plans_of(self, leg: Leg, own: np.ndarray, demands: _plans.Demands) -> list[Plan]:
-        """A fit keeps them while there is room: planning takes longer than the leg's upload."""
-        key = leg.members[0], leg.start, demands
+    def _plans_of(
+        self, segment: Segment, own: np.ndarray, demands: _plans.Demands
+    ) -> list[PiecePlan]:
+        """A fit keeps them while there is room: planning takes longer than the segment's upload."""
+        key = segment.members[0], segment.start, demands
         if (plans := self._kept.get(key)) is None:
             plans = _plans.make_plans(own, demands)
             self._room -= 2 * sum(plan.tasks.nbytes for plan in plans)
@@ -196,48 +201,56 @@ class Relay(Passes):
     def _onwards(
         self,
         tasks: np.ndarray,
-        legs: list[Leg],
+        segments: list[Segment],
         rule: int,
         table: Array | None = None,
         end: bool = False,
-    ) -> Iterator[tuple[Leg, np.ndarray, Array]]:
-        """Each leg with its totals on the host, and its ends if it leads on or `end` is set.
+    ) -> Iterator[tuple[Segment, np.ndarray, Array]]:
+        """Yields each segment, its totals, and its final state probabilities.
 
-        It fills any `table`.
+        Those are None unless another segment follows or `end` is set. Any `table` is filled.
         """
         call, n, keep = self._call, self._n_states, Keep.PROBABILITIES * (table is not None)
         going_on = np.empty((0, n))
-        for leg, own in self._each(tasks, legs):
-            self._entries = call.send(going_on if leg.start else self._first_entries(tasks, leg))
-            totals, leads_on = self._empty(len(own)), not leg.last.all()
+        for segment, own in self._each(tasks, segments):
+            self._entries = call.send(
+                going_on if segment.start else self._first_entries(tasks, segment)
+            )
+            totals, leads_on = self._empty(len(own)), not segment.last.all()
             ends = self._empty((len(own), n)) if end or leads_on else None
-            part = self._empty((int(leg.counts.sum()), n), self._job.dtype) if keep else None
-            for plan in self._plans_of(leg, own, self._demands(keep, False)):
+            part = self._empty((int(segment.counts.sum()), n), self._job.dtype) if keep else None
+            for plan in self._plans_of(segment, own, self._demands(keep, False)):
                 self._forward(plan, rule, keep, totals, ends, part)
             if keep:
-                call.store(table, self._places(leg), part)
+                call.store(table, self._places(segment), part)
             if leads_on:
-                going_on = call.fetch(ends)[~leg.last]
-            yield leg, call.fetch(totals), ends
+                going_on = call.fetch(ends)[~segment.last]
+            yield segment, call.fetch(totals), ends
 
     def _backwards(
-        self, tasks: np.ndarray, rule: int, legs: list[Leg] | None = None
-    ) -> Iterator[tuple[Leg, np.ndarray, np.ndarray | None]]:
-        """Each leg from the last, with its tasks and its entries in place. Also the next leg's
-        entries, if it leads on."""
-        legs = legs or self._legs(tasks)
-        leading = [leg for leg in legs if not leg.last.all()]
-        fetch = self._call.fetch
-        borders = [fetch(ends)[~leg.last] for leg, _, ends in self._onwards(tasks, leading, rule)]
-        following = None
-        for leg, own in self._each(tasks, legs[::-1]):
-            entries = borders.pop() if leg.start else self._first_entries(tasks, leg)
-            self._entries = self._call.send(entries)
-            yield leg, own, following
-            following = entries if leg.start else None
+        self, tasks: np.ndarray, rule: int, segments: list[Segment] | None = None
+    ) -> Iterator[tuple[Segment, np.ndarray, np.ndarray | None]]:
+        """Yields the segments in reverse, each with its tasks and its starting probabilities set.
 
-    def _places(self, leg: Leg) -> slice | np.ndarray:
-        return slices.index_of(self._tasks["result_row"][leg.members] + leg.start, leg.counts)
+        The third item is the starting probabilities of the segment that follows, if any does.
+        """
+        segments = segments or self._segments(tasks)
+        leading = [segment for segment in segments if not segment.last.all()]
+        fetch = self._call.fetch
+        borders = [
+            fetch(ends)[~segment.last] for segment, _, ends in self._onwards(tasks, leading, rule)
+        ]
+        following = None
+        for segment, own in self._each(tasks, segments[::-1]):
+            entries = borders.pop() if segment.start else self._first_entries(tasks, segment)
+            self._entries = self._call.send(entries)
+            yield segment, own, following
+            following = entries if segment.start else None
+
+    def _places(self, segment: Segment) -> slice | np.ndarray:
+        return slices.index_of(
+            self._tasks["result_row"][segment.members] + segment.start, segment.counts
+        )
 
     def _table(self) -> Array:
         shape = math.prod(self._sequences.rows_shape), self._n_states
@@ -246,75 +259,79 @@ class Relay(Passes):
     def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
         count, table = len(self._tasks), self._table() if keep else None
         totals, ends = np.zeros(count), np.empty((count * end, self._n_states))
-        legs = self._legs(self._tasks)
-        for leg, own, last in self._onwards(self._tasks, legs, Rule.SUM, table, end):
-            _add(totals, leg, own)
+        segments = self._segments(self._tasks)
+        for segment, own, last in self._onwards(self._tasks, segments, PathRule.SUM, table, end):
+            _add(totals, segment, own)
             if end:
-                ends[leg.members] = self._call.fetch(last)
+                ends[segment.members] = self._call.fetch(last)
         return self._call.hand_over(totals), table, self._call.hand_over(ends) if end else None
 
     def smooth(self) -> tuple[Array, Array]:
         call, totals, table, firsts = self._call, np.zeros(len(self._tasks)), self._table(), None
-        for leg, own, following in self._backwards(self._tasks, Rule.SUM):
+        for segment, own, following in self._backwards(self._tasks, PathRule.SUM):
             found = self._empty(len(own))
-            part = self._empty((int(leg.counts.sum()), self._n_states), self._job.dtype)
+            part = self._empty((int(segment.counts.sum()), self._n_states), self._job.dtype)
             plans = _plans.make_plans(own, self._demands(2, False))
-            self._smooth(plans, found, part, _beyond(leg, firsts, following))
-            firsts = call.fetch(part[own["table_row"]]) if leg.start else None
-            call.store(table, self._places(leg), part)
-            _add(totals, leg, call.fetch(found))
+            self._smooth(plans, found, part, _beyond(segment, firsts, following))
+            firsts = call.fetch(part[own["table_row"]]) if segment.start else None
+            call.store(table, self._places(segment), part)
+            _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), table
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         self._kept, self._room = {}, memory.room() // 8
-        return tasks, self._legs(tasks)
+        return tasks, self._segments(tasks)
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
         model, firsts = self._job.model, None
         sums = np.zeros((math.prod(model.batch_shape), Counts.width(model, n_matrices)))
-        tasks, legs = planned or (self._tasks, None)
+        tasks, segments = planned or (self._tasks, None)
         self._call.will_read(self._rows, self._stored)
-        for leg, own, following in self._backwards(tasks, Rule.SUM, legs):
-            beyond = _beyond(leg, firsts, following)
-            firsts = np.empty((len(own), self._n_states)) if leg.start else None
-            plans = self._plans_of(leg, own, self._demands(3, scratch=True))
+        for segment, own, following in self._backwards(tasks, PathRule.SUM, segments):
+            beyond = _beyond(segment, firsts, following)
+            firsts = np.empty((len(own), self._n_states)) if segment.start else None
+            plans = self._plans_of(segment, own, self._demands(3, scratch=True))
             self._count(plans, n_matrices, sums, beyond, firsts)
         return sums
 
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
         call, totals, firsts = self._call, np.zeros(len(self._tasks)), np.empty((n_draws, 0))
         paths = call.result((n_draws, math.prod(self._sequences.rows_shape)), np.dtype(np.int64))
-        for leg, own, following in self._backwards(self._tasks, rule):
+        for segment, own, following in self._backwards(self._tasks, rule):
             marks = None
             if following is not None:
                 marks = np.zeros((len(own), n_draws, self._n_states))
                 is_next = firsts.T[..., None] == np.arange(self._n_states)
-                marks[~leg.last] = np.where(is_next, 0, -np.inf)
+                marks[~segment.last] = np.where(is_next, 0, -np.inf)
             found = self._empty(len(own))
-            part = self._empty((n_draws, int(leg.counts.sum())), np.int64)
+            part = self._empty((n_draws, int(segment.counts.sum())), np.int64)
             plans = _plans.make_plans(own, self._demands(2, scratch=True))
             self._trace(plans, rule, found, part, key, marks)
-            if leg.start:
+            if segment.start:
                 firsts = call.fetch(call.put(part[:, own["result_row"]]))
-            call.store(paths, (slice(None), self._places(leg)), part)
-            _add(totals, leg, call.fetch(found))
+            call.store(paths, (slice(None), self._places(segment)), part)
+            _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), paths
 
 
-def _add(totals: np.ndarray, leg: Leg, found: np.ndarray) -> None:
+def _add(totals: np.ndarray, segment: Segment, found: np.ndarray) -> None:
     """Nothing that follows an impossible step changes the total."""
-    before = totals[leg.members]
-    totals[leg.members] = np.where(
+    before = totals[segment.members]
+    totals[segment.members] = np.where(
         (before == -np.inf) | (found == -np.inf), -np.inf, before + found
     )
 
 
-def _beyond(leg: Leg, smoothed: np.ndarray | None, entries: np.ndarray | None) -> Borders | None:
-    """From the next leg's first step: its smoothed probabilities, and the logs of its predicted."""
+def _beyond(
+    segment: Segment, smoothed: np.ndarray | None, entries: np.ndarray | None
+) -> Borders | None:
+    """What follows a segment, from the next step's smoothed and log predicted probabilities."""
     if smoothed is None or entries is None:
         return None
-    messages, exits = np.zeros((2, len(leg.members), entries.shape[1]), FLOAT64)
-    exits[~leg.last] = smoothed
+    messages, exits = np.zeros((2, len(segment.members), entries.shape[1]), FLOAT64)
+    exits[~segment.last] = smoothed
     with np.errstate(all="ignore"):
-        messages[~leg.last] = np.where(smoothed == 0, -np.inf, np.log(exits[~leg.last]) - entries)
+        messages[~segment.last] = np.where(
+            smoothed == 0, -np.inf, np.log(exits[~segment.last]) - entries
+        )
     return Borders(None, messages, exits)

@@ -23,7 +23,7 @@ def assert_step_is_right(x, model, weights=None):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("route", ["SPLIT", "PLAIN"])
+@pytest.mark.parametrize("path", ["SPLIT", "PLAIN"])
 @pytest.mark.parametrize(
     ("kind", "n_rows", "n_dims", "n_components"),
     [
@@ -31,13 +31,13 @@ def assert_step_is_right(x, model, weights=None):
         *[("diag", 515, 12, 33), ("spherical", 270, 67, 25), ("diag", 1000, 16, 130)],
     ],
 )
-def test_float32_alone(rng, routes_taken, tensor_cores, route, kind, n_rows, n_dims, n_components):
-    tensor_cores(route == "SPLIT")
+def test_float32_alone(rng, paths_taken, tensor_cores, path, kind, n_rows, n_dims, n_components):
+    tensor_cores(path == "SPLIT")
     x, model = random_problem(rng, n_rows, n_dims, n_components, np.float32, 3000, kind)
     assert_step_is_right(x, model, rng.random(n_rows) * (rng.random(n_rows) > 0.1))
     expected = logsumexp(scipy_log_joint(x[:130], model), axis=1)
     assert_log_close(mixture.logpdf(x[:130], model, device="cuda"), expected, np.float32)
-    assert routes_taken == [route] * 2
+    assert paths_taken == [path] * 2
 
 
 @pytest.mark.parametrize("has_them", [True, False])
@@ -45,21 +45,21 @@ def test_float32_alone(rng, routes_taken, tensor_cores, route, kind, n_rows, n_d
     ("kind", "n_dims", "n_components"), [("full", 13, 9), ("tied", 41, 2), ("full", 130, 1)]
 )
 def test_float64_and_many_columns(
-    rng, routes_taken, tensor_cores, has_them, kind, n_dims, n_components
+    rng, paths_taken, tensor_cores, has_them, kind, n_dims, n_components
 ):
     tensor_cores(has_them)
     x, model = random_problem(rng, 400, n_dims, n_components, shift=3000, kind=kind)
     assert_step_is_right(x, model, rng.random(400) * (rng.random(400) > 0.1))
     if n_dims > 64:
         assert_step_is_right(x.astype(np.float32), model)
-        assert routes_taken == ["EXACT", "EXACT" if has_them else "PLAIN"]
+        assert paths_taken == ["EXACT", "EXACT" if has_them else "PLAIN"]
 
 
-def test_a_small_fit_is_one_launch(rng, routes_taken, kind):
+def test_a_small_fit_is_one_launch(rng, paths_taken, kind):
     x, model = random_problem(rng, 1500, 2, 2, np.float32, 3000, kind)
     options = {"init": model, "tol": 0, "max_iter": 4, "reg_covar": 1e-6}
     found = mixture.fit(x, 2, device="cuda", **options)
-    assert routes_taken == ["PLAIN"]
+    assert paths_taken == ["PLAIN"]
     expected = mixture.fit(x, 2, device="cpu", **options)
     assert_same_model(found.model, expected.model, np.float32)
     assert_log_close(found.history, expected.history, np.float32)
@@ -67,7 +67,7 @@ def test_a_small_fit_is_one_launch(rng, routes_taken, kind):
 
 @pytest.mark.parametrize("kind", ["full", "diag"])
 @pytest.mark.parametrize("scale", [1e-20, 1e20])
-def test_tensor_cores_take_columns_of_any_size(rng, routes_taken, tensor_cores, kind, scale):
+def test_tensor_cores_take_columns_of_any_size(rng, paths_taken, tensor_cores, kind, scale):
     tensor_cores(True)
     x, model = random_problem(rng, 200, 13, 3 if kind == "full" else 24, kind=kind)
     units = np.geomspace(1, scale, 13)
@@ -76,25 +76,21 @@ def test_tensor_cores_take_columns_of_any_size(rng, routes_taken, tensor_cores, 
     x = (x * units).astype(np.float32)
     found = mixture.em_step(x, model, reg_covar=0, device="cuda").model
     assert_same_model(found, scipy_em_step(x, model, reg_covar=0)[0], np.float32)
-    assert routes_taken == ["SPLIT"]
+    assert paths_taken == ["SPLIT"]
 
 
-@pytest.mark.parametrize(("distance", "route"), [(6, "SPLIT"), (30, "PLAIN"), (3000, "PLAIN")])
-def test_squares_are_expanded_only_near_the_centre(
-    rng, routes_taken, tensor_cores, distance, route
-):
+@pytest.mark.parametrize(("distance", "path"), [(6, "SPLIT"), (30, "PLAIN"), (3000, "PLAIN")])
+def test_squares_are_expanded_only_near_the_centre(rng, paths_taken, tensor_cores, distance, path):
     tensor_cores(True)
     x, model = random_problem(rng, 600, 12, 24, kind="diag")
     means, x[::2, 0] = model.means.copy(), x[::2, 0] + distance
     means[::2, 0] += distance
     model = mixture.Model(model.weights, means, model.covariances, "diag")
     assert_step_is_right(x.astype(np.float32), model)
-    assert routes_taken == [route]
+    assert paths_taken == [path]
 
 
-def test_a_fit_leaves_the_tensor_cores_when_its_clusters_draw_apart(
-    rng, routes_taken, tensor_cores
-):
+def test_a_fit_leaves_the_tensor_cores_when_its_clusters_draw_apart(rng, paths_taken, tensor_cores):
     tensor_cores(True)
     means = 3 * rng.standard_normal((24, 12))
     x = (means.repeat(20, axis=0) + rng.standard_normal((480, 12))).astype(np.float32)
@@ -104,29 +100,29 @@ def test_a_fit_leaves_the_tensor_cores_when_its_clusters_draw_apart(
         for device in ("cuda", "cpu")
     )
     assert_same_model(found.model, expected.model, np.float32)
-    assert routes_taken == ["SPLIT", "PLAIN"]
+    assert paths_taken == ["SPLIT", "PLAIN"]
 
 
 @pytest.mark.parametrize(("kind", "n_components"), [("full", 3), ("diag", 24)])
-def test_what_float16_cannot_hold_is_redone(rng, routes_taken, tensor_cores, kind, n_components):
+def test_what_float16_cannot_hold_is_redone(rng, paths_taken, tensor_cores, kind, n_components):
     tensor_cores(True)
     x, model = random_problem(rng, 200, 13, n_components, np.float32, kind=kind)
     faint = mixture.Model.from_logits(
         -24.0 * (np.arange(n_components) == 1), model.means, model.covariances, kind
     )
     assert_step_is_right(x, faint)
-    assert routes_taken == ["SPLIT", "EXACT"]
+    assert paths_taken == ["SPLIT", "EXACT"]
     x[7, 3] = 1e5
     expected = logsumexp(scipy_log_joint(x, model), axis=1)
     assert_log_close(mixture.logpdf(x, model, device="cuda"), expected, np.float32)
-    assert routes_taken[2:] == ["SPLIT", "EXACT"]
+    assert paths_taken[2:] == ["SPLIT", "EXACT"]
 
 
-def test_collinear_columns_go_straight_to_float64(rng, routes_taken):
+def test_collinear_columns_go_straight_to_float64(rng, paths_taken):
     x = (rng.standard_normal((200, 1)) * [1, 2]).astype(np.float32)
     start = mixture.Model([1], [[0, 0]], [np.cov(x.T) + 1e-6 * np.eye(2)])
     mixture.fit(x, 1, init=start, tol=1e-3, reg_covar=1e-6, device="cuda")
-    assert routes_taken == ["EXACT"]
+    assert paths_taken == ["EXACT"]
 
 
 @pytest.mark.parametrize(
