@@ -65,8 +65,8 @@ def main() -> None:
     table = f"{device.current_card().name}, {report.host_setting('scipy')}\n\n"
     table += "| Job | Seconds | Target |\n|---|--:|--:|\n"
     for description, target, call in jobs():
-        times = [seconds(partial(call, progress=False, device="cuda")) for _ in range(4)]
-        table += f"| {description} | {np.median(times[1:]):.2g} | {target} |\n"
+        times = [seconds(partial(call, progress=False, device="cuda")) for _ in range(6)]
+        table += f"| {description} | {np.median(times[1:]):.3g} | {target} |\n"
     print(table)
     report.write(table, "defaults")
 

@@ -100,15 +100,13 @@ def accelerate(
     runs, count = _Runs(points, owners, surface.step(points, owners)), len(points)
     ends, n_iter, stop = points.copy(), np.zeros(count, np.int64), np.full(count, Stop.INTERRUPTED)
     history: list[np.ndarray] = []
+    goal = surface.goal.at(owners)
     with bar.until_interrupted():
         for n_done in range(max_iter + 1):
             history.append(np.full(count, np.nan))
             history[-1][runs.numbers] = runs.value
             ends[runs.numbers], n_iter[runs.numbers] = runs.points, n_done
-            goal, gradient = (
-                surface.goal.at(runs.owners),
-                np.sqrt(runs.information) * runs.direction,
-            )
+            gradient = np.sqrt(runs.information) * runs.direction
             aim = runs.aim(gradient)
             predicted = np.maximum(np.vecdot(gradient, aim), np.vecdot(gradient, gradient)) / 2
             reasons = np.full(len(aim), Stop.MAX_ITER if n_done == max_iter else Stop.INTERRUPTED)
@@ -119,7 +117,8 @@ def accelerate(
                 break
             if not going.all():
                 runs.keep(going)
-            runs.advance(surface, gradient[going], aim[going], goal.row[going], n_done)
+                goal, gradient, aim = goal.at(going), gradient[going], aim[going]
+            runs.advance(surface, gradient, aim, goal.row, n_done)
             bar.advance()
     values = np.stack(history, axis=1)
     return Ascent(ends, values[np.arange(count), n_iter], n_iter, stop, values)

@@ -58,8 +58,8 @@ class ParameterLayout(Covariances):
 
     def split(self, parameters: np.ndarray) -> Components:
         count = len(parameters)
-        return Components._make(
-            parameters[:, section].reshape(count, *shape) for section, shape in _sections(self)
+        return Components(
+            *[parameters[:, section].reshape(count, *shape) for section, shape in _sections(self)]
         )
 
     def split_unpacked(self, flat: np.ndarray) -> Unpacked:

@@ -1,6 +1,6 @@
 """What the mixture primitives take and return."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,6 +106,7 @@ class State(NamedTuple):
     history: Array  # the log-likelihood after each number of iterations
     variances: Array | None  # (D,), if reg_covar is relative to them
     assignment: Assignment | None
+    plans: dict[Any, Any] | None = None  # where a back end may keep one for the next such state
 
 
 class Statistics(NamedTuple):

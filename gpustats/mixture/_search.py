@@ -88,7 +88,12 @@ class Search:
         if self.on_sample:
             field = field.within(4 * plan.margin)
             if plan.n_starts > 1 and not bar.interrupted:
-                field = self._from_all_rows(field.points[:, 0]).beside(field)
+                leaders = field.points[:, 0]
+                field = self._from_all_rows(leaders).beside(field)
+                # A component on a few rows of the sample has found a rare cluster, or else noise.
+                if (flawed := course.flawed(leaders, self._owners)).any():
+                    mended = _variations.mended(self._layout, leaders, flawed)
+                    field = field.beside(Field(mended[:, None], np.zeros((len(mended), 1))))
             field = driver.leaders(Mixtures(self._data, *floor, bar), field, self._owners, bar)
         return field
 

@@ -1,5 +1,7 @@
 """A mixture's likelihood, as the driver climbs it. A point is a row of packed parameters."""
 
+from typing import Any
+
 import numpy as np
 
 from gpustats._fitting import coordinates, racing
@@ -35,6 +37,7 @@ class Mixtures:
         self._data, self._layout, self._bar = data, layout, bar
         self._share, self._units, self._weight = share, units, data.total_weight
         self._sent: tuple[np.ndarray | None, Array] = None, None  # the latest owners' units
+        self._plans: dict[Any, Any] = {}  # of the latest single step
         self.goal = Goal.of(data.n_counted, self._weight, layout.n_parameters)
         self._rows = np.maximum(data.n_counted, np.minimum(self._weight, _MOST_ROWS))
         if data.sampled is not None:
@@ -49,7 +52,10 @@ class Mixtures:
             self._sent = owners, send(self._units[owners])
         units = self._sent[1]
         rule, bar = IterationRule(self._share, tol, max_iter), self._bar if score else None
-        return runs, iterate(data, runs, rule, variances=units, bar=bar, score=score)
+        if score:
+            self._plans.clear()
+        plans = None if score else self._plans
+        return runs, iterate(data, runs, rule, variances=units, bar=bar, score=score, plans=plans)
 
     def _ends(self, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
         value = np.where(runs.failed, np.nan, runs.members["log_likelihood"])
@@ -102,15 +108,24 @@ class Mixtures:
         form = "bkj,bkj,bj->bk" if self._layout.diagonal else "bkij,bkij,bj->bk"
         return self._share * np.einsum(form, parts.whiteners, parts.whiteners, units)
 
-    def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
-        layout, parts = self._layout, self._layout.split(points)
-        rows = np.exp(parts.log_weights) * self._rows[owners, None]
-        scores = value * (self._rows / self._weight)[owners]
+    def _flaws(self, parts: Components, owners: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each component's rows, whether those are too few, and whether it has collapsed."""
+        layout, rows = self._layout, np.exp(parts.log_weights) * self._rows[owners, None]
         floored = np.rint(self._floor_shares(parts, owners))
         # Constant or collinear columns put every component on the floor, and so tell against none.
         inherent = floored.min(axis=1, keepdims=True).clip(max=layout.n_dims - 1)
-        collapsed = np.broadcast_to(floored > inherent, rows.shape)
         thin = rows < (4 if layout.diagonal or layout.pooled else 2 * (layout.n_dims + 1))
+        return rows, thin, np.broadcast_to(floored > inherent, rows.shape)
+
+    def flawed(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        _, thin, collapsed = self._flaws(self._layout.split(points), owners)
+        return thin | collapsed
+
+    def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
+        self._plans.clear()
+        layout, parts = self._layout, self._layout.split(points)
+        rows, thin, collapsed = self._flaws(parts, owners)
+        scores = value * (self._rows / self._weight)[owners]
         if len(own := np.flatnonzero((thin | collapsed).any(axis=1))):
             whiteners = layout.variances(parts.whiteners[own])
             peaks = np.broadcast_to(np.log(whiteners).sum(axis=2), rows[own].shape)

@@ -59,6 +59,20 @@ def kicks(layout: ParameterLayout, points: np.ndarray) -> tuple[np.ndarray, np.n
     return suspects, _varied(layout, points[suspects], first, second, ways, noise, noise)
 
 
+def mended(layout: ParameterLayout, points: np.ndarray, flawed: np.ndarray) -> np.ndarray:
+    """Each `flawed` component (B, K) takes half of the heaviest sound one, and moves so little
+    from it that the mixture's density hardly changes."""
+    points, flawed = points.copy(), flawed & ~flawed.all(axis=1, keepdims=True)
+    while len(own := np.flatnonzero(flawed.any(axis=1))):
+        given_up = flawed[own].argmax(axis=1)
+        host = np.where(flawed[own], -np.inf, layout.split(points[own]).log_weights).argmax(axis=1)
+        noise = _noise(layout, given_up, 1, np.uint64(0))
+        ways = np.full((len(own), 1), _SPLIT)
+        points[own] = _varied(layout, points[own], given_up, host, ways, noise, noise, 0.3)[:, 0]
+        flawed[own, given_up] = False
+    return points
+
+
 def _distances(layout: ParameterLayout, parts: Components) -> np.ndarray:
     """(B, K, K), squared and in the usual deviations, and infinite from a component to itself."""
     weights = np.exp(parts.log_weights)[:, None]
@@ -90,8 +104,12 @@ def _varied(
     ways: np.ndarray,
     noise: np.ndarray,
     spots: np.ndarray,
+    reach: float = 0.8,
 ) -> np.ndarray:
-    """The one given up takes half of the host, or the host's core, or a narrow spot at a row."""
+    """The one given up takes half of the host, or the host's core, or a narrow spot at a row.
+
+    Halves move `reach` deviations from where they were.
+    """
     shape = (*ways.shape, layout.size)
     k, j, ways = given_up.ravel(), host.ravel(), ways.ravel()
     parts, each = layout.split(points.repeat(shape[1], axis=0)), np.arange(len(k))
@@ -102,7 +120,7 @@ def _varied(
     own = each, j * (not tied)
     usual = scales.typical(np.broadcast_to(layout.variances(matrices), means.shape), weights)
     axis = _axis(layout, parts.factors[own], usual, noise.reshape(len(k), -1), ways == _SPLIT)
-    away, centre = 0.8 * axis * (ways <= _TILTED_SPLIT)[:, None], means[each, j]
+    away, centre = reach * axis * (ways <= _TILTED_SPLIT)[:, None], means[each, j]
     spots = np.where(np.isnan(spots).reshape(centre.shape), centre, spots.reshape(centre.shape))
     means[each, k] = np.where((ways == _SPOT)[:, None], spots, centre + away)
     means[each, j] = centre - away

@@ -180,12 +180,15 @@ def test_large_sizes(cupy, rng, kind, n_rows, n_dims, n_components):
 @pytest.mark.parametrize(
     ("kind", "n_dims", "n_components"), [("full", 4, 3), ("full", 16, 64), ("diag", 16, 256)]
 )
-def test_memory_does_not_grow_with_the_rows(cupy, kind, n_dims, n_components):
+@pytest.mark.parametrize(("init", "fewest"), [("kmeans", 2**21), (None, 2**23)])
+def test_memory_does_not_grow_with_the_rows(cupy, kind, n_dims, n_components, init, fewest):
+    """A race has more starts on longer data, until it reaches its full size."""
+
     def peak_bytes(n_rows):
         x = cupy.asarray(np.random.default_rng(0).standard_normal((n_rows, n_dims), np.float32))
         pool = cupy.cuda.MemoryPool()
         with cupy.cuda.using_allocator(pool.malloc):
-            mixture.fit(x, n_components, covariance_type=kind, tol=0, max_iter=2, rng=0)
+            mixture.fit(x, n_components, covariance_type=kind, init=init, tol=0, max_iter=2, rng=0)
         return pool.total_bytes()
 
-    assert peak_bytes(2**23) <= 1.2 * peak_bytes(2**21)
+    assert peak_bytes(4 * fewest) <= 1.2 * peak_bytes(fewest)

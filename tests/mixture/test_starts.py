@@ -4,7 +4,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from gpustats import mixture
-from gpustats.mixture import _start
+from gpustats.mixture import _start, _variations
 from tests.accuracy import assert_close
 from tests.mixture.problems import (
     assert_same_model,
@@ -172,3 +172,19 @@ def test_a_mean_that_no_row_is_nearest_to_can_still_move(device, rng):
     x = np.r_[rng.standard_normal(100), 6 + rng.standard_normal(100)]
     fit = mixture.fit(x, 2, means_init=[3, 14], tol=1e-7, max_iter=1000, device=device)
     np.testing.assert_allclose(fit.model.means[:, 0], [0, 6], atol=0.3)
+
+
+def test_components_on_a_few_rows_are_mended_at_little_cost(rng, kind):
+    x = two_clusters(rng)
+    sound = mixture.fit(x, 2, covariance_type=kind, rng=0, device="cpu").model
+    layout = sound._layout._replace(n_components=4)
+    matrices = sound._layout.as_matrices(sound.covariances[None])
+    if kind != "tied":
+        matrices = np.concatenate([matrices, 1e-12 * matrices], axis=1)
+    weights, means = np.r_[0.999 * sound.weights, 5e-4, 5e-4], np.r_[sound.means, x[:2]]
+    points = layout.pack(np.log(weights), means[None], matrices)
+    parts = layout.split(_variations.mended(layout, points, np.array([[0, 0, 1, 1]], bool)))
+    covariances = layout.as_covariances(parts.covariances)[0]
+    mended = mixture.Model(np.exp(parts.log_weights[0]), parts.means[0], covariances, kind)
+    assert mended.weights.min() > 0.1
+    assert (mixture.logpdf(x, sound) - mixture.logpdf(x, mended)).mean() < 0.01

@@ -101,7 +101,7 @@ def test_choosing_and_sampling_a_mixture(rng, same_in_slices):
             mixture.select(x, [1, 2], **options, **on).bic,
             mixture.sample(mixtures(model, (9,)), 30, rng=1, **on),
         ),
-        4000,
+        2500,
     )
 
 

@@ -18,11 +18,15 @@ def diagonal(matrices: np.ndarray) -> np.ndarray:
 def cholesky(matrices: np.ndarray, epsilon: float = _EPSILON) -> np.ndarray:
     """Lower factors. A matrix with a pivot within 8 * epsilon of its diagonal entry gives NaN."""
     flat = matrices.reshape(math.prod(matrices.shape[:-2]), *matrices.shape[-2:])
-    finite = np.isfinite(flat).all(axis=(1, 2))
-    factors = np.full(flat.shape, np.nan)
-    factors[finite] = _factor_those_that_can_be(flat[finite])
+    factors = _factor_those_that_can_be(flat) if np.isfinite(flat).all() else _factor_finite(flat)
     factors[~(diagonal(factors) ** 2 > 8 * epsilon * diagonal(flat)).all(axis=1)] = np.nan
     return factors.reshape(matrices.shape)
+
+
+def _factor_finite(matrices: np.ndarray) -> np.ndarray:
+    finite, factors = np.isfinite(matrices).all(axis=(1, 2)), np.full(matrices.shape, np.nan)
+    factors[finite] = _factor_those_that_can_be(matrices[finite])
+    return factors
 
 
 def _factor_those_that_can_be(matrices: np.ndarray) -> np.ndarray:

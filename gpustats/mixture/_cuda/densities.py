@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cupy
@@ -69,7 +70,8 @@ def member_bytes(layout: ParameterLayout) -> int:
     return 32 * math.prod(layout.sums_shape) + 16 * (n_components + 32) * (n_dims + 16) + tiles
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     """A group of members, and the table for their windows."""
 
     rows: Rows

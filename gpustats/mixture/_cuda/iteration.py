@@ -76,7 +76,7 @@ def advance(
     elif plan := usual and rows.specialise and fused.register_plan(layout, real.itemsize):
         return fused.iterate_in_registers(rows, group, layout, state, rule, rounds, real, *plan)
     _UPDATE("update"), _CONCLUDE("conclude_pass")  # to compile beside the E-step's kernels
-    accumulator = windows.Accumulator(rows, group, layout, state, rule.mode)
+    accumulator = windows.Accumulator.of(rows, group, layout, state, rule.mode)
     for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS * (4 if usual and not rule.tol else 1))):
         update(accumulator.accumulate(), group, layout, state, rule)
 

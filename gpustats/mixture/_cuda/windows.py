@@ -92,13 +92,28 @@ class Accumulator:
             shares = [_by_rows(work, _ASSIGN("assign"), (rows.weights,), rest)]
         self._launches = [*shares, summing]
 
+    @classmethod
+    def of(
+        cls, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
+    ) -> "Accumulator":
+        """The one that the state keeps, if it suits. To plan takes longer than a short pass."""
+        if state.plans is None:
+            return cls(rows, group, layout, state, mode)
+        key = id(rows), len(group.members), group.longest, group.path
+        if key not in state.plans:
+            state.plans.clear()
+            state.plans[key] = cls(rows, group, layout, state, mode)
+        kept = state.plans[key]
+        kept._work.group, kept._work.parameters = group, state.parameters
+        return kept
+
     @functools.cached_property
     def _sums(self) -> Array:
         return cupy.ndarray((self._work.n_members, *self._work.layout.sums_shape), np.float64)
 
     def accumulate(self) -> Statistics:
         """Valid until the next call."""
-        self._partials.fill(0)
+        self._partials.data.memset_async(0, self._partials.nbytes)
         self._density.tabulate()
         self._work.run(self._launches)
         count, n_partials, *shape = self._partials.shape
