@@ -1,5 +1,6 @@
 """The primitives of `hmm` that both back ends have. The reference describes each."""
 
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -8,6 +9,8 @@ from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
 from gpustats.hmm import _reference
 from gpustats.hmm._records import Borders, Job, Pace, PiecePlan
+from gpustats.hmm.emissions.base import Update
+from gpustats.hmm.model import Model
 
 
 class Backend(Protocol):
@@ -90,12 +93,29 @@ class Backend(Protocol):
     ) -> None: ...
 
 
+class Resident(Protocol):
+    """Models that stay on a GPU between steps of EM. Its reference is `_update.maximise`."""
+
+    def maximise(self, moving: Array) -> None: ...
+
+    def replace_counts(self, parts: Iterable[tuple[PiecePlan, Array]]) -> Array: ...
+
+    def fetched(self, fetch: Callable[[Array], np.ndarray]) -> tuple[Model, np.ndarray]: ...
+
+
+class GPUBackend(Backend, Protocol):
+    @property
+    def Resident(self) -> Callable[[Job, np.ndarray, Update], Resident]: ...
+
+    def prepare_resident(self, job: Job) -> None: ...
+
+
 BACKENDS = call.Backends[Backend](_reference)
 
 if TYPE_CHECKING:
     from gpustats.hmm import _cuda
 
-    _CHECKED: Backend = _cuda
+    _CHECKED: GPUBackend = _cuda
     Call = call.Call[Backend]
 else:
     Call = call.Call  # A subscripted class would take microseconds more to call.

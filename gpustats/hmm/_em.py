@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._fitting.stopping import Stop
+from gpustats._runtime import pieces
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.slices import row_numbers
-from gpustats._runtime.tables import pick
+from gpustats._runtime.tables import largest, pick, smallest
 from gpustats.hmm import _update
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import Counts
@@ -18,32 +19,37 @@ from gpustats.hmm.model import Model
 # From some models, and the member whose sequences each is to see: their rows of `Counts`.
 Count = Callable[[Model, np.ndarray], np.ndarray]
 
+_LEAST_BURST = 3  # steps. Fewer would not repay moving the models to the device and back.
+
 
 class Counter:
     """A `Count` for observations that are on the back end. Its first pass checks them."""
 
     def __init__(self, passes: Passes, tasks: np.ndarray) -> None:
-        self._passes, self._tasks = passes, pick(tasks, tasks["model"].argsort(kind="stable"))
+        self.passes, self._tasks = passes, pick(tasks, tasks["model"].argsort(kind="stable"))
         self._n_tasks = np.bincount(tasks["model"])
         self._owners: bytes | None = None
-        self._plans: Any = None
+        self.plans: Any = None
 
     def __call__(self, model: Model, owners: np.ndarray) -> np.ndarray:
         is_first = self._owners is None
-        self._passes.use(model)
-        if (key := owners.tobytes()) != self._owners:
-            self._plans, self._owners = self._plans_for(owners), key
-        rows = self._passes.count(_update.counted_matrices(model), self._plans)
+        self.use(model, owners)
+        rows = self.passes.count(_update.counted_matrices(model), self.plans)
         if is_first:
-            self._passes.refuse_bad_values()
+            self.passes.refuse_bad_values()
         return rows
+
+    def use(self, model: Model, owners: np.ndarray) -> None:
+        self.passes.use(model)
+        if (key := owners.tobytes()) != self._owners:
+            self.plans, self._owners = self._plans_for(owners), key
 
     def _plans_for(self, owners: np.ndarray) -> Any:
         sizes = self._n_tasks[owners]
         runs = np.arange(len(owners)).repeat(sizes)
         own = pick(self._tasks, row_numbers(self._n_tasks.cumsum()[owners] - sizes, sizes))
         own["model"], own["entry"], own["slot"] = runs, runs, np.arange(len(runs))
-        return self._passes.plan_counts(own)
+        return self.passes.plan_counts(own)
 
 
 class Ran(NamedTuple):
@@ -57,17 +63,83 @@ class Ran(NamedTuple):
 
 
 class _Scored(NamedTuple):
-    """Some runs whose models have been scored after that many iterations."""
+    """Some runs whose models have been scored. Those that are to go on are marked interrupted."""
 
     runs: np.ndarray
     model: Model
     rows: np.ndarray
     stop: np.ndarray
-    n_iter: int
+    n_iter: np.ndarray
 
     def only(self, chosen: np.ndarray) -> "_Scored":
         model = self.model._map(lambda array: array[chosen])
-        return _Scored(self.runs[chosen], model, self.rows[chosen], self.stop[chosen], self.n_iter)
+        rest = (array[chosen] for array in self[2:])
+        return _Scored(self.runs[chosen], model, *rest)
+
+
+class _Climb:
+    """Takes some runs from one score to the next, and keeps their log-likelihoods on the way."""
+
+    def __init__(
+        self,
+        count: Count,
+        owners: np.ndarray,
+        thresholds: np.ndarray,
+        update: Update,
+        max_iter: int,
+    ) -> None:
+        self._count, self._owners, self._thresholds = count, owners, thresholds
+        self._update, self._max_iter = update, max_iter
+        self._bursts, self._held = True, False
+        self.history = np.full((len(owners), 1), np.nan)
+        if isinstance(count, Counter) and max_iter >= _LEAST_BURST:
+            count.passes.prepare_bursts()
+
+    def _judged(self, runs: np.ndarray, n_iter: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        """Why each would stop."""
+        if (width := self.history.shape[1]) <= largest(n_iter):
+            self.history = pieces.widened(self.history, 2 * width)
+        with np.errstate(invalid="ignore"):
+            changes = abs(totals - self.history[runs, n_iter - 1])
+        self.history[runs, n_iter] = totals
+        stop = np.where(n_iter == self._max_iter, Stop.MAX_ITER, Stop.INTERRUPTED)
+        stop[changes < self._thresholds[runs]] = Stop.CONVERGED
+        stop[~np.isfinite(totals)] = Stop.FAILED
+        return stop
+
+    def score(self, runs: np.ndarray, model: Model, n_iter: np.ndarray) -> _Scored:
+        rows = self._count(model, self._owners[runs])
+        return _Scored(runs, model, rows, self._judged(runs, n_iter, rows[:, 0]), n_iter)
+
+    def advance(self, scored: _Scored) -> _Scored:
+        """By a burst of steps on the device if that can be done, or else by one on the host."""
+        runs, model, rows, _, n_iter = scored
+        held, self._held = self._held, False
+        if self._bursts and not held and isinstance(self._count, Counter):
+            self._count.use(model, self._owners[runs])
+            n_steps = min(self._count.passes.burst_steps(model), self._max_iter - smallest(n_iter))
+            if n_steps >= _LEAST_BURST:
+                scored, self._held = self._burst(self._count, scored, n_steps)
+                # Runs that lie on a floor stay there, and need the host for every step.
+                self._bursts = bool((scored.n_iter > n_iter).any())
+                return scored
+        counts = Counts.of(rows, model, _update.counted_matrices(model))
+        return self.score(runs, _update.maximise(model, counts, self._update)[0], n_iter + 1)
+
+    def _burst(self, counter: Counter, scored: _Scored, n_steps: int) -> tuple[_Scored, bool]:
+        """Also whether it left any run to the host. It ends once half of a pass would be wasted."""
+        runs, stop, n_iter = scored.runs, scored.stop.copy(), scored.n_iter.copy()
+        counter.passes.begin_burst(scored.model, scored.rows, self._update)
+        wanted = np.ones(len(runs), bool)
+        for _ in range(n_steps):
+            moved, totals = counter.passes.step(counter.plans, wanted)
+            n_iter[moved] += 1
+            stop[moved] = self._judged(runs[moved], n_iter[moved], totals[moved])
+            wanted = moved & (stop == Stop.INTERRUPTED)
+            if np.count_nonzero(wanted) <= len(runs) / 2:
+                break
+        found = _Scored(runs, *counter.passes.end_burst(), stop, n_iter)
+        return found, bool(((stop == Stop.INTERRUPTED) & ~wanted).any())
 
 
 def iterate(
@@ -83,32 +155,24 @@ def iterate(
 
     After Ctrl-C, the runs keep their last scored models.
     """
-    runs, n_matrices = np.arange(len(model)), _update.counted_matrices(model)
-    history: list[np.ndarray] = []
+    climb, shown = _Climb(count, owners, thresholds, update, max_iter), 0
     # The runs that have stopped, and then the others. Ctrl-C cannot leave it half changed.
     outcome: list[_Scored] = []
     with bar.until_interrupted():
-        for n_iter in range(max_iter + 1):
-            rows, totals = count(model, owners[runs]), np.full(len(owners), np.nan)
-            totals[runs] = rows[:, 0]
-            stop = np.full(len(runs), Stop.MAX_ITER if n_iter == max_iter else Stop.INTERRUPTED)
-            if history:
-                with np.errstate(invalid="ignore"):
-                    stop[(abs(totals - history[-1]) < thresholds)[runs]] = Stop.CONVERGED
-            stop[~np.isfinite(rows[:, 0])] = Stop.FAILED
-            history.append(totals)
-            scored, going = _Scored(runs, model, rows, stop, n_iter), stop == Stop.INTERRUPTED
+        scored = climb.score(np.arange(len(model)), model, np.zeros(len(model), np.int64))
+        while True:
+            going = scored.stop == Stop.INTERRUPTED
             if going.all() or not going.any():
                 outcome = [*outcome[:-1], scored]
             else:
                 outcome = [*outcome[:-1], scored.only(~going), scored.only(going)]
-            bar.advance(int(n_iter > 0))
+            reached = max(largest(scored.n_iter), shown)
+            bar.advance(reached - shown)
             if not going.any():
                 break
-            runs, model, rows = outcome[-1][:3]
-            model = _update.maximise(model, Counts.of(rows, model, n_matrices), update)[0]
+            scored, shown = climb.advance(outcome[-1]), reached
     bar.require_a_result(outcome)
-    return _assemble(outcome, np.stack(history, axis=1))
+    return _assemble(outcome, climb.history)
 
 
 def _assemble(parts: list[_Scored], history: np.ndarray) -> Ran:
@@ -117,12 +181,8 @@ def _assemble(parts: list[_Scored], history: np.ndarray) -> Ran:
     def joined(*arrays: np.ndarray) -> np.ndarray:
         return np.concatenate(arrays)[order]
 
-    n_iter = joined(*(np.full(len(part.runs), part.n_iter) for part in parts))
+    rows, stop, n_iter = map(joined, *(part[2:] for part in parts))
+    history = history[:, : 1 + largest(n_iter)]
     history[np.arange(history.shape[1]) > n_iter[:, None]] = np.nan
-    return Ran(
-        parts[0].model._map(joined, *(part.model for part in parts[1:])),
-        joined(*(part.rows for part in parts)),
-        n_iter,
-        joined(*(part.stop for part in parts)),
-        history,
-    )
+    model = parts[0].model._map(joined, *(part.model for part in parts[1:]))
+    return Ran(model, rows, n_iter, stop, history)

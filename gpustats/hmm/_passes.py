@@ -6,7 +6,7 @@ all the chunks at once.
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,11 +14,22 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import memory
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats.hmm import _plans
-from gpustats.hmm._backend import Call
+from gpustats.hmm._backend import Call, GPUBackend, Resident
 from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, PathRule, PiecePlan
 from gpustats.hmm._sequences import Sequences
+from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
+
+# Ctrl-C loses the steps of a burst, so those are few, and take an H100 some tens of milliseconds.
+_BURST_STEPS, _BURST_PRODUCTS = 32, 10**11
+_RESIDENT_BYTES = 160  # for each of a model's counts
+
+
+def row_products(model: Model, sequences: Sequences) -> int:
+    """About how much arithmetic a pass takes for each row."""
+    n_entries = model.emission._n_entries * bool(sequences.row_shape)
+    return model.n_states * (model.n_states + 16 + n_entries)
 
 
 def stored_dtype(observations: Array, model: Model) -> np.dtype:
@@ -52,7 +63,7 @@ class Passes:
         return self._call.put(array, self._stored)
 
     def use(self, model: Model) -> None:
-        self._job = self._job._replace(model=model)
+        self._job = self._job._replace(model=model, tables=None)
 
     def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
         job, backend = self._job, self._backend
@@ -134,6 +145,42 @@ class Passes:
         for models, found in parts:
             sums[models] += fetch(found)
         return sums
+
+    def prepare_bursts(self) -> None:
+        if self.burst_steps(self._job.model):
+            cast(GPUBackend, self._backend).prepare_resident(self._job)
+
+    def burst_steps(self, model: Model) -> int:
+        """How many steps of EM these models may take on the device before they are fetched."""
+        call, count = self._call, math.prod(model.batch_shape)
+        n_bytes = _RESIDENT_BYTES * Counts.width(model, 1)
+        if not call.on_gpu or model._varies or call.capacity(count, n_bytes) < count:
+            return 0
+        products = self._n_rows * row_products(model, self._sequences)
+        return min(
+            call.affordable(_BURST_PRODUCTS, self._job.dtype) // (products + 1), _BURST_STEPS
+        )
+
+    def begin_burst(self, model: Model, counts: np.ndarray, update: Update) -> None:
+        self.use(model)
+        resident = cast(GPUBackend, self._backend).Resident(self._job, counts, update)
+        self._job = self._job._replace(tables=resident)
+
+    def step(self, plans: list[PiecePlan], wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A step of the burst for the `wanted` models: which took it, and the log-likelihoods."""
+        job, fetch, moving = self._job, self._call.fetch, self._call.send(wanted)
+        resident: Resident = job.tables
+        resident.maximise(moving)
+        totals = resident.replace_counts(
+            (plan, self._backend.count(job, plan, *self._enclose(plan, None), 1)) for plan in plans
+        )
+        return fetch(moving), fetch(totals).copy()
+
+    def end_burst(self) -> tuple[Model, np.ndarray]:
+        """The models that it reached, and their counts."""
+        model, counts = self._job.tables.fetched(self._call.fetch)
+        self.use(model)
+        return model, counts
 
     def count_fragment(
         self, n_matrices: int, step: int, last: bool, entries: np.ndarray, messages: np.ndarray

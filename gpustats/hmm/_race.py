@@ -16,6 +16,7 @@ from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _start, _variations
 from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows
+from gpustats.hmm._passes import row_products
 from gpustats.hmm._sampler import Sampler
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm._streamed import passes_for
@@ -83,11 +84,7 @@ def schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sched
         return Schedule(1, 0)
     lengths = share.all_lengths(job.n_rows).astype(np.int64)
     rows = lengths.clip(max=sample_size(first))
-    products = (
-        (rows + _RUN_ROWS).sum()
-        * n
-        * (n + 16 + emission._n_entries * bool(job.sequences.row_shape))
-    )
+    products = (rows + _RUN_ROWS).sum() * row_products(first, job.sequences)
     plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS)
     plan = plan._replace(n_starts=max(min(plan.n_starts, _MOST_STARTS), race.n_init or 1))
     long = lengths.max() > 1.5 * sample_size(first)

@@ -59,6 +59,21 @@ SIZES = record(
     marker=int,  # the symbol that means missing, unless it is a valid one
 )
 
+# Where the entries of a table of parameters have their counts, in a row of `Counts`.
+PLACES = record(n_rows=int, n_columns=int, first=int, row_step=int, column_step=int)
+GAUSSIAN_RULE = record(
+    n_states=int,
+    n_mixed=int,  # Gaussians in each state
+    n_dims=int,
+    diagonal=int,
+    spherical=int,
+    sharing=int,  # Gaussians in a row that have the same covariance
+    fixed_means=int,
+    fixed_covariances=int,
+    floor_share=float,  # of the data's variance
+    least_variance=float,
+)
+
 
 def runs_of(counts: np.ndarray) -> np.ndarray:
     """The fields of a RUN for each count. Its entry and its slot are its own number."""
@@ -120,6 +135,7 @@ class Job(NamedTuple):
     dtype: np.dtype
     flag: int | None
     place: Hashable
+    tables: Any = None  # the back end's own, if it has taken the model further
 
 
 class Pace(NamedTuple):

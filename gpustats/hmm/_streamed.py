@@ -21,7 +21,7 @@ from gpustats._runtime.slices import Segment
 from gpustats._runtime.tables import pick
 from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
-from gpustats.hmm._passes import Passes, stored_dtype
+from gpustats.hmm._passes import Passes, row_products, stored_dtype
 from gpustats.hmm._records import (
     LONGEST_CHUNK,
     MOST_STATES_CUT,
@@ -101,7 +101,7 @@ def _launch_limits(
 ) -> tuple[int, int]:
     """The most rows of one launch, and the most steps of one sequence in it."""
     n, card = model.n_states, current_card()
-    products = n * (n + 16 + model.emission._n_entries * bool(sequences.row_shape) + 32 * n_paths)
+    products = row_products(model, sequences) + 32 * n * n_paths
     if n <= MOST_STATES_CUT:
         products += n**3 // 4 * (longest > _LIKELY_CUT)
         return card.scaled(MOST_PRODUCTS, dtype) // products, longest
@@ -277,6 +277,9 @@ class SegmentedPasses(Passes):
             call.store(table, self._places(segment), part)
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), table
+
+    def burst_steps(self, model: Model) -> int:
+        return 0  # Its counts are added up on the host.
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         self._kept, self._room = {}, memory.room() // 8

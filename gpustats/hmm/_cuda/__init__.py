@@ -5,9 +5,11 @@ from gpustats.hmm._cuda.counting import count
 from gpustats.hmm._cuda.kernels import pace, prepare, row_bytes
 from gpustats.hmm._cuda.paths import map_back, path_table, trace
 from gpustats.hmm._cuda.recursions import forward, smooth, transfer
+from gpustats.hmm._cuda.resident import Resident, prepare_resident
 from gpustats.hmm._cuda.tables import initial
 
 __all__ = [
+    "Resident",
     "count",
     "descend",
     "forward",
@@ -17,6 +19,7 @@ __all__ = [
     "pace",
     "path_table",
     "prepare",
+    "prepare_resident",
     "row_bytes",
     "smooth",
     "trace",

@@ -12,7 +12,9 @@ from gpustats.hmm.emissions import Categorical, Emission, Multinomial, Poisson
 from gpustats.hmm.emissions.gaussian import Gaussians
 
 # Float32 is not trusted with a whitener that magnifies its rounding by more than this.
-_MOST_AMPLIFICATION = 64
+MOST_AMPLIFICATION = 64
+# Nor with log normalisers this far from their columns' means, or with means this far from 0.
+MOST_NORMALISER, MOST_SHIFT = 128, 40
 
 
 class Form(NamedTuple):
@@ -73,9 +75,10 @@ def _(emission: Gaussians, form: Form) -> Listing:
         shifts = normalisers.mean(axis=1)
         normalisers = normalisers - shifts[:, None]
         # A shift of NaN sends all the model's tasks to the kernels in logs.
-        distrusted = (abs(normalisers).sum(axis=2) > 128) | (abs(shifts).max(axis=1)[:, None] > 40)
+        distrusted = abs(normalisers).sum(axis=2) > MOST_NORMALISER
+        distrusted |= abs(shifts).max(axis=1)[:, None] > MOST_SHIFT
         if not diagonal:
-            distrusted |= factors.amplification(whiteners, lower @ lower.mT) > _MOST_AMPLIFICATION
+            distrusted |= factors.amplification(whiteners, lower @ lower.mT) > MOST_AMPLIFICATION
         shifts[distrusted.any(axis=1)] = np.nan
     end = 4 + 4 * n_dims
     table = np.zeros((*log_weights.shape, end + (not diagonal) * round_up(n_dims**2, 4)), form.real)

@@ -48,14 +48,17 @@ class Tables:
 
     def transitions(self, as_logs: bool, transposed: bool = False, width: int = 0) -> Array:
         """In the working dtype, and padded with zeros to the width."""
-        key = as_logs, transposed, width
+        key = as_logs, transposed, width or self.n_states
         if key not in self._made:
-            found = self._logs if as_logs else np.exp(self._logs)
-            padded = np.zeros((*found.shape[:2], *[width or self.n_states] * 2), self.dtype)
-            with np.errstate(over="ignore"):
-                padded[..., : self.n_states, : self.n_states] = found.mT if transposed else found
-            self._made[key] = upload(padded)
+            self._made[key] = self._make_transitions(*key)
         return self._made[key]
+
+    def _make_transitions(self, as_logs: bool, transposed: bool, width: int) -> Array:
+        found = self._logs if as_logs else np.exp(self._logs)
+        padded = np.zeros((*found.shape[:2], width, width), self.dtype)
+        with np.errstate(over="ignore"):
+            padded[..., : self.n_states, : self.n_states] = found.mT if transposed else found
+        return upload(padded)
 
     def fast_emission(self, as_logs: bool, width: int) -> Listing:
         return self._listed(Form(self._stored, self.dtype, False, as_logs, width))
@@ -67,9 +70,12 @@ class Tables:
     def _listed(self, form: Form) -> Listing:
         if form not in self._made:
             with np.errstate(all="ignore"):
-                struct, *arrays = listing(self._emission, form)
-            self._made[form] = Listing(struct, *(a if a is None else upload(a) for a in arrays))
+                self._made[form] = self._make_listing(form)
         return self._made[form]
+
+    def _make_listing(self, form: Form) -> Listing:
+        struct, *arrays = listing(self._emission, form)
+        return Listing(struct, *(a if a is None else upload(a) for a in arrays))
 
 
 def _neighbours(logs: np.ndarray) -> Neighbours:
@@ -84,7 +90,7 @@ def _neighbours(logs: np.ndarray) -> Neighbours:
 
 
 def tables_of(job: Job) -> Tables:
-    return job.model._derive(Tables, job.observations.dtype, job.dtype, job.place)
+    return job.tables or job.model._derive(Tables, job.observations.dtype, job.dtype, job.place)
 
 
 def initial(job: Job) -> Array:
