@@ -14,6 +14,7 @@ from gpustats.gp._records import MOST_PRODUCTS, Factored, Group, Moments, Proble
 
 _GPU = cast(GPUBackend, BACKENDS.cuda)
 _LEAST_ROWS = 256  # Fewer new points at a time would spend their time on reading the factor.
+_ENTRY_PRODUCTS = 4096  # An entry of a covariance matrix costs no more than these.
 
 
 def factor(call: Call, problem: Problem, group: Group, summary: Array) -> Factored:
@@ -78,12 +79,13 @@ def differentiate(
     gradients[call.send(group.tasks["index"])] = found
 
 
-def _spans(call: Call, found: Factored, copies: int) -> Iterator[slice]:
+def _spans(call: Call, found: Factored, copies: int, solves: bool = True) -> Iterator[slice]:
     count, size, _ = found.factors.shape
     dtype, n_new = found.factors.dtype, found.group.most_new
+    products = count * size * (size if solves else min(size, _ENTRY_PRODUCTS))
     at_once = min(
         call.capacity(n_new, copies * count * size * dtype.itemsize),
-        call.affordable(MOST_PRODUCTS, dtype) // (count * size * size),
+        call.affordable(MOST_PRODUCTS, dtype) // products,
     )
     for span in pieces.spans(n_new, max(at_once, min(_LEAST_ROWS, size))) if n_new else ():
         if span.start:
@@ -103,7 +105,7 @@ def predict_mean(
     call: Call, problem: Problem, found: Factored, alphas: Array, summary: Array, mean: Array
 ) -> None:
     backend, group = call.backend, found.group
-    for span in _spans(call, found, 1):
+    for span in _spans(call, found, 1, solves=False):
         cross = backend.cross(problem, group, span)
         backend.posterior(problem, group, span, summary, *cross, alphas, None, Moments(mean, None))
 

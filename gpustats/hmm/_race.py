@@ -120,7 +120,7 @@ def finalists(
     course = Chains(count, first, n_rows, False, update, bar)
 
     def made(members: np.ndarray, recipes: list[_start.Recipe], number: int) -> Model:
-        starts = _start.starts(sampler, members, race.shape, recipes, number, race.key)
+        starts = _start.starts(job.call, sampler, members, race.shape, recipes, number, race.key)
         return _points.with_parameters(starts, first[members.repeat(len(recipes))], race.given)
 
     def vary(leaders: np.ndarray, members: np.ndarray, heat: int) -> np.ndarray:

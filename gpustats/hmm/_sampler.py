@@ -29,6 +29,7 @@ class Sampler:
         order = _in_order(rows, sequences)
         self._rows, self._lengths = rows, sequences["n_steps"][order]
         self._ends, self.row_shape = self._lengths.cumsum(), rows.shape[1:]
+        self._length = self._lengths[0] if len(np.unique(self._lengths)) == 1 else 0
         self._offsets = (sequences["first_row"] + sequences["n_steps"])[order] - self._ends
         self.n_rows = np.bincount(sequences["model"], sequences["n_steps"]).astype(np.int64)
         self._firsts = self.n_rows.cumsum() - self.n_rows
@@ -59,6 +60,8 @@ class Sampler:
         return to_host(self._rows[places + self._offsets[self._sequence_at(places)]])
 
     def _sequence_at(self, places: np.ndarray) -> np.ndarray:
+        if self._length:  # A search takes ten times as long.
+            return places // self._length
         return np.searchsorted(self._ends, places, "right")
 
     def windows(

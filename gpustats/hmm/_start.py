@@ -12,6 +12,7 @@ import numpy as np
 from gpustats._fitting import kmeans
 from gpustats._runtime import philox, pieces, share
 from gpustats.distributions._gaussian.covariances import Covariances
+from gpustats.hmm._backend import Call
 from gpustats.hmm._reference import emissions
 from gpustats.hmm._sampler import Sampler
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
@@ -71,16 +72,17 @@ def seeded(count: int) -> list[Recipe]:
     return list(_REPEATED[:2] * count)[:count]
 
 
-def first_starts(sampler: Sampler, shape: Shape, key: np.uint64) -> Model:
+def first_starts(call: Call, sampler: Sampler, shape: Shape, key: np.uint64) -> Model:
     """One for each model, with its states in order."""
     models = np.arange(len(sampler.n_rows))
     if not len(models):  # An empty batch has the shapes of one that is all gaps.
         gaps = np.full((1, 1, 1, *sampler.row_shape), np.nan)
-        return _model(gaps, None, shape, _LEVELS, _Draws(key, np.zeros(1, int)))[:0]
-    return in_order(starts(sampler, models, shape, recipes(shape.kind, 1), 0, key))[0]
+        return _model(call, gaps, None, shape, _LEVELS, _Draws(key, np.zeros(1, int)))[:0]
+    return in_order(starts(call, sampler, models, shape, recipes(shape.kind, 1), 0, key))[0]
 
 
 def starts(
+    call: Call,
     sampler: Sampler,
     models: np.ndarray,
     shape: Shape,
@@ -105,7 +107,7 @@ def starts(
             windows, times = sampler.windows(own, uniforms, width, shape.n_states)
             if not first_number:
                 sampler.require_values(own, windows, shape.missing)
-            parts.append(_model(windows, times, shape, recipe, draws))
+            parts.append(_model(call, windows, times, shape, recipe, draws))
             placed.append(chosen[span])
     order = np.concatenate(placed).argsort()
     return parts[0]._map(lambda *arrays: np.concatenate(arrays)[order], *parts[1:])
@@ -133,23 +135,27 @@ class _Draws(NamedTuple):
 
 @np.errstate(all="ignore")
 def _model(
-    windows: np.ndarray, times: np.ndarray | None, shape: Shape, recipe: Recipe, draws: _Draws
+    call: Call,
+    windows: np.ndarray,
+    times: np.ndarray | None,
+    shape: Shape,
+    recipe: Recipe,
+    draws: _Draws,
 ) -> Model:
     (count, n_windows, width), n = windows.shape[:3], shape.n_states
     rows = windows.reshape(count, n_windows * width, *windows.shape[3:])
     features, seen = _features(windows, shape)
     if recipe.sharing == "clusters":
         uniforms = draws.uniforms(1, n * kmeans.TRIALS).reshape(count, n, -1)
-        shares = kmeans.cluster(features, seen, uniforms)[1]
+        shares = kmeans.cluster(call, features, seen, uniforms)[1]
     else:
-        labels = _labels(features, seen, times, shape, recipe, draws)
-        shares = (labels[:, None] == np.arange(n)[:, None]) * seen[:, None]
+        shares = kmeans.shares_of(_labels(features, seen, times, shape, recipe, draws), seen, n)
     # A state with few windows also gets some weight of all the rows, so that it is not too narrow.
     few = (shares.sum(axis=2, keepdims=True) < _FEW_WINDOWS) / (
         4 if recipe.sharing == "seeds" else 1
     )
     weights = (shares + few / seen.sum(axis=1).clip(1)[:, None, None]).repeat(width, axis=2)
-    blank = _blank(rows, weights, shape, draws)
+    blank = _blank(call, rows, weights, shape, draws)
     prior = Prior(
         probabilities=min(0.5, 10 / shape.n_columns) * min(rows.shape[1] / 256, 1), events=0.01
     )
@@ -232,7 +238,7 @@ def _features(windows: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray
     return np.concatenate([centres, spreads], axis=3)[:, :, 0], weights
 
 
-def _blank(rows: np.ndarray, shares: np.ndarray, shape: Shape, draws: _Draws) -> Any:
+def _blank(call: Call, rows: np.ndarray, shares: np.ndarray, shape: Shape, draws: _Draws) -> Any:
     """Emissions about which the states' statistics can be taken."""
     count, n, m = len(rows), shape.n_states, shape.n_components
     ones = np.ones((count, n, shape.n_columns))
@@ -247,7 +253,7 @@ def _blank(rows: np.ndarray, shares: np.ndarray, shape: Shape, draws: _Draws) ->
         return Gaussian(ones * means, covariances, shape.covariance_type)
     points = np.nan_to_num((rows - means) / deviations).repeat(n, axis=0)
     uniforms = draws.uniforms(2, n * m * kmeans.TRIALS).reshape(count * n, m, -1)
-    centres, own = kmeans.cluster(points, shares.reshape(count * n, -1) + 1e-9, uniforms)
+    centres, own = kmeans.cluster(call, points, shares.reshape(count * n, -1) + 1e-9, uniforms)
     squares = own @ points**2 - own.sum(axis=2, keepdims=True) * centres**2
     spread = squares.sum(axis=1, keepdims=True) / own.sum(axis=(1, 2), keepdims=True)
     variances = (spread.clip(1e-4) * np.ones((m, 1))).reshape(count, n, m, -1) * deviations[

@@ -214,7 +214,7 @@ def fit(
                 _checked_shape(sequences, in_chunks, kind, n_states, options),
                 key_from(rng),
             )
-            start = _start.first_starts(job.sampler, shape, key)
+            start = _start.first_starts(call, job.sampler, shape, key)
             race = Race(shape, n_init, update.fixed, key, orders_states=True)
             result = _search.fit(job, start, race, update, limits, bar)
         else:

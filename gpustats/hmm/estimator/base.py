@@ -126,7 +126,9 @@ class BaseHMM(BaseEstimator):
         if not wanted:
             return None
         key = key_from(rng_from(self.random_state))
-        self._adopt_start(lambda own: _start.first_starts(job.sampler, own, key)[0], shape, wanted)
+        self._adopt_start(
+            lambda own: _start.first_starts(job.call, job.sampler, own, key)[0], shape, wanted
+        )
         given, prior = self._other_than(wanted), vars(self._options().prior)
         alike = not given and not any(np.ptp(values) for values in prior.values())
         return Race(shape, None, given | self._other_than(self.params), key, alike)
