@@ -33,6 +33,7 @@ def test_normal(run):
     assert found["fit"].pareto_k < 0.7 and found["fits"].converged.all()
 
 
+@pytest.mark.filterwarnings("ignore:The fit is degenerate for member")
 def test_mixture(run):
     found = run("mixture")
     assert found["agreement"].shape == (3, 3) and found["agreement"].max().sum() >= 170

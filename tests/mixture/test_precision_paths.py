@@ -175,20 +175,43 @@ def test_large_sizes(cupy, rng, kind, n_rows, n_dims, n_components):
         assert (again.model.covariances == found.model.covariances).all()
 
 
+def memory_of_a_fit(cupy, n_rows, kind, n_dims, n_components, init):
+    """The most bytes in use at once, and all that a new pool has come to hold."""
+    x = cupy.asarray(np.random.default_rng(0).standard_normal((n_rows, n_dims), np.float32))
+    pool, in_use = cupy.cuda.MemoryPool(), [0]
+
+    def allocate(size):
+        memory = pool.malloc(size)
+        in_use.append(pool.used_bytes())
+        return memory
+
+    with cupy.cuda.using_allocator(allocate):
+        mixture.fit(x, n_components, covariance_type=kind, init=init, tol=0, max_iter=2, rng=0)
+    return max(in_use), pool.total_bytes()
+
+
+LARGE_SHAPES = [("full", 4, 3), ("full", 16, 64), ("diag", 16, 256)]
+
+
 @pytest.mark.gpu
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("kind", "n_dims", "n_components"), [("full", 4, 3), ("full", 16, 64), ("diag", 16, 256)]
-)
-@pytest.mark.parametrize(("init", "fewest"), [("kmeans", 2**21), (None, 2**23)])
-def test_memory_does_not_grow_with_the_rows(cupy, kind, n_dims, n_components, init, fewest):
-    """A race has more starts on longer data, until it reaches its full size."""
+@pytest.mark.parametrize("shape", LARGE_SHAPES, ids=str)
+def test_memory_does_not_grow_with_the_rows(cupy, shape):
+    fewer, more = (memory_of_a_fit(cupy, n, *shape, "kmeans")[1] for n in (2**21, 2**23))
+    assert more <= 1.2 * fewer
 
-    def peak_bytes(n_rows):
-        x = cupy.asarray(np.random.default_rng(0).standard_normal((n_rows, n_dims), np.float32))
-        pool = cupy.cuda.MemoryPool()
-        with cupy.cuda.using_allocator(pool.malloc):
-            mixture.fit(x, n_components, covariance_type=kind, init=init, tol=0, max_iter=2, rng=0)
-        return pool.total_bytes()
 
-    assert peak_bytes(4 * fewest) <= 1.2 * peak_bytes(fewest)
+@pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.parametrize("shape", LARGE_SHAPES, ids=str)
+def test_a_race_of_full_size_uses_no_more_memory_for_more_rows(cupy, shape):
+    """Its laps free tables of many sizes, which the pool keeps until something else needs them."""
+    fewer, more = (memory_of_a_fit(cupy, n, *shape, None)[0] for n in (2**23, 2**25))
+    assert more <= 1.2 * fewer
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_a_race_on_a_sample_leaves_no_component_on_a_few_of_its_rows():
+    x = np.random.default_rng(0).standard_normal((2**21, 16), np.float32)
+    assert not mixture.fit(x, 64, tol=0, max_iter=2, rng=0, device="cuda").degenerate
