@@ -55,3 +55,8 @@ def test_nothing_below_an_estimator_knows_of_it():
     for module, used in IMPORTS.items():
         if ".estimator" not in module and module.count(".") > 1:
             assert not [name for name in used if "estimator" in name or "sklearn" in name], module
+
+
+def test_only_the_executor_uploads_ahead():
+    users = [module for module, path in SOURCES.items() if "transfers.ahead" in path.read_text()]
+    assert users == ["gpustats._runtime.executor"]

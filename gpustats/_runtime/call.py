@@ -2,11 +2,10 @@
 
 import importlib
 import itertools
-import math
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Generic, Self, TypeVar, cast
 
@@ -16,9 +15,9 @@ from gpustats._runtime import memory, pieces, transfers
 from gpustats._runtime.arrays import GPU_ARRAY, Array, Shape, blank, to_host, upload
 from gpustats._runtime.batch import Parameters
 from gpustats._runtime.detection import runs_on_gpu
-from gpustats._runtime.device import Device, cupy, current_card
-from gpustats._runtime.launch import Flag, wait
-from gpustats._runtime.pieces import Operand, Piece
+from gpustats._runtime.device import Device, cupy
+from gpustats._runtime.launch import Flag
+from gpustats._runtime.pieces import Operand
 
 _VECTOR_ALIGNMENT = 16  # bytes; kernels may read any array they are given in vectors this wide
 _PINNED_FROM, _PINNED_UP_TO = 2**17, 2**28  # bytes
@@ -26,6 +25,7 @@ _WORTH_PINNING = 3  # passes
 
 
 _Backend = TypeVar("_Backend")
+_Item = TypeVar("_Item")
 
 
 class Backends(Generic[_Backend]):
@@ -156,6 +156,11 @@ class Call(Generic[_Backend]):
         none reads an upload that is still under way on another."""
         return self.on_gpu and (cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr)
 
+    @property
+    def result_xp(self) -> Any:
+        """NumPy or CuPy, whichever the user will get."""
+        return np if self._home is None else self.xp
+
     def put(self, array: Array, dtype: np.dtype | None = None) -> Array:
         """`array` on the back end: contiguous, aligned and of `dtype`."""
         if not self.on_gpu:
@@ -243,38 +248,11 @@ class Call(Generic[_Backend]):
 
         return Operand(pieces.apply(move, values), batch_shape)
 
-    def spans(self, total: int, scratch_bytes: int) -> Iterator[slice]:
-        """Slices of `total` items, as long as the memory allows at `scratch_bytes` an item."""
-        return pieces.spans(total, self.capacity(total, scratch_bytes))
-
-    def piece_bytes(self, wanted: float) -> int:
-        """The scratch memory of one piece of a job that would take `wanted` bytes whole."""
-        return memory.scratch_bytes(wanted) if self.on_gpu else pieces.CPU_PIECE_BYTES
-
-    def capacity(self, total: int, scratch_bytes: int) -> int:
-        """How many items of that size one piece may have, of a job with `total`."""
-        budget = self.piece_bytes(total * scratch_bytes)
-        return min(budget // (scratch_bytes or 1), pieces.MAX_PIECE_MEMBERS)
-
-    def affordable(self, work: float, dtype: np.dtype) -> int:
-        """The arithmetic for one launch here, if an H100 may do `work` in one."""
-        return current_card().scaled(work, dtype) if self.on_gpu else int(work)
-
-    def slice_bytes(self, n_bytes: int) -> int:
-        """0 unless that much data and results must be streamed in slices; then their size."""
-        return memory.slice_bytes(n_bytes) if self.streams else 0
-
-    def ahead(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-        """`map`, as `transfers.ahead` does it on a GPU. Its threads do not outlive the call."""
-        if not self.on_gpu:
-            return map(function, items)
+    def closing(self, results: Iterator[_Item]) -> Iterator[_Item]:
+        """A generator that is closed when the call ends, if it has not been let go before."""
         self._uploads = self._uploads or weakref.WeakSet()
-        self._uploads.add(results := transfers.ahead(function, items))
+        self._uploads.add(results)
         return results
-
-    def pause(self) -> None:
-        if self.on_gpu:
-            wait()
 
     def will_read(self, array: Array, dtype: np.dtype) -> None:
         """Hears of each pass that streams `array`. Once they repeat, it is pinned for this call."""
@@ -284,74 +262,6 @@ class Call(Generic[_Backend]):
             lock = transfers.locked(array)
             lock.__enter__()
             self._contexts = (lock, *self._contexts)
-
-    def result(self, shape: Shape, dtype: np.dtype) -> Array:
-        """An empty array where the user will get it, to `store` its parts in."""
-        return (np if self._home is None else self.xp).empty(shape, dtype)
-
-    def store(self, result: Array, index: Any, part: Array) -> None:
-        if type(result) is GPU_ARRAY:
-            result[index] = cupy.asarray(part)
-        elif all(type(i) is slice for i in (index if type(index) is tuple else (index,))):
-            transfers.download(part, result[index])
-        else:
-            result[index] = transfers.download(part)
-
-    def map(
-        self,
-        primitive: Callable[..., Any],
-        batch_shape: Shape,
-        operands: Sequence[Operand],
-        *options: Any,
-        scratch_bytes: int = 0,
-        result_bytes: int = 0,
-        most: int = 2**62,
-    ) -> Any:
-        """`primitive(piece, *arrays, *options)` over the pieces of a batch, joined up.
-
-        The bytes are the primitive's for each member, and a piece has at `most` so many members.
-        If there are several pieces, the results are where the user will get them.
-        """
-        total, flag = math.prod(batch_shape), self.flag
-        whole = total <= self.capacity(total, scratch_bytes) and total <= most
-        for source in operands:
-            if (own := source.batch_shape) and own != batch_shape and math.prod(own) != 1:
-                whole = False  # Partly broadcast: each piece gathers a copy.
-                scratch_bytes += pieces.member_bytes(source.values) + 32
-        if self.streams:
-            moved = result_bytes + sum(
-                s.dtype.itemsize * s.values[:1].size
-                for s in operands
-                if s.dtype is not None and math.prod(s.batch_shape) != 1
-            )
-            if budget := self.slice_bytes(total * moved):
-                whole, most = False, min(most, budget // moved)
-        if whole:
-            arrays = [
-                s.values if s.dtype is None else self.put(s.values, s.dtype) for s in operands
-            ]
-            return primitive(Piece(0, total, flag), *arrays, *options)
-
-        def fed(span: slice) -> tuple[slice, list[Any]]:
-            return span, [self.members(source, batch_shape, span) for source in operands]
-
-        most = min(most, self.capacity(total, scratch_bytes + result_bytes))
-        spans, results = list(pieces.spans(total, most)), None
-        for span, arrays in self.ahead(fed, spans) if len(spans) > 1 else map(fed, spans):
-            found = primitive(Piece(span.start, span.stop - span.start, flag), *arrays, *options)
-            if len(spans) == 1:
-                return found
-            if results is None:
-                results = pieces.apply(lambda a: self.result((total, *a.shape[1:]), a.dtype), found)
-            for result, part in zip(*map(pieces.arrays_of, (results, found)), strict=True):
-                self.store(result, span, part)
-            found = part = None  # They would stay on the card beside the next piece's.
-        return results
-
-    def members(self, source: Operand, batch_shape: Shape, span: slice) -> Any:
-        """What the members in `span` get of `source`, on the back end."""
-        values = pieces.members(source, batch_shape, span)
-        return pieces.apply(lambda array: self.put(array, source.dtype), values)
 
     def raise_flag(self) -> None:
         """As a kernel does."""

@@ -5,8 +5,9 @@ from typing import cast
 
 import numpy as np
 
-from gpustats._runtime import pieces
+from gpustats._runtime import executor
 from gpustats._runtime.arrays import Array
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.tables import pick
 from gpustats.gp._backend import BACKENDS, Call, GPUBackend
 from gpustats.gp._plans import group_of
@@ -83,14 +84,9 @@ def _spans(call: Call, found: Factored, copies: int, solves: bool = True) -> Ite
     count, size, _ = found.factors.shape
     dtype, n_new = found.factors.dtype, found.group.most_new
     products = count * size * (size if solves else min(size, _ENTRY_PRODUCTS))
-    at_once = min(
-        call.capacity(n_new, copies * count * size * dtype.itemsize),
-        call.affordable(MOST_PRODUCTS, dtype) // products,
-    )
-    for span in pieces.spans(n_new, max(at_once, min(_LEAST_ROWS, size))) if n_new else ():
-        if span.start:
-            call.pause()
-        yield span
+    cost = Cost(copies * count * size * dtype.itemsize, MOST_PRODUCTS // products, dtype)
+    spans = executor.cut(call, n_new, cost, min(_LEAST_ROWS, size))
+    return executor.paced(call, spans if n_new else ())
 
 
 def predict(call: Call, problem: Problem, found: Factored, summary: Array, out: Moments) -> None:

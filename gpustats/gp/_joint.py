@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpustats._runtime import pieces
+from gpustats._runtime import executor, pieces
 from gpustats._runtime.arrays import Array, Shape, namespace
 from gpustats._runtime.errors import NumericalError, warn
+from gpustats._runtime.executor import Cost
 from gpustats.gp import _plans
 from gpustats.gp._backend import Call
 from gpustats.gp._conditioned import Conditioned
@@ -38,7 +39,7 @@ def _matrices(
             call, n_bytes, f"The covariance of {group.most_new // copies:,} new points"
         )
         n_bytes += row_bytes * 3 * n_samples * problem.n_targets
-        capacity = max(call.capacity(len(factors) * copies, n_bytes), 1)
+        capacity = max(executor.capacity(call, len(factors) * copies, Cost(n_bytes)), 1)
         for span, some in pieces.boxes((len(factors), copies), capacity):
             sets = group.tasks[span].repeat(some.stop - some.start)
             copy = np.tile(np.arange(some.start, some.stop), span.stop - span.start)
@@ -61,7 +62,7 @@ def _diagonals(matrices: Array) -> Array:
 
 def _result(call: Call, shape: Shape, dtype: np.dtype) -> Array:
     """On the host, if it is to go there and the card has no room to rearrange it."""
-    streamed = call.slice_bytes(3 * math.prod(shape) * dtype.itemsize)
+    streamed = executor.slice_bytes(call, 3 * math.prod(shape) * dtype.itemsize)
     return (np if streamed else call.xp).ndarray(shape, dtype)
 
 
@@ -76,7 +77,7 @@ def covariances(call: Call, state: Conditioned, queries: Queries, noise: np.ndar
         diagonals, added = _diagonals(matrices), noise[sets // (shape[1] * shape[2]), None]
         diagonals[...] = xp.where(diagonals < 0, 0, diagonals) + call.send(added)
         matrices = matrices[:, :n_new, :n_new].astype(out.dtype, copy=False)
-        call.store(out, sets, xp.where(lower, matrices, matrices.swapaxes(1, 2)))
+        executor.store(out, sets, xp.where(lower, matrices, matrices.swapaxes(1, 2)))
     out = out.reshape(shape).transpose(0, 2, 3, 4, 1)
     xp = namespace(out)
     return xp.ascontiguousarray(xp.broadcast_to(out, (*out.shape[:-1], n_outputs)))
@@ -99,12 +100,12 @@ def deviations(
         own, point = np.nonzero(np.arange(width) < counts[:, None])
         first = fields[task[own], 2] + n_outputs * (copy[own] * counts[own] + point)
         numbers, units = call.send(functions.ravel()), call.put(units[:, None, None], factors.dtype)
-        at_once = call.capacity(n_samples, 3 * functions.size * width * factors.dtype.itemsize)
-        for samples in pieces.spans(n_samples, max(at_once, _LEAST_SAMPLES)):
+        cost = Cost(3 * functions.size * width * factors.dtype.itemsize)
+        for samples in executor.cut(call, n_samples, cost, _LEAST_SAMPLES):
             draws = call.backend.normals(numbers, samples, width, factors.dtype, key)
             draws = call.backend.products(draws.reshape(len(sets), -1, width), factors) * units
             draws = draws.reshape(len(sets), n_targets, -1, width).transpose(0, 3, 1, 2)[own, point]
-            call.store(
+            executor.store(
                 out, (first[:, None] + targets, samples), draws.astype(out.dtype, copy=False)
             )
     if most > jitter_at(1, state.problem.dtype):

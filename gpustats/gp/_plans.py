@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._runtime import memory, pieces
+from gpustats._runtime import executor, memory
 from gpustats._runtime.arrays import Shape
 from gpustats._runtime.batch import positions
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.launch import round_up
 from gpustats._runtime.tables import as_table, pick
 from gpustats.gp._backend import Call
@@ -100,7 +101,8 @@ class SortedTasks:
         longest = int(self.tasks["n_points"][-1]) if len(self.tasks) else 0
         dense = not capacities or longest > capacities[-1]
         scratch = _scratch_entries(padded(call, longest), problem.n_targets) * entry_bytes * dense
-        key = call.place, capacities, entry_bytes, call.capacity(len(self.tasks) * scratch, 1)
+        budget = executor.capacity(call, len(self.tasks) * scratch, Cost(1))
+        key = call.place, capacities, entry_bytes, budget
         groups = self._groups.get(key)
         if groups is None:
             groups = self._cut(call, capacities, entry_bytes, problem)
@@ -132,8 +134,8 @@ class SortedTasks:
             size, on_chip = padded(call, int(sizes[last - 1])), limit in capacities
             scratch = 0 if on_chip else _scratch_entries(size, problem.n_targets) * entry_bytes
             each = products(size, int(self.tasks["n_new"][first:last].max()))
-            most = call.affordable(MOST_PRODUCTS, problem.dtype) // each
-            for span in pieces.spans(last - first, min(call.capacity(last - first, scratch), most)):
+            cost = Cost(scratch, MOST_PRODUCTS // each, problem.dtype)
+            for span in executor.cut(call, last - first, cost):
                 groups.append(group_of(call, self.tasks[first:last][span], None, limit * on_chip))
         return groups
 

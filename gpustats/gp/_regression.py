@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, executor
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.tables import pick
 from gpustats.gp import _dense, _diagnosis, _priors, _reference, _streamed
 from gpustats.gp._backend import Call
@@ -60,7 +61,15 @@ class Regression:
         plain = data.lengths is lengths_new is data.point_noise is None and not data.outputs
         if plain and isinstance(noise, (float, int)) and isinstance(mean, (float, int)):
             shapes = data.x.shape, data.y.shape, None if x_new is None else x_new.shape
-            key = shapes, noise, mean, settings, gradient, call.place, call.capacity(0, 1)
+            key = (
+                shapes,
+                noise,
+                mean,
+                settings,
+                gradient,
+                call.place,
+                executor.capacity(call, 0, Cost(1)),
+            )
         found: _Arrangement | None = covariance._derived.get(key)
         if found and not self._most_rows(found.batch, found.queries, found.layout):
             self.problem = settings.problem(call, data, found.layout.structure, found.priors, x_new)
@@ -126,7 +135,7 @@ class Regression:
             groups = SortedTasks(tasks).groups(call, problem, settings.solver, self._gradient)
             summary = call.xp.ndarray((len(tasks), 2), FLOAT64)
             yield _Segment(problem, groups, summary, own, places, count)
-            call.store(self.summary, own, summary)
+            executor.store(self.summary, own, summary)
 
     def evaluate(self) -> Array:
         """Each member's log marginal likelihood."""
@@ -148,9 +157,12 @@ class Regression:
 
         if self._tasks is None:
             return self._totals(differentiated(self.problem, self.groups, self.summary))
-        rows = np.empty((len(self.summary), width))
-        for segment in self._segments():
-            call.store(rows, segment.tasks, differentiated(*segment[:3]))
+        rows = executor.gather(
+            self._segments(),
+            lambda segment: (segment.tasks, differentiated(*segment[:3])),
+            len(self.summary),
+            np,
+        )
         return self._totals(rows)
 
     def predictions(self) -> Moments:
@@ -166,12 +178,12 @@ class Regression:
 
         if self._tasks is None:
             return evaluated(self.problem, self.groups, self.summary, self.queries.shape + outputs)
-        results = Moments(*np.empty((2, math.prod(self.queries.shape), *outputs), dtype))
-        for segment in self._segments():
-            found = evaluated(*segment[:3], (segment.n_new, *outputs))
-            for result, part in zip(results, found, strict=True):
-                call.store(result, segment.places, part)
-        return results
+        return executor.gather(
+            self._segments(),
+            lambda segment: (segment.places, evaluated(*segment[:3], (segment.n_new, *outputs))),
+            math.prod(self.queries.shape),
+            np,
+        )
 
     def report(self, gradients: Array | None = None) -> None:
         if self._call.needs_a_look():

@@ -10,8 +10,9 @@ from gpustats._fitting.lbfgs import MEMORY, StoppingRule, maximise
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent
-from gpustats._runtime import pieces, share, slices, ties
+from gpustats._runtime import executor, pieces, share, ties
 from gpustats._runtime.arrays import FLOAT32, to_host
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import pick
 from gpustats.gp import _periodogram, _plans, _priors, _starts, _streamed
@@ -110,11 +111,8 @@ class Fitter:
 
     def _spans(self, owner_bytes: int) -> list[slice]:
         count = len(self._given)
-        if not self._most_rows or not count:
-            return list(self._call.spans(count, owner_bytes))
-        rows = self._tasks["n_points"].reshape(count, -1).sum(axis=1)
-        least = self._most_rows / max(self._call.capacity(count, owner_bytes), 1)
-        return slices.spans_within(rows.clip(min=least), self._most_rows)
+        rows = self._tasks["n_points"].reshape(count, -1 if count else 0).sum(axis=1)
+        return executor.cut_members(self._call, rows, Cost(owner_bytes), self._most_rows)
 
     def run(self, rule: StoppingRule, bar: Progress) -> Ascent:
         """Each owner's best. Its points are rows of priors."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from gpustats._runtime import slices
+from gpustats._runtime import executor, slices
 from gpustats._runtime.arrays import FLOAT64, Array, Shape
 from gpustats._runtime.tables import pick
 from gpustats.gp._backend import Call
@@ -31,10 +31,10 @@ def most_rows(
     itemsize = 4 if all(array.dtype.char in "fe" for array in arrays) else 8
     n_tasks = n_members * data.n_outputs  # At most. Only a scan of y tells if outputs share one.
     tasks = n_tasks * (TASK.itemsize + 8 * (2 + 2 * width))
-    budget = call.slice_bytes(itemsize * (sum(array.size for array in arrays) + n_results) + tasks)
+    n_bytes = itemsize * (sum(array.size for array in arrays) + n_results) + tasks
     n_points = max(data.y.size // data.n_outputs, n_tasks, 1)
     row_bytes = 8 * (data.x.shape[-1] + 2 * data.n_outputs) + tasks // n_points
-    return budget and max(budget // row_bytes, 1)
+    return executor.slice_items(call, n_bytes, row_bytes)
 
 
 def placed(
@@ -84,9 +84,8 @@ def in_segments(
         places = slices.index_of(firsts, segment.counts)
         return *placed(call, problem, stored, own), places, int(segment.counts.sum())
 
-    return call.ahead(
-        fetched, slices.segments(members["n_new"], most, most, members["n_points"] + 1)
-    )
+    segments = slices.segments(members["n_new"], most, most, members["n_points"] + 1)
+    return executor.fed(call, segments, fetched)
 
 
 def by_points(
@@ -99,7 +98,9 @@ def by_points(
     """The `answer` for some of every member's new points at a time, if they are too many for the
     card. Its arrays have so many bytes for each point."""
     x_new, n_rows = queries.x_new, int(np.prod(queries.shape))
-    budget = call.slice_bytes(x_new.size * max(x_new.dtype.itemsize, 4) + n_rows * result_bytes)
+    budget = executor.slice_bytes(
+        call, x_new.size * max(x_new.dtype.itemsize, 4) + n_rows * result_bytes
+    )
     if not budget or not n_rows:
         return answer(queries)
     rows, (firsts, counts) = x_new.reshape(-1, x_new.shape[-1]), queries.extent.locate(batch)
@@ -115,10 +116,5 @@ def by_points(
         own = Queries(part, Extent(batch, lengths), (len(part),), ())
         return own, slices.index_of(places[segment.members] + segment.start, segment.counts)
 
-    results: list[np.ndarray] = []
-    for part, index in call.ahead(fetched, slices.segments(counts, 2**62, longest)):
-        found = answer(part)
-        results = results or [np.empty((n_rows, *own.shape[1:]), own.dtype) for own in found]
-        for result, own in zip(results, found, strict=True):
-            call.store(result, index, own)
-    return results
+    parts = executor.fed(call, slices.segments(counts, 2**62, longest), fetched)
+    return executor.gather(parts, lambda part: (part[1], tuple(answer(part[0]))), n_rows, np)

@@ -127,16 +127,17 @@ class _Climb:
         return self.score(runs, _update.maximise(model, counts, self._update)[0], n_iter + 1)
 
     def _burst(self, counter: Counter, scored: _Scored, n_steps: int) -> tuple[_Scored, bool]:
-        """Also whether it left any run to the host. It ends once half of a pass would be wasted."""
+        """Also whether it left any run to the host."""
         runs, stop, n_iter = scored.runs, scored.stop.copy(), scored.n_iter.copy()
         counter.passes.begin_burst(scored.model, scored.rows, self._update)
-        wanted = np.ones(len(runs), bool)
+        # It ends once half of a pass would be wasted, unless to plan another would cost more.
+        wanted, fewest = np.ones(len(runs), bool), len(runs) // 2 * counter.passes.is_long
         for _ in range(n_steps):
             moved, totals = counter.passes.step(counter.plans, wanted)
             n_iter[moved] += 1
             stop[moved] = self._judged(runs[moved], n_iter[moved], totals[moved])
             wanted = moved & (stop == Stop.INTERRUPTED)
-            if np.count_nonzero(wanted) <= len(runs) / 2:
+            if np.count_nonzero(wanted) <= fewest:
                 break
         found = _Scored(runs, *counter.passes.end_burst(), stop, n_iter)
         return found, bool(((stop == Stop.INTERRUPTED) & ~wanted).any())

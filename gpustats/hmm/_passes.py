@@ -6,13 +6,15 @@ all the chunks at once.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import memory
+from gpustats._runtime import executor, memory
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
+from gpustats._runtime.executor import Cost
 from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call, GPUBackend, Resident
 from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, PathRule, PiecePlan
@@ -23,6 +25,7 @@ from gpustats.hmm.model import Model
 
 # Ctrl-C loses the steps of a burst, so those are few, and take an H100 some tens of milliseconds.
 _BURST_STEPS, _BURST_PRODUCTS = 32, 10**11
+_SHORT_PRODUCTS = 10**8
 _RESIDENT_BYTES = 160  # for each of a model's counts
 
 
@@ -67,9 +70,9 @@ class Passes:
 
     def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
         job, backend = self._job, self._backend
-        rows = (
-            max(self._call.capacity(self._n_rows, backend.row_bytes(job)), 1) if scratch else None
-        )
+        rows = None
+        if scratch:
+            rows = max(executor.capacity(self._call, self._n_rows, Cost(backend.row_bytes(job))), 1)
         return _plans.Demands(self._n_states, backend.pace(job), n_passes, rows, job.place)
 
     def refuse_bad_values(self) -> None:
@@ -85,6 +88,9 @@ class Passes:
             )  # Kept, they would fill the card.
         return _plans.plans_for(arrangement, demands)
 
+    def _paced(self, plans: list[PiecePlan]) -> Iterable[PiecePlan]:
+        return plans
+
     def _results(self, *own_shape: int, dtype: np.dtype = FLOAT64, rows: bool = False) -> Array:
         shape = self._sequences.rows_shape if rows else self._sequences.batch_shape
         return self._empty((math.prod(shape), *own_shape), dtype)
@@ -94,7 +100,7 @@ class Passes:
         totals, ends = self._results(), self._results(self._n_states) if end else None
         table = self._results(self._n_states, dtype=self._job.dtype, rows=True) if keep else None
         kept = Keep.PROBABILITIES if keep else Keep.NOTHING
-        for plan in self._plans(int(keep)):
+        for plan in self._paced(self._plans(int(keep))):
             self._forward(plan, PathRule.SUM, kept, totals, ends, table)
         return totals, table, ends
 
@@ -146,6 +152,11 @@ class Passes:
             sums[models] += fetch(found)
         return sums
 
+    @property
+    def is_long(self) -> bool:
+        """Whether the planned pass takes longer than its planning."""
+        return self._n_rows * row_products(self._job.model, self._sequences) > _SHORT_PRODUCTS
+
     def prepare_bursts(self) -> None:
         if self.burst_steps(self._job.model):
             cast(GPUBackend, self._backend).prepare_resident(self._job)
@@ -154,12 +165,15 @@ class Passes:
         """How many steps of EM these models may take on the device before they are fetched."""
         call, count = self._call, math.prod(model.batch_shape)
         n_bytes = _RESIDENT_BYTES * Counts.width(model, 1)
-        if not call.on_gpu or model._varies or call.capacity(count, n_bytes) < count:
+        if (
+            not call.on_gpu
+            or model._varies
+            or executor.capacity(call, count, Cost(n_bytes)) < count
+        ):
             return 0
         products = self._n_rows * row_products(model, self._sequences)
-        return min(
-            call.affordable(_BURST_PRODUCTS, self._job.dtype) // (products + 1), _BURST_STEPS
-        )
+        cost = Cost(0, _BURST_PRODUCTS // (products + 1), self._job.dtype)
+        return min(executor.capacity(call, _BURST_STEPS, cost), _BURST_STEPS)
 
     def begin_burst(self, model: Model, counts: np.ndarray, update: Update) -> None:
         self.use(model)

@@ -4,6 +4,7 @@ Short windows of rows are shared out among the states, and each state's rows giv
 Windows find states that differ in their variances or their frequencies, which single rows hide.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -156,11 +157,15 @@ def _model(
     )
     weights = (shares + few / seen.sum(axis=1).clip(1)[:, None, None]).repeat(width, axis=2)
     blank = _blank(call, rows, weights, shape, draws)
-    prior = Prior(
-        probabilities=min(0.5, 10 / shape.n_columns) * min(rows.shape[1] / 256, 1), events=0.01
-    )
-    emission, _ = blank._maximise(emissions.tally(blank, rows, weights), Update(frozenset(), prior))
+    update = _cautious(min(0.5, 10 / shape.n_columns) * min(rows.shape[1] / 256, 1))
+    emission, _ = blank._maximise(emissions.tally(blank, rows, weights), update)
     return Model(np.full(n, 1 / n), _transitions(n, recipe, draws), emission)
+
+
+@functools.lru_cache(maxsize=64)
+def _cautious(pseudo_count: float) -> Update:
+    """An M-step that rules out no symbol and no count."""
+    return Update(frozenset(), Prior(probabilities=pseudo_count, events=0.01))
 
 
 def _labels(
@@ -196,12 +201,12 @@ def _transitions(n: int, recipe: Recipe, draws: _Draws) -> np.ndarray:
     return rows / rows.sum(axis=2, keepdims=True)
 
 
-def _mean(values: np.ndarray, axis: Any) -> np.ndarray:
+def _mean(values: np.ndarray, axis: int) -> np.ndarray:
     """Of those that are not NaN, or else 0."""
-    seen = ~np.isnan(values)
-    return np.where(seen, values, 0).sum(axis, keepdims=True) / seen.sum(axis, keepdims=True).clip(
-        1
-    )
+    if not (gaps := np.isnan(values)).any():
+        return values.sum(axis, keepdims=True) / values.shape[axis]
+    counts = np.maximum((~gaps).sum(axis, keepdims=True), 1)
+    return np.where(gaps, 0, values).sum(axis, keepdims=True) / counts
 
 
 def _frame(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -250,7 +255,9 @@ def _blank(call: Call, rows: np.ndarray, shares: np.ndarray, shape: Shape, draws
     means, deviations = _frame(rows)
     if shape.kind is Gaussian:
         covariances = _diagonal(ones * deviations**2, shape.covariance_type)
-        return Gaussian(ones * means, covariances, shape.covariance_type)
+        return Gaussian._unchecked(
+            means=ones * means, covariances=covariances, covariance_type=shape.covariance_type
+        )
     points = np.nan_to_num((rows - means) / deviations).repeat(n, axis=0)
     uniforms = draws.uniforms(2, n * m * kmeans.TRIALS).reshape(count * n, m, -1)
     centres, own = kmeans.cluster(call, points, shares.reshape(count * n, -1) + 1e-9, uniforms)

@@ -7,13 +7,13 @@ probable the states of the following step are.
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import memory, slices
+from gpustats._runtime import executor, memory, slices
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import ceil_div
@@ -128,9 +128,8 @@ class PacedPasses(Passes):
     def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
         return super()._demands(n_passes, scratch)._replace(scratch_rows=self._piece_rows)
 
-    def _forward(self, *arguments: Any) -> None:
-        super()._forward(*arguments)
-        self._call.pause()
+    def _paced(self, plans: list[PiecePlan]) -> Iterable[PiecePlan]:
+        return executor.paced(self._call, plans)
 
 
 class SegmentedPasses(Passes):
@@ -173,7 +172,7 @@ class SegmentedPasses(Passes):
                 rows = self._call.put(rows, self._stored)
             return segment, own, rows
 
-        for segment, own, rows in self._call.ahead(fetched, segments):
+        for segment, own, rows in executor.fed(self._call, segments, fetched):
             self._job = self._job._replace(observations=rows)
             yield segment, own
 
@@ -222,7 +221,7 @@ class SegmentedPasses(Passes):
             for plan in self._plans_of(segment, own, self._demands(keep, False)):
                 self._forward(plan, rule, keep, totals, ends, part)
             if keep:
-                call.store(table, self._places(segment), part)
+                executor.store(table, self._places(segment), part)
             if leads_on:
                 going_on = call.fetch(ends)[~segment.last]
             yield segment, call.fetch(totals), ends
@@ -254,7 +253,7 @@ class SegmentedPasses(Passes):
 
     def _table(self) -> Array:
         shape = math.prod(self._sequences.rows_shape), self._n_states
-        return self._call.result(shape, self._job.dtype)
+        return self._call.result_xp.empty(shape, self._job.dtype)
 
     def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
         count, table = len(self._tasks), self._table() if keep else None
@@ -274,7 +273,7 @@ class SegmentedPasses(Passes):
             plans = _plans.make_plans(own, self._demands(2, False))
             self._smooth(plans, found, part, _beyond(segment, firsts, following))
             firsts = call.fetch(part[own["table_row"]]) if segment.start else None
-            call.store(table, self._places(segment), part)
+            executor.store(table, self._places(segment), part)
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), table
 
@@ -299,7 +298,9 @@ class SegmentedPasses(Passes):
 
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
         call, totals, firsts = self._call, np.zeros(len(self._tasks)), np.empty((n_draws, 0))
-        paths = call.result((n_draws, math.prod(self._sequences.rows_shape)), np.dtype(np.int64))
+        paths = call.result_xp.empty(
+            (n_draws, math.prod(self._sequences.rows_shape)), np.dtype(np.int64)
+        )
         for segment, own, following in self._backwards(self._tasks, rule):
             marks = None
             if following is not None:
@@ -312,7 +313,7 @@ class SegmentedPasses(Passes):
             self._trace(plans, rule, found, part, key, marks)
             if segment.start:
                 firsts = call.fetch(call.put(part[:, own["result_row"]]))
-            call.store(paths, (slice(None), self._places(segment)), part)
+            executor.store(paths, (slice(None), self._places(segment)), part)
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), paths
 

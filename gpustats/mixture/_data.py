@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, chunks, ragged, share
+from gpustats._runtime import checks, chunks, executor, ragged, share
 from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
@@ -21,6 +21,7 @@ from gpustats._runtime.arrays import (
 )
 from gpustats._runtime.batch import broadcast_batches, positions
 from gpustats._runtime.device import Device
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.spreading import Work
 from gpustats._runtime.tables import as_table, largest, pick, smallest
 from gpustats.mixture._backend import BACKENDS, Call
@@ -137,6 +138,7 @@ class Data:
     """
 
     is_whole = True  # on the back end
+    most_rows = 0  # that go through the card at a time, if they are streamed
     sampled: int | None = None  # If its rows are only a sample, the most that a member has.
 
     def __init__(self, call: Call, sample: Sample, dtype: DTypeLike | None, check: bool) -> None:
@@ -168,7 +170,9 @@ class Data:
 
     def spans(self, member_bytes: int) -> list[slice]:
         """The pieces of the batch, at that much scratch memory for each member."""
-        return list(self.call.spans(len(self.members), member_bytes))
+        return executor.cut_members(
+            self.call, self.members["n_rows"], Cost(member_bytes), self.most_rows
+        )
 
     def each(self, spans: Iterable[slice]) -> Iterable[slice]:
         """The same spans, each of which has its rows on the back end until the next is taken."""

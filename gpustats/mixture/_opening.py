@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from numpy.typing import DTypeLike
 
+from gpustats._runtime import executor
 from gpustats._runtime.arrays import working_dtype
 from gpustats._runtime.device import Device
 from gpustats.mixture._backend import BACKENDS, Call
@@ -23,7 +24,8 @@ def opened(sample: Sample, dtype: DTypeLike | None, device: Device, check: bool)
         if call.streams:
             row_bytes = sample.x.shape[-1] * working_dtype(dtype, sample.x).itemsize
             row_bytes += 8 * (sample.weights is not None) + 4 * (sample.labels is not None)
-            if budget := call.slice_bytes(row_bytes * sample.x.size // sample.x.shape[-1]):
-                yield StreamedData(call, sample, dtype, check, max(budget // row_bytes, 1))
+            n_bytes = row_bytes * sample.x.size // sample.x.shape[-1]
+            if most_rows := executor.slice_items(call, n_bytes, row_bytes):
+                yield StreamedData(call, sample, dtype, check, most_rows)
                 return
         yield Data(call, sample, dtype, check)

@@ -8,7 +8,7 @@ import numpy as np
 from gpustats._fitting import driver
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
-from gpustats._runtime import checks, pieces, ties
+from gpustats._runtime import checks, executor, pieces, ties
 from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import largest, pick
@@ -228,7 +228,7 @@ def _joined(data: Data, outcomes: list[_Outcome], width: int) -> _Outcome:
     history = np.full(shape, np.nan) if call.streams else call.blank(shape)
     for outcome in outcomes:
         part = outcome.history[:, :width]
-        call.store(history, np.s_[start : start + len(part), : part.shape[1]], part)
+        executor.store(history, np.s_[start : start + len(part), : part.shape[1]], part)
         start += len(part)
     return _Outcome._make([*pieces.concatenate([outcome[:-1] for outcome in outcomes]), history])
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from gpustats._fitting import driver, racing, scales
 from gpustats._fitting.racing import Field, Schedule
-from gpustats._runtime import pieces, share
+from gpustats._runtime import executor, pieces, share
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import pick
 from gpustats.mixture import _columns, _start, _variations
@@ -122,7 +123,7 @@ class Search:
         for kind in np.unique(kinds):
             numbers, method = np.flatnonzero(kinds == kind), _start.RACERS[kind]
             n_bytes = len(numbers) * _start.scratch_bytes(arena, layout, tries=1)
-            for span in arena.call.spans(len(starts), n_bytes):
+            for span in executor.cut(arena.call, len(starts), Cost(n_bytes)):
                 members = self._restarts(self._owners[span], numbers)
                 starter = Starter(arena, members, layout, self._share, self._units, self._key)
                 found = arena.call.fetch(starter.by(method).parameters)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import pieces, slices
+from gpustats._runtime import executor, pieces, slices
 from gpustats._runtime.arrays import FLOAT64, Array
 from gpustats._runtime.tables import as_table, pick
 from gpustats.mixture._backend import Call
@@ -68,13 +68,9 @@ class StreamedData(Data):
         if weights is not None:
             self.survey()
 
-    def spans(self, member_bytes: int) -> list[slice]:
-        least = self.most_rows / max(self.call.capacity(len(self.members), member_bytes), 1)
-        return slices.spans_within(self.members["n_rows"].clip(min=least), self.most_rows)
-
     def each(self, spans: Iterable[slice]) -> Iterator[slice]:
         outer = self._placed  # A survey may begin in the middle of a fit.
-        for placed in self.call.ahead(self._fetched, spans):
+        for placed in executor.fed(self.call, spans, self._fetched):
             self._adopt(placed)
             yield placed.span
         if outer is not None:
@@ -132,7 +128,7 @@ class _Streaming:
             return rows._replace(x=x, weights=weights, first_number=span.start), part, labels
 
         call.will_read(data.x, data.dtype)
-        return call.ahead(fetched, pieces.spans(group.longest, data.most_rows))
+        return executor.fed(call, pieces.spans(group.longest, data.most_rows), fetched)
 
     def survey_rows(self, rows: Rows, group: Group) -> np.ndarray:
         if not isinstance(rows.x, _OnHost):

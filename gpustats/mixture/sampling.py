@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, pieces
+from gpustats._runtime import checks, executor, pieces
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats._runtime.batch import pickled_on_host
 from gpustats._runtime.device import Device
@@ -61,21 +61,20 @@ def sample(
     )
     row_bytes = 8 + layout.n_dims * dtype.itemsize
     with Call(BACKENDS, device, False) as call:
-        budget = call.slice_bytes(n_samples * row_bytes)
+        most_rows = executor.slice_items(call, n_samples * row_bytes, row_bytes)
 
         def draw(piece: Piece, parameters: Array, weights: Array) -> tuple[Array, Array]:
-            tables = parameters, weights
-            if not budget:
-                return call.backend.sample(piece, layout, *tables, slice(0, n_samples), dtype, key)
-            x = call.result((piece.count, n_samples, layout.n_dims), dtype)
-            drawn = x, call.result(x.shape[:2], np.dtype(np.int64))
-            for rows in pieces.spans(n_samples, budget // row_bytes):
-                parts = call.backend.sample(piece, layout, *tables, rows, dtype, key)
-                for whole, part in zip(drawn, parts, strict=True):
-                    call.store(whole, (slice(None), rows), part)
-            return drawn
+            def some(rows: slice) -> tuple[slice, tuple[Array, Array]]:
+                return rows, call.backend.sample(
+                    piece, layout, parameters, weights, rows, dtype, key
+                )
 
-        draws = call.map(
+            if not most_rows:
+                return some(slice(0, n_samples))[1]
+            return executor.gather(pieces.spans(n_samples, most_rows), some, n_samples, np, axis=1)
+
+        draws = executor.map_members(
+            call,
             draw,
             model.batch_shape,
             operands,

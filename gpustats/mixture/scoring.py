@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, slices
+from gpustats._runtime import checks, executor, slices
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
@@ -165,8 +165,7 @@ def _score(
     shape, written = sample.rows_shape + own_shape, math.prod(own_shape) * own_dtype.itemsize
     with sample.call(device, check) as call:
         n_bytes = real.itemsize * sample.x.size + written * math.prod(sample.rows_shape)
-        if budget := call.slice_bytes(n_bytes):
-            most_rows = budget // (real.itemsize * model.n_dims + written)
+        if most_rows := executor.slice_items(call, n_bytes, real.itemsize * model.n_dims + written):
             result, unresolved = _in_slices(wanted, call, sample, model, real, check, most_rows)
         else:
             data = Data(call, sample, dtype, check)
@@ -227,31 +226,29 @@ def _in_slices(
     members, models = sample.members(), sample.positions(model.batch_shape)
     rows, counts = sample.x.reshape(-1, model.n_dims), members["n_rows"]
     parameters = model._derive(packed).parameters.reshape(-1, model._layout.size)
-    own_shape, own_dtype = _result_type(wanted, model, dtype)
-    result, done = np.empty((counts.sum(), *own_shape), own_dtype), 0
-    unresolved = np.zeros(len(members), bool)
+    unresolved, places = np.zeros(len(members), bool), counts.cumsum() - counts
 
-    def fetched(segment: slices.Segment) -> tuple[np.ndarray, Sample]:
+    def fetched(segment: slices.Segment) -> tuple[slices.Segment, Sample]:
         x, firsts = slices.take(
             rows, members["first_row"][segment.members] + segment.start, segment.counts
         )
         bounds = np.stack([firsts, firsts + segment.counts], axis=1)
-        return segment.members, Sample(
-            call.put(x, dtype), bounds, None, None, segment.members.shape
-        )
+        return segment, Sample(call.put(x, dtype), bounds, None, None, segment.members.shape)
 
-    segments = slices.segments(counts, most_rows, overhead=1 + model._layout.size // model.n_dims)
-    for chosen, part in call.ahead(fetched, segments):
-        data = Data(call, part, dtype, check)
+    def scored(part: tuple[slices.Segment, Sample]) -> tuple[slice | np.ndarray, Array]:
+        (chosen, start, n_rows, _), data = part[0], Data(call, part[1], dtype, check)
         used, data.members["slot"] = np.unique(models[chosen], return_inverse=True)
         try:
             found, lost = _scores(wanted, data, model, call.send(parameters[used]), models[chosen])
         except ValueError:
             refuse_bad_values(sample.x, None, dtype, check)  # with its place in the whole
             raise
-        call.store(result, slice(done, done := done + len(found)), found)
         unresolved[chosen] |= lost
-    return result, unresolved
+        return slices.index_of(places[chosen] + start, n_rows), found
+
+    segments = slices.segments(counts, most_rows, overhead=1 + model._layout.size // model.n_dims)
+    parts = executor.fed(call, segments, fetched)
+    return executor.gather(parts, scored, int(counts.sum()), np), unresolved
 
 
 def _report_lost_rows(members: np.ndarray) -> None:

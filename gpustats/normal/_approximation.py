@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gpustats._runtime import executor
 from gpustats._runtime.arrays import FLOAT64, Array, to_host
 from gpustats.normal._arguments import Arrays
 from gpustats.normal._backend import Call
@@ -56,8 +57,9 @@ class Approximation:
         """They go to the host as they are made, if the card cannot hold them twice."""
         count, _, n_dims = self._state.mean.shape
         item_bytes = 2 * (n_dims + 2) * self._dtype.itemsize
-        budget = self._call.slice_bytes(count * (noise.n_samples or 1) * item_bytes)
-        return self._compute("sample", {}, noise=noise, streamed=-(-budget // item_bytes))
+        n_bytes = count * (noise.n_samples or 1) * item_bytes
+        streamed = executor.slice_items(self._call, n_bytes, item_bytes)
+        return self._compute("sample", {}, noise=noise, streamed=streamed)
 
     def ascend(
         self,

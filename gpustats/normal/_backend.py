@@ -7,7 +7,7 @@ import numpy as np
 from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
 from gpustats.normal import _reference
-from gpustats.normal._records import Ascent, Noise, Sizes, Tile
+from gpustats.normal._records import Ascent, DrawPiece, Noise, Sizes
 
 Results = dict[str, Array]  # by the name of a result, or of the argument whose gradient it is
 
@@ -15,7 +15,7 @@ Results = dict[str, Array]  # by the name of a result, or of the argument whose 
 class Backend(Protocol):
     def sample(
         self,
-        tile: Tile,
+        piece: DrawPiece,
         noise: Noise,
         mean: Array,
         log_var: Array = None,
@@ -25,7 +25,7 @@ class Backend(Protocol):
 
     def sample_backward(
         self,
-        tile: Tile,
+        piece: DrawPiece,
         noise: Noise,
         path_only: bool,
         grad_z: Array,
@@ -41,7 +41,7 @@ class Backend(Protocol):
 
     def logpdf(
         self,
-        tile: Tile,
+        piece: DrawPiece,
         z: Array,
         mean: Array,
         log_var: Array = None,
@@ -51,7 +51,7 @@ class Backend(Protocol):
 
     def logpdf_backward(
         self,
-        tile: Tile,
+        piece: DrawPiece,
         grad: Array,
         z: Array,
         mean: Array,
@@ -60,15 +60,17 @@ class Backend(Protocol):
         logits: Array = None,
     ) -> Results: ...
 
-    def entropy(self, tile: Tile, *, log_var: Array = None, cholesky: Array = None) -> Results: ...
-
-    def entropy_backward(
-        self, tile: Tile, grad: Array, *, log_var: Array = None, cholesky: Array = None
+    def entropy(
+        self, piece: DrawPiece, *, log_var: Array = None, cholesky: Array = None
     ) -> Results: ...
 
-    def divergence(self, tile: Tile, **arrays: Array) -> Results: ...
+    def entropy_backward(
+        self, piece: DrawPiece, grad: Array, *, log_var: Array = None, cholesky: Array = None
+    ) -> Results: ...
 
-    def divergence_backward(self, tile: Tile, grad: Array, **arrays: Array) -> Results: ...
+    def divergence(self, piece: DrawPiece, **arrays: Array) -> Results: ...
+
+    def divergence_backward(self, piece: DrawPiece, grad: Array, **arrays: Array) -> Results: ...
 
     def sum_axis(self, values: Array, dtype: np.dtype, flag: int | None) -> Array: ...
 

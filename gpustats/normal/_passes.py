@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._runtime import checks, pieces, share
+from gpustats._runtime import checks, executor, pieces, share
 from gpustats._runtime.arrays import FLOAT64, Array, Shape, is_on_gpu, namespace, to_host
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.probabilities import logits_for
 from gpustats.normal._arguments import Arrays, require_valid
 from gpustats.normal._backend import BACKENDS, Call
 from gpustats.normal._layout import ArgumentLayout, Slot, lay_out
-from gpustats.normal._records import Noise, Sizes, Tile
+from gpustats.normal._records import DrawPiece, Noise, Sizes
 
 _MOST_PRODUCTS = 10**11  # of one launch, which then takes an H100 up to some tenths of a second
 
@@ -55,8 +56,8 @@ def _streamed_items(
     n_items = layout.n_draws * layout.n_rows
     entries = sum(array.size for array in arrays.values()) * (1 + primitive.endswith("backward"))
     entries += n_items * (layout.sizes.n_dims + 3 if primitive == "sample" else 1)
-    budget = call.slice_bytes(entries * dtype.itemsize)
-    return budget and max(budget * n_items // (entries * dtype.itemsize), 1)
+    n_bytes = entries * dtype.itemsize
+    return executor.slice_items(call, n_bytes, n_bytes / max(n_items, 1))
 
 
 def compute(
@@ -75,18 +76,19 @@ def compute(
         arrays = arrays | {"logits": logits_for(dtype, arrays["logits"])}
     _, rows, n_draws, n_rows, sizes, slots, copied, summed = layout
     scratch, most = _demands(call.backend.scratch_bytes, primitive, sizes, n_draws, copied, summed)
-    n_items, most = n_draws * n_rows, call.affordable(most, FLOAT64 if sizes.full else dtype)
-    if n_items > (min(call.capacity(n_items, scratch), most) or 1) or streamed:
+    n_items, cost = n_draws * n_rows, Cost(scratch, most, FLOAT64 if sizes.full else dtype)
+    if n_items > (executor.capacity(call, n_items, cost) or 1) or streamed:
         # A piece's own arguments and results are on the card beside those of the whole.
         scratch += 8 * (sizes.n_dims + sum(a.size for a in arrays.values()) // max(n_items, 1))
-        capacity = min(call.capacity(n_items, scratch), most, streamed or most) or 1
+        capacity = executor.capacity(call, n_items, cost._replace(scratch_bytes=scratch))
+        capacity = min(capacity, streamed or capacity) or 1
         xp = np if streamed else call.xp
         return _in_pieces(call, function, layout, arrays, dtype, capacity, xp, options)
 
     for name, array in arrays.items():
         options[name] = _feed(call, array, slots[name], FLOAT64 if name == "totals" else dtype)
     results = function(
-        Tile(share.first_member(), n_rows, 0, n_draws, sizes, dtype, call.flag), **options
+        DrawPiece(share.first_member(), n_rows, 0, n_draws, sizes, dtype, call.flag), **options
     )
     for name, result in results.items():
         slot, own_dtype = slots[name], result.dtype if name == "component" else dtype
@@ -124,17 +126,18 @@ def _in_pieces(
     """`xp` is the results' module."""
     slots, split = layout.slots, len(layout.draw_shape)
 
-    def with_arguments(piece: tuple[Tile, tuple[slice, ...]]) -> tuple[Any, ...]:
+    def with_arguments(boxed: tuple[DrawPiece, tuple[slice, ...]]) -> tuple[Any, ...]:
         fed = {}
         for name, array in arrays.items():
-            part, slot = _part(array, slots[name], piece[1], split)
+            part, slot = _part(array, slots[name], boxed[1], split)
             fed[name] = _feed(call, part, slot, FLOAT64 if name == "totals" else dtype)
-        return *piece, fed
+        return *boxed, fed
 
     totals: Arrays = {}
-    for tile, box, fed in call.ahead(with_arguments, _tiles(layout, capacity, dtype, call.flag)):
+    parts = _pieces(layout, capacity, dtype, call.flag)
+    for piece, box, fed in executor.fed(call, parts, with_arguments):
         rows = tuple(span.stop - span.start for span in box[split:])
-        for name, result in function(tile, **fed, **options).items():
+        for name, result in function(piece, **fed, **options).items():
             slot = slots[name]
             is_sum = slot.padded[: len(box)] != layout.draw_shape + layout.row_shape
             if name not in totals:
@@ -144,7 +147,7 @@ def _in_pieces(
             result = _gather(call, result, slot, rows, part.dtype).reshape(part.shape)
             if is_sum:
                 result = part + (call.fetch(result) if xp is np else result)
-            call.store(part, slice(None) if part.ndim else Ellipsis, result)
+            executor.store(part, slice(None) if part.ndim else Ellipsis, result)
     for name, total in totals.items():
         if name != "component" and total.dtype != dtype:
             total = _rounded(call, total.reshape(1, 1, total.size), dtype)
@@ -162,9 +165,9 @@ def _rounded(call: Call, total: Array, dtype: np.dtype) -> Array:
     return total
 
 
-def _tiles(
+def _pieces(
     layout: ArgumentLayout, capacity: int, dtype: np.dtype, flag: int | None
-) -> Iterator[tuple[Tile, tuple[slice, ...]]]:
+) -> Iterator[tuple[DrawPiece, tuple[slice, ...]]]:
     """Each piece, and its slices of the draws' and the rows' axes. Draws are cut last."""
     split, start = len(layout.row_shape), 0
     for box in pieces.boxes(layout.row_shape + layout.draw_shape, capacity):
@@ -172,8 +175,8 @@ def _tiles(
         first_row, first_draw = divmod(start, layout.n_draws)
         n_rows, n_draws = math.prod(extent[:split]), math.prod(extent[split:])
         first_row += share.first_member()
-        tile = Tile(first_row, n_rows, first_draw, n_draws, layout.sizes, dtype, flag)
-        yield tile, box[split:] + box[:split]
+        piece = DrawPiece(first_row, n_rows, first_draw, n_draws, layout.sizes, dtype, flag)
+        yield piece, box[split:] + box[:split]
         start += n_rows * n_draws
 
 

@@ -20,7 +20,7 @@ class Sizes(NamedTuple):
     full: bool  # whether there is a Cholesky factor
 
 
-class Tile(NamedTuple):
+class DrawPiece(NamedTuple):
     """A run of rows, and a run of the draws of each."""
 
     first_row: int

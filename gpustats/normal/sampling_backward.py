@@ -2,6 +2,7 @@
 
 from numpy.typing import DTypeLike
 
+from gpustats._runtime import executor
 from gpustats._runtime.arrays import FLOAT64, ArrayLike, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import spread
@@ -185,7 +186,7 @@ def _backward(
         if "loss" in arrays and (n_samples := noise.n_samples or 1) > 1 + noise.antithetic:
             rows = layout_of(arrays, noise).row_shape
             loss, backend = arrays["loss"], BACKENDS.reference
-            if not call.slice_bytes(8 * loss.size):
+            if not executor.slice_bytes(call, 8 * loss.size):
                 loss, backend = call.put(loss, dtype), call.backend
             loss = loss.reshape(1, n_samples, loss.size // n_samples)
             arrays["totals"] = backend.sum_axis(loss, FLOAT64, call.flag).reshape(rows)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._runtime import pieces, transfers
+from gpustats._runtime import executor, pieces, transfers
 from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.batch import positions
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.pieces import ABSENT, Operand, Piece, operand
 from gpustats.smc import _angles
 from gpustats.smc._arguments import AnyModel, Series
@@ -21,7 +22,7 @@ from gpustats.smc._records import BUSY, PER_MEMBER, SURELY_SHORT, Run, Settings
 # or a pair of them. `_reference.advance` is one.
 Primitive = Callable[..., Any]
 
-_PARTICLES_CARRIED = 2**24  # by one piece, from each stretch of steps to the next
+_PARTICLES_CARRIED = 2**24  # by one piece, from each segment of steps to the next
 _STEPS_AT_LEAST = 16  # of history that a piece has room for, when it finds quantiles
 # A ragged piece is padded to at most four times its rows, plus this many. A GPU skips the padding.
 _FREE_ROWS = {False: 2**6, True: 2**22}
@@ -88,7 +89,7 @@ class Filters:
         n_steps = (
             n_steps if self.series.lengths is None else int(self.step_ranges[:, 1].max(initial=0))
         )
-        budget = call.slice_bytes(2 * n_steps * (self._step_result_bytes() + 8 * width))
+        budget = executor.slice_bytes(call, 2 * n_steps * (self._step_result_bytes() + 8 * width))
         room = 0 if levels is None else _STEPS_AT_LEAST * settings.history_bytes
         advance = functools.partial(self.advance, levels=levels, budget=budget)
         return self.map(advance, member_bytes=room, upload=not budget)
@@ -137,19 +138,25 @@ class Filters:
             kept = call.streams and n_steps * self._step_result_bytes() + settings.history_bytes
             scratch = member_bytes + step_bytes * n_steps
             kept += 0 if upload else 8 * n_steps * self.series.data.shape[-1]
-            return call.map(
-                on_piece, self.batch, operands, scratch_bytes=scratch, result_bytes=kept, most=most
+            return executor.map_members(
+                call,
+                on_piece,
+                self.batch,
+                operands,
+                scratch_bytes=scratch,
+                result_bytes=kept,
+                most=most,
             )
         step_bytes += 16 * (self.series.data.shape[-1] + 2 * settings.structure.state_size + 3)
         step_bytes += settings.history_bytes * settings.keep_history
         member_bytes += settings.history_bytes * settings.keep_particles
         spans = list(self._ragged_spans(member_bytes, step_bytes, most))
 
-        def fed(span: slice) -> tuple[slice, list[Any]]:
+        def feed(span: slice) -> tuple[slice, list[Any]]:
             return span, self._arrays(span, operands)
 
         parts = []
-        for span, arrays in call.ahead(fed, spans) if len(spans) > 1 else map(fed, spans):
+        for span, arrays in executor.fed(call, spans, feed):
             piece = Piece(span.start, span.stop - span.start, call.flag)
             lengths = self.step_ranges[span, 1:]
             held = np.flatnonzero(np.arange(lengths.max(initial=0)) < lengths)
@@ -176,7 +183,9 @@ class Filters:
         """What those members get of the operands, the second of which is the data."""
         call, (model, data, *rest) = self.call, operands
         own = None if data is ABSENT else call.put(self._data(span), data.dtype)
-        first, *others = (call.members(source, self.batch, span) for source in (model, *rest))
+        first, *others = (
+            executor.members(call, source, self.batch, span) for source in (model, *rest)
+        )
         return [first, own, *others]
 
     def _data(self, span: slice) -> Array:
@@ -193,8 +202,8 @@ class Filters:
         lengths, start, call = self.step_ranges[:, 1], 0, self.call
         needed = member_bytes * len(lengths) + step_bytes * int(lengths.sum())
         padded_bytes = needed + step_bytes * int(lengths.max(initial=0) * len(lengths))
-        budget = call.slice_bytes(needed) or call.piece_bytes(padded_bytes)
-        most = max(min(call.capacity(len(lengths), member_bytes), most), 1)
+        budget = executor.slice_bytes(call, needed) or executor.piece_bytes(call, padded_bytes)
+        most = max(min(executor.capacity(call, len(lengths), Cost(member_bytes)), most), 1)
         while True:
             window = lengths[start : start + most]
             counts = np.arange(1.0, len(window) + 1)
@@ -217,9 +226,9 @@ class Filters:
         levels: np.ndarray | None = None,
         budget: int = 0,
     ) -> Run:
-        """The back end's, a stretch of steps at a time. That keeps launches short, and lets each
-        stretch's history go once it has given its quantiles. With a `budget` of bytes for a
-        stretch's results, they move to the host."""
+        """The back end's, a segment of steps at a time. That keeps launches short, and lets each
+        segment's history go once it has given its quantiles. With a `budget` of bytes for a
+        segment's results, they move to the host."""
         call, dtype, n_steps = self.call, self._operands[1].dtype, data.shape[1]
         most = call.backend.most_moves(settings) // max(piece.count * settings.n_particles, BUSY)
         if levels is None and not budget and n_steps <= most:
@@ -229,9 +238,13 @@ class Filters:
         own = dataclasses.replace(settings, keep_particles=True, keep_history=keep_history)
         step_bytes = max(self._step_result_bytes(), settings.history_bytes * keep_history)
         step_bytes = (step_bytes + 8 * data.shape[2]) * max(piece.count, 1)
-        most = min(most, budget // step_bytes if budget else call.capacity(n_steps, step_bytes))
-        total = whole = None
-        for span in pieces.spans(n_steps, most):
+        room = (
+            budget // step_bytes if budget else executor.capacity(call, n_steps, Cost(step_bytes))
+        )
+        total = None
+
+        def segment(span: slice) -> tuple[slice, Run]:
+            nonlocal cloud, total
             own.first_step, size = settings.first_step + span.start, span.stop - span.start
             times = (
                 step_ranges
@@ -248,15 +261,10 @@ class Filters:
             run = run._replace(
                 log_likelihood=None, particles=None, log_weights=None, quantiles=quantiles
             )
-            run = run if settings.keep_history else run.without_history()
-            whole = whole or _room_for(run, n_steps, np if budget else call.xp)
-            for result, part in zip(*map(pieces.arrays_of, (whole, run)), strict=True):
-                call.store(result, (slice(None), span), part)
-            # They would stay on the card beside the next stretch's.
-            part = None
-            del run
-            call.pause()
-        assert whole is not None
+            return span, run if settings.keep_history else run.without_history()
+
+        spans = executor.paced(call, pieces.spans(n_steps, min(most, room)))
+        whole = executor.gather(spans, segment, n_steps, np if budget else call.xp, axis=1)
         particles, log_weights = cloud if settings.keep_particles else (None, None)
         return whole._replace(log_likelihood=total, particles=particles, log_weights=log_weights)
 
@@ -266,11 +274,6 @@ class Filters:
                 past_particles=_angles.about_means(run.past_particles, run.mean, angles)
             )
         return self.call.backend.quantiles(run, levels)
-
-
-def _room_for(stretch: Run, n_steps: int, xp: Any) -> Run:
-    """Empty arrays for all the steps."""
-    return pieces.apply(lambda a: xp.empty((len(a), n_steps, *a.shape[2:]), a.dtype), stretch)
 
 
 def _unpadded(result: Any, held: np.ndarray) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, executor
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.pieces import Piece, operand
@@ -65,7 +65,7 @@ def kalman_filter(observations: ArrayLike, model: LinearGaussian) -> KalmanResul
         checks.require_finite(observations, "observations", missing=True)
         operands = operand(observations, 2, FLOAT64), call.derive(model, _matrices_of)
         scratch_bytes = 64 * (model.state_size + model.observation_size) ** 2
-        results = call.map(_filter, batch, operands, scratch_bytes=scratch_bytes)
+        results = executor.map_members(call, _filter, batch, operands, scratch_bytes=scratch_bytes)
         checks.report_failures(
             np.isnan(results[0]).reshape(batch),
             "The Kalman filter failed",

@@ -2,7 +2,7 @@
 
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, executor
 from gpustats._runtime.arrays import Array, ArrayLike, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
@@ -52,7 +52,8 @@ def resample(
     number = as_method(method, "method")
     dtype, batch = working_dtype(dtype, log_weights), log_weights.shape[:-1]
     with Call(BACKENDS, device, check, log_weights) as call:
-        ancestors = call.map(
+        ancestors = executor.map_members(
+            call,
             call.backend.resample,
             batch,
             (operand(logits_for(dtype, log_weights), 1, dtype),),

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, executor
 from gpustats._runtime.arrays import FLOAT64, Shape, to_host, working_dtype
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.device import Device
@@ -62,7 +62,8 @@ def simulate(
     key = key_from(np.random.SeedSequence(int(key_from(rng))))
     settings = Settings(model._structure, dtype, 1, 0.0, 0, key, math.prod(batch))
     with Call(BACKENDS, device, True, data) as call:
-        drawn = call.map(
+        drawn = executor.map_members(
+            call,
             lambda piece, *arrays: call.backend.simulate(piece, settings, *arrays),
             batch,
             (

@@ -4,11 +4,11 @@
 // moves by L m, and L becomes L T, where T is lower triangular with the exponential of its move on
 // the diagonal. A component's gradient is not weighted, and a logit's is its component's ELBO less
 // the mixture's. So nothing depends on units, and near the optimum the curvature is about 1.
-// Adam's epsilon is therefore 1: steps shrink with the gradient, and can reach an exact fit.
 //
 // Launch: a block per member. Reference: normal._reference.adam.
 
 #include "common/block.cuh"
+#include "fitting/adam.cuh"
 
 enum Memory {
 #include "gpustats.normal._records:Memory"
@@ -19,11 +19,6 @@ enum Control {
 enum Report {
 #include "gpustats.normal._records:Report"
 };
-
-// Short memories, since the first gradients may be millions of times the last.
-constexpr double kFirstDecay = 0.8, kSecondDecay = 0.9;
-// A mean that keeps its direction speeds up, so it can cross any number of deviations.
-constexpr double kBoostGain = 1.2, kBoostLoss = 0.25;
 
 // One member's parameters and its optimiser's memory.
 struct Member {
@@ -146,19 +141,14 @@ __global__ void __launch_bounds__(256)
   // The drift is the largest squared t statistic of a gradient's sum since the age was 0, unless
   // that sum is negligible. The spread is the largest root mean square of a gradient.
   const double count = controls[kAge] + 1, kept = count > 1;
-  const double first_weight = 1 - pow(kFirstDecay, double(step));
-  const double second_weight = 1 - pow(kSecondDecay, double(step));
+  const Adam rule(step);
   double drift = 0, spread = 0;
   for (Index place = threadIdx.x; place < n_components * n_coordinates; place += blockDim.x) {
     const Index k = place / n_coordinates, coordinate = place % n_coordinates;
     const auto at = [&](Memory which) -> double& { return member.at(which, k, coordinate); };
     const double gradient = at(kMove), weight = exp(member.logits[k]);
-    const bool keeps_on = coordinate < n_dims && gradient * at(kFirst) > 0;
-    at(kBoost) = keeps_on ? kBoostGain * at(kBoost) : max(kBoostLoss * at(kBoost), 1.0);
-    at(kFirst) = kFirstDecay * at(kFirst) + (1 - kFirstDecay) * gradient;
-    at(kSecond) = kSecondDecay * at(kSecond) + (1 - kSecondDecay) * square(gradient);
-    const double size = sqrt(at(kSecond) / second_weight);
-    at(kMove) = controls[kRate] * at(kBoost) * at(kFirst) / first_weight / (1 + size);
+    at(kMove) = controls[kRate] *
+                rule.advance(at(kFirst), at(kSecond), at(kBoost), gradient, coordinate < n_dims);
     const double sum = at(kSum) = kept * at(kSum) + gradient;
     const double squares = at(kSquares) = kept * at(kSquares) + square(gradient);
     if (weight * square(sum) > square(negligible * count))

@@ -1,4 +1,4 @@
-"""How the items of a tile are dealt out to thread groups. See kernels/normal/items.cuh."""
+"""How the items of a piece are dealt out to thread groups. See kernels/normal/items.cuh."""
 
 import functools
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from gpustats._runtime.launch import (
     round_up,
 )
 from gpustats._runtime.records import by_value
-from gpustats.normal._records import ITEMS, Noise, Sizes, Tile
+from gpustats.normal._records import ITEMS, DrawPiece, Noise, Sizes
 
 BLOCK_SIZE = 128  # kBlockSize
 _LONG_ROW = 8192  # A longer row gets a block to itself, as such rows come few at a time.
@@ -42,20 +42,20 @@ class LaunchPlan(NamedTuple):
 
 
 def plan(
-    tile: Tile,
+    piece: DrawPiece,
     thread_group: int,
     noise: Noise | None = None,
     sums: bool = False,
     most_parts: int = 2**63,
 ) -> LaunchPlan:
     """A thread group for each item, or for `sums` just enough of them to fill the card."""
-    n_parts = tile.n_draws
+    n_parts = piece.n_draws
     if sums and n_parts > 1:
-        filling = ceil_div(busy_threads(), max(tile.n_rows, 1) * thread_group)
+        filling = ceil_div(busy_threads(), max(piece.n_rows, 1) * thread_group)
         n_parts = min(max(filling, ceil_div(n_parts, _MOST_TURNS)), n_parts, most_parts)
-    n_strata = tile.sizes.n_components if noise and noise.stratified else 0
+    n_strata = piece.sizes.n_components if noise and noise.stratified else 0
     return _plan(
-        (tile.n_rows, tile.n_draws, n_parts, tile.first_row, tile.first_draw),
+        (piece.n_rows, piece.n_draws, n_parts, piece.first_row, piece.first_draw),
         n_strata,
         bool(noise and noise.antithetic),
         thread_group,
@@ -81,18 +81,18 @@ def busy_threads() -> int:
     return current_card().multiprocessors * _BUSY_THREADS
 
 
-def row_thread_group(tile: Tile, widest: bool = False) -> int:
+def row_thread_group(piece: DrawPiece, widest: bool = False) -> int:
     """The threads that share a row of a diagonal Gaussian."""
-    n_dims = tile.sizes.n_dims
+    n_dims = piece.sizes.n_dims
     if n_dims > _LONG_ROW:
         return _LONG_ROW_THREADS
-    per_thread = 4 if widest or tile.n_rows * tile.n_draws * n_dims < _SMALL_CALL else 8
+    per_thread = 4 if widest or piece.n_rows * piece.n_draws * n_dims < _SMALL_CALL else 8
     return min(next_power_of_two(ceil_div(n_dims, per_thread)), WARP_SIZE)
 
 
-def row_template(tile: Tile, chosen: LaunchPlan) -> tuple[object, ...]:
+def row_template(piece: DrawPiece, chosen: LaunchPlan) -> tuple[object, ...]:
     """Real, Threads, Packed and Many."""
-    return tile.dtype, chosen.thread_group, tile.sizes.n_dims % 4 == 0, chosen.many
+    return piece.dtype, chosen.thread_group, piece.sizes.n_dims % 4 == 0, chosen.many
 
 
 def sweep_width(n_components: int) -> int:

@@ -9,7 +9,7 @@ from gpustats.normal._reference.closed_forms import (
 )
 from gpustats.normal._reference.draws import logpdf, sample
 from gpustats.normal._reference.gradients import logpdf_backward, sample_backward
-from gpustats.normal._reference.tiles import scratch_bytes, sum_axis
+from gpustats.normal._reference.items import scratch_bytes, sum_axis
 
 __all__ = [
     "ascend",

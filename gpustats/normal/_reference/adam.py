@@ -3,11 +3,9 @@
 import numpy as np
 from scipy.special import log_softmax
 
+from gpustats._fitting import adam
 from gpustats.normal._records import Ascent, Control, Report
 from gpustats.normal._reference.factors import Diagonal, Factor, Full
-
-_FIRST_DECAY, _SECOND_DECAY = 0.8, 0.9
-_BOOST_GAIN, _BOOST_LOSS = 1.2, 0.25
 
 
 def ascend(
@@ -43,12 +41,11 @@ def ascend(
     rate, age = (controls[moving, column, None, None] for column in (Control.RATE, Control.AGE))
 
     first, second, total, squares, boost, _ = state.memory[moving].swapaxes(0, 1)
-    boost = np.where(gradient * first > 0, _BOOST_GAIN * boost, np.maximum(_BOOST_LOSS * boost, 1))
-    boost[..., n_dims:] = 1
-    first = _FIRST_DECAY * first + (1 - _FIRST_DECAY) * gradient
-    second = _SECOND_DECAY * second + (1 - _SECOND_DECAY) * gradient**2
-    size = np.sqrt(second / (1 - _SECOND_DECAY**step))
-    move = rate * boost * first / (1 - _FIRST_DECAY**step) / (1 + size)
+    is_mean = np.arange(gradient.shape[2]) < n_dims
+    (first, second, boost), move = adam.advance(
+        adam.Moments(first, second, boost), gradient, step, is_mean
+    )
+    move = rate * move
     total, squares = (age > 0) * total + gradient, (age > 0) * squares + gradient**2
     state.memory[moving] = np.stack([first, second, total, squares, boost, move], axis=1)
 

@@ -8,9 +8,9 @@ from scipy.special import logsumexp
 from gpustats._runtime import philox
 from gpustats._runtime.arrays import FLOAT64
 from gpustats.distributions._gaussian.factors import LOG_2PI
-from gpustats.normal._records import Noise, Tile
+from gpustats.normal._records import DrawPiece, Noise
 from gpustats.normal._reference.factors import Factor, factor_of
-from gpustats.normal._reference.tiles import from_items, from_means, to_items
+from gpustats.normal._reference.items import from_items, from_means, to_items
 
 Results = dict[str, np.ndarray]
 
@@ -23,7 +23,7 @@ class Draw(NamedTuple):
 
 
 def sample(
-    tile: Tile,
+    piece: DrawPiece,
     noise: Noise,
     mean: np.ndarray,
     log_var: np.ndarray | None = None,
@@ -31,36 +31,36 @@ def sample(
     logits: np.ndarray | None = None,
 ) -> Results:
     factor, log_weights = factor_of(log_var, cholesky), log_weights_of(logits)
-    drawn = draw(tile, noise, from_means(mean), factor, log_weights)
-    z = to_items(tile, drawn.z).astype(tile.dtype, copy=False)
-    log_q = to_items(tile, _total(log_terms(drawn.whitened, factor, log_weights)))[:, 0]
+    drawn = draw(piece, noise, from_means(mean), factor, log_weights)
+    z = to_items(piece, drawn.z).astype(piece.dtype, copy=False)
+    log_q = to_items(piece, _total(log_terms(drawn.whitened, factor, log_weights)))[:, 0]
     log_q[~np.isfinite(z).all(axis=1)] = np.nan
-    results = {"z": z, "log_q": log_q.astype(tile.dtype)}
+    results = {"z": z, "log_q": log_q.astype(piece.dtype)}
     if noise.stratified:
         weights = _of_chosen(np.exp(log_weights), drawn.chosen)
-        results["weights"] = to_items(tile, weights)[:, 0].astype(tile.dtype)
+        results["weights"] = to_items(piece, weights)[:, 0].astype(piece.dtype)
     elif logits is not None:
-        results["component"] = to_items(tile, drawn.chosen.argmax(axis=1, keepdims=True))[:, 0]
+        results["component"] = to_items(piece, drawn.chosen.argmax(axis=1, keepdims=True))[:, 0]
     return results
 
 
 def logpdf(
-    tile: Tile,
+    piece: DrawPiece,
     z: np.ndarray,
     mean: np.ndarray,
     log_var: np.ndarray | None = None,
     cholesky: np.ndarray | None = None,
     logits: np.ndarray | None = None,
 ) -> Results:
-    factor, points = factor_of(log_var, cholesky), from_items(tile, z)
+    factor, points = factor_of(log_var, cholesky), from_items(piece, z)
     whitened = factor.solve(points - from_means(mean))
-    terms = log_terms(whitened, factor, log_weights_of(logits), present(tile, points))
-    return {"log_q": to_items(tile, _total(terms))[:, 0].astype(tile.dtype)}
+    terms = log_terms(whitened, factor, log_weights_of(logits), present(piece, points))
+    return {"log_q": to_items(piece, _total(terms))[:, 0].astype(piece.dtype)}
 
 
-def present(tile: Tile, points: np.ndarray) -> np.ndarray:
+def present(piece: DrawPiece, points: np.ndarray) -> np.ndarray:
     """Only a diagonal covariance lets an entry be missing."""
-    return ~np.isnan(points) | tile.sizes.full
+    return ~np.isnan(points) | piece.sizes.full
 
 
 def log_weights_of(logits: np.ndarray | None) -> np.ndarray:
@@ -79,21 +79,23 @@ def log_terms(
 
 
 def draw(
-    tile: Tile, noise: Noise, means: np.ndarray, factor: Factor, log_weights: np.ndarray
+    piece: DrawPiece, noise: Noise, means: np.ndarray, factor: Factor, log_weights: np.ndarray
 ) -> Draw:
     """items.cuh explains the counters, and rows.cuh the order of the noise."""
-    n_components, n_dims, _ = tile.sizes
+    n_components, n_dims, _ = piece.sizes
     cycle = n_components if noise.stratified else 1
-    repeat, stratum = np.divmod(np.arange(tile.first_draw, tile.first_draw + tile.n_draws), cycle)
+    repeat, stratum = np.divmod(
+        np.arange(piece.first_draw, piece.first_draw + piece.n_draws), cycle
+    )
     steps = (repeat >> noise.antithetic) * cycle + stratum
-    rows = np.arange(tile.first_row, tile.first_row + tile.n_rows)[:, None, None]
+    rows = np.arange(piece.first_row, piece.first_row + piece.n_rows)[:, None, None]
 
     def words(count: int, site: philox.Site) -> np.ndarray:
         return philox.words_at(noise.key, rows, np.arange(-(-count // 4))[:, None], steps, site)
 
     def in_order(values: np.ndarray, count: int, packed: bool = True) -> np.ndarray:
         values = np.moveaxis(values, -1, 2 if packed else 1)
-        return values.reshape(tile.n_rows, 4 * -(-count // 4), tile.n_draws)[:, :count]
+        return values.reshape(piece.n_rows, 4 * -(-count // 4), piece.n_draws)[:, :count]
 
     normals = philox.normal(words(n_dims, philox.Site.NORMAL))
     normals = in_order(normals, n_dims, n_dims % 4 == 0)[:, None]

@@ -6,14 +6,14 @@ for z, and v u^T - diag(1 / L) for L. In a mixture they are weighted by its shar
 
 import numpy as np
 
-from gpustats.normal._records import Noise, Tile
+from gpustats.normal._records import DrawPiece, Noise
 from gpustats.normal._reference.draws import Results, draw, log_terms, log_weights_of, present
 from gpustats.normal._reference.factors import factor_of
-from gpustats.normal._reference.tiles import from_items, from_means, rounded, to_items, to_rows
+from gpustats.normal._reference.items import from_items, from_means, rounded, to_items, to_rows
 
 
 def sample_backward(
-    tile: Tile,
+    piece: DrawPiece,
     noise: Noise,
     path_only: bool,
     grad_z: np.ndarray,
@@ -29,15 +29,15 @@ def sample_backward(
     """`totals` are the sums of `loss` over all of each row's draws, if there is a baseline."""
     factor, log_weights = factor_of(log_var, cholesky), log_weights_of(logits)
     means = np.zeros(1) if mean is None else from_means(mean)
-    _, normals, chosen, whitened = draw(tile, noise, means, factor, log_weights)
+    _, normals, chosen, whitened = draw(piece, noise, means, factor, log_weights)
     shares = _shares(log_terms(whitened, factor, log_weights))
-    upstream = from_items(tile, grad_log_q)
+    upstream = from_items(piece, grad_log_q)
     weights = upstream * shares
 
     # What a draw's own density gives its parameters, directly and through z, mostly cancels.
     u = np.where((weights != 0) & (path_only | ~chosen), whitened, 0)
     v = factor.solve_transposed(weights * u)
-    by_z = np.where(chosen, from_items(tile, grad_z) - v.sum(axis=1, keepdims=True), 0)
+    by_z = np.where(chosen, from_items(piece, grad_z) - v.sum(axis=1, keepdims=True), 0)
     by_mean, by_scale = by_z.sum(axis=-1), factor.gradient(by_z, normals, np.zeros(1))
     if not path_only:
         by_mean, by_scale = by_mean + v.sum(axis=-1), by_scale + factor.gradient(v, u, -weights)
@@ -45,21 +45,21 @@ def sample_backward(
 
     probabilities = np.exp(log_weights)
     if grad_weights is not None:
-        rewards = from_items(tile, grad_weights) * (probabilities * chosen).sum(1, keepdims=True)
+        rewards = from_items(piece, grad_weights) * (probabilities * chosen).sum(1, keepdims=True)
     elif loss is not None:
-        rewards = from_items(tile, loss)
+        rewards = from_items(piece, loss)
     else:
-        return to_rows(tile, gradients)
+        return to_rows(piece, gradients)
     if totals is not None and noise.n_samples:
         others = noise.n_samples - 1 - noise.antithetic
         rewards = (rewards * noise.n_samples - totals.reshape(-1, 1, 1, 1)) / others
     by_logits = rewards * (chosen - probabilities)
     by_logits = by_logits + (not path_only) * upstream * (shares - probabilities)
-    return to_rows(tile, gradients) | _for_logits(tile, by_logits)
+    return to_rows(piece, gradients) | _for_logits(piece, by_logits)
 
 
 def logpdf_backward(
-    tile: Tile,
+    piece: DrawPiece,
     grad: np.ndarray,
     z: np.ndarray,
     mean: np.ndarray,
@@ -68,18 +68,18 @@ def logpdf_backward(
     logits: np.ndarray | None = None,
 ) -> Results:
     factor, log_weights = factor_of(log_var, cholesky), log_weights_of(logits)
-    points, upstream = from_items(tile, z), from_items(tile, grad)
-    whitened, counted = factor.solve(points - from_means(mean)), present(tile, points)
+    points, upstream = from_items(piece, z), from_items(piece, grad)
+    whitened, counted = factor.solve(points - from_means(mean)), present(piece, points)
     shares = _shares(log_terms(whitened, factor, log_weights, counted))
     weights = upstream * shares * counted
     u = np.where(weights != 0, whitened, 0)
     v = factor.solve_transposed(weights * u)
     gradients = to_rows(
-        tile, {"mean": v.sum(axis=-1), factor.name: factor.gradient(v, u, -weights)}
+        piece, {"mean": v.sum(axis=-1), factor.name: factor.gradient(v, u, -weights)}
     )
-    gradients["z"] = rounded(to_items(tile, -v.sum(axis=1, keepdims=True)), tile.dtype)
+    gradients["z"] = rounded(to_items(piece, -v.sum(axis=1, keepdims=True)), piece.dtype)
     if logits is not None:
-        gradients |= _for_logits(tile, upstream * (shares - np.exp(log_weights)))
+        gradients |= _for_logits(piece, upstream * (shares - np.exp(log_weights)))
     return gradients
 
 
@@ -90,7 +90,7 @@ def _shares(terms: np.ndarray) -> np.ndarray:
     return scaled / scaled.sum(axis=1, keepdims=True)
 
 
-def _for_logits(tile: Tile, by_logits: np.ndarray) -> Results:
+def _for_logits(piece: DrawPiece, by_logits: np.ndarray) -> Results:
     """They stay in float64 until all their parts, which may nearly cancel, have been summed."""
-    totals = np.broadcast_to(by_logits.sum(axis=(2, 3)), (tile.n_rows, tile.sizes.n_components))
+    totals = np.broadcast_to(by_logits.sum(axis=(2, 3)), (piece.n_rows, piece.sizes.n_components))
     return {"logits": rounded(totals, totals.dtype)}

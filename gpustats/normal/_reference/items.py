@@ -6,7 +6,7 @@ Any of those four axes may be 1 where it is shared.
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT64
-from gpustats.normal._records import Sizes, Tile
+from gpustats.normal._records import DrawPiece, Sizes
 
 
 def scratch_bytes(primitive: str, sizes: Sizes, n_draws: int) -> int:
@@ -30,22 +30,22 @@ def from_means(mean: np.ndarray) -> np.ndarray:
     return (mean if mean.ndim == 3 else mean[:, None]).astype(FLOAT64)[..., None]
 
 
-def from_items(tile: Tile, values: np.ndarray) -> np.ndarray:
+def from_items(piece: DrawPiece, values: np.ndarray) -> np.ndarray:
     """From (items or 1, [D])."""
-    batch = (1, 1) if len(values) == 1 else (tile.n_draws, tile.n_rows)
+    batch = (1, 1) if len(values) == 1 else (piece.n_draws, piece.n_rows)
     values = values.reshape(*batch, 1, values.shape[1] if values.ndim > 1 else 1)
     return np.ascontiguousarray(np.moveaxis(values, 0, -1), FLOAT64)
 
 
-def to_items(tile: Tile, values: np.ndarray) -> np.ndarray:
+def to_items(piece: DrawPiece, values: np.ndarray) -> np.ndarray:
     """To (items, D or 1)."""
-    values = np.broadcast_to(values[:, 0], (tile.n_rows, values.shape[2], tile.n_draws))
-    return np.moveaxis(values, -1, 0).copy().reshape(tile.n_draws * tile.n_rows, values.shape[1])
+    values = np.broadcast_to(values[:, 0], (piece.n_rows, values.shape[2], piece.n_draws))
+    return np.moveaxis(values, -1, 0).copy().reshape(piece.n_draws * piece.n_rows, values.shape[1])
 
 
-def to_rows(tile: Tile, gradients: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def to_rows(piece: DrawPiece, gradients: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Gradients of shape (rows or 1, K, ...), one for each row. A single Gaussian's keep K = 1."""
     return {
-        name: rounded(np.broadcast_to(values, (tile.n_rows, *values.shape[1:])), tile.dtype)
+        name: rounded(np.broadcast_to(values, (piece.n_rows, *values.shape[1:])), piece.dtype)
         for name, values in gradients.items()
     }
