@@ -10,7 +10,7 @@ from gpustats._runtime import pieces
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tables import largest, pick, smallest
-from gpustats.hmm import _update
+from gpustats.hmm import _bursts, _update
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import Counts
 from gpustats.hmm.emissions.base import Update
@@ -18,8 +18,6 @@ from gpustats.hmm.model import Model
 
 # From some models, and the member whose sequences each is to see: their rows of `Counts`.
 Count = Callable[[Model, np.ndarray], np.ndarray]
-
-_LEAST_BURST = 3  # steps. Fewer would not repay moving the models to the device and back.
 
 
 class Counter:
@@ -90,10 +88,10 @@ class _Climb:
     ) -> None:
         self._count, self._owners, self._thresholds = count, owners, thresholds
         self._update, self._max_iter = update, max_iter
-        self._bursts, self._held = True, False
+        self._may_burst, self._held = True, False
         self.history = np.full((len(owners), 1), np.nan)
-        if isinstance(count, Counter) and max_iter >= _LEAST_BURST:
-            count.passes.prepare_bursts()
+        if isinstance(count, Counter) and max_iter >= _bursts.LEAST_STEPS:
+            _bursts.prepare(count.passes)
 
     def _judged(self, runs: np.ndarray, n_iter: np.ndarray, totals: np.ndarray) -> np.ndarray:
         """Why each would stop."""
@@ -115,13 +113,13 @@ class _Climb:
         """By a burst of steps on the device if that can be done, or else by one on the host."""
         runs, model, rows, _, n_iter = scored
         held, self._held = self._held, False
-        if self._bursts and not held and isinstance(self._count, Counter):
+        if self._may_burst and not held and isinstance(self._count, Counter):
             self._count.use(model, self._owners[runs])
-            n_steps = min(self._count.passes.burst_steps(model), self._max_iter - smallest(n_iter))
-            if n_steps >= _LEAST_BURST:
+            n_steps = min(_bursts.most_steps(self._count.passes), self._max_iter - smallest(n_iter))
+            if n_steps >= _bursts.LEAST_STEPS:
                 scored, self._held = self._burst(self._count, scored, n_steps)
                 # Runs that lie on a floor stay there, and need the host for every step.
-                self._bursts = bool((scored.n_iter > n_iter).any())
+                self._may_burst = bool((scored.n_iter > n_iter).any())
                 return scored
         counts = Counts.of(rows, model, _update.counted_matrices(model))
         return self.score(runs, _update.maximise(model, counts, self._update)[0], n_iter + 1)
@@ -129,17 +127,16 @@ class _Climb:
     def _burst(self, counter: Counter, scored: _Scored, n_steps: int) -> tuple[_Scored, bool]:
         """Also whether it left any run to the host."""
         runs, stop, n_iter = scored.runs, scored.stop.copy(), scored.n_iter.copy()
-        counter.passes.begin_burst(scored.model, scored.rows, self._update)
-        # It ends once half of a pass would be wasted, unless to plan another would cost more.
-        wanted, fewest = np.ones(len(runs), bool), len(runs) // 2 * counter.passes.is_long
+        burst = _bursts.Burst(counter.passes, counter.plans, scored.rows, self._update)
+        wanted = np.ones(len(runs), bool)
         for _ in range(n_steps):
-            moved, totals = counter.passes.step(counter.plans, wanted)
+            moved, totals = burst.step(wanted)
             n_iter[moved] += 1
             stop[moved] = self._judged(runs[moved], n_iter[moved], totals[moved])
             wanted = moved & (stop == Stop.INTERRUPTED)
-            if np.count_nonzero(wanted) <= fewest:
+            if np.count_nonzero(wanted) <= burst.fewest:
                 break
-        found = _Scored(runs, *counter.passes.end_burst(), stop, n_iter)
+        found = _Scored(runs, *burst.reached(), stop, n_iter)
         return found, bool(((stop == Stop.INTERRUPTED) & ~wanted).any())
 
 

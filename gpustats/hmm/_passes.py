@@ -1,13 +1,13 @@
 """Whole passes over a batch of sequences, written once for both back ends.
 
-A sequence that is cut takes three stages: the transfer matrix of each chunk; their products, up a
-tree and down again, which give each chunk its entry and its exit; and the ordinary recursions on
-all the chunks at once.
+A sequence that is cut takes three stages: the transfer matrix of each segment; their products, up a
+tree and down again, which give each segment its entry and its exit; and the ordinary recursions on
+all the segments at once.
 """
 
 import math
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,17 +16,11 @@ from gpustats._runtime import executor, memory
 from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats._runtime.executor import Cost
 from gpustats.hmm import _plans
-from gpustats.hmm._backend import Call, GPUBackend, Resident
+from gpustats.hmm._backend import Call
 from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, PathRule, PiecePlan
 from gpustats.hmm._sequences import Sequences
-from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
-
-# Ctrl-C loses the steps of a burst, so those are few, and take an H100 some tens of milliseconds.
-_BURST_STEPS, _BURST_PRODUCTS = 32, 10**11
-_SHORT_PRODUCTS = 10**8
-_RESIDENT_BYTES = 160  # for each of a model's counts
 
 
 def row_products(model: Model, sequences: Sequences) -> int:
@@ -44,6 +38,8 @@ def stored_dtype(observations: Array, model: Model) -> np.dtype:
 class Passes:
     """Some sequences on the call's back end, under a model that a fit may replace."""
 
+    counts_on_device = True  # whether all of a model's counts are there at once
+
     def __init__(
         self,
         call: Call,
@@ -52,32 +48,37 @@ class Passes:
         dtype: DTypeLike | None,
         entries: np.ndarray | None = None,
     ) -> None:
-        self._call, self._backend, self._sequences = call, call.backend, sequences
+        self.call, self._backend, self._sequences = call, call.backend, sequences
         self._empty, self._n_states = call.xp.ndarray, model.n_states
         array, self._n_rows = sequences.observations, math.prod(sequences.rows_shape)
         self._stored = stored_dtype(array, model)
         rows = self._place(array)
         if rows.ndim != 1 + len(sequences.row_shape):
             rows = rows.reshape(-1, *sequences.row_shape)
-        self._job = Job(model, rows, working_dtype(dtype, array), call.flag, call.place)
+        self.job = Job(model, rows, working_dtype(dtype, array), call.flag, call.place)
         self._entries = None if entries is None else call.send(entries.reshape(-1, model.n_states))
 
     def _place(self, array: Array) -> Array:
-        return self._call.put(array, self._stored)
+        return self.call.put(array, self._stored)
 
     def use(self, model: Model) -> None:
-        self._job = self._job._replace(model=model, tables=None)
+        self.job = self.job._replace(model=model, tables=None)
+
+    @property
+    def products(self) -> int:
+        """About how much arithmetic the planned pass takes."""
+        return self._n_rows * row_products(self.job.model, self._sequences)
 
     def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
-        job, backend = self._job, self._backend
+        job, backend = self.job, self._backend
         rows = None
         if scratch:
-            rows = max(executor.capacity(self._call, self._n_rows, Cost(backend.row_bytes(job))), 1)
+            rows = max(executor.capacity(self.call, self._n_rows, Cost(backend.row_bytes(job))), 1)
         return _plans.Demands(self._n_states, backend.pace(job), n_passes, rows, job.place)
 
     def refuse_bad_values(self) -> None:
-        if self._call.needs_a_look():
-            self._job.model.emission._screen(self._sequences.observations)
+        if self.call.needs_a_look():
+            self.job.model.emission._screen(self._sequences.observations)
 
     def _plans(self, n_passes: int, scratch: bool = False) -> list[PiecePlan]:
         arrangement, demands = self._sequences.arrangement, self._demands(n_passes, scratch)
@@ -98,7 +99,7 @@ class Passes:
     def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
         """The totals, and if they are wanted, the filtered probabilities and the ends."""
         totals, ends = self._results(), self._results(self._n_states) if end else None
-        table = self._results(self._n_states, dtype=self._job.dtype, rows=True) if keep else None
+        table = self._results(self._n_states, dtype=self.job.dtype, rows=True) if keep else None
         kept = Keep.PROBABILITIES if keep else Keep.NOTHING
         for plan in self._paced(self._plans(int(keep))):
             self._forward(plan, PathRule.SUM, kept, totals, ends, table)
@@ -106,7 +107,7 @@ class Passes:
 
     def smooth(self) -> tuple[Array, Array]:
         totals = self._results()
-        table = self._results(self._n_states, dtype=self._job.dtype, rows=True)
+        table = self._results(self._n_states, dtype=self.job.dtype, rows=True)
         self._smooth(self._plans(2), totals, table)
         return totals, table
 
@@ -114,8 +115,8 @@ class Passes:
         self, plans: list[PiecePlan], totals: Array, table: Array, beyond: Borders | None = None
     ) -> None:
         for plan in plans:
-            self._backend.prepare(self._job, plan, "smooth", PathRule.SUM, Keep.PROBABILITIES)
-            self._backend.smooth(self._job, plan, *self._enclose(plan, totals, beyond), table)
+            self._backend.prepare(self.job, plan, "smooth", PathRule.SUM, Keep.PROBABILITIES)
+            self._backend.smooth(self.job, plan, *self._enclose(plan, totals, beyond), table)
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         """What `count` takes to work on these tasks, in place of the sequences' own."""
@@ -136,7 +137,7 @@ class Passes:
         firsts: np.ndarray | None = None,
     ) -> np.ndarray:
         """Adds to any `sums`. `firsts` gets each sequence's first smoothed probabilities."""
-        job, parts, fetch = self._job, [], self._call.fetch
+        job, parts, fetch = self.job, [], self.call.fetch
         for plan in plans:
             self._backend.prepare(job, plan, "count", PathRule.SUM, Keep.PROBABILITIES, n_matrices)
             table = (
@@ -152,72 +153,37 @@ class Passes:
             sums[models] += fetch(found)
         return sums
 
-    @property
-    def is_long(self) -> bool:
-        """Whether the planned pass takes longer than its planning."""
-        return self._n_rows * row_products(self._job.model, self._sequences) > _SHORT_PRODUCTS
-
-    def prepare_bursts(self) -> None:
-        if self.burst_steps(self._job.model):
-            cast(GPUBackend, self._backend).prepare_resident(self._job)
-
-    def burst_steps(self, model: Model) -> int:
-        """How many steps of EM these models may take on the device before they are fetched."""
-        call, count = self._call, math.prod(model.batch_shape)
-        n_bytes = _RESIDENT_BYTES * Counts.width(model, 1)
-        if (
-            not call.on_gpu
-            or model._varies
-            or executor.capacity(call, count, Cost(n_bytes)) < count
-        ):
-            return 0
-        products = self._n_rows * row_products(model, self._sequences)
-        cost = Cost(0, _BURST_PRODUCTS // (products + 1), self._job.dtype)
-        return min(executor.capacity(call, _BURST_STEPS, cost), _BURST_STEPS)
-
-    def begin_burst(self, model: Model, counts: np.ndarray, update: Update) -> None:
-        self.use(model)
-        resident = cast(GPUBackend, self._backend).Resident(self._job, counts, update)
-        self._job = self._job._replace(tables=resident)
-
-    def step(self, plans: list[PiecePlan], wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A step of the burst for the `wanted` models: which took it, and the log-likelihoods."""
-        job, fetch, moving = self._job, self._call.fetch, self._call.send(wanted)
-        resident: Resident = job.tables
-        resident.maximise(moving)
-        totals = resident.replace_counts(
-            (plan, self._backend.count(job, plan, *self._enclose(plan, None), 1)) for plan in plans
-        )
-        return fetch(moving), fetch(totals).copy()
-
-    def end_burst(self) -> tuple[Model, np.ndarray]:
-        """The models that it reached, and their counts."""
-        model, counts = self._job.tables.fetched(self._call.fetch)
-        self.use(model)
-        return model, counts
+    def count_with(self, tables: Any, plans: list[PiecePlan]) -> Iterator[tuple[PiecePlan, Array]]:
+        """Each plan's rows of `Counts` on the back end, under its own `tables` for the models."""
+        self.job = self.job._replace(tables=tables)
+        try:
+            for plan in plans:
+                yield plan, self._backend.count(self.job, plan, *self._enclose(plan, None), 1)
+        finally:
+            self.use(self.job.model)
 
     def count_fragment(
         self, n_matrices: int, step: int, last: bool, entries: np.ndarray, messages: np.ndarray
     ) -> np.ndarray:
         """`count` for part of one sequence, from `step` on, given each model's borders."""
-        self._entries, beyond = self._call.send(entries), Borders(None, messages, None)
+        self._entries, beyond = self.call.send(entries), Borders(None, messages, None)
         return self._count(self._fragment_plans(step, last), n_matrices, beyond=beyond)
 
     def fragment_transfers(self, step: int, last: bool) -> np.ndarray:
         """Each model's transfer matrix for that part, in logs, on the host."""
-        n, count = self._n_states, math.prod(self._job.model.batch_shape)
+        n, count = self._n_states, math.prod(self.job.model.batch_shape)
         totals, ends = (
             [self._empty(count) for _ in range(n)],
             [self._empty((count, n)) for _ in range(n)],
         )
         for plan in self._fragment_plans(step, last):
-            matrices = self._backend.transfer(self._job, plan, PathRule.SUM)
+            matrices = self._backend.transfer(self.job, plan, PathRule.SUM)
             for state, entry in enumerate(np.where(np.eye(n), 0, -np.inf)):
-                entries = self._call.send(np.tile(entry, (count, 1)))
+                entries = self.call.send(np.tile(entry, (count, 1)))
                 self._sweep(
                     plan, PathRule.SUM, matrices, entries, totals[state], ends[state], (0, 0)
                 )
-        fetch = self._call.fetch
+        fetch = self.call.fetch
         return np.stack(
             [fetch(t)[:, None] + fetch(e) for t, e in zip(totals, ends, strict=True)], axis=1
         )
@@ -244,7 +210,7 @@ class Passes:
         marks: np.ndarray | None = None,
     ) -> None:
         """`marks` (slots, draws, S) are 0 at the states that follow, and -inf at the others."""
-        job, backend, send, draws = self._job, self._backend, self._call.send, range(len(paths))
+        job, backend, send, draws = self.job, self._backend, self.call.send, range(len(paths))
         for plan in plans:
             backend.prepare(job, plan, "trace", rule, Keep.LOGS)
             table = backend.path_table(job, plan)
@@ -259,20 +225,20 @@ class Passes:
                 backend.trace(job, plan, rule, table, own, paths, range(draw, draw + 1), key)
 
     def _starts(self) -> Array:
-        return self._backend.initial(self._job) if self._entries is None else self._entries
+        return self._backend.initial(self.job) if self._entries is None else self._entries
 
     def _forward(
         self, plan: PiecePlan, rule: int, keep: int, totals: Array, ends: Array | None, table: Array
     ) -> None:
         entries = self._starts()
         if plan.levels:
-            self._backend.prepare(self._job, plan, "forward", rule, keep)
-            matrices = self._backend.transfer(self._job, plan, rule)
+            self._backend.prepare(self.job, plan, "forward", rule, keep)
+            matrices = self._backend.transfer(self.job, plan, rule)
             entries = self._sweep(plan, rule, matrices, entries, totals, ends, (keep, 0)).entries
             if not keep:
                 return
             totals, ends = self._empty(len(plan.tasks)), None
-        self._backend.forward(self._job, plan, rule, keep, entries, totals, ends, table)
+        self._backend.forward(self.job, plan, rule, keep, entries, totals, ends, table)
 
     def _enclose(
         self, plan: PiecePlan, totals: Array | None, beyond: Borders | None = None
@@ -280,12 +246,12 @@ class Passes:
         """The tasks' entries and exits, and the place for their totals. `beyond` is on the host,
         by slot, and tells what follows the sequences that do not end here."""
         if not plan.levels:
-            exits = None if beyond is None else self._call.put(beyond.exits)
+            exits = None if beyond is None else self.call.put(beyond.exits)
             return self._starts(), exits, self._empty(plan.n_slots) if totals is None else totals
         messages = None
         if beyond is not None and beyond.messages is not None:
-            messages = self._call.send(beyond.messages[plan.sequences["slot"]])
-        matrices = self._backend.transfer(self._job, plan, PathRule.SUM)
+            messages = self.call.send(beyond.messages[plan.sequences["slot"]])
+        matrices = self._backend.transfer(self.job, plan, PathRule.SUM)
         borders = self._sweep(
             plan, PathRule.SUM, matrices, self._starts(), totals, None, (1, 1), messages
         )
@@ -302,7 +268,7 @@ class Passes:
         wanted: tuple[int, int],
         messages: Array | None = None,
     ) -> Borders:
-        """Writes the sequences' totals and ends. `wanted` is the chunks' entries and messages."""
+        """Writes the sequences' totals and ends. `wanted` is the segments' entries and messages."""
         products = [(matrices, None)]
         for runs in plan.levels[:-1]:
             products.append(self._backend.multiply(rule, runs, *products[-1]))

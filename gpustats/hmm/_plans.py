@@ -1,6 +1,6 @@
-"""Ordering sequences, cutting the long ones into chunks, and sharing them among pieces.
+"""Ordering sequences, cutting the long ones into segments, and sharing them among pieces.
 
-A chunk's transfer matrix costs up to S recursions, but all chunks go side by side. So cutting
+A segment's transfer matrix costs up to S recursions, but all segments go side by side. So cutting
 pays for the sequences that would otherwise be running when the others have ended.
 """
 
@@ -15,7 +15,7 @@ from gpustats._runtime.tables import as_table, pick
 from gpustats.hmm._records import MOST_STATES_CUT, Pace, PiecePlan, split_counts, tree_of
 from gpustats.hmm._sequences import Arrangement
 
-_SHORTEST_CHUNK = 32
+_SHORTEST_SEGMENT = 32
 # Matrices that are multiplied one after another. Those of few states take less time than the host
 # does over the launches of a level, if the tree must be descended too.
 _FAN_IN, _WIDE_FAN_IN, _FEW_STATES = 8, 16, 8
@@ -24,7 +24,7 @@ _FAN_IN, _WIDE_FAN_IN, _FEW_STATES = 8, 16, 8
 class Demands(NamedTuple):
     n_states: int
     pace: Pace
-    n_passes: int  # over a chunk, once its entry is known
+    n_passes: int  # over a segment, once its entry is known
     scratch_rows: int | None  # that a piece's table may have; None if the table is the result
     place: Hashable  # false on the CPU
 
@@ -38,9 +38,9 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
     if not len(sequences):
         return []
     sequences = _longest_first(sequences)
-    longest_whole, chunk = cutting(sequences["n_steps"], demands)
+    longest_whole, segment = cutting(sequences["n_steps"], demands)
     if cut_all:
-        longest_whole, chunk = 0, int(_chunk_length(sequences["n_steps"].sum(), demands.pace))
+        longest_whole, segment = 0, int(_segment_length(sequences["n_steps"].sum(), demands.pace))
     is_long, plans = sequences["n_steps"] > longest_whole, []
     send = upload if demands.place else np.asarray
     fan_in = _WIDE_FAN_IN if demands.n_passes and demands.n_states <= _FEW_STATES else _FAN_IN
@@ -52,7 +52,7 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
             ends = tasks["n_steps"].cumsum()
             if demands.scratch_rows is not None:
                 tasks["table_row"] = ends - tasks["n_steps"]
-            parts, levels = _chunks(tasks, chunk, fan_in, send) if cut else (tasks, [])
+            parts, levels = _segments(tasks, segment, fan_in, send) if cut else (tasks, [])
             plans.append(PiecePlan(parts, send(as_table(parts)), int(ends[-1]), levels, tasks))
     return plans
 
@@ -69,7 +69,7 @@ def _longest_first(sequences: np.ndarray) -> np.ndarray:
 
 
 def cutting(lengths: np.ndarray, demands: Demands) -> tuple[int, int]:
-    """The longest sequence to leave whole, and the length of the others' chunks."""
+    """The longest sequence to leave whole, and the length of the others' segments."""
     (width, transfer, overhead, _), longest = demands.pace, int(lengths.max())
     if demands.n_states > MOST_STATES_CUT or longest <= overhead:
         return longest, 0
@@ -77,22 +77,24 @@ def cutting(lengths: np.ndarray, demands: Demands) -> tuple[int, int]:
     whole_rows = np.bincount(np.frexp(lengths)[1], lengths).cumsum()
     limits = np.minimum(2 ** np.arange(len(whole_rows)) - 1, longest)
     cut_rows = whole_rows[-1] - whole_rows
-    chunks = _chunk_length(cut_rows, demands.pace)
+    segments = _segment_length(cut_rows, demands.pace)
     costs = max(demands.n_passes, 1) * np.maximum(limits * (whole_rows > 0), whole_rows / width)
     costs += (cut_rows > 0) * (
         overhead
-        + np.maximum(chunks, cut_rows * transfer / width)
-        + demands.n_passes * np.maximum(chunks, cut_rows / width)
+        + np.maximum(segments, cut_rows * transfer / width)
+        + demands.n_passes * np.maximum(segments, cut_rows / width)
     )
-    best = int(np.where(limits < _SHORTEST_CHUNK, np.inf, costs).argmin())
-    return int(limits[best]), int(chunks[best])
+    best = int(np.where(limits < _SHORTEST_SEGMENT, np.inf, costs).argmin())
+    return int(limits[best]), int(segments[best])
 
 
-def _chunk_length(cut_rows: np.ndarray, pace: Pace) -> np.ndarray:
-    return (cut_rows * pace.transfer / (2 * pace.width)).clip(_SHORTEST_CHUNK, pace.longest_chunk)
+def _segment_length(cut_rows: np.ndarray, pace: Pace) -> np.ndarray:
+    return (cut_rows * pace.transfer / (2 * pace.width)).clip(
+        _SHORTEST_SEGMENT, pace.longest_segment
+    )
 
 
-def _chunks(
+def _segments(
     sequences: np.ndarray, length: int, fan_in: int, send: Callable[[np.ndarray], Array]
 ) -> tuple[np.ndarray, list[Array]]:
     parts = np.maximum(sequences["n_steps"] // length, 1)

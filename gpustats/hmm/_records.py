@@ -15,9 +15,9 @@ from gpustats._runtime.arrays import Array
 from gpustats._runtime.records import record
 from gpustats.hmm.model import Model
 
-# Only models with at most this many states have their sequences cut into chunks.
+# Only models with at most this many states have their sequences cut into segments.
 MOST_STATES_CUT = 32
-LONGEST_CHUNK = 2048  # steps, on a GPU
+LONGEST_SEGMENT = 2048  # steps, on a GPU
 
 
 class PathRule:
@@ -35,7 +35,7 @@ class Keep:
     LOGS = 2
 
 
-# A run of steps under one model: a whole sequence, or a chunk of one.
+# A run of steps under one model: a whole sequence, or a segment of one.
 TASK = record(
     first_row=int,  # in the observations
     n_steps=int,
@@ -105,12 +105,12 @@ def tree_of(counts: np.ndarray, fan_in: int) -> list[np.ndarray]:
 
 @dataclass
 class PiecePlan:
-    """A piece of a batch. The tasks of one model, and the chunks of one sequence, are together."""
+    """A piece of a batch. Each model's tasks are together, and so are a sequence's segments."""
 
     tasks: np.ndarray
     table: Array  # the same, on the back end
     n_rows: int
-    levels: list[Array]  # If its sequences are cut: the runs by which chunks are joined.
+    levels: list[Array]  # If its sequences are cut: the runs by which segments are joined.
     sequences: np.ndarray  # the tasks before any cutting
     kept: dict[Hashable, Any] = field(default_factory=dict)  # what the back end derives from it
 
@@ -143,8 +143,8 @@ class Pace(NamedTuple):
 
     width: float  # how many go side by side in that time
     transfer: float  # how many of them a transfer matrix costs
-    overhead: float  # of joining chunks
-    longest_chunk: int
+    overhead: float  # of joining segments
+    longest_segment: int
 
 
 class Borders(NamedTuple):

@@ -23,7 +23,7 @@ from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
 from gpustats.hmm._passes import Passes, row_products, stored_dtype
 from gpustats.hmm._records import (
-    LONGEST_CHUNK,
+    LONGEST_SEGMENT,
     MOST_STATES_CUT,
     TASK,
     Borders,
@@ -72,8 +72,8 @@ def passes_for(
     written = table_bytes * (table == "result") + 8 * n_paths
     task_bytes = 2 * TASK.itemsize + (8 if n <= MOST_STATES_CUT else 48) * n
     tasks = math.prod(sequences.batch_shape) * task_bytes
-    if n <= MOST_STATES_CUT:  # A chunk of a long sequence is a task with a transfer matrix.
-        tasks += n_rows // LONGEST_CHUNK * (task_bytes + 12 * n * n) * (longest > LONGEST_CHUNK)
+    if n <= MOST_STATES_CUT:  # A segment of a long sequence is a task with a transfer matrix.
+        tasks += n_rows // LONGEST_SEGMENT * (task_bytes + 12 * n * n) * (longest > LONGEST_SEGMENT)
     needed, staying = n_runs * tasks + scratch * longest, 0
     if call.streams:
         staying = array.size * stored_dtype(array, model).itemsize
@@ -129,11 +129,13 @@ class PacedPasses(Passes):
         return super()._demands(n_passes, scratch)._replace(scratch_rows=self._piece_rows)
 
     def _paced(self, plans: list[PiecePlan]) -> Iterable[PiecePlan]:
-        return executor.paced(self._call, plans)
+        return executor.paced(self.call, plans)
 
 
 class SegmentedPasses(Passes):
     """Works a segment at a time, and writes its results straight to where the user gets them."""
+
+    counts_on_device = False
 
     def __init__(
         self,
@@ -147,7 +149,7 @@ class SegmentedPasses(Passes):
         self._limits, self._resident = limits, limits.resident or not call.streams
         super().__init__(call, sequences, model, dtype)
         self._n_rows = 2**62  # Its pieces always follow the free memory.
-        self._rows, self._tasks = self._job.observations, sequences.arrangement.tasks()
+        self._rows, self._tasks = self.job.observations, sequences.arrangement.tasks()
         self._given = None if entries is None else entries.reshape(-1, model.n_states)
         self._kept: dict[Hashable, list[PiecePlan]] = {}
         self._room = 0  # bytes, for more of those
@@ -169,18 +171,18 @@ class SegmentedPasses(Passes):
             own["table_row"] = own["result_row"] = segment.counts.cumsum() - segment.counts
             if not self._resident:
                 rows, own["first_row"] = slices.take(rows, own["first_row"], segment.counts)
-                rows = self._call.put(rows, self._stored)
+                rows = self.call.put(rows, self._stored)
             return segment, own, rows
 
-        for segment, own, rows in executor.fed(self._call, segments, fetched):
-            self._job = self._job._replace(observations=rows)
+        for segment, own, rows in executor.fed(self.call, segments, fetched):
+            self.job = self.job._replace(observations=rows)
             yield segment, own
 
     def _segments(self, tasks: np.ndarray) -> list[Segment]:
         return slices.segments(tasks["n_steps"], *self._limits[:3])
 
     def _first_entries(self, tasks: np.ndarray, segment: Segment) -> np.ndarray:
-        n, initial = self._n_states, self._job.model.log_initial
+        n, initial = self._n_states, self.job.model.log_initial
         starts = initial.reshape(-1, n) if self._given is None else self._given
         wanted = tasks["entry"][segment.members]
         return starts[wanted.min() : wanted.max() + 1]
@@ -209,7 +211,7 @@ class SegmentedPasses(Passes):
 
         Those are None unless another segment follows or `end` is set. Any `table` is filled.
         """
-        call, n, keep = self._call, self._n_states, Keep.PROBABILITIES * (table is not None)
+        call, n, keep = self.call, self._n_states, Keep.PROBABILITIES * (table is not None)
         going_on = np.empty((0, n))
         for segment, own in self._each(tasks, segments):
             self._entries = call.send(
@@ -217,7 +219,7 @@ class SegmentedPasses(Passes):
             )
             totals, leads_on = self._empty(len(own)), not segment.last.all()
             ends = self._empty((len(own), n)) if end or leads_on else None
-            part = self._empty((int(segment.counts.sum()), n), self._job.dtype) if keep else None
+            part = self._empty((int(segment.counts.sum()), n), self.job.dtype) if keep else None
             for plan in self._plans_of(segment, own, self._demands(keep, False)):
                 self._forward(plan, rule, keep, totals, ends, part)
             if keep:
@@ -235,14 +237,14 @@ class SegmentedPasses(Passes):
         """
         segments = segments or self._segments(tasks)
         leading = [segment for segment in segments if not segment.last.all()]
-        fetch = self._call.fetch
+        fetch = self.call.fetch
         borders = [
             fetch(ends)[~segment.last] for segment, _, ends in self._onwards(tasks, leading, rule)
         ]
         following = None
         for segment, own in self._each(tasks, segments[::-1]):
             entries = borders.pop() if segment.start else self._first_entries(tasks, segment)
-            self._entries = self._call.send(entries)
+            self._entries = self.call.send(entries)
             yield segment, own, following
             following = entries if segment.start else None
 
@@ -253,7 +255,7 @@ class SegmentedPasses(Passes):
 
     def _table(self) -> Array:
         shape = math.prod(self._sequences.rows_shape), self._n_states
-        return self._call.result_xp.empty(shape, self._job.dtype)
+        return self.call.result_xp.empty(shape, self.job.dtype)
 
     def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
         count, table = len(self._tasks), self._table() if keep else None
@@ -262,14 +264,14 @@ class SegmentedPasses(Passes):
         for segment, own, last in self._onwards(self._tasks, segments, PathRule.SUM, table, end):
             _add(totals, segment, own)
             if end:
-                ends[segment.members] = self._call.fetch(last)
-        return self._call.hand_over(totals), table, self._call.hand_over(ends) if end else None
+                ends[segment.members] = self.call.fetch(last)
+        return self.call.hand_over(totals), table, self.call.hand_over(ends) if end else None
 
     def smooth(self) -> tuple[Array, Array]:
-        call, totals, table, firsts = self._call, np.zeros(len(self._tasks)), self._table(), None
+        call, totals, table, firsts = self.call, np.zeros(len(self._tasks)), self._table(), None
         for segment, own, following in self._backwards(self._tasks, PathRule.SUM):
             found = self._empty(len(own))
-            part = self._empty((int(segment.counts.sum()), self._n_states), self._job.dtype)
+            part = self._empty((int(segment.counts.sum()), self._n_states), self.job.dtype)
             plans = _plans.make_plans(own, self._demands(2, False))
             self._smooth(plans, found, part, _beyond(segment, firsts, following))
             firsts = call.fetch(part[own["table_row"]]) if segment.start else None
@@ -277,18 +279,15 @@ class SegmentedPasses(Passes):
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), table
 
-    def burst_steps(self, model: Model) -> int:
-        return 0  # Its counts are added up on the host.
-
     def plan_counts(self, tasks: np.ndarray) -> Any:
         self._kept, self._room = {}, memory.room() // 8
         return tasks, self._segments(tasks)
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
-        model, firsts = self._job.model, None
+        model, firsts = self.job.model, None
         sums = np.zeros((math.prod(model.batch_shape), Counts.width(model, n_matrices)))
         tasks, segments = planned or (self._tasks, None)
-        self._call.will_read(self._rows, self._stored)
+        self.call.will_read(self._rows, self._stored)
         for segment, own, following in self._backwards(tasks, PathRule.SUM, segments):
             beyond = _beyond(segment, firsts, following)
             firsts = np.empty((len(own), self._n_states)) if segment.start else None
@@ -297,7 +296,7 @@ class SegmentedPasses(Passes):
         return sums
 
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
-        call, totals, firsts = self._call, np.zeros(len(self._tasks)), np.empty((n_draws, 0))
+        call, totals, firsts = self.call, np.zeros(len(self._tasks)), np.empty((n_draws, 0))
         paths = call.result_xp.empty(
             (n_draws, math.prod(self._sequences.rows_shape)), np.dtype(np.int64)
         )

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(2 * kWarpSize)
       const Index m = run.first + (place < count ? place : 0);
       const bool writes = place < count && Logs::owner();
       if (entries) {
-        // Only chunks, which have no scales, need entries that sum to one.
+        // Only segments, which have no scales, need entries that sum to one.
         const double level = scales ? 0 : level_of(entry.total());
         if (writes) entries[m * States + j] = entry.value - level;
       }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpustats import hmm
-from gpustats.hmm import _em, _passes
+from gpustats.hmm import _bursts, _em
 from gpustats.hmm._records import Counts, Job
 from gpustats.hmm.emissions.base import Update
 from tests.hmm.problems import KINDS, left_to_right, random_model, random_rows
@@ -102,7 +102,7 @@ def test_cut_and_whole_sequences_of_one_model_add_up(host_steps, rng):
 
 @pytest.mark.parametrize("short", [0, 10**8], ids=["in several bursts", "in one"])
 def test_members_stop_on_their_own(host_steps, rng, monkeypatch, short):
-    monkeypatch.setattr(_passes, "_SHORT_PRODUCTS", short)
+    monkeypatch.setattr(_bursts, "_SHORT_PRODUCTS", short)
     start = random_model(rng, 2, "poisson", (5,))
     x = random_rows(rng, start, 400).reshape(5, 80, 3)
     options = {"shared": False, "tol": 2e-3, "max_iter": 50}

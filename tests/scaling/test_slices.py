@@ -130,13 +130,13 @@ def test_hidden_markov_models(rng, same_in_slices, name, form):
     assert max(same_in_slices(partial(HMM_CALLS[name], x, model, **options), 6000)) < 6000 / 3
 
 
-@pytest.mark.parametrize("kind", ["many states", "time-varying", "left to right", "chunks"])
+@pytest.mark.parametrize("kind", ["many states", "time-varying", "left to right", "cut"])
 @pytest.mark.parametrize("name", ["smooth", "viterbi", "gradient", "sample_paths"])
 def test_harder_chains(rng, same_in_slices, name, kind, cut):
     n_states, n_matrices = 40 if kind == "many states" else 3, 149 * (kind == "time-varying")
     model = random_model(rng, n_states, "diag", n_matrices=n_matrices or None)
     model = left_to_right(model) if kind == "left to right" else model
-    if kind == "chunks":
+    if kind == "cut":
         cut()
     call = partial(HMM_CALLS[name], random_rows(rng, model, 240), model, lengths=LENGTHS)
     same_in_slices(call, 60_000 if kind == "many states" else 6000)

@@ -1,11 +1,11 @@
 """The primitives of `hmm` as launches of kernels/hmm/."""
 
-from gpustats.hmm._cuda.chunks import descend, multiply
 from gpustats.hmm._cuda.counting import count
 from gpustats.hmm._cuda.kernels import pace, prepare, row_bytes
 from gpustats.hmm._cuda.paths import map_back, path_table, trace
 from gpustats.hmm._cuda.recursions import forward, smooth, transfer
 from gpustats.hmm._cuda.resident import Resident, prepare_resident
+from gpustats.hmm._cuda.segments import descend, multiply
 from gpustats.hmm._cuda.tables import initial
 
 __all__ = [

@@ -23,7 +23,7 @@ from gpustats._runtime.launch import (
 from gpustats.hmm._cuda.emissions import Listing
 from gpustats.hmm._cuda.tables import Tables, tables_of
 from gpustats.hmm._records import (
-    LONGEST_CHUNK,
+    LONGEST_SEGMENT,
     MOST_STATES_CUT,
     Job,
     Keep,
@@ -86,7 +86,7 @@ def pace(job: Job) -> Pace:
     threads = current_card().multiprocessors * (384 if n_states <= 8 else 256)
     transfer = n_states if _rows(n_states, itemsize) == 1 else n_states / 2
     return Pace(
-        threads / _lanes(n_states, itemsize, _SCORING_REGISTERS), transfer, 600, LONGEST_CHUNK
+        threads / _lanes(n_states, itemsize, _SCORING_REGISTERS), transfer, 600, LONGEST_SEGMENT
     )
 
 

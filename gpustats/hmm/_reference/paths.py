@@ -45,7 +45,7 @@ def trace(
 def map_back(
     job: Job, plan: PiecePlan, rule: int, table: Table, draw: int, key: np.uint64
 ) -> np.ndarray:
-    """For each chunk, 0 at [the state it begins in, the state that follows it], and else -inf."""
+    """For each segment, 0 at [the state it begins in, the state that follows it], and else -inf."""
     every = np.arange(job.model.n_states)
     maps = np.empty((len(plan.tasks), len(every), len(every)))
     for window, logs in table:

@@ -1,4 +1,4 @@
-"""Joining the chunks of long sequences."""
+"""Joining the segments of long sequences."""
 
 import cupy
 import numpy as np
