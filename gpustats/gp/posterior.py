@@ -31,7 +31,7 @@ from gpustats.gp._conditioned import Conditioned
 from gpustats.gp._data import Data, Queries, work_of
 from gpustats.gp._held_out import held_out
 from gpustats.gp._plans import require_memory
-from gpustats.gp._records import SCALE, Moments
+from gpustats.gp._records import Moments
 from gpustats.gp._settings import Settings
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import JointPrediction, Prediction
@@ -192,20 +192,6 @@ class Posterior(Batched):
     def failed(self) -> np.ndarray:
         """(...): the members that could not be factored, whose results are NaN."""
         return np.isnan(self._summary()[0])
-
-    def _factor(self) -> np.ndarray:
-        """Of a single GP, on the host and in the data's units."""
-        with self._call() as call:
-            state, n = self._state(call), len(self._data.x)
-            factor = to_host(state.blocks[0].factors[0, :n, :n])
-            return factor / float(state.problem.priors[0, SCALE])
-
-    def _alphas(self) -> np.ndarray:
-        """Likewise K^-1 (y - mean), as (N, outputs)."""
-        with self._call() as call:
-            state = self._state(call)
-            alphas = to_host(state.alphas[0][0, :, : len(self._data.x)]).T
-            return alphas * float(state.problem.priors[0, SCALE])
 
     @contextlib.contextmanager
     def _asking(

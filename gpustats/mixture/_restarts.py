@@ -27,12 +27,32 @@ from gpustats.mixture.results import Fit
 Start = Model | Callable[[Starter], Runs] | str | None
 
 
+class Outcome(NamedTuple):
+    """Of some members. All but the history, which has room to spare, is on the host."""
+
+    log_weights: np.ndarray
+    means: np.ndarray
+    covariances: np.ndarray
+    log_likelihood: np.ndarray
+    n_iter: np.ndarray
+    stop: np.ndarray
+    empty: np.ndarray
+    coincident: np.ndarray
+    collapsed: np.ndarray
+    drowned: np.ndarray
+    history: np.ndarray
+
+
+def _merits(outcome: Outcome) -> tuple[np.ndarray, np.ndarray]:
+    return outcome.log_likelihood, np.asarray(outcome.collapsed.any(axis=1))
+
+
 class Settings(NamedTuple):
     n_init: int | None
     limits: Limits
     floor: Floor
-    # scikit-learn's choice among restarts: by the likelihood before the last update alone.
-    by_lower_bound: bool = False
+    # Among restarts of plain EM: their scores, and which of them are a last resort.
+    merits: Callable[[Outcome], tuple[np.ndarray, np.ndarray]] = _merits
 
     @classmethod
     def checked(
@@ -52,22 +72,6 @@ class Settings(NamedTuple):
         return 0 if start is None or self.limits.tol is None else self.limits.max_iter
 
 
-class _Outcome(NamedTuple):
-    """Of some members. All but the history, which has room to spare, is on the host."""
-
-    log_weights: np.ndarray
-    means: np.ndarray
-    covariances: np.ndarray
-    log_likelihood: np.ndarray
-    n_iter: np.ndarray
-    stop: np.ndarray
-    empty: np.ndarray
-    coincident: np.ndarray
-    collapsed: np.ndarray
-    drowned: np.ndarray
-    history: np.ndarray
-
-
 def fit(
     data: Data,
     layout: ParameterLayout,
@@ -84,7 +88,7 @@ def fit(
         all_spans = spans(data, layout, fitter.plan.n_starts, fitter.start_bytes)
         bar.total += settings.n_steps(start) * (len(all_spans) - 1)
 
-        def fit_piece(span: slice) -> _Outcome:
+        def fit_piece(span: slice) -> Outcome:
             outcome = fitter.fit(span)
             if len(all_spans) > 1 and data.call.streams:
                 outcome = outcome._replace(history=to_host(outcome.history))
@@ -121,7 +125,7 @@ class _Fitter:
         if not isinstance(start, Model) or settings.limits.tol is None:
             data.survey()
 
-    def fit(self, span: slice) -> _Outcome:
+    def fit(self, span: slice) -> Outcome:
         data, layout, share = self._data, self._layout, self._rule.reg_covar
         owners, plain = np.arange(span.start, span.stop), self._settings.limits.tol is not None
         if self._start is not None:
@@ -164,7 +168,7 @@ class _Fitter:
         starter = Starter(data, members, self._layout, self._rule.reg_covar, self._units, self._key)
         return starter.named(start) if isinstance(start, str) else start(starter)
 
-    def _plain(self, runs: Runs, owners: np.ndarray, n_init: int) -> _Outcome:
+    def _plain(self, runs: Runs, owners: np.ndarray, n_init: int) -> Outcome:
         """Plain EM from every start to its end, and the best of each `n_init`."""
         units, members = self._sent_units(owners), runs.members
         if self._bar.interrupted:
@@ -179,14 +183,13 @@ class _Fitter:
         outcome = self._outcome(found, owners, value, n_iter, members["stop"], history)
         if n_init == 1:
             return outcome
-        history, flaws = to_host(history), outcome.collapsed.any(axis=1)
-        if self._settings.by_lower_bound:
-            value, flaws = history[np.arange(len(members)), np.maximum(n_iter - 1, 0)], failed
+        outcome = outcome._replace(history=to_host(history))
+        value, flaws = self._settings.merits(outcome)
         scores = (value / members["weight_unit"]).reshape(-1, n_init)
         best = ties.first_best(scores, flaws.reshape(-1, n_init)) + n_init * np.arange(len(scores))
-        return _Outcome._make(array[best] for array in outcome._replace(history=history))
+        return Outcome._make(array[best] for array in outcome)
 
-    def _outcome(self, found: Unpacked, owners: np.ndarray, *ascent: Array) -> _Outcome:
+    def _outcome(self, found: Unpacked, owners: np.ndarray, *ascent: Array) -> Outcome:
         """`ascent` is the log-likelihood, n_iter, stop and history."""
         if self._start is None or isinstance(self._start, str):
             found = _in_order(self._layout, found)
@@ -194,7 +197,7 @@ class _Fitter:
         marks = _diagnosis.diagnose(
             self._layout, found, self._data.members["n_rows"][owners], floors
         )
-        return _Outcome._make([*found[:3], *ascent[:3], *marks, ascent[3]])
+        return Outcome._make([*found[:3], *ascent[:3], *marks, ascent[3]])
 
 
 def _in_order(layout: ParameterLayout, found: Unpacked) -> Unpacked:
@@ -211,16 +214,16 @@ def _in_order(layout: ParameterLayout, found: Unpacked) -> Unpacked:
     )
 
 
-def _never_started(count: int, layout: ParameterLayout) -> _Outcome:
+def _never_started(count: int, layout: ParameterLayout) -> Outcome:
     shapes = layout[:1], layout[:2], layout.covariance_shape, ()
     results = [np.full((count, *shape), np.nan) for shape in shapes]
     results += [np.zeros(count, np.int64), np.full(count, Stop.INTERRUPTED)]
-    return _Outcome._make(
+    return Outcome._make(
         [*results, *_diagnosis.no_marks(count, layout), np.full((count, 1), np.nan)]
     )
 
 
-def _joined(data: Data, outcomes: list[_Outcome], width: int) -> _Outcome:
+def _joined(data: Data, outcomes: list[Outcome], width: int) -> Outcome:
     """A history that the user will get on the GPU is joined there."""
     if len(outcomes) == 1:
         return outcomes[0]
@@ -230,14 +233,14 @@ def _joined(data: Data, outcomes: list[_Outcome], width: int) -> _Outcome:
         part = outcome.history[:, :width]
         executor.store(history, np.s_[start : start + len(part), : part.shape[1]], part)
         start += len(part)
-    return _Outcome._make([*pieces.concatenate([outcome[:-1] for outcome in outcomes]), history])
+    return Outcome._make([*pieces.concatenate([outcome[:-1] for outcome in outcomes]), history])
 
 
-def _assemble(data: Data, layout: ParameterLayout, outcomes: list[_Outcome]) -> Fit:
+def _assemble(data: Data, layout: ParameterLayout, outcomes: list[Outcome]) -> Fit:
     width = 1 + max(largest(outcome.n_iter) for outcome in outcomes)
     batch, whole = data.batch_shape, _joined(data, outcomes, width)
     if len(batch) != 1:
-        whole = _Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])
+        whole = Outcome._make([array.reshape(batch + array.shape[1:]) for array in whole])
     model = Model._of(whole.log_weights, whole.means, whole.covariances, layout.covariance_type)
     converged = np.asarray(whole.stop == Stop.CONVERGED)
     total, n_iter, converged = data.call.hand_over_all(

@@ -119,7 +119,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         checks.as_integer(self.verbose_interval, "verbose_interval", 1)
         start = self._warm_model(layout) if warm else self._start(layout)
         n_init = settings.n_init if not warm and self.means_init is None else 1
-        settings = settings._replace(n_init=n_init, by_lower_bound=True)
+        settings = settings._replace(n_init=n_init, merits=_lower_bounds)
 
         bar = Progress("GaussianMixture.fit", settings.n_steps(start), bool(self.verbose))
         with bar, opened(sample, None, None, True) as data:
@@ -306,3 +306,9 @@ def _amended_start(
     if log_weights is None and covariances is None:
         return runs
     return starter.amend(runs, log_weights, covariances)
+
+
+def _lower_bounds(outcome: _restarts.Outcome) -> tuple[np.ndarray, np.ndarray]:
+    """scikit-learn chooses among restarts by the likelihood before the last update alone."""
+    runs, steps = np.arange(len(outcome.n_iter)), np.maximum(outcome.n_iter - 1, 0)
+    return outcome.history[runs, steps], np.isnan(outcome.log_likelihood)

@@ -23,6 +23,7 @@ from gpustats._runtime.arrays import Array, ArrayLike, is_on_gpu, to_host
 from gpustats._runtime.device import Device, cupy
 from gpustats._runtime.errors import NumericalError, NumericalWarning, warn
 from gpustats.gp import fitting, regression
+from gpustats.gp._records import SCALE
 from gpustats.gp.estimator.translation import Translation, UntranslatableError, translate
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior, condition
@@ -283,12 +284,19 @@ class GaussianProcessRegressor(_Base):
     @functools.cached_property
     def L_(self) -> np.ndarray:
         """The lower Cholesky factor. It leaves the device only when first read."""
-        return self._fitted()._factor()
+        n = len(self.y_train_)
+        with self._fitted()._call() as call:
+            state = self._fitted()._state(call)
+            factor = to_host(state.blocks[0].factors[0, :n, :n])
+            return factor / float(state.problem.priors[0, SCALE])
 
     @functools.cached_property
     def alpha_(self) -> np.ndarray:
         """The training covariance's inverse, times the targets."""
-        return self._fitted()._alphas().reshape(self.y_train_.shape)
+        with self._fitted()._call() as call:
+            state = self._fitted()._state(call)
+            alphas = to_host(state.alphas[0][0, :, : len(self.y_train_)]).T
+            return alphas.reshape(self.y_train_.shape) * float(state.problem.priors[0, SCALE])
 
     def _fitted(self) -> Posterior:
         if self.posterior_ is None:
