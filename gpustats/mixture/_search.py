@@ -89,13 +89,18 @@ class Search:
         if self.on_sample:
             field = field.within(4 * plan.margin)
             if plan.n_starts > 1 and not bar.interrupted:
-                leaders = field.points[:, 0]
-                field = self._from_all_rows(leaders).beside(field)
-                # A component on a few rows of the sample has found a rare cluster, or else noise.
-                if (flawed := course.flawed(leaders, self._owners)).any():
-                    mended = _variations.mended(self._layout, leaders, flawed)
-                    field = field.beside(Field(mended[:, None], np.zeros((len(mended), 1))))
+                field = self._with_mended(course, field)
+                field = self._from_all_rows(field.points[:, 0]).beside(field)
             field = driver.leaders(Mixtures(self._data, *floor, bar), field, self._owners, bar)
+        return field
+
+    def _with_mended(self, course: Mixtures, field: Field) -> Field:
+        """A component on a few rows of the sample has found a rare cluster, or else noise. All the
+        rows can tell, so a finalist that has one also runs without it."""
+        for points in field.points.swapaxes(0, 1):
+            if (flawed := course.flawed(points, self._owners)).any():
+                mended = _variations.mended(self._layout, points, flawed)
+                field = field.beside(Field(mended[:, None], np.zeros((len(mended), 1))))
         return field
 
     def _from_all_rows(self, leaders: np.ndarray) -> Field:

@@ -4,6 +4,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from gpustats import mixture
+from gpustats._fitting import racing
 from gpustats.mixture import _start, _variations
 from tests.accuracy import assert_close
 from tests.mixture.problems import (
@@ -188,3 +189,17 @@ def test_components_on_a_few_rows_are_mended_at_little_cost(rng, kind):
     mended = mixture.Model(np.exp(parts.log_weights[0]), parts.means[0], covariances, kind)
     assert mended.weights.min() > 0.1
     assert (mixture.logpdf(x, sound) - mixture.logpdf(x, mended)).mean() < 0.01
+
+
+def test_a_finalist_from_a_sample_also_runs_without_its_collapsed_component(rng, monkeypatch):
+    x = rng.standard_normal((20_000, 2))
+
+    def race(course, starts, *_):
+        weights, means = np.log([[0.5, 0.5], [0.9995, 0.0005]]), np.zeros((2, 2, 2))
+        means[0, :, 0], means[1, 1] = (-2, 2), x[0]
+        covariances = np.multiply.outer([[1, 1], [1, 1e-12]], np.eye(2))
+        points = course._layout.pack(weights, means, covariances)
+        return racing.Field(points[None], np.array([[0.0, -1.0]]))
+
+    monkeypatch.setattr(racing, "race", race)
+    assert not mixture.fit(x, 2, tol=0, max_iter=2, rng=0, device="cpu").degenerate

@@ -5,7 +5,7 @@ import pkgutil
 import numpy as np
 import pytest
 
-from gpustats._runtime import device, launch
+from gpustats._runtime import detection, device, launch
 from tests.results import assert_same
 
 
@@ -79,6 +79,7 @@ def leave_free(cupy):
 @pytest.fixture
 def launches(cupy, monkeypatch):
     """A list that grows by one with each launch."""
+    detection.gpu_problem()  # The first question launches a probe.
     made, launch_it = [], launch.Kernel.__call__
 
     def counted(*arguments, **options):
