@@ -191,7 +191,9 @@ def test_components_on_a_few_rows_are_mended_at_little_cost(rng, kind):
     assert (mixture.logpdf(x, sound) - mixture.logpdf(x, mended)).mean() < 0.01
 
 
-def test_a_finalist_from_a_sample_also_runs_without_its_collapsed_component(rng, monkeypatch):
+def test_a_finalist_from_a_sample_also_runs_without_its_collapsed_component(
+    device, rng, monkeypatch
+):
     x = rng.standard_normal((20_000, 2))
 
     def race(course, starts, *_):
@@ -202,4 +204,4 @@ def test_a_finalist_from_a_sample_also_runs_without_its_collapsed_component(rng,
         return racing.Field(points[None], np.array([[0.0, -1.0]]))
 
     monkeypatch.setattr(racing, "race", race)
-    assert not mixture.fit(x, 2, tol=0, max_iter=2, rng=0, device="cpu").degenerate
+    assert not mixture.fit(x, 2, tol=0, max_iter=2, rng=0, device=device).degenerate
