@@ -196,8 +196,9 @@ LARGE_SHAPES = [("full", 4, 3), ("full", 16, 64), ("diag", 16, 256)]
 @pytest.mark.gpu
 @pytest.mark.long
 @pytest.mark.parametrize("shape", LARGE_SHAPES, ids=str)
-def test_memory_does_not_grow_with_the_rows(cupy, shape):
-    fewer, more = (memory_of_a_fit(cupy, n, *shape, "kmeans")[1] for n in (2**21, 2**23))
+@pytest.mark.parametrize("init", [None, "kmeans"])
+def test_memory_does_not_grow_with_the_rows(cupy, shape, init):
+    fewer, more = (memory_of_a_fit(cupy, n, *shape, init)[1] for n in (2**21, 2**23))
     assert more <= 1.2 * fewer
 
 
