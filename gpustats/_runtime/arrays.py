@@ -38,13 +38,6 @@ def blank(shape: Shape) -> Array:
     return array
 
 
-def zeros(shape: Shape, dtype: np.dtype = FLOAT64) -> Array:
-    """The same, with no bits set."""
-    array = cupy.ndarray(shape, dtype)
-    array.data.memset_async(0, array.nbytes)
-    return array
-
-
 def upload(array: np.ndarray) -> Array:
     """For an array of our own, in ordinary memory, this takes a fifth of `cupy.asarray`'s time."""
     array = np.asarray(array, order="C")

@@ -116,7 +116,7 @@ def gather(
         places, found = work(part)
         results = pieces.apply(room_for, found) if results is None else results
         for result, array in zip(*map(pieces.arrays_of, (results, found)), strict=True):
-            store(result, (*[slice(None)] * axis, places) if axis else places, array)
+            store(result, (*[slice(None)] * axis, places), array)
         found = array = None  # They would stay on the card beside the next part's.
     return results
 

@@ -7,6 +7,7 @@ import numpy as np
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.slices import row_numbers
+from gpustats._runtime.tables import largest
 from gpustats.hmm.emissions.base import of_states
 
 _STRETCH = 128  # rows
@@ -29,7 +30,8 @@ class Sampler:
         order = _in_order(rows, sequences)
         self._rows, self._lengths = rows, sequences["n_steps"][order]
         self._ends, self.row_shape = self._lengths.cumsum(), rows.shape[1:]
-        self._length = self._lengths[0] if len(np.unique(self._lengths)) == 1 else 0
+        longest = largest(self._lengths)
+        self._length = longest if (self._lengths == longest).all() else 0  # that they all have
         self._offsets = (sequences["first_row"] + sequences["n_steps"])[order] - self._ends
         self.n_rows = np.bincount(sequences["model"], sequences["n_steps"]).astype(np.int64)
         self._firsts = self.n_rows.cumsum() - self.n_rows

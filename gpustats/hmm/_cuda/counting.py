@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 from gpustats._runtime import memory
-from gpustats._runtime.arrays import Array, upload, zeros
+from gpustats._runtime.arrays import Array, upload
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import ceil_div
 from gpustats.hmm._cuda import kernels
@@ -28,7 +28,7 @@ def count(
 ) -> Array:
     tables, width = tables_of(job), Counts.width(job.model, n_matrices)
     bundles, levels = _bundles(plan, width)
-    rows = zeros((len(bundles), width))
+    rows = cupy.zeros((len(bundles), width), np.float64)
     counting = Counting(bundles, rows, n_matrices, may_tally=table is None)
     table = cupy.ndarray((plan.n_rows, tables.n_states), job.dtype) if table is None else table
     redone = smooth(job, plan, entries, exits, totals, table, counting)

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpustats._runtime.arrays import FLOAT64, Array, Shape, upload, zeros
+from gpustats._runtime.arrays import FLOAT64, Array, Shape, upload
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
 from gpustats._runtime.records import by_value
 from gpustats.hmm._cuda.emissions import Form, Listing, listing
@@ -70,7 +70,7 @@ class Resident(Tables):
     def replace_counts(self, parts: Iterable[tuple[PiecePlan, Array]]) -> Array:
         """With the sum of some pieces' rows. Returns the log-likelihoods."""
         self._counts.data.memset_async(0, self._counts.nbytes)
-        totals = zeros(self._counts.shape[:1])
+        totals = cupy.zeros(len(self._counts), FLOAT64)
         for plan, rows in parts:
             if "models" not in plan.kept:
                 plan.kept["models"] = upload(plan.models)
@@ -174,7 +174,7 @@ class Resident(Tables):
 
     def _make_transitions(self, as_logs: bool, transposed: bool, width: int) -> Array:
         count, n = len(self._counts), self.n_states
-        table = zeros((count, 1, width, width), self.dtype)
+        table = cupy.zeros((count, 1, width, width), self.dtype)
         sizes = count, n, width, int(as_logs), int(transposed)
         kernel = _TABULATE("list_transitions", self.dtype)
         self._fill(kernel, n * n, table, self.log_transitions, *sizes)
@@ -183,7 +183,9 @@ class Resident(Tables):
     def _make_listing(self, form: Form) -> Listing:
         emission, arrays, count, n = self._emission, self._arrays, len(self._counts), self.n_states
         struct, *parts = listing(emission[:1] if emission._NAMES else emission, form)
-        table, shifts = (a if a is None else zeros((count, *a.shape[1:]), a.dtype) for a in parts)
+        table, shifts = (
+            a if a is None else cupy.zeros((count, *a.shape[1:]), a.dtype) for a in parts
+        )
         if table is None:
             return Listing(struct, None)
         if isinstance(emission, Categorical):
