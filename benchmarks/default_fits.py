@@ -11,6 +11,8 @@ from benchmarks.timing import seconds
 from gpustats import gp, hmm, mixture
 from gpustats._runtime import device
 
+Job = tuple[str, Callable[..., Any]]  # a description, and the call
+
 
 def clusters(
     rng: np.random.Generator, rows: int, dims: int, count: int, apart: float
@@ -24,41 +26,60 @@ def regimes(rng: np.random.Generator, shape: tuple[int, int], n_states: int) -> 
     return jumps.cumsum(axis=1)[..., None] % n_states
 
 
+def long_table(rng: np.random.Generator, rows: int, dims: int, count: int) -> Job:
+    x = workloads.clusters(rng, rows, dims, count)[0]
+    words = f"A mixture of {count} for {rows:,} rows of {dims}, in float32"
+    return words, partial(mixture.fit, x, count, rng=0)
+
+
+def groups(rng: np.random.Generator, n_groups: int, dims: int, count: int) -> Job:
+    lengths = rng.integers(50, 500, size=n_groups)
+    x = clusters(rng, lengths.sum(), dims, count, 3)
+    words = f"A mixture of {count} for each of {n_groups:,} groups of 50 to 500 rows of {dims}"
+    return words, partial(mixture.fit, x, count, lengths=lengths, rng=0)
+
+
+def selection(rng: np.random.Generator, rows: int, dims: int, count: int) -> Job:
+    words = f"`select` among 36 mixtures for {rows:,} rows of {dims}, from {count} clusters"
+    return words, partial(mixture.select, clusters(rng, rows, dims, count, 2), rng=0)
+
+
+def pooled(rng: np.random.Generator, count: int, steps: int, dims: int, n_states: int) -> Job:
+    x = regimes(rng, (count, steps), n_states) + rng.normal(size=(count, steps, dims))
+    words = f"One HMM of {n_states} states for {count:,} sequences of {steps:,} rows of {dims}"
+    return words, partial(hmm.fit, x, n_states, rng=0)
+
+
+def separate(rng: np.random.Generator, count: int, steps: int, n_states: int) -> Job:
+    x = 2 * regimes(rng, (count, steps), n_states) + rng.normal(size=(count, steps, 1))
+    words = f"An HMM of {n_states} states for each of {count:,} sequences of {steps:,}"
+    return words, partial(hmm.fit, x, n_states, shared=False, rng=0)
+
+
+def surface(rng: np.random.Generator, points: int, dims: int) -> Job:
+    x = rng.uniform(size=(points, dims))
+    y = np.sin(3 * x).sum(axis=1) + 0.05 * rng.normal(size=points)
+    words = f"One GP of {points} points, with {dims} length scales"
+    return words, partial(gp.fit, x, y, gp.Matern(np.ones(dims), nu=2.5))
+
+
+# Each job's target in seconds and its shape, and an odd shape of about the same amount of work.
+JOBS = [
+    (long_table, "0.2", (10**6, 16, 20), (1_100_003, 13, 23)),
+    (groups, "1", (20_000, 2, 3), (10_007, 3, 4)),
+    (selection, "2", (100_000, 6, 5), (77_003, 7, 6)),
+    (pooled, "0.1", (2000, 1000, 3, 4), (1301, 997, 3, 5)),
+    (separate, "", (10_000, 500, 3), None),
+    (surface, "0.04", (100, 6), (93, 7)),
+]
+
+
 def jobs() -> Iterator[tuple[str, str, Callable[..., Any]]]:
     """Each one's description, its target, and its call."""
-    fresh = partial(np.random.default_rng, 0)
-    x = workloads.clusters(fresh(), 10**6, 16, 20)[0]
-    yield (
-        "A mixture of 20 for a million rows of 16, in float32",
-        "0.2",
-        partial(mixture.fit, x, 20, rng=0),
-    )
-
-    lengths = (rng := fresh()).integers(50, 500, size=20_000)
-    call = partial(mixture.fit, clusters(rng, lengths.sum(), 2, 3, 3), 3, lengths=lengths, rng=0)
-    yield "A mixture of 3 for each of 20,000 groups of 50 to 500 rows", "1", call
-
-    call = partial(mixture.select, clusters(fresh(), 100_000, 6, 5, 2), rng=0)
-    yield "`select` among 36 mixtures for 100,000 rows of 6", "2", call
-
-    x = regimes(rng := fresh(), (2000, 1000), 4) + rng.normal(size=(2000, 1000, 3))
-    yield (
-        "One HMM of 4 states for 2,000 sequences of 1,000 rows of 3",
-        "0.1",
-        partial(hmm.fit, x, 4, rng=0),
-    )
-
-    x = 2 * regimes(rng := fresh(), (10_000, 500), 3) + rng.normal(size=(10_000, 500, 1))
-    call = partial(hmm.fit, x, 3, shared=False, rng=0)
-    yield "An HMM of 3 states for each of 10,000 sequences of 500", "", call
-
-    x = (rng := fresh()).uniform(size=(100, 6))
-    y = np.sin(3 * x).sum(axis=1) + 0.05 * rng.normal(size=100)
-    yield (
-        "One GP of 100 points, with 6 length scales",
-        "0.04",
-        partial(gp.fit, x, y, gp.Matern(np.ones(6), nu=2.5)),
-    )
+    for make, target, *shapes in JOBS:
+        for shape in filter(None, shapes):
+            description, call = make(np.random.default_rng(0), *shape)
+            yield description, target, call
 
 
 def main() -> None:
