@@ -4,17 +4,103 @@ EM's step is the gradient divided by the information of the complete data. In co
 the root of that information, L-BFGS starts from EM's step and learns only the directions in which
 EM is slow. An iteration costs one pass over the data, as one of EM does. A step that loses is not
 taken, and after a few of those the run takes EM's own, which cannot lose.
+
+`accelerate` takes the steps on the host. kernels/fitting/acceleration.cuh takes the same steps on
+the device, where `Climbs` is its state.
 """
+
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from gpustats._fitting.stopping import Goal, Stop
-from gpustats._fitting.surface import Ascent, Step, Surface
+from gpustats._fitting.surface import Ascent
+from gpustats._runtime.arrays import Array, duplicate
+from gpustats._runtime.call import Call
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.records import record
+from gpustats._runtime.tables import as_table
 
-_MEMORY = 10  # pairs of steps and changes of gradient
-_STRETCH = 12  # iterations over which a run's gains are added up
-_SHORTEST = 1 / 50  # of a full step
+MEMORY = 10  # pairs of steps and changes of gradient
+STRETCH = 12  # iterations over which a run's gains are added up
+SHORTEST = 1 / 50  # of a full step
+
+CLIMB = record(
+    value=float,  # at the point reached
+    n_passes=int,
+    stop=int,  # It is INTERRUPTED for as long as the run goes on.
+    plain=int,  # whether the trial point is EM's own
+    calm=int,
+    ratio=float,
+    length=float,
+    weight=float,  # of all the rows
+    rounding=float,  # of a value
+    **dict.fromkeys(Goal._fields, float),
+)
+
+
+class Step(NamedTuple):
+    """One iteration of EM from some points, in the local coordinates of `coordinates`."""
+
+    value: np.ndarray  # at the points; NaN if the iteration failed
+    direction: np.ndarray  # (runs, P)
+    information: np.ndarray  # (runs, P): times the direction, it is the gradient
+    following: np.ndarray  # the points that EM goes to
+    slack: np.ndarray  # a change of value that rounding, a floor or a prior could explain
+
+
+class Slopes(Protocol):
+    """What a family gives `accelerate`."""
+
+    goal: Goal  # by owner
+
+    def step(self, points: np.ndarray, owners: np.ndarray) -> Step: ...
+
+    def move(self, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The points at those local coordinates (runs, P)."""
+
+
+class Climbs(NamedTuple):
+    """Some runs on the device. Each array starts with an axis of them."""
+
+    scalars: Array  # the fields of CLIMB
+    vectors: Array
+    reached: Array  # the best point so far,
+    following: Array  # where EM goes from there,
+    tried: Array  # and where the latest pass began
+
+    @staticmethod
+    def run_bytes(size: int, n_coordinates: int) -> int:
+        return CLIMB.itemsize + 8 * (3 * size + _vectors_width(n_coordinates))
+
+    @classmethod
+    def begin(
+        cls,
+        call: Call,
+        points: Array,
+        values: np.ndarray,
+        n_coordinates: int,
+        goal: Goal,
+        **fields: np.ndarray,
+    ) -> Self:
+        """From points on the device, and their values. `fields` are the others of CLIMB."""
+        scalars = np.zeros(len(points), CLIMB)
+        first = {"value": values, "stop": Stop.INTERRUPTED, "plain": 1, "length": 1}
+        for name, own in (first | goal._asdict() | fields).items():
+            scalars[name] = own
+        vectors = call.xp.empty((len(points), _vectors_width(n_coordinates)))
+        return cls(call.send(as_table(scalars)), vectors, *map(duplicate, [points] * 3))
+
+    def ascent(self, call: Call, history: Array) -> Ascent:
+        scalars = call.fetch(self.scalars).view(CLIMB)[:, 0]
+        n_iter, values = (scalars["n_passes"] - 1).clip(0), scalars["value"].copy()
+        history = call.fetch(history)[:, : 1 + n_iter.max()]
+        history[np.arange(len(history)), n_iter] = values
+        return Ascent(call.fetch(self.reached), values, n_iter, scalars["stop"].copy(), history)
+
+
+def _vectors_width(n_coordinates: int) -> int:
+    return (5 + 2 * MEMORY) * n_coordinates + MEMORY + STRETCH
 
 
 class _Runs:
@@ -24,12 +110,12 @@ class _Runs:
         count, width = found.direction.shape
         self.numbers, self.points, self.owners = np.arange(count), points.copy(), owners
         self.value, self.direction, self.information, self.following, _ = found
-        self.steps, self.changes = np.zeros((2, count, min(_MEMORY, 2 * width), width))
+        self.steps, self.changes = np.zeros((2, count, min(MEMORY, 2 * width), width))
         # Of each step with its own change, and the inverse of their products with those no older.
         self.curvatures = np.zeros(self.steps.shape[:2])
         self.inverse = np.zeros((*self.curvatures.shape, self.curvatures.shape[1]))
         self.ratio, self.length = np.ones(count), np.ones(count)
-        self.gains = np.full((count, _STRETCH), np.inf)
+        self.gains = np.full((count, STRETCH), np.inf)
         self.calm = np.zeros(count, bool)  # whether the step before promised next to nothing
 
     def keep(self, chosen: np.ndarray) -> None:
@@ -66,11 +152,11 @@ class _Runs:
         return (was_calm & self.calm) | crawling
 
     def advance(
-        self, surface: Surface, gradient: np.ndarray, aim: np.ndarray, row: np.ndarray, n_done: int
+        self, surface: Slopes, gradient: np.ndarray, aim: np.ndarray, row: np.ndarray, n_done: int
     ) -> None:
         roots, weighty = np.sqrt(self.information), self.information > row[:, None]
         far = abs(self.direction).max(axis=1, where=weighty, initial=0) > 0.5
-        plain = far | (self.length < _SHORTEST) | (n_done == 0)
+        plain = far | (self.length < SHORTEST) | (n_done == 0)
         # No coordinate moves by more than 1. Those that few rows inform do not hold the rest back.
         move = np.where(roots > 0, aim / roots, 0)
         longest = abs(move).max(axis=1, where=weighty, initial=1e-300)
@@ -87,14 +173,14 @@ class _Runs:
         curved = self.remember(step, gradient - slope, n_done)
         longer = np.where(curved, np.minimum(4 * self.length, 1), 4 * self.length)
         self.length = np.where(taken, longer, self.length / 4)
-        self.gains[:, n_done % _STRETCH] = np.where(taken, gain, 0)
+        self.gains[:, n_done % STRETCH] = np.where(taken, gain, 0)
         kept = self.points, self.value, self.direction, self.information, self.following
         for array, new in zip(kept, (trial, *found), strict=False):
             array[taken] = new[taken]
 
 
 def accelerate(
-    surface: Surface, points: np.ndarray, owners: np.ndarray, max_iter: int, bar: Progress
+    surface: Slopes, points: np.ndarray, owners: np.ndarray, max_iter: int, bar: Progress
 ) -> Ascent:
     """Climbs from each point until it has converged. After Ctrl-C the runs stay where they are."""
     runs, count = _Runs(points, owners, surface.step(points, owners)), len(points)

@@ -7,7 +7,6 @@ from typing import TypeVar
 import numpy as np
 
 from gpustats._fitting import racing
-from gpustats._fitting.acceleration import accelerate
 from gpustats._fitting.racing import Field
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent, Surface
@@ -84,8 +83,7 @@ def _ascend(
     if len(slow) and not bar.interrupted:
         with bar.until_interrupted():
             left = max_iter - int(found.n_iter[slow].max())
-            sequel = accelerate(surface, found.points[slow], owners[slow], left, bar)
-            found = found.continued(slow, sequel)
+            found = found.continued(slow, surface.accelerate(found.at(slow), owners[slow], left))
     return found
 
 

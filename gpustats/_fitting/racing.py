@@ -11,7 +11,7 @@ from gpustats._runtime.progress import Progress
 _SAME_SCORE = 0.01  # nats
 _SAMPLE_MARGIN = _CONTENDING = 5.0  # nats
 _COLLAPSE_COST = 20.0  # nats
-_N_FINALISTS, _MOST_HEATS = 4, 4
+N_FINALISTS, _MOST_HEATS = 4, 4
 # Short data has more local maxima, and its starts cost less: together they see about these rows.
 _ROWS_SEEN, _USUAL_STARTS, _MOST_STARTS = 48_000, 32, 128
 
@@ -113,7 +113,7 @@ def heat(
         if not bar.interrupted:
             field = field.best(max(starts.shape[1] // 3, 2), kinds)
             field = lap(course, field.points, owners, steps[1])
-    return field.best(_N_FINALISTS)
+    return field.best(N_FINALISTS)
 
 
 def race(

@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpustats._fitting.stopping import Goal
 from gpustats._runtime import pieces
 
 
@@ -43,16 +42,6 @@ class Ascent(NamedTuple):
         return self.replaced(runs, sequel._replace(n_iter=n_iter, history=history))
 
 
-class Step(NamedTuple):
-    """One iteration of EM from some points, in the local coordinates of `coordinates`."""
-
-    value: np.ndarray  # at the points; NaN if the iteration failed
-    direction: np.ndarray  # (runs, P)
-    information: np.ndarray  # (runs, P): times the direction, it is the gradient
-    following: np.ndarray  # the points that EM goes to
-    slack: np.ndarray  # a change of value that rounding, a floor or a prior could explain
-
-
 class Course(Protocol):
     """All that a race needs."""
 
@@ -65,15 +54,11 @@ class Course(Protocol):
 class Surface(Course, Protocol):
     """A likelihood that EM climbs."""
 
-    goal: Goal  # by owner
-
     def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
         """Plain EM, for as long as its steps are worth taking and at most `max_iter` of them."""
 
-    def step(self, points: np.ndarray, owners: np.ndarray) -> Step: ...
-
-    def move(self, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The points at those local coordinates (runs, P)."""
+    def accelerate(self, start: Ascent, owners: np.ndarray, max_iter: int) -> Ascent:
+        """Accelerated steps from where those runs ended, until they converge."""
 
     def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
         """The values as `run` would score them."""

@@ -78,8 +78,17 @@ def scratch_bytes(wanted: float) -> int:
 
 def how_many(wanted: int, item_bytes: int, parts: int = 1, most_bytes: int = 2**62) -> int:
     """Of the items `wanted`, those that fit in 1 / `parts` of a piece and in `most_bytes`, or 1."""
-    budget = min(scratch_bytes(wanted * item_bytes * parts) // parts, most_bytes)
-    return max(min(wanted, budget // (item_bytes or 1)), 1)
+    return max(min(wanted, _budget(wanted * item_bytes, parts, most_bytes) // (item_bytes or 1)), 1)
+
+
+def size_class(n_bytes: int, parts: int, most_bytes: int) -> int:
+    """Rounded up to a power of two or, for the largest, to the whole budget of `how_many`."""
+    power, budget = 1 << (n_bytes - 1).bit_length(), _budget(n_bytes, parts, most_bytes)
+    return max(budget if 2 * power > budget else power, n_bytes)
+
+
+def _budget(n_bytes: int, parts: int, most_bytes: int) -> int:
+    return min(scratch_bytes(n_bytes * parts) // parts, most_bytes)
 
 
 def slice_bytes(n_bytes: int) -> int:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from gpustats._fitting import coordinates
+from gpustats._fitting.acceleration import Step, accelerate
 from gpustats._fitting.stopping import Goal
-from gpustats._fitting.surface import Ascent, Step
+from gpustats._fitting.surface import Ascent
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _update, _variations
 from gpustats.hmm._records import Counts
@@ -61,6 +62,9 @@ class Chains:
     def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
         thresholds = self.goal.step[owners] / 20
         return self._iterated(points, owners, thresholds, min(max_iter, _PLAIN_STEPS))
+
+    def accelerate(self, start: Ascent, owners: np.ndarray, max_iter: int) -> Ascent:
+        return accelerate(self, start.points, owners, max_iter, self._bar)
 
     def _maximised(
         self, points: np.ndarray, owners: np.ndarray

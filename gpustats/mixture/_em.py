@@ -6,10 +6,11 @@ again. The members need not keep step.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.stopping import Stop
 from gpustats._runtime.arrays import Array, ArrayLike, duplicate
 from gpustats._runtime.progress import Progress
@@ -154,21 +155,21 @@ def iterate(
     rows: Rows | None = None,
     assignment: Assignment | None = None,
     queued: Callable[[], None] = lambda: None,
-    plans: dict[Any, Any] | None = None,
+    climbs: Climbs | None = None,
 ) -> Array:
     """Runs EM in place until every member stops, and returns their history.
 
     Without `score`, a member's log-likelihood is that before its last update. With a `bar`, Ctrl-C
     stops the members where they are. `rows` replace the data's. `queued` is called after each
-    change to the parameters is queued, and before it is waited for. Calls that follow one another
-    with the same layout and mode may share their `plans`.
+    change to the parameters is queued, and before it is waited for. With `climbs`, a GPU follows each
+    pass with an accelerated step, and leaves its results there.
     """
     call, members = data.call, runs.members
     first_stop = Stop.RUNNING if rule.max_iter else Stop.MAX_ITER
     members["stop"][members["stop"] != Stop.FAILED] = first_stop
     passes = rule.max_iter + score
     history = call.blank((len(members), min(passes, _FIRST_HISTORY)))
-    state = State(runs.parameters, history, variances, assignment, plans)
+    state = State(runs.parameters, history, variances, assignment, climbs)
     under_way: tuple[np.ndarray | slice, Group] | None = None
 
     def running() -> np.ndarray:

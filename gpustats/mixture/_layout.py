@@ -56,6 +56,11 @@ class ParameterLayout(Covariances):
     def n_parameters(self) -> int:
         return self.n_covariance_parameters + self.n_components * (self.n_dims + 1) - 1
 
+    @property
+    def n_coordinates(self) -> int:
+        """Those of accelerated EM, which has one for every weight."""
+        return self.n_parameters + 1
+
     def split(self, parameters: np.ndarray) -> Components:
         count = len(parameters)
         return Components(

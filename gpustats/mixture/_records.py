@@ -1,9 +1,10 @@
 """What the mixture primitives take and return."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpustats._fitting.acceleration import Climbs
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.records import record
 
@@ -106,7 +107,7 @@ class State(NamedTuple):
     history: Array  # the log-likelihood after each number of iterations
     variances: Array | None  # (D,), if reg_covar is relative to them
     assignment: Assignment | None
-    plans: dict[Any, Any] | None = None  # where a back end may keep one for the next such state
+    climbs: Climbs | None = None  # if a GPU is to accelerate the steps
 
 
 class Statistics(NamedTuple):

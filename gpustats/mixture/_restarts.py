@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._fitting import driver
+from gpustats._fitting import driver, racing
+from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
 from gpustats._runtime import checks, executor, pieces, ties
@@ -82,7 +83,7 @@ def fit(
 ) -> Fit:
     """Says nothing of trouble; the result shows it."""
     data.require_rows(layout.n_components)
-    data.call.backend.prepare(data.rows, drawing=not isinstance(start, Model))
+    data.call.backend.prepare(data.rows, not isinstance(start, Model), settings.limits.tol is None)
     with np.errstate(all="ignore"):
         fitter = _Fitter(data, layout, start, settings, key, bar)
         all_spans = spans(data, layout, fitter.plan.n_starts, fitter.start_bytes)
@@ -122,6 +123,14 @@ class _Fitter:
             self.start_bytes = sample_bytes // self.plan.n_starts
         elif not isinstance(start, Model):
             self.start_bytes = _start.scratch_bytes(data, layout)
+        if settings.limits.tol is None and data.call.on_gpu:
+            n_climbs = (
+                self.plan.n_starts
+                if start is not None
+                else min(self.plan.n_starts, racing.N_FINALISTS)
+            )
+            n_bytes = n_climbs * Climbs.run_bytes(layout.size, layout.n_coordinates)
+            self.start_bytes = max(self.start_bytes, n_bytes // self.plan.n_starts)
         if not isinstance(start, Model) or settings.limits.tol is None:
             data.survey()
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from gpustats._fitting import coordinates, racing
+from gpustats._fitting.acceleration import Climbs, Step, accelerate
 from gpustats._fitting.stopping import Goal
-from gpustats._fitting.surface import Ascent, Step
+from gpustats._fitting.surface import Ascent
 from gpustats._runtime.arrays import FLOAT32, Array
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import largest, pick
@@ -36,26 +37,22 @@ class Mixtures:
     ) -> None:
         self._data, self._layout, self._bar = data, layout, bar
         self._share, self._units, self._weight = share, units, data.total_weight
-        self._sent: tuple[np.ndarray | None, Array] = None, None  # the latest owners' units
-        self._plans: dict[Any, Any] = {}  # of the latest single step
+        rounding = 1e-6 if data.dtype == FLOAT32 else 1e-13
+        self._rounding = rounding * self._weight * layout.n_dims
         self.goal = Goal.of(data.n_counted, self._weight, layout.n_parameters)
         self._rows = np.maximum(data.n_counted, np.minimum(self._weight, _MOST_ROWS))
         if data.sampled is not None:
             self._rows = np.where(data.n_counted > data.sampled, data.sampled, self._rows)
 
-    def _iterated(
-        self, points: np.ndarray, owners: np.ndarray, tol: float, max_iter: int, score: bool
-    ) -> tuple[Runs, Array]:
-        data, send = self._data, self._data.call.send
-        runs = Runs.packed(data, pick(data.members, owners), self._layout, points)
-        if self._units is not None and self._sent[0] is not owners:
-            self._sent = owners, send(self._units[owners])
-        units = self._sent[1]
-        rule, bar = IterationRule(self._share, tol, max_iter), self._bar if score else None
-        if score:
-            self._plans.clear()
-        plans = None if score else self._plans
-        return runs, iterate(data, runs, rule, variances=units, bar=bar, score=score, plans=plans)
+    def _runs(self, points: np.ndarray, owners: np.ndarray) -> Runs:
+        return Runs.packed(self._data, pick(self._data.members, owners), self._layout, points)
+
+    def _iterate(
+        self, runs: Runs, owners: np.ndarray, tol: float, max_iter: int, **options: Any
+    ) -> Array:
+        units = None if self._units is None else self._data.call.send(self._units[owners])
+        rule = IterationRule(self._share, tol, max_iter)
+        return iterate(self._data, runs, rule, variances=units, **options)
 
     def _ends(self, runs: Runs) -> tuple[np.ndarray, np.ndarray]:
         value = np.where(runs.failed, np.nan, runs.members["log_likelihood"])
@@ -68,19 +65,33 @@ class Mixtures:
         tol = (
             _RACE_GAIN / max(self._rows.max(), self._data.longest) if n_steps > _FEW_STEPS else 0.0
         )
-        ends, value = self._ends(self._iterated(points, owners, tol, n_steps, True)[0])
+        self._iterate(runs := self._runs(points, owners), owners, tol, n_steps, bar=self._bar)
+        ends, value = self._ends(runs)
         return ends, self.scores(ends, owners, value)
 
     def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
         most = _MANY_PLAIN if self._data.n_in_batch >= _LARGE_BATCH else _FEW_PLAIN
         tol = float((self.goal.step / self._weight).min() / 20)
-        runs, history = self._iterated(points, owners, tol, min(max_iter, most), True)
+        runs = self._runs(points, owners)
+        history = self._iterate(runs, owners, tol, min(max_iter, most), bar=self._bar)
         n_iter, stop = runs.members["n_iter"].copy(), runs.members["stop"].copy()
         history = self._data.call.fetch(history)[:, : 1 + largest(n_iter)]
         return Ascent(*self._ends(runs), n_iter, stop, history)
 
+    def accelerate(self, start: Ascent, owners: np.ndarray, max_iter: int) -> Ascent:
+        call = self._data.call
+        if not call.on_gpu:
+            return accelerate(self, start.points, owners, max_iter, self._bar)
+        runs, goal = self._runs(start.points, owners), self.goal.at(owners)
+        fields = {"weight": self._weight[owners], "rounding": self._rounding[owners]}
+        width = self._layout.n_coordinates
+        climbs = Climbs.begin(call, runs.parameters, start.value, width, goal, **fields)
+        options = {"bar": self._bar, "score": False, "climbs": climbs}
+        return climbs.ascent(call, self._iterate(runs, owners, 0.0, max_iter + 1, **options))
+
     def step(self, points: np.ndarray, owners: np.ndarray) -> Step:
-        following, value = self._ends(self._iterated(points, owners, 0.0, 1, False)[0])
+        self._iterate(runs := self._runs(points, owners), owners, 0.0, 1, score=False)
+        following, value = self._ends(runs)
         layout, weight = self._layout, self._weight[owners, None]
         old, new = layout.split(points), layout.split(following)
         weights = np.exp(new.log_weights)
@@ -91,8 +102,7 @@ class Mixtures:
                 *coordinates.gaussian_step(layout, counts, old.whiteners, shifts, new.covariances),
             ]
         )
-        rounding = 1e-6 if self._data.dtype == FLOAT32 else 1e-13
-        slack = rounding * weight[:, 0] * layout.n_dims + 1e-14 * abs(value)
+        slack = self._rounding[owners] + 1e-14 * abs(value)
         slack += (counts * self._floor_shares(old, owners)).sum(axis=1)
         return Step(value, direction, information, following, slack)
 
@@ -122,7 +132,6 @@ class Mixtures:
         return thin | collapsed
 
     def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
-        self._plans.clear()
         layout, parts = self._layout, self._layout.split(points)
         rows, thin, collapsed = self._flaws(parts, owners)
         scores = value * (self._rows / self._weight)[owners]

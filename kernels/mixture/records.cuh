@@ -76,6 +76,16 @@ struct Mixture : ParameterLayout {
   __device__ double* centre() const { return &shift() + 1; }
   __device__ double* scale() const { return centre() + n_dims; }
 
+  // Whether row i of a full whitener magnifies the errors in a row more than float32 can afford.
+  __device__ bool amplifies(Index k, int i) const {
+    const int n = n_dims;
+    double amplified = 0;  // the square of twice the growth
+#pragma unroll 8
+    for (int j = 0; j < n; ++j)
+      amplified += square(whitener(k)[i * n + j]) * covariance(k)[j * n + j];
+    return amplified > square(2 * kTrustedGrowth);
+  }
+
  private:
   __device__ double* matrix(int section, Index k) const {
     return mean(n_components) + (section * n_matrices() + (tied() ? 0 : k)) * matrix_size();

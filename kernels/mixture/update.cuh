@@ -147,11 +147,8 @@ struct Update {
       const double summed =
           old.tied() ? over_all([&](Index c) { return second(c, i, i); }) : second(k, i, i);
       const double shrinkage = square(lower[i * n + i] * whitener[i * n + i]);
-      double amplified = 0;  // the square of twice the growth
-#pragma unroll 8
-      for (int j = 0; j < n; ++j) amplified += square(whitener[i * n + j]) * covariance[j * n + j];
       report.cancels |= !empty && summed * share * shrinkage > kTrustedGrowth;
-      report.amplifies |= amplified > square(2 * kTrustedGrowth);
+      report.amplifies |= proposed.amplifies(k, i);
     }
     return report;
   }

@@ -6,8 +6,8 @@ from scipy import optimize, special, stats
 
 from gpustats import hmm, mixture
 from gpustats._fitting import acceleration, racing, scales
+from gpustats._fitting.acceleration import Step
 from gpustats._fitting.racing import Field, Schedule
-from gpustats._fitting.surface import Step
 from gpustats.hmm import _passes, _search
 from gpustats.mixture import _surface
 from tests.interruption import fit_so_far
@@ -20,7 +20,7 @@ def test_the_aim_is_that_of_scipys_l_bfgs_after_its_memory_has_wrapped(rng):
     runs = acceleration._Runs(zeros, np.zeros(1, int), Step(zeros[:, 0], *[zeros] * 3, zeros[:, 0]))
     for n_done, step in enumerate(steps):
         assert runs.remember(step[None], step[None] @ hessian, n_done)
-    kept, gradient = steps[-acceleration._MEMORY :], rng.normal(size=12)
+    kept, gradient = steps[-acceleration.MEMORY :], rng.normal(size=12)
     assert runs.ratio == 1
     expected = optimize.LbfgsInvHessProduct(kept, kept @ hessian) @ gradient
     assert runs.aim(gradient[None])[0] == pytest.approx(expected)
@@ -81,7 +81,7 @@ def test_a_batch_of_chains_is_the_same_in_pieces(device, rng, monkeypatch, small
 
 @pytest.mark.parametrize("family", [mixture, hmm], ids=["mixture", "hmm"])
 def test_ctrl_c_at_any_pass_of_a_default_fit_leaves_a_model(rng, monkeypatch, small_races, family):
-    owner, name = (_passes.Passes, "count") if family is hmm else (_surface.Mixtures, "_iterated")
+    owner, name = (_passes.Passes, "count") if family is hmm else (_surface.Mixtures, "_iterate")
     x, passes, run, at = (
         regimes(rng, 60) / [[2]] + rng.normal(size=(60, 1)),
         [],
@@ -89,11 +89,11 @@ def test_ctrl_c_at_any_pass_of_a_default_fit_leaves_a_model(rng, monkeypatch, sm
         0,
     )
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         passes.append(1)
         if len(passes) == at:
             raise KeyboardInterrupt
-        return run(*arguments)
+        return run(*arguments, **options)
 
     monkeypatch.setattr(owner, name, counted)
     family.fit(x, 2, rng=0, device="cpu")

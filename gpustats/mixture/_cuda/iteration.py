@@ -27,13 +27,14 @@ from gpustats.mixture._records import (
 _UPDATE = KernelFile("mixture/update.cu")
 _UNPACK = KernelFile("mixture/unpack.cu")
 _CONCLUDE = KernelFile("mixture/conclude.cu")
+_ACCELERATE = KernelFile("mixture/accelerate.cu")
 
 # The products between two looks from the host: some tens of milliseconds' worth on an H100.
 _BURST = 3e11
 _MOST_ROUNDS = 3000  # However small, a round takes some microseconds.
 _UPDATE_ROWS = 500  # An M-step costs about as much as these.
 # Once all members stop, the rest of a burst of separate launches is wasted, so those are short.
-_MOST_SEPARATE_ROUNDS = 4
+_MOST_SEPARATE_ROUNDS, _MOST_ACCELERATED_ROUNDS = 4, 8
 # The kernels index one matrix with 32 bits.
 _MOST_CORRELATED_DIMS = 2**15
 
@@ -50,8 +51,10 @@ def fastest(rows: Rows, layout: ParameterLayout, scoring: bool) -> int:
     return densities.fastest_for_float32(layout)
 
 
-def prepare(rows: Rows, drawing: bool) -> None:
+def prepare(rows: Rows, drawing: bool, accelerating: bool) -> None:
     _UNPACK("unpack")
+    if accelerating:
+        _ACCELERATE("accelerate")
     if drawing:
         SURVEY("survey", rows.x.dtype), SKETCH("sketch", rows.x.dtype), SEED("seed", rows.x.dtype)
         fused.LLOYD("lloyd", rows.x.dtype)
@@ -70,13 +73,18 @@ def advance(
     real = FLOAT32 if group.path < PrecisionPath.EXACT else FLOAT64
     rounds = min(most, _MOST_ROUNDS, current_card().scaled(_BURST, real) // products + 1)
     usual = state.assignment is None and group.path != PrecisionPath.GAPS
+    if state.climbs is not None:
+        rounds = min(rounds, _MOST_ACCELERATED_ROUNDS)
     if rule.mode == Mode.LLOYD:
         if fused.suits_lloyd(layout):
             return fused.lloyd(rows, group, layout, state, rule, most)
     elif plan := usual and rows.specialise and fused.register_plan(layout, real.itemsize):
-        return fused.iterate_in_registers(rows, group, layout, state, rule, rounds, real, *plan)
+        for at_once in [rounds] if state.climbs is None else [1] * rounds:
+            fused.iterate_in_registers(rows, group, layout, state, rule, at_once, real, *plan)
+            _accelerate(group, layout, state, rule)
+        return None
     _UPDATE("update"), _CONCLUDE("conclude_pass")  # to compile beside the E-step's kernels
-    accumulator = windows.Accumulator.of(rows, group, layout, state, rule.mode)
+    accumulator = windows.Accumulator(rows, group, layout, state, rule.mode)
     for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS * (4 if usual and not rule.tol else 1))):
         update(accumulator.accumulate(), group, layout, state, rule)
 
@@ -100,6 +108,18 @@ def update(
         min(round_up(layout.size // 8 + 1, WARP_SIZE), 1024),
         *(*common, proposals, reports, state.history, state.history.shape[1], *structs),
     )
+    _accelerate(group, layout, state, rule)
+
+
+def _accelerate(group: Group, layout: ParameterLayout, state: State, rule: IterationRule) -> None:
+    if state.climbs is not None:
+        _ACCELERATE("accelerate")(
+            len(group.members),
+            min(round_up(layout.n_coordinates, WARP_SIZE), 512),
+            *(group.table, state.parameters, state.variances, state.history, *state.climbs),
+            *(state.history.shape[1], layout.n_coordinates),
+            *(by_value(LAYOUT, *layout.fields), by_value(IterationRule, *rule)),
+        )
 
 
 def unpack(

@@ -48,12 +48,18 @@ def _work(rows: Rows, group: Group, layout: ParameterLayout, parameters: Array) 
     real = FLOAT32 if group.path < PrecisionPath.EXACT else FLOAT64
     count, row_bytes = len(group.members), (layout.n_components + 2) * real.itemsize
     most_products = current_card().scaled(densities.MOST_PRODUCTS, real)
-    table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), count * group.longest)
+    longest = round_up(group.longest, _ROW_THREADS)
+    table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), count * longest)
     table_rows = min(table_rows, most_products // math.prod(layout.sums_shape))
     table_rows = memory.how_many(table_rows, row_bytes, 2, _MOST_TABLE_BYTES)
-    n_windows = ceil_div(group.longest, max(table_rows // count, _LEAST_WIDTH))
-    width = round_up(ceil_div(group.longest, n_windows), _ROW_THREADS)
-    table = cupy.ndarray((count, layout.n_components + 2, width), real)
+    widest = max(table_rows // count // _ROW_THREADS * _ROW_THREADS, _LEAST_WIDTH)
+    width = round_up(ceil_div(longest, ceil_div(longest, widest)), _ROW_THREADS)
+    # CuPy's pool keeps every table that a later one outgrows, so a race may use only a few sizes.
+    n_bytes = count * width * row_bytes
+    room = cupy.cuda.alloc(
+        memory.size_class(n_bytes, 2, _MOST_TABLE_BYTES) if count > 1 else n_bytes
+    )
+    table = cupy.ndarray((count, layout.n_components + 2, width), real, room)
     return Work(rows, group, layout, parameters, table)
 
 
@@ -91,21 +97,6 @@ class Accumulator:
             rest = *state.assignment, rows.first_number
             shares = [_by_rows(work, _ASSIGN("assign"), (rows.weights,), rest)]
         self._launches = [*shares, summing]
-
-    @classmethod
-    def of(
-        cls, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
-    ) -> "Accumulator":
-        """The one that the state keeps, if it suits. To plan takes longer than a short pass."""
-        if state.plans is None:
-            return cls(rows, group, layout, state, mode)
-        key = id(rows), len(group.members), group.longest, group.path
-        if key not in state.plans:
-            state.plans.clear()
-            state.plans[key] = cls(rows, group, layout, state, mode)
-        kept = state.plans[key]
-        kept._work.group, kept._work.parameters = group, state.parameters
-        return kept
 
     @functools.cached_property
     def _sums(self) -> Array:

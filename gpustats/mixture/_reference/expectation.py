@@ -31,7 +31,7 @@ def fastest(rows: Rows, layout: ParameterLayout, scoring: bool) -> int:
     return PrecisionPath.EXACT
 
 
-def prepare(rows: Rows, drawing: bool) -> None:
+def prepare(rows: Rows, drawing: bool, accelerating: bool) -> None:
     """Hears that a fit is coming, and whether it draws a start. A GPU begins to compile."""
 
 
