@@ -36,6 +36,7 @@ class Site(enum.IntEnum):
     STATE = 7
     EMISSION = 8
     SWAP = 9
+    WINDOW = 10
     PARTICLE = 16  # and upwards: a particle's sites, as distributions._noise.Words deals them out
 
 

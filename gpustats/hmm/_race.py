@@ -79,14 +79,15 @@ def sample_size(first: Model) -> int:
 def schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Schedule:
     """There is no race without steps to take, or if what tells the states apart is given."""
     emission, n = first.emission, first.n_states
-    alone = n == 1 and getattr(emission, "n_components", 1) == 1
+    mixed = getattr(emission, "n_components", 1)
+    alone = n * mixed == 1
     if race is None or alone or not (limits.max_iter and len(first)) or race.given & _TELLING:
         return Schedule(1, 0)
     lengths = share.all_lengths(job.n_rows).astype(np.int64)
     rows = lengths.clip(max=sample_size(first))
     products = (rows + _RUN_ROWS).sum() * row_products(first, job.sequences)
-    plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS)
-    plan = plan._replace(n_starts=max(min(plan.n_starts, _MOST_STARTS), race.n_init or 1))
+    plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS, rows)
+    plan = plan._replace(n_starts=max(min(plan.n_starts, _MOST_STARTS * mixed), race.n_init or 1))
     long = lengths.max() > 1.5 * sample_size(first)
     plan = (
         plan.on_sample(_SAMPLE_STEPS, first.n_parameters) if long else plan._replace(steps=_STEPS)
@@ -124,7 +125,7 @@ def finalists(
         return _points.with_parameters(starts, first[members.repeat(len(recipes))], race.given)
 
     def vary(leaders: np.ndarray, members: np.ndarray, heat: int) -> np.ndarray:
-        size = min(plan.n_starts, _MOST_SWAPS)
+        size = min(plan.n_starts, _MOST_SWAPS * race.shape.n_components)
         number, each = plan.n_starts + heat * size, members.repeat(size)
         identities = share.identities(
             each, np.tile(number + np.arange(size), len(members)), len(first)

@@ -8,7 +8,6 @@ from gpustats._runtime import pieces
 from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tables import largest
-from gpustats.hmm.emissions.base import of_states
 
 _STRETCH = 128  # rows
 _LEAST_WHOLE = 4  # sequences
@@ -72,8 +71,7 @@ class Sampler:
         """(B, windows, width, ...): one from each equal stretch, or else all there are, and gaps.
         Also how far through its sequence each is.
 
-        Short data gets narrower ones. They are sorted, so that the order of its sequences does
-        not matter.
+        Short data gets narrower ones.
         """
         n_rows, n_windows = self.n_rows[models, None], uniforms.shape[1]
         widths, each = (n_rows // (4 * n_states)).clip(1, width), np.arange(n_windows)
@@ -83,10 +81,8 @@ class Sampler:
         found = self._read(firsts[..., None] + np.arange(width) % widths[..., None]).astype(float)
         found[np.isinf(found)] = np.nan  # The first pass will refuse them.
         found[each >= n_places] = np.nan
-        sums = found.reshape(len(models), n_windows, -1).sum(axis=2)
-        order, own = sums.argsort(axis=1, kind="stable"), self._sequence_at(firsts)
-        times = (firsts - self._ends[own]) / self._lengths[own]
-        return of_states(found, order), of_states(times, order)
+        own = self._sequence_at(firsts)
+        return found, (firsts - self._ends[own]) / self._lengths[own]
 
     def stretches(self, models: np.ndarray, size: int, whole: bool) -> Stretches:
         """About `size` rows of each model, from places evenly spread, or else all that it has.

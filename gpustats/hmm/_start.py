@@ -12,6 +12,7 @@ import numpy as np
 
 from gpustats._fitting import kmeans
 from gpustats._runtime import philox, pieces, share
+from gpustats._runtime.arrays import FLOAT64
 from gpustats.distributions._gaussian.covariances import Covariances
 from gpustats.hmm._backend import Call
 from gpustats.hmm._reference import emissions
@@ -48,6 +49,8 @@ _REPEATED = (
     Recipe("seeds", 2, "random"),
     Recipe("seeds", 32, "sticky"),
 )
+# The Gaussians within a seeded state are placed loosely, so that those starts differ.
+_KMEANS, _LOOSELY = kmeans.Method(rounds=10), kmeans.Method(rounds=1, greedy=False)
 _FEW_WINDOWS = 8
 _MOST_FEATURES = 64  # More symbols than this share them.
 
@@ -75,6 +78,7 @@ def seeded(count: int) -> list[Recipe]:
 
 def first_starts(call: Call, sampler: Sampler, shape: Shape, key: np.uint64) -> Model:
     """One for each model, with its states in order."""
+    kmeans.prepare(call, FLOAT64)
     models = np.arange(len(sampler.n_rows))
     if not len(models):  # An empty batch has the shapes of one that is all gaps.
         gaps = np.full((1, 1, 1, *sampler.row_shape), np.nan)
@@ -130,8 +134,17 @@ class _Draws(NamedTuple):
 
     def uniforms(self, step: int, count: int) -> np.ndarray:
         items = np.arange(-(-count // 4))
-        words = philox.words_of(self.key, self.identities, items, step, philox.Site.SEEDING)
+        words = philox.words_of(self.key, self.identities, items, step, philox.Site.WINDOW)
         return philox.uniform(words.reshape(len(words), 4 * len(items))[:, :count])
+
+    def cluster(
+        self, call: Call, points: np.ndarray, weights: np.ndarray, count: int, method: kmeans.Method
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The centres of k-means, and each point's weight for each of them (B, K, N)."""
+        sent = call.send(points), call.send(weights)
+        found = kmeans.cluster(call, *sent, self.identities, count, self.key, method, labelled=True)
+        assert found.labels is not None
+        return found.centres, kmeans.shares_of(found.labels, weights, count)
 
 
 @np.errstate(all="ignore")
@@ -147,8 +160,7 @@ def _model(
     rows = windows.reshape(count, n_windows * width, *windows.shape[3:])
     features, seen = _features(windows, shape)
     if recipe.sharing == "clusters":
-        uniforms = draws.uniforms(1, n * kmeans.TRIALS).reshape(count, n, -1)
-        shares = kmeans.cluster(call, features, seen, uniforms)[1]
+        shares = draws.cluster(call, features, seen, n, _KMEANS)[1]
     else:
         shares = kmeans.shares_of(_labels(features, seen, times, shape, recipe, draws), seen, n)
     # A state with few windows also gets some weight of all the rows, so that it is not too narrow.
@@ -156,7 +168,8 @@ def _model(
         4 if recipe.sharing == "seeds" else 1
     )
     weights = (shares + few / seen.sum(axis=1).clip(1)[:, None, None]).repeat(width, axis=2)
-    blank = _blank(call, rows, weights, shape, draws)
+    method = _LOOSELY if recipe.sharing == "seeds" else _KMEANS
+    blank = _blank(call, rows, weights, shape, draws, method)
     update = _cautious(min(0.5, 10 / shape.n_columns) * min(rows.shape[1] / 256, 1))
     emission, _ = blank._maximise(emissions.tally(blank, rows, weights), update)
     return Model(np.full(n, 1 / n), _transitions(n, recipe, draws), emission)
@@ -243,7 +256,14 @@ def _features(windows: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray
     return np.concatenate([centres, spreads], axis=3)[:, :, 0], weights
 
 
-def _blank(call: Call, rows: np.ndarray, shares: np.ndarray, shape: Shape, draws: _Draws) -> Any:
+def _blank(
+    call: Call,
+    rows: np.ndarray,
+    shares: np.ndarray,
+    shape: Shape,
+    draws: _Draws,
+    method: kmeans.Method,
+) -> Any:
     """Emissions about which the states' statistics can be taken."""
     count, n, m = len(rows), shape.n_states, shape.n_components
     ones = np.ones((count, n, shape.n_columns))
@@ -259,8 +279,8 @@ def _blank(call: Call, rows: np.ndarray, shares: np.ndarray, shape: Shape, draws
             means=ones * means, covariances=covariances, covariance_type=shape.covariance_type
         )
     points = np.nan_to_num((rows - means) / deviations).repeat(n, axis=0)
-    uniforms = draws.uniforms(2, n * m * kmeans.TRIALS).reshape(count * n, m, -1)
-    centres, own = kmeans.cluster(call, points, shares.reshape(count * n, -1) + 1e-9, uniforms)
+    by_state = draws._replace(identities=(n * draws.identities[:, None] + np.arange(n)).ravel())
+    centres, own = by_state.cluster(call, points, shares.reshape(count * n, -1) + 1e-9, m, method)
     squares = own @ points**2 - own.sum(axis=2, keepdims=True) * centres**2
     spread = squares.sum(axis=1, keepdims=True) / own.sum(axis=(1, 2), keepdims=True)
     variances = (spread.clip(1e-4) * np.ones((m, 1))).reshape(count, n, m, -1) * deviations[

@@ -4,12 +4,14 @@ All take flat batches. `first` is the start of each member's fit, and what is ze
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from gpustats._fitting import coordinates
 from gpustats._runtime import philox
 from gpustats.hmm import _points
+from gpustats.hmm.emissions import Mixture
 from gpustats.hmm.emissions.base import Update, of_states
 from gpustats.hmm.model import Model
 
@@ -20,6 +22,7 @@ _DORMANT, _PROBE = 1e-7, 1e-12
 _KICKS = np.array([[0.02, 0.05], [0.3, 0.05], [0.02, 0.4], [0.1, 0.8]])
 _SPLIT, _FRESH, _EXCHANGE, _SHAKE = range(4)
 _WAYS = _SPLIT, _FRESH, _SPLIT, _FRESH, _EXCHANGE, _SHAKE
+_OF_GAUSSIANS = 0.75  # of the swaps, if there are mixtures
 
 
 def moved(old: Model, steps: np.ndarray, update: Update) -> Model:
@@ -82,20 +85,18 @@ def swaps(
     chain_given: bool,
 ) -> np.ndarray:
     """A point for each of the `leaders`, in which one state has been given up for half of another,
-    for one of a `fresh` start, or for another's place in the chain."""
-    n, each = leaders.n_states, np.arange(len(leaders))
+    for one of a `fresh` start, or for another's place in the chain. If the states are mixtures,
+    that mostly befalls one Gaussian, whose host may be in any state."""
+    n, emission = leaders.n_states, leaders.emission
     uniforms = philox.uniform(philox.words_of(key, identities, 0, 0, philox.Site.SWAP))
-    given_up, offset = (n * uniforms[:, 0]).astype(int), ((n - 1) * uniforms[:, 1]).astype(int)
-    host, ways = (
-        (given_up + 1 + offset) % n,
-        np.take(_WAYS, (len(_WAYS) * uniforms[:, 2]).astype(int)),
-    )
-    order = np.tile(np.arange(n), (len(each), 1))
-    order[each, given_up] = np.choose(ways, [host, n + host, host, given_up])
-    order[each, host] = np.where(ways == _EXCHANGE, given_up, host)
-    emission = leaders.emission._by_state(
-        lambda *both: of_states(np.concatenate(both, axis=1), order), fresh.emission
-    )
+    ways = np.take(_WAYS, (len(_WAYS) * uniforms[:, 2]).astype(int))
+    order, host = _reordered(n, uniforms, ways)
+    if isinstance(emission, Mixture) and emission.n_components > 1:
+        within = uniforms[:, 3] < _OF_GAUSSIANS
+        own = _reordered(n * emission.n_components, uniforms, ways)[0]
+        emission = _regrouped(emission, fresh.emission, own, within)
+        order[within], host[within] = np.arange(n), -1
+    emission = emission._by_state(lambda *both: _taken(order, *both), fresh.emission)
     varied = leaders._replace(emission=emission)
     if not chain_given:  # The halves of a state each take its transitions, and share its arrivals.
         order = np.where((ways == _SPLIT)[:, None], order, np.arange(n))
@@ -105,6 +106,30 @@ def swaps(
     varied = _softened(varied, first, np.where(ways == _SHAKE, 0.3, 0.05), update)
     varied = _points.with_parameters(varied, leaders, update.fixed)
     return _shaken(varied, np.choose(ways, [0.4, 0.1, 0.1, 0.6]), identities, key, update)
+
+
+def _reordered(n: int, uniforms: np.ndarray, ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of a leader's n parts, and then of a fresh start's, takes each place; and the host."""
+    given_up, offset = (n * uniforms[:, 0]).astype(int), ((n - 1) * uniforms[:, 1]).astype(int)
+    host, each = (given_up + 1 + offset) % n, np.arange(len(ways))
+    order = np.tile(np.arange(n), (len(each), 1))
+    order[each, given_up] = np.choose(ways, [host, n + host, host, given_up])
+    order[each, host] = np.where(ways == _EXCHANGE, given_up, host)
+    return order, host
+
+
+def _taken(order: np.ndarray, own: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+    return of_states(np.concatenate([own, fresh], axis=1), order)
+
+
+def _regrouped(own: Mixture, fresh: Any, order: np.ndarray, chosen: np.ndarray) -> Mixture:
+    """The `chosen` members with the Gaussians of all their states in that order."""
+    order, fields = np.where(chosen[:, None], order, np.arange(order.shape[1])), {}
+    for name in ("means",) if own.covariance_type == "tied" else ("means", "covariances"):
+        shape = getattr(own, name).shape
+        both = (getattr(source, name).reshape(*order.shape, -1) for source in (own, fresh))
+        fields[name] = _taken(order, *both).reshape(shape)
+    return own._replace(**fields)
 
 
 def _shaken(

@@ -34,10 +34,6 @@ class Backend(Protocol):
         raw: bool = False,
     ) -> tuple[Array, Array]: ...
 
-    def seed(
-        self, rows: Rows, group: Group, n_components: int, n_trials: int, key: np.uint64
-    ) -> tuple[Array, Array]: ...
-
     # EM.
     def accumulate(
         self, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int

@@ -23,7 +23,6 @@ from gpustats.mixture._records import (
     Group,
     IterationRule,
     PrecisionPath,
-    Rows,
     State,
     Unpacked,
 )
@@ -152,7 +151,6 @@ def iterate(
     variances: Array | None = None,
     bar: Progress | None = None,
     score: bool = True,
-    rows: Rows | None = None,
     assignment: Assignment | None = None,
     queued: Callable[[], None] = lambda: None,
     climbs: Climbs | None = None,
@@ -160,9 +158,9 @@ def iterate(
     """Runs EM in place until every member stops, and returns their history.
 
     Without `score`, a member's log-likelihood is that before its last update. With a `bar`, Ctrl-C
-    stops the members where they are. `rows` replace the data's. `queued` is called after each
-    change to the parameters is queued, and before it is waited for. With `climbs`, a GPU follows each
-    pass with an accelerated step, and leaves its results there.
+    stops the members where they are. `queued` is called after each change to the parameters is
+    queued, and before it is waited for. With `climbs`, a GPU follows each pass with an accelerated
+    step, and leaves its results there.
     """
     call, members = data.call, runs.members
     first_stop = Stop.RUNNING if rule.max_iter else Stop.MAX_ITER
@@ -194,7 +192,7 @@ def iterate(
                     halves = [state.history, call.blank(state.history.shape)]
                     state = state._replace(history=call.xp.concatenate(halves, axis=1))
                 room = min(state.history.shape[1], passes) - done
-                call.backend.advance(rows or data.rows, group, runs.layout, state, rule, room)
+                call.backend.advance(data.rows, group, runs.layout, state, rule, room)
                 collect()
             if not data.surveyed and np.count_nonzero(members["setbacks"]):
                 members["stop"][data.found_gaps(members)] = first_stop

@@ -36,7 +36,6 @@ class PrecisionPath:
 class Mode:
     SOFT = 0  # EM
     HARD = 1  # Each row belongs to its best component.
-    LLOYD = 2  # So, and only the means move. The weights and variances must all be the same.
 
 
 # One mixture at work on one run of rows. Members that broadcast, or restart, share their rows.

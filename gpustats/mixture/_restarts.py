@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._fitting import driver, racing
+from gpustats._fitting import driver, kmeans, racing
 from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
@@ -84,6 +84,8 @@ def fit(
     """Says nothing of trouble; the result shows it."""
     data.require_rows(layout.n_components)
     data.call.backend.prepare(data.rows, not isinstance(start, Model), settings.limits.tol is None)
+    if not isinstance(start, Model):
+        kmeans.prepare(data.call, data.dtype)
     with np.errstate(all="ignore"):
         fitter = _Fitter(data, layout, start, settings, key, bar)
         all_spans = spans(data, layout, fitter.plan.n_starts, fitter.start_bytes)
@@ -210,11 +212,16 @@ class _Fitter:
 
 
 def _in_order(layout: ParameterLayout, found: Unpacked) -> Unpacked:
-    """By the means in the first column in which they differ."""
-    variances = layout.variances(layout.as_matrices(found.covariances))
-    column = (np.ptp(found.means, axis=1) ** 2 > 1e-8 * variances.min(axis=1)).argmax(axis=1)
-    each = np.arange(len(column))
-    order = each[:, None], found.means[each, :, column].argsort(axis=1, kind="stable")
+    """By the means in the first column in which they differ. The others break its ties."""
+    variances, spans = (
+        layout.variances(layout.as_matrices(found.covariances)),
+        np.ptp(found.means, axis=1),
+    )
+    differ, each = spans**2 > 1e-8 * variances.min(axis=1), np.arange(len(spans))
+    weights = np.where(differ, 1e-9 * 0.618 ** np.arange(layout.n_dims), 0)
+    weights[each, differ.argmax(axis=1)] = 1
+    keys = (found.means - found.means[:, :1]) @ (weights / np.where(spans > 0, spans, 1))[..., None]
+    order = each[:, None], keys[..., 0].argsort(axis=1, kind="stable")
     covariances = (
         found.covariances if layout.covariance_type == "tied" else found.covariances[order]
     )

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import pieces
+from gpustats._fitting import kmeans
 from gpustats._runtime.tables import pick
 from gpustats.distributions._gaussian import factors
 from gpustats.mixture import _columns
 from gpustats.mixture._data import Data, groups
-from gpustats.mixture._em import Runs, iterate, unpack
+from gpustats.mixture._em import Runs, iterate
 from gpustats.mixture._layout import ParameterLayout
-from gpustats.mixture._records import Assignment, IterationRule, Mode, PrecisionPath, Rows
+from gpustats.mixture._records import Assignment, IterationRule, Mode, PrecisionPath
 
 
 class _Method(NamedTuple):
@@ -25,12 +25,11 @@ class _Method(NamedTuple):
     tries: int = 1  # How many clusterings of the sketch compete. 0 leaves it to the data's length.
 
 
-_MOST_TRIES = 8
 _METHODS = {
     "kmeans": _Method(20, tries=0),
     "k-means++": _Method(),
     "random_from_data": _Method(greedy=False),
-    "scale-free": _Method(20, metric="whitened", tries=_MOST_TRIES),
+    "scale-free": _Method(20, metric="whitened", tries=kmeans.MOST_TRIES),
     "random": None,
 }
 NAMES = tuple(_METHODS)
@@ -45,7 +44,6 @@ RACERS = (
 THOROUGH = _Method(20, metric="standardised", tries=0)
 # k-means finds much the same clusters each time, so a large field has more starts at random rows.
 TURNS = 0, 1, 2, 3, 4, 2, 4, 2
-_LLOYD_TOLERANCE = 1e-4  # of the potential
 # Which centre is nearest does not depend on the variance about them. A wider one than the rows'
 # keeps a centre that is a single row within reach of the tensor cores.
 _WIDENING = 4
@@ -64,7 +62,7 @@ def sketch_size(n_components: int, longest: int) -> int:
     return max(_least_sketch(n_components), min(longest // 64, 2**14))
 
 
-def scratch_bytes(data: Data, layout: ParameterLayout, tries: int = _MOST_TRIES) -> int:
+def scratch_bytes(data: Data, layout: ParameterLayout, tries: int = kmeans.MOST_TRIES) -> int:
     """The memory that one start needs beside its mixture."""
     longest = data.longest
     size = min(sketch_size(layout.n_components, longest), longest)
@@ -104,8 +102,8 @@ class Starter:
         if method.metric == "whitened" and not self._layout.diagonal:
             correlations = self._data.derive(_columns.correlations)[self.sources]
         lower = None if correlations is None else factors.cholesky(correlations)
-        sketch = self._sketch(deviations, None if lower is None else factors.whitener(lower))
-        centres, spread = self._cluster(*sketch, method)
+        whiteners = None if lower is None else factors.whitener(lower)
+        centres, spread = self._cluster(deviations, whiteners, method)
         centres = centres if lower is None else centres @ lower.mT
         centres = self._means[:, None] + centres * deviations[:, None]
         if correlations is None:
@@ -186,69 +184,28 @@ class Starter:
         runs.members["log_likelihood"] = np.nan
         return runs
 
-    def _sketch(
-        self, deviations: np.ndarray, whiteners: np.ndarray | None
-    ) -> tuple[Rows, np.ndarray]:
-        """Standardised points, and members to match."""
-        call, members, n_dims = self._call, pick(self._members), self._data.n_dims
+    def _cluster(
+        self, deviations: np.ndarray, whiteners: np.ndarray | None, method: _Method
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Centres (B, K, D) for a standardised sketch, and a variance about them (B, 1)."""
+        call, members, (n_components, n_dims) = self._call, pick(self._members), self._layout[:2]
         frames = np.stack([self._means, 1 / deviations], axis=1)
-        limit, parts, total = sketch_size(self._layout.n_components, self._data.longest), [], 0
-        sketched = pick(members)
+        limit, key = sketch_size(n_components, self._data.longest), self._key
+        options = kmeans.Method(method.lloyd_rounds, method.greedy, self._tries(method))
+        centres, potentials = np.empty((len(members), n_components, n_dims)), np.empty(len(members))
         members["path"] = PrecisionPath.EXACT
         for chosen, group in groups(call, members):
             own = None if whiteners is None else call.send(whiteners[chosen])
-            size, count = min(group.longest, limit), len(group.members)
-            frame = call.send(frames[chosen])
-            parts.append(call.backend.sketch(self._data.rows, group, frame, own, size, self._key))
-            sketched["first_row"][chosen] = total + size * np.arange(count)
-            total += size * count
-        sketched["first_entry"], sketched["n_rows"] = (
-            sketched["first_row"],
-            members["n_rows"].clip(max=limit),
-        )
-        sketched["weight_unit"] = 1
-        sketched["least"] = sketched["path"] = PrecisionPath.SPLIT
-        points = pieces.concatenate([points.reshape(-1, n_dims) for points, _ in parts])
-        weights = pieces.concatenate([weights.reshape(-1) for _, weights in parts])
-        return Rows(points, weights, 0, self._data.rows.specialise), sketched
-
-    def _cluster(
-        self, rows: Rows, sketched: np.ndarray, method: _Method
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Centres (B, K, D) for the sketch, and a variance about them (B, 1)."""
-        call, (n_components, n_dims) = self._call, self._layout[:2]
-        tries = self._tries(method)
-        members = sketched.repeat(tries)
-        members["identity"] = _MOST_TRIES * members["identity"] + np.tile(
-            range(tries), len(sketched)
-        )
-        trials = min(2 + (n_components - 1).bit_length(), 8) if method.greedy else 0
-        centres, potentials = np.empty((len(members), n_components, n_dims)), np.empty(len(members))
-        for chosen, group in groups(call, members):
-            found = call.backend.seed(rows, group, n_components, trials, self._key)
-            centres[chosen], potentials[chosen] = map(call.fetch, found)
+            frame, size = call.send(frames[chosen]), min(group.longest, limit)
+            sketch = call.backend.sketch(self._data.rows, group, frame, own, size, key)
+            centres[chosen], potentials[chosen], _ = kmeans.cluster(
+                call, *sketch, group.members["identity"], n_components, key, options
+            )
         # The sketch's weights add up to about the data's.
-        total = self._data.total_weight[self.sources] / self._members["weight_unit"]
-        least = potentials.reshape(-1, tries).min(axis=1) / (total * n_dims)
-        spread = _WIDENING * np.where(least > _LEAST_SPREAD, least, 1)[:, None]
-        if not method.lloyd_rounds:
-            return centres, spread
-
-        layout = ParameterLayout(n_components, n_dims, "diag")
-        members["weight_unit"] = total.repeat(tries)
-        variances = np.broadcast_to(
-            spread.repeat(tries, axis=0)[:, None], (len(members), 1, n_dims)
+        variances = (
+            potentials * members["weight_unit"] / self._data.total_weight[self.sources] / n_dims
         )
-        runs = Runs.of(self._data, members, layout, -np.log(n_components), centres, variances)
-        rule = IterationRule(
-            0.0, _LLOYD_TOLERANCE * n_dims / (2 * _WIDENING), method.lloyd_rounds, Mode.LLOYD
-        )
-        iterate(self._data, runs, rule, rows=rows, score=tries > 1)
-        # Tries that found the same clusters tie, whatever the rounding.
-        scores = members["log_likelihood"].reshape(-1, tries)
-        best = (scores >= scores.max(axis=1, keepdims=True) - 1e-9 * total[:, None]).argmax(axis=1)
-        centres = unpack(self._data, runs, rule).means
-        return centres[tries * np.arange(len(best)) + best], spread
+        return centres, _WIDENING * np.where(variances > _LEAST_SPREAD, variances, 1)[:, None]
 
     def _tries(self, method: _Method) -> int:
         """On long data a few more cost nothing."""

@@ -137,7 +137,7 @@ def maximised(statistics: Statistics, reg_covar: float | None, single: bool = Fa
         sums = np.insert(statistics.moments / mean_weight[..., None, None], 0, 0, axis=-1)
         old = layout.split(model._derive(packed).parameters.reshape(count, layout.size))
         found = _records.Statistics(sums.reshape(count, *layout.sums_shape))
-        parameters = propose(found, layout, old, reg_covar or 0.0, Mode.SOFT)
+        parameters = propose(found, layout, old, reg_covar or 0.0)
     if reg_covar is None:
         parts = layout.split(parameters)[:3]
         parameters = layout.pack(*parts[:2], with_default_floor(model, *parts, single))

@@ -36,14 +36,12 @@ __device__ Summary summarise(const Member& member, const Mixture& proposed, cons
 }
 
 __device__ void accept(const Mixture& current, const Mixture& proposed, const Report* reports,
-                       double shift, bool means_only) {
-  const Index first = means_only ? current.n_components : 0;
-  const Index last = (means_only ? current.covariance(0) : &current.offset(0)) - current.values;
+                       double shift) {
+  const Index last = &current.offset(0) - current.values;
   const double* __restrict__ source = proposed.values;
   double* __restrict__ target = current.values;
 #pragma unroll 4
-  for (Index i = first + threadIdx.x; i < last; i += blockDim.x) target[i] = source[i];
-  if (means_only) return;
+  for (Index i = threadIdx.x; i < last; i += blockDim.x) target[i] = source[i];
   for (Index k = threadIdx.x; k < current.n_components; k += blockDim.x) {
     current.offset(k) = proposed.log_weight(k) + reports[current.tied() ? 0 : k].log_peak - shift;
   }
@@ -64,13 +62,13 @@ __global__ void __launch_bounds__(1024)
   reports += blockIdx.x * layout.n_components;
   const Mixture proposed(layout, proposals, blockIdx.x);
   const bool running = member.stop == kRunning, tolerant = tolerates_cancellation(member, rule);
-  const bool means_only = rule.mode == kLloyd, expands = layout.diagonal && member.least == kSplit;
+  const bool expands = layout.diagonal && member.least == kSplit;
 
-  const Summary all = summarise(member, proposed, sums, reports, running && !means_only);
+  const Summary all = summarise(member, proposed, sums, reports, running);
   if (threadIdx.x == 0) conclude(member, all, rule, history + member.slot * history_width);
   if (!running || !all.sound(tolerant)) return;
-  accept(mixture, proposed, reports, all.shift, means_only);
-  if (!expands || means_only) return;
+  accept(mixture, proposed, reports, all.shift);
+  if (!expands) return;
   __syncthreads();
   standardise(mixture, [&](Index k) { return sums[k * layout.sums_width() + 1]; });
   if (out_of_reach(mixture) && threadIdx.x == 0) member.path = kPlain;

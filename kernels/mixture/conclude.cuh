@@ -44,5 +44,5 @@ __device__ inline void conclude(Member& member, const Summary& all, const Iterat
       fabs(total - before.log_likelihood) < rule.tol * all.weight * before.weight_unit;
   member.n_iter = before.n_iter + 1;
   member.stop = converged ? kConverged : before.n_iter + 1 >= rule.max_iter ? kMaxIter : kRunning;
-  if (rule.mode != kLloyd) member.path = max(before.least, Index(all.amplifies ? kExact : kSplit));
+  member.path = max(before.least, Index(all.amplifies ? kExact : kSplit));
 }

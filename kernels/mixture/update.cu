@@ -20,6 +20,6 @@ __global__ void __launch_bounds__(1024)
                           variances ? variances + member.slot * layout.n_dims : nullptr,
                           rule.reg_covar,
                           whitened != 0};
-  propose(blockIdx.x % layout.n_components, reports + blockIdx.x, rule.mode == kLloyd,
+  propose(blockIdx.x % layout.n_components, reports + blockIdx.x,
           layout.diagonal && member.path == kSplit);
 }

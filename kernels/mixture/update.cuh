@@ -40,14 +40,12 @@ struct Update {
   }
 
   // Writes component k of `proposed`, all but its offset. Component 0 writes a tied covariance.
-  __device__ void operator()(Index k, Report* report, bool means_only, bool expanded) const {
+  __device__ void operator()(Index k, Report* report, bool expanded) const {
     double total = 0;
     for (Index c = threadIdx.x; c < old.n_components; c += blockDim.x) total += count(c);
     total = block_reduce(total, Sum());
     const double share = 1 / count(k);
     move_mean(k, share);
-    if (means_only) return;
-
     if (threadIdx.x == 0) proposed.log_weight(k) = log(count(k) / total);
     if (old.tied() && k > 0) return;
 

@@ -40,6 +40,13 @@ def test_the_federal_funds_rate(real_device, seed):
     assert fit.converged and fit.log_likelihood == pytest.approx(-410.104, abs=1e-3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_mixtures_in_the_states_of_old_faithful(real_device, seed):
+    x = r_data("datasets", "faithful", ["eruptions", "waiting"])
+    fit = hmm.fit(x, 2, emission=hmm.Mixture, rng=seed, device=real_device)
+    assert fit.log_likelihood == pytest.approx(-1077.3, abs=0.05)
+
+
 def test_the_drop_in_finds_it_too(drop_ins):
     x = federal_funds()[:, None]
     fitted = hmm.GaussianHMM(3, random_state=0).fit(x)

@@ -1,4 +1,4 @@
-"""k-means for small sets: the reference against scikit-learn, and the kernel against that."""
+"""k-means: the reference against scikit-learn, and the kernels against that."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,8 @@ from sklearn.cluster import KMeans
 
 from gpustats import hmm
 from gpustats._fitting import kmeans
-from gpustats._fitting.kmeans import _reference
+from gpustats._fitting.kmeans import Method, _reference
+from gpustats._runtime.call import Call
 from tests.accuracy import assert_close
 from tests.results import assert_same
 
@@ -14,37 +15,51 @@ from tests.results import assert_same
 def problem(rng, count, n_points, n_dims, n_clusters):
     means = 3 * rng.standard_normal((count, n_clusters, n_dims))
     points = means[:, np.arange(n_points) % n_clusters] + rng.normal(size=(n_points, n_dims))
-    weights = rng.random((count, n_points)) * (np.arange(n_points) % 7 != 6)
-    return points, weights, rng.random((count, n_clusters, kmeans.TRIALS))
+    return points, rng.random((count, n_points)) * (np.arange(n_points) % 7 != 6)
+
+
+def cluster(device, points, weights, n_clusters, method):
+    with Call(kmeans._BACKENDS, device, False) as call:
+        sent, identities = (call.put(points), call.put(weights)), np.arange(len(points))
+        return kmeans.cluster(call, *sent, identities, n_clusters, np.uint64(3), method, True)
 
 
 def test_lloyds_rounds_are_scikit_learns(rng, monkeypatch):
-    points, weights, uniforms = problem(rng, 5, 200, 2, 4)
-    found = _reference.cluster(points, weights, uniforms)[0]
-    monkeypatch.setattr(_reference, "ROUNDS", 0)
-    seeds = _reference.cluster(points, weights, uniforms)[0]
-    for x, weight, start, centres in zip(points, weights, seeds, found, strict=True):
+    monkeypatch.setattr(_reference, "TOLERANCE", 0)
+    points, weights = problem(rng, 5, 200, 2, 4)
+    seeds = cluster("cpu", points + 1e6, weights, 4, Method(0)).centres - 1e6
+    found = cluster("cpu", points + 1e6, weights, 4, Method(10))
+    for x, weight, start, *own in zip(points, weights, seeds, *found, strict=True):
         peer = KMeans(4, init=start, n_init=1, max_iter=10, tol=0).fit(x, sample_weight=weight)
-        assert_close(centres, peer.cluster_centers_)
+        assert own[0] - 1e6 == pytest.approx(peer.cluster_centers_, abs=1e-8)
+        assert own[1] == pytest.approx(peer.inertia_) and (own[2] == peer.labels_).all()
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (31, 1, 3), (256, 2, 5), (700, 35, 33)])
+def test_more_tries_are_never_worse(rng):
+    points, weights = problem(rng, 20, 100, 2, 9)
+    one, several = (cluster("cpu", points, weights, 9, Method(tries=n)).potentials for n in (1, 4))
+    assert (several <= one).all() and (several < 0.95 * one).any()
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (31, 1, 3), (601, 5, 7), (530, 35, 67)])
 @pytest.mark.parametrize("repeats", [False, True])
-def test_the_kernel(cupy, rng, sizes, repeats):
-    from gpustats._fitting.kmeans import _cuda
-
-    points, weights, uniforms = problem(rng, 3, *sizes)
+@pytest.mark.parametrize("split", [False, True])
+def test_the_kernels(cupy, rng, monkeypatch, sizes, repeats, split):
+    for name in ("_VALUES_FOR_ONE_BLOCK", "_PRODUCTS_FOR_ONE_BLOCK"):
+        monkeypatch.setattr(f"gpustats._fitting.kmeans._cuda.{name}", 0 if split else 2**62)
+    small = sizes[0] < 100
+    points, weights = problem(rng, 1 + 2 * small, *sizes)
     if repeats:  # Distances tie, and there may be fewer distinct points than clusters.
         points, weights = np.sqrt(0.5) * (points > 0), np.ceil(weights)
-    found = _cuda.cluster(*(cupy.asarray(a.copy("C")) for a in (points, weights, uniforms)))
-    centres, labels = _reference.cluster(points, weights, uniforms)
-    assert (found[1].get() == labels).all()
-    assert_close(found[0].get(), centres)
+    method = Method(4, tries=1 + small)
+    found, expected = (cluster(d, points, weights, sizes[2], method) for d in ("cuda", "cpu"))
+    assert (found.labels == expected.labels).all()
+    assert_close(found.centres, expected.centres)
+    assert found.potentials == pytest.approx(expected.potentials)
 
 
 @pytest.mark.parametrize("emission", [hmm.Gaussian, hmm.Mixture, hmm.Categorical, hmm.Poisson])
-def test_an_hmm_has_the_same_start_from_the_kernel(cupy, rng, monkeypatch, emission):
-    monkeypatch.setattr(kmeans, "_WORTH_A_KERNEL", 0)
+def test_an_hmm_has_the_same_start_from_the_kernel(cupy, rng, emission):
     x = rng.poisson(np.repeat([1, 6], 150)[:, None], (2, 300, 2))
     x = x[..., 0] if emission is hmm.Categorical else x
     options = {"emission": emission, "shared": False, "max_iter": 0, "rng": 0}

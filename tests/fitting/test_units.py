@@ -47,6 +47,15 @@ def test_mixtures_in_each_state(real_device, seed):
     assert same.log_likelihood + jacobian == pytest.approx(fit.log_likelihood, abs=1e-4)
 
 
+@pytest.mark.parametrize("emission", [hmm.Gaussian, hmm.Mixture])
+def test_a_chains_start_is_the_same_in_any_units(device, emission):
+    x = regimes(0)
+    other, scales, shifts = converted(x, 0)
+    options = {"emission": emission, "max_iter": 0, "rng": 0, "device": device}
+    means = [hmm.fit(a, 7, **options).model.emission.means for a in (x, other)]
+    assert (means[1] - shifts) / scales == pytest.approx(means[0], abs=1e-6)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_select_and_the_drop_ins(real_device, monkeypatch, seed):
     monkeypatch.setenv("GPUSTATS_DEVICE", real_device)

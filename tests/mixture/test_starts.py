@@ -53,24 +53,6 @@ def test_lloyds_rounds_with_ties_in_one_block_or_many(cupy, rng, n_dims, n_compo
     )
 
 
-def test_lloyds_rounds_on_a_sketch_that_blocks_share(cupy, rng, monkeypatch):
-    from gpustats.mixture._cuda import fused
-
-    monkeypatch.setattr(fused, "_PRODUCTS_FOR_ONE_BLOCK", 0)
-    x = rng.integers(30, size=(601, 5))
-    options = {"covariance_type": "spherical", "init": "kmeans", "max_iter": 0, "rng": 0}
-    assert_same_model(*(mixture.fit(x, 7, device=d, **options).model for d in ("cuda", "cpu")))
-
-
-def test_seeding_in_many_blocks(cupy, rng, monkeypatch):
-    from gpustats.mixture._cuda import drawing
-
-    monkeypatch.setattr(drawing, "_VALUES_FOR_ONE_BLOCK", 0)
-    x = random_problem(rng, 500, 17, 2)[0]
-    options = {"covariance_type": "diag", "init": "k-means++", "max_iter": 0, "rng": 0}
-    assert_same_model(*(mixture.fit(x, 33, device=d, **options).model for d in ("cuda", "cpu")))
-
-
 @pytest.mark.parametrize("init", STARTS[:4])
 def test_each_start_finds_two_clusters_in_float32_with_gaps(device, rng, kind, init):
     truth = np.arange(200) % 2

@@ -1,37 +1,82 @@
-"""k-means for many small sets of standardised points at once."""
+"""Weighted k-means for many sets of points at once: greedy k-means++, then Lloyd's rounds."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpustats._fitting.kmeans import _reference
-from gpustats._fitting.kmeans._reference import TRIALS, shares_of
+from gpustats._fitting.kmeans._reference import MOST_TRIALS, TIE, shares_of
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.call import Backends, Call
 
-__all__ = ["TRIALS", "cluster", "shares_of"]
+__all__ = ["MOST_TRIES", "Clusters", "Method", "cluster", "prepare", "shares_of"]
 
-# With fewer products in a round, the host is done in a few milliseconds, and compiles nothing.
-_WORTH_A_KERNEL = 2**17
+MOST_TRIES = 8
+
+
+class Method(NamedTuple):
+    rounds: int = 20  # of Lloyd's, at most
+    greedy: bool = True  # else the seeds are any distinct points
+    tries: int = 1  # clusterings that compete
+
+
+class Clusters(NamedTuple):
+    """On the host. Each starts with an axis of sets."""
+
+    centres: np.ndarray  # (K, D)
+    potentials: np.ndarray  # the weighted sums of the squared distances to the nearest centres
+    labels: np.ndarray | None  # (N,), if they were asked for
 
 
 class _Backend(Protocol):
-    def cluster(self, points: Array, weights: Array, uniforms: Array) -> tuple[Array, Array]: ...
+    def prepare(self, dtype: np.dtype) -> None: ...
+
+    def seed(
+        self,
+        points: Array,
+        weights: Array,
+        identities: Array,
+        n_clusters: int,
+        n_trials: int,
+        key: np.uint64,
+    ) -> tuple[Array, Array]: ...
+
+    def lloyd(
+        self, points: Array, weights: Array, centres: Array, rounds: int
+    ) -> tuple[Array, Array]: ...
 
 
 _BACKENDS = Backends[_Backend](_reference)
 
 
-def cluster(
-    call: Call, points: np.ndarray, weights: np.ndarray, uniforms: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The centres (B, K, D), and each point's weight for each of them (B, K, N).
+def prepare(call: Call, dtype: np.dtype) -> None:
+    """Hears that points of this dtype are coming. A GPU begins to compile."""
+    _BACKENDS.of(call).prepare(dtype)
 
-    It takes points (B, N, D), weights (B, N) and uniforms (B, K, TRIALS). All are on the host.
+
+def cluster(
+    call: Call,
+    points: Array,
+    weights: Array,
+    identities: np.ndarray,
+    n_clusters: int,
+    key: np.uint64,
+    method: Method,
+    labelled: bool = False,
+) -> Clusters:
+    """Each set's best try.
+
+    The points (B, N, D) and their float64 weights (B, N) are on the back end. A set with fewer
+    points is padded with finite ones of no weight. Its identity counts its draws.
     """
-    n_clusters, arrays = uniforms.shape[1], (points, weights, uniforms)
-    if points.size * n_clusters < _WORTH_A_KERNEL:
-        centres, labels = _reference.cluster(*arrays)
-    else:
-        centres, labels = map(call.fetch, _BACKENDS.of(call).cluster(*map(call.send, arrays)))
-    return centres, shares_of(labels, weights, n_clusters)
+    backend, (rounds, greedy, tries), labels = _BACKENDS.of(call), method, None
+    runs = call.send(MOST_TRIES * identities[:, None] + np.arange(tries))
+    n_trials = min(2 + (n_clusters - 1).bit_length(), MOST_TRIALS) if greedy else 0
+    centres, potentials = backend.seed(points, weights, runs, n_clusters, n_trials, key)
+    if rounds or labelled:
+        potentials, labels = backend.lloyd(points, weights, centres, rounds)
+    potentials = call.fetch(potentials)
+    first = (potentials <= TIE * potentials.min(axis=1, keepdims=True)).argmax(axis=1)
+    best = np.arange(len(first)), first
+    labels = call.fetch(labels)[best] if labelled else None
+    return Clusters(call.fetch(centres)[best], potentials[best], labels)

@@ -1,6 +1,6 @@
 """The primitives of `mixture` as launches of kernels/mixture/."""
 
-from gpustats.mixture._cuda.drawing import race, sample, seed, sketch
+from gpustats.mixture._cuda.drawing import race, sample, sketch
 from gpustats.mixture._cuda.iteration import advance, fastest, prepare, run_bytes, unpack, update
 from gpustats.mixture._cuda.survey import survey_columns, survey_rows
 from gpustats.mixture._cuda.windows import accumulate, score
@@ -14,7 +14,6 @@ __all__ = [
     "run_bytes",
     "sample",
     "score",
-    "seed",
     "sketch",
     "survey_columns",
     "survey_rows",

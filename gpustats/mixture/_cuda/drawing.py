@@ -1,16 +1,14 @@
-"""The primitives that draw: a sketch of the rows, centres from the sketch, rows from a mixture."""
+"""The primitives that draw: a sketch of the rows, and rows from a mixture."""
 
 import cupy
 import numpy as np
 
 from gpustats._runtime.arrays import Array
-from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import (
     WARP_SIZE,
     KernelFile,
     ceil_div,
     next_power_of_two,
-    round_up,
 )
 from gpustats._runtime.pieces import Piece
 from gpustats._runtime.records import by_value
@@ -18,12 +16,7 @@ from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import LAYOUT, Group, Race, Rows
 
 SKETCH = KernelFile("mixture/sketch.cu")
-SEED = KernelFile("mixture/seed.cu")
 _SAMPLE = KernelFile("mixture/sample.cu")
-
-_NOTES_BYTES = 256  # of the struct in seed.cu
-# One block takes a round over this many values in about the time of two launches.
-_VALUES_FOR_ONE_BLOCK = 2**16
 
 
 def sketch(
@@ -56,30 +49,6 @@ def race(
     points, weights = sketch(rows, group, frames, None, size, key, raw, leaders)
     scores, importances = np.moveaxis(leaders.get(), 2, 0)
     return Race(scores, importances, points.get(), weights.get() * importances)
-
-
-def seed(
-    rows: Rows, group: Group, n_components: int, n_trials: int, key: np.uint64
-) -> tuple[Array, Array]:
-    count, size, n_dims = len(group.members), group.longest, rows.x.shape[1]
-    lanes = min(next_power_of_two(n_dims // 8), WARP_SIZE)
-    splits = min(ceil_div(size * lanes, 512), current_card().multiprocessors // count)
-    if splits <= 1 or size * n_dims <= _VALUES_FOR_ONE_BLOCK:
-        threads = min(round_up(size * lanes, WARP_SIZE), 512 if splits else 128)
-        splits, phases = 1, [(0, 2 * n_components)]
-    else:
-        threads, phases = 512, [(phase, phase) for phase in range(2 * n_components + 1)]
-    distances = cupy.ndarray((count, size), np.float64)
-    notes = cupy.ndarray((count, splits, _NOTES_BYTES), np.uint8)
-    found = cupy.ndarray((count, n_components, n_dims), np.float64), cupy.ndarray(count, np.float64)
-    kernel = SEED("seed", rows.x.dtype)
-    arguments = (
-        *(rows.x, rows.weights, group.table, distances, notes, *found),
-        *(size, n_dims, n_components, max(n_trials, 1), int(n_trials == 0), splits, lanes),
-    )
-    for first, last in phases:
-        kernel(count * splits, threads, *arguments, first, last, key)
-    return found
 
 
 def sample(

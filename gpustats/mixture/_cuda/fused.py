@@ -3,18 +3,15 @@
 import functools
 import math
 
-import cupy
 import numpy as np
 
 from gpustats._runtime.arrays import blank
-from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, splits_for
 from gpustats._runtime.records import by_value
 from gpustats.mixture._layout import ParameterLayout
-from gpustats.mixture._records import LAYOUT, Group, IterationRule, Rows, State
+from gpustats.mixture._records import Group, IterationRule, Rows, State
 
 _ITERATE_IN_REGISTERS = KernelFile("mixture/iterate_in_registers.cu")
-LLOYD = KernelFile("mixture/lloyd.cu")
 
 # What iterate_in_registers needs beside a component's parameters, moments and rows.
 _SPARE_REGISTERS = 32
@@ -24,8 +21,6 @@ _MOST_MEETING = 32
 _MAIL_BYTES = 2**23  # for their sums
 # More blocks need a launch a round. Those that follow convergence are wasted.
 _MOST_LAUNCHES = 12
-# One block takes a round of Lloyd's algorithm with this many in about the time of two launches.
-_PRODUCTS_FOR_ONE_BLOCK = 2**18
 
 
 @functools.cache
@@ -89,38 +84,3 @@ def iterate_in_registers(
             mail = blank((count, 1 + rounds * mail_size))
         sizes = state.history.shape[1], chunks, rounds
         kernel(count * chunks, threads, *arrays, mail, *sizes, by_value(IterationRule, *rule))
-
-
-def suits_lloyd(layout: ParameterLayout) -> bool:
-    """Whether the centres fit in one block."""
-    return layout.n_components <= 64 and round_up(layout.n_components, 4) * layout.n_dims <= 4096
-
-
-def lloyd(
-    rows: Rows,
-    group: Group,
-    layout: ParameterLayout,
-    state: State,
-    rule: IterationRule,
-    rounds: int,
-) -> None:
-    count, (n_components, n_dims) = len(group.members), layout[:2]
-    spare = current_card().multiprocessors // count
-    products = group.longest * n_components * n_dims
-    splits = min(spare, ceil_div(group.longest, 256)) if products > _PRODUCTS_FOR_ONE_BLOCK else 1
-    splits = max(splits, 1)
-    size = ceil_div(group.longest, splits)
-    scratch = (
-        cupy.ndarray((count, splits, n_dims, size), rows.x.dtype),
-        cupy.ndarray((count, splits, size, 2), np.float64),
-        cupy.ndarray((count, splits, 2 + n_components * (1 + n_dims)), np.float64),
-    )
-    arrays = rows.x, rows.weights, group.table, state.parameters, state.history, *scratch
-    sizes, structs = (
-        (state.history.shape[1], size, splits),
-        (by_value(LAYOUT, *layout.fields), by_value(IterationRule, *rule)),
-    )
-    threads = 1024 if splits > 1 else min(round_up(size, WARP_SIZE), 1024 if spare else 128)
-    kernel, last = LLOYD("lloyd", rows.x.dtype), 2 * rounds - 1
-    for phases in [(0, last)] if splits == 1 else [(phase, phase) for phase in range(last + 1)]:
-        kernel(count * splits, threads, *arrays, *sizes, *phases, *structs)

@@ -10,14 +10,13 @@ from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
 from gpustats._runtime.records import by_value
 from gpustats.mixture._cuda import densities, fused, windows
-from gpustats.mixture._cuda.drawing import SEED, SKETCH
+from gpustats.mixture._cuda.drawing import SKETCH
 from gpustats.mixture._cuda.survey import SURVEY
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
     LAYOUT,
     Group,
     IterationRule,
-    Mode,
     PrecisionPath,
     Rows,
     State,
@@ -56,8 +55,7 @@ def prepare(rows: Rows, drawing: bool, accelerating: bool) -> None:
     if accelerating:
         _ACCELERATE("accelerate")
     if drawing:
-        SURVEY("survey", rows.x.dtype), SKETCH("sketch", rows.x.dtype), SEED("seed", rows.x.dtype)
-        fused.LLOYD("lloyd", rows.x.dtype)
+        SURVEY("survey", rows.x.dtype), SKETCH("sketch", rows.x.dtype)
 
 
 def run_bytes(rows: Rows, layout: ParameterLayout, longest: int) -> int:
@@ -75,14 +73,11 @@ def advance(
     usual = state.assignment is None and group.path != PrecisionPath.GAPS
     if state.climbs is not None:
         rounds = min(rounds, _MOST_ACCELERATED_ROUNDS)
-    if rule.mode == Mode.LLOYD:
-        if fused.suits_lloyd(layout):
-            return fused.lloyd(rows, group, layout, state, rule, most)
-    elif plan := usual and rows.specialise and fused.register_plan(layout, real.itemsize):
+    if plan := usual and rows.specialise and fused.register_plan(layout, real.itemsize):
         for at_once in [rounds] if state.climbs is None else [1] * rounds:
             fused.iterate_in_registers(rows, group, layout, state, rule, at_once, real, *plan)
             _accelerate(group, layout, state, rule)
-        return None
+        return
     _UPDATE("update"), _CONCLUDE("conclude_pass")  # to compile beside the E-step's kernels
     accumulator = windows.Accumulator(rows, group, layout, state, rule.mode)
     for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS * (4 if usual and not rule.tol else 1))):

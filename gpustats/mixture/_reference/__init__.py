@@ -1,6 +1,6 @@
 """The primitives of `mixture` in NumPy."""
 
-from gpustats.mixture._reference.drawing import race, sample, seed, sketch
+from gpustats.mixture._reference.drawing import race, sample, sketch
 from gpustats.mixture._reference.expectation import accumulate, fastest, prepare, run_bytes, score
 from gpustats.mixture._reference.maximisation import advance, unpack, update
 from gpustats.mixture._reference.rows import survey_columns, survey_rows
@@ -14,7 +14,6 @@ __all__ = [
     "run_bytes",
     "sample",
     "score",
-    "seed",
     "sketch",
     "survey_columns",
     "survey_rows",

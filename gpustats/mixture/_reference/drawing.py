@@ -1,4 +1,4 @@
-"""The primitives that draw: a sketch of the rows, centres from the sketch, rows from a mixture."""
+"""The primitives that draw: a sketch of the rows, and rows from a mixture."""
 
 import numpy as np
 
@@ -8,9 +8,6 @@ from gpustats._runtime.pieces import Piece
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import Group, Race, Rows
 from gpustats.mixture._reference.rows import read
-
-# Trials within this ratio of the best potential tie, so that rounding does not choose.
-_TIE = 1 + 1e-9
 
 
 def sketch(
@@ -55,40 +52,6 @@ def race(
             kept[:, :n][wins] = new[wins]
     found = best, importances, points, totals
     return Race._make(np.roll(array, rows.first_number % size, axis=1) for array in found)
-
-
-def seed(
-    rows: Rows, group: Group, n_components: int, n_trials: int, key: np.uint64
-) -> tuple[np.ndarray, np.ndarray]:
-    """Centres (B, K, D) by greedy k-means++, or distinct rows if there are no trials to compare.
-
-    Also returns their potential (B,). See kernels/mixture/seed.cu.
-    """
-    window, each = read(rows, group.members, slice(0, group.longest)), np.arange(len(group.members))
-    points, weights = window.x.astype(float), window.weights
-    nearest, centres = np.full(weights.shape, np.inf), []
-    for turn in range(n_components):
-        trials = max(n_trials, 1) if turn else 1
-        steps = 2 * turn + np.arange(-(-trials // 4))
-        words = philox.words_of(
-            key, group.members["identity"], window.numbers[:, None], steps, Site.SEEDING
-        )
-        draws = philox.exponential(words.reshape(*weights.shape, -1)[..., :trials])
-        rates = np.where(weights > 0, weights * (nearest if n_trials and turn else nearest > 0), -1)
-        candidates = points[each[:, None], (rates[..., None] / draws).argmax(axis=1)]
-        distances = np.stack(
-            [np.minimum(nearest, _distances(points, c)) for c in candidates.swapaxes(0, 1)], axis=1
-        )
-        potentials = np.vecdot(distances, weights[:, None])
-        best = (potentials <= _TIE * potentials.min(axis=1, keepdims=True)).argmax(axis=1)
-        centres.append(candidates[each, best])
-        nearest = distances[each, best]
-    return np.stack(centres, axis=1), potentials[each, best]
-
-
-def _distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    differences = points - centres[:, None]
-    return np.einsum("bnd,bnd->bn", differences, differences)
 
 
 def sample(

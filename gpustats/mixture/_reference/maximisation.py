@@ -11,7 +11,6 @@ from gpustats.mixture._records import (
     LOST_VARIANCE,
     Group,
     IterationRule,
-    Mode,
     PrecisionPath,
     Rows,
     State,
@@ -37,7 +36,7 @@ def update(
     proposed, sound = state.parameters[slots], np.isfinite(total)
     if running.any():
         floors = rule.reg_covar * (1 if state.variances is None else state.variances[slots, None])
-        proposed = propose(statistics, layout, layout.split(proposed), floors, rule.mode)
+        proposed = propose(statistics, layout, layout.split(proposed), floors)
         sound &= ~running | ~np.isnan(layout.split(proposed).offsets).any(axis=1)
 
     moves = sound & running
@@ -82,7 +81,6 @@ def propose(
     layout: ParameterLayout,
     old: Components,
     floors: np.ndarray | float,
-    mode: int,
 ) -> np.ndarray:
     counts, first, second = moments.unpack(statistics.sums[..., 1:], layout.n_dims, layout.diagonal)
     empty = (counts < EMPTY_COUNT)[..., None]
@@ -91,9 +89,6 @@ def propose(
     means = old.means + (
         old.factors * shift if layout.diagonal else (old.factors @ shift[..., None])[..., 0]
     )
-    if mode == Mode.LLOYD:
-        return layout.pack(old.log_weights, means, old.covariances)
-
     weights = counts / counts.sum(axis=1, keepdims=True)
     if layout.diagonal:
         matrices = _about_mean(second / divisor, shift**2) * old.covariances + floors

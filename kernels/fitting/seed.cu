@@ -2,24 +2,21 @@
 // times its squared distance from the centres, and keeps the winner that leaves the least
 // potential: the weighted sum of those distances. If `blind`, distance only rules out repeats.
 //
-// A round has two phases. Launch: `splits` blocks a member and one phase at a time, or one block a
-// member and all 2 K + 1 phases at once. Reference: mixture._reference.seed.
+// A round has two phases. Launch: `splits` blocks a run and one phase at a time, or one block a
+// run and all 2 K + 1 phases at once. Reference: _fitting.kmeans._reference.seed.
 
 #include "common/block.cuh"
 #include "common/philox.cuh"
-#include "mixture/records.cuh"
-
-constexpr int kTrials = 8;
-// Trials within this ratio of the best potential tie, so that rounding does not choose.
-constexpr double kTie = 1 + 1e-9;
+#include "gpustats._fitting.kmeans._reference:MOST_TRIALS"
+#include "gpustats._fitting.kmeans._reference:TIE"
 
 using Finalist = Candidate<double, Index>;
 
 // What the phases of one block leave for the next phase.
 struct Notes {
-  Finalist finalists[kTrials];
-  double potentials[kTrials];
-  Index candidates[kTrials];
+  Finalist finalists[kMostTrials];
+  double potentials[kMostTrials];
+  Index candidates[kMostTrials];
 };
 
 template <typename Stored>
@@ -58,28 +55,28 @@ struct Seeding {
 
   // The best of the last round's candidates, and its potential. A warp calls this.
   __device__ Finalist choose(bool only_the_first) const {
-    const int trial = lane_index() % kTrials;
+    const int trial = lane_index() % kMostTrials;
     double potential = 0;
-    for (int s = lane_index() / kTrials; s < splits; s += kWarpSize / kTrials) {
+    for (int s = lane_index() / kMostTrials; s < splits; s += kWarpSize / kMostTrials) {
       potential += notes[s].potentials[trial];
     }
-    potential = warp_strided_sum<kTrials>(potential);
+    potential = warp_strided_sum<kMostTrials>(potential);
     if (trial >= (only_the_first ? 1 : n_trials)) potential = infinity<double>();
-    const bool ties = !(potential > kTie * warp_reduce<kTrials>(potential, Min()));
-    const int best = warp_reduce<kTrials>(ties ? trial : kTrials - 1, Min());
+    const bool ties = !(potential > kTie * warp_reduce<kMostTrials>(potential, Min()));
+    const int best = warp_reduce<kMostTrials>(ties ? trial : kMostTrials - 1, Min());
     return {__shfl_sync(kAllLanes, potential, best), notes[split].candidates[best]};
   }
 
   // Brings the distances up to date with the `newest` centre, and names this block's finalists.
   __device__ void race(Index newest, const Draws& draws, int round, bool blind) const {
-    __shared__ Finalist by_warp[kMaxWarps][kTrials];
+    __shared__ Finalist by_warp[kMaxWarps][kMostTrials];
     measure<1>(&newest, 1, [&](int i, const Stored* distance) {
       distances[i] = round ? min(distances[i], double(*distance)) : infinity<double>();
     });
     __syncthreads();
-    Finalist best[kTrials];
+    Finalist best[kMostTrials];
 #pragma unroll
-    for (int t = 0; t < kTrials; ++t) best[t] = {-1, 0};
+    for (int t = 0; t < kMostTrials; ++t) best[t] = {-1, 0};
     // The same points as `measure` gave this block, now a thread each.
     const int at_once = blockDim.x / lanes;
     for (int i = (split + threadIdx.x / at_once * splits) * at_once + threadIdx.x % at_once;
@@ -88,7 +85,7 @@ struct Seeding {
       if (!(weights[i] > 0)) continue;
       const double rate = weights[i] * (blind || !round ? nearest > 0 : nearest);
 #pragma unroll
-      for (int half = 0; half < kTrials / 4 && 4 * half < n_trials; ++half) {
+      for (int half = 0; half < kMostTrials / 4 && 4 * half < n_trials; ++half) {
         const Words words = draws.words(i, 2 * round + half, Site::kSeeding);
 #pragma unroll
         for (int t = 0; t < 4; ++t) {
@@ -101,12 +98,12 @@ struct Seeding {
       }
     }
 #pragma unroll
-    for (int t = 0; t < kTrials; ++t) {
+    for (int t = 0; t < kMostTrials; ++t) {
       const Finalist in_warp = group_best<kWarpSize>(best[t]);
       if (lane_index() == 0) by_warp[warp_index()][t] = in_warp;
     }
     __syncthreads();
-    for (int t = warp_index(); t < kTrials; t += warp_count()) {
+    for (int t = warp_index(); t < kMostTrials; t += warp_count()) {
       const Finalist own = group_best<kWarpSize>(by_warp[min(lane_index(), warp_count() - 1)][t]);
       if (lane_index() == 0) notes[split].finalists[t] = own;
     }
@@ -114,9 +111,9 @@ struct Seeding {
 
   // Names the round's candidates, and finds this block's share of each one's potential.
   __device__ void try_candidates() const {
-    __shared__ Index candidates[kTrials];
-    __shared__ double by_warp[kMaxWarps][kTrials];
-    for (int t = warp_index(); t < kTrials; t += warp_count()) {
+    __shared__ Index candidates[kMostTrials];
+    __shared__ double by_warp[kMaxWarps][kMostTrials];
+    for (int t = warp_index(); t < kMostTrials; t += warp_count()) {
       Finalist best = {-2, 0};
       for (int s = lane_index(); s < splits; s += kWarpSize) {
         const Finalist other = notes[s].finalists[t];
@@ -127,14 +124,14 @@ struct Seeding {
       if (lane_index() == 0) notes[split].candidates[t] = candidates[t] = best.index;
     }
     __syncthreads();
-    double potentials[kTrials] = {};
-    measure<kTrials>(candidates, n_trials, [&](int i, const Stored* distance) {
+    double potentials[kMostTrials] = {};
+    measure<kMostTrials>(candidates, n_trials, [&](int i, const Stored* distance) {
 #pragma unroll
-      for (int t = 0; t < kTrials; ++t)
+      for (int t = 0; t < kMostTrials; ++t)
         potentials[t] += weights[i] * min(distances[i], double(distance[t]));
     });
     const double total = block_transposed_sum(potentials, by_warp);
-    if (threadIdx.x < kTrials) notes[split].potentials[threadIdx.x] = total;
+    if (threadIdx.x < kMostTrials) notes[split].potentials[threadIdx.x] = total;
   }
 
   __device__ __noinline__ static double score_of(double rate, unsigned word) {
@@ -144,21 +141,21 @@ struct Seeding {
 
 template <typename Stored>
 __global__ void __launch_bounds__(512)
-    seed(const Stored* __restrict__ points, const double* __restrict__ weights,
-         const Member* members,
-         double* distances,   // (members, size)
-         Notes* notes,        // (members, splits)
-         double* centres,     // (members, K, D)
-         double* potentials,  // (members,)
-         Index size, Index n_dims, Index n_components, Index n_trials, Index blind, Index splits,
-         Index lanes, Index first_phase, Index last_phase, Uint64 key) {
-  const Index position = blockIdx.x / splits;
-  const Member& member = members[position];
-  const Seeding<Stored> seeding = {points + member.first_row * n_dims,
-                                   weights + member.first_entry,
-                                   distances + position * size,
-                                   notes + position * splits,
-                                   int(member.n_rows),
+    seed(const Stored* __restrict__ points,     // (sets, size, D)
+         const double* __restrict__ weights,    // (sets, size)
+         const Index* __restrict__ identities,  // (runs,)
+         double* distances,                     // (runs, size)
+         Notes* notes,                          // (runs, splits)
+         double* centres,                       // (runs, K, D)
+         double* potentials,                    // (runs,)
+         Index size, Index n_dims, Index n_clusters, Index tries, Index n_trials, Index blind,
+         Index splits, Index lanes, Index first_phase, Index last_phase, Uint64 key) {
+  const Index run = blockIdx.x / splits, first = run / tries * size;
+  const Seeding<Stored> seeding = {points + first * n_dims,
+                                   weights + first,
+                                   distances + run * size,
+                                   notes + run * splits,
+                                   int(size),
                                    int(n_dims),
                                    int(blockIdx.x % splits),
                                    int(splits),
@@ -177,11 +174,10 @@ __global__ void __launch_bounds__(512)
       const Finalist chosen = seeding.choose(round == 1);
       newest = chosen.index;
       for (Index j = threadIdx.x; j < n_dims && seeding.split == 0; j += blockDim.x) {
-        centres[(position * n_components + round - 1) * n_dims + j] =
-            seeding.points[newest * n_dims + j];
+        centres[(run * n_clusters + round - 1) * n_dims + j] = seeding.points[newest * n_dims + j];
       }
-      if (seeding.split == 0 && threadIdx.x == 0) potentials[position] = chosen.score;
+      if (seeding.split == 0 && threadIdx.x == 0) potentials[run] = chosen.score;
     }
-    if (round < n_components) seeding.race(newest, {key, member.identity}, round, blind);
+    if (round < n_clusters) seeding.race(newest, {key, identities[run]}, round, blind);
   }
 }
