@@ -8,7 +8,7 @@ import numpy as np
 from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
 from gpustats.hmm import _reference
-from gpustats.hmm._records import Borders, Job, Pace, PiecePlan
+from gpustats.hmm._records import Borders, Job, Pace, PiecePlan, WindowPlan, Windows
 from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 
@@ -83,7 +83,25 @@ class Backend(Protocol):
         key: np.uint64,
     ) -> None: ...
 
+    # Starts.
+    def describe_windows(
+        self, rows: Array, starts: Array, plan: WindowPlan, key: np.uint64
+    ) -> Windows: ...
+
+    def sum_windows(
+        self,
+        rows: Array,
+        times: Array,
+        starts: Array,
+        windows: Windows,
+        labels: Array,
+        plan: WindowPlan,
+        key: np.uint64,
+    ) -> Array: ...
+
     # Planning.
+    def prepare_starts(self) -> None: ...
+
     def pace(self, job: Job) -> Pace: ...
 
     def row_bytes(self, job: Job) -> int: ...

@@ -108,7 +108,8 @@ class ChunkedRows:
         self._fragments = [own for contents in each for own in contents.fragments]
         self._with_contents = self.chunks.beside(each)
 
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        rows = np.r_[rows] if isinstance(rows, slice) else rows
         wanted, places = np.unique(rows, return_inverse=True)
         parts = self.chunks.reduce(partial(_gather, self.shape[1:], self._rows_each, wanted))
         return np.concatenate(parts)[places.reshape(rows.shape)]

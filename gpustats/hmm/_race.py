@@ -107,7 +107,7 @@ def finalists(
 ) -> tuple[Field, bool]:
     """And whether they have seen only a sample."""
     chain_given, sampler = "transition" in race.given, job.sampler
-    rows, lengths, models = sampler.stretches(owners, sample_size(first), whole=chain_given)
+    rows, lengths, models, *_ = sampler.stretches(owners, sample_size(first), whole=chain_given)
     n_rows = np.bincount(models, lengths, len(first))
     on_sample = bool((n_rows[owners] != job.n_rows[owners]).any())
     sequences = Sequences.of(rows, lengths, not sampler.row_shape)

@@ -75,6 +75,48 @@ GAUSSIAN_RULE = record(
 )
 
 
+class RowKind:
+    SYMBOLS = 0
+    RATES = 1
+    SHARES = 2
+    GAUSSIANS = 3
+
+
+class Sharing:
+    """How a start shares windows of rows among its *classes*: the states, or their Gaussians."""
+
+    CLUSTERS = 0  # by k-means
+    SPREADS = 1  # by rank of the variance
+    STAGES = 2  # by the time in the sequence
+    SEEDS = 3  # one window each, at random
+
+
+FEW_WINDOWS = 8
+START = record(first_row=int, n_rows=int, identity=int)
+
+
+class WindowPlan(NamedTuple):
+    kind: int
+    sharing: int
+    n_dims: int  # of a row
+    diagonal: int
+    n_states: int
+    n_classes: int
+    n_entries: int  # of a class's statistics
+    n_windows: int
+    width: int
+    n_features: int
+
+
+class Windows(NamedTuple):
+    """Those of some starts, on the back end. Each array begins with an axis of starts."""
+
+    places: Array  # (windows, width): the rows, or -1 for one that has no values
+    frames: Array  # (3, D): each column's mean, deviation and number of values
+    features: Array  # (windows, features)
+    seen: Array  # (windows,): the share of its values that are not missing
+
+
 def runs_of(counts: np.ndarray) -> np.ndarray:
     """The fields of a RUN for each count. Its entry and its slot are its own number."""
     numbers = np.arange(len(counts))

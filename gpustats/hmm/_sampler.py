@@ -1,4 +1,4 @@
-"""Samples of each model's rows, on the host: windows for starts, and stretches for their race."""
+"""Samples of each model's rows, on the host, from which starts are made and on which they race."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,10 @@ import numpy as np
 
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import Array, to_host
-from gpustats._runtime.slices import row_numbers
+from gpustats._runtime.slices import index_of, row_numbers
 from gpustats._runtime.tables import largest
 
-_STRETCH = 128  # rows
+STRETCH = 128  # rows
 _LEAST_WHOLE = 4  # sequences
 _SHORT = 256  # rows, all of which a start by k-means reads
 
@@ -20,6 +20,12 @@ class Stretches(NamedTuple):
     rows: np.ndarray
     lengths: np.ndarray
     models: np.ndarray
+    steps: np.ndarray  # of its first row, in the sequence that it is from
+    whole_lengths: np.ndarray  # of that sequence
+
+    def times(self) -> np.ndarray:
+        """How far through its sequence each row is."""
+        return row_numbers(self.steps, self.lengths) / self.whole_lengths.repeat(self.lengths)
 
 
 class Sampler:
@@ -35,13 +41,13 @@ class Sampler:
         self.n_rows = np.bincount(sequences["model"], sequences["n_steps"]).astype(np.int64)
         self._firsts = self.n_rows.cumsum() - self.n_rows
 
-    def require_values(self, models: np.ndarray, windows: np.ndarray, marker: int | None) -> None:
-        """Refuses a channel that is missing throughout. The sample says where to look."""
+    def require_values(self, models: np.ndarray, marker: int | None) -> None:
+        """Refuses a channel that is missing throughout one of these models' rows."""
 
         def unseen(values: np.ndarray) -> np.ndarray:
             return np.isnan(values) | (values == marker if marker is not None else False)
 
-        for model in models[unseen(windows).all(axis=(1, 2)).reshape(len(models), -1).any(axis=1)]:
+        for model in models:
             never: Any = np.True_
             for span in pieces.spans(int(self.n_rows[model]), pieces.CPU_PIECE_BYTES // 8):
                 rows = self._read(self._firsts[model] + np.arange(span.start, span.stop)).astype(
@@ -65,34 +71,17 @@ class Sampler:
             return places // self._length
         return np.searchsorted(self._ends, places, "right")
 
-    def windows(
-        self, models: np.ndarray, uniforms: np.ndarray, width: int, n_states: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """(B, windows, width, ...): one from each equal stretch, or else all there are, and gaps.
-        Also how far through its sequence each is.
-
-        Short data gets narrower ones.
-        """
-        n_rows, n_windows = self.n_rows[models, None], uniforms.shape[1]
-        widths, each = (n_rows // (4 * n_states)).clip(1, width), np.arange(n_windows)
-        n_places = n_rows - widths + 1
-        drawn = ((each + uniforms) / n_windows * n_places).astype(int)
-        firsts = self._firsts[models, None] + np.where(n_places > n_windows, drawn, each % n_places)
-        found = self._read(firsts[..., None] + np.arange(width) % widths[..., None]).astype(float)
-        found[np.isinf(found)] = np.nan  # The first pass will refuse them.
-        found[each >= n_places] = np.nan
-        own = self._sequence_at(firsts)
-        return found, (firsts - self._ends[own]) / self._lengths[own]
-
-    def stretches(self, models: np.ndarray, size: int, whole: bool) -> Stretches:
+    def stretches(
+        self, models: np.ndarray, size: int, whole: bool = False, length: int = STRETCH
+    ) -> Stretches:
         """About `size` rows of each model, from places evenly spread, or else all that it has.
 
-        With `whole`, no sequence is cut. Otherwise long ones give stretches.
+        With `whole`, no sequence is cut. Otherwise long ones give stretches of that length.
         """
         n_rows, firsts = self.n_rows[models], self._firsts[models]
         low, high = self._sequence_at(firsts), self._sequence_at(firsts + n_rows - 1) + 1
         usual = (n_rows // (high - low)).clip(1)
-        counts = (size // (usual if whole else usual.clip(max=_STRETCH))).clip(_LEAST_WHOLE)
+        counts = (size // (usual if whole else usual.clip(max=length))).clip(_LEAST_WHOLE)
         everything = n_rows <= 1.5 * size
         counts = np.where(everything, high - low, counts)
         owner = np.arange(len(models)).repeat(counts)
@@ -103,12 +92,13 @@ class Sampler:
         places = firsts[owner] + (shares * n_rows[owner]).astype(np.int64)
         own = np.where(all_of, low[owner] + number, self._sequence_at(places))
         lengths, ends = self._lengths[own], self._ends[own]
-        taken = np.where(all_of | whole, lengths, lengths.clip(max=_STRETCH))
+        taken = np.where(all_of | whole, lengths, lengths.clip(max=length))
         starts = (places - taken // 2).clip(ends - lengths, ends - taken)
         new = (np.diff(starts, prepend=-1) != 0) | all_of
-        starts, taken, owner = starts[new], taken[new], owner[new]
-        rows = self._read(row_numbers(starts, taken))
-        return Stretches(rows, taken, models[owner])
+        starts, taken, owner, own = starts[new], taken[new], owner[new], own[new]
+        rows = to_host(self._rows[index_of(starts + self._offsets[own], taken)])
+        lengths = self._lengths[own]
+        return Stretches(rows, taken, models[owner], starts - self._ends[own] + lengths, lengths)
 
 
 def _in_order(rows: Array, sequences: np.ndarray) -> np.ndarray:

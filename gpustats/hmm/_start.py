@@ -2,21 +2,22 @@
 
 Short windows of rows are shared out among the states, and each state's rows give it its emission.
 Windows find states that differ in their variances or their frequencies, which single rows hide.
+The back end finds the statistics, and the M-step from them is the emission's own.
 """
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpustats._fitting import kmeans
-from gpustats._runtime import philox, pieces, share
+from gpustats._runtime import executor, philox, pieces, share
 from gpustats._runtime.arrays import FLOAT64
+from gpustats._runtime.executor import Cost
+from gpustats.distributions._gaussian import moments
 from gpustats.distributions._gaussian.covariances import Covariances
-from gpustats.hmm._backend import Call
-from gpustats.hmm._reference import emissions
-from gpustats.hmm._sampler import Sampler
+from gpustats.hmm._backend import BACKENDS, Call
+from gpustats.hmm._records import RowKind, Sharing, WindowPlan
+from gpustats.hmm._sampler import STRETCH, Sampler
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.emissions.base import Update, of_states
 from gpustats.hmm.model import Model
@@ -26,32 +27,30 @@ from gpustats.hmm.prior import Prior
 class Recipe(NamedTuple):
     """One kind of start."""
 
-    # "clusters" by k-means, "spreads" by rank of the variance, "stages" by the time in the
-    # sequence, and "seeds" gives each state one window at random.
-    sharing: str
+    sharing: int
     width: int
     chain: str  # "sticky", "moving" or "random"
 
 
 # The first is the start that a single run takes. A race has each once, and then more of the last.
-_FIRST: dict[type, Recipe] = {Categorical: Recipe("clusters", 16, "sticky")}
-_LEVELS = Recipe("clusters", 1, "sticky")
+_FIRST: dict[type, Recipe] = {Categorical: Recipe(Sharing.CLUSTERS, 16, "sticky")}
+_LEVELS = Recipe(Sharing.CLUSTERS, 1, "sticky")
 _OPENING = (
-    Recipe("spreads", 8, "sticky"),
-    Recipe("seeds", 8, "sticky"),
-    Recipe("seeds", 1, "moving"),
+    Recipe(Sharing.SPREADS, 8, "sticky"),
+    Recipe(Sharing.SEEDS, 8, "sticky"),
+    Recipe(Sharing.SEEDS, 1, "moving"),
 )
-_LATER = Recipe("clusters", 8, "sticky"), Recipe("stages", 1, "sticky")
+_LATER = Recipe(Sharing.CLUSTERS, 8, "sticky"), Recipe(Sharing.STAGES, 1, "sticky")
 _REPEATED = (
-    Recipe("seeds", 1, "sticky"),
-    Recipe("seeds", 8, "sticky"),
-    Recipe("seeds", 1, "moving"),
-    Recipe("seeds", 2, "random"),
-    Recipe("seeds", 32, "sticky"),
+    Recipe(Sharing.SEEDS, 1, "sticky"),
+    Recipe(Sharing.SEEDS, 8, "sticky"),
+    Recipe(Sharing.SEEDS, 1, "moving"),
+    Recipe(Sharing.SEEDS, 2, "random"),
+    Recipe(Sharing.SEEDS, 32, "sticky"),
 )
-# The Gaussians within a seeded state are placed loosely, so that those starts differ.
-_KMEANS, _LOOSELY = kmeans.Method(rounds=10), kmeans.Method(rounds=1, greedy=False)
-_FEW_WINDOWS = 8
+_ROW_KINDS = {Categorical: RowKind.SYMBOLS, Poisson: RowKind.RATES, Multinomial: RowKind.SHARES}
+_LLOYD_ROUNDS = 10
+_SAMPLE_ROWS, _ROWS_A_CLASS = 4096, 256
 _MOST_FEATURES = 64  # More symbols than this share them.
 
 
@@ -64,6 +63,21 @@ class Shape(NamedTuple):
     covariance_type: str = "diag"
     n_components: int = 1
     missing: int | None = None
+
+    def plan(self, recipe: Recipe) -> WindowPlan:
+        kind, n_dims = _ROW_KINDS.get(self.kind, RowKind.GAUSSIANS), self.n_columns
+        diagonal = self.covariance_type in ("diag", "spherical")
+        n_classes, (sharing, width, _) = self.n_states * self.n_components, recipe
+        n_entries, n_features = 2 * n_dims, n_dims
+        if kind == RowKind.SYMBOLS:
+            n_dims, n_entries, n_features = 1, n_dims, min(n_dims, _MOST_FEATURES)
+        elif kind == RowKind.GAUSSIANS:
+            n_entries, n_features = moments.n_moments(n_dims, diagonal), n_dims * min(width, 2)
+        n_windows = max(256, 16 * n_classes)
+        if sharing in (Sharing.SEEDS, Sharing.SPREADS):
+            n_windows = max(32 // width, (8 if sharing == Sharing.SPREADS else 4) * n_classes)
+        sizes = self.n_states, n_classes, n_entries, n_windows, width, n_features
+        return WindowPlan(kind, sharing, n_dims, diagonal, *sizes)
 
 
 def recipes(kind: type, count: int) -> list[Recipe]:
@@ -78,12 +92,14 @@ def seeded(count: int) -> list[Recipe]:
 
 def first_starts(call: Call, sampler: Sampler, shape: Shape, key: np.uint64) -> Model:
     """One for each model, with its states in order."""
+    models, wanted = np.arange(len(sampler.n_rows)), recipes(shape.kind, 1)
+    if not len(models):
+        plan = shape.plan(wanted[0])
+        sums, frames = np.ones((1, plan.n_classes, plan.n_entries)), np.ones((1, 3, plan.n_dims))
+        return _models(shape, sums, frames, np.eye(shape.n_states))[:0]
+    call.backend.prepare_starts()
     kmeans.prepare(call, FLOAT64)
-    models = np.arange(len(sampler.n_rows))
-    if not len(models):  # An empty batch has the shapes of one that is all gaps.
-        gaps = np.full((1, 1, 1, *sampler.row_shape), np.nan)
-        return _model(call, gaps, None, shape, _LEVELS, _Draws(key, np.zeros(1, int)))[:0]
-    return in_order(starts(call, sampler, models, shape, recipes(shape.kind, 1), 0, key))[0]
+    return in_order(starts(call, sampler, models, shape, wanted, 0, key))[0]
 
 
 def starts(
@@ -96,26 +112,31 @@ def starts(
     key: np.uint64,
 ) -> Model:
     """A flat batch with each model's starts together. Their draws go by their numbers."""
-    n_gaussians, parts, placed = shape.n_states * shape.n_components, [], []
-    runs = np.arange(len(models) * len(wanted)).reshape(len(models), -1)
-    for recipe in dict.fromkeys(wanted):
-        chosen, width = runs[:, [own == recipe for own in wanted]].ravel(), recipe.width
-        n_windows = max(256, 16 * n_gaussians)
-        if recipe.sharing in ("seeds", "spreads"):
-            n_windows = max(32 // width, (8 if recipe.sharing == "spreads" else 4) * n_gaussians)
-        run_bytes = 32 * n_windows * width * (n_gaussians + math.prod(sampler.row_shape))
-        for span in pieces.spans(len(chosen), pieces.CPU_PIECE_BYTES // run_bytes):
-            places, numbers = np.divmod(chosen[span], len(wanted))
-            own = models[places]
-            draws = _Draws(key, share.identities(own, first_number + numbers, len(sampler.n_rows)))
-            uniforms = draws.uniforms(0, n_windows)
-            windows, times = sampler.windows(own, uniforms, width, shape.n_states)
-            if not first_number:
-                sampler.require_values(own, windows, shape.missing)
-            parts.append(_model(call, windows, times, shape, recipe, draws))
-            placed.append(chosen[span])
-    order = np.concatenate(placed).argsort()
-    return parts[0]._map(lambda *arrays: np.concatenate(arrays)[order], *parts[1:])
+    numbers = first_number + np.arange(len(wanted))
+    identities = share.identities(models[:, None], numbers, len(sampler.n_rows))
+    plans = [shape.plan(recipe) for recipe in wanted]
+    size = max(_SAMPLE_ROWS, _ROWS_A_CLASS * plans[0].n_classes)
+    n_bytes = 8 * (plans[0].n_dims + 1) * int(sampler.n_rows[models].clip(max=1.5 * size).max())
+    cost = Cost(n_bytes + sum(map(_run_bytes, plans)))
+    if call.on_gpu and not executor.capacity(call, len(models), cost):
+        call = Call(BACKENDS, "cpu", False)  # The card has no room for one model's starts.
+    parts = [
+        _statistics(call, sampler, models[span], identities[span], plans, size, key)
+        for span in executor.cut(call, len(models), cost)
+    ]
+    sums, frames = pieces.concatenate(parts)
+    if not first_number:
+        sampler.require_values(models[(frames[:, :, 2] == 0).any(axis=(1, 2))], shape.missing)
+    if not np.isfinite(frames).all():
+        raise ValueError("observations is too large to square in float64. Rescale it.")
+    if shape.kind in (Categorical, Multinomial):  # No symbol is ruled out.
+        seen = np.minimum([[[plan.n_windows * plan.width / 256]] for plan in plans], 1)
+        sums[..., -shape.n_columns :] += min(0.5, 10 / shape.n_columns) * seen
+    for i, plan in enumerate(plans):
+        if shape.kind is Mixture and plan.sharing in (Sharing.CLUSTERS, Sharing.SEEDS):
+            sums[:, i] = _neighbours_together(plan, sums[:, i], frames[:, i])
+    sums, frames = (array.reshape(-1, *array.shape[2:]) for array in (sums, frames))
+    return _models(shape, sums, frames, _transitions(shape.n_states, wanted, identities, key))
 
 
 def in_order(model: Model) -> tuple[Model, np.ndarray]:
@@ -128,167 +149,98 @@ def in_order(model: Model) -> tuple[Model, np.ndarray]:
     return model._replace(**fields, emission=emission), order
 
 
-class _Draws(NamedTuple):
-    key: np.uint64
-    identities: np.ndarray
-
-    def uniforms(self, step: int, count: int) -> np.ndarray:
-        items = np.arange(-(-count // 4))
-        words = philox.words_of(self.key, self.identities, items, step, philox.Site.WINDOW)
-        return philox.uniform(words.reshape(len(words), 4 * len(items))[:, :count])
-
-    def cluster(
-        self, call: Call, points: np.ndarray, weights: np.ndarray, count: int, method: kmeans.Method
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The centres of k-means, and each point's weight for each of them (B, K, N)."""
-        sent = call.send(points), call.send(weights)
-        found = kmeans.cluster(call, *sent, self.identities, count, self.key, method, labelled=True)
-        assert found.labels is not None
-        return found.centres, kmeans.shares_of(found.labels, weights, count)
+def _run_bytes(plan: WindowPlan) -> int:
+    products = plan.n_classes * (1 if plan.diagonal else plan.n_dims)
+    of_windows = plan.n_windows * (plan.width * (products + plan.n_dims) + plan.n_features + 8)
+    return 32 * (of_windows + plan.n_classes * plan.n_entries)
 
 
 @np.errstate(all="ignore")
-def _model(
+def _statistics(
     call: Call,
-    windows: np.ndarray,
-    times: np.ndarray | None,
-    shape: Shape,
-    recipe: Recipe,
-    draws: _Draws,
-) -> Model:
-    (count, n_windows, width), n = windows.shape[:3], shape.n_states
-    rows = windows.reshape(count, n_windows * width, *windows.shape[3:])
-    features, seen = _features(windows, shape)
-    if recipe.sharing == "clusters":
-        shares = draws.cluster(call, features, seen, n, _KMEANS)[1]
-    else:
-        shares = kmeans.shares_of(_labels(features, seen, times, shape, recipe, draws), seen, n)
-    # A state with few windows also gets some weight of all the rows, so that it is not too narrow.
-    few = (shares.sum(axis=2, keepdims=True) < _FEW_WINDOWS) / (
-        4 if recipe.sharing == "seeds" else 1
+    sampler: Sampler,
+    models: np.ndarray,
+    identities: np.ndarray,
+    plans: list[WindowPlan],
+    size: int,
+    key: np.uint64,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sums (models, starts, classes, entries), and the frames that they are taken in."""
+    sample = sampler.stretches(models, size, length=min(8 * max(p.width for p in plans), STRETCH))
+    rows = call.put(sample.rows.reshape(len(sample.rows), -1), FLOAT64)
+    n_rows = np.bincount(sample.models, sample.lengths).astype(np.int64)[models, None]
+    table = np.stack(np.broadcast_arrays(n_rows.cumsum(axis=0) - n_rows, n_rows, identities), 2)
+    places, found = [], []
+    for plan in dict.fromkeys(plans):
+        places.append(own := [i for i, other in enumerate(plans) if other == plan])
+        runs, labels = call.send(table[:, own].reshape(-1, 3)), None
+        times = call.send(sample.times()) if plan.sharing == Sharing.STAGES else None
+        windows = call.backend.describe_windows(rows, runs, plan, key)
+        if plan.sharing == Sharing.CLUSTERS:
+            points = windows.features, windows.seen, identities[:, own].ravel()
+            labels = kmeans.labels(call, *points, plan.n_classes, key, _LLOYD_ROUNDS)
+        sums = call.backend.sum_windows(rows, times, runs, windows, labels, plan, key)
+        found.append((sums, windows.frames))
+    fetched = pieces.apply(
+        lambda a: call.fetch(a).reshape(len(models), -1, *a.shape[1:]), (*found,)
     )
-    weights = (shares + few / seen.sum(axis=1).clip(1)[:, None, None]).repeat(width, axis=2)
-    method = _LOOSELY if recipe.sharing == "seeds" else _KMEANS
-    blank = _blank(call, rows, weights, shape, draws, method)
-    update = _cautious(min(0.5, 10 / shape.n_columns) * min(rows.shape[1] / 256, 1))
-    emission, _ = blank._maximise(emissions.tally(blank, rows, weights), update)
-    return Model(np.full(n, 1 / n), _transitions(n, recipe, draws), emission)
+    sums, frames = pieces.concatenate(list(fetched), axis=1)
+    order = np.concatenate(places).argsort()
+    return sums[:, order], frames[:, order]
 
 
-@functools.lru_cache(maxsize=64)
-def _cautious(pseudo_count: float) -> Update:
-    """An M-step that rules out no symbol and no count."""
-    return Update(frozenset(), Prior(probabilities=pseudo_count, events=0.01))
-
-
-def _labels(
-    features: np.ndarray,
-    seen: np.ndarray,
-    times: np.ndarray | None,
-    shape: Shape,
-    recipe: Recipe,
-    draws: _Draws,
+def _transitions(
+    n: int, wanted: list[Recipe], identities: np.ndarray, key: np.uint64
 ) -> np.ndarray:
-    """Each window's state. One that is left out has a label beyond them."""
-    n, keys = shape.n_states, times
-    if recipe.sharing == "seeds":
-        keys = draws.uniforms(1, seen.shape[1])
-    elif recipe.sharing == "spreads":
-        away = features - np.median(features, axis=1, keepdims=True)
-        gaussian = shape.kind in (Gaussian, Mixture)
-        keys = features[..., shape.n_columns :].sum(axis=2) if gaussian else np.vecdot(away, away)
-    assert keys is not None
-    ranks = np.where(seen > 0, keys, np.inf).argsort(axis=1, kind="stable").argsort(axis=1)
-    if recipe.sharing == "seeds":
-        return ranks // shape.n_components
-    return n * ranks // np.count_nonzero(seen, axis=1, keepdims=True).clip(1)
+    found = np.empty((*identities.shape, n, n))
+    leave = np.array([[[min(0.2, 0.5 / recipe.width)]] for recipe in wanted])
+    found[...] = (1 - leave) * np.eye(n) + leave / n
+    if drawn := [i for i, recipe in enumerate(wanted) if recipe.chain != "sticky"]:
+        counter = np.arange(-(-n * n // 4)), 1, philox.Site.WINDOW
+        words = philox.words_of(key, identities[:, drawn], *counter)
+        words = words.reshape(len(found), len(drawn), -1)[..., : n * n]
+        rows = philox.exponential(words).reshape(len(found), -1, n, n) ** 2 + 0.1
+        moving = np.array([[[2 * (wanted[i].chain == "moving")]] for i in drawn])
+        rows = rows / rows.sum(axis=3, keepdims=True) + moving * np.roll(np.eye(n), 1, axis=1)
+        found[:, drawn] = rows / (1 + moving)
+    return found.reshape(-1, n, n)
 
 
-def _transitions(n: int, recipe: Recipe, draws: _Draws) -> np.ndarray:
-    if recipe.chain == "sticky":
-        leave = min(0.2, 0.5 / recipe.width)
-        return (1 - leave) * np.eye(n) + leave / n
-    rows = np.log(draws.uniforms(3, n * n).reshape(-1, n, n)) ** 2 + 0.1
-    if recipe.chain == "moving":
-        rows = rows / rows.sum(axis=2, keepdims=True) + 2 * np.roll(np.eye(n), 1, axis=1)
-    return rows / rows.sum(axis=2, keepdims=True)
+@np.errstate(all="ignore")
+def _models(shape: Shape, sums: np.ndarray, frames: np.ndarray, transitions: np.ndarray) -> Model:
+    """By an M-step that rules out no count."""
+    n, update = shape.n_states, Update(frozenset(), Prior(events=0.01))
+    emission = _blank(shape, frames)._maximise(sums.reshape(len(sums), n, -1), update)[0]
+    return Model(np.full(n, 1 / n), transitions, emission)
 
 
-def _mean(values: np.ndarray, axis: int) -> np.ndarray:
-    """Of those that are not NaN, or else 0."""
-    if not (gaps := np.isnan(values)).any():
-        return values.sum(axis, keepdims=True) / values.shape[axis]
-    counts = np.maximum((~gaps).sum(axis, keepdims=True), 1)
-    return np.where(gaps, 0, values).sum(axis, keepdims=True) / counts
+@np.errstate(all="ignore")
+def _neighbours_together(plan: WindowPlan, sums: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """The classes in order along the main axis of their means. Each state then takes a run."""
+    counts, first, _ = moments.unpack(sums, plan.n_dims, bool(plan.diagonal))
+    centres = np.nan_to_num(first / counts[..., None] / frames[:, 1:2])
+    along = np.linalg.svd(centres - centres.mean(axis=1, keepdims=True), full_matrices=False).U
+    along = along[..., 0] * np.where(along[:, :1, 0] < 0, -1, 1)
+    return of_states(sums, along.round(9).argsort(axis=1, kind="stable"))
 
 
-def _frame(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The columns' means and deviations, (B, 1, D)."""
-    means = _mean(rows, 1)
-    deviations = np.sqrt(_mean((rows - means) ** 2, 1))
-    if not np.isfinite(deviations).all():
-        raise ValueError("observations is too large to square in float64. Rescale it.")
-    return means, np.where(deviations > 1e-14 * abs(means), deviations, 1)
-
-
-def _features(windows: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    """(B, windows, features) with about equal noise in each, and each window's weight."""
-    count, n_windows, width = windows.shape[:3]
-    if shape.kind is Categorical:
-        n_features = min(shape.n_columns, _MOST_FEATURES)
-        seen = (windows >= 0) & (windows < shape.n_columns)
-        places = np.where(seen, windows, 0).astype(int) % n_features
-        places += n_features * np.arange(count * n_windows).reshape(count, -1, 1)
-        totals = np.bincount(places.ravel(), seen.ravel(), count * n_windows * n_features)
-        totals, weights = totals.reshape(count, n_windows, -1), seen.mean(axis=2)
-    else:
-        totals, weights = abs(_mean(windows, 2)[:, :, 0]), (~np.isnan(windows)).mean(axis=(2, 3))
-    if shape.kind is Poisson:
-        return np.sqrt(totals), weights
-    if shape.kind in (Categorical, Multinomial):
-        return np.sqrt(totals / totals.sum(axis=2, keepdims=True).clip(1e-9)), weights
-    means, deviations = _frame(windows.reshape(count, n_windows * width, -1))
-    standard = (windows - means[:, None]) / deviations[:, None]
-    centres = _mean(standard, 2)
-    if width == 1:
-        return centres[:, :, 0], weights
-    spreads = np.log(_mean((standard - centres) ** 2, 2) + 1e-4) / 2
-    return np.concatenate([centres, spreads], axis=3)[:, :, 0], weights
-
-
-def _blank(
-    call: Call,
-    rows: np.ndarray,
-    shares: np.ndarray,
-    shape: Shape,
-    draws: _Draws,
-    method: kmeans.Method,
-) -> Any:
-    """Emissions about which the states' statistics can be taken."""
-    count, n, m = len(rows), shape.n_states, shape.n_components
-    ones = np.ones((count, n, shape.n_columns))
+def _blank(shape: Shape, frames: np.ndarray) -> Any:
+    """The emissions about which the statistics were taken."""
+    n, m, covariance_type = shape.n_states, shape.n_components, shape.covariance_type
+    ones = np.ones((len(frames), n, shape.n_columns))
     if shape.kind is Categorical:
         return Categorical(ones / shape.n_columns, missing=shape.missing)
     if shape.kind in (Poisson, Multinomial):
-        np.abs(rows, out=rows)
         return shape.kind(ones / shape.n_columns)
-    means, deviations = _frame(rows)
+    means, variances = ones * frames[:, :1], ones * frames[:, 1:2] ** 2
     if shape.kind is Gaussian:
-        covariances = _diagonal(ones * deviations**2, shape.covariance_type)
+        covariances = _diagonal(variances, covariance_type)
         return Gaussian._unchecked(
-            means=ones * means, covariances=covariances, covariance_type=shape.covariance_type
+            means=means, covariances=covariances, covariance_type=covariance_type
         )
-    points = np.nan_to_num((rows - means) / deviations).repeat(n, axis=0)
-    by_state = draws._replace(identities=(n * draws.identities[:, None] + np.arange(n)).ravel())
-    centres, own = by_state.cluster(call, points, shares.reshape(count * n, -1) + 1e-9, m, method)
-    squares = own @ points**2 - own.sum(axis=2, keepdims=True) * centres**2
-    spread = squares.sum(axis=1, keepdims=True) / own.sum(axis=(1, 2), keepdims=True)
-    variances = (spread.clip(1e-4) * np.ones((m, 1))).reshape(count, n, m, -1) * deviations[
-        :, None
-    ] ** 2
-    centres = means[:, None] + centres.reshape(count, n, m, -1) * deviations[:, None]
-    covariances = _diagonal(variances, shape.covariance_type)
-    return Mixture(np.full((n, m), 1 / m), centres, covariances, shape.covariance_type)
+    means, variances = (array[:, :, None].repeat(m, axis=2) for array in (means, variances))
+    covariances = _diagonal(variances, covariance_type)
+    return Mixture(np.full((n, m), 1 / m), means, covariances, covariance_type)
 
 
 def _diagonal(variances: np.ndarray, covariance_type: str) -> np.ndarray:

@@ -198,7 +198,7 @@ class Starter:
             own = None if whiteners is None else call.send(whiteners[chosen])
             frame, size = call.send(frames[chosen]), min(group.longest, limit)
             sketch = call.backend.sketch(self._data.rows, group, frame, own, size, key)
-            centres[chosen], potentials[chosen], _ = kmeans.cluster(
+            centres[chosen], potentials[chosen] = kmeans.cluster(
                 call, *sketch, group.members["identity"], n_components, key, options
             )
         # The sketch's weights add up to about the data's.

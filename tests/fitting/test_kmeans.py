@@ -1,15 +1,17 @@
 """k-means: the reference against scikit-learn, and the kernels against that."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 from sklearn.cluster import KMeans
 
-from gpustats import hmm
 from gpustats._fitting import kmeans
 from gpustats._fitting.kmeans import Method, _reference
 from gpustats._runtime.call import Call
 from tests.accuracy import assert_close
-from tests.results import assert_same
+
+Clusters = namedtuple("Clusters", "centres potentials labels")
 
 
 def problem(rng, count, n_points, n_dims, n_clusters):
@@ -19,9 +21,12 @@ def problem(rng, count, n_points, n_dims, n_clusters):
 
 
 def cluster(device, points, weights, n_clusters, method):
+    """The centres, their potentials, and the labels of the first try."""
     with Call(kmeans._BACKENDS, device, False) as call:
-        sent, identities = (call.put(points), call.put(weights)), np.arange(len(points))
-        return kmeans.cluster(call, *sent, identities, n_clusters, np.uint64(3), method, True)
+        sent = call.put(points), call.put(weights)
+        arguments = call, *sent, np.arange(len(points)), n_clusters, np.uint64(3)
+        labels = call.fetch(kmeans.labels(*arguments, method.rounds))
+        return Clusters(*kmeans.cluster(*arguments, method), labels)
 
 
 def test_lloyds_rounds_are_scikit_learns(rng, monkeypatch):
@@ -56,11 +61,3 @@ def test_the_kernels(cupy, rng, monkeypatch, sizes, repeats, split):
     assert (found.labels == expected.labels).all()
     assert_close(found.centres, expected.centres)
     assert found.potentials == pytest.approx(expected.potentials)
-
-
-@pytest.mark.parametrize("emission", [hmm.Gaussian, hmm.Mixture, hmm.Categorical, hmm.Poisson])
-def test_an_hmm_has_the_same_start_from_the_kernel(cupy, rng, emission):
-    x = rng.poisson(np.repeat([1, 6], 150)[:, None], (2, 300, 2))
-    x = x[..., 0] if emission is hmm.Categorical else x
-    options = {"emission": emission, "shared": False, "max_iter": 0, "rng": 0}
-    assert_same(*(hmm.fit(x, 3, **options, device=device) for device in ("cuda", "cpu")))

@@ -128,6 +128,6 @@ def test_a_batch_is_spread_over_the_workers(cluster, rng):
     for call in (
         lambda y: gp.fit(times, y, Wendland(), noise=0.5),
         lambda y: smc.filter(y[..., None], walk, rng=0),
-        lambda y: hmm.fit(y[..., None], 2, shared=False, **OPTIONS),
+        lambda y: hmm.fit(y[..., None] + 9 * (times > 2.5), 2, shared=False, **OPTIONS),
     ):
         assert_same(call(da.from_array(series, ((3, 0, 4), 20))), call(series))

@@ -9,7 +9,7 @@ from gpustats._fitting.kmeans._reference import MOST_TRIALS, TIE, shares_of
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.call import Backends, Call
 
-__all__ = ["MOST_TRIES", "Clusters", "Method", "cluster", "prepare", "shares_of"]
+__all__ = ["MOST_TRIES", "Method", "cluster", "labels", "prepare", "shares_of"]
 
 MOST_TRIES = 8
 
@@ -18,14 +18,6 @@ class Method(NamedTuple):
     rounds: int = 20  # of Lloyd's, at most
     greedy: bool = True  # else the seeds are any distinct points
     tries: int = 1  # clusterings that compete
-
-
-class Clusters(NamedTuple):
-    """On the host. Each starts with an axis of sets."""
-
-    centres: np.ndarray  # (K, D)
-    potentials: np.ndarray  # the weighted sums of the squared distances to the nearest centres
-    labels: np.ndarray | None  # (N,), if they were asked for
 
 
 class _Backend(Protocol):
@@ -62,21 +54,45 @@ def cluster(
     n_clusters: int,
     key: np.uint64,
     method: Method,
-    labelled: bool = False,
-) -> Clusters:
-    """Each set's best try.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each set's best centres (B, K, D) on the host, and their *potential*: the weighted sum of the
+    squared distances to the nearest of them.
 
     The points (B, N, D) and their float64 weights (B, N) are on the back end. A set with fewer
     points is padded with finite ones of no weight. Its identity counts its draws.
     """
-    backend, (rounds, greedy, tries), labels = _BACKENDS.of(call), method, None
-    runs = call.send(MOST_TRIES * identities[:, None] + np.arange(tries))
-    n_trials = min(2 + (n_clusters - 1).bit_length(), MOST_TRIALS) if greedy else 0
-    centres, potentials = backend.seed(points, weights, runs, n_clusters, n_trials, key)
-    if rounds or labelled:
-        potentials, labels = backend.lloyd(points, weights, centres, rounds)
+    centres, potentials = _seeds(call, points, weights, identities, n_clusters, key, method)
+    if method.rounds:
+        potentials = _BACKENDS.of(call).lloyd(points, weights, centres, method.rounds)[0]
     potentials = call.fetch(potentials)
     first = (potentials <= TIE * potentials.min(axis=1, keepdims=True)).argmax(axis=1)
     best = np.arange(len(first)), first
-    labels = call.fetch(labels)[best] if labelled else None
-    return Clusters(call.fetch(centres)[best], potentials[best], labels)
+    return call.fetch(centres)[best], potentials[best]
+
+
+def labels(
+    call: Call,
+    points: Array,
+    weights: Array,
+    identities: np.ndarray,
+    n_clusters: int,
+    key: np.uint64,
+    rounds: int,
+) -> Array:
+    """The points' clusters (B, N) from one try, on the back end. The rest is as for `cluster`."""
+    centres = _seeds(call, points, weights, identities, n_clusters, key, Method())[0]
+    return _BACKENDS.of(call).lloyd(points, weights, centres, rounds)[1].reshape(weights.shape)
+
+
+def _seeds(
+    call: Call,
+    points: Array,
+    weights: Array,
+    identities: np.ndarray,
+    n_clusters: int,
+    key: np.uint64,
+    method: Method,
+) -> tuple[Array, Array]:
+    runs = call.send(MOST_TRIES * identities[:, None] + np.arange(method.tries))
+    n_trials = min(2 + (n_clusters - 1).bit_length(), MOST_TRIALS) if method.greedy else 0
+    return _BACKENDS.of(call).seed(points, weights, runs, n_clusters, n_trials, key)

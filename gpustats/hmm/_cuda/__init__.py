@@ -6,12 +6,14 @@ from gpustats.hmm._cuda.paths import map_back, path_table, trace
 from gpustats.hmm._cuda.recursions import forward, smooth, transfer
 from gpustats.hmm._cuda.resident import Resident, prepare_resident
 from gpustats.hmm._cuda.segments import descend, multiply
+from gpustats.hmm._cuda.starts import describe_windows, prepare_starts, sum_windows
 from gpustats.hmm._cuda.tables import initial
 
 __all__ = [
     "Resident",
     "count",
     "descend",
+    "describe_windows",
     "forward",
     "initial",
     "map_back",
@@ -20,8 +22,10 @@ __all__ = [
     "path_table",
     "prepare",
     "prepare_resident",
+    "prepare_starts",
     "row_bytes",
     "smooth",
+    "sum_windows",
     "trace",
     "transfer",
 ]

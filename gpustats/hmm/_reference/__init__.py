@@ -3,11 +3,13 @@
 from gpustats.hmm._reference.paths import map_back, path_table, trace
 from gpustats.hmm._reference.products import descend, multiply
 from gpustats.hmm._reference.recursions import count, forward, smooth, transfer
+from gpustats.hmm._reference.starts import describe_windows, prepare_starts, sum_windows
 from gpustats.hmm._reference.windows import initial, pace, prepare, row_bytes
 
 __all__ = [
     "count",
     "descend",
+    "describe_windows",
     "forward",
     "initial",
     "map_back",
@@ -15,8 +17,10 @@ __all__ = [
     "pace",
     "path_table",
     "prepare",
+    "prepare_starts",
     "row_bytes",
     "smooth",
+    "sum_windows",
     "trace",
     "transfer",
 ]
