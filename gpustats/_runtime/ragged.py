@@ -1,5 +1,6 @@
 """Ragged batches: the members' rows one after another, and how many rows each has."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,13 +21,6 @@ def checked_lengths(lengths: ArrayLike, n_rows: int) -> np.ndarray:
     if counts.sum() != n_rows:
         raise ValueError(f"lengths sums to {counts.sum()}, but there are {n_rows} rows.")
     return counts
-
-
-def row_bounds(lengths: ArrayLike, n_rows: int) -> np.ndarray:
-    """Each member's first row and the row after its last, as a (B, 2) array."""
-    counts = checked_lengths(lengths, n_rows)
-    ends = counts.cumsum()
-    return np.stack([ends - counts, ends], axis=1)
 
 
 def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
@@ -84,4 +78,5 @@ def unpack(rows: ArrayLike, lengths: ArrayLike) -> list[Array]:
     rows = as_array(rows, "rows")
     if rows.ndim == 0:
         raise ValueError("rows is a single number; pass an array with at least one axis.")
-    return [rows[start:stop] for start, stop in row_bounds(lengths, len(rows)).tolist()]
+    edges = [0, *checked_lengths(lengths, len(rows)).cumsum().tolist()]
+    return [rows[start:stop] for start, stop in itertools.pairwise(edges)]

@@ -16,26 +16,12 @@ from gpustats._runtime.arrays import (
     namespace,
     to_host,
 )
-from gpustats._runtime.batch import broadcast_batches, positions
+from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.members import Extent
 from gpustats._runtime.ragged import checked_lengths
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats.gp._correlation import PER_COLUMN
-
-
-class Extent(NamedTuple):
-    """How an array's rows are divided among members: equally, or by lengths of the batch shape."""
-
-    batch_shape: Shape
-    n_rows: int | np.ndarray
-
-    def locate(self, batch_shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-        """The first row and the number of rows for each member of a larger batch."""
-        own = positions(self.batch_shape, batch_shape)
-        if isinstance(self.n_rows, int):
-            return own * self.n_rows, np.full(len(own), self.n_rows)
-        lengths = self.n_rows.reshape(-1)
-        return (lengths.cumsum() - lengths)[own], lengths[own]
 
 
 class Data(NamedTuple):
@@ -75,7 +61,7 @@ class Data(NamedTuple):
     def extents(self) -> tuple[Extent, Extent, Extent]:
         """Of x, y and the point noise."""
         if self.lengths is not None:
-            return (Extent(self.lengths.shape, self.lengths),) * 3
+            return (Extent.ragged(self.lengths),) * 3
         n_rows, own, noise = self.x.shape[-2], 1 + len(self.outputs), self.point_noise
         return (
             Extent(self.x.shape[:-2], n_rows),
@@ -188,7 +174,7 @@ class Queries(NamedTuple):
                 raise ValueError(
                     f"lengths_new has {len(lengths)} entries, for a batch of shape {batch_shape}."
                 )
-            return cls(x_new, Extent(batch_shape, lengths), (n_rows,), ())
+            return cls(x_new, Extent.ragged(lengths), (n_rows,), ())
         full = broadcast_batches(training=batch_shape, x_new=own)
         padded = (1,) * (len(full) - len(batch_shape)) + batch_shape
         if full == batch_shape:

@@ -4,10 +4,11 @@ observation the variance 1 / P_ii."""
 import numpy as np
 
 from gpustats._runtime.arrays import to_host
+from gpustats._runtime.members import Extent
 from gpustats.gp import _dense
 from gpustats.gp._backend import Call
 from gpustats.gp._conditioned import Conditioned
-from gpustats.gp._data import Extent, Queries
+from gpustats.gp._data import Queries
 from gpustats.gp._plans import require_memory
 from gpustats.gp._records import SCALE, Moments
 
@@ -41,7 +42,7 @@ def _at_dropped_points(call: Call, state: Conditioned) -> list[np.ndarray]:
     dropped = np.isnan(data.y).reshape(len(data.x), -1)
     wanted, (first, counts) = dropped.any(axis=1), data.member_rows()
     before = np.r_[0, wanted.cumsum()]
-    extent = Extent(state.batch, before[first + counts] - before[first])
+    extent = Extent.ragged((before[first + counts] - before[first]).reshape(state.batch))
     problem, blocks = state.ask(call, Queries(data.x[wanted], extent, (), ()))
     out = Moments(*(call.xp.ndarray(dropped[wanted].shape, problem.dtype) for _ in range(2)))
     for block in blocks:

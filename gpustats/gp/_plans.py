@@ -17,9 +17,9 @@ from gpustats._runtime.arrays import Shape
 from gpustats._runtime.batch import positions
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.launch import round_up
+from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import as_table, pick
 from gpustats.gp._backend import Call
-from gpustats.gp._data import Extent
 from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, products
 
 MOST_KEPT = 2**16  # tasks in a plan that is kept for later calls
@@ -157,7 +157,7 @@ def plan_for(
     n_outputs: int,
     n_targets: int,
 ) -> SortedTasks:
-    regular = isinstance(extents[0].n_rows, int) and isinstance(new.n_rows, int)
+    regular = not extents[0].is_ragged and not new.is_ragged
     n_tasks = math.prod(batch) * n_outputs
     build: Any = _build
     if regular and n_tasks <= _MOST_KEPT_ALONE:

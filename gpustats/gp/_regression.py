@@ -9,10 +9,11 @@ import numpy as np
 from gpustats._runtime import checks, executor
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._runtime.executor import Cost
+from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
 from gpustats.gp import _dense, _diagnosis, _priors, _reference, _streamed
 from gpustats.gp._backend import Call
-from gpustats.gp._data import Data, Extent, Queries
+from gpustats.gp._data import Data, Queries
 from gpustats.gp._plans import MOST_KEPT, SortedTasks, plan_for
 from gpustats.gp._records import Group, Moments, Problem
 from gpustats.gp._settings import Settings

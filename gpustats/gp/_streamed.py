@@ -9,9 +9,10 @@ import numpy as np
 
 from gpustats._runtime import executor, slices
 from gpustats._runtime.arrays import FLOAT64, Array, Shape
+from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
 from gpustats.gp._backend import Call
-from gpustats.gp._data import Data, Extent, Queries
+from gpustats.gp._data import Data, Queries
 from gpustats.gp._records import TASK, Problem
 
 
@@ -113,7 +114,7 @@ def by_points(
         part = call.put(
             rows[slices.index_of(firsts[segment.members] + segment.start, segment.counts)], stored
         )
-        own = Queries(part, Extent(batch, lengths), (len(part),), ())
+        own = Queries(part, Extent.ragged(lengths.reshape(batch)), (len(part),), ())
         return own, slices.index_of(places[segment.members] + segment.start, segment.counts)
 
     parts = executor.fed(call, slices.segments(counts, 2**62, longest), fetched)

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpustats._runtime import checks, chunks, share
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, as_rows
-from gpustats._runtime.batch import broadcast_batches, positions
-from gpustats._runtime.ragged import checked_lengths
+from gpustats._runtime.batch import positions
+from gpustats._runtime.members import Extent
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats.hmm._records import TASK
 from gpustats.hmm.model import Model, require_model
@@ -20,30 +20,18 @@ class Arrangement(NamedTuple):
     """All that the tasks depend on. It is the key under which their plans are kept."""
 
     batch_shape: Shape
-    own_shape: Shape  # the observations' batch axes
-    lengths: int | bytes  # of all sequences, or of each as int64
+    extent: Extent  # of the observations
     model_shape: Shape
     entry_shape: Shape
     first_member: int = 0  # in the whole batch, of which this may be a share
 
-    @property
-    def longest(self) -> int:
-        if isinstance(self.lengths, int):
-            return self.lengths
-        return int(np.frombuffer(self.lengths, np.int64).max(initial=0))
-
     def tasks(self) -> np.ndarray:
         """One for each member, with its whole sequence."""
-        if isinstance(self.lengths, int):
-            lengths = np.full(math.prod(self.own_shape), self.lengths)
-        else:
-            lengths = np.frombuffer(self.lengths, np.int64)
-        own = positions(self.own_shape, self.batch_shape)
-        tasks = np.zeros(len(own), TASK)
-        tasks["first_row"], tasks["n_steps"] = (lengths.cumsum() - lengths)[own], lengths[own]
+        tasks = np.zeros(math.prod(self.batch_shape), TASK)
+        tasks["first_row"], tasks["n_steps"] = self.extent.locate(self.batch_shape)
         tasks["model"] = positions(self.model_shape, self.batch_shape)
         tasks["entry"] = positions(self.entry_shape, self.batch_shape)
-        tasks["slot"] = np.arange(len(own))
+        tasks["slot"] = np.arange(len(tasks))
         tasks["member"] = self.first_member + tasks["slot"]
         tasks["table_row"] = tasks["result_row"] = tasks["n_steps"].cumsum() - tasks["n_steps"]
         tasks["last"] = 1
@@ -74,20 +62,9 @@ class Sequences(NamedTuple):
         if lengths is not None and symbols and array.shape[1:] == (1,):
             array = array[:, 0]
         row_shape = () if symbols else array.shape[-1:]
-        *batch, n_rows = array.shape[: array.ndim - len(row_shape)]
-        first = share.first_member()
-        if lengths is None:
-            return cls(
-                array, row_shape, Arrangement(tuple(batch), tuple(batch), n_rows, (), (), first)
-            )
-        if batch:
-            raise ValueError(
-                f"observations has shape {array.shape}; with lengths it must have "
-                f"{'one axis' if symbols else 'two axes'}, the sequences one after another."
-            )
-        each = checked_lengths(lengths, n_rows)
+        extent = Extent.of(array.shape, len(row_shape), lengths, "observations")
         return cls(
-            array, row_shape, Arrangement(each.shape, each.shape, each.tobytes(), (), (), first)
+            array, row_shape, Arrangement(extent.batch_shape, extent, (), (), share.first_member())
         )
 
     @classmethod
@@ -100,7 +77,7 @@ class Sequences(NamedTuple):
         if row_shape:
             checks.require_trailing(array, "observations", row_shape, "to match the emissions")
         if model._varies:
-            longest = arrangement.longest
+            longest = arrangement.extent.longest
             model._require_matrices(longest - 1, f"a sequence of {longest} steps")
         if shape := model.batch_shape:
             arrangement = _joined(arrangement, name, shape)._replace(model_shape=shape)
@@ -117,9 +94,7 @@ class Sequences(NamedTuple):
     @property
     def rows_shape(self) -> Shape:
         """The shape of a result with one number for each step."""
-        if isinstance(self.arrangement.lengths, int):
-            return *self.batch_shape, self.arrangement.lengths
-        return *self.batch_shape[:-1], len(self.observations)
+        return self.arrangement.extent.rows_shape(self.batch_shape)
 
 
 def work_of(arguments: Arguments, *, pooled: bool = False, n_draw_axes: int = 0) -> Work:
@@ -133,7 +108,5 @@ pooled_work_of = functools.partial(work_of, pooled=True)
 
 
 def _joined(arrangement: Arrangement, name: str, shape: Shape) -> Arrangement:
-    batch = broadcast_batches(**{"observations": arrangement.batch_shape, name: shape})
-    if isinstance(arrangement.lengths, bytes) and batch[-1:] != arrangement.own_shape:
-        raise ValueError(f"{name} has batch shape {shape}, but there is only one length.")
+    batch = arrangement.extent.broadcast(**{"observations": arrangement.batch_shape, name: shape})
     return arrangement._replace(batch_shape=batch, entry_shape=shape)

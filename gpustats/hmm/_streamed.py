@@ -64,7 +64,7 @@ def passes_for(
     if not call.on_gpu:
         return Passes(call, sequences, model, dtype, entries)
     array, n, n_rows = sequences.observations, model.n_states, math.prod(sequences.rows_shape)
-    longest, real = sequences.arrangement.longest, working_dtype(dtype, array)
+    longest, real = sequences.arrangement.extent.longest, working_dtype(dtype, array)
     most_rows, in_turn = _launch_limits(sequences, model, real, longest, n_paths)
 
     table_bytes = n * real.itemsize * bool(table)

@@ -102,7 +102,8 @@ def filter(
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype, entries, table="result")
         leads_on = (
-            not model._varies or model._log_matrices.shape[1] >= sequences.arrangement.longest
+            not model._varies
+            or model._log_matrices.shape[1] >= sequences.arrangement.extent.longest
         )
         totals, table, ends = passes.forward(keep=True, end=leads_on)
         passes.refuse_bad_values()
@@ -206,7 +207,7 @@ def forecast(
     """
     sequences = Sequences.under(observations, lengths, model)
     n_steps = checks.as_integer(n_steps, "n_steps", 1)
-    model._require_matrices(sequences.arrangement.longest + n_steps - 1, "this forecast")
+    model._require_matrices(sequences.arrangement.extent.longest + n_steps - 1, "this forecast")
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype)
         _, _, ends = passes.forward(keep=False, end=True)

@@ -60,7 +60,7 @@ class ChunkedData(Data):
         self, call: Call, sample: Sample, dtype: DTypeLike | None, check: bool, device: Device
     ) -> None:
         entries = [own for own in (sample.weights, sample.labels) if own is not None]
-        if sample.x.ndim > 2 or sample.bounds is not None or any(own.ndim > 1 for own in entries):
+        if sample.x.ndim > 2 or sample.extent.is_ragged or any(own.ndim > 1 for own in entries):
             raise ValueError(
                 "A Dask array must be one data set, (N, D), or have the first axis of the batch. "
                 "Here the weights, the labels or the start have one before it."

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, chunks, executor, ragged, share
+from gpustats._runtime import checks, chunks, executor, share
 from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
@@ -19,9 +19,10 @@ from gpustats._runtime.arrays import (
     namespace,
     working_dtype,
 )
-from gpustats._runtime.batch import broadcast_batches, positions
+from gpustats._runtime.batch import positions
 from gpustats._runtime.device import Device
 from gpustats._runtime.executor import Cost
+from gpustats._runtime.members import Extent
 from gpustats._runtime.spreading import Work
 from gpustats._runtime.tables import as_table, largest, pick, smallest
 from gpustats.mixture._backend import BACKENDS, Call
@@ -38,7 +39,7 @@ class Sample(NamedTuple):
     """The data as it was passed, with its shapes checked."""
 
     x: Array  # (..., N, D)
-    bounds: np.ndarray | None  # (B, 2), if the batch is ragged
+    extent: Extent
     weights: Array | None  # (..., N)
     labels: np.ndarray | None  # shaped like the weights
     batch_shape: Shape
@@ -63,12 +64,8 @@ class Sample(NamedTuple):
         cls, x: ArrayLike, lengths: ArrayLike | None, sample_weight: ArrayLike | None = None
     ) -> "Sample":
         x = as_rows(x, "x")
-        sample = cls(x, None, None, None, x.shape[:-2])
-        if lengths is not None:
-            if x.ndim > 2:
-                raise ValueError(f"x has shape {x.shape}; with lengths it must be (rows, columns).")
-            bounds = ragged.row_bounds(lengths, len(x))
-            sample = cls(x, bounds, None, None, (len(bounds),))
+        extent = Extent.of(x.shape, 1, lengths, "x")
+        sample = cls(x, extent, None, None, extent.batch_shape)
         if sample_weight is None:
             return sample
         weights = as_array(sample_weight, "sample_weight")
@@ -90,22 +87,20 @@ class Sample(NamedTuple):
     def broadcast_with(self, name: str, shape: Shape) -> "Sample":
         if shape == self.batch_shape:
             return self
-        batch = broadcast_batches(**{"x": self.batch_shape, name: shape})
-        if self.bounds is not None and batch[-1] != len(self.bounds):
-            raise ValueError(f"{name} has batch shape {shape}, but there is only one length.")
-        return self._replace(batch_shape=batch)
+        return self._replace(
+            batch_shape=self.extent.broadcast(**{"x": self.batch_shape, name: shape})
+        )
 
     def _with_entries(self, entries: Array, name: str) -> "Sample":
         checks.require_trailing(entries, name, self.x.shape[-2:-1], "to match the rows of x")
-        if self.bounds is not None and entries.ndim > 1:
+        if self.extent.is_ragged and entries.ndim > 1:
             raise ValueError(f"{name} has shape {entries.shape}; with lengths it has one axis.")
         return self.broadcast_with(name, entries.shape[:-1])
 
     @property
     def rows_shape(self) -> Shape:
         """The shape of a result with one number for each row."""
-        batch = self.batch_shape if self.bounds is None else self.batch_shape[:-1]
-        return *batch, self.x.shape[-2]
+        return self.extent.rows_shape(self.batch_shape)
 
     def call(self, device: Device, check: bool) -> Call:
         return Call(BACKENDS, device, check, self.x, self.weights)
@@ -117,16 +112,12 @@ class Sample(NamedTuple):
         members = np.zeros(math.prod(self.batch_shape), MEMBER)
         members["identity"] = share.first_member() + np.arange(len(members))
         members["log_likelihood"], members["weight_unit"] = np.nan, 1
-        if self.bounds is not None:
-            first, stop = self.bounds[self.positions((len(self.bounds),))].T
-            members["first_row"] = members["first_entry"] = first
-            members["n_rows"] = stop - first
-            return members
-        n_rows = members["n_rows"] = self.x.shape[-2]
-        members["first_row"] = self.positions(self.x.shape[:-2]) * n_rows
+        members["first_row"], members["n_rows"] = self.extent.locate(self.batch_shape)
         entries = self.labels if self.weights is None else self.weights
-        if entries is not None:
-            members["first_entry"] = self.positions(entries.shape[:-1]) * n_rows
+        if self.extent.is_ragged:
+            members["first_entry"] = members["first_row"]
+        elif entries is not None:
+            members["first_entry"] = self.positions(entries.shape[:-1]) * self.x.shape[-2]
         return members
 
 

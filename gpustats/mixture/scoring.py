@@ -9,6 +9,7 @@ from gpustats._runtime import checks, executor, slices
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
+from gpustats._runtime.members import Extent
 from gpustats._runtime.spreading import spread
 from gpustats._runtime.tables import pick
 from gpustats.mixture import _restarts
@@ -228,15 +229,19 @@ def _in_slices(
     parameters = model._derive(packed).parameters.reshape(-1, model._layout.size)
     unresolved, places = np.zeros(len(members), bool), counts.cumsum() - counts
 
-    def fetched(segment: slices.Segment) -> tuple[slices.Segment, Sample]:
+    def fetched(segment: slices.Segment) -> tuple[slices.Segment, Data]:
         x, firsts = slices.take(
             rows, members["first_row"][segment.members] + segment.start, segment.counts
         )
-        bounds = np.stack([firsts, firsts + segment.counts], axis=1)
-        return segment, Sample(call.put(x, dtype), bounds, None, None, segment.members.shape)
+        extent = Extent.ragged(segment.counts)
+        data = Data(
+            call, Sample(call.put(x, dtype), extent, None, None, firsts.shape), dtype, check
+        )
+        data.members["first_row"] = firsts  # Members that broadcast share their rows.
+        return segment, data
 
-    def scored(part: tuple[slices.Segment, Sample]) -> tuple[slice | np.ndarray, Array]:
-        (chosen, start, n_rows, _), data = part[0], Data(call, part[1], dtype, check)
+    def scored(part: tuple[slices.Segment, Data]) -> tuple[slice | np.ndarray, Array]:
+        (chosen, start, n_rows, _), data = part
         used, data.members["slot"] = np.unique(models[chosen], return_inverse=True)
         try:
             found, lost = _scores(wanted, data, model, call.send(parameters[used]), models[chosen])

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._fitting.pareto import FEWEST_DRAWS, pareto_k
 from gpustats._fitting.stopping import Limits
 from gpustats._runtime import checks, pieces
 from gpustats._runtime.arrays import (
@@ -25,7 +26,6 @@ from gpustats.normal._approximation import Approximation
 from gpustats.normal._arguments import noise_of
 from gpustats.normal._backend import BACKENDS, Call
 from gpustats.normal._gradient_check import check_gradient
-from gpustats.normal._pareto import FEWEST_DRAWS, pareto_k
 from gpustats.normal._records import Noise, Report
 from gpustats.normal._schedule import Schedule
 from gpustats.normal._target import LogDensity, Target

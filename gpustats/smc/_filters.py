@@ -10,8 +10,8 @@ import numpy as np
 
 from gpustats._runtime import executor, pieces, transfers
 from gpustats._runtime.arrays import Array, Shape
-from gpustats._runtime.batch import positions
 from gpustats._runtime.executor import Cost
+from gpustats._runtime.members import Extent
 from gpustats._runtime.pieces import ABSENT, Operand, Piece, operand
 from gpustats.smc import _angles
 from gpustats.smc._arguments import AnyModel, Series
@@ -68,8 +68,7 @@ class Filters:
         columns = [np.broadcast_to(column, batch).ravel() for column in (first_steps, lengths)]
         self._step_ranges = np.stack(columns, axis=1, dtype=np.int64)
         if series.lengths is not None:
-            starts = series.lengths.cumsum() - series.lengths.ravel()
-            self._starts = starts[positions(series.lengths.shape, batch)]
+            self._starts = Extent.ragged(series.lengths).locate(batch)[0]
 
     @property
     def step_ranges(self) -> np.ndarray:

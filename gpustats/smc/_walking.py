@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpustats._compiler.values import as_traced_array
+from gpustats._fitting.intervals import Interval
 from gpustats._runtime.arrays import ArrayLike
-from gpustats.smc._unconstrained import Interval
 from gpustats.smc.model import Model
 
 HEAT = "if2_heat"  # the parameter that scales all the walk's steps

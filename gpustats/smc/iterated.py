@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._compiler.variables import Variables
+from gpustats._fitting.intervals import Interval, constrain, release
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
 from gpustats._runtime.batch import Batched, broadcast_batches
@@ -28,7 +29,6 @@ from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._filters import Filters
 from gpustats.smc._likelihood import Likelihood
 from gpustats.smc._records import Run
-from gpustats.smc._unconstrained import Interval, constrain, release
 from gpustats.smc._walking import HEAT, walking_model
 from gpustats.smc.model import Model
 

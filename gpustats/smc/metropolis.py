@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._fitting import diagnostics
+from gpustats._fitting.chains import Chains
+from gpustats._fitting.priors import Prior, Priors
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
 from gpustats._runtime.batch import Batched, broadcast_batches
@@ -20,9 +22,7 @@ from gpustats._runtime.spreading import spread
 from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import Covariates, as_series, generator_for, work_of
 from gpustats.smc._backend import BACKENDS, Call
-from gpustats.smc._chains import Chains
 from gpustats.smc._likelihood import Likelihood
-from gpustats.smc._priors import Prior, Priors
 from gpustats.smc.model import Model
 
 _STUCK_BELOW = 0.01  # an acceptance rate
@@ -130,7 +130,8 @@ def pmmh(
     (4, 50)
     """
     checks.require_type(model, "model", Model, "an smc.Model, whose parameters have names")
-    series, joint = as_series(observations, model, lengths, covariates), Prior(prior, model)
+    series = as_series(observations, model, lengths, covariates)
+    joint = Prior(prior, model._shapes_of)
     n_chains = checks.as_integer(n_chains, "n_chains", 1)
     n_draws = checks.as_integer(n_draws, "n_draws", 1)
     n_warmup = checks.as_integer(n_warmup, "n_warmup", 0)

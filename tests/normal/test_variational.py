@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.special import log_softmax, logsumexp
 
 from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, normal
-from gpustats.normal._pareto import pareto_k
+from gpustats._fitting.pareto import pareto_k
 from gpustats.normal._records import Ascent, Memory
 from tests.accuracy import assert_close
 from tests.interruption import fit_so_far

@@ -1,16 +1,16 @@
-"""The prior of PMMH, as a density over vectors whose entries may be any numbers."""
+"""A sampler's prior, as a density over vectors whose entries may be any numbers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from gpustats._compiler.variables import Variables
+from gpustats._fitting.intervals import Interval, constrain, release
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Shape
 from gpustats.distributions import Distribution
-from gpustats.smc._unconstrained import Interval, constrain, release
-from gpustats.smc.model import Model
 
 Priors = Mapping[Any, Distribution]  # by a parameter's name, or by a tuple of names
 _DRAWS_FOR_UNITS = 256
@@ -19,10 +19,11 @@ _DRAWS_FOR_UNITS = 256
 class Prior:
     """A discrete parameter is the floor of a continuous one, whose density is a staircase."""
 
-    def __init__(self, priors: Priors, model: Model) -> None:
+    def __init__(self, priors: Priors, shapes_of: Callable[[list[str], str], Variables]) -> None:
+        """`shapes_of` checks the parameters that an argument names, and gives their shapes."""
         checks.require_type(priors, "prior", Mapping, "a dict of distributions by parameter")
         keys = [key if isinstance(key, tuple) else (key,) for key in priors]
-        self.variables = model._shapes_of([name for names in keys for name in names], "prior")
+        self.variables = shapes_of([name for names in keys for name in names], "prior")
         self._groups: list[tuple[Distribution, slice, Shape]] = []
         self._intervals: list[Interval] = []
         self._discrete: list[bool] = []

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gpustats._fitting.priors import Prior
 from gpustats._runtime.progress import Progress
 from gpustats.distributions._gaussian import factors
-from gpustats.smc._priors import Prior
 
 _FIRST_STEP = 0.1  # the deviation of a proposal in the prior's units, until it has been tuned
 _TARGET = 0.25  # acceptance rate while tuning
