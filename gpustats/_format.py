@@ -12,11 +12,12 @@ import numpy as np
 from gpustats import gp, hmm, mixture, normal, smc
 from gpustats._runtime.arrays import is_on_gpu, to_host
 from gpustats._runtime.batch import Batched
+from gpustats._runtime.labels import Labels
 from gpustats.gp._data import Data
 from gpustats.gp._settings import Settings
 from gpustats.smc import ready_made
 
-VERSION = 4
+VERSION = 5
 
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
@@ -54,6 +55,13 @@ class Encoder:
             or is_on_gpu(value)
         ):
             return self._array(value, where)
+        if isinstance(labels := getattr(value, "_labels", None), Labels):
+            record = self._record(value, where)
+            return {"labelled": record, "labels": self.encode(labels.known(), f"{where}'s labels")}
+        return self._record(value, where)
+
+    def _record(self, value: Any, where: str) -> Any:
+        """Or a list, a tuple or a dict."""
         if type(value) in _NAME_OF:
             fields = {name: self.encode(v, f"{where}.{name}") for name, v in _fields(value).items()}
             return {"record": _NAME_OF[type(value)], "fields": fields}
@@ -96,6 +104,10 @@ class Decoder:
                 return array if list(array.shape) == shape else np.broadcast_to(array, shape)
             case {"scalar": key}:
                 return self.arrays[key][()]
+            case {"labelled": record, "labels": labels}:
+                found = self.decode(record)
+                vars(found)["_labels"] = Labels(**self.decode(labels))
+                return found
             case {"record": name, "fields": fields}:
                 return self._record(RECORDS[name], self.decode({"dict": fields}))
             case {"class": name, "fields": fields}:
@@ -170,7 +182,8 @@ def _fields(record: Any) -> dict[str, Any]:
             "settings": settings,
         }
     if isinstance(record, tuple):
-        return record._asdict() | getattr(record, "__dict__", {})  # type: ignore[attr-defined]
+        extra = {k: v for k, v in getattr(record, "__dict__", {}).items() if k != "_labels"}
+        return record._asdict() | extra  # type: ignore[attr-defined]
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from scipy import stats
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._runtime import checks
+from gpustats._runtime import checks, dates, frames, keys, summaries
 from gpustats._runtime.arrays import ArrayLike, Shape, as_array, as_parameter, as_rows, to_host
+from gpustats._runtime.batch import Batched
 
 try:
     from matplotlib import pyplot as plt
@@ -39,7 +40,11 @@ _HISTORIES = {
 
 
 def components(
-    x: ArrayLike, model: mixture.Model, *, columns: tuple[int, ...] = (0, 1), ax: Axes | None = None
+    x: ArrayLike,
+    model: mixture.Model,
+    *,
+    columns: tuple[int | str, ...] = (0, 1),
+    ax: Axes | None = None,
 ) -> Axes:
     """A mixture's ellipses at two deviations, over its rows in the colours of their labels.
 
@@ -48,7 +53,7 @@ def components(
     x : (N, D) array
         Of many rows, an even sample is drawn. A data frame names the axes.
     model : mixture.Model
-    columns : two integers, or one
+    columns : two integers or names, or one
         One column, or a model of one, gives a histogram and the components' densities.
 
     Examples
@@ -57,14 +62,14 @@ def components(
     >>> ax = components(x, mixture.fit(x, 2, rng=0).model)
     """
     checks.require_type(model, "model", mixture.Model, "a mixture.Model, such as fit.model")
-    names = [str(name) for name in getattr(x, "columns", ())]
-    names = names or [f"Column {i}" for i in range(model.n_dims)]
-    x = as_rows(x, "x")
+    numbered = tuple(f"Column {i}" for i in range(model.n_dims))
+    names = model.column_names or frames.names_of(x) or numbered
+    x = as_rows(frames.in_order(x, model.column_names, "x"), "x")
     _require_one(model=model.batch_shape, x=x.shape[:-2])
     x = as_parameter(x[:: len(x) // _MOST_POINTS + 1], "x")
     labels, layout = mixture.predict(x, model, device="cpu"), model._layout
     columns = (0,) if model.n_dims == 1 else columns
-    chosen = [checks.as_integer(column, "columns", 0, model.n_dims - 1) for column in columns]
+    chosen = [_place_of(column, names, "columns") for column in checks.as_list(columns)]
     if len(chosen) not in (1, 2):
         raise ValueError(f"columns is {columns!r}; pass one or two.")
     matrices = layout.as_matrices(model.covariances)[:, chosen]
@@ -72,7 +77,7 @@ def components(
         matrices[..., None] * np.eye(len(chosen)) if layout.diagonal else matrices[..., chosen]
     )
     matrices = np.broadcast_to(matrices, (model.n_components, *matrices.shape[1:]))
-    ax, colours, means = ax or plt.gca(), _colours(model.n_components), model.means[:, chosen]
+    ax, colours, means = _axes_for(model, ax), _colours(model.n_components), model.means[:, chosen]
     if len(chosen) == 1:
         ax.hist(x[~np.isnan(x[:, chosen[0]]), chosen[0]], 50, density=True, color="0.85")
         low, high = ax.get_xlim()
@@ -81,7 +86,7 @@ def components(
         ax.plot(grid, densities.sum(axis=1), color="black")
         for density, colour in zip(densities.T, colours, strict=True):
             ax.fill_between(grid, density, color=colour, alpha=0.4, linewidth=0)
-        ax.set(xlabel=names[chosen[0]], ylabel="Density")
+        ax.set(xlabel=_literal(names[chosen[0]]), ylabel="Density")
         return ax
     size = np.clip(5000 / max(len(x), 1), 1, 16)
     ax.scatter(x[:, chosen[0]], x[:, chosen[1]], size, colours[labels], alpha=0.5, linewidths=0)
@@ -91,7 +96,7 @@ def components(
         ax.add_patch(
             Ellipse(mean, *4 * variances**0.5, angle=angle, fill=False, color=colour, linewidth=1.5)
         )
-    ax.set(xlabel=names[chosen[0]], ylabel=names[chosen[1]])
+    ax.set(xlabel=_literal(names[chosen[0]]), ylabel=_literal(names[chosen[1]]))
     return ax
 
 
@@ -108,7 +113,7 @@ def selection(result: mixture.Selection, *, ax: Axes | None = None) -> Axes:
     """
     checks.require_type(result, "result", mixture.Selection, "what mixture.select returns")
     _require_one(result=result.batch_shape)
-    ax, table = ax or plt.gca(), result.table
+    ax, table = _axes_for(result, ax), result.table
     counts, scores = table["n_components"], table[result.criterion]
     for kind in dict.fromkeys(fit.model.covariance_type for fit in result.fits):
         rows = np.flatnonzero((table["covariance_type"] == kind) & ~table["degenerate"])
@@ -141,7 +146,11 @@ def states(
     >>> counts = [1, 0, 2, 30, 28, 32, 1, 0]
     >>> ax = states(counts, hmm.viterbi(counts, hmm.fit(counts, 2, rng=0).model))
     """
-    series = as_rows(observations, "observations")
+    values, symbols = observations, None
+    if frames.is_text(observations):
+        codes, symbols = keys.factorised(observations, "observations")
+        values = np.where(codes < 0, np.nan, codes)
+    series = as_rows(values, "observations")
     path = as_array(path.path if isinstance(path, hmm.Decoding) else path, "path")
     _require_one(observations=series.shape[:-2], path=path.shape[:-1])
     checks.require_trailing(path, "path", series.shape[:1], "to match the observations")
@@ -155,16 +164,19 @@ def states(
     firsts = np.flatnonzero(np.diff(shown, prepend=-2))
     starts, widths = edges[firsts], np.diff(np.r_[edges[firsts], edges[-1:]])
     style = {"alpha": 0.3, "linewidth": 0}
-    keys = []
+    patches = []
     for state in np.unique(shown[shown >= 0]):
         spans = np.c_[starts, widths][shown[firsts] == state].tolist()
         own: dict[str, Any] = style | {"color": colours[state], "label": f"State {state}"}
         ax.broken_barh(spans, (0, 1), transform=ax.get_xaxis_transform(), **own)
-        keys.append(Patch(**own))
+        patches.append(Patch(**own))
+    if symbols is not None:
+        ax.set_yticks(range(len(symbols)), [_literal(str(symbol)) for symbol in symbols])
     ax.margins(x=0)
+    _name_axes(ax, times, observations)
     _shorten_dates(ax)
-    if 0 < len(keys) <= 10:
-        ax.legend(handles=keys, ncols=5, loc="upper center", fontsize="small")
+    if 0 < len(patches) <= 10:
+        ax.legend(handles=patches, ncols=5, loc="upper center", fontsize="small")
     return ax
 
 
@@ -176,6 +188,7 @@ def prediction(
     Parameters
     ----------
     x, y : (N,) arrays
+        Columns of a data frame name the axes, and x may be dates.
     x_new : (M,) array
     result : gp.Prediction
         At `x_new`, in any order.
@@ -186,12 +199,15 @@ def prediction(
     >>> ax = prediction(*data, gp.predict(*data, gp.RBF()))
     """
     checks.require_type(result, "result", tuple, "the mean and the variance from predict")
-    x, x_new = _column(x, "x"), _column(x_new, "x_new")
+    named = x, y
+    x, x_new = _column(dates.as_axis(x), "x"), _column(dates.as_axis(x_new), "x_new")
     y = _column(y, "y", len(x))
     mean, variance = (_column(array, "result", len(x_new)) for array in result)
     ax, order = ax or plt.gca(), x_new.argsort()
     _band(ax, x_new[order], mean[order], variance[order])
     ax.plot(x, y, ".", color="0.15", markersize=np.clip(60 / (1 + len(x) ** 0.5), 1, 6), zorder=1.5)
+    _name_axes(ax, *named)
+    _shorten_dates(ax)
     return ax
 
 
@@ -221,18 +237,15 @@ def filtered(
     _require_one(result=result.batch_shape)
     names = getattr(result, "state_names", None) or ()
     moments = [to_host(array).reshape(len(array), -1) for array in (result.mean, result.variance)]
-    if isinstance(column, str):
-        if column not in names:
-            raise ValueError(f"column is {column!r}, but the state's names are {names}.")
-        column = names.index(column)
-    column = checks.as_integer(column, "column", 0, moments[0].shape[1] - 1)
-    ax, steps, ends = ax or plt.gca(), _times(times, len(result.mean)), None
+    column = _place_of(column, names or ("",) * moments[0].shape[1], "column")
+    ax, steps, ends = _axes_for(result, ax), _times(times, len(result.mean)), None
     quantiles = to_host(getattr(result, "quantiles", None))
     if quantiles is not None and quantiles.shape[1] > 1:
         own = quantiles.reshape(*quantiles.shape[:2], -1)[..., column]
         ends = own.min(axis=1), own.max(axis=1)
     _band(ax, steps, moments[0][:, column], moments[1][:, column], ends)
     ax.set_ylabel(names[column] if names else "State")
+    _name_axes(ax, times, None)
     if isinstance(result, smc.FilterResult):
         _underlay(ax, steps, to_host(result.ess))
     _shorten_dates(ax)
@@ -253,7 +266,7 @@ def convergence(fit: Any, *, ax: Axes | None = None) -> Axes:
     """
     if type(fit) not in _HISTORIES:
         raise TypeError(f"fit is of type {type(fit).__name__}; pass what a fit returned.")
-    ax, label, history = ax or plt.gca(), _HISTORIES[type(fit)], to_host(fit.history)
+    ax, label, history = _axes_for(fit, ax), _HISTORIES[type(fit)], to_host(fit.history)
     if fit.batch_shape:
         history = history.reshape(np.prod(fit.batch_shape), history.shape[-1])
         history = history[:: len(history) // (_MOST_CURVES + 1) + 1]
@@ -272,12 +285,41 @@ def _require_one(**shapes: Shape) -> None:
             raise ValueError(f"{name} has batch shape {shape}; pass one member, as {name}[0].")
 
 
+def _axes_for(record: Batched, ax: Axes | None) -> Axes:
+    """With the key of one member as their title."""
+    ax = ax or plt.gca()
+    if record.keys is not None and not record.batch_shape:
+        own = summaries.members(record)
+        ax.set_title(_literal(", ".join(f"{name} = {key[0]}" for name, key in own.items())))
+    return ax
+
+
+def _name_axes(ax: Axes, x: ArrayLike, y: ArrayLike) -> None:
+    for label, value in ((ax.set_xlabel, x), (ax.set_ylabel, y)):
+        if names := frames.names_of(value):
+            label(_literal(", ".join(names)))
+
+
+def _literal(text: str) -> str:
+    """Matplotlib reads text between dollar signs as a formula."""
+    return text.replace("$", r"\$")
+
+
+def _place_of(column: int | str, names: tuple[str, ...], label: str) -> int:
+    if not isinstance(column, str):
+        return checks.as_integer(column, label, 0, len(names) - 1)
+    if column not in names:
+        raise ValueError(f"{label} has {column!r}, but the names are {tuple(filter(None, names))}.")
+    return names.index(column)
+
+
 def _colours(count: int) -> np.ndarray:
     return to_rgba_array([f"C{i}" for i in range(count)])
 
 
 def _column(value: ArrayLike, name: str, length: int | None = None) -> np.ndarray:
-    array = as_parameter(value, name)
+    is_dates = isinstance(value, np.ndarray) and value.dtype.kind == "M"
+    array = value if is_dates else as_parameter(value, name)
     array = array[:, 0] if array.shape[1:] == (1,) else array
     if array.ndim != 1 or length not in (None, len(array)):
         raise ValueError(
@@ -287,7 +329,7 @@ def _column(value: ArrayLike, name: str, length: int | None = None) -> np.ndarra
 
 
 def _times(times: ArrayLike | None, length: int) -> np.ndarray:
-    steps = np.arange(length) if times is None else np.asarray(to_host(times))
+    steps = np.arange(length) if times is None else dates.as_axis(times)
     if steps.shape != (length,):
         raise ValueError(f"times has shape {steps.shape}, but there are {length} steps.")
     return steps

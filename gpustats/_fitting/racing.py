@@ -1,11 +1,12 @@
 """A race between starts: all take a few steps, the better ones some more, and the best go on."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpustats._fitting.surface import Course
+from gpustats._runtime import checks
 from gpustats._runtime.progress import Progress
 
 _SAME_SCORE = 0.01  # nats
@@ -14,9 +15,14 @@ _COLLAPSE_COST = 20.0  # nats
 N_FINALISTS, _MOST_HEATS = 4, 4
 # Short data has more local maxima, and its starts cost less: together they see about these rows.
 _ROWS_SEEN, _USUAL_STARTS, _MOST_STARTS = 48_000, 32, 128
+MOST_N_INIT = 100_000  # that the user may ask for
 
 # From some leaders, their owners and the number of the heat: (leaders, starts, size).
 Variations = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
+
+
+def checked_n_init(n_init: Any) -> int | None:
+    return None if n_init is None else checks.as_integer(n_init, "n_init", 1, MOST_N_INIT)
 
 
 class Field(NamedTuple):

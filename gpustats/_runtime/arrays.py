@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._runtime import frames
 from gpustats._runtime.device import cupy
 
 Array = Any  # NumPy's or CuPy's
@@ -61,11 +62,8 @@ def as_array(value: ArrayLike, name: str) -> Array:
         value = _convert(value, name)
     if value.dtype.kind in "fiub":
         return value
-    if value.dtype.kind == "O" and not any(isinstance(v, str | bytes) for v in value.flat):
-        try:
-            return value.astype(FLOAT64)
-        except (TypeError, ValueError):
-            pass
+    if (numbers := frames.as_numbers(value)) is not None:
+        return numbers
     raise TypeError(
         f"{name} has dtype {value.dtype}; pass a dense array of real numbers. "
         "Encode text and dates as numbers first."
@@ -84,21 +82,38 @@ def _convert(value: ArrayLike, name: str) -> Array:
         return _cupy_for(name).from_dlpack(value)
     if hasattr(value, "__cuda_array_interface__"):
         return _cupy_for(name).asarray(value)
+    if (array := frames.as_numpy(value, name)) is not None:
+        return array
+    if hasattr(value, "__dask_graph__"):  # NumPy would drop the masks of its chunks.
+        return as_array(value.compute(), name)
+    if isinstance(value, list | tuple):
+        value = _unmasked(frames.in_order(value, None, name), name)
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
     except ValueError as error:
         raise ValueError(
             f"{name} is not a rectangular array. For sequences of different lengths, "
             "see gpustats.pack."
         ) from error
-    if array.dtype.kind == "O" and hasattr(value, "isna"):  # pandas, with nullable columns
-        return np.where(np.asarray(value.isna()), np.nan, array)
-    return array
+
+
+def _unmasked(items: list[Any] | tuple[Any, ...], name: str) -> Any:
+    """Nested lists, with the masked arrays and the frames in them as arrays."""
+    if {*map(type, items)} <= {int, float, bool, np.ndarray}:
+        return items
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return _unmasked(item, name)
+        is_special = isinstance(item, np.ma.MaskedArray) or frames.opened(item) is not None
+        return _convert(item, name) if is_special else item
+
+    return [plain(item) for item in items]
 
 
 def offers_gpu_memory(value: object) -> bool:
     """Whether it is a GPU array of any library, by the protocols that they share."""
-    return _has_cuda_dlpack(value) or hasattr(value, "__cuda_array_interface__")
+    return is_on_gpu(value) or _has_cuda_dlpack(value) or hasattr(value, "__cuda_array_interface__")
 
 
 def _has_cuda_dlpack(value: Any) -> bool:

@@ -8,13 +8,15 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from gpustats._runtime import display
+from gpustats._runtime import display, keys
 from gpustats._runtime.arrays import Shape, to_host
 from gpustats._runtime.joining import joined
+from gpustats._runtime.labels import NO_LABELS, Labels
 
 _DERIVED_KEPT = 32  # per model
 
 _Tuple = TypeVar("_Tuple", bound=type)
+_Result = TypeVar("_Result")
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,11 +55,39 @@ def pickled_on_host(kind: _Tuple) -> _Tuple:
     return kind
 
 
+def labelled(result: _Result, labels: Labels | None) -> _Result:
+    """A record, or a tuple that holds some, with these labels. Records are copied, not changed."""
+    if labels is None:
+        return result
+    if hasattr(result, "_with_labels"):
+        return result._with_labels(labels)
+    if not isinstance(result, tuple) or not any(isinstance(item, Batched) for item in result):
+        return result
+    make: Any = getattr(result, "_make", tuple)
+    return make(labelled(item, labels) for item in result)
+
+
+def common_labels(first: "Batched", second: "Batched") -> Labels | None:
+    """Those for a record that is made of two. Their members and columns go by position."""
+    if first._labels is None or second._labels is None:
+        return first._labels or second._labels
+    for name in ("keys", "columns", "symbols"):
+        ours, theirs = (getattr(record._labels, name) for record in (first, second))
+        if np.ndim(ours) and np.ndim(theirs) and not np.array_equal(ours, theirs):
+            raise ValueError(
+                f"These came from tables with different {name}, {display.Items.of(ours)} and "
+                f"{display.Items.of(theirs)}, so they cannot be combined. Use the same for both."
+            )
+    return Labels(**second._labels.known() | first._labels.known())
+
+
 class Batched:
     """A frozen dataclass whose array and record fields all start with the same batch axes."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     _shown: ClassVar[tuple[str, ...]] = ()  # by its repr, in place of its fields
+    _has_rows: ClassVar[bool] = False  # whether it needs the order of its table's
+    _labels: Labels | None = None
 
     def __init_subclass__(cls) -> None:
         # `dataclass` leaves alone a repr that the class itself holds.
@@ -65,8 +95,53 @@ class Batched:
 
     def __repr__(self) -> str:
         names = self._shown or [field.name for field in dataclasses.fields(self) if field.repr]
-        shown = {name: getattr(self, name) for name in names}
-        return display.record(type(self), {"batch_shape": self.batch_shape or None} | shown)
+        shown = {name: _unlabelled(getattr(self, name)) for name in names}
+        return display.record(type(self), self._heading() | shown)
+
+    def _heading(self) -> dict[str, Any]:
+        """What its repr begins with."""
+        labels = self._labels or NO_LABELS
+        return {
+            "batch_shape": self.batch_shape or None,
+            "keys" if self.batch_shape else "key": display.Items.of(labels.keys),
+            "columns": display.Items.of(labels.columns),
+            "symbols": display.Items.of(labels.symbols),
+        }
+
+    @property
+    def keys(self) -> np.ndarray | None:
+        """Each member's key, in the batch shape, if it came from a table grouped with `by`."""
+        return (self._labels or NO_LABELS).keys
+
+    @property
+    def column_names(self) -> tuple[str, ...] | None:
+        """Those of the data frame that it came from, if it did."""
+        return (self._labels or NO_LABELS).columns
+
+    def member(self, key: Any) -> Self:
+        """The member that has this key. A key of several columns is a tuple."""
+        if self.keys is None or self.keys.ndim != 1:
+            raise ValueError(f"This {type(self).__name__} is not a batch of one axis with keys.")
+        key = (
+            tuple(key[name] for name in key.dtype.names or ()) if isinstance(key, np.void) else key
+        )
+        wanted = keys.grouped([[part] for part in (key if type(key) is tuple else [key])], "key")
+        if (place := keys.find(wanted.keys, self.keys)[0]) < 0:
+            raise KeyError(f"No member has the key {keys.spelled(wanted.keys[0])}.")
+        return self[place]
+
+    def _with_labels(self, labels: Labels) -> Self:
+        copy = object.__new__(type(self))
+        parts = {name: labelled(value, labels) for name, value in self._fields().items()}
+        own = labels.fitted_to(self.batch_shape, self._has_rows)
+        vars(copy).update(vars(self) | parts, _labels=own if own.known() else None)
+        return copy
+
+    def _labelled_as(self, whole: "Batched", index: Any) -> Self:
+        """This is `whole[index]`, and was just made."""
+        if whole._labels is not None:
+            vars(self)["_labels"] = whole._labels.at(index)
+        return self
 
     @property
     def batch_shape(self) -> Shape:
@@ -92,7 +167,7 @@ class Batched:
         return cls._from_fields(joined([part._fields() for part in parts]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return on_host(self._fields())
+        return on_host(self._fields()) | {"_labels": self._labels}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self.__dict__.update(fields)
@@ -113,7 +188,8 @@ class Batched:
                 return value
             return value[index + (slice(None),) * (value.ndim - len(shape))]
 
-        return self._unchecked(**{name: select(value) for name, value in self._fields().items()})
+        fields = {name: select(value) for name, value in self._fields().items()}
+        return self._from_fields(fields)._labelled_as(self, index)
 
     def __len__(self) -> int:
         if not self.batch_shape:
@@ -125,6 +201,12 @@ class Batched:
 
     def __bool__(self) -> bool:
         return True
+
+
+def _unlabelled(value: Any) -> Any:
+    """A record inside another's repr does not repeat its heading."""
+    is_record = isinstance(value, Batched) and type(value).__repr__ is Batched.__repr__
+    return value._with_labels(NO_LABELS) if is_record and value._labels else value
 
 
 class Parameters(Batched):

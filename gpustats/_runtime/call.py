@@ -90,17 +90,17 @@ class Call(Generic[_Backend]):
 
     Attributes: `backend` is the family's module of primitives, and `xp` is NumPy or CuPy to match.
     `streams` is whether the data goes from the host through a GPU, and the results back. `flag` is
-    the address at which kernels report a suspicious value, if the call checks.
+    the address at which kernels report a suspicious value, if the call `checks`.
     """
 
     __slots__ = (
-        "_check",
         "_contexts",
         "_flag",
         "_home",
         "_reads",
         "_uploads",
         "backend",
+        "checks",
         "flag",
         "on_gpu",
         "streams",
@@ -110,7 +110,7 @@ class Call(Generic[_Backend]):
     def __init__(
         self, backends: Backends[_Backend], device: Device, check: bool, *data: Array
     ) -> None:
-        self._check, self._reads = check, 0
+        self.checks, self._reads = check, 0
         self._home = None  # the GPU that holds the data
         for array in data:
             if type(array) is GPU_ARRAY:
@@ -136,7 +136,7 @@ class Call(Generic[_Backend]):
             context.__enter__()
         if self.on_gpu:
             memory.begin_call()
-        self._flag = _lowered_flag() if self._check and self.on_gpu else None
+        self._flag = _lowered_flag() if self.checks and self.on_gpu else None
         self.flag = self._flag.address if self._flag else None
         return self
 
@@ -275,6 +275,6 @@ class Call(Generic[_Backend]):
         so both back ends raise the same error.
         """
         if self._flag is None:
-            return self._check
+            return self.checks
         cupy.cuda.get_current_stream().synchronize()
         return bool(self._flag.word[0])

@@ -12,22 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from gpustats._runtime import pieces, share
+from gpustats._runtime import keys, pieces, share
 from gpustats._runtime.arrays import (
     Array,
     ArrayLike,
     Shape,
     as_array,
     as_parameter,
-    is_on_gpu,
     offers_gpu_memory,
     to_host,
 )
 from gpustats._runtime.errors import NumericalError, warn
+from gpustats._runtime.labels import naming
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
 ROUNDING_TOLERANCE = 1e-5
-_MEMBERS_NAMED = 8
+_MEMBERS_NAMED, _MOST_SETTINGS = 8, 10**6
 
 
 def first_index(mask: np.ndarray | np.bool) -> tuple[int, ...] | None:
@@ -38,6 +38,9 @@ def first_index(mask: np.ndarray | np.bool) -> tuple[int, ...] | None:
 
 
 def entry(name: str, index: tuple[int, ...]) -> str:
+    """A row is numbered as it was in the user's table."""
+    if index and (table := naming.get()) and name in table.orders:
+        index = int(table.orders[name][index[0]]), *index[1:]
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
@@ -135,6 +138,8 @@ def as_shape(size: Any) -> Shape:
 def as_list(value: Any) -> list[Any]:
     """The items of an argument that takes one setting or several."""
     value = _as_python(value)
+    if isinstance(value, range) and value[_MOST_SETTINGS:]:
+        raise ValueError(f"{value} is too long; a setting has at most {_MOST_SETTINGS:,} items.")
     return list(value) if np.iterable(value) and not isinstance(value, str) else [value]
 
 
@@ -142,7 +147,7 @@ def _as_python(value: Any) -> Any:
     """Settings are often worked out with arrays, as in `labels.max() + 1`."""
     if isinstance(value, np.ndarray):
         return value.tolist() if value.dtype.kind in "fiu" else value[()]
-    if offers_gpu_memory(value) or is_on_gpu(value):
+    if offers_gpu_memory(value):
         return to_host(as_array(value, "A setting")).tolist()
     return value
 
@@ -167,8 +172,20 @@ def for_members(mask: np.ndarray) -> str:
     found = np.argwhere(mask)
     found[:, 0] += own.start if (own := share.current()) else 0
     names = [str(i[0] if len(i) == 1 else tuple(i)) for i in found[:_MEMBERS_NAMED].tolist()]
+    if (table := naming.get()) and table.keys is not None and table.keys.shape == mask.shape:
+        names = [keys.spelled(key) for key in table.keys[mask][:_MEMBERS_NAMED]]
     more = f" and {len(found) - len(names)} more" if len(found) > len(names) else ""
     return f" for member{'s' * (len(found) > 1)} {', '.join(names)}{more}"
+
+
+def besides_unusable(failed: np.ndarray, unusable: np.ndarray | np.bool, what: str) -> np.ndarray:
+    """Warns of the members whose data could not be fitted. Returns the failures left to report,
+    which are all of them if there is no result."""
+    if not unusable.any() or (failed.all() and not share.current()):
+        return failed
+    unusable = np.reshape(unusable, failed.shape)
+    report_failures(unusable, what, "The other members are not affected.")
+    return failed & ~unusable
 
 
 def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:

@@ -5,10 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from gpustats._runtime import keys
 from gpustats._runtime.arrays import to_host
 
-_MOST_ENTRIES = 12
+_MOST_ENTRIES, _MOST_ITEMS = 12, 8
 _WIDTH = 88
+
+
+class Items:
+    """Keys or names, of which a repr shows the first and the last."""
+
+    def __init__(self, items: np.ndarray) -> None:
+        self._items = items
+
+    @classmethod
+    def of(cls, items: Any) -> "Items | None":
+        return None if items is None else cls(np.asarray(items))
+
+    def __repr__(self) -> str:
+        flat = self._items.reshape(-1)
+        words = [*map(keys.spelled, flat if len(flat) <= _MOST_ITEMS else flat[[0, 1, 2, -1]])]
+        if len(flat) > _MOST_ITEMS:
+            words.insert(-1, "...")
+        return f"[{', '.join(words)}]" if self._items.ndim else words[0]
 
 
 def spell(value: Any) -> str:

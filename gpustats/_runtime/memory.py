@@ -38,6 +38,14 @@ def host_bytes() -> float:
         return math.inf
 
 
+def require_host(n_bytes: float, what: str) -> None:
+    """Refuses at once a result that the machine could never hold."""
+    if n_bytes > (most := host_bytes()):
+        raise MemoryError(
+            f"{what} needs {n_bytes / 2**30:,.0f} GiB, but the machine has {most / 2**30:,.0f} GiB."
+        )
+
+
 def free_bytes() -> int:
     """On the current card, with those that CuPy holds unused, and within its pool's limit."""
     pool = cupy.get_default_memory_pool()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, frames
 from gpustats._runtime.arrays import Array, ArrayLike, as_array, is_on_gpu, namespace, to_host
 
 
@@ -29,7 +29,7 @@ def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
     Parameters
     ----------
     sequences : list of arrays
-        They may differ in their first axis only.
+        They may differ in their first axis only. Data frames take the first one's columns, by name.
 
     Returns
     -------
@@ -42,7 +42,8 @@ def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
     >>> pack([[0, 1, 1], [2]])
     (array([0, 1, 1, 2]), array([3, 1]))
     """
-    arrays = [as_array(value, f"sequences[{i}]") for i, value in enumerate(sequences)]
+    sequences = frames.in_order(list(sequences), None, "sequences")
+    arrays = [_as_rows(value, f"sequences[{i}]") for i, value in enumerate(sequences)]
     for i, array in enumerate(arrays):
         if array.ndim == 0:
             raise ValueError(f"sequences[{i}] is a single number; pass a list of arrays.")
@@ -60,6 +61,17 @@ def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
             )
     xp = namespace(next(filter(is_on_gpu, arrays), first))
     return xp.concatenate([xp.asarray(array) for array in filled.values()]), lengths
+
+
+def _as_rows(value: ArrayLike, name: str) -> Array:
+    """Dates and text stay as they are, for the functions that take those."""
+    array = frames.as_numpy(value, name) if frames.is_series(value) else value
+    array = (
+        np.asarray(array) if isinstance(array, list | tuple) and str in map(type, array) else array
+    )
+    kind = array.dtype.kind if isinstance(array, np.ndarray) else ""
+    is_text = kind == "O" and frames.holds_symbols(value)
+    return array if is_text or kind in ("M", "m", "U") else as_array(value, name)
 
 
 def unpack(rows: ArrayLike, lengths: ArrayLike) -> list[Array]:

@@ -52,18 +52,33 @@ def spread(describe: Describe | Work) -> Callable[[Callable[_P, _R]], Callable[_
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)
         def public(*args: _P.args, **options: _P.kwargs) -> _R:
-            if "dask" not in sys.modules or not _holds_dask((*args, *options.values())):
+            if not holds_dask(args, options):
                 return function(*args, **options)
-            bound = inspect.signature(function).bind(*args, **options)
-            bound.apply_defaults()
-            arguments = dict(bound.arguments)
-            work = describe if isinstance(describe, Work) else describe(arguments)
-            cuts = work and _Cuts.of(arguments, work)
-            return _run(public, cuts) if cuts else function(*args, **options)
+            return run(function, public, describe, args, options)
 
         return public
 
     return decorate
+
+
+def holds_dask(args: tuple[Any, ...], options: Arguments) -> bool:
+    return "dask" in sys.modules and _holds_dask((*args, *options.values()))
+
+
+def run(
+    function: Callable[..., _R],
+    public: Callable[..., _R],
+    describe: Describe | Work,
+    args: tuple[Any, ...],
+    options: Arguments,
+) -> _R:
+    """The workers are sent `public`, the name under which they can import the function."""
+    bound = inspect.signature(function).bind(*args, **options)
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    work = describe if isinstance(describe, Work) else describe(arguments)
+    cuts = work and _Cuts.of(arguments, work)
+    return _run(public, cuts) if cuts else function(*args, **options)
 
 
 def _holds_dask(values: Any) -> bool:

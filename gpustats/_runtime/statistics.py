@@ -6,7 +6,7 @@ import numpy as np
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Shape
-from gpustats._runtime.batch import Batched
+from gpustats._runtime.batch import Batched, common_labels, labelled
 
 
 class Additive(Batched):
@@ -30,12 +30,13 @@ class Additive(Batched):
                 "These statistics were taken under different models. Use one model for a whole "
                 "pass over the data, and update it afterwards."
             )
+        labels = common_labels(self, other)
         with np.errstate(all="ignore"):
             fields = {
                 name: value if name == "model" else value + getattr(other, name)
                 for name, value in self._fields().items()
             }
-        return self._unchecked(**fields)
+        return labelled(self._unchecked(**fields), labels)
 
     __add__ = merge
 

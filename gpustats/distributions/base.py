@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 import typing
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import numpy as np
 
 from gpustats._compiler.tape import Untraceable
 from gpustats._compiler.values import apply, is_traced
-from gpustats._runtime import checks
+from gpustats._runtime import checks, memory
 from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.philox import Rng, key_from
@@ -209,6 +210,7 @@ class Distribution:
         shape = checks.as_shape(size)
         if broadcast_batches(size=shape, parameters=self.batch_shape) != shape:
             raise ValueError(f"size is {size}, but the parameters have shape {self.batch_shape}.")
+        memory.require_host(8 * math.prod(shape), f"A sample of size {size}")
         return shape
 
 

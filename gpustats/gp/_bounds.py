@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpustats._runtime.arrays import ArrayLike, Shape, as_parameter
+from gpustats._runtime.dates import durations_in_days
 from gpustats.gp.model import Covariance
 
 Bounds = Mapping[str, tuple[ArrayLike, ArrayLike]]
@@ -28,6 +29,7 @@ def checked_ends(pair: Any, key: str, shape: Shape) -> np.ndarray:
     label, least = f"bounds[{key!r}]", -np.inf if key == "mean" else 0
     if not np.iterable(pair) or len(pair := tuple(pair)) != 2:
         raise ValueError(f"{label} is {pair!r}; pass (lower, upper).")
+    pair = durations_in_days(pair, label)
     try:
         low, high = ends = np.stack([np.broadcast_to(as_parameter(e, label), shape) for e in pair])
     except ValueError:

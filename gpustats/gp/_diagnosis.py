@@ -11,6 +11,7 @@ from gpustats.gp._records import SCALE
 from gpustats.gp.model import Covariance
 
 _LOOKED_AT = 4096  # values
+_POINTS_LOOKED_AT, _FEW_STEPS = 256, 8
 _FAR = 4.5  # deviations
 
 
@@ -71,6 +72,32 @@ def report_far_level(data: Data, prior: _priors.Prior) -> None:
             f"y lies around {levels[far][0]:.4g}, which is implausible under the default mean of 0 "
             f"and a prior deviation of {variance**0.5:.3g}. Predictions away from the data will "
             "fall to 0. Pass mean=, such as a fit's."
+        )
+
+
+def report_rounded_points(data: Data) -> None:
+    """Warns if the points were stored so coarsely that neighbours have merged, or nearly.
+
+    That befalls a whole batch, so only the first member's first points are read.
+    """
+    if data.x.dtype.char not in "fe" or not data.x.size:
+        return
+    n_rows = data.x.shape[-2] if data.lengths is None else int(data.lengths.flat[0])
+    x = np.sort(to_host(data.x[(0,) * (data.x.ndim - 2)][: min(n_rows, _POINTS_LOOKED_AT)]), axis=0)
+    if len(x) < 3 or not np.isfinite(x).all():
+        return
+    steps, gaps = np.spacing(abs(x[len(x) // 2])), np.diff(x, axis=0)
+    n_apart, n_close = (
+        (gaps > 0).sum(axis=0),
+        ((gaps > 0) & (gaps <= _FEW_STEPS * steps)).sum(axis=0),
+    )
+    coarse = np.where(n_apart > 0, 2 * n_close > n_apart, steps > 1)
+    if coarse.any():
+        j = int(coarse.argmax())
+        warn(
+            f"Column {j} of x lies around {x[len(x) // 2, j]:.4g}, where {x.dtype} has steps of "
+            f"{steps[j]:.3g}, so rounding has merged its points or moved them. Read it again in "
+            "float64 or as dates, or subtract an origin before the cast."
         )
 
 

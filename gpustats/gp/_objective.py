@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gpustats._runtime.arrays import Array, to_host
+from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tables import pick
 from gpustats.gp import _dense
 from gpustats.gp._backend import Call
@@ -19,7 +20,10 @@ _WORTH_KEEPING = 0.6
 
 
 class Objective:
-    """The marginal likelihoods of some owners, `copies` of each, under rows of priors."""
+    """The marginal likelihoods of some owners, `copies` of each, under rows of priors.
+
+    The owners have `n_tasks` of the tasks each, in turn.
+    """
 
     def __init__(
         self,
@@ -27,16 +31,19 @@ class Objective:
         problem: Problem,
         solver: str,
         tasks: np.ndarray,
-        n_owners: int,
+        n_tasks: np.ndarray,
         copies: int,
     ) -> None:
         self._call, self._problem, self._solver = call, problem, solver
-        self._per_run, n_runs = len(tasks) // n_owners, n_owners * copies
-        sources = np.arange(len(tasks)).reshape(n_owners, 1, -1).repeat(copies, axis=1)
-        tasks = pick(tasks, sources.ravel())
-        tasks["index"] = np.arange(len(tasks))
-        tasks["prior"] = tasks["index"] // self._per_run
-        self.n_points = tasks["n_points"].reshape(n_runs, -1).sum(axis=1) * problem.n_targets
+        counts, firsts = n_tasks.repeat(copies), (n_tasks.cumsum() - n_tasks).repeat(copies)
+        tasks = pick(tasks, row_numbers(firsts, counts))
+        tasks["index"], tasks["prior"] = (
+            np.arange(len(tasks)),
+            np.arange(len(counts)).repeat(counts),
+        )
+        self._edges = np.r_[0, counts.cumsum()]
+        self._sent_edges = None if len(tasks) == len(counts) else call.send(self._edges)
+        self.n_points = np.add.reduceat(tasks["n_points"], self._edges[:-1]) * problem.n_targets
         self.summary = call.blank((len(tasks), 2))
         self._rows = call.blank((len(tasks), problem.priors.shape[1]))
         self._use(tasks)
@@ -47,7 +54,7 @@ class Objective:
 
     def narrow(self, running: np.ndarray) -> None:
         tasks = self._plan.tasks
-        left = np.count_nonzero(running) * self._per_run / len(tasks)
+        left = np.diff(self._edges) @ running / len(tasks)
         if left < (_WORTH_KEEPING if self._groups[-1].capacity and self._call.on_gpu else 1):
             self._use(pick(tasks, np.flatnonzero(running[tasks["prior"]])))
 
@@ -59,13 +66,15 @@ class Objective:
                 _dense.differentiate(self._call, problem, group, self.summary, self._rows)
             else:
                 _dense.evaluate(self._call, problem, group, self.summary)
-        return self._call.fetch(self.summary)[:, 0].reshape(len(priors), -1).sum(axis=1)
+        return np.add.reduceat(self._call.fetch(self.summary)[:, 0], self._edges[:-1])
 
     def with_gradients(self, priors: Array) -> Array:
         problem = self._problem._replace(priors=priors)
         for group in self._groups:
             _dense.differentiate(self._call, problem, group, self.summary, self._rows)
-        return self._call.backend.totals(self._rows, self._per_run)
+        if self._sent_edges is None:
+            return self._rows
+        return self._call.backend.totals(self._rows, self._sent_edges)
 
 
 class InSlices:

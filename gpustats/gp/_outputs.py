@@ -7,10 +7,10 @@ from gpustats.gp import _scales
 from gpustats.gp._data import Data
 
 
-def units_of(data: Data, mean: np.ndarray | None, shared: bool) -> np.ndarray:
+def units_of(data: Data, mean: np.ndarray | None, owners: _scales.Owners) -> np.ndarray:
     """(members, 2, outputs): the offsets and scales that give each output the first one's centre
     and spread. `data` has rows for each member. `mean` (members,) is the centre if it is held."""
-    centres, variances, _ = _scales.moments(data, data.y, mean, shared, pool_outputs=False)
+    centres, variances, _ = _scales.moments(data, data.y, mean, owners, pool_outputs=False)
     scales = np.sqrt(variances / variances[:, :1])
     return np.stack([centres - scales * centres[:, :1], scales], axis=1)
 

@@ -94,10 +94,26 @@ def magnitude(covariance: Any) -> np.ndarray:
 
 def prior_of(covariance: Covariance, noise: ArrayLike | None, mean: ArrayLike, data: Data) -> Prior:
     """With the default in place of a noise that was not given."""
+    if type(noise) is not float or type(mean) is not float:
+        refuse_one_for_each_point(covariance, data, noise=noise, mean=mean)
     if noise is None:
         require_covariance(covariance)
         noise = covariance._derive(_default_noise) if data.point_noise is None else 0.0
     return covariance, noise, mean
+
+
+def refuse_one_for_each_point(covariance: Covariance, data: Data, **values: Any) -> None:
+    """They would be read as a batch of GPs, each with one of the values at all its points."""
+    require_covariance(covariance)
+    n_points, batch = data.x.shape[-2], data.batch_with(covariance.batch_shape)
+    for name, value in values.items():
+        if n_points > 1 and np.shape(value) == (n_points,) and batch[-1:] != (n_points,):
+            remedy = "For a trend in some predictors, subtract it from y, or add a gp.Linear."
+            remedy = remedy if name == "mean" else "Pass known variances as point_noise."
+            raise ValueError(
+                f"{name} has a value for each of the {n_points} points, but it is one number for "
+                f"a whole GP. {remedy} For a batch of GPs, pass {name}[:, None]."
+            )
 
 
 def _default_noise(covariance: Covariance) -> ArrayLike:

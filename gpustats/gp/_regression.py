@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._runtime import checks, executor
-from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
+from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape, is_on_gpu
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
@@ -72,6 +72,9 @@ class Regression:
                 executor.capacity(call, 0, Cost(1)),
             )
         found: _Arrangement | None = covariance._derived.get(key)
+        # To read points from the card would slow a small call, so a repeated one does not.
+        if call.checks and not (found and is_on_gpu(data.x)):
+            _diagnosis.report_rounded_points(data)
         if found and not self._most_rows(found.batch, found.queries, found.layout):
             self.problem = settings.problem(call, data, found.layout.structure, found.priors, x_new)
         else:
@@ -198,5 +201,9 @@ class Regression:
 
     def _totals(self, rows: Array) -> Array:
         """The sum over each member's tasks."""
-        backend = self._call.backend if self._tasks is None else _reference
-        return backend.totals(rows, self.problem.n_outputs // self.problem.n_targets)
+        if (each := self.problem.n_outputs // self.problem.n_targets) == 1:
+            return rows
+        edges = np.arange(0, len(rows) + 1, each)
+        if self._tasks is not None:
+            return _reference.totals(rows, edges)
+        return self._call.backend.totals(rows, self._call.send(edges))

@@ -20,7 +20,7 @@ from gpustats.gp._backend import Call
 from gpustats.gp._bounds import Bounds, checked_ends, full_names
 from gpustats.gp._objective import InSlices, Objective
 from gpustats.gp._records import NOISE, TASK, Problem
-from gpustats.gp._scales import Scales
+from gpustats.gp._scales import Owners, Scales
 from gpustats.gp._starts import CANDIDATES, Starter
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior
@@ -35,7 +35,7 @@ _ON_NOISE_FLOOR = -1  # A stop code until a fit is settled: no bound holds it bu
 
 
 class Fitter:
-    """An owner has one set of hyperparameters: a member, or the whole batch if it shares them.
+    """An owner has one set of hyperparameters: a member, or a pool that shares them.
 
     The noise of `start` is where the search begins, unless it is held or `guess_noise` is set.
     """
@@ -44,7 +44,7 @@ class Fitter:
         self,
         call: Call,
         start: Posterior,
-        shared: bool,
+        owners: Owners,
         held: list[str],
         n_init: int | None,
         guess_noise: bool,
@@ -52,9 +52,10 @@ class Fitter:
         self._call, self._start, data = call, start, start._data
         batch, n_dims = start.batch_shape, data.x.shape[-1]
         self._layout = layout = start.covariance._derive(_priors.layout_of, n_dims)
-        self._shape, self._held, width = () if shared else batch, held, len(layout.powers)
+        self._owners, self._shape = owners, owners.shape
+        self._held, width = held, len(layout.powers)
         given = _priors.build(start.covariance, start.noise, start.mean, n_dims).rows
-        self._given = given.reshape(-1, width)[: 1 if shared else None]
+        self._given = given.reshape(-1, width)[owners.firsts]
         if guess_noise:
             self._given[:, NOISE] = np.nan
         self._free = np.zeros(width, bool)
@@ -65,7 +66,7 @@ class Fitter:
                 "Every hyperparameter is held, so there is nothing to fit: use condition."
             )
         self._limits = np.full((2, *self._given.shape), np.nan)
-        self._scales = Scales.of(data, start.mean.reshape(-1) if "mean" in held else None, shared)
+        self._scales = Scales.of(data, start.mean.reshape(-1) if "mean" in held else None, owners)
         self._periodic = _starts.periodic_columns(layout, self._free, n_dims)
         self._n_starts = _n_starts(
             share.all_lengths(data.member_rows()[1]), n_init, bool(self._periodic)
@@ -73,13 +74,17 @@ class Fitter:
         # Owners take turns, but one that has every member has all its candidates at once.
         n_copies = max(self._n_starts * CANDIDATES, 3 * width) + 1
         self._most_rows = _streamed.most_rows(
-            call, data, math.prod(batch) * n_copies * shared, width
+            call, data, math.prod(batch) * n_copies * (batch != self._shape == ()), width
         )
         self._problem: Problem = start._settings.problem(
             None if self._most_rows else call, data, layout.structure, self._given[:0]
         )
         sizes = self._problem.n_outputs, self._problem.n_targets
         self._tasks = _plans.tasks_for(data.extents(), batch, batch, *sizes)
+        self._tasks_each = sizes[0] // sizes[1]
+
+    def _tasks_of(self, members: np.ndarray) -> np.ndarray:
+        return (self._tasks_each * members[:, None] + np.arange(self._tasks_each)).ravel()
 
     def limit(self, bounds: Bounds) -> None:
         """Keeps the user's bounds as rows of priors, with NaN where there are none."""
@@ -90,12 +95,12 @@ class Fitter:
                 views[name][...] = 1 / ends[::-1] if _priors.is_per_column(name) else ends
 
     def _objective(self, owners: np.ndarray, copies: int) -> Objective | InSlices:
-        call, settings, n_owners = self._call, self._start._settings, len(owners)
-        per_owner = len(self._tasks) // len(self._given)
-        tasks = pick(self._tasks, (per_owner * owners[:, None] + np.arange(per_owner)).ravel())
+        call, settings = self._call, self._start._settings
+        tasks = pick(self._tasks, self._tasks_of(self._owners.members_of(owners)))
 
         def of(problem: Problem, tasks: np.ndarray) -> Objective:
-            return Objective(call, problem, settings.solver, tasks, n_owners, copies)
+            each = self._owners.counts[owners] * self._tasks_each if self._shape else [len(tasks)]
+            return Objective(call, problem, settings.solver, tasks, np.asarray(each), copies)
 
         def each() -> Iterator[Objective]:
             segments = _streamed.in_segments(
@@ -110,8 +115,7 @@ class Fitter:
         return InSlices(each, np.full(copies, tasks["n_points"].sum() * self._problem.n_targets))
 
     def _spans(self, owner_bytes: int) -> list[slice]:
-        count = len(self._given)
-        rows = self._tasks["n_points"].reshape(count, -1 if count else 0).sum(axis=1)
+        rows = self._tasks_each * self._owners.pooled(np.add, self._start._data.member_rows()[1])
         return executor.cut_members(self._call, rows, Cost(owner_bytes), self._most_rows)
 
     def run(self, rule: StoppingRule, bar: Progress) -> Ascent:
@@ -130,12 +134,11 @@ class Fitter:
 
     def _starter(self, owners: np.ndarray, periodic: Iterable[int] = ()) -> Starter:
         data, scales = self._start._data, Scales._make(array[owners] for array in self._scales)
-        members = (
-            owners
-            if self._shape or not len(owners)
-            else data.member_rows()[1].argmax(0, keepdims=True)
-        )
-        periods = {column: _periodogram.periods(data, members, column) for column in periodic}
+        periods = {}
+        for column in periodic:  # A pool's are those of its longest member.
+            by_length = np.lexsort([-data.member_rows()[1], self._owners.of_members])
+            longest = self._owners._replace(members=by_length).firsts[owners]
+            periods[column] = _periodogram.periods(data, longest, column)
         return Starter(self._layout, self._given[owners], self._free, scales, periods)
 
     def _fit(self, owners: np.ndarray, rule: StoppingRule, bar: Progress) -> Ascent:
@@ -249,12 +252,14 @@ class Fitter:
 
     def _on_sample(self, owners: np.ndarray) -> "Fitter | None":
         """The same fit for just these owners, on a sample of their points, if they have many."""
-        start, counts = self._start, self._start._data.member_rows()[1]
-        if (counts[owners] if self._shape else counts).max() <= 1.5 * _SAMPLE_POINTS:
+        start, members = self._start, self._owners.members_of(owners)
+        if start._data.member_rows()[1][members].max() <= 1.5 * _SAMPLE_POINTS:
             return None
-        start = start[np.unravel_index(owners, self._shape)] if self._shape else start
+        start = start[np.unravel_index(members, start.batch_shape)] if self._shape else start
+        pools = np.arange(len(owners)).repeat(self._owners.counts[owners])
+        own = Owners.of(start.batch_shape, pools if self._shape else True)
         sample = start._changed(_data=start._data.sample(_SAMPLE_POINTS))
-        return Fitter(self._call, sample, not self._shape, self._held, self._n_starts, False)
+        return Fitter(self._call, sample, own, self._held, self._n_starts, False)
 
     def _finalists(
         self, pool: np.ndarray, bounds: np.ndarray, rule: StoppingRule, bar: Progress
@@ -274,7 +279,8 @@ class Fitter:
             values[span] = objective.values(found.points[span])
             summaries.append(to_host(objective.summary))
         found = found._replace(value=values)
-        self._start._report(np.concatenate(summaries))
+        turns = self._tasks_of(self._owners.members).argsort()
+        self._start._report(np.concatenate(summaries)[turns])
         found.stop[np.isnan(found.value)] = Stop.FAILED
         return Ascent._make(array.reshape(self._shape + array.shape[1:]) for array in found)
 
@@ -284,7 +290,10 @@ class Fitter:
         for name, own in self._layout.split(outcome.points).items():
             per_column = _priors.is_per_column(name)
             if name in self._held:  # exactly, not by way of an inverse
-                own = given[name][(0,) * (len(start.batch_shape) - len(self._shape))]
+                last = given[name].shape[len(start.batch_shape) :]
+                own = (
+                    given[name].reshape(-1, *last)[self._owners.firsts].reshape(self._shape + last)
+                )
             elif per_column:
                 own = 1 / own
             values[name] = np.where(

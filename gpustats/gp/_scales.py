@@ -1,14 +1,51 @@
 """The sizes of each owner's data, on which a fit's starts and default bounds rest.
 
-An owner has one set of hyperparameters. It is a member, or a whole batch that shares them.
+An owner has one set of hyperparameters. It is a member, or a pool of members that share them.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._fitting import scales
+from gpustats._runtime.arrays import Shape
+from gpustats._runtime.slices import row_numbers
 from gpustats.gp._data import Data
+
+
+class Owners(NamedTuple):
+    """Of a flat batch of members. Every owner has some."""
+
+    shape: Shape  # of the fit
+    of_members: np.ndarray
+    members: np.ndarray  # each owner's in turn
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, batch_shape: Shape, shared: bool | np.ndarray) -> "Owners":
+        """`shared` is true for one pool, or is each member's pool."""
+        each = np.arange(math.prod(batch_shape))
+        if not isinstance(shared, np.ndarray):
+            counts = np.array([len(each)]) if shared else np.ones_like(each)
+            return cls(() if shared else batch_shape, each * (not shared), each, counts)
+        counts = np.bincount(shared)
+        return cls(counts.shape, shared, shared.argsort(kind="stable"), counts)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """Each owner's first member."""
+        return self.members[self.counts.cumsum() - self.counts]
+
+    def members_of(self, owners: np.ndarray) -> np.ndarray:
+        starts = (self.counts.cumsum() - self.counts)[owners]
+        return self.members[row_numbers(starts, self.counts[owners])]
+
+    def pooled(self, operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """The members' values, reduced for each owner."""
+        if len(self.counts) == len(self.members):
+            return values[self.members]
+        return operation.reduceat(values[self.members], self.counts.cumsum() - self.counts)
 
 
 class Scales(NamedTuple):
@@ -23,11 +60,11 @@ class Scales(NamedTuple):
     reaches: np.ndarray  # (owners, D): the largest size of each column; positive
 
     @classmethod
-    def of(cls, data: Data, mean: np.ndarray | None, shared: bool) -> "Scales":
+    def of(cls, data: Data, mean: np.ndarray | None, owners: Owners) -> "Scales":
         """`data` has rows for each member. `mean` (members,) is the centre if it is held."""
         first, counts = data.member_rows()
         y = data.y.reshape(len(data.x), data.n_outputs)
-        of_y = [a[:, 0] for a in moments(data, y, mean, shared, pool_outputs=True)]
+        of_y = [a[owners.firsts, 0] for a in moments(data, y, mean, owners, pool_outputs=True)]
         seen = ~np.isnan(y).all(axis=1, keepdims=True)
         x = data.x if seen.all() else np.where(seen, data.x, np.nan)
         low, high = _by_member(data, np.fmin, x), _by_member(data, np.fmax, x)
@@ -38,15 +75,13 @@ class Scales(NamedTuple):
                 (first[:, None] + (counts[:, None] * places).astype(int)).clip(max=len(x) - 1)
             ]
             cores = np.sqrt(12 * scales.robust_variances(cores**2 / 12, sample))
-        sizes = [high - low, cores, np.maximum(high, -low)]
-        if shared:
-            counts, of_y = counts.mean(keepdims=True), [a[:1] for a in of_y]
-            sizes = [size.max(axis=0, keepdims=True) for size in sizes]
+        sizes = [owners.pooled(np.maximum, a) for a in (high - low, cores, np.maximum(high, -low))]
+        counts = owners.pooled(np.add, counts) / owners.counts
         return cls._make([np.maximum(counts, 1), *of_y, *(np.where(s > 0, s, 1) for s in sizes)])
 
 
 def moments(
-    data: Data, y: np.ndarray, mean: np.ndarray | None, shared: bool, pool_outputs: bool
+    data: Data, y: np.ndarray, mean: np.ndarray | None, owners: Owners, pool_outputs: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The centre of y, its positive variance about that, and whether it varies at all.
 
@@ -56,7 +91,7 @@ def moments(
     def totals(rows: np.ndarray) -> np.ndarray:
         found = _by_member(data, np.add, rows)
         found = found.sum(axis=1, keepdims=True) if pool_outputs else found
-        return found.sum(axis=0) + 0 * found if shared else found
+        return owners.pooled(np.add, found)[owners.of_members]
 
     seen, counts = ~np.isnan(y), data.member_rows()[1]
     n_seen = np.maximum(totals(seen), 1)

@@ -1,26 +1,38 @@
 """Fitting hyperparameters by maximum marginal likelihood."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._fitting.lbfgs import StoppingRule
+from gpustats._fitting.racing import checked_n_init
 from gpustats._fitting.stopping import FINE_GAIN, Limits, Stop
-from gpustats._runtime import checks
-from gpustats._runtime.arrays import FLOAT32, Array, ArrayLike, Shape
+from gpustats._runtime import checks, share, summaries
+from gpustats._runtime.arrays import FLOAT32, Array, ArrayLike, Shape, as_parameter
 from gpustats._runtime.batch import Batched
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.gp._bounds import Bounds, full_names
 from gpustats.gp._data import Data, work_of
-from gpustats.gp._priors import short_name
+from gpustats.gp._diagnosis import report_rounded_points
+from gpustats.gp._priors import (
+    Prior,
+    is_per_column,
+    refuse_one_for_each_point,
+    require_covariance,
+    short_name,
+)
 from gpustats.gp._restarts import Fitter
+from gpustats.gp._scales import Owners
 from gpustats.gp._settings import Settings
+from gpustats.gp._tables import POINTS
 from gpustats.gp.model import Covariance, Pair, Sum
 from gpustats.gp.posterior import Posterior
 
@@ -29,8 +41,8 @@ _FLAT = 1e-7  # a slope that counts as none
 
 @dataclass(frozen=True, eq=False)
 class Fit(Batched):
-    """The result of `fit`. It indexes like an array of its batch shape, which is () if the
-    hyperparameters are shared.
+    """The result of `fit`. It indexes like an array of its batch shape, which is () if all
+    members share the hyperparameters, and has one for each key if `shared` gave keys.
 
     Attributes
     ----------
@@ -67,8 +79,31 @@ class Fit(Batched):
     def batch_shape(self) -> Shape:
         return self.covariance.batch_shape
 
+    def __getitem__(self, index: Any) -> Self:
+        if self._labels is None or self._labels.pools is None:
+            return super().__getitem__(index)
+        chosen = np.isin(self._labels.pools, np.arange(len(self))[index])
+        part = self._from_fields(vars(self) | {"posterior": None})
+        return dataclasses.replace(
+            Batched.__getitem__(part, index), posterior=self.posterior[chosen]
+        )._labelled_as(self, index)
 
-@spread(work_of)
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for a data frame: each member's key, score, status and hyperparameters."""
+        columns: summaries.Table = {}
+        named = iter(self.covariance.hyperparameters.items())
+        for part in self.covariance.parts:
+            for name, values in itertools.islice(named, len(part._NAMES)):
+                if is_per_column(name) and values.shape[-1] > 1:
+                    columns |= summaries.entries(self, name, values, part._column_names())
+                else:
+                    columns[name] = values.flatten()
+        columns |= {"noise": np.ravel(self.noise).copy(), "mean": np.ravel(self.mean).copy()}
+        return summaries.table_of(self, ("log_marginal_likelihood", *summaries.STATUS), columns)
+
+
+@tabular(POINTS, work_of)
 def fit(
     x: ArrayLike,
     y: ArrayLike,
@@ -79,7 +114,8 @@ def fit(
     point_noise: ArrayLike | None = None,
     mean: ArrayLike | Literal["fit"] = "fit",
     lengths: ArrayLike | None = None,
-    shared: bool = False,
+    by: ArrayLike | None = None,
+    shared: bool | ArrayLike = False,
     fixed: str | Iterable[str] = (),
     bounds: Bounds | None = None,
     n_init: int | None = None,
@@ -95,7 +131,7 @@ def fit(
 
     Parameters
     ----------
-    x, y, point_noise, lengths, jitter, solver
+    x, y, point_noise, lengths, by, jitter, solver
         As in `predict`.
     covariance : Covariance
         Its form is kept. Its values are one of the starts, so the fit is never worse than they are.
@@ -103,8 +139,9 @@ def fit(
         Numbers are held. For known error bars and no more, pass `point_noise` and ``noise=0``.
     noise_init : float or (...) array, optional
         The noise of that start. By default a few shares of the data's variance are tried.
-    shared : bool
+    shared : bool, or keys
         Whether one set of hyperparameters, the noise and the mean among them, serves the batch.
+        With a key for each row or each member, one set serves those with the same key.
     fixed : names of ``covariance.hyperparameters``
         These keep their values. A short name, such as "period", stands for every part's.
     bounds : dict of (lower, upper)
@@ -135,7 +172,7 @@ def fit(
     """
     data = Data.checked(x, y, point_noise, lengths)
     settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
-    n_init = None if n_init is None else checks.as_integer(n_init, "n_init", 1)
+    n_init = checked_n_init(n_init)
     limits = Limits.checked(checks.as_integer(max_iter, "max_iter", 0, 2**31), tol)
     resolution = 3e-7 if settings.dtype == FLOAT32 else 1e-11
     rule = StoppingRule(limits.max_iter, _FLAT, resolution, FINE_GAIN)
@@ -143,36 +180,81 @@ def fit(
     offsets = {"noise": noise, "mean": mean}
     held = {name: value for name, value in offsets.items() if not _is_to_fit(value, name)}
     first_noise: Any = held.get("noise", _checked_noise_init(noise_init, "noise" in held))
-    start = Posterior._of(data, (covariance, first_noise, held.get("mean", 0.0)), settings, device)
-    batched = covariance.batch_shape or any(map(np.ndim, (first_noise, *held.values())))
-    if shared and (batched or start.noise.size == 0):
-        raise ValueError("shared=True needs some members, and hyperparameters with no batch axes.")
+    prior, shared = (covariance, first_noise, held.get("mean", 0.0)), _checked_shared(shared, data)
+    if not isinstance(shared, np.ndarray):
+        refuse_one_for_each_point(covariance, data, **held, noise_init=noise_init)
+    start = Posterior._of(data, _for_members(prior, shared), settings, device)
+    report_rounded_points(data)
+    owners = Owners.of(start.batch_shape, shared)
     kept = [*full_names(covariance, fixed, "fixed"), *held]
     with start._call() as call, np.errstate(all="ignore"):
         if data.n_outputs > 1 and _has_no_units(start, kept, bounds or {}):
-            start = start._with_units_by_output(own_means="mean" not in held, shared=bool(shared))
+            start = start._with_units_by_output(own_means="mean" not in held, owners=owners)
         guess_noise = noise_init is None and "noise" not in held
-        fitter = Fitter(call, start, bool(shared), kept, n_init, guess_noise)
+        fitter = Fitter(call, start, owners, kept, n_init, guess_noise)
         fitter.limit(bounds or {})
         with Progress("gp.fit", 0, progress) as bar:
             outcome = fitter.verify(fitter.run(rule, bar))
+        unusable = _unusable(start, owners)
+        outcome.stop[unusable], outcome.value[unusable] = Stop.FAILED, np.nan
         covariance, noises, means = fitter.hyperparameters(outcome)
         converged, extra = np.asarray(outcome.stop == Stop.CONVERGED), start._log_jacobian()
-        extra = np.asarray(extra.sum() if shared else extra)
+        extra = owners.pooled(np.add, extra.reshape(-1)).reshape(owners.shape)
         value, n_iter, converged = call.hand_over_all(
             np.asarray(outcome.value + extra), outcome.n_iter, converged
         )
+    fitted = _for_members((covariance, noises, means), shared)
     posterior = start._changed(
-        covariance=covariance._broadcast_to(start.batch_shape),
-        noise=np.broadcast_to(noises, start.batch_shape),
-        mean=np.broadcast_to(means, start.batch_shape),
+        covariance=fitted[0]._broadcast_to(start.batch_shape),
+        noise=np.broadcast_to(fitted[1], start.batch_shape),
+        mean=np.broadcast_to(fitted[2], start.batch_shape),
     )
     reasons = Stop.NAMES[outcome.stop]
     found = value, n_iter, converged, reasons, outcome.history + extra[..., None]
     result = Fit(covariance, noises[()], means[()], *found, posterior)
     bar.raise_if_interrupted(result)
+    checks.besides_unusable(
+        np.asarray(reasons == "failed"), unusable, "y has fewer than two values"
+    )
     _report(np.asarray(reasons), limits)
     return result
+
+
+def _checked_shared(shared: Any, data: Data) -> bool | np.ndarray:
+    """Keys have become each member's pool by now."""
+    if not isinstance(shared, np.ndarray):
+        shared = bool(shared)
+    elif data.batch_with(()) != shared.shape:
+        raise ValueError(f"shared has {len(shared)} keys, for a batch of {data.batch_with(())}.")
+    if shared is not False and 0 in data.batch_with(()):
+        raise ValueError("shared needs some members.")
+    return shared
+
+
+def _for_members(prior: Prior, shared: bool | np.ndarray) -> Prior:
+    """From the hyperparameters of the pools, or of them all."""
+    require_covariance(covariance := prior[0])
+    if shared is False:
+        return prior
+    shapes = covariance.batch_shape, *map(np.shape, prior[1:])
+    if {*shapes} - {(), () if shared is True else (shared.max() + 1,)}:
+        raise ValueError("shared needs hyperparameters with no batch axes, or one for each key.")
+    noise, mean = (as_parameter(own, "noise or mean") for own in prior[1:])
+    return (
+        covariance[shared] if shapes[0] else covariance,
+        noise[shared] if noise.ndim else noise,
+        mean[shared] if mean.ndim else mean,
+    )
+
+
+def _unusable(start: Posterior, owners: Owners) -> np.ndarray:
+    """The owners in a batch that have too few values to tell a variance from a mean."""
+    first, counts = start._data.member_rows()
+    seen = np.r_[
+        0, (~np.isnan(start._data.y)).reshape(-1, start._data.n_outputs).any(axis=1).cumsum()
+    ]
+    few = owners.pooled(np.add, seen[first + counts] - seen[first]).reshape(owners.shape) < 2
+    return np.asarray(few & (not few.all() or share.current() is not None))
 
 
 def _checked_noise_init(noise_init: ArrayLike | None, held: bool) -> ArrayLike:

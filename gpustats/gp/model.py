@@ -14,10 +14,25 @@ import numpy as np
 from gpustats._compiler.values import apply
 from gpustats._runtime import checks, display
 from gpustats._runtime.arrays import ArrayLike, Shape, as_parameter, as_rows
-from gpustats._runtime.batch import Parameters, broadcast_batches
+from gpustats._runtime.batch import Parameters, broadcast_batches, common_labels, labelled
+from gpustats._runtime.dates import durations_in_days
+from gpustats._runtime.frames import Names
+from gpustats._runtime.tabular import Roles, Translation, tabular
 from gpustats.gp._correlation import PER_COLUMN, Correlation, Pairs, correlation_of
 
-Columns = int | Sequence[int] | None
+Columns = int | str | Sequence[int | str] | None
+
+
+def name_columns(call: Translation) -> None:
+    """Gives a call's covariance the places of the columns that it names."""
+    name, names = call.roles.records[0], call.labels.columns
+    points = call.arguments[call.roles.data]
+    if names and not hasattr(points, "__dask_graph__"):
+        points = call.arguments[call.roles.data] = as_rows(points, call.roles.data)
+        if points.shape[-1] != len(names):  # The covariance comes from another table.
+            call.remember(columns=(names := None))
+    if names and isinstance(covariance := call.arguments[name], Covariance):
+        call.arguments[name] = covariance._placed(names)
 
 
 @dataclass_transform(eq_default=False, frozen_default=True)
@@ -26,7 +41,8 @@ class Covariance(Parameters):
 
     A `variance` or `alpha` is a number or one per member, (...). A `lengthscale` or `period` is a
     number or (..., 1 or D), so one for each member is (B, 1). `columns` chooses the columns of x
-    that a covariance sees, and D is then their number.
+    that a covariance sees, by number or by name, and D is then their number. A duration may stand
+    for a number of days.
 
     A subclass lists its positive hyperparameters as a dataclass does, and defines `correlation`.
     It gets `variance` and `columns` without asking.
@@ -68,7 +84,7 @@ class Covariance(Parameters):
     def __post_init__(self) -> None:
         fields, arrays = self._fields(), {}
         for name in self._NAMES:
-            array = checks.finite_parameter(fields[name], name)
+            array = checks.finite_parameter(durations_in_days(fields[name], name), name)
             checks.reject(array <= 0, array, name, "it must be positive.")
             if name in PER_COLUMN:
                 array = np.atleast_1d(array)
@@ -122,13 +138,33 @@ class Covariance(Parameters):
         values = self.hyperparameters
         for name in hyperparameters:
             checks.require_choice(name, "A hyperparameter's name", *values)
-        return self._with(iter((values | dict(hyperparameters)).values()), check=True)
+        changed = self._with(iter((values | dict(hyperparameters)).values()), check=True)
+        return labelled(changed, self._labels)
+
+    def _placed(self, names: Names) -> Self:
+        """With the places of any columns that it names, for points that have these."""
+        columns = getattr(self, "columns", None) or ()
+        if not any(isinstance(column, str) for column in columns):
+            return self
+        for column in columns:
+            if isinstance(column, str) and column not in names:
+                raise ValueError(f"columns names {column!r}, but x has the columns {names}.")
+        places = [names.index(column) if isinstance(column, str) else column for column in columns]
+        return labelled(self._replace(columns=_checked_columns(places)), self._labels)
+
+    def _column_names(self) -> Names | None:
+        """Of the columns that it sees."""
+        columns, names = getattr(self, "columns", None), self.column_names
+        return names and (
+            tuple(names[c] if type(c) is int else c for c in columns) if columns else names
+        )
 
     def _with(self, values: Iterator[np.ndarray], check: bool) -> Self:
         """A copy with the next of `values`, which unless checked share their batch axes."""
         own = {name: next(values) for name in self._NAMES}
         return type(self)(**self._fields() | own) if check else self._replace(**own)
 
+    @tabular(Roles("a", new="b", records=("self",), takes_dates=True, after_columns=name_columns))
     def __call__(self, a: ArrayLike, b: ArrayLike | None = None) -> np.ndarray:
         """The (..., A, B) covariances of two sets of points, in NumPy and float64.
 
@@ -161,6 +197,8 @@ class Covariance(Parameters):
     def _traced(self, n_dims: int) -> Correlation:
         """For points with that many columns."""
         columns = getattr(self, "columns", None)
+        if columns and str in map(type, columns):
+            raise ValueError(f"columns is {columns}, but x is no data frame, and has no names.")
         if columns and max(columns) >= n_dims:
             raise ValueError(f"columns is {columns}, but x has only {n_dims} columns.")
         count, sizes = len(columns) if columns else n_dims, []
@@ -196,12 +234,18 @@ class Covariance(Parameters):
             value = value[0] if name in PER_COLUMN and value.shape == (1,) else value
             return f"{name}={display.spell(value)}"
 
-        fields = [spell(name, value) for name, value in self._fields().items() if value is not None]
+        shown = self._fields()
+        if "columns" in shown:
+            shown["columns"] = self._column_names() or shown["columns"]
+        fields = [spell(name, value) for name, value in shown.items() if value is not None]
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
-def _checked_columns(columns: Any) -> tuple[int, ...]:
-    chosen = tuple(checks.as_integer(column, "A column", 0) for column in checks.as_list(columns))
+def _checked_columns(columns: Any) -> tuple[int | str, ...]:
+    chosen = tuple(
+        str(column) if isinstance(column, str) else checks.as_integer(column, "A column", 0)
+        for column in checks.as_list(columns)
+    )
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"columns is {columns!r}; name at least one column, and none twice.")
     return chosen
@@ -237,6 +281,12 @@ class Pair(Covariance):
             checks.require_type(side, name, Covariance, "a covariance such as gp.RBF()")
         batch = broadcast_batches(left=left.batch_shape, right=right.batch_shape)
         self.__setstate__({"left": left._broadcast_to(batch), "right": right._broadcast_to(batch)})
+        if labels := common_labels(left, right):
+            vars(self).update(vars(self._with_labels(labels)))
+
+    def _placed(self, names: Names) -> Self:
+        left, right = self.left._placed(names), self.right._placed(names)
+        return self if left is self.left and right is self.right else type(self)(left, right)
 
     @property
     def parts(self) -> tuple[Covariance, ...]:

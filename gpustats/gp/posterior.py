@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, philox
+from gpustats._runtime import checks, keys, philox
 from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
@@ -23,8 +23,9 @@ from gpustats._runtime.arrays import (
 from gpustats._runtime.batch import Batched, positions
 from gpustats._runtime.device import Device
 from gpustats._runtime.joining import joined
+from gpustats._runtime.labels import Labels
 from gpustats._runtime.slices import row_numbers
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.gp import _dense, _diagnosis, _joint, _outputs, _priors, _streamed
 from gpustats.gp._backend import BACKENDS, Call
 from gpustats.gp._conditioned import Conditioned
@@ -32,7 +33,9 @@ from gpustats.gp._data import Data, Queries, work_of
 from gpustats.gp._held_out import held_out
 from gpustats.gp._plans import require_memory
 from gpustats.gp._records import Moments
+from gpustats.gp._scales import Owners
 from gpustats.gp._settings import Settings
+from gpustats.gp._tables import MORE_POINTS, NEW_POINTS, POINTS, SLOPES
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import JointPrediction, Prediction
 
@@ -46,7 +49,8 @@ class Posterior(Batched):
     """What `condition` returns. It indexes like an array of its batch shape.
 
     New points are (..., M, D), and broadcast against the batch; with `lengths_new` they are the
-    members' rows in turn. If y had an axis of outputs, every result ends in one.
+    members' rows in turn, and with `by_new` each has its member's key. If y had an axis of outputs,
+    every result ends in one.
 
     It keeps a copy of the data, and the factors on the device. One that comes from a fit, from
     indexing or from a pickle makes its factors when first used.
@@ -69,6 +73,8 @@ class Posterior(Batched):
     _settings: Settings = field(repr=False)
     _device: Device = field(repr=False)
     output_units: np.ndarray | None = field(default=None, repr=False)
+
+    _has_rows = True
 
     @classmethod
     def _of(
@@ -98,7 +104,11 @@ class Posterior(Batched):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle does not insist on a GPU."""
-        return self._fields() | {"_device": None if self._device == "cuda" else self._device}
+        device = None if self._device == "cuda" else self._device
+        return self._fields() | {"_device": device, "_labels": self._labels}
+
+    def _with_labels(self, labels: Labels) -> Self:
+        return super()._with_labels(labels.of_sequences())
 
     def _changed(self, **fields: Any) -> Self:
         changed = self._unchecked(**self._fields() | fields)
@@ -120,7 +130,7 @@ class Posterior(Batched):
                 positions(shape, shape).reshape(shape)[index]
             ]
         own = {"covariance": covariance, "noise": noise, "mean": mean, "output_units": units}
-        return self._changed(**own, _data=data)
+        return self._changed(**own, _data=data)._labelled_as(self, index)
 
     @classmethod
     def _joined(cls, parts: Sequence[Self]) -> Self:
@@ -130,8 +140,8 @@ class Posterior(Batched):
         whole["_data"] = Data._make([*whole["_data"], first._data.outputs])
         return cls._from_fields(whole | {"_settings": first._settings})
 
-    def _with_units_by_output(self, own_means: bool, shared: bool) -> Self:
-        units = _outputs.units_of(self._data, None if own_means else self.mean.reshape(-1), shared)
+    def _with_units_by_output(self, own_means: bool, owners: Owners) -> Self:
+        units = _outputs.units_of(self._data, None if own_means else self.mean.reshape(-1), owners)
         return self._changed(
             output_units=units.reshape(self.batch_shape + units.shape[1:]),
             _data=_outputs.in_first_units(self._data, units),
@@ -232,11 +242,13 @@ class Posterior(Batched):
                 self._give(call, queries, *pair, *own) for pair in zip(found, kinds, strict=True)
             ]
 
+    @tabular(NEW_POINTS)
     def predict(
         self,
         x_new: ArrayLike,
         *,
         lengths_new: ArrayLike | None = None,
+        by_new: ArrayLike | None = None,
         include_noise: bool = False,
         check: bool = True,
     ) -> Prediction:
@@ -257,8 +269,14 @@ class Posterior(Batched):
 
         return Prediction(*self._at_points(x_new, lengths_new, check, answer, (_VALUE, _VARIANCE)))
 
+    @tabular(NEW_POINTS._replace(by_row={"": 0}))
     def predict_mean(
-        self, x_new: ArrayLike, *, lengths_new: ArrayLike | None = None, check: bool = True
+        self,
+        x_new: ArrayLike,
+        *,
+        lengths_new: ArrayLike | None = None,
+        by_new: ArrayLike | None = None,
+        check: bool = True,
     ) -> Array:
         """The (..., M) mean alone, which takes N operations a point in place of N squared."""
         return self._at_points(
@@ -271,6 +289,7 @@ class Posterior(Batched):
             _dense.predict_mean(call, problem, block, alphas, state.summary, mean)
         return mean
 
+    @tabular(NEW_POINTS)
     def predict_covariance(
         self, x_new: ArrayLike, *, include_noise: bool = False, check: bool = True
     ) -> JointPrediction:
@@ -286,8 +305,14 @@ class Posterior(Batched):
                 self._give(call, queries, found, _VARIANCE, n_new),
             )
 
+    @tabular(SLOPES)
     def predict_gradient(
-        self, x_new: ArrayLike, *, lengths_new: ArrayLike | None = None, check: bool = True
+        self,
+        x_new: ArrayLike,
+        *,
+        lengths_new: ArrayLike | None = None,
+        by_new: ArrayLike | None = None,
+        check: bool = True,
     ) -> Prediction:
         """The (..., M, D) derivatives of the mean and of the variance by the new point.
 
@@ -307,12 +332,14 @@ class Posterior(Batched):
             *self._at_points(x_new, lengths_new, check, answer, (_SLOPE, _VARIANCE), n_dims)
         )
 
+    @tabular(NEW_POINTS._replace(by_row={"": 1}))
     def sample(
         self,
         x_new: ArrayLike,
         n_samples: int = 1,
         *,
         lengths_new: ArrayLike | None = None,
+        by_new: ArrayLike | None = None,
         rng: philox.Rng = None,
         check: bool = True,
     ) -> Array:
@@ -349,8 +376,12 @@ class Posterior(Batched):
             results = np.array(
                 [self._in_own_units(a, lengths, kind) for a, kind in moments], self._settings.dtype
             )
-            return Prediction(*map(call.hand_over, results.reshape(2, *rows, *data.outputs)))
+            results = results.reshape(2, *rows, *data.outputs)
+            if self._labels and self._labels.order is not None:
+                results = keys.restored(results, self._labels.order, 1, np)
+            return Prediction(*map(call.hand_over, results))
 
+    @tabular(MORE_POINTS)
     def append(
         self,
         x: ArrayLike,
@@ -358,6 +389,7 @@ class Posterior(Batched):
         *,
         point_noise: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
+        by: ArrayLike | None = None,
     ) -> Self:
         """The posterior that has also seen these points. This one is unchanged.
 
@@ -390,7 +422,7 @@ class Posterior(Batched):
         return longer
 
 
-@spread(work_of)
+@tabular(POINTS, work_of)
 def condition(
     x: ArrayLike,
     y: ArrayLike,
@@ -400,6 +432,7 @@ def condition(
     point_noise: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
     dtype: DTypeLike | None = None,
@@ -412,7 +445,7 @@ def condition(
     ----------
     x : (..., N, D) array
     y : (..., N) or (..., N, outputs) array
-    covariance, noise, point_noise, mean, lengths, jitter, solver, dtype, device, check
+    covariance, noise, point_noise, mean, lengths, by, jitter, solver, dtype, device, check
         As for `predict`.
 
     Returns
@@ -434,6 +467,7 @@ def condition(
         summary = posterior._state(call).summary
         if check:
             posterior._report(summary)
+            _diagnosis.report_rounded_points(data)
     if check and mean is None:
         _diagnosis.report_far_level(data, prior)
     return posterior

@@ -4,18 +4,19 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import Array, ArrayLike, as_rows
 from gpustats._runtime.device import Device
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.gp import _diagnosis, _priors
 from gpustats.gp._backend import BACKENDS, Call
 from gpustats.gp._data import Data, work_of
 from gpustats.gp._records import SCALE
 from gpustats.gp._regression import Regression
 from gpustats.gp._settings import Settings
+from gpustats.gp._tables import POINTS
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import Prediction, ValueAndGradient
 
 
-@spread(work_of)
+@tabular(POINTS, work_of)
 def predict(
     x: ArrayLike,
     y: ArrayLike,
@@ -26,7 +27,9 @@ def predict(
     point_noise: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     lengths_new: ArrayLike | None = None,
+    by_new: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
     dtype: DTypeLike | None = None,
@@ -40,6 +43,7 @@ def predict(
     Parameters
     ----------
     x : (..., N, D) array
+        Columns may be dates or durations, which count in days.
     y : (..., N) array, or (..., N, outputs) with as many axes as x
         NaN drops that point. Outputs are independent functions with the same prior.
     x_new : (..., M, D) array
@@ -53,6 +57,8 @@ def predict(
         The prior's constant mean. By default it is zero, with a warning if y lies far from that.
     lengths, lengths_new : (B,) arrays, optional
         For a ragged batch: x, y and point_noise, or x_new, are then its members' rows in turn.
+    by, by_new : keys, or several columns of them, optional
+        In place of those, each point's member, in any order. See `gpustats`.
     jitter : bool
         Whether a member that cannot be factored is tried again, with a warning, with a small
         share of the prior variance added to its diagonal.
@@ -86,7 +92,7 @@ def predict(
         return Prediction(*[call.hand_over(work.queries.unfold(a, data.outputs)) for a in out])
 
 
-@spread(work_of)
+@tabular(POINTS, work_of)
 def log_marginal_likelihood(
     x: ArrayLike,
     y: ArrayLike,
@@ -96,6 +102,7 @@ def log_marginal_likelihood(
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
     dtype: DTypeLike | None = None,
@@ -108,7 +115,7 @@ def log_marginal_likelihood(
     ----------
     x : (..., N, D) array
     y : (..., N) or (..., N, outputs) array
-    covariance, noise, point_noise, mean, lengths, jitter, solver, dtype, device, check
+    covariance, noise, point_noise, mean, lengths, by, jitter, solver, dtype, device, check
         As for `predict`.
 
     Returns
@@ -131,7 +138,7 @@ def log_marginal_likelihood(
         return call.give(values, work.batch)
 
 
-@spread(work_of)
+@tabular(POINTS, work_of)
 def log_marginal_likelihood_and_gradient(
     x: ArrayLike,
     y: ArrayLike,
@@ -141,6 +148,7 @@ def log_marginal_likelihood_and_gradient(
     point_noise: ArrayLike | None = None,
     mean: ArrayLike = 0.0,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
     dtype: DTypeLike | None = None,
@@ -153,7 +161,7 @@ def log_marginal_likelihood_and_gradient(
     ----------
     x : (..., N, D) array
     y : (..., N) or (..., N, outputs) array
-    covariance, noise, point_noise, mean, lengths, jitter, solver, dtype, device, check
+    covariance, noise, point_noise, mean, lengths, by, jitter, solver, dtype, device, check
         As for `predict`.
 
     Returns

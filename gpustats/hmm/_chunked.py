@@ -175,7 +175,8 @@ def _gather(
 def _under_each(site: _Site, rows: Array, first: int, lengths: np.ndarray) -> tuple[Any, ...]:
     """Some sequences from a chunk's rows, the models and the dtype: what `Passes` takes."""
     model = site.model._reshape((len(site.model), 1))
-    return Sequences.under(rows[first : first + lengths.sum()], lengths, model), model, site.dtype
+    own = rows[first : first + lengths.sum()]
+    return Sequences.under(own, lengths, model, go_on=True), model, site.dtype
 
 
 def _transfers(site: _Site, item: int, chunk: Array, contents: _Contents) -> list[np.ndarray]:

@@ -191,6 +191,7 @@ class Passes:
     def _fragment_plans(self, step: int, last: bool) -> list[PiecePlan]:
         tasks = self._sequences.arrangement.tasks()
         tasks["step"], tasks["last"], tasks["entry"] = step, last, tasks["model"]
+        tasks["first"] = step == 0
         return _plans.make_plans(tasks, self._demands(3, scratch=True), cut_all=True)
 
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:

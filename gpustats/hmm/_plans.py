@@ -102,6 +102,7 @@ def _segments(
     lengths = split_counts(sequences["n_steps"], parts)
     before = sequences["n_steps"].cumsum() - sequences["n_steps"]
     steps = lengths.cumsum() - lengths - before.repeat(parts)
+    tasks["first"] &= steps == 0
     tasks["last"] &= steps + lengths == tasks["n_steps"]
     for name in ("first_row", "table_row", "result_row", "step"):
         tasks[name] += steps

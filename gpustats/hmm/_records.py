@@ -44,9 +44,10 @@ TASK = record(
     slot=int,  # of its total and its end
     table_row=int,
     result_row=int,
-    step=int,  # of its first row, in the sequence
+    step=int,  # of its first row, which numbers its matrices and its draws
     member=int,  # which counts its draws
-    last=int,  # whether it ends the sequence
+    first=int,  # whether it begins the sequence
+    last=int,  # whether it ends it
 )
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import pieces
+from gpustats._runtime import pieces, share
 from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.slices import index_of, row_numbers
 from gpustats._runtime.tables import largest
@@ -40,9 +40,10 @@ class Sampler:
         self._offsets = (sequences["first_row"] + sequences["n_steps"])[order] - self._ends
         self.n_rows = np.bincount(sequences["model"], sequences["n_steps"]).astype(np.int64)
         self._firsts = self.n_rows.cumsum() - self.n_rows
+        self.lacking: list[int] = []
 
     def require_values(self, models: np.ndarray, marker: int | None) -> None:
-        """Refuses a channel that is missing throughout one of these models' rows."""
+        """Notes which of these models lack a channel throughout, and refuses that of them all."""
 
         def unseen(values: np.ndarray) -> np.ndarray:
             return np.isnan(values) | (values == marker if marker is not None else False)
@@ -57,11 +58,10 @@ class Sampler:
                 if not never.any():
                     break
             if never.any():
-                what = (
-                    "observations" if never.all() else f"Channel {never.argmax()} of observations"
-                )
-                where = f" for model {model}" * (len(self.n_rows) > 1)
-                raise ValueError(f"{what} is missing throughout{where}; leave it out of the fit.")
+                self.lacking.append(model)
+        if len(self.lacking) == len(self.n_rows) and not share.current():
+            what = "observations" if never.all() else f"Channel {never.argmax()} of observations"
+            raise ValueError(f"{what} is missing throughout; leave it out of the fit.")
 
     def _read(self, places: np.ndarray) -> np.ndarray:
         return to_host(self._rows[places + self._offsets[self._sequence_at(places)]])

@@ -128,6 +128,8 @@ def _spans(job: Job, first: Model, plan: Schedule, limits: Limits) -> list[slice
 def _as_fit(ran: _em.Ran, update: Update) -> Fit:
     model, rows, n_iter, stop, history = ran
     counts = Counts.of(rows, model, _update.counted_matrices(model))
+    if len(stop) > 1 and counts.emission.size:  # A member that saw no value has no fit.
+        stop = np.where(counts.emission.any(axis=(1, 2)), stop, Stop.FAILED)
     history = np.where(np.arange(history.shape[1]) > n_iter[:, None], np.nan, history)
     return Fit(
         _update.with_failures(model, stop == Stop.FAILED),

@@ -16,6 +16,21 @@ from gpustats.hmm._records import TASK
 from gpustats.hmm.model import Model, require_model
 
 
+class Pooled(NamedTuple):
+    """In place of `lengths`, if each sequence's model is chosen by a key."""
+
+    lengths: np.ndarray | None
+    models: np.ndarray
+
+
+def has_matrix_for_each_row(model: Model, lengths: np.ndarray) -> bool:
+    """Whether time-varying transitions go with the packed rows, the last of which needs none."""
+    if not model._varies or model.batch_shape[-1:] not in ((), (1,)) or share.current():
+        return False
+    n_missing = int(lengths.sum()) - model._log_matrices.shape[1]
+    return n_missing in (0, 1) and int(np.count_nonzero(lengths)) > 1
+
+
 class Arrangement(NamedTuple):
     """All that the tasks depend on. It is the key under which their plans are kept."""
 
@@ -24,17 +39,23 @@ class Arrangement(NamedTuple):
     model_shape: Shape
     entry_shape: Shape
     first_member: int = 0  # in the whole batch, of which this may be a share
+    models: bytes | None = None  # each sequence's as int64, if they are `Pooled`
+    by_row: bool = False  # whether a sequence's first matrix is that of its first row
 
     def tasks(self) -> np.ndarray:
         """One for each member, with its whole sequence."""
         tasks = np.zeros(math.prod(self.batch_shape), TASK)
         tasks["first_row"], tasks["n_steps"] = self.extent.locate(self.batch_shape)
-        tasks["model"] = positions(self.model_shape, self.batch_shape)
-        tasks["entry"] = positions(self.entry_shape, self.batch_shape)
+        if self.models is None:
+            tasks["model"] = positions(self.model_shape, self.batch_shape)
+            tasks["entry"] = positions(self.entry_shape, self.batch_shape)
+        else:
+            tasks["model"] = tasks["entry"] = np.frombuffer(self.models, np.int64)
+        tasks["step"] = tasks["first_row"] * self.by_row
         tasks["slot"] = np.arange(len(tasks))
         tasks["member"] = self.first_member + tasks["slot"]
         tasks["table_row"] = tasks["result_row"] = tasks["n_steps"].cumsum() - tasks["n_steps"]
-        tasks["last"] = 1
+        tasks["first"] = tasks["last"] = 1
         return tasks
 
 
@@ -52,10 +73,12 @@ class Sequences(NamedTuple):
         lazy = chunks.as_dask(observations)
         if lazy is None:
             return make(observations, *arguments)
-        return make(chunks.stand_in(lazy), *arguments)._replace(lazy=lazy)
+        found = make(chunks.stand_in(lazy), *arguments)
+        return make(lazy, *arguments) if found.arrangement.by_row else found._replace(lazy=lazy)
 
     @classmethod
     def of(cls, observations: ArrayLike, lengths: ArrayLike | None, symbols: bool) -> "Sequences":
+        lengths, models = lengths if type(lengths) is Pooled else (lengths, None)
         array = (as_array if symbols else as_rows)(observations, "observations")
         if array.ndim == 0:
             raise ValueError("observations is a single number; pass (..., T) symbols.")
@@ -63,23 +86,47 @@ class Sequences(NamedTuple):
             array = array[:, 0]
         row_shape = () if symbols else array.shape[-1:]
         extent = Extent.of(array.shape, len(row_shape), lengths, "observations")
-        return cls(
-            array, row_shape, Arrangement(extent.batch_shape, extent, (), (), share.first_member())
-        )
+        arrangement = Arrangement(extent.batch_shape, extent, (), (), share.first_member())
+        if models is not None:
+            if models.shape != extent.batch_shape:
+                raise ValueError(
+                    f"shared has {len(models)} keys, for a batch of {extent.batch_shape}."
+                )
+            arrangement = arrangement._replace(
+                model_shape=(int(models.max(initial=-1)) + 1,), models=models.tobytes()
+            )
+        return cls(array, row_shape, arrangement)
 
     @classmethod
     def under(
-        cls, observations: ArrayLike, lengths: ArrayLike | None, model: Model, name: str = "model"
+        cls,
+        observations: ArrayLike,
+        lengths: ArrayLike | None,
+        model: Model,
+        name: str = "model",
+        go_on: bool = False,
     ) -> "Sequences":
+        """If they `go_on` from earlier ones, there is no doubt of their form."""
         require_model(model, name)
         row_shape = model.emission._row_shape(model.n_states)
         array, _, arrangement, _ = cls.of(observations, lengths, not row_shape)
         if row_shape:
             checks.require_trailing(array, "observations", row_shape, "to match the emissions")
+        elif lengths is None and array.shape[1:] == (1,) and not (go_on or model.batch_shape):
+            refuse_a_column(array)
         if model._varies:
+            extent = arrangement.extent
+            if extent.is_ragged and not go_on and has_matrix_for_each_row(model, extent.lengths):
+                arrangement = arrangement._replace(by_row=True)
             longest = arrangement.extent.longest
             model._require_matrices(longest - 1, f"a sequence of {longest} steps")
-        if shape := model.batch_shape:
+        if (shape := model.batch_shape) and arrangement.models is not None:
+            if len(shape) > 1 or shape < arrangement.model_shape:
+                raise ValueError(
+                    f"{name} has batch shape {shape}; pass one for each key of shared."
+                )
+            arrangement = arrangement._replace(model_shape=shape)
+        elif shape:
             arrangement = _joined(arrangement, name, shape)._replace(model_shape=shape)
         return cls(array, row_shape, arrangement)
 
@@ -92,15 +139,36 @@ class Sequences(NamedTuple):
         return self.arrangement.batch_shape
 
     @property
+    def n_matrices(self) -> int:
+        """Of time-varying transitions, if every sequence is to lead on to another step."""
+        return (
+            len(self.observations) if self.arrangement.by_row else self.arrangement.extent.longest
+        )
+
+    @property
     def rows_shape(self) -> Shape:
         """The shape of a result with one number for each step."""
         return self.arrangement.extent.rows_shape(self.batch_shape)
 
 
-def work_of(arguments: Arguments, *, pooled: bool = False, n_draw_axes: int = 0) -> Work:
+def refuse_a_column(symbols: Array) -> None:
+    if len(symbols) > 1:
+        raise ValueError(
+            f"observations has shape {symbols.shape}, which may be one sequence, or sequences of "
+            "one symbol each. For one, drop the last axis; for several, pass "
+            f"lengths=[1] * {len(symbols)}."
+        )
+
+
+def work_of(arguments: Arguments, *, pooled: bool = False, n_draw_axes: int = 0) -> Work | None:
     """How a call under a model is spread over the chunks of its batch."""
     require_model(model := arguments["model"])
     letters = "ND" if model.emission._row_shape(model.n_states) else "N"
+    if (lengths := arguments.get("lengths")) is not None:
+        if has_matrix_for_each_row(model, np.asarray(chunks.computed(lengths))):
+            return None
+    elif letters == "N" and np.shape(arguments["observations"])[1:] == (1,):
+        return None  # Only the whole call can tell what a column means.
     return Work({"observations": letters}, n_draw_axes, "model" if pooled else None)
 
 

@@ -165,7 +165,12 @@ class SegmentedPasses(Passes):
         def fetched(segment: Segment) -> tuple[Segment, np.ndarray, Array]:
             own, rows = pick(tasks, segment.members), self._rows
             own["first_row"] += segment.start
-            own["n_steps"], own["step"], own["last"] = segment.counts, segment.start, segment.last
+            own["step"] += segment.start
+            own["n_steps"], own["first"], own["last"] = (
+                segment.counts,
+                not segment.start,
+                segment.last,
+            )
             own["slot"] = np.arange(len(own))
             own["entry"] = own["slot"] if segment.start else own["entry"] - own["entry"].min()
             own["table_row"] = own["result_row"] = segment.counts.cumsum() - segment.counts

@@ -76,9 +76,10 @@ def with_failures(model: Model, failed: np.ndarray) -> Model:
     return model._map(lambda array: np.where(failed.T, np.nan, array.T).T)
 
 
-def report_failures(failed: np.ndarray) -> None:
+def report_failures(failed: np.ndarray, unusable: np.ndarray | np.bool = np.False_) -> None:
+    what = "observations has fewer rows than states, or a channel that is missing throughout,"
     checks.report_failures(
-        failed,
+        checks.besides_unusable(failed, unusable, what),
         "EM failed",
         "The model cannot produce one of its sequences, or a covariance became singular: start "
         "from a model without those zeros, or raise variance_floor.",

@@ -9,16 +9,22 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, is_on_gpu, namespace, to_host
 from gpustats._runtime.device import Device
+from gpustats._runtime.tabular import tabular
 from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._tables import POOLED
+from gpustats.hmm.emissions import Precomputed
 from gpustats.hmm.inference import log_likelihood
 from gpustats.hmm.model import Model
 
 
+@tabular(POOLED)
 def bic(
     observations: ArrayLike,
     model: Model,
     *,
+    n_emission_parameters: int | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -32,8 +38,12 @@ def bic(
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
     model : Model
+    n_emission_parameters : int
+        For `Precomputed` emissions, and only those: how many were fitted to make the table.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -49,15 +59,25 @@ def bic(
     np.float64(23.415)
     """
     return _criterion(
-        observations, model, True, lengths=lengths, dtype=dtype, device=device, check=check
+        observations,
+        model,
+        True,
+        n_emission_parameters,
+        lengths=lengths,
+        dtype=dtype,
+        device=device,
+        check=check,
     )
 
 
+@tabular(POOLED)
 def aic(
     observations: ArrayLike,
     model: Model,
     *,
+    n_emission_parameters: int | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -69,8 +89,12 @@ def aic(
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
     model : Model
+    n_emission_parameters : int
+        For `Precomputed` emissions, and only those: how many were fitted to make the table.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -86,14 +110,30 @@ def aic(
     np.float64(27.711)
     """
     return _criterion(
-        observations, model, False, lengths=lengths, dtype=dtype, device=device, check=check
+        observations,
+        model,
+        False,
+        n_emission_parameters,
+        lengths=lengths,
+        dtype=dtype,
+        device=device,
+        check=check,
     )
 
 
-def _criterion(observations: ArrayLike, model: Model, by_rows: bool, **options: Any) -> Array:
+def _criterion(
+    observations: ArrayLike, model: Model, by_rows: bool, n_given: int | None, **options: Any
+) -> Array:
     tasks = Sequences.lazily(
         Sequences.under, observations, options["lengths"], model
     ).arrangement.tasks()
+
+    if (n_given is not None) != isinstance(model.emission, Precomputed):
+        raise ValueError(
+            "n_emission_parameters must be given for Precomputed emissions, whose parameters we "
+            "cannot count, and only for those."
+        )
+    n_parameters = model.n_parameters + checks.as_integer(n_given or 0, "n_emission_parameters", 0)
 
     def pooled(values: np.ndarray) -> np.ndarray:
         return np.bincount(tasks["model"], values, math.prod(model.batch_shape)).reshape(
@@ -101,8 +141,12 @@ def _criterion(observations: ArrayLike, model: Model, by_rows: bool, **options: 
         )
 
     n_rows = pooled(tasks["n_steps"])
-    if not n_rows.all():
-        raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)}.")
-    totals, price = log_likelihood(observations, model, **options), np.log(n_rows) if by_rows else 2
-    found = price * model.n_parameters - 2 * pooled(np.ravel(to_host(totals)))
+    if n_rows.size and not n_rows.any():
+        raise ValueError("observations has no rows.")
+    n_rows = np.where(n_rows > 0, n_rows, np.nan)
+    totals, price = (
+        log_likelihood(observations, model, **options),
+        np.log(n_rows) if by_rows else 2 + 0 * n_rows,
+    )
+    found = price * n_parameters - 2 * pooled(np.ravel(to_host(totals)))
     return namespace(totals).asarray(found) if is_on_gpu(totals) else np.asarray(found)[()]

@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._fitting.stopping import Limits
-from gpustats._runtime import checks, chunks, pieces
+from gpustats._fitting.racing import checked_n_init
+from gpustats._fitting.stopping import Limits, Stop
+from gpustats._runtime import checks, chunks, pieces, share
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.spreading import Arguments, Work, spread
+from gpustats._runtime.spreading import Arguments, Work
+from gpustats._runtime.tabular import tabular
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _search, _start, _update
 from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
 from gpustats.hmm._race import Job, Race
-from gpustats.hmm._sequences import Sequences, pooled_work_of, work_of
+from gpustats.hmm._sequences import Sequences, pooled_work_of, refuse_a_column, work_of
+from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.prior import Prior
@@ -36,7 +39,7 @@ _OPTIONS_OF = {
 _MOST_SYMBOLS_FOUND = 2**24
 
 
-@spread(pooled_work_of)
+@tabular(POOLED, pooled_work_of)
 def em_step(
     observations: ArrayLike,
     model: Model,
@@ -45,6 +48,7 @@ def em_step(
     prior: Prior | None = None,
     variance_floor: float | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -60,6 +64,8 @@ def em_step(
         As for `fit`.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -91,7 +97,8 @@ def _work_of_fit(arguments: Arguments) -> Work | None:
     shared, init = arguments["shared"], arguments["init"]
     if init is not None:
         require_model(init, "init")
-        return work_of({"model": init})._replace(pooled_by="init" if shared else None)
+        work = work_of(arguments | {"model": init})
+        return work and work._replace(pooled_by="init" if shared else None)
     if shared:
         return None
     symbols = arguments["emission"] is Categorical
@@ -101,7 +108,7 @@ def _work_of_fit(arguments: Arguments) -> Work | None:
     return Work({"observations": "N" if symbols else "ND"})
 
 
-@spread(_work_of_fit)
+@tabular(POOLED, _work_of_fit)
 def fit(
     observations: ArrayLike,
     n_states: int,
@@ -110,8 +117,8 @@ def fit(
     covariance_type: str | None = None,
     n_components: int | None = None,
     n_symbols: int | None = None,
-    missing: int | None = None,
-    shared: bool = True,
+    missing: int | str | None = None,
+    shared: bool | ArrayLike = True,
     init: Model | None = None,
     n_init: int | None = None,
     max_iter: int | None = None,
@@ -120,6 +127,7 @@ def fit(
     prior: Prior | None = None,
     variance_floor: float | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     rng: Rng = None,
     progress: bool = True,
     dtype: DTypeLike | None = None,
@@ -135,16 +143,17 @@ def fit(
         They may be a Dask array, or larger than the card.
     n_states : int
     emission : class
-        `Gaussian`, which is the default, `Mixture`, `Categorical`, `Poisson` or `Multinomial`.
+        `Gaussian`, `Mixture`, `Categorical`, `Poisson` or `Multinomial`. The default is
+        `Categorical` for text or categories, and else `Gaussian`.
     covariance_type : str
         For `Gaussian` and `Mixture`; "diag" by default.
     n_components : int
         For `Mixture`, the Gaussians in each state; 2 by default.
     n_symbols, missing : int
         For `Categorical`: V, by default one more than the largest symbol, and a marker of gaps.
-    shared : bool
+    shared : bool, or keys
         True fits one model to all the sequences, or one for each member of `init`. False fits one
-        to each sequence.
+        to each sequence. With a key for each row or each sequence, those with the same key share.
     init : Model, optional
         The start, which also settles the emission. Without it, starts of several kinds race, and
         the fitted states are in order of their first mean.
@@ -165,6 +174,8 @@ def fit(
         1e-10, but spares a state of distinct rows that a glitch or a far state dwarfs.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     rng, progress, dtype, device, check
         The common options; see `gpustats`.
 
@@ -179,7 +190,7 @@ def fit(
            [30.]])
     """
     n_states, limits = checks.as_integer(n_states, "n_states", 1), Limits.checked(max_iter, tol)
-    n_init = None if n_init is None else checks.as_integer(n_init, "n_init", 1)
+    n_init = checked_n_init(n_init)
     options = {
         "covariance_type": covariance_type,
         "n_components": n_components,
@@ -194,16 +205,21 @@ def fit(
     else:
         sequences = Sequences.lazily(Sequences.under, observations, lengths, init, "init")
     if kind is Categorical and lengths is None and sequences.observations.shape[1:] == (1,):
-        raise ValueError(
-            f"observations has shape {sequences.observations.shape}, which is sequences of one "
-            "symbol each. For one sequence, drop the last axis; for several, pass lengths."
-        )
+        refuse_a_column(sequences.observations)
     start_failed = np.False_ if init is None else init.failed
     batch = sequences.arrangement.model_shape if shared else sequences.batch_shape
     tasks = sequences.arrangement._replace(model_shape=batch).tasks()
     n_rows = np.bincount(tasks["model"], tasks["n_steps"], math.prod(batch)).reshape(batch)
-    if not n_rows.all():
-        raise ValueError(f"observations has no rows{checks.for_members(n_rows == 0)} to fit.")
+    mixed = checks.as_integer(options.get("n_components", 1), "n_components", 1)
+    least = 1 if init is not None else n_states * mixed
+    unusable = np.array(n_rows < least)
+    if unusable.size and unusable.all() and not (share.current() and n_rows.any()):
+        raise ValueError(
+            f"observations has {int(n_rows.max()) or 'no'} rows{' at most' * bool(batch)} to fit"
+            f"{f', which is too few for {least} states or Gaussians' * (least > 1)}."
+        )
+    borrows = (n_rows.reshape(-1) == 0)[tasks["model"]]  # Every model needs a row to go through.
+    tasks["first_row"][borrows], tasks["n_steps"][borrows] = 0, 1
 
     in_chunks = chunked(sequences, n_states, not batch)
     bar = Progress("hmm.fit", limits.max_iter * (init is not None and tol is not None), progress)
@@ -215,14 +231,15 @@ def fit(
                 key_from(rng),
             )
             start = _start.first_starts(call, job.sampler, shape, key)
+            unusable.flat[job.sampler.lacking] = True
             race = Race(shape, n_init, update.fixed, key, orders_states=True)
             result = _search.fit(job, start, race, update, limits, bar)
         else:
             result = _search.fit(job, init._broadcast_to(batch)._flat(), None, update, limits, bar)
-        result = _handed_over(call, result, batch)
+        result = _handed_over(call, _failed_for(result, unusable.reshape(-1)), batch)
 
     bar.raise_if_interrupted(result)
-    _update.report_failures(result.model.failed & ~start_failed)
+    _update.report_failures(result.model.failed & ~start_failed, unusable)
     limits.report(np.asarray(result.stop_reason))
     _update.report_marks(_update.Marks(result.unvisited, result.collapsed))
     return result
@@ -293,6 +310,17 @@ def count_symbols(observations: Array, missing: Any) -> int:
             "np.unique(..., return_inverse=True) does, or state n_symbols."
         )
     return largest + 1
+
+
+def _failed_for(result: Fit, failed: np.ndarray) -> Fit:
+    if not failed.any():
+        return result
+    blanks = {"log_likelihood": np.nan, "history": np.nan, "stop_reason": Stop.NAMES[Stop.FAILED]}
+    blanks |= {"n_iter": 0, "converged": False, "unvisited": False, "collapsed": False}
+    fields = {
+        name: np.where(failed, blank, getattr(result, name).T).T for name, blank in blanks.items()
+    }
+    return Fit(_update.with_failures(result.model, failed), **fields)
 
 
 def _handed_over(call: Call, result: Fit, batch: Shape) -> Fit:

@@ -6,28 +6,33 @@ from numpy.typing import DTypeLike
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.joining import summed
-from gpustats._runtime.spreading import Arguments, Work, spread
+from gpustats._runtime.spreading import Arguments, Work
+from gpustats._runtime.tabular import tabular
 from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm._streamed import passes_for
+from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions.base import logit_gradient
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import ValueAndGradient
 
 
-def _work_of(arguments: Arguments) -> Work:
+def _work_of(arguments: Arguments) -> Work | None:
     """One model's value and gradient are the sums of those for the chunks."""
     work = pooled_work_of(arguments)
-    return work if arguments["model"].batch_shape else work._replace(pooled_by=None, merge=summed)
+    if work is None or arguments["model"].batch_shape:
+        return work
+    return work._replace(pooled_by=None, merge=summed)
 
 
-@spread(_work_of)
+@tabular(POOLED, _work_of)
 def log_likelihood_and_gradient(
     observations: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -41,6 +46,8 @@ def log_likelihood_and_gradient(
     model : Model
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 

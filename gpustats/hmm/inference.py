@@ -1,25 +1,31 @@
 """The likelihood of sequences, and the probabilities of their states."""
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, memory
 from gpustats._runtime.arrays import Array, ArrayLike, to_host
 from gpustats._runtime.device import Device
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._sequences import Sequences, work_of
 from gpustats.hmm._streamed import passes_for
+from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Filtered, Marginals
 
+_MARGINALS = SEQUENCES._replace(by_row={"probabilities": -2})
 
-@spread(work_of)
+
+@tabular(SEQUENCES, work_of)
 def log_likelihood(
     observations: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -33,6 +39,8 @@ def log_likelihood(
     model : Model
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -56,13 +64,14 @@ def log_likelihood(
         return call.give(totals, sequences.batch_shape)
 
 
-@spread(work_of)
+@tabular(_MARGINALS, work_of)
 def filter(
     observations: ArrayLike,
     model: Model,
     *,
     after: Filtered | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -79,6 +88,8 @@ def filter(
         and the log-likelihood is that of the new observations given the earlier ones.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -95,16 +106,14 @@ def filter(
     >>> filter([1.6], model, after=filter([0.0], model)).probabilities.round(6)
     array([[0.858534, 0.141466]])
     """
-    sequences, entries = Sequences.under(observations, lengths, model), None
+    go_on = after is not None and lengths is None
+    sequences, entries = Sequences.under(observations, lengths, model, go_on=go_on), None
     if after is not None:
         entries = _entries_after(after, model)
         sequences = sequences.entered("after", entries.shape[:-1])
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype, entries, table="result")
-        leads_on = (
-            not model._varies
-            or model._log_matrices.shape[1] >= sequences.arrangement.extent.longest
-        )
+        leads_on = not model._varies or model._log_matrices.shape[1] >= sequences.n_matrices
         totals, table, ends = passes.forward(keep=True, end=leads_on)
         passes.refuse_bad_values()
         batch = sequences.batch_shape
@@ -124,12 +133,13 @@ def _entries_after(after: Filtered, model: Model) -> np.ndarray:
     return to_host(after.log_predicted)
 
 
-@spread(work_of)
+@tabular(_MARGINALS, work_of)
 def smooth(
     observations: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -143,6 +153,8 @@ def smooth(
     model : Model
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -169,13 +181,14 @@ def smooth(
         )
 
 
-@spread(work_of)
+@tabular(SEQUENCES, work_of)
 def forecast(
     observations: ArrayLike,
     model: Model,
     n_steps: int = 1,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -190,6 +203,8 @@ def forecast(
     n_steps : int
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -207,7 +222,11 @@ def forecast(
     """
     sequences = Sequences.under(observations, lengths, model)
     n_steps = checks.as_integer(n_steps, "n_steps", 1)
-    model._require_matrices(sequences.arrangement.extent.longest + n_steps - 1, "this forecast")
+    if sequences.arrangement.by_row and n_steps > 1:
+        raise ValueError("With a matrix for each row, a forecast has matrices for one step only.")
+    model._require_matrices(sequences.n_matrices + n_steps - 1, "this forecast")
+    n_entries = math.prod(sequences.batch_shape) * n_steps * model.n_states
+    memory.require_host(8 * n_entries, f"A forecast of {n_steps:,} steps")
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype)
         _, _, ends = passes.forward(keep=False, end=True)

@@ -10,6 +10,7 @@ import numpy as np
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats._runtime.batch import Parameters, broadcast_batches
+from gpustats._runtime.labels import NO_LABELS
 from gpustats._runtime.probabilities import from_logits, from_probabilities
 from gpustats.hmm.emissions import Categorical, Emission
 
@@ -24,7 +25,8 @@ class TimeVarying(Parameters):
     ----------
     matrices : (..., N, S, S) array
         Matrix t leads from step t of a sequence to step t + 1, so T steps need T - 1 of them. Any
-        more lead into the future, for `forecast` and for a filter that is to go on.
+        more lead into the future, for `forecast` and for a filter that is to go on. With `lengths`
+        or `by`, a matrix for each row of the data leads on from that row.
     """
 
     matrices: np.ndarray
@@ -127,6 +129,8 @@ class Model(Parameters):
             fields["transition"] = TimeVarying._unchecked(
                 matrices=self.transition, log_matrices=self.log_transition
             )
+        if labels := getattr(emission, "_labels", None):
+            fields.update(vars(self._with_labels(labels)))
 
     @cached_property
     def batch_shape(self) -> Shape:
@@ -141,6 +145,11 @@ class Model(Parameters):
         """How many free parameters one member has. Time-varying transitions count as given."""
         rows = 1 if self._varies else 1 + self.n_states
         return rows * (self.n_states - 1) + self.emission.n_parameters
+
+    @property
+    def symbols(self) -> np.ndarray | None:
+        """What the columns of a `Categorical` stand for, if they have names."""
+        return (self._labels or NO_LABELS).symbols
 
     @property
     def failed(self) -> np.ndarray:
@@ -160,6 +169,12 @@ class Model(Parameters):
     def _require_matrices(self, count: int, purpose: str) -> None:
         if self._varies and (own := self._log_matrices.shape[1]) < count:
             raise ValueError(f"transition has {own} matrices, but {purpose} needs {count}.")
+
+    def _with_rows_in(self, order: np.ndarray) -> Self:
+        """With the matrices of those rows in turn."""
+        assert isinstance(self.transition, TimeVarying)
+        varying = self.transition._map(lambda array: array.take(order, axis=-3))
+        return self._replace(transition=varying, log_transition=varying.log_matrices)
 
     def _flat(self) -> Self:
         return self._reshape((math.prod(self.batch_shape),))

@@ -9,21 +9,23 @@ from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._records import PathRule
 from gpustats.hmm._sequences import Sequences, work_of
 from gpustats.hmm._streamed import passes_for
+from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Decoding
 
 
-@spread(work_of)
+@tabular(SEQUENCES._replace(by_row={"path": -1}), work_of)
 def viterbi(
     observations: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -39,6 +41,8 @@ def viterbi(
     model : Model
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -65,13 +69,14 @@ def viterbi(
         return Decoding(path, call.give(totals, sequences.batch_shape))
 
 
-@spread(functools.partial(work_of, n_draw_axes=1))
+@tabular(SEQUENCES._replace(by_row={"": -1}), functools.partial(work_of, n_draw_axes=1))
 def sample_paths(
     observations: ArrayLike,
     model: Model,
     n_paths: int = 1,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     rng: Rng = None,
     device: Device = None,
     check: bool = True,
@@ -86,6 +91,8 @@ def sample_paths(
     n_paths : int
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     rng, device, check
         The common options; see `gpustats`.
 

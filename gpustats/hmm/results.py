@@ -1,12 +1,16 @@
 """What the functions of `hmm` return."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._runtime import summaries
 from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.batch import Batched, pickled_on_host
+from gpustats._runtime.labels import Labels
+from gpustats.distributions._gaussian.covariances import parameter_columns
+from gpustats.hmm.emissions import Categorical
 from gpustats.hmm.model import Model
 
 
@@ -27,12 +31,18 @@ class Filtered(Marginals):
     """
 
     log_predicted: Array | None
+    _labels: Labels | None = None
 
     @property
     def batch_shape(self) -> Shape:
         return np.shape(self.log_likelihood)
 
-    def _members(self, span: slice) -> "Filtered":
+    def _with_labels(self, labels: Labels) -> "Filtered":
+        copy, own = Filtered(*self), labels.fitted_to(self.batch_shape, has_rows=False)
+        copy.log_predicted, copy._labels = self.log_predicted, own if own.known() else None
+        return copy
+
+    def _members(self, span: Any) -> "Filtered":
         """What it takes to go on with some of the members."""
         part = Filtered(None, self.log_likelihood[span])
         part.log_predicted = None if self.log_predicted is None else self.log_predicted[span]
@@ -97,3 +107,19 @@ class Fit(Batched):
     @property
     def batch_shape(self) -> Shape:
         return self.model.batch_shape
+
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for a data frame: each member's key, score, status and parameters."""
+        model, emission = self.model, self.model.emission
+        columns = summaries.entries(self, "initial", model.initial)
+        if not model._varies:
+            columns |= summaries.entries(self, "transition", model.transition)
+        names = self.column_names if model.symbols is None else model.symbols.tolist()
+        names = None if type(emission) is Categorical and model.symbols is None else names
+        if hasattr(emission, "covariance_type"):
+            columns |= parameter_columns(self, emission)
+        else:
+            for name in emission._NAMES:
+                columns |= summaries.entries(self, name, getattr(emission, name), names)
+        return summaries.table_of(self, ("log_likelihood", *summaries.STATUS), columns)

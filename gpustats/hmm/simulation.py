@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from gpustats._runtime import checks, philox, pieces
+from gpustats._runtime import checks, memory, philox, pieces
 from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.errors import NumericalError
@@ -61,15 +61,18 @@ def simulate(
     model._require_matrices(n_steps - 1, f"a sequence of {n_steps} steps")
     size = checks.as_shape(size)
     batch = broadcast_batches(size=size, model=model.batch_shape)
+    memory.require_host(16 * math.prod(batch) * n_steps, f"A simulation of {n_steps:,} steps")
     trials = _checked_trials(n_trials, model, (*batch, n_steps))
 
-    model, parts = model._broadcast_to(batch), []
+    model_symbols, model, parts = model.symbols, model._broadcast_to(batch), []
     member_values = model.n_states * (model.n_states + model.emission._n_entries)
     for span in pieces.spans(math.prod(batch), _ROWS_AT_ONCE // (n_steps + member_values // 8 + 1)):
         members = np.arange(span.start, span.stop)
         own = model[np.unravel_index(members, batch)] if batch else model[None]
         parts.append(_draw(own, members, n_steps, None if trials is None else trials[span], key))
     found = pieces.concatenate(parts)
+    if model_symbols is not None:
+        found = found._replace(observations=model_symbols[found.observations])
     return Simulation._make(array.reshape(batch + array.shape[1:]) for array in found)
 
 

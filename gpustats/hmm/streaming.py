@@ -9,12 +9,13 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
-from gpustats._runtime.spreading import spread
 from gpustats._runtime.statistics import Additive
+from gpustats._runtime.tabular import Roles, tabular
 from gpustats.hmm import _update
 from gpustats.hmm._chunked import call_for, expected_counts
 from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences, pooled_work_of
+from gpustats.hmm._tables import POOLED
 from gpustats.hmm.model import Model
 from gpustats.hmm.prior import Prior
 
@@ -44,12 +45,13 @@ class Statistics(Additive):
     emission: np.ndarray = field(repr=False)
 
 
-@spread(pooled_work_of)
+@tabular(POOLED._replace(keeps_members=True), pooled_work_of)
 def statistics(
     observations: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -58,7 +60,7 @@ def statistics(
 
     Parameters
     ----------
-    observations, model, lengths, dtype, device, check
+    observations, model, lengths, by, dtype, device, check
         As in `em_step`.
 
     Returns
@@ -81,6 +83,7 @@ def statistics(
     return Statistics(model, counts.log_likelihood[()], counts.initial, transition, counts.emission)
 
 
+@tabular(Roles(records=("statistics",)))
 def update(
     statistics: Statistics,
     *,

@@ -110,7 +110,7 @@ def drawn_rows(
     With `frames` of means and inverse deviations, rows far from the mean are favoured.
     """
     members = pick(members)
-    members["path"] = PrecisionPath.EXACT
+    members["path"] = np.where(members["n_rows"] > 0, PrecisionPath.EXACT, PrecisionPath.DONE)
     frames = np.zeros((len(members), 2, data.n_dims)) if frames is None else frames
     for chosen, group in groups(data.call, members):
         own, count = data.call.send(frames[chosen]), min(group.longest, size)
@@ -147,6 +147,7 @@ def correlations(data: Data) -> np.ndarray:
             data, pick(data.members, span), layout, 0, means[span, None], variances[span, None]
         )
         runs.members["path"] = np.maximum(runs.members["path"], PrecisionPath.EXACT)
+        runs.fail(np.isnan(means[span]).any(axis=1))
         rule, units = IterationRule(_RIDGE, 0.0, 1), data.call.send(variances[span])
         iterate(data, runs, rule, variances=units, score=False)
         found[span] = layout.split(data.call.fetch(runs.parameters)).covariances[:, 0]

@@ -24,13 +24,17 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.members import Extent
 from gpustats._runtime.spreading import Work
-from gpustats._runtime.tables import as_table, largest, pick, smallest
+from gpustats._runtime.tables import as_table, largest, pick
+from gpustats._runtime.tabular import Roles
 from gpustats.mixture._backend import BACKENDS, Call
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import MEMBER, Columns, Group, PrecisionPath, Rows, Survey
 from gpustats.mixture.model import Model
 
 WORK = Work({"x": "ND", "sample_weight": "N", "labels_init": "N", "means_init": "KD"})
+ROWS = Roles(
+    "x", ("sample_weight", "labels_init"), records=("model", "init"), per_member={"means_init": 2}
+)
 
 LABEL = np.dtype(np.int32)
 
@@ -131,6 +135,8 @@ class Data:
     is_whole = True  # on the back end
     most_rows = 0  # that go through the card at a time, if they are streamed
     sampled: int | None = None  # If its rows are only a sample, the most that a member has.
+    _least_rows = 0
+    _lacking: np.ndarray | bool = False
 
     def __init__(self, call: Call, sample: Sample, dtype: DTypeLike | None, check: bool) -> None:
         self.call, self.sample, self.batch_shape = call, sample, sample.batch_shape
@@ -218,14 +224,19 @@ class Data:
         return self.survey().weight if self.surveyed else self.members["n_rows"]
 
     def require_rows(self, least: int) -> None:
-        if len(self.members) and smallest(self.n_counted) < least:
-            counts = self.n_counted.reshape(self.batch_shape)
-            short = counts < least
+        """Members with fewer rows are `unusable` from now on, and an error if they are all."""
+        self._least_rows, counts = least, self.n_counted
+        if len(counts) and largest(counts) < least and len(counts) == self.n_in_batch:
             weighted = " whose sample weight is not zero" * (self.rows.weights is not None)
             raise ValueError(
-                f"x has {int(counts[short].max())} rows{weighted}{checks.for_members(short)}; "
+                f"x has {int(counts.max())} rows{weighted}{' at most' * (len(counts) > 1)}; "
                 f"at least {least} are needed."
             )
+
+    @property
+    def unusable(self) -> np.ndarray:
+        """The members that have too few rows, or are known to lack a column."""
+        return (self.n_counted < self._least_rows) | self._lacking
 
     @functools.cached_property
     def columns(self) -> Columns:
@@ -241,9 +252,10 @@ class Data:
             means[span][chosen] = centres
             variances[span][chosen] = np.where(spread > 1e-9 * second, spread, 0)
         unseen = np.isnan(means) & (self.survey().n_bad == 0)[:, None]
-        if index := checks.first_index(unseen):
-            where = checks.for_members(unseen.any(axis=1).reshape(self.batch_shape))
-            raise ValueError(f"Column {index[1]} of x is NaN throughout{where}; drop that column.")
+        self._lacking = unseen.any(axis=1)
+        if self._lacking.all() and 0 < len(unseen) == self.n_in_batch:
+            column = unseen.sum(axis=0).argmax()
+            raise ValueError(f"Column {column} of x is NaN throughout; drop that column.")
         return Columns(means, np.where(variances > 0, variances, 1), variances == 0)
 
     def sources(self, members: np.ndarray) -> np.ndarray:

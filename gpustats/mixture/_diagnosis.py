@@ -95,9 +95,10 @@ def _coincident(layout: ParameterLayout, means: np.ndarray, matrices: np.ndarray
     return marked
 
 
-def report_failures(failed: np.ndarray) -> None:
+def report_failures(failed: np.ndarray, unusable: np.ndarray | np.bool = np.False_) -> None:
+    what = "x has too few rows, or a column that is NaN throughout,"
     checks.report_failures(
-        failed,
+        checks.besides_unusable(failed, unusable, what),
         "EM failed",
         "A covariance became singular or overflowed: raise reg_covar, use fewer components, or "
         "rescale the data. Under check=False, x may also hold infinity.",

@@ -60,7 +60,7 @@ class Runs(NamedTuple):
         return cls._fresh(members, parameters, layout)
 
     @classmethod
-    def from_model(cls, data: Data, model: Model, span: slice) -> "Runs":
+    def from_model(cls, data: Data, model: Model, span: slice | np.ndarray) -> "Runs":
         members, layout = pick(data.members, span), model._layout
         if model.batch_shape == data.batch_shape and data.is_whole:
             own: slice | np.ndarray = span
@@ -76,6 +76,8 @@ class Runs(NamedTuple):
         runs = cls._fresh(members, parameters, layout)
         if model._derive(_has_failures):
             runs.fail(model.failed.reshape(-1)[own])
+        if data.n_in_batch > 1:
+            runs.fail(data.unusable[span])
         return runs
 
     @classmethod

@@ -9,7 +9,7 @@ from gpustats._fitting import driver, kmeans, racing
 from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
-from gpustats._runtime import checks, executor, pieces, ties
+from gpustats._runtime import executor, pieces, ties
 from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tables import largest, pick
@@ -60,9 +60,7 @@ class Settings(NamedTuple):
         cls, n_init: Any, max_iter: Any, tol: Any, reg_covar: Any, relative: Any
     ) -> "Settings":
         floor, limits = Floor.checked(reg_covar, relative), Limits.checked(max_iter, tol)
-        return cls(
-            None if n_init is None else checks.as_integer(n_init, "n_init", 1), limits, floor
-        )
+        return cls(racing.checked_n_init(n_init), limits, floor)
 
     @property
     def rule(self) -> IterationRule:
@@ -101,7 +99,7 @@ def fit(
             data.each(all_spans if len(data.members) else ()), fit_piece, bar
         )
         if rest := all_spans[len(outcomes) :]:
-            outcomes.append(_never_started(rest[-1].stop - rest[0].start, layout))
+            outcomes.append(_unfitted(rest[-1].stop - rest[0].start, layout, Stop.INTERRUPTED))
         return _assemble(data, layout, outcomes)
 
 
@@ -134,13 +132,25 @@ class _Fitter:
             n_bytes = n_climbs * Climbs.run_bytes(layout.size, layout.n_coordinates)
             self.start_bytes = max(self.start_bytes, n_bytes // self.plan.n_starts)
         if not isinstance(start, Model) or settings.limits.tol is None:
-            data.survey()
+            _ = data.columns  # They show which members are unusable.
 
     def fit(self, span: slice) -> Outcome:
+        owners, unusable = np.arange(span.start, span.stop), self._data.unusable[span]
+        if not np.count_nonzero(unusable):
+            return self._fit(owners)
+        outcomes = [_unfitted(int(unusable.sum()), self._layout, Stop.FAILED)]
+        if not unusable.all():
+            found = self._fit(owners[~unusable])
+            outcomes.append(found._replace(history=to_host(found.history)))
+        width, places = outcomes[-1].history.shape[1], (~unusable).argsort(kind="stable").argsort()
+        outcomes[0] = outcomes[0]._replace(history=pieces.widened(outcomes[0].history, width))
+        return Outcome._make(array[places] for array in pieces.concatenate(outcomes))
+
+    def _fit(self, owners: np.ndarray) -> Outcome:
         data, layout, share = self._data, self._layout, self._rule.reg_covar
-        owners, plain = np.arange(span.start, span.stop), self._settings.limits.tol is not None
+        plain = self._settings.limits.tol is not None
         if self._start is not None:
-            runs, at_once = self._given(span), self.plan.n_starts
+            runs, at_once = self._given(owners), self.plan.n_starts
             if plain:
                 return self._plain(runs, owners.repeat(at_once), at_once)
             points = data.call.fetch(runs.parameters)
@@ -169,12 +179,12 @@ class _Fitter:
     def _sent_units(self, owners: np.ndarray) -> Array | None:
         return None if self._units is None else self._data.call.send(self._units[owners])
 
-    def _given(self, span: slice) -> Runs:
+    def _given(self, owners: np.ndarray) -> Runs:
         data, start, n_init = self._data, self._start, self.plan.n_starts
         assert start is not None
         if isinstance(start, Model):
-            return Runs.from_model(data, start, span)
-        members = pick(data.members, np.arange(span.start, span.stop).repeat(n_init))
+            return Runs.from_model(data, start, owners)
+        members = pick(data.members, owners.repeat(n_init))
         members["identity"] += data.n_in_batch * (np.arange(len(members)) % n_init)
         starter = Starter(data, members, self._layout, self._rule.reg_covar, self._units, self._key)
         return starter.named(start) if isinstance(start, str) else start(starter)
@@ -230,10 +240,10 @@ def _in_order(layout: ParameterLayout, found: Unpacked) -> Unpacked:
     )
 
 
-def _never_started(count: int, layout: ParameterLayout) -> Outcome:
+def _unfitted(count: int, layout: ParameterLayout, stop: int) -> Outcome:
     shapes = layout[:1], layout[:2], layout.covariance_shape, ()
     results = [np.full((count, *shape), np.nan) for shape in shapes]
-    results += [np.zeros(count, np.int64), np.full(count, Stop.INTERRUPTED)]
+    results += [np.zeros(count, np.int64), np.full(count, stop)]
     return Outcome._make(
         [*results, *_diagnosis.no_marks(count, layout), np.full((count, 1), np.nan)]
     )

@@ -71,7 +71,7 @@ class Mixtures:
 
     def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
         most = _MANY_PLAIN if self._data.n_in_batch >= _LARGE_BATCH else _FEW_PLAIN
-        tol = float((self.goal.step / self._weight).min() / 20)
+        tol = float(np.fmin.reduce(self.goal.step / self._weight) / 20)
         runs = self._runs(points, owners)
         history = self._iterate(runs, owners, tol, min(max_iter, most), bar=self._bar)
         n_iter, stop = runs.members["n_iter"].copy(), runs.members["stop"].copy()

@@ -1,11 +1,14 @@
 """The mixture of some columns, given the values of the others."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import log_softmax
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, frames
 from gpustats._runtime.arrays import ArrayLike, as_array, as_parameter, to_host
-from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.batch import broadcast_batches, labelled
+from gpustats._runtime.frames import Names
 from gpustats.distributions._gaussian import factors
 from gpustats.mixture.model import Model
 
@@ -21,7 +24,7 @@ def condition(values: ArrayLike, model: Model, columns: ArrayLike) -> Model:
         Leading axes broadcast with the model's, so N rows give a batch of N mixtures. NaN is
         missing; with all NaN, the result is the marginal mixture of the other columns.
     model : Model
-    columns : (C,) integers
+    columns : (C,) integers or names
         Distinct, and not all of the model's.
 
     Returns
@@ -36,7 +39,8 @@ def condition(values: ArrayLike, model: Model, columns: ArrayLike) -> Model:
     (array([[1.]]), array([[[0.75]]]))
     """
     checks.require_type(model, "model", Model, "a mixture.Model")
-    given, rest = _split_columns(columns, model.n_dims)
+    given, rest = _split_columns(_numbered(columns, names := model.column_names), model.n_dims)
+    values = frames.in_order(values, names and tuple(names[i] for i in given), "values")
     values = np.atleast_1d(as_parameter(values, "values"))
     checks.require_trailing(values, "values", given.shape, "to match columns")
     checks.require_finite(values, "values", missing=True)
@@ -68,12 +72,23 @@ def condition(values: ArrayLike, model: Model, columns: ArrayLike) -> Model:
     checks.report_failures(failed & ~model.failed, "Conditioning overflowed", "Rescale the values.")
     covariances = layout.as_covariances(matrices)
     own_shape = covariances.shape[covariances.ndim - len(layout.covariance_shape) :]
-    return Model._of(
+    found = Model._of(
         log_weights,
         np.broadcast_to(means, batch + means.shape[-2:]),
         np.broadcast_to(covariances, batch + own_shape),
         model.covariance_type,
     )
+    others = names and tuple(names[i] for i in rest)
+    return labelled(found, model._labels and replace(model._labels, columns=others))
+
+
+def _numbered(columns: ArrayLike, names: Names | None) -> ArrayLike:
+    wanted = tuple(checks.as_list(columns))
+    if not any(isinstance(column, str) for column in wanted):
+        return columns
+    if names is None:
+        raise ValueError(f"columns is {columns!r}, but the model was not fitted to a data frame.")
+    return frames.places_of(tuple(map(str, wanted)), names, "The model")
 
 
 def _split_columns(columns: ArrayLike, n_dims: int) -> tuple[np.ndarray, np.ndarray]:

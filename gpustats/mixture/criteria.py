@@ -5,8 +5,8 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import Array, ArrayLike
 from gpustats._runtime.device import Device
-from gpustats._runtime.spreading import spread
-from gpustats.mixture._data import WORK, Data, Sample
+from gpustats._runtime.tabular import tabular
+from gpustats.mixture._data import ROWS, WORK, Data, Sample
 from gpustats.mixture._em import Runs, iterate, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import IterationRule, Mode
@@ -15,13 +15,14 @@ from gpustats.mixture.model import Model
 NAMES = ("bic", "aic", "icl")
 
 
-@spread(WORK)
+@tabular(ROWS, WORK)
 def bic(
     x: ArrayLike,
     model: Model,
     *,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -32,7 +33,7 @@ def bic(
     ----------
     x : (..., N, D) array
     model : Model
-    sample_weight, lengths
+    sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
         The common options; see `gpustats`.
@@ -50,13 +51,14 @@ def bic(
     return _criterion("bic", sample, model, dtype, device, check)
 
 
-@spread(WORK)
+@tabular(ROWS, WORK)
 def aic(
     x: ArrayLike,
     model: Model,
     *,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -67,7 +69,7 @@ def aic(
     ----------
     x : (..., N, D) array
     model : Model
-    sample_weight, lengths
+    sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
         The common options; see `gpustats`.
@@ -85,13 +87,14 @@ def aic(
     return _criterion("aic", sample, model, dtype, device, check)
 
 
-@spread(WORK)
+@tabular(ROWS, WORK)
 def icl(
     x: ArrayLike,
     model: Model,
     *,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -104,7 +107,7 @@ def icl(
     ----------
     x : (..., N, D) array
     model : Model
-    sample_weight, lengths
+    sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
         The common options; see `gpustats`.
@@ -132,7 +135,7 @@ def _criterion(
 
 
 def penalised(name: str, log_likelihood: np.ndarray, data: Data, model: Model) -> np.ndarray:
-    price = 2 if name == "aic" else np.log(data.total_weight)
+    price = 2 if name == "aic" else np.log(np.where(data.unusable, 1, data.total_weight))
     return price * model.n_parameters - 2 * log_likelihood
 
 

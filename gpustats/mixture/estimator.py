@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpustats._runtime.estimators import (
+    by_name,
     rng_from,  # It says what to install if scikit-learn is absent.
 )
 
@@ -220,7 +221,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         self, X: ArrayLike, weights: ArrayLike | None = None, reset: bool = False, **limits: Any
     ) -> Sample:
         foreign = hasattr(X, "__cuda_array_interface__") or isinstance(X, np.ma.MaskedArray)
-        x = as_array(X, "X") if foreign else X
+        x = as_array(X, "X") if foreign else X if reset else by_name(self, X)
         if not is_on_gpu(x):  # The kernels look for bad values themselves.
             limits |= {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
         elif x.ndim != 2:

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, pieces
+from gpustats._runtime import checks, frames, pieces
 from gpustats._runtime.arrays import FLOAT32, ArrayLike, as_array, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import Translation, tabular
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, streaming
 from gpustats.mixture._columns import Floor, with_default_floor
-from gpustats.mixture._data import WORK, Data, Sample
+from gpustats.mixture._data import ROWS, WORK, Data, Sample
 from gpustats.mixture._em import Runs, iterate, spans, unpack
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._opening import opened
@@ -24,7 +24,15 @@ from gpustats.mixture.model import Model
 from gpustats.mixture.results import EMStep, Fit
 
 
-@spread(WORK)
+def _match_means(call: Translation) -> None:
+    means = call.arguments["means_init"]
+    call.arguments["means_init"] = frames.in_order(means, call.labels.columns, "means_init")
+
+
+_FIT = ROWS._replace(after_columns=_match_means)
+
+
+@tabular(ROWS, WORK)
 def em_step(
     x: ArrayLike,
     model: Model,
@@ -33,6 +41,7 @@ def em_step(
     reg_relative: bool = False,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -44,7 +53,7 @@ def em_step(
     x : (..., N, D) array
         NaN is missing. One data set may be a Dask array, or larger than the card.
     model : Model
-    reg_covar, reg_relative, sample_weight, lengths
+    reg_covar, reg_relative, sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
         The common options; see `gpustats`.
@@ -71,7 +80,7 @@ def em_step(
             found = streaming.statistics_of(data, model)  # They outlast a singular covariance.
             updated = streaming.maximised(found, None, sample.x.dtype == FLOAT32)
             total = np.where(updated.failed, np.nan, found.log_likelihood)
-        _diagnosis.report_failures(updated.failed & ~model.failed)
+        _diagnosis.report_failures(updated.failed & ~model.failed, data.unusable)
         return EMStep(updated, data.call.hand_over(total))
 
 
@@ -97,7 +106,7 @@ def _stepped(data: Data, model: Model, floor: Floor) -> tuple[Model, np.ndarray]
     return Model._of(log_weights, means, covariances, model.covariance_type), total
 
 
-@spread(WORK)
+@tabular(_FIT, WORK)
 def fit(
     x: ArrayLike,
     n_components: int,
@@ -113,6 +122,7 @@ def fit(
     reg_relative: bool = False,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     rng: Rng = None,
     progress: bool = True,
     dtype: DTypeLike | None = None,
@@ -156,6 +166,8 @@ def fit(
         How many times each row counts.
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     rng, progress, dtype, device, check
         The common options; see `gpustats`.
 
@@ -184,7 +196,8 @@ def fit(
     bar.raise_if_interrupted(result)
     reasons = np.asarray(result.stop_reason)
     if np.count_nonzero(failed := reasons == "failed"):
-        _diagnosis.report_failures(failed & ~init.failed if isinstance(init, Model) else failed)
+        failed = failed & ~init.failed if isinstance(init, Model) else failed
+        _diagnosis.report_failures(failed, data.unusable)
     settings.limits.report(reasons)
     _diagnosis.report_degenerate(result, settings.floor.reg_covar)
     return result

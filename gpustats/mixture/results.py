@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpustats._runtime import summaries
 from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.batch import Batched, pickled_on_host
+from gpustats.distributions._gaussian.covariances import parameter_columns
 from gpustats.mixture.model import Model
 
 
@@ -63,3 +65,9 @@ class Fit(Batched):
     def degenerate(self) -> np.ndarray:
         """Which members have an empty, coincident or collapsed component."""
         return (self.empty | self.coincident | self.collapsed).any(axis=-1)
+
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for a data frame: each member's key, score, status and parameters."""
+        fields = "log_likelihood", *summaries.STATUS, "degenerate"
+        return summaries.table_of(self, fields, parameter_columns(self, self.model))

@@ -10,21 +10,24 @@ from gpustats._runtime.arrays import Array, ArrayLike, Shape, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.members import Extent
-from gpustats._runtime.spreading import spread
 from gpustats._runtime.tables import pick
+from gpustats._runtime.tabular import tabular
 from gpustats.mixture import _restarts
 from gpustats.mixture._backend import Call
-from gpustats.mixture._data import WORK, Data, Sample, groups, refuse_bad_values
+from gpustats.mixture._data import ROWS, WORK, Data, Sample, groups, refuse_bad_values
 from gpustats.mixture._records import PrecisionPath
 from gpustats.mixture.model import Model, packed, paths
 
+_ONE_A_ROW, _SEVERAL_A_ROW = (ROWS._replace(by_row={"": axis}) for axis in (-1, -2))
 
-@spread(WORK)
+
+@tabular(_ONE_A_ROW, WORK)
 def logpdf(
     x: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -38,6 +41,8 @@ def logpdf(
     model : Model
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -53,12 +58,13 @@ def logpdf(
     return _score("log_density", Sample.of(x, lengths).under(model), model, dtype, device, check)
 
 
-@spread(WORK)
+@tabular(_SEVERAL_A_ROW, WORK)
 def responsibilities(
     x: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -72,6 +78,8 @@ def responsibilities(
     model : Model
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -89,12 +97,13 @@ def responsibilities(
     )
 
 
-@spread(WORK)
+@tabular(_ONE_A_ROW, WORK)
 def predict(
     x: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -108,6 +117,8 @@ def predict(
     model : Model
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -124,12 +135,13 @@ def predict(
     return _score("labels", Sample.of(x, lengths).under(model), model, dtype, device, check)
 
 
-@spread(WORK)
+@tabular(_SEVERAL_A_ROW._replace(by_column={"": -1}), WORK)
 def impute(
     x: ArrayLike,
     model: Model,
     *,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -143,6 +155,8 @@ def impute(
     model : Model
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     dtype, device, check
         The common options; see `gpustats`.
 

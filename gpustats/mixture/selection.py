@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._runtime import checks, display, ties
+from gpustats._runtime import checks, display, summaries, ties
 from gpustats._runtime.arrays import ArrayLike, Shape, to_host
-from gpustats._runtime.batch import Batched
+from gpustats._runtime.batch import Batched, labelled
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
+from gpustats._runtime.labels import NO_LABELS
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture import _diagnosis, _restarts, _start, criteria
-from gpustats.mixture._data import WORK, Data, Sample
+from gpustats.mixture._data import ROWS, WORK, Data, Sample
 from gpustats.mixture._opening import opened
 from gpustats.mixture._restarts import Settings
+from gpustats.mixture._winners import chosen_fits
 from gpustats.mixture.fitting import checked_layout
 from gpustats.mixture.results import Fit
 
@@ -48,8 +50,8 @@ class Selection(Batched):
     icl: np.ndarray
 
     def __repr__(self) -> str:
-        shown = {"batch_shape": self.batch_shape or None, "criterion": self.criterion}
-        best = None if self.batch_shape else self.best
+        shown = self._heading() | {"criterion": self.criterion}
+        best = None if self.batch_shape else labelled(self.best, NO_LABELS)
         return display.record(type(self), shown | {"candidates": len(self.fits), "best": best})
 
     @property
@@ -63,33 +65,42 @@ class Selection(Batched):
 
     @property
     def best(self) -> Fit:
-        """The winner. Those of a batch differ in size, so ask for ``selection[i].best``."""
-        if self.batch_shape:
-            raise TypeError("Each member of a batch has its own winner; use selection[i].best.")
-        return self.fits[self.ranking[0]]
+        """The winner, or each member's.
+
+        In a batch the winners share one size and one covariance type. Components of no weight pad
+        the smaller ones, so `winners` has their true sizes.
+        """
+        if not self.batch_shape:
+            return self.fits[self.ranking[0]]
+        return labelled(chosen_fits(self.fits, self.ranking[..., 0]), self._labels)
+
+    @property
+    def winners(self) -> dict[str, np.ndarray]:
+        """The rows of `table` that have rank 1: one for each member."""
+        return {
+            name: values[:: len(self.fits)] for name, values in self.table.items() if name != "rank"
+        }
 
     @property
     def table(self) -> dict[str, np.ndarray]:
-        """Columns for ``pandas.DataFrame``: a row for each member and candidate, in rank order."""
-        ranking = self.ranking
-        *member, rank = np.indices(ranking.shape).reshape(ranking.ndim, -1)
-        names = ["member"] if len(member) == 1 else [f"member_{i}" for i in range(len(member))]
-        table = dict(zip(names, member, strict=True), rank=rank + 1)
+        """Columns for a data frame: a row for each member and candidate, in rank order."""
+        ranking, count = self.ranking, len(self.fits)
+        table = {"rank": 1 + np.arange(ranking.size) % count}
         for name in ("n_components", "covariance_type", "n_parameters"):
             table[name] = np.array([getattr(fit.model, name) for fit in self.fits])[ranking.ravel()]
         columns = {name: getattr(self, name) for name in criteria.NAMES}
         for name in ("log_likelihood", "n_iter", "stop_reason", "degenerate"):
             columns[name] = self._each(name)
-        return table | {
-            name: np.take_along_axis(values, ranking, -1).ravel()
-            for name, values in columns.items()
-        }
+        for name, values in columns.items():
+            table[name] = np.take_along_axis(values, ranking, -1).ravel()
+        members = {name: own.repeat(count) for name, own in summaries.members(self).items()}
+        return summaries.beside(members, table)
 
     def _each(self, name: str) -> np.ndarray:
         return np.stack([to_host(getattr(fit, name)) for fit in self.fits], axis=-1)
 
 
-@spread(WORK)
+@tabular(ROWS, WORK)
 def select(
     x: ArrayLike,
     n_components: int | Iterable[int] = range(1, 10),
@@ -104,6 +115,7 @@ def select(
     reg_relative: bool = False,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     rng: Rng = None,
     progress: bool = True,
     dtype: DTypeLike | None = None,
@@ -119,7 +131,7 @@ def select(
     covariance_type : str or several
         All four by default.
     criterion : "bic", "aic" or "icl"
-    init, n_init, max_iter, tol, reg_covar, reg_relative, sample_weight, lengths, progress
+    init, n_init, max_iter, tol, reg_covar, reg_relative, sample_weight, lengths, by, progress
         As in `fit`, with `init` the name of a start.
     rng, dtype, device, check
         The common options; see `gpustats`.
@@ -164,7 +176,8 @@ def select(
     stacked = np.stack(scores[: len(fits)], axis=-1).reshape(3, *sample.batch_shape, len(fits))
     selection = Selection(tuple(fits), criterion, *stacked)
     bar.raise_if_interrupted(selection)
-    _report(selection, settings)
+    data.require_rows(min(layout.n_components for layout in layouts))
+    _report(selection, settings, data.unusable)
     return selection
 
 
@@ -184,14 +197,14 @@ def _criteria_of(data: Data, fit: Fit) -> list[np.ndarray]:
     ]
 
 
-def _report(selection: Selection, settings: Settings) -> None:
+def _report(selection: Selection, settings: Settings, unusable: np.ndarray) -> None:
     """Speaks of the winners only; the table shows the others' troubles."""
     first = selection.ranking[..., :1]
     reasons, degenerate = (
         np.take_along_axis(selection._each(name), first, -1)[..., 0]
         for name in ("stop_reason", "degenerate")
     )
-    _diagnosis.report_failures(reasons == "failed")
+    _diagnosis.report_failures(reasons == "failed", unusable)
     settings.limits.report(reasons)
     if degenerate.any():
         warn(

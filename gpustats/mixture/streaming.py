@@ -9,12 +9,12 @@ from numpy.typing import DTypeLike
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
-from gpustats._runtime.spreading import spread
 from gpustats._runtime.statistics import Additive
+from gpustats._runtime.tabular import Roles, tabular
 from gpustats.mixture import _diagnosis, _records
 from gpustats.mixture._chunked import whitened_sums
 from gpustats.mixture._columns import Floor, with_default_floor
-from gpustats.mixture._data import WORK, Data, Sample, groups
+from gpustats.mixture._data import ROWS, WORK, Data, Sample, groups
 from gpustats.mixture._em import Runs, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, PrecisionPath, State
@@ -49,13 +49,14 @@ class Statistics(Additive):
         return self.moments[..., 0]
 
 
-@spread(WORK)
+@tabular(ROWS._replace(keeps_members=True), WORK)
 def statistics(
     x: ArrayLike,
     model: Model,
     *,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -64,7 +65,7 @@ def statistics(
 
     Parameters
     ----------
-    x, model, sample_weight, lengths, dtype, device, check
+    x, model, sample_weight, lengths, by, dtype, device, check
         As in `em_step`.
 
     Returns
@@ -101,6 +102,7 @@ def statistics_of(data: Data, model: Model) -> Statistics:
     return Statistics(model, sums[..., 0].sum(axis=-1), n_rows, sums[..., 1:])
 
 
+@tabular(Roles(records=("statistics",)))
 def update(statistics: Statistics, *, reg_covar: float | None = None) -> Model:
     """The M-step: the model that `em_step` would give for all the rows behind `statistics`.
 
@@ -121,10 +123,10 @@ def update(statistics: Statistics, *, reg_covar: float | None = None) -> Model:
     """
     checks.require_type(statistics, "statistics", Statistics, "what mixture.statistics returns")
     reg_covar = Floor.checked(reg_covar).reg_covar
-    if (unseen := np.asarray(statistics.n_rows == 0)).any():
-        raise ValueError(f"statistics holds no rows{checks.for_members(unseen)}.")
+    if (unseen := np.asarray(statistics.n_rows == 0)).all() and unseen.size:
+        raise ValueError("statistics holds no rows.")
     updated = maximised(statistics, reg_covar)
-    _diagnosis.report_failures(updated.failed & ~statistics.model.failed)
+    _diagnosis.report_failures(updated.failed & ~statistics.model.failed, unseen)
     return updated
 
 

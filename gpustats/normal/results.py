@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import display
+from gpustats._runtime import display, summaries
 from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.batch import Batched, on_host, pickled_on_host
 
@@ -99,3 +99,13 @@ class VariationalFit(Batched):
     @property
     def batch_shape(self) -> Shape:
         return self.history.shape[:-1]
+
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for a data frame: each member's scores, status and parameters."""
+        names = [
+            name
+            for name in ("logits", "mean", "log_var", "cholesky")
+            if getattr(self, name) is not None
+        ]
+        return summaries.table_of(self, ("elbo", "pareto_k", *summaries.STATUS, *names), {})

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import checks, share
+from gpustats._runtime import checks, frames, share
 from gpustats._runtime.arrays import (
     FLOAT64,
     Array,
@@ -22,6 +22,7 @@ from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.ragged import checked_lengths
 from gpustats._runtime.spreading import Arguments, Work
+from gpustats._runtime.tabular import Roles, Translation
 from gpustats.smc._records import METHODS, Settings
 from gpustats.smc.linear_gaussian import LinearGaussian
 from gpustats.smc.model import Model
@@ -46,6 +47,17 @@ def work_of(arguments: Arguments) -> Work:
     }
     one_step = {"particles": "PD", "log_weights": "P", "observation": "E"}
     return Work({"observations": "NE", "covariates": covariates, **one_step})
+
+
+def _by_name(call: Translation) -> None:
+    """Only the covariates that the model takes, which may be some columns of a whole table."""
+    require_model(model := call.arguments["model"])
+    covariates, shapes = call.arguments.get("covariates"), model._structure.covariates.shapes
+    if covariates is not None and shapes:
+        call.arguments["covariates"] = {name: _given(covariates, name) for name in shapes}
+
+
+SERIES = Roles("observations", ("covariates",), records=("model", "after"), after_columns=_by_name)
 
 
 def generator_for(rng: Rng) -> np.random.Generator:
@@ -142,13 +154,18 @@ def with_covariates(observations: Array, model: AnyModel, covariates: Covariates
     return xp.concatenate([xp.broadcast_to(c, (*rows, c.shape[-1])) for c in columns], axis=-1)
 
 
-def _covariate(covariates: Any, name: str, n_steps: int, shape: Shape) -> Array:
-    """(..., T, its entries)."""
+def _given(covariates: Any, name: str) -> Any:
+    if frames.opened(covariates) is not None:
+        return frames.series_of(frames.in_order(covariates, (name,), "covariates"))[0].to_native()
     try:
-        given = covariates[name]
+        return covariates[name]
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"The model needs covariates={{{name!r}: its values}}.") from None
-    values = as_array(given, label := f"covariates[{name!r}]")
+
+
+def _covariate(covariates: Any, name: str, n_steps: int, shape: Shape) -> Array:
+    """(..., T, its entries)."""
+    values = as_array(_given(covariates, name), label := f"covariates[{name!r}]")
     checks.require_trailing(values, label, (n_steps, *shape), "to have a value for each step")
     checks.require_finite(values, label)
     return values.reshape(*values.shape[: values.ndim - len(shape)], math.prod(shape))

@@ -12,8 +12,10 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.probabilities import logits_for
 from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.smc import _diagnosis
 from gpustats.smc._arguments import (
+    SERIES,
     AnyModel,
     Covariates,
     Series,
@@ -38,7 +40,7 @@ class Step(NamedTuple):
     log_likelihood: Array
 
 
-@spread(work_of)
+@tabular(SERIES._replace(by_row=dict.fromkeys(FilterResult._of_steps(), 0)), work_of)
 def filter(
     observations: ArrayLike,
     model: AnyModel,
@@ -50,6 +52,7 @@ def filter(
     keep: Literal["last", "all", "none"] = "last",
     after: FilterResult | None = None,
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     covariates: Covariates = None,
     rng: Rng = None,
     dtype: DTypeLike | None = None,
@@ -78,6 +81,8 @@ def filter(
         An earlier result to go on from. With the same seed, the draws are those of one long run.
     lengths : (B,) array, optional
         Makes `observations` the concatenated rows of a ragged batch.
+    by : (rows,) keys, or several columns of them, optional
+        In place of `lengths`, each row's member, in any order. See `gpustats`.
     covariates : mapping of (..., T) arrays, optional
         By the names that the model lists. A pandas DataFrame serves. The axes of a vector or a
         matrix come after T.

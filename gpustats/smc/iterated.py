@@ -9,16 +9,17 @@ from numpy.typing import DTypeLike
 
 from gpustats._compiler.variables import Variables
 from gpustats._fitting.intervals import Interval, constrain, release
-from gpustats._runtime import checks
+from gpustats._runtime import checks, summaries
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
 from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.smc import _diagnosis, _surface
 from gpustats.smc._arguments import (
+    SERIES,
     Covariates,
     as_series,
     generator_for,
@@ -64,8 +65,16 @@ class IF2Result(Batched):
     def batch_shape(self) -> Shape:
         return self.log_likelihood.shape
 
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for a data frame: each member's key, score, status and parameters."""
+        columns: summaries.Table = {}
+        for name, values in self.model.parameters.items():
+            columns |= summaries.entries(self, name, values)
+        return summaries.table_of(self, ("log_likelihood", "converged"), columns)
 
-@spread(work_of)
+
+@tabular(SERIES, work_of)
 def if2(
     observations: ArrayLike,
     model: Model,
@@ -77,6 +86,7 @@ def if2(
     cooling: float = 0.1,
     resampling: str = "systematic",
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     covariates: Covariates = None,
     rng: Rng = None,
     progress: bool = True,
@@ -106,7 +116,7 @@ def if2(
         for a bounded parameter, and for any other follows the likelihood's curvature at the start.
     cooling : float
         The share of `step_size` that is left in the last pass.
-    resampling, lengths, covariates
+    resampling, lengths, by, covariates
         As for `filter`.
     rng, progress, dtype, device
         The common options; see `gpustats`.
@@ -126,7 +136,7 @@ def if2(
     checks.require_type(model, "model", Model, "an smc.Model, whose parameters have names")
     series = as_series(observations, model, lengths, covariates)
     variables, intervals = _intervals(bounds, model)
-    max_iter = checks.as_integer(max_iter, "max_iter", 1)
+    max_iter = checks.as_integer(max_iter, "max_iter", 1, 10**7)
     heats = checks.as_number(cooling, "cooling", 0, 1) ** np.linspace(0, 1, max_iter)
     dtype = working_dtype(dtype, series.observations)
     checks.require_finite(series.observations, "observations", dtype, missing=True)

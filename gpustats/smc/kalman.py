@@ -9,9 +9,9 @@ from gpustats._runtime import checks, executor
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.pieces import Piece, operand
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.distributions._gaussian import factors
-from gpustats.smc._arguments import as_observations, work_of
+from gpustats.smc._arguments import SERIES, as_observations, work_of
 from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc.linear_gaussian import LinearGaussian, isolate
 
@@ -38,7 +38,7 @@ class KalmanResult(Batched):
         return self.log_likelihood.shape
 
 
-@spread(work_of)
+@tabular(SERIES, work_of)
 def kalman_filter(observations: ArrayLike, model: LinearGaussian) -> KalmanResult:
     """The exact answer that `filter` estimates, computed by NumPy in float64.
 

@@ -1,6 +1,7 @@
 """Particle marginal Metropolis-Hastings (Andrieu, Doucet and Holenstein, 2010)."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -11,16 +12,16 @@ from numpy.typing import DTypeLike
 from gpustats._fitting import diagnostics
 from gpustats._fitting.chains import Chains
 from gpustats._fitting.priors import Prior, Priors
-from gpustats._runtime import checks
+from gpustats._runtime import checks, memory, summaries
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
 from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.smc import _diagnosis
-from gpustats.smc._arguments import Covariates, as_series, generator_for, work_of
+from gpustats.smc._arguments import SERIES, Covariates, as_series, generator_for, work_of
 from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._likelihood import Likelihood
 from gpustats.smc.model import Model
@@ -68,12 +69,31 @@ class PMMHResult(Batched):
         """(...) by parameter: the same for the 5% and 95% quantiles, whichever is less."""
         return self._each(diagnostics.ess_tail)
 
+    @property
+    def table(self) -> dict[str, np.ndarray]:
+        """Columns for a data frame: each member's key, and for each parameter its posterior mean,
+        deviation, central 95% interval and diagnostics."""
+        axes = len(self.batch_shape), len(self.batch_shape) + 1
+        scores = {"log_likelihood": self.log_likelihood.mean(axis=axes)}
+        scores["acceptance_rate"] = self.acceptance_rate.mean(axis=-1)
+        for name, draws in self.draws.items():
+            lower, upper = np.quantile(draws, [0.025, 0.975], axis=axes)
+            found = {"": draws.mean(axes), "_sd": draws.std(axes), "_lower": lower, "_upper": upper}
+            found |= {
+                f"_{own}": getattr(self, own)[name] for own in ("r_hat", "ess_bulk", "ess_tail")
+            }
+            scores |= {name + suffix: values for suffix, values in found.items()}
+        columns: summaries.Table = {}
+        for name, values in scores.items():
+            columns |= summaries.entries(self, name, values)
+        return summaries.table_of(self, (), columns)
+
     def _each(self, diagnose: Callable[[np.ndarray], np.ndarray]) -> dict[str, np.ndarray]:
         axes = len(self.batch_shape), len(self.batch_shape) + 1
         return {n: diagnose(np.moveaxis(draws, axes, (-2, -1))) for n, draws in self.draws.items()}
 
 
-@spread(work_of)
+@tabular(SERIES, work_of)
 def pmmh(
     observations: ArrayLike,
     model: Model,
@@ -87,6 +107,7 @@ def pmmh(
     ess_threshold: float = 0.5,
     resampling: str = "systematic",
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     covariates: Covariates = None,
     rng: Rng = None,
     progress: bool = True,
@@ -112,7 +133,7 @@ def pmmh(
         Aim for a deviation of about 1 between repeated estimates of the log-likelihood.
     init : "model" or "prior"
         Whether all chains start from the model's values, or each from a draw of the prior.
-    ess_threshold, resampling, lengths, covariates
+    ess_threshold, resampling, lengths, by, covariates
         As for `filter`.
     rng, progress, dtype, device
         The common options; see `gpustats`.
@@ -139,6 +160,10 @@ def pmmh(
     dtype = working_dtype(dtype, series.observations)
     checks.require_finite(series.observations, "observations", dtype, missing=True)
     batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
+    n_entries = math.prod(batch) * n_chains * (n_draws + n_warmup) * (1 + joint.variables.size)
+    memory.require_host(
+        8 * n_entries, f"A run of {n_chains:,} chains of {n_warmup + n_draws:,} draws"
+    )
     generator = generator_for(rng)
     options = dtype, n_particles, ess_threshold, resampling, generator
 

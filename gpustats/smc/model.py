@@ -11,7 +11,7 @@ import numpy as np
 from gpustats._compiler.variables import Variables
 from gpustats._runtime import checks, display
 from gpustats._runtime.arrays import FLOAT32, ArrayLike, Shape
-from gpustats._runtime.batch import Parameters
+from gpustats._runtime.batch import Parameters, labelled
 from gpustats.smc._tracing.program import Functions, Program
 
 _MOST_ENTRIES = 20_000  # Each takes a node of every tape.
@@ -103,7 +103,7 @@ class Model(Parameters):
         for name in parameters:
             self._require_name(name, "replace", self._structure.parameters.names)
         changed = {name: checks.finite_parameter(value, name) for name, value in parameters.items()}
-        return self._with_values(self.parameters | changed)
+        return labelled(self._with_values(self.parameters | changed), self._labels)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -144,14 +144,15 @@ class Model(Parameters):
         return self._structure.observation_size
 
     def __repr__(self) -> str:
-        shown = {"batch_shape": self.batch_shape or None} | self.parameters
+        shown = self._heading() | self.parameters
         return display.record(type(self), shown)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options: dict[str, Any] = self._structure.functions._asdict() | {
             "covariates": self.covariates
         }
-        return partial(Model, **options, parameters=self.parameters, shapes=self.shapes), ()
+        make = partial(Model, **options, parameters=self.parameters, shapes=self.shapes)
+        return make, (), {"_labels": self._labels}
 
     @property
     def _has_density(self) -> bool:

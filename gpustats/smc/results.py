@@ -7,7 +7,7 @@ import numpy as np
 
 from gpustats._compiler.variables import Variables
 from gpustats._runtime.arrays import Array, Shape
-from gpustats._runtime.batch import Batched
+from gpustats._runtime.batch import Batched, labelled
 from gpustats.smc._backend import Call
 
 _OF_MEMBERS = frozenset({"log_likelihood", "particles", "log_weights", "next_step", "lengths"})
@@ -19,6 +19,13 @@ class _OfStates(Batched):
     _of_states: ClassVar[frozenset[str]]  # the fields whose last axis is the state
     state_names: tuple[str, ...] | None
     lengths: np.ndarray | None = None
+    _has_rows = True
+
+    @classmethod
+    def _of_steps(cls) -> list[str]:
+        """The fields that have an axis of steps."""
+        names = cls.__dataclass_fields__
+        return [name for name in names if name not in _OF_MEMBERS and name != "state_names"]
 
     def __getitem__(self, index: Any) -> Self:
         if isinstance(index, str):
@@ -30,11 +37,14 @@ class _OfStates(Batched):
             raise IndexError("A ragged batch has one axis.")
         firsts = np.reshape(ends - np.cumsum(lengths), -1)
         rows = firsts.repeat(lengths) + np.arange(lengths.sum())
+        if self._labels and self._labels.order is not None:
+            rows = self._labels.order[rows]
         fields = {
             name: value[index if name in _OF_MEMBERS else rows] if hasattr(value, "ndim") else value
             for name, value in self._fields().items()
         }
-        return self._unchecked(**fields | {"lengths": lengths if lengths.ndim else None})
+        fields["lengths"] = lengths if lengths.ndim else None
+        return self._from_fields(fields)._labelled_as(self, index)
 
     def _entry(self, name: str) -> Self:
         """One field of the state, with its own axes in place of the state's, or one entry of it."""
@@ -48,7 +58,7 @@ class _OfStates(Batched):
             for key in self._of_states
             if (array := fields[key]) is not None
         }
-        return self._unchecked(**fields | chosen | {"state_names": None})
+        return labelled(self._from_fields(fields | chosen | {"state_names": None}), self._labels)
 
 
 def given(call: Call, record: Any, batch: Shape, is_ragged: bool) -> dict[str, Any]:

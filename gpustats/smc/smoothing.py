@@ -12,10 +12,11 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.pieces import ABSENT, Piece
-from gpustats._runtime.spreading import spread
+from gpustats._runtime.tabular import tabular
 from gpustats.smc import _angles, _diagnosis
 from gpustats.smc._arguments import (
     MAX_PARTICLES,
+    SERIES,
     AnyModel,
     Covariates,
     as_series,
@@ -30,7 +31,7 @@ from gpustats.smc.results import SmoothResult, given
 _FEW_ORIGINS = 4
 
 
-@spread(work_of)
+@tabular(SERIES._replace(by_row=dict.fromkeys(SmoothResult._of_steps(), 0)), work_of)
 def smooth(
     observations: ArrayLike,
     model: AnyModel,
@@ -41,6 +42,7 @@ def smooth(
     ess_threshold: float = 0.5,
     resampling: str = "systematic",
     lengths: ArrayLike | None = None,
+    by: ArrayLike | None = None,
     covariates: Covariates = None,
     rng: Rng = None,
     dtype: DTypeLike | None = None,
@@ -57,7 +59,7 @@ def smooth(
         Ancestral paths need no density and cost next to nothing, but merge as they go back.
         None samples backwards if the model allows it.
     n_paths : int
-    n_particles, ess_threshold, resampling, lengths, covariates
+    n_particles, ess_threshold, resampling, lengths, by, covariates
         As for `filter`.
     rng, dtype, device
         The common options; see `gpustats`.

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(128)
     const Task task = tasks[bundle.first + i];
     const Real* column = smoothed + task.table_row * n + state;
     total += totals[task.slot];
-    if (task.step == 0 && task.n_steps > 0) initial += *column;
+    if (task.first && task.n_steps > 0) initial += *column;
     if (redone && !redone[task.slot]) continue;
     tallied = true;
 #pragma unroll 1

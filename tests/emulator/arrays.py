@@ -202,7 +202,7 @@ def _reflected(function):
 for _name in ("shape", "ndim", "size", "dtype", "nbytes", "flags"):
     setattr(ndarray, _name, property(operator.attrgetter(f"_values.{_name}")))
 # Reductions such as `any` and `argmax` are left out on purpose: CuPy takes seconds to compile each.
-for _name in ("astype", "copy", "max", "reshape", "swapaxes", "transpose", "view"):
+for _name in ("astype", "copy", "max", "reshape", "swapaxes", "take", "transpose", "view"):
     setattr(ndarray, _name, on_device(getattr(np.ndarray, _name)))
 for _name in ("abs", "neg", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", on_device(getattr(operator, f"__{_name}__")))

@@ -1,12 +1,13 @@
 """The four covariance types, in scikit-learn's shapes."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, summaries
 from gpustats._runtime.arrays import ArrayLike, Shape
+from gpustats._runtime.batch import Batched
 from gpustats.distributions._gaussian import factors
 
 COVARIANCE_AXES = {"full": "KDD", "tied": "DD", "diag": "KD", "spherical": "K"}
@@ -64,3 +65,15 @@ class Covariances(NamedTuple):
             return factors.as_covariances(values, name, self.n_dims, reason)
         checks.reject(values <= 0, values, name, "it must be positive.")
         return values
+
+
+def parameter_columns(record: Batched, gaussians: Any) -> summaries.Table:
+    """For a record's table: any weights, the means, and a triangle of each covariance."""
+    names, n_axes = record.column_names, COVARIANCE_AXES[gaussians.covariance_type].count("D")
+    columns = {}
+    if hasattr(gaussians, "weights"):
+        columns = summaries.entries(record, "weights", gaussians.weights)
+    columns |= summaries.entries(record, "means", gaussians.means, names)
+    return columns | summaries.entries(
+        record, "covariances", gaussians.covariances, *[names] * n_axes, symmetric=n_axes == 2
+    )

@@ -18,7 +18,7 @@ from gpustats.gp._records import EXTENT, MOST_PRODUCTS
 _SUBSTITUTE = KernelFile("gp/substitute.cu")
 _PRODUCTS = KernelFile("gp/products.cu")
 _NORMALS = KernelFile("gp/normals.cu")
-_SUM_PARTIALS = KernelFile("common/sum_partials.cu")
+_TOTALS = KernelFile("gp/totals.cu")
 
 PANEL = 512  # The most entries that one launch substitutes.
 _TILE = 128  # kRows and kTile
@@ -139,15 +139,11 @@ def _multiply(
         wait()
 
 
-def totals(rows: Array, per_total: int) -> Array:
-    if per_total == 1:
-        return rows
-    count, width = len(rows) // per_total, rows.shape[1]
+def totals(rows: Array, edges: Array) -> Array:
+    count, width = len(edges) - 1, rows.shape[1]
     sums = cupy.ndarray((count, width), np.float64)
-    threads = WARP_SIZE * min(ceil_div(per_total, 8), 32)
-    _SUM_PARTIALS("sum_partials")(
-        count * ceil_div(width, WARP_SIZE), threads, rows, sums, per_total, width
-    )
+    threads = WARP_SIZE * min(ceil_div(len(rows), 4 * WARP_SIZE * max(count, 1)), 32)
+    _TOTALS("totals")(count * width, threads, rows, edges, sums, width)
     return sums
 
 

@@ -72,9 +72,9 @@ def products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a @ b.mT
 
 
-def totals(rows: np.ndarray, per_total: int) -> np.ndarray:
-    """The sums of each `per_total` rows in turn."""
-    return rows.reshape(-1, per_total, rows.shape[1]).sum(axis=1)
+def totals(rows: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The sums of the rows between each two edges. No run is empty."""
+    return np.add.reduceat(rows, edges[:-1])
 
 
 def normals(

@@ -9,13 +9,19 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import scipy.optimize
 
-from gpustats._runtime import estimators  # noqa: F401  It says what to install if scikit-learn is absent.
+from gpustats._fitting.racing import MOST_N_INIT
+from gpustats._runtime import (
+    checks,
+    estimators,  # noqa: F401  It says what to install if scikit-learn is absent.
+)
+from gpustats._runtime.arrays import as_array
+from gpustats._runtime.estimators import by_name
 
 # isort: split
 from sklearn import gaussian_process
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
+from sklearn.utils import _safe_indexing, check_random_state
 from sklearn.utils.validation import validate_data
 
 from gpustats._runtime import errors, ties
@@ -106,7 +112,8 @@ class GaussianProcessRegressor(_Base):
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Optimise the kernel's hyperparameters, and condition on the data."""
         self._validate_params()
-        X, y = to_host(X), to_host(y)
+        checks.as_integer(self.n_restarts_optimizer or 0, "n_restarts_optimizer", 0, MOST_N_INIT)
+        X, y = self._unmasked(to_host(X), to_host(y))
         kinds = gaussian_process.kernels
         kernel = kinds.ConstantKernel() * kinds.RBF() if self.kernel is None else clone(self.kernel)
         for name in ("L_", "alpha_", "posterior_"):
@@ -142,10 +149,26 @@ class GaussianProcessRegressor(_Base):
         self.log_marginal_likelihood_value_ = posterior.log_marginal_likelihood
         return self
 
+    def _unmasked(self, X: Any, y: Any) -> tuple[Any, Any]:
+        """Without the rows whose targets are all masked. Any other masked value becomes NaN."""
+        X = as_array(X, "X") if np.ma.is_masked(X) else X
+        if not np.ma.is_masked(y):
+            self._seen = None
+            return X, y
+        self._seen = ~y.mask.reshape(len(y), -1).all(axis=1)
+        return _safe_indexing(X, self._seen), as_array(y, "y")[self._seen]
+
+    def _alpha_or(self, default: float) -> Any:
+        """For the rows that were kept."""
+        alpha, seen = default if self.alpha is None else self.alpha, getattr(self, "_seen", None)
+        return (
+            np.asarray(alpha)[seen] if seen is not None and np.shape(alpha) == seen.shape else alpha
+        )
+
     def _spelt_out(self) -> Self:
         """A copy with scikit-learn's defaults in place of ours, for its own methods."""
         twin = copy.copy(self)
-        twin.alpha = _ALPHA if self.alpha is None else self.alpha
+        twin.alpha = self._alpha_or(_ALPHA)
         twin.n_restarts_optimizer = self.n_restarts_optimizer or 0
         return twin
 
@@ -166,7 +189,7 @@ class GaussianProcessRegressor(_Base):
         n_targets = y.shape[1] if y.ndim > 1 else 1
         if self.n_targets not in (None, n_targets):
             raise ValueError(f"y has {n_targets} targets, but n_targets is {self.n_targets}.")
-        if np.size(self.alpha) != 1 and np.shape(self.alpha) != (len(y),):
+        if np.size(self.alpha) != 1 and np.shape(self._alpha_or(0)) != (len(y),):
             raise ValueError(
                 f"alpha has shape {np.shape(self.alpha)}; pass a number, or one for each of the "
                 f"{len(y)} rows."
@@ -183,7 +206,7 @@ class GaussianProcessRegressor(_Base):
         """A matrix that is singular with alpha=0 is an error, as in scikit-learn."""
         usual = _ALPHA * (self._mean_square() if self._follows_data else 1)
         x, y = self.X_train_, self.y_train_
-        alpha = np.squeeze(usual if self.alpha is None else self.alpha)
+        alpha = np.squeeze(self._alpha_or(usual))
         by_point = np.broadcast_to(alpha, y.T.shape).T if alpha.ndim else None
         return {
             **{"x": x, "y": y, "covariance": covariance},
@@ -250,7 +273,7 @@ class GaussianProcessRegressor(_Base):
 
     def predict(self, X: ArrayLike, return_std: bool = False, return_cov: bool = False) -> Any:
         """The mean, and if asked the deviation or the covariance. Before a fit, the prior's."""
-        posterior = getattr(self, "posterior_", None)
+        posterior, X = getattr(self, "posterior_", None), by_name(self, X)
         if posterior is None or (return_std and return_cov):
             found = super().predict(to_host(X), return_std, return_cov)
         else:

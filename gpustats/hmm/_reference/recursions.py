@@ -245,7 +245,7 @@ def count(
         if table is not None:
             window.write(table, "table_row", smoothed.mT)
         if window.longest:
-            np.add.at(counts.initial, own, np.where(window.tasks["step"] == 0, smoothed[0], 0).T)
+            np.add.at(counts.initial, own, np.where(window.tasks["first"], smoothed[0], 0).T)
             np.add.at(
                 counts.transition, own[: transitions.shape[3]], np.moveaxis(transitions, 3, 0)
             )

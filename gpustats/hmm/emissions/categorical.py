@@ -5,8 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from gpustats._runtime import checks, philox
+from gpustats._runtime import checks, keys, philox
 from gpustats._runtime.arrays import Array, ArrayLike, Shape
+from gpustats._runtime.labels import Labels
 from gpustats._runtime.probabilities import from_probabilities
 from gpustats.hmm.emissions.base import Proportions, Words, draw_index
 
@@ -21,15 +22,28 @@ class Categorical(Proportions):
         ``probabilities[s, v]`` is that of symbol v in state s. Rows sum to one.
     missing : int, optional
         A marker, such as -1, that means a missing observation. NaN and masked entries always do.
+    symbols : list of V names, optional
+        Such as ``list("ACGT")``. Observations may then be text or categories.
     """
 
     probabilities: np.ndarray
     missing: int | None
     log_probabilities: np.ndarray = field(init=False, repr=False)
 
-    def __init__(self, probabilities: ArrayLike, *, missing: int | None = None) -> None:
+    def __init__(
+        self,
+        probabilities: ArrayLike,
+        *,
+        missing: int | None = None,
+        symbols: ArrayLike | None = None,
+    ) -> None:
         self._build(*from_probabilities(probabilities, "probabilities", "S", "V"))
         self._mark(missing)
+        if symbols is not None:
+            codes, names = keys.factorised(symbols, "symbols")
+            if sorted(codes.tolist()) != [*range(self.n_symbols)]:
+                raise ValueError(f"symbols must be {self.n_symbols} distinct names, one a column.")
+            vars(self)["_labels"] = Labels(symbols=names[codes])
 
     @classmethod
     def from_logits(cls, logits: ArrayLike, *, missing: int | None = None) -> Self:

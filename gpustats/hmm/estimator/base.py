@@ -8,9 +8,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from gpustats._fitting.stopping import PLAIN_MAX_ITER, Limits
-from gpustats._runtime import checks
+from gpustats._runtime import checks, frames
 from gpustats._runtime.arrays import Array, ArrayLike, as_array, as_parameter, to_host
-from gpustats._runtime.estimators import rng_from
+from gpustats._runtime.estimators import by_name, rng_from
 from gpustats._runtime.philox import key_from
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _search, _start, _update, criteria, inference, paths, simulation
@@ -27,6 +27,7 @@ from gpustats.hmm.results import Fit
 
 _CHAIN = {"s": ("startprob_", "initial"), "t": ("transmat_", "transition")}
 _MONITOR_TOL = 1e-2  # hmmlearn's, which a monitor of the user's may copy
+_FEW_STATES = 100  # hmmlearn fits more states than rows, so we do unless that would take long.
 _log = logging.getLogger(__name__)
 
 
@@ -99,7 +100,7 @@ class BaseHMM(BaseEstimator):
                 setattr(self, attribute, np.array(getattr(owner, name)))
 
     def _rows(self, X: ArrayLike) -> Array:
-        x = as_array(X, "X")
+        x = as_array(by_name(self, X), "X")
         if x.ndim != 2 or 0 in x.shape:
             raise ValueError(
                 f"X has shape {x.shape}; pass (n_samples, n_features), with some of each."
@@ -126,6 +127,10 @@ class BaseHMM(BaseEstimator):
         if not wanted:
             return None
         key = key_from(rng_from(self.random_state))
+        if (n_rows := len(job.sequences.observations)) < self.n_components > _FEW_STATES:
+            raise ValueError(
+                f"X has {n_rows} rows, which is too few for {self.n_components} states."
+            )
         self._adopt_start(
             lambda own: _start.first_starts(job.call, job.sampler, own, key)[0], shape, wanted
         )
@@ -154,6 +159,9 @@ class BaseHMM(BaseEstimator):
 
         Without a `tol` it is accelerated, and goes on until it is within 0.1 nats of its maximum.
         """
+        self.__dict__.pop("feature_names_in_", None)
+        if (names := frames.names_of(X)) is not None:
+            self.feature_names_in_ = np.array(names, object)
         x = self._rows(X)
         lengths = _as_lengths(lengths, x)
         n_iter = None if self.n_iter is None else checks.as_integer(self.n_iter, "n_iter", 0)
