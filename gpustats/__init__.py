@@ -2,11 +2,16 @@
 
 The families are `normal`, `mixture`, `hmm`, `gp` and `smc`, and models are built from
 `distributions`. Leading axes are batch axes and broadcast. Data on a GPU gives CuPy results;
-anything else gives NumPy. These are the common options, which mean the same in every function that
-takes them.
+anything else gives NumPy. A model fitted to a data frame finds its columns by name.
+
+These are the common options, which mean the same in every function that takes them.
 
 Parameters
 ----------
+by, by_new : keys, or several columns of them
+    The member that each row, or each new point, belongs to. Rows may come in any order, and those
+    of a member keep theirs. Members are in order of their sorted keys, and results for each row are
+    in the rows' order. A model that has `keys` gives each row the member with its key.
 rng : None, int or numpy.random.Generator
     A seed repeats its draws; a Generator advances.
 progress : bool

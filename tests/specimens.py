@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import gpustats
 from gpustats import gp, hmm, mixture, normal, smc
@@ -35,7 +36,7 @@ def specimens(put=np.asarray):
     rng = np.random.default_rng(0)
     x = put(rng.standard_normal((2, 12, 2)) + 4 * rng.integers(2, size=(2, 12, 1)))
     with warnings.catch_warnings(action="ignore"):
-        return {"x": x} | _normal(x) | _mixture(x) | _hmm(x) | _gp(x) | _smc(x[..., :1])
+        return {"x": x} | _normal(x) | _mixture(x) | _hmm(x) | _gp(x) | _smc(x[..., :1]) | _tables()
 
 
 def _normal(x):
@@ -148,6 +149,23 @@ def _smc(y):
     }
 
 
+def _tables():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.standard_normal((24, 2)), columns=["size", "glow"])
+    table["site"], table["visit"] = ["north", "south"] * 12, np.arange(24) // 12
+    table["date"] = pd.date_range("2024-03-01", periods=24, freq="min", tz="UTC")
+    table["call"] = rng.choice(["chirp", "trill"], 24)
+    x, few = table[["size", "glow"]], {"max_iter": 3, "device": "cpu"}
+    return {
+        "mixtures by key": mixture.fit(x, 1, by=table[["site", "visit"]], **few),
+        "selection by key": mixture.select(x, [1], by=table["site"], rng=0, **few),
+        "pooled symbols": hmm.fit(
+            table["call"], 2, by=table[["site", "visit"]], shared=table["site"], rng=0, **few
+        ),
+        "gps of dates": gp.fit(table["date"], table["glow"], gp.RBF(), by=table["site"], **few),
+    }
+
+
 def leaves(value, where=""):
     """Every array and plain value in an object, by its path, with the types on the way."""
     if isinstance(value, smc.Model):
@@ -160,6 +178,8 @@ def leaves(value, where=""):
         parts = value
     else:
         return {where: value}
+    if labels := getattr(value, "_labels", None):
+        parts = parts | {"labels": labels.known()}
     found = {where: type(value)}
     for name, part in parts.items():
         found |= leaves(part, f"{where}/{name}")

@@ -83,14 +83,11 @@ def test_a_genome_is_read_and_segmented(monkeypatch, tmp_path, where):
 def test_a_survey_is_read_and_examined(monkeypatch, tmp_path, where):
     monkeypatch.setenv("GPUSTATS_DEVICE", where)
     example = runpy.run_path(str(ROOT / "examples" / "light_curves.py"))
-    survey, varies, spoilt = example["simulated_survey"](80)
-    rows = np.column_stack([survey.ids.repeat(survey.lengths), *survey[2:]])
-    path = tmp_path / "survey.csv"
-    np.savetxt(path, rows[::-1], delimiter=",", header="id,time,value,error", comments="")
-    _, gains, bad = example["examine"](example["read_survey"](path))
-    assert ((gains > example["EVIDENCE"]) == varies).all()
-    spoilt = spoilt[np.lexsort(rows.T[1::-1])]
-    assert bad.sum() > spoilt.sum() / 2 and (bad & ~spoilt).sum() <= 1
+    example["simulated_survey"](80).to_csv(tmp_path / "survey.csv")
+    survey = example["read_survey"](tmp_path / "survey.csv")
+    stars, bad = example["examine"](survey)
+    assert ((stars["gain"] > example["EVIDENCE"]) == survey.groupby("id")["varies"].first()).all()
+    assert bad.sum() > survey["spoilt"].sum() / 2 and (bad & ~survey["spoilt"]).sum() <= 1
 
 
 @pytest.mark.long

@@ -186,3 +186,30 @@ def test_mistakes_are_named():
     for message, mistake in mistakes.items():
         with pytest.raises((TypeError, ValueError), match=re.escape(message)):
             mistake()
+
+
+def test_a_tables_names_and_keys_are_drawn_as_text(rng):
+    table = pd.DataFrame(rng.normal(size=(80, 3)), columns=["$ a", "b", "c in $ or $^"])
+    site = pd.Series(["north", "south"] * 40, name="site")
+    model = mixture.fit(table, 1, by=site, device="cpu").model.member("south")
+    ax = plot.components(table.iloc[1::2, ::-1], model, columns=("c in $ or $^", "b"))
+    assert (ax.get_xlabel(), ax.get_ylabel()) == (r"c in \$ or \$^", "b")
+    assert ax.get_title() == "site = south"
+    assert_close(ax.collections[0].get_offsets().data, table.iloc[1::2, [2, 1]].to_numpy())
+    with pytest.raises(ValueError, match="columns has 'd', but the names are"):
+        plot.components(table, model, columns="d")
+
+
+def test_dates_in_any_zone_share_one_axis(rng):
+    dates = pd.Series(pd.date_range("2024-01-01", periods=9, tz="UTC"), name="date")
+    y, later = pd.Series(rng.normal(size=9), name="flux"), dates.dt.tz_convert("Asia/Tokyo")
+    ax = plot.prediction(dates, y, later, gp.predict(dates, y, later, gp.RBF(), device="cpu"))
+    days = [line.get_xydata()[:, 0].tolist() for line in ax.lines]
+    assert days == [list(range(19723, 19732))] * 2
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("date", "flux")
+
+
+def test_text_is_drawn_as_symbols():
+    ax = plot.states(["wet", "dry", None, "dry"], [1, 0, 0, 0])
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["dry", "wet"]
+    np.testing.assert_array_equal(np.ravel(ax.lines[0].get_ydata()), [1, 0, np.nan, 0])

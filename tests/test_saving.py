@@ -118,6 +118,13 @@ def test_the_files_of_every_format_still_work(file, monkeypatch):
     }
     assert file.name != "format_1.npz" or not search.converged.any()
     assert found["ready-made"][1].source == smc.sir(100, n_substeps=2).source
+    if "gps of dates" in found:
+        assert found["mixtures by key"].keys[-1].tolist() == ("south", 1)
+        assert found["mixtures by key"].model.column_names == ("size", "glow")
+        pooled = found["pooled symbols"].model.member("north")
+        assert np.isfinite(hmm.log_likelihood(["chirp", "trill"], pooled))
+        posterior, date = found["gps of dates"].posterior, np.array(["2024-03-01T00:05"], "M8")
+        assert posterior.predict_mean(date, by_new=["south"]) == posterior.predict_mean(date)[1]
 
 
 def test_the_format_has_not_changed_without_its_version(everything, path):

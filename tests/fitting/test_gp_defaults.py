@@ -32,8 +32,9 @@ def test_each_member_of_a_batch_has_its_own_period(real_device, rng):
     lengths, periods = [50, 0, 90, 70], np.array([3.3, 1, 5.9, 8.2])
     x = rng.uniform(0, 40, sum(lengths))
     y = np.sin(2 * np.pi * x / periods.repeat(lengths)) + 0.1 * rng.normal(size=len(x))
-    fit = gp.fit(x, y, gp.Periodic(), lengths=lengths, device=real_device)
-    assert fit.covariance.period[:, 0] == pytest.approx(periods, rel=0.02)
+    with pytest.warns(NumericalWarning, match="member 1"):
+        fit = gp.fit(x, y, gp.Periodic(), lengths=lengths, device=real_device)
+    assert fit.covariance.period[[0, 2, 3], 0] == pytest.approx(periods[[0, 2, 3]], rel=0.02)
 
 
 def test_the_given_variance_has_no_say_in_the_units(real_device, rng):

@@ -182,9 +182,11 @@ def test_a_member_fails_alone_and_stays_failed(device):
 
 def test_members_with_nothing_to_learn_from(device):
     y = [np.nan, 3, 5, 5, 5]
-    fit = gp.fit(np.arange(5), y, gp.RBF(), lengths=[0, 1, 1, 3], device=device)
-    assert fit.converged.all()
-    assert fit.posterior.predict_mean([1])[2:, 0] == pytest.approx([3, 5], abs=1e-4)
+    with pytest.warns(NumericalWarning, match="members 0, 1"):
+        fit = gp.fit(np.arange(5), y, gp.RBF(), lengths=[0, 1, 1, 3], device=device)
+    assert fit.converged.tolist() == [False, False, False, True]
+    means = fit.posterior.predict_mean([1])[:, 0]
+    assert means == pytest.approx([np.nan, np.nan, np.nan, 5], abs=1e-4, nan_ok=True)
     assert gp.fit(np.ones((0, 3, 1)), np.ones((0, 3)), gp.RBF(), device=device).noise.shape == (0,)
 
 

@@ -174,7 +174,9 @@ def test_it_indexes_pickles_and_owns_its_data(where, rng):
 
 def test_a_failed_member_gives_nan_throughout(where):
     with pytest.warns(NumericalWarning, match="member 1, whose results are NaN"):
-        posterior = gp.condition([0, 0], [1, 2], gp.RBF(), noise=[1, 0], jitter=False, **where)
+        posterior = gp.condition(
+            [0, 0, 1], [1, 2, 0], gp.RBF(), noise=[1, 0], jitter=False, **where
+        )
     assert posterior.failed.tolist() == [False, True]
     results = (
         *(*posterior.predict([1, 2]), *posterior.predict_covariance([1, 2])),

@@ -289,7 +289,7 @@ def test_a_bad_value_is_named(where, name, value):
         ({"lengths": [1, 1]}, "lengths sums to 2"),
         ({"lengths": [1, 2], "lengths_new": [2]}, "lengths_new has 1 entries"),
         ({"lengths": [3], "x": np.zeros((1, 3, 2))}, "no batch axes"),
-        ({"lengths": [1, 2], "noise": [1, 2, 3]}, "do not broadcast"),
+        ({"lengths": [1, 2], "noise": [1, 2, 3, 4]}, "do not broadcast"),
         ({"covariance": gp.RBF(columns=[0, 2])}, "x has only 2 columns"),
         ({"x_new": np.zeros((3, 1))}, "x_new has shape"),
         ({"covariance": gp.RBF([1, 2, 3])}, "x has 2 columns"),

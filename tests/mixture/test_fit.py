@@ -81,8 +81,9 @@ def test_a_ragged_batch_equals_its_members_alone(device, rng, small_pieces, n_di
             assert_log_close(found.history[: found.n_iter + 1], expected.history)
             assert np.isnan(found.history[found.n_iter + 1 :]).all()
         small_pieces(50_000)
-    with pytest.raises(ValueError, match="x has 1 rows for member 1; at least 2"):
-        mixture.fit(rows, 2, lengths=[1499, 1], device=device)
+    with pytest.warns(NumericalWarning, match="member 1"):
+        batch = mixture.fit(rows, 2, lengths=[1499, 1], device=device, **options)
+    assert batch.model.failed.tolist() == [False, True]
 
 
 @pytest.mark.parametrize("start", [{"init": "random"}, {"n_init": 2}])

@@ -72,8 +72,8 @@ def test_each_member_of_a_batch_has_its_own_winner(device, rng):
         [1, 1, 2],
         [1, 2, 1],
     ]
-    with pytest.raises(TypeError, match=r"selection\[i\].best"):
-        _ = selection.best
+    assert selection.winners["n_components"].tolist() == [1, 2]
+    assert (selection.best.model.weights > 0).sum(axis=1).tolist() == [1, 2]
 
 
 def test_degenerate_fits_never_win(device):

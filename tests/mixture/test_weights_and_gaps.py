@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from gpustats import mixture
+from gpustats import NumericalWarning, mixture
 from tests.accuracy import assert_close, assert_log_close
 from tests.mixture.problems import (
     assert_same_model,
@@ -94,8 +94,10 @@ def test_em_reaches_the_closed_form_for_a_monotone_gap(device, rng):
 def test_a_column_with_no_values(device, rng):
     x = rng.random((3, 20, 2))
     x[2, :, 1] = np.nan
-    with pytest.raises(ValueError, match="Column 1 of x is NaN throughout for member 2"):
-        mixture.fit(x, 2, device=device)
+    with pytest.warns(NumericalWarning, match="member 2"):
+        assert mixture.fit(x, 1, device=device).model.failed.tolist() == [False, False, True]
+    with pytest.raises(ValueError, match="Column 1 of x is NaN throughout"):
+        mixture.fit(x[2], 2, device=device)
 
 
 def test_a_negative_weight_is_refused_even_unchecked(device):

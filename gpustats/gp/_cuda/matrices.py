@@ -6,7 +6,6 @@ import numpy as np
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div
-from gpustats.gp._cuda.algebra import totals
 from gpustats.gp._cuda.expressions import MOST_HYPERPARAMETERS, arguments, kernel
 from gpustats.gp._records import HYPERPARAMETERS, Group, Moments, Problem
 
@@ -14,6 +13,7 @@ _MATRICES = KernelFile("gp/matrices.cu")
 _SUMMARISE = KernelFile("gp/summarise.cu")
 _POSTERIOR = KernelFile("gp/posterior.cu")
 _CONTRACT = KernelFile("gp/contract.cu")
+_SUM_PARTIALS = KernelFile("common/sum_partials.cu")
 
 _MOST_WARPS = 8
 
@@ -123,11 +123,19 @@ def contract(
     count, side = len(group.tasks), group.size // WARP_SIZE
     blocks, threads = _blocks(side * (side + 1) // 2)
     blocks = min(blocks, ceil_div(32 * current_card().multiprocessors, count))
-    partials = cupy.ndarray((count * blocks, problem.priors.shape[1]), np.float64)
+    width = problem.priors.shape[1]
+    partials = cupy.ndarray((count * blocks, width), np.float64)
     kernel(_CONTRACT, "contract", problem)(
         count * blocks,
         threads,
         *(*arguments(problem, group.table), summary, inverses, alphas, partials),
         *(group.size, problem.n_targets, blocks),
     )
-    return totals(partials, blocks)
+    if blocks == 1:
+        return partials
+    sums = cupy.ndarray((count, width), np.float64)
+    threads = WARP_SIZE * min(ceil_div(blocks, 8), 32)
+    _SUM_PARTIALS("sum_partials")(
+        count * ceil_div(width, WARP_SIZE), threads, partials, sums, blocks, width
+    )
+    return sums
