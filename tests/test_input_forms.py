@@ -67,6 +67,16 @@ REFUSED = {
     "dates": lambda array: array.astype(int).astype("M8[D]"),
     "sparse matrices": lambda array: scipy.sparse.csr_array(array.reshape(len(array), -1)),
 }
+# The arguments, by their place in the call, that take text or dates. tests/tables has those.
+TAKEN = {
+    ("hmm.fit", "text"): [0],
+    ("mixture.condition", "text"): [1],
+    ("gp.Periodic", "text"): [1],
+    ("gp.condition", "dates"): [0],
+    ("gp.log_marginal_likelihood", "dates"): [0],
+    ("gp.log_marginal_likelihood_and_gradient", "dates"): [0],
+    ("gp.fit", "dates"): [0],
+}
 
 NO_ARRAYS = {
     "default_device", "load", "save", "mixture.sample", "mixture.update", "hmm.update",
@@ -110,9 +120,10 @@ def test_each_argument_refuses_what_is_not_real_numbers(name, form, monkeypatch)
     call, seen = (COMPUTED | ON_THE_HOST)[name], []
     call(lambda array: seen.append(array) or array)
     assert seen
-    for place in range(len(seen)):
+    for place in np.delete(range(len(seen)), TAKEN.get((name, form), [])):
         forms = itertools.chain([np.copy] * place, [REFUSED[form]], itertools.repeat(np.copy))
-        with pytest.raises(TypeError, match=r"pass .*(real numbers|integers)|be an integer"):
+        remedy = r"pass .*(real numbers|integers)|be an integer|Pass dates for dates"
+        with pytest.raises(TypeError, match=remedy):
             call(lambda array, forms=forms: next(forms)(array))
 
 

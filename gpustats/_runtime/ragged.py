@@ -23,6 +23,9 @@ def checked_lengths(lengths: ArrayLike, n_rows: int) -> np.ndarray:
     return counts
 
 
+_KINDS = {"U": "text", "O": "text", "M": "dates", "m": "durations"}  # The others are numbers.
+
+
 def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
     """Join arrays of different lengths into the rows and ``lengths`` of a ragged batch.
 
@@ -58,6 +61,11 @@ def pack(sequences: Sequence[ArrayLike]) -> tuple[Array, np.ndarray]:
             raise ValueError(
                 f"sequences[{i}] has shape {array.shape} and an earlier one {first.shape}; "
                 "they may differ in their first axis only."
+            )
+        if _KINDS.get(array.dtype.kind) != _KINDS.get(first.dtype.kind):
+            raise TypeError(
+                f"sequences[{i}] holds {array.dtype} and an earlier one {first.dtype}; pass only "
+                "real numbers, only text, only dates or only durations."
             )
     xp = namespace(next(filter(is_on_gpu, arrays), first))
     return xp.concatenate([xp.asarray(array) for array in filled.values()]), lengths

@@ -43,8 +43,8 @@ def _encode(call: Translation, codes: np.ndarray, found: np.ndarray, model: Mode
         if found.dtype.kind in "fiub":  # Categories that are the model's own numbers.
             return
         raise TypeError(
-            "observations holds text, but the model's symbols are numbers. Name them, as in "
-            "Categorical(probabilities, symbols=[...]), or fit it to text."
+            "observations holds text, but the model's symbols are numbers; pass integers, or name "
+            "the symbols, as in Categorical(probabilities, symbols=[...])."
         )
     marker = call.labels.missing if model is not None else arguments["missing"]
     marker = model.emission.missing if model is not None and marker is None else marker

@@ -230,7 +230,7 @@ def test_a_gradient_that_leads_nowhere_is_a_stall(device, rng, monkeypatch):
         ({"bounds": {"noise": (2, 1)}}, "must be in order"),
         ({"bounds": {"noise": (np.nan, 1)}}, "must be in order"),
         ({"bounds": {"noise": (0, [1, 2])}}, r"must broadcast to \(\)"),
-        ({"shared": True, "noise": [1, 2]}, "no batch axes"),
+        ({"shared": True, "noise": [1, 2, 3]}, "no batch axes"),
         ({"fixed": ["variance", "lengthscale"], "noise": 1, "mean": 0}, "nothing to fit"),
         ({"n_init": 0}, "n_init is 0"),
         ({"y": [0, np.inf]}, r"y\[1\] is inf"),

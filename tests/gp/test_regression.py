@@ -261,7 +261,7 @@ def test_the_callers_errstate_does_not_fail_the_batch():
 
     with cupyx.errstate(linalg="raise"), pytest.warns(NumericalWarning, match="jitter"):
         found = gp.log_marginal_likelihood(
-            [0, 0], [1, 1], gp.RBF(), noise=[1, 0], solver="cusolver"
+            [0, 0, 1], [1, 1, 0], gp.RBF(), noise=[1, 0], solver="cusolver"
         )
     assert np.isfinite(found).all()
 

@@ -266,7 +266,6 @@ def test_an_empty_batch_of_fits(device):
         ({"prior": hmm.Prior(transition=np.ones((3, 3)))}, r"prior.transition has shape \(3, 3\)"),
         ({"init": distinct_states("poisson")}, "n_states is 2, but that of init is 3"),
         ({"init": distinct_states("diag", 2), "n_init": 2}, "would be the same"),
-        ({"lengths": [4, 0], "shared": False}, "no rows for member 1"),
         ({"emission": hmm.Poisson}, r"observations\[1, 0\] is -1"),
         ({"emission": hmm.Categorical}, r"observations\[1\] is -1"),
     ],
@@ -294,9 +293,9 @@ def test_states_far_from_the_others_keep_their_own_variances():
     [
         ([[0, np.nan], [1, np.nan]], {}, "Channel 1 of observations is missing throughout;"),
         (
-            [[0, 1], [9, 9]],
+            [[9, 9], [9, 9]],
             {"emission": hmm.Categorical, "missing": 9, "shared": False},
-            "throughout for model 1",
+            "observations is missing throughout",
         ),
         ([[0], [1], [0]], {"emission": hmm.Categorical}, "sequences of one symbol each"),
         ([0, 1e200], {}, "too large to square"),
@@ -305,6 +304,21 @@ def test_states_far_from_the_others_keep_their_own_variances():
 def test_data_that_cannot_be_learnt_from(observations, options, message):
     with pytest.raises(ValueError, match=message):
         hmm.fit(observations, 2, device="cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("observations", "options"),
+    [
+        ([0, 1, 1, 0], {"lengths": [4, 0]}),
+        ([[0, 1, 1, 0], [9, 9, 9, 9]], {"missing": 9}),
+    ],
+)
+def test_a_sequence_with_no_symbols_fails_alone(device, observations, options):
+    with pytest.warns(NumericalWarning, match="member 1, whose results are NaN"):
+        fit = hmm.fit(
+            observations, 1, emission=hmm.Categorical, shared=False, device=device, **options
+        )
+    np.testing.assert_allclose(fit.log_likelihood, [4 * np.log(0.5), np.nan])
 
 
 def test_a_channel_that_the_start_does_not_see_is_still_fitted(rng):
