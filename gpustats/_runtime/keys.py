@@ -69,14 +69,16 @@ def restored(array: Any, order: np.ndarray, axis: int, xp: Any) -> Any:
 def factorised(value: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Each item's place among the distinct ones, or -1 if it is missing; and those, sorted."""
     if frames.holds_symbols(value):
-        series = frames.opened(value)
+        series = frames.opened(value).cast(nw.Categorical)
         items = series.drop_nulls().unique().to_list()
         codes: np.ndarray = np.full(len(series), -1)
         if items:
             coded = series.replace_strict(items, range(len(items)), return_dtype=nw.Int64)
             codes = coded.fill_null(-1).to_numpy().astype(np.int64, copy=False)
+    elif (array := _as_items(value)).dtype.kind == "U":
+        codes, items = _numbered_text(array)
     else:
-        array, first_rows = _as_items(value), dict[Any, int]()
+        first_rows = dict[Any, int]()
         rows = map(first_rows.setdefault, array.ravel().tolist(), itertools.count())
         codes, items = np.fromiter(rows, np.int64, array.size).reshape(array.shape), [*first_rows]
         numbers = np.empty(array.size, np.int64)
@@ -190,6 +192,18 @@ def _stable_order(keys: np.ndarray) -> np.ndarray | None:
         return order
     nearly = keys[order]
     return order if (nearly[1:] >= nearly[:-1]).all() else order[nearly.argsort(kind="stable")]
+
+
+def _numbered_text(text: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """By a hash of the letters, which is far quicker to sort than they are."""
+    flat, rng = text.ravel(), np.random.default_rng(0)
+    letters = flat.view(np.uint32).reshape(len(flat), flat.itemsize // 4)
+    while True:  # until no two different texts have one hash
+        groups = grouped(np.einsum("ij,j", letters, rng.integers(2**63, size=letters.shape[1])), "")
+        codes, items = groups.codes(), np.empty(len(groups.keys), flat.dtype)
+        items[codes] = flat
+        if (items[codes] == flat).all():
+            return codes.reshape(text.shape), items.tolist()
 
 
 def _plainest(items: np.ndarray) -> np.ndarray:

@@ -65,9 +65,12 @@ def report_far_level(data: Data, prior: _priors.Prior) -> None:
     variance = covariance._derive(_widest, data.x.shape[-1])
     if not (abs(y) > _FAR * variance**0.5).any():
         return
-    y = np.ma.masked_invalid(y.astype(float))
-    levels, spread = y.mean(axis=1), (y.var(axis=1) + np.max(to_host(noise))) / y.count(axis=1)
-    if (far := np.ma.filled(levels**2 > _FAR**2 * (variance + spread), False)).any():
+    seen = np.isfinite(y)
+    y, counts = np.where(seen, y, 0).astype(float), np.maximum(seen.sum(axis=1), 1)
+    levels = y.sum(axis=1) / counts
+    squares = ((y - levels[:, None]) ** 2 * seen).sum(axis=1)
+    spread = (squares / counts + np.max(to_host(noise))) / counts
+    if (far := levels**2 > _FAR**2 * (variance + spread)).any():
         warn(
             f"y lies around {levels[far][0]:.4g}, which is implausible under the default mean of 0 "
             f"and a prior deviation of {variance**0.5:.3g}. Predictions away from the data will "
