@@ -1,4 +1,4 @@
-"""Time what `by=` adds to a call on a GPU, and rewrite that table of docs/performance.md."""
+"""Time what `by=` adds to a call, and rewrite that table of docs/performance.md."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,6 @@ import pandas as pd
 from benchmarks import report
 from benchmarks.timing import seconds
 from gpustats import mixture
-from gpustats._runtime import device
 
 SHAPES = (10_000_000, 100_000), (7_000_003, 130_001)  # rows and keys
 KEYS: dict[str, Callable[[np.ndarray], Any]] = {
@@ -25,13 +24,13 @@ def median(call: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    table = f"{device.current_card().name}, {report.host_setting('pandas')}\n\n"
+    table = f"{report.host_setting('pandas')}\n\n"
     table += "| Rows | Keys | Of | `by=` adds | A stable sort |\n|--:|--:|---|--:|--:|\n"
     rng = np.random.default_rng(0)
-    model = mixture.Model([0.5, 0.5], [[0, 0], [3, 3]], [1.0, 1.0], "spherical")
+    model = mixture.Model([1.0], [[0, 0]], [1.0], "spherical")
     for n_rows, n_keys in SHAPES:
         x, codes = rng.normal(size=(n_rows, 2)), rng.integers(n_keys, size=n_rows)
-        call = partial(mixture.predict, x, model, device="cuda")
+        call = partial(mixture.predict, x, model, device="cpu")
         packed = median(partial(call, lengths=np.bincount(codes)))
         for name, make in KEYS.items():
             column = pd.Series(make(codes))
