@@ -190,12 +190,12 @@ def fit(
     with start._call() as call, np.errstate(all="ignore"):
         if data.n_outputs > 1 and _has_no_units(start, kept, bounds or {}):
             start = start._with_units_by_output(own_means="mean" not in held, owners=owners)
+        unusable = _unusable(start, owners)
         guess_noise = noise_init is None and "noise" not in held
         fitter = Fitter(call, start, owners, kept, n_init, guess_noise)
         fitter.limit(bounds or {})
         with Progress("gp.fit", 0, progress) as bar:
             outcome = fitter.verify(fitter.run(rule, bar))
-        unusable = _unusable(start, owners)
         outcome.stop[unusable], outcome.value[unusable] = Stop.FAILED, np.nan
         covariance, noises, means = fitter.hyperparameters(outcome)
         converged, extra = np.asarray(outcome.stop == Stop.CONVERGED), start._log_jacobian()
@@ -248,13 +248,23 @@ def _for_members(prior: Prior, shared: bool | np.ndarray) -> Prior:
 
 
 def _unusable(start: Posterior, owners: Owners) -> np.ndarray:
-    """The owners in a batch that have too few values to tell a variance from a mean."""
+    """The owners in a batch that have too few values to tell a variance from a mean.
+
+    A single GP may have one value, as at the start of a Bayesian optimisation.
+    """
     first, counts = start._data.member_rows()
     seen = np.r_[
         0, (~np.isnan(start._data.y)).reshape(-1, start._data.n_outputs).any(axis=1).cumsum()
     ]
-    few = owners.pooled(np.add, seen[first + counts] - seen[first]).reshape(owners.shape) < 2
-    return np.asarray(few & (not few.all() or share.current() is not None))
+    counts = owners.pooled(np.add, seen[first + counts] - seen[first]).reshape(owners.shape)
+    few = np.asarray(counts < (2 if owners.shape else 1))
+    if few.size and few.all() and share.current() is None:
+        raise ValueError(
+            "y has fewer than two values for every member; there is nothing to fit."
+            if owners.shape
+            else "y has no values; there is nothing to fit."
+        )
+    return few
 
 
 def _checked_noise_init(noise_init: ArrayLike | None, held: bool) -> ArrayLike:

@@ -233,6 +233,8 @@ def test_a_gradient_that_leads_nowhere_is_a_stall(device, rng, monkeypatch):
         ({"shared": True, "noise": [1, 2, 3]}, "no batch axes"),
         ({"fixed": ["variance", "lengthscale"], "noise": 1, "mean": 0}, "nothing to fit"),
         ({"n_init": 0}, "n_init is 0"),
+        ({"by": ["a", "b"]}, "fewer than two values for every member"),
+        ({"y": [np.nan, np.nan]}, "y has no values"),
         ({"y": [0, np.inf]}, r"y\[1\] is inf"),
     ],
 )
