@@ -90,10 +90,8 @@ def report_rounded_points(data: Data) -> None:
     if len(x) < 3 or not np.isfinite(x).all():
         return
     steps, gaps = np.spacing(abs(x[len(x) // 2])), np.diff(x, axis=0)
-    n_apart, n_close = (
-        (gaps > 0).sum(axis=0),
-        ((gaps > 0) & (gaps <= _FEW_STEPS * steps)).sum(axis=0),
-    )
+    apart = gaps > 0
+    n_apart, n_close = apart.sum(axis=0), (apart & (gaps <= _FEW_STEPS * steps)).sum(axis=0)
     coarse = np.where(n_apart > 0, 2 * n_close > n_apart, steps > 1)
     if coarse.any():
         j = int(coarse.argmax())

@@ -135,10 +135,10 @@ class Fitter:
     def _starter(self, owners: np.ndarray, periodic: Iterable[int] = ()) -> Starter:
         data, scales = self._start._data, Scales._make(array[owners] for array in self._scales)
         periods = {}
-        for column in periodic:  # A pool's are those of its longest member.
+        if periodic:  # A pool's are those of its longest member.
             by_length = np.lexsort([-data.member_rows()[1], self._owners.of_members])
             longest = self._owners._replace(members=by_length).firsts[owners]
-            periods[column] = _periodogram.periods(data, longest, column)
+            periods = {column: _periodogram.periods(data, longest, column) for column in periodic}
         return Starter(self._layout, self._given[owners], self._free, scales, periods)
 
     def _fit(self, owners: np.ndarray, rule: StoppingRule, bar: Progress) -> Ascent:

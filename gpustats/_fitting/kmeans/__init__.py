@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from gpustats._fitting.kmeans import _reference
-from gpustats._fitting.kmeans._reference import MOST_TRIALS, TIE, shares_of
+from gpustats._fitting.kmeans._reference import MOST_TRIALS, first_least, shares_of
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.call import Backends, Call
 
@@ -65,8 +65,7 @@ def cluster(
     if method.rounds:
         potentials = _BACKENDS.of(call).lloyd(points, weights, centres, method.rounds)[0]
     potentials = call.fetch(potentials)
-    first = (potentials <= TIE * potentials.min(axis=1, keepdims=True)).argmax(axis=1)
-    best = np.arange(len(first)), first
+    best = np.arange(len(potentials)), first_least(potentials)
     return call.fetch(centres)[best], potentials[best]
 
 

@@ -10,6 +10,11 @@ TIE = 1 + 1e-9
 TOLERANCE = 1e-4  # A run ends once a round takes less than this share off its potential.
 
 
+def first_least(potentials: np.ndarray) -> np.ndarray:
+    """In each row, the earliest of those that tie with the least."""
+    return (potentials <= TIE * potentials.min(axis=1, keepdims=True)).argmax(axis=1)
+
+
 def prepare(dtype: np.dtype) -> None:
     """There is nothing to compile."""
 
@@ -37,7 +42,7 @@ def seed(
         each = candidates.swapaxes(0, 1)[:, :, None]
         distances = np.stack([np.minimum(nearest, _distances(points, c)) for c in each], axis=1)
         potentials = np.vecdot(distances, weights[:, None])
-        best = (potentials <= TIE * potentials.min(axis=1, keepdims=True)).argmax(axis=1)
+        best = first_least(potentials)
         centres.append(candidates[runs, best])
         nearest = distances[runs, best]
     found = np.stack(centres, axis=1).reshape(*identities.shape, n_clusters, -1)
