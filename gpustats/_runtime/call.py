@@ -268,6 +268,18 @@ class Call(Generic[_Backend]):
         if self._flag is not None:
             self._flag.word[0] = 1
 
+    def lower_hint(self) -> int:
+        """The address of a second flag, for doubts that need no search of all the data."""
+        assert self._flag is not None
+        self._flag.word[1] = 0
+        return self._flag.address + self._flag.word.itemsize
+
+    def is_hinted(self) -> bool:
+        """Whether a kernel raised that flag; waits for the kernels to finish."""
+        assert self._flag is not None
+        cupy.cuda.get_current_stream().synchronize()
+        return bool(self._flag.word[1])
+
     def needs_a_look(self) -> bool:
         """Whether the inputs and results are to be examined; waits for the kernels to finish.
 

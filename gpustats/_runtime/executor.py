@@ -38,7 +38,8 @@ def piece_bytes(call: Call, wanted: float) -> int:
 def capacity(call: Call, total: int, cost: Cost) -> int:
     """How many of a job's items one piece may have. It is 0 if even one is too much."""
     n_bytes, per_launch, dtype = cost
-    most = min(piece_bytes(call, total * n_bytes) // (n_bytes or 1), pieces.MAX_PIECE_MEMBERS)
+    budget = memory.scratch_bytes(total * n_bytes) if call.on_gpu else pieces.CPU_PIECE_BYTES
+    most = min(budget // (n_bytes or 1), pieces.MAX_PIECE_MEMBERS)
     if per_launch is None:
         return most
     return min(most, current_card().scaled(per_launch, dtype) if call.on_gpu else per_launch)

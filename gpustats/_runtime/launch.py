@@ -159,10 +159,10 @@ def _extended(file: KernelFile, generated: str) -> KernelFile:
 
 
 class Flag:
-    """A word of pinned host memory that kernels write to, so that reading it copies nothing."""
+    """Two words of pinned host memory that kernels write to, so that reading copies nothing."""
 
     def __init__(self) -> None:
-        self.word = np.frombuffer(cupy.cuda.alloc_pinned_memory(4), np.int32, 1)
+        self.word = np.frombuffer(cupy.cuda.alloc_pinned_memory(8), np.int32, 2)
         self.address = self.word.ctypes.data
         self.word[0] = 0
 
@@ -176,8 +176,8 @@ class Workspace(NamedTuple):
     @classmethod
     def allocate(cls, blocks: int, block_bytes: int) -> "Workspace":
         block_bytes = round_up(block_bytes, 32)
-        spilled = cls.global_bytes(block_bytes)
-        return cls(cupy.empty(blocks * spilled, np.uint8) if spilled else None, block_bytes)
+        spills = block_bytes > current_card().shared_budget
+        return cls(cupy.empty(blocks * block_bytes, np.uint8) if spills else None, block_bytes)
 
     @staticmethod
     def global_bytes(block_bytes: int) -> int:
@@ -191,7 +191,7 @@ class Workspace(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.block_bytes if self.on_chip else 0
+        return self.block_bytes if self.buffer is None else 0
 
 
 class Allocations:

@@ -6,6 +6,7 @@ its results are labelled and put back in the table's order. Plain arrays skip al
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -25,6 +26,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _PLAIN = frozenset({type(None), bool, int, float, str, GPU_ARRAY})
+_KEYED = frozenset({"by", "by_new", "shared"})
 
 
 class Roles(NamedTuple):
@@ -64,11 +66,14 @@ def tabular(
 
         @functools.wraps(function)
         def public(*args: _P.args, **options: _P.kwargs) -> _R:
-            is_plain = options.get("by") is options.get("by_new") is None
-            is_plain = is_plain and type(options.get("shared", False)) is bool
+            # A small call takes tens of microseconds, so plain arrays pass with no further call.
+            is_plain = _KEYED.isdisjoint(options) or _has_no_keys(options)
             for place, name in watched:
                 value = args[place] if place < len(args) else options.get(name)
-                is_plain = is_plain and (type(value) in _PLAIN or _is_plain(value))
+                if type(value) not in _PLAIN and getattr(value, "_labels", False) is not None:
+                    is_plain = is_plain and type(value) is np.ndarray and value.dtype.kind in "fiub"
+            if is_plain and "dask" not in sys.modules:
+                return function(*args, **options)
             if is_plain or naming.get() or share.current():
                 return on_arrays(*args, **options)
             bound = signature.bind(*args, **options)
@@ -80,10 +85,9 @@ def tabular(
     return decorate
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) is np.ndarray:
-        return value.dtype.kind in "fiub"
-    return getattr(value, "_labels", False) is None
+def _has_no_keys(options: Arguments) -> bool:
+    is_ungrouped = options.get("by") is options.get("by_new") is None
+    return is_ungrouped and type(options.get("shared", False)) is bool
 
 
 def labels_of(record: Any) -> Labels:

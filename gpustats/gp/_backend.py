@@ -90,6 +90,10 @@ class GPUBackend(Backend, Protocol):
         self, problem: Problem, group: Group, summary: Array, out: Moments | None, keep: bool
     ) -> Factored: ...
 
+    def screen(
+        self, problem: Problem, n_points: int, n_values: int, limit: float, flag: int
+    ) -> None: ...
+
 
 BACKENDS = call.Backends[Backend](_reference)
 

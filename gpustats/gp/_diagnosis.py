@@ -1,17 +1,19 @@
 """Telling the user which GPs were hard to factor, and why."""
 
+from typing import cast
+
 import numpy as np
 
 from gpustats._runtime import checks
-from gpustats._runtime.arrays import FLOAT32, Array, Shape, to_host
+from gpustats._runtime.arrays import FLOAT32, Array, Shape, is_on_gpu, to_host
 from gpustats._runtime.errors import warn
 from gpustats.gp import _priors
+from gpustats.gp._backend import Call, GPUBackend
 from gpustats.gp._data import Data
-from gpustats.gp._records import SCALE
+from gpustats.gp._records import FEW_STEPS, POINTS_SCREENED, SCALE, Problem
 from gpustats.gp.model import Covariance
 
 _LOOKED_AT = 4096  # values
-_POINTS_LOOKED_AT, _FEW_STEPS = 256, 8
 _FAR = 4.5  # deviations
 
 
@@ -50,13 +52,41 @@ def report_overflow(gradients: Array, batch_shape: Shape, dtype: np.dtype) -> No
     )
 
 
+def report_misreadings(
+    call: Call, data: Data, problem: Problem, prior: _priors.Prior | None
+) -> None:
+    """Warns of rounded points, and of a far level if there is a `prior` with the default mean.
+
+    Reading data back would delay the call, so a kernel first screens data that is on the GPU.
+    """
+    x, y = data[:2]
+    if is_on_gpu(x) and is_on_gpu(y) and call.on_gpu and x.dtype == y.dtype == problem.x.dtype:
+        n_points = min(_first_length(data), POINTS_SCREENED) * (x.dtype == FLOAT32 and x.size > 0)
+        n_values, limit = 0, np.inf
+        if prior is not None:
+            n_values = min(y.size, _LOOKED_AT * data.n_outputs)
+            limit = _FAR * prior[0]._derive(_widest, x.shape[-1]) ** 0.5
+        if not n_points + n_values:
+            return
+        cast(GPUBackend, call.backend).screen(problem, n_points, n_values, limit, call.lower_hint())
+        if not call.is_hinted():
+            return
+    report_rounded_points(data)
+    if prior is not None:
+        report_far_level(data, prior)
+
+
+def _first_length(data: Data) -> int:
+    return data.x.shape[-2] if data.lengths is None else int(data.lengths.flat[:1].sum())
+
+
 def report_far_level(data: Data, prior: _priors.Prior) -> None:
     """Warns if the default mean of zero cannot explain the level of y.
 
     A mean is forgotten for a whole batch, so only the first members' first values are read.
     """
     covariance, noise, _ = prior
-    n_rows = data.x.shape[-2] if data.lengths is None else int(data.lengths[:1].sum())
+    n_rows = _first_length(data)
     if not n_rows or not data.y.size:
         return
     size = min(n_rows, _LOOKED_AT) * data.n_outputs
@@ -85,13 +115,13 @@ def report_rounded_points(data: Data) -> None:
     """
     if data.x.dtype.char not in "fe" or not data.x.size:
         return
-    n_rows = data.x.shape[-2] if data.lengths is None else int(data.lengths.flat[0])
-    x = np.sort(to_host(data.x[(0,) * (data.x.ndim - 2)][: min(n_rows, _POINTS_LOOKED_AT)]), axis=0)
+    n_rows = _first_length(data)
+    x = np.sort(to_host(data.x[(0,) * (data.x.ndim - 2)][: min(n_rows, POINTS_SCREENED)]), axis=0)
     if len(x) < 3 or not np.isfinite(x).all():
         return
     steps, gaps = np.spacing(abs(x[len(x) // 2])), np.diff(x, axis=0)
     apart = gaps > 0
-    n_apart, n_close = apart.sum(axis=0), (apart & (gaps <= _FEW_STEPS * steps)).sum(axis=0)
+    n_apart, n_close = apart.sum(axis=0), (apart & (gaps <= FEW_STEPS * steps)).sum(axis=0)
     coarse = np.where(n_apart > 0, 2 * n_close > n_apart, steps > 1)
     if coarse.any():
         j = int(coarse.argmax())

@@ -15,6 +15,9 @@ JITTER_STEPS = {FLOAT32: (1e-5, 10.0), FLOAT64: (1e-10, 100.0)}
 
 MOST_PRODUCTS = 10**12  # of one launch, which then takes an H100 some tenths of a second
 
+# So many first points are screened for rounding. Neighbours within a few steps have nearly merged.
+POINTS_SCREENED, FEW_STEPS = 256, 8
+
 # Places in a row of priors. Targets are multiplied by the scale, and covariances by its square. A
 # gradient has the same places, with the value in place of the scale.
 SCALE, NOISE, MEAN, HYPERPARAMETERS = range(4)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._runtime import checks, executor
-from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape, is_on_gpu
+from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
@@ -17,6 +17,8 @@ from gpustats.gp._data import Data, Queries
 from gpustats.gp._plans import MOST_KEPT, SortedTasks, plan_for
 from gpustats.gp._records import Group, Moments, Problem
 from gpustats.gp._settings import Settings
+
+_BYTE = Cost(1)
 
 
 class _Arrangement(NamedTuple):
@@ -69,12 +71,9 @@ class Regression:
                 settings,
                 gradient,
                 call.place,
-                executor.capacity(call, 0, Cost(1)),
+                executor.capacity(call, 0, _BYTE),
             )
         found: _Arrangement | None = covariance._derived.get(key)
-        # To read points from the card would slow a small call, so a repeated one does not.
-        if call.checks and not (found and is_on_gpu(data.x)):
-            _diagnosis.report_rounded_points(data)
         if found and not self._most_rows(found.batch, found.queries, found.layout):
             self.problem = settings.problem(call, data, found.layout.structure, found.priors, x_new)
         else:
@@ -189,7 +188,10 @@ class Regression:
             np,
         )
 
-    def report(self, gradients: Array | None = None) -> None:
+    def report(self, gradients: Array | None = None, doubted: _priors.Prior | None = None) -> None:
+        """A prior is `doubted` if its mean was left at the default."""
+        if self._call.checks:
+            _diagnosis.report_misreadings(self._call, self._data, self.problem, doubted)
         if self._call.needs_a_look():
             dtype = self.problem.dtype
             self._data.require_valid(dtype)

@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 from gpustats._runtime.arrays import Array, ArrayLike, as_rows
 from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
-from gpustats.gp import _diagnosis, _priors
+from gpustats.gp import _priors
 from gpustats.gp._backend import BACKENDS, Call
 from gpustats.gp._data import Data, work_of
 from gpustats.gp._records import SCALE
@@ -86,9 +86,7 @@ def predict(
         prior = _priors.prior_of(covariance, noise, 0.0 if mean is None else mean, data)
         work = Regression(call, data, prior, settings, x_new, lengths_new)
         out = work.predictions()
-        work.report()
-        if check and mean is None:
-            _diagnosis.report_far_level(data, prior)
+        work.report(doubted=prior if mean is None else None)
         return Prediction(*[call.hand_over(work.queries.unfold(a, data.outputs)) for a in out])
 
 

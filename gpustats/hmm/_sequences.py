@@ -148,7 +148,7 @@ class Sequences(NamedTuple):
     @property
     def rows_shape(self) -> Shape:
         """The shape of a result with one number for each step."""
-        return self.arrangement.extent.rows_shape(self.batch_shape)
+        return self.arrangement.extent.rows_shape(self.arrangement.batch_shape)
 
 
 def refuse_a_column(symbols: Array) -> None:

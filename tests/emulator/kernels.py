@@ -93,7 +93,7 @@ class RawKernel:
         elif isinstance(value, Reserved):
             value.dtype, value = dtype, value.whole.data.ptr + value.offset
         else:
-            known = value is None or (type(value) is int and value in streams.pinned)
+            known = value is None or (type(value) is int and streams.is_pinned(value))
             self._require(known, wrong + str(type(value)))
         return np.uint64(value or 0).tobytes()
 

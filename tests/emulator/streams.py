@@ -26,6 +26,10 @@ def alloc_pinned_memory(size):
     return memory
 
 
+def is_pinned(address):
+    return address in pinned or any(0 <= address - k < v.nbytes for k, v in pinned.copy().items())
+
+
 class Stream:
     def __init__(self, non_blocking=False):
         self.ptr, self.pending, self._lock = id(self), [], threading.Lock()

@@ -177,6 +177,32 @@ def test_stamps_that_float32_has_merged(cupy, data, on_gpu):
             call(x, y, gp.Matern(600.0))
 
 
+@pytest.mark.parametrize("n_points", [3, 40, 300])
+def test_a_repeated_call_on_the_gpu_warns_of_merged_stamps_too(cupy, rng, n_points):
+    y, covariance = cupy.asarray(rng.normal(size=n_points).astype("f")), gp.Matern(600.0)
+
+    def predict(stamps, y=y):
+        x = cupy.asarray(np.c_[rng.normal(size=n_points), rng.permutation(stamps)].astype("f"))
+        gp.predict(x, y, x[:2], covariance, noise=0.1)
+
+    predict(60.0 * np.arange(n_points))
+    for step in (60, 0.01):
+        with pytest.warns(NumericalWarning, match="Column 1 of x .* rounding has merged"):
+            predict(1.7e9 + step * np.arange(n_points))
+    with pytest.warns(NumericalWarning, match="implausible"):
+        predict(60.0 * np.arange(n_points), cupy.asarray(y.get() + 100))
+
+
+def test_sound_points_on_the_gpu_are_not_read_back(cupy, rng, monkeypatch):
+    from gpustats.gp import _diagnosis
+
+    looks = []
+    monkeypatch.setattr(_diagnosis, "report_rounded_points", looks.append)
+    x = cupy.asarray(np.c_[rng.random(300), rng.integers(3, size=300), np.ones(300)].astype("f"))
+    gp.predict(x, x[:, 0], x[:2], gp.RBF(), noise=0.1)
+    assert not looks
+
+
 def test_text_and_categories_are_symbols(device, pd, rng):
     pl, pa = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
     codes = np.r_[rng.choice([0, 3], 40), rng.choice([1, 2], 40)].astype(float)

@@ -21,6 +21,7 @@ from gpustats.gp._records import (
     JITTER,
     JITTER_STEPS,
     MOST_PRODUCTS,
+    POINTS_SCREENED,
     Factored,
     Group,
     Moments,
@@ -29,6 +30,7 @@ from gpustats.gp._records import (
 )
 
 _ON_CHIP = KernelFile("gp/on_chip.cu")
+_SCREEN = KernelFile("gp/screen.cu")
 _SWEEP = KernelFile("gp/sweep.cu")
 
 # By item size: on_chip keeps a row of the matrix in a thread's registers, and sweep a share of it.
@@ -103,6 +105,15 @@ def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> N
         *(summary, gradients, _jitter(problem.attempts, problem.dtype)),
     )
     _pace(group, problem.dtype)
+
+
+def screen(problem: Problem, n_points: int, n_values: int, limit: float, flag: int) -> None:
+    x, n_dims = problem.x, problem.x.shape[-1]
+    _SCREEN("screen", x.dtype)(
+        1 + n_dims * (n_points > 0),
+        POINTS_SCREENED,
+        *(x, problem.y, n_points, n_dims, n_values, limit, flag),
+    )
 
 
 def _pace(group: Group, dtype: np.dtype) -> None:

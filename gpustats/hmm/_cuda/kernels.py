@@ -183,12 +183,12 @@ def backward_in_tiles(tables: Tables, tiles: Tiling) -> Kernel:
 
 def _thread_groups(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
     """For the kernels in logs: a group's threads, the sources it holds, and a block's bytes."""
-    n, sources = tables.n_states, tables.sources.length
-    held = (
-        sources
-        if sources <= _MOST_HELD and n <= _HELD_STATES * THREADS and not tables.varies
-        else 0
-    )
+    return _thread_groups_for(tables.n_states, tables.sources.length, tables.varies, n_vectors)
+
+
+@functools.lru_cache(maxsize=256)
+def _thread_groups_for(n: int, sources: int, varies: bool, n_vectors: int) -> tuple[int, int, int]:
+    held = sources if sources <= _MOST_HELD and n <= _HELD_STATES * THREADS and not varies else 0
     thread_group = next_power_of_two(ceil_div(n, _HELD_STATES) if held else n)
     thread_group = thread_group if thread_group <= WARP_SIZE else THREADS
     return thread_group, held, THREADS // thread_group * (n_vectors * n + thread_group) * 8

@@ -1,0 +1,42 @@
+// Raises a flag if the first points may have been merged by rounding, or a first value is beyond a
+// limit. The host then decides whether to warn, so the flag may be raised in vain but never missed.
+//
+// Launch: a block for each column of x that is screened, and one more for y; a thread for each
+// point. Reference: gp._diagnosis.report_rounded_points and report_far_level.
+
+#include "common/block.cuh"
+#include "gpustats.gp._records:FEW_STEPS"
+#include "gpustats.gp._records:POINTS_SCREENED"
+
+template <typename Stored>
+__device__ bool is_coarse(const Stored* column, Index n_points, Index n_dims) {
+  __shared__ Stored points[kPointsScreened];
+  const Stored own = threadIdx.x < n_points ? column[threadIdx.x * n_dims] : 0;
+  points[threadIdx.x] = own;
+  const Stored step = Limits<Stored>::kEpsilon * block_reduce(Stored(fabs(own)), Max());
+
+  // The first of equal points measures the gap to the next larger one.
+  bool is_first = threadIdx.x < n_points;
+  Stored next = infinity<Stored>();
+  for (int other = 0; other < n_points; ++other) {
+    is_first &= other >= threadIdx.x || points[other] != own;
+    if (points[other] > own) next = min(next, points[other]);
+  }
+  const bool has_gap = is_first && next < infinity<Stored>();
+  const int n_gaps = block_reduce(int(has_gap), Sum());
+  const int n_close = block_reduce(int(has_gap && next - own <= kFewSteps * step), Sum());
+  return n_gaps > 0 ? 2 * n_close > n_gaps : step > 1;
+}
+
+template <typename Stored>
+__global__ void screen(const Stored* __restrict__ x,  // (n_points or more, n_dims)
+                       const Stored* __restrict__ y,  // (n_values or more,)
+                       Index n_points, Index n_dims, Index n_values, double limit, int* flag) {
+  if (blockIdx.x > 0) {
+    if (is_coarse(x + blockIdx.x - 1, n_points, n_dims) && threadIdx.x == 0) raise_flag(flag);
+    return;
+  }
+  bool is_far = false;
+  for (Index i = threadIdx.x; i < n_values; i += blockDim.x) is_far |= fabs(y[i]) > limit;
+  if (block_reduce(int(is_far), Max()) && threadIdx.x == 0) raise_flag(flag);
+}
