@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpustats import gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, mixture, normal, smc
+from gpustats._latent.outline import Column, Outline
 from gpustats._runtime.arrays import is_on_gpu, to_host
 from gpustats._runtime.batch import Batched
 from gpustats._runtime.labels import Labels
@@ -17,13 +18,14 @@ from gpustats.gp._data import Data
 from gpustats.gp._settings import Settings
 from gpustats.smc import ready_made
 
-VERSION = 5
+VERSION = 6
 
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
-    mixture: "Draws EMStep Fit Model Selection Statistics",
+    mixture: "Draws EMStep Fit GeneralFit GeneralModel Logistic Model Selection Statistics",
     hmm: "Categorical Decoding EMStep Filtered Fit Gaussian Marginals Mixture Model Multinomial "
-    "Poisson Precomputed Prior Simulation Statistics TimeVarying ValueAndGradient",
+    "Poisson Precomputed Prior Simulation Statistics TimeVarying ValueAndGradient "
+    "GeneralFit GeneralModel GeneralStatistics Logistic Selection StandardErrors",
     gp: "Constant Fit JointPrediction Linear Matern Periodic Posterior Prediction Product RBF "
     "RationalQuadratic Sum ValueAndGradient White",
     smc: "FilterResult IF2Result KalmanResult LinearGaussian Model PMMHResult Simulation "
@@ -34,6 +36,7 @@ RECORDS: dict[str, Any] = {
     for family, names in _NAMES.items()
     for name in names.split()
 }
+RECORDS |= {"Column": Column, "Outline": Outline}
 _NAME_OF = {kind: name for name, kind in RECORDS.items()}
 
 
@@ -67,6 +70,10 @@ class Encoder:
             return {"record": _NAME_OF[type(value)], "fields": fields}
         if isinstance(value, gp.Covariance):  # one of the user's
             return {"class": type(value).__name__, "fields": self.encode(_fields(value), where)}
+        if isinstance(value, type) and issubclass(value, distributions.Distribution):
+            name, names = value.__name__, [field.name for field in dataclasses.fields(value)]
+            is_ours = getattr(distributions, name, None) is value
+            return {"distribution": name} | ({} if is_ours else {"parameters": names})
         if type(value) in (list, tuple):
             items = [self.encode(item, f"{where}[{i}]") for i, item in enumerate(value)]
             return {type(value).__name__: items}
@@ -94,7 +101,7 @@ class Encoder:
 class Decoder:
     arrays: dict[str, np.ndarray]
     lender: smc.Model | None
-    classes: dict[str, type[gp.Covariance]]
+    classes: dict[str, Any]
     version: int
 
     def decode(self, tree: Any) -> Any:
@@ -111,7 +118,12 @@ class Decoder:
             case {"record": name, "fields": fields}:
                 return self._record(RECORDS[name], self.decode({"dict": fields}))
             case {"class": name, "fields": fields}:
-                return self._users_record(name, self.decode(fields))
+                own = self.decode(fields)
+                return self._users_class(name, list(own), "covariance")._unchecked(**own)
+            case {"distribution": name, "parameters": names}:
+                return self._users_class(name, names, "distribution")
+            case {"distribution": name} if name in distributions.__all__:
+                return getattr(distributions, name)
             case {"list": items}:
                 return [self.decode(item) for item in items]
             case {"tuple": items}:
@@ -140,16 +152,16 @@ class Decoder:
         # A member that failed holds NaN, which no constructor takes.
         return kind._unchecked(**fields)
 
-    def _users_record(self, name: str, fields: dict[str, Any]) -> gp.Covariance:
+    def _users_class(self, name: str, fields: list[str], what: str) -> Any:
         if name not in self.classes:
             raise MissingModelError(
-                f"holds a covariance of your own class {name}, but no file holds code. Pass "
+                f"holds a {what} of your own class {name}, but no file holds code. Pass "
                 f"load(path, classes=[{name}])."
             )
         own = [field.name for field in dataclasses.fields(self.classes[name])]
-        if fields.keys() != {*own}:
-            raise MissingModelError(f"holds a {name} with the fields {list(fields)}, not {own}.")
-        return self.classes[name]._unchecked(**fields)
+        if {*fields} != {*own}:
+            raise MissingModelError(f"holds a {name} with the fields {fields}, not {own}.")
+        return self.classes[name]
 
     def _traced_model(
         self, recipe: dict[str, Any] | None, parameters: dict[str, Any], outline: dict[str, Any]
@@ -181,6 +193,8 @@ def _fields(record: Any) -> dict[str, Any]:
             "ragged": record._ragged,
             "settings": settings,
         }
+    if type(record) is hmm.StandardErrors:
+        return record._fields()
     if isinstance(record, tuple):
         extra = {k: v for k, v in getattr(record, "__dict__", {}).items() if k != "_labels"}
         return record._asdict() | extra  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats import gp, smc
+from gpustats import distributions, gp, smc
 from gpustats._format import VERSION, Decoder, Encoder, MissingModelError
 from gpustats._runtime import checks
 from gpustats._version import __version__
@@ -65,7 +65,7 @@ def load(
     path: str | os.PathLike[str],
     *,
     model: smc.Model | None = None,
-    classes: Iterable[type[gp.Covariance]] = (),
+    classes: Iterable[type[gp.Covariance | distributions.Distribution]] = (),
 ) -> Any:
     """Read what `save` wrote. All arrays come back as NumPy's, and no code from the file is run.
 
@@ -75,8 +75,8 @@ def load(
     model : smc.Model, optional
         A file cannot hold the functions of an `smc.Model` of your own. This one lends them, and the
         file gives the parameters.
-    classes : list of subclasses of gp.Covariance
-        Likewise for covariances of your own. They are matched by name.
+    classes : list of subclasses of gp.Covariance or distributions.Distribution
+        Likewise for covariances and distributions of your own. They are matched by name.
 
     Returns
     -------
@@ -98,8 +98,11 @@ def load(
     if model is not None:
         checks.require_type(model, "model", smc.Model, "an smc.Model")
     lent = checks.as_list(classes)
-    if not all(isinstance(kind, type) and issubclass(kind, gp.Covariance) for kind in lent):
-        raise TypeError(f"classes is {classes!r}; pass a list of subclasses of gp.Covariance.")
+    bases = gp.Covariance, distributions.Distribution
+    if not all(isinstance(kind, type) and issubclass(kind, bases) for kind in lent):
+        raise TypeError(
+            f"classes is {classes!r}; pass a list of subclasses of gp.Covariance or Distribution."
+        )
     header, arrays = _read(path)
     if header["format"] > VERSION:
         raise ValueError(

@@ -5,7 +5,13 @@ import graphlib
 
 from tests.processes import ROOT
 
-SHARED = ["_runtime", "_compiler", "distributions", "_fitting"]  # Each may import those before it.
+SHARED = [
+    "_runtime",
+    "_compiler",
+    "distributions",
+    "_fitting",
+    "_latent",
+]  # in the order of imports
 FAMILIES = ["normal", "mixture", "hmm", "gp", "smc"]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -47,6 +47,8 @@ class Step(NamedTuple):
     information: np.ndarray  # (runs, P): times the direction, it is the gradient
     following: np.ndarray  # the points that EM goes to
     slack: np.ndarray  # a change of value that rounding, a floor or a prior could explain
+    # If an M-step can lose, `move` starts from these rows, which may hold more than the points.
+    anchor: np.ndarray | None = None
 
 
 class Slopes(Protocol):
@@ -109,7 +111,9 @@ class _Runs:
     def __init__(self, points: np.ndarray, owners: np.ndarray, found: Step) -> None:
         count, width = found.direction.shape
         self.numbers, self.points, self.owners = np.arange(count), points.copy(), owners
-        self.value, self.direction, self.information, self.following, _ = found
+        self.value, self.direction, self.information, self.following = found[:4]
+        self.anchor = self.points.copy() if found.anchor is None else found.anchor
+        self.share = np.ones(count)  # of EM's step, which is cut after it has lost
         self.steps, self.changes = np.zeros((2, count, min(MEMORY, 2 * width), width))
         # Of each step with its own change, and the inverse of their products with those no older.
         self.curvatures = np.zeros(self.steps.shape[:2])
@@ -161,21 +165,34 @@ class _Runs:
         move = np.where(roots > 0, aim / roots, 0)
         longest = abs(move).max(axis=1, where=weighty, initial=1e-300)
         self.length = np.where(plain, 1, np.minimum(self.length, 1 / longest))
-        move = np.where(plain[:, None], self.direction, self.length[:, None] * move).clip(-1, 1)
-        trial = np.where(plain[:, None], self.following, surface.move(self.points, move))
+        own = self.share[:, None] * self.direction.clip(-1, 1)
+        move = np.where(plain[:, None], own, self.length[:, None] * move).clip(-1, 1)
+        is_whole = plain & (self.share == 1)
+        trial = np.where(is_whole[:, None], self.following, surface.move(self.anchor, move))
 
         found = surface.step(trial, self.owners)
         step, slope = roots * move, np.sqrt(found.information) * found.direction
         gain, by_slopes = found.value - self.value, np.vecdot(step, gradient + slope) / 2
         gain = np.where(abs(gain) <= found.slack, by_slopes, gain)
         taken = plain | (gain > 0)
+        if found.anchor is not None:
+            taken &= found.value >= self.value - found.slack
+            self.share = np.where(taken, 1, self.share / np.where(plain, 4, 1))
         self.inverse[plain], self.ratio[plain] = 0, 1
         curved = self.remember(step, gradient - slope, n_done)
         longer = np.where(curved, np.minimum(4 * self.length, 1), 4 * self.length)
         self.length = np.where(taken, longer, self.length / 4)
         self.gains[:, n_done % STRETCH] = np.where(taken, gain, 0)
-        kept = self.points, self.value, self.direction, self.information, self.following
-        for array, new in zip(kept, (trial, *found), strict=False):
+        kept = (
+            self.anchor,
+            self.points,
+            self.value,
+            self.direction,
+            self.information,
+            self.following,
+        )
+        anchor = trial if found.anchor is None else found.anchor
+        for array, new in zip(kept, (anchor, trial, *found), strict=False):
             array[taken] = new[taken]
 
 

@@ -22,7 +22,7 @@ from gpustats._runtime.arrays import (
     offers_gpu_memory,
     to_host,
 )
-from gpustats._runtime.errors import NumericalError, warn
+from gpustats._runtime.errors import NumericalError, is_silenced, warn
 from gpustats._runtime.labels import naming
 
 # Leaves room for probabilities and covariances that were once rounded to float32.
@@ -190,7 +190,7 @@ def besides_unusable(failed: np.ndarray, unusable: np.ndarray | np.bool, what: s
 
 def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
     """Warn once about the members marked `failed`, or raise if that is all of them."""
-    if not failed.any():
+    if not failed.any() or is_silenced.get():
         return
     if failed.all():
         message = f"{what}{' for every member' * (failed.ndim > 0)}. {remedy}"

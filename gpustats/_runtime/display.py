@@ -49,7 +49,7 @@ def record(kind: type, fields: dict[str, Any]) -> str:
     """With the family's name, and without the fields that are None."""
     entries = [f"{name}={spell(value)}" for name, value in fields.items() if value is not None]
     package, _, module = kind.__module__.partition(".")
-    family = module.partition(".")[0] + "." if package == "gpustats" else ""
+    family = module.partition(".")[0] + "." if package == "gpustats" and module[0] != "_" else ""
     return _enclosed(f"{family}{kind.__name__}(", entries, ")")
 
 

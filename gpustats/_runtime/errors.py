@@ -1,7 +1,10 @@
 """The package's warnings and errors."""
 
+import contextlib
+import contextvars
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -37,8 +40,23 @@ class DeviceWarning(UserWarning):
     """The machine has an NVIDIA driver, but the work runs on the CPU."""
 
 
+is_silenced = contextvars.ContextVar("is_silenced", default=False)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """For the candidates of a selection, which itself speaks only of the winners."""
+    token = is_silenced.set(True)
+    try:
+        yield
+    finally:
+        is_silenced.reset(token)
+
+
 def warn(message: str, category: type[Warning] = NumericalWarning) -> None:
     """Warn at the first line outside this package. A share of a batch sends its warnings back."""
+    if is_silenced.get():
+        return None
     if (own := share.current()) is not None:
         return own.warnings.append((message, category))
     frame: FrameType | None = sys._getframe()

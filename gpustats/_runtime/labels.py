@@ -18,6 +18,8 @@ class Labels:
     columns: Names | None = None
     origins: Origins | None = None
     outputs: Names | None = None  # the columns of a GP's y
+    predictors: Names | None = None
+    gate_predictors: Names | None = None  # those of the weights or the transitions
     symbols: np.ndarray | None = None
     missing: str | int | None = None  # what stands for no symbol
     order: np.ndarray | None = None  # the table's row for each member's rows in turn

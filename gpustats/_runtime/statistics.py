@@ -49,4 +49,6 @@ def _same(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, Batched):
         return all(map(_same, a._fields().values(), b._fields().values()))
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[name], b[name]) for name in a)
     return np.array_equal(a, b, equal_nan=True) if isinstance(a, np.ndarray) else a == b

@@ -26,7 +26,12 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _PLAIN = frozenset({type(None), bool, int, float, str, GPU_ARRAY})
-_KEYED = frozenset({"by", "by_new", "shared"})
+# Options whose columns have names, and the label under which a model remembers them.
+_PREDICTORS = {"predictors": "predictors"} | dict.fromkeys(
+    ("weight_predictors", "transition_predictors", "future_predictors"), "gate_predictors"
+)
+_BY_ENTRY = "trials", "offset", "point_noise"  # These may have a column for each of the data's.
+_KEYED = frozenset({"by", "by_new", "shared", *_PREDICTORS, *_BY_ENTRY})
 
 
 class Roles(NamedTuple):
@@ -46,6 +51,8 @@ class Roles(NamedTuple):
     # The family's own steps: once the columns are in order, and once the rows are.
     after_columns: Callable[["Translation"], None] | None = None
     after_rows: Callable[["Translation"], None] | None = None
+    # It is shown the result, and can ask for the arguments as the user passed them.
+    afterwards: Callable[[Any, Callable[[], Arguments]], None] | None = None
 
 
 def tabular(
@@ -64,8 +71,7 @@ def tabular(
                 return function(*args, **options)
             return spreading.run(function, public, work, args, options)
 
-        @functools.wraps(function)
-        def public(*args: _P.args, **options: _P.kwargs) -> _R:
+        def translated(*args: _P.args, **options: _P.kwargs) -> _R:
             # A small call takes tens of microseconds, so plain arrays pass with no further call.
             is_plain = _KEYED.isdisjoint(options) or _has_no_keys(options)
             for place, name in watched:
@@ -76,18 +82,31 @@ def tabular(
                 return function(*args, **options)
             if is_plain or naming.get() or share.current():
                 return on_arrays(*args, **options)
-            bound = signature.bind(*args, **options)
-            bound.apply_defaults()
-            return Translation(roles, dict(bound.arguments)).run(on_arrays)
+            return Translation(roles, _by_name(signature, args, options)).run(on_arrays)
 
+        def followed(*args: _P.args, **options: _P.kwargs) -> _R:
+            assert roles.afterwards is not None
+            result = translated(*args, **options)
+            roles.afterwards(result, functools.partial(_by_name, signature, args, options))
+            return result
+
+        public = functools.wraps(function)(followed if roles.afterwards else translated)
         return public
 
     return decorate
 
 
+def _by_name(signature: inspect.Signature, args: tuple[Any, ...], options: Arguments) -> Arguments:
+    bound = signature.bind(*args, **options)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
 def _has_no_keys(options: Arguments) -> bool:
     is_ungrouped = options.get("by") is options.get("by_new") is None
-    return is_ungrouped and type(options.get("shared", False)) is bool
+    beside = (options[name] for name in options if name in _PREDICTORS or name in _BY_ENTRY)
+    is_unnamed = all(type(value) in _PLAIN or type(value) is np.ndarray for value in beside)
+    return is_ungrouped and is_unnamed and type(options.get("shared", False)) is bool
 
 
 def labels_of(record: Any) -> Labels:
@@ -116,7 +135,9 @@ class Translation:
 
     def run(self, function: Callable[..., _R]) -> _R:
         roles = self.roles
+        n_given = len(frames.names_of(self.arguments.get(roles.data)) or ())
         self._match_columns()
+        self._match_beside(n_given)
         if roles.after_columns:
             roles.after_columns(self)
         self._group()
@@ -157,6 +178,25 @@ class Translation:
             wanted = self.labels.outputs if roles.keeps_members else None
             arguments[roles.outputs] = frames.in_order(outputs, wanted, roles.outputs)
             self.remember(outputs=wanted or frames.names_of(outputs))
+
+    def _match_beside(self, n_given: int) -> None:
+        """Predictors go by name. Entries go by the data's names, or else follow its columns."""
+        arguments, columns = self.arguments, self.labels.columns
+        for name, label in _PREDICTORS.items():
+            if (value := arguments.get(name)) is not None:
+                wanted = getattr(self.labels, label)
+                arguments[name] = frames.in_order(value, wanted, name)
+                self.remember(**{label: wanted or frames.names_of(value)})
+        for name in _BY_ENTRY:
+            if (value := arguments.get(name)) is None or frames.is_series(value):
+                continue
+            if columns and {*columns} <= {*(frames.names_of(value) or ())}:
+                arguments[name] = frames.in_order(value, columns, name)
+            elif self._places and (array := as_array(value, name)).ndim > 1:
+                n_axes = array.ndim - np.ndim(arguments[self.roles.data]) + 1
+                for axis in range(-n_axes * (array.shape[-1] == n_given), 0):
+                    array = array.take(namespace(array).asarray(self._places), axis=axis)
+                arguments[name] = array
 
     def _groups_of(self, by: str, lengths: str) -> Groups | None:
         if (value := self.arguments.get(by)) is None:
@@ -283,6 +323,8 @@ class Translation:
             if isinstance(value, Mapping):
                 return {key: taken(own, f"{label}[{key!r}]") for key, own in value.items()}
             array = as_array(value, label)
+            if not array.ndim and label in _BY_ENTRY:
+                return array
             if array.shape[:1] != (n_rows := int(groups.lengths.sum()),):
                 raise ValueError(
                     f"{label} has shape {array.shape}, but {by} has {n_rows} keys; it must have a "

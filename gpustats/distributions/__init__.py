@@ -5,7 +5,7 @@ GPU. A subclass of `Distribution` of your own is treated in the same way.
 """
 
 from gpustats.distributions._ranges import NotNegative, Positive, Probability, Real, Vector, Whole
-from gpustats.distributions.base import Distribution
+from gpustats.distributions.base import Distribution, Family
 from gpustats.distributions.bounded import Beta, Uniform, VonMises
 from gpustats.distributions.discrete import (
     Bernoulli,
@@ -15,7 +15,8 @@ from gpustats.distributions.discrete import (
     NegativeBinomial,
     Poisson,
 )
-from gpustats.distributions.multivariate import MultivariateNormal
+from gpustats.distributions.inflated import ZeroInflated
+from gpustats.distributions.multivariate import MultivariateNormal, MultivariateT
 from gpustats.distributions.positive import (
     Exponential,
     Gamma,
@@ -25,6 +26,7 @@ from gpustats.distributions.positive import (
     Weibull,
 )
 from gpustats.distributions.real import Cauchy, Laplace, Normal, StudentT
+from gpustats.distributions.regression import Regression
 from gpustats.distributions.truncated import Truncated
 
 __all__ = [
@@ -36,12 +38,14 @@ __all__ = [
     "Cauchy",
     "Distribution",
     "Exponential",
+    "Family",
     "Gamma",
     "HalfCauchy",
     "HalfNormal",
     "Laplace",
     "LogNormal",
     "MultivariateNormal",
+    "MultivariateT",
     "NegativeBinomial",
     "Normal",
     "NotNegative",
@@ -49,6 +53,7 @@ __all__ = [
     "Positive",
     "Probability",
     "Real",
+    "Regression",
     "StudentT",
     "Truncated",
     "Uniform",
@@ -56,4 +61,5 @@ __all__ = [
     "VonMises",
     "Weibull",
     "Whole",
+    "ZeroInflated",
 ]

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import operator
 import typing
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from gpustats.distributions._formulas import numbers, where
 from gpustats.distributions._ranges import FINITE, Range
 
 Size = int | Shape | None
+
+WRAPPED = "distribution"  # the parameter of a class that wraps another
 
 
 class MissingMethodError(NotImplementedError):
@@ -58,13 +61,20 @@ class Distribution:
     batch_shape = typing.cast(Shape, ())
     is_discrete = False
 
+    # For mixtures and hidden Markov models. A subclass sets these without annotations.
+    _never_fitted: ClassVar[tuple[str, ...]] = ()
+    _linked: ClassVar[str] = "loc"  # what predictors act on; without it, the first to be fitted
+    _closed_form: ClassVar[str] = ""  # the name of its M-step in _latent.records.Solver, if any
+    _is_elliptical: ClassVar[bool] = False  # whether it is the multivariate normal or t
+    _is_checked: ClassVar[bool] = True
+
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(cls, eq=False, repr=False)
 
     def __post_init__(self) -> None:
         self._conditions: list[Any] = []  # on traced parameters
         batches = {}
-        for name, allowed in _ranges_of(typing.cast(Any, type(self))).items():
+        for name, allowed in ranges_of(typing.cast(Any, type(self))).items():
             setattr(self, name, value := numbers(getattr(self, name), name))
             if allowed.axes:
                 checks.require_axes(np.asarray(value), name, *allowed.axes)
@@ -74,6 +84,36 @@ class Distribution:
                 holds = np.all(holds, axis=-1)
             self._require(holds, value, name, f"it must be {allowed.wording}.")
         self.batch_shape = broadcast_batches(**batches)
+
+    @classmethod
+    def given(cls, inner: "type[Distribution] | Family | None" = None, /, **held: Any) -> "Family":
+        """The class with some parameters held, as a mixture's component or an HMM's emission.
+
+        `Truncated` and `ZeroInflated` also take the class that they wrap.
+
+        Examples
+        --------
+        >>> from gpustats.distributions import Normal, StudentT, Truncated
+        >>> StudentT.given(df=4), Truncated.given(Normal, low=0)
+        (StudentT.given(df=4), Truncated.given(Normal, low=0))
+        """
+        own = [field.name for field in dataclasses.fields(cls)]
+        if (inner is not None) != (WRAPPED in own):
+            example = "(Normal, ...)" if inner is None else f"({own[0]}=...)"
+            raise TypeError(f"Call it as {cls.__name__}.given{example}.")
+        rest = Family((), {}) if inner is None else Family.of(inner, "The wrapped distribution")
+        family = Family((cls, *rest.kinds), rest.held | held)
+        for name in family.held.keys() - {*family.names}:
+            raise TypeError(f"{cls.__name__} has no parameter {name!r}, only {family.names}.")
+        return family
+
+    @classmethod
+    def _unchecked(cls, **parameters: Any) -> Self:
+        """For the parameters of a fit, which are NaN for a member that failed."""
+        distribution = object.__new__(cls)
+        vars(distribution)["_is_checked"] = False
+        cls.__init__(distribution, **parameters)
+        return distribution
 
     @property
     def support(self) -> tuple[Any, Any]:
@@ -184,6 +224,10 @@ class Distribution:
         )
         return inside & (x == np.floor(x)) if self.is_discrete else inside
 
+    def _is_possible(self, x: Any) -> Any:
+        """Whether x has a density that is finite, and not zero, under all parameters."""
+        return self._contains(x)
+
     def _if_valid(self, value: Any, n_own_axes: int = 0) -> Any:
         if not self._conditions:
             return value
@@ -193,7 +237,7 @@ class Distribution:
     def _require(self, holds: Any, value: Any, name: str, remedy: str) -> None:
         if is_traced(holds):
             self._conditions.append(holds)
-        else:
+        elif self._is_checked:
             bad = ~np.asarray(holds, bool)
             name = f"{type(self).__name__}'s {name}"
             checks.reject(bad, np.broadcast_to(value, bad.shape), name, remedy)
@@ -214,15 +258,47 @@ class Distribution:
         return shape
 
 
-@functools.lru_cache(maxsize=256)
-def _ranges_of(kind: type) -> dict[str, Range]:
-    """A parameter with some other annotation must be finite."""
-    hints = typing.get_type_hints(kind, include_extras=True)
-    return {
-        field.name: next(
-            (own for own in typing.get_args(hints[field.name]) if isinstance(own, Range)), FINITE
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """A class of distributions with some parameters held, as `Distribution.given` returns it."""
+
+    kinds: tuple[type[Distribution], ...]  # any that wrap another come first
+    held: dict[str, Any]
+
+    @classmethod
+    def of(cls, value: Any, name: str) -> "Family":
+        if isinstance(value, Family):
+            return value
+        if isinstance(value, type) and issubclass(value, Distribution):
+            return value.given()
+        remedy = " A distribution with its parameters goes in a model, which init takes."
+        raise TypeError(
+            f"{name} is {value!r}; pass a class of gpustats.distributions, such as Gamma or "
+            f"StudentT.given(df=4).{remedy * isinstance(value, Distribution)}"
         )
-        for field in dataclasses.fields(kind)
+
+    @property
+    def names(self) -> list[str]:
+        """Those of all the parameters."""
+        fields = (field for kind in self.kinds for field in dataclasses.fields(kind))
+        return [field.name for field in fields if field.name != WRAPPED]
+
+    def __repr__(self) -> str:
+        left, spelled = dict(self.held), ""
+        for kind in self.kinds[::-1]:
+            own = [field.name for field in dataclasses.fields(kind) if field.name in left]
+            items = [spelled] * bool(spelled) + [f"{name}={left.pop(name)!r}" for name in own]
+            spelled = kind.__name__ + f".given({', '.join(items)})" * bool(items)
+        return spelled
+
+
+@functools.lru_cache(maxsize=256)
+def ranges_of(maker: Any) -> dict[str, Range]:
+    """Of a class's or a function's parameters. One with some other annotation must be finite."""
+    hints = typing.get_type_hints(maker, include_extras=True)
+    return {
+        name: next((own for own in typing.get_args(hints[name]) if isinstance(own, Range)), FINITE)
+        for name in inspect.signature(maker).parameters
     }
 
 

@@ -9,7 +9,7 @@ from gpustats._compiler.special import LOG_2PI
 from gpustats._compiler.values import apply
 from gpustats.distributions._draws import Draws
 from gpustats.distributions._formulas import at_an_end, log_binomial, where
-from gpustats.distributions._ranges import NotNegative, Positive, Real
+from gpustats.distributions._ranges import NotNegative, Positive, Probability, Real
 from gpustats.distributions.base import Distribution
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(24)
@@ -21,6 +21,8 @@ class Uniform(Distribution):
 
     low: Real = 0
     high: Real = 1
+
+    _never_fitted = "low", "high"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +54,13 @@ class Beta(Distribution):
     @property
     def support(self) -> tuple[Any, Any]:
         return 0.0, 1.0
+
+    @classmethod
+    def _by_mean(cls, mean: Probability, precision: Positive) -> dict[str, Any]:
+        return {"a": mean * precision, "b": (1 - mean) * precision}
+
+    def _is_possible(self, x: Any) -> Any:
+        return (x > 0) & (x < 1)
 
     def _logpdf(self, x: Any) -> Any:
         a, b, rest = self.a, self.b, 1 - x

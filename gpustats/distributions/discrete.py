@@ -25,6 +25,8 @@ class Bernoulli(_Count):
 
     p: Probability
 
+    _closed_form = "share"
+
     @property
     def support(self) -> tuple[Any, Any]:
         return 0.0, 1.0
@@ -80,6 +82,8 @@ class Binomial(_Count):
     n: Whole
     p: Probability
 
+    _closed_form = "share"
+
     @property
     def support(self) -> tuple[Any, Any]:
         return 0.0, self.n
@@ -106,6 +110,10 @@ class BetaBinomial(_Count):
     n: Whole
     a: Positive
     b: Positive
+
+    @classmethod
+    def _by_mean(cls, n: Whole, mean: Probability, precision: Positive) -> dict[str, Any]:
+        return {"n": n} | Beta._by_mean(mean, precision)
 
     @property
     def support(self) -> tuple[Any, Any]:
@@ -140,6 +148,8 @@ class Poisson(_Count):
     """
 
     mean: NotNegative
+
+    _closed_form = "rate"
 
     def _logpdf(self, k: Any) -> Any:
         return log_poisson(k, self.mean)

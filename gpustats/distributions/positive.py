@@ -30,6 +30,8 @@ class LogNormal(_FromZero):
     mu: Real = 0
     sigma: NotNegative = 1
 
+    _closed_form = "normal"
+
     def _logpdf(self, x: Any) -> Any:
         return log_normal(np.log(x), self.mu, self.sigma) - np.log(x)
 
@@ -55,6 +57,8 @@ class Exponential(_FromZero):
 
     scale: NotNegative = 1
 
+    _closed_form = "mean"
+
     def _logpdf(self, x: Any) -> Any:
         return -np.log(self.scale) - x * (1 / self.scale)
 
@@ -73,6 +77,11 @@ class Weibull(_FromZero):
 
     shape: Positive
     scale: Positive = 1
+
+    _linked = "scale"
+
+    def _is_possible(self, x: Any) -> Any:
+        return (x > 0) & (x < np.inf)
 
     def _logpdf(self, x: Any) -> Any:
         log_hazard = self.shape * np.log(x / self.scale)
@@ -96,6 +105,15 @@ class Gamma(_FromZero):
     shape: Positive
     scale: NotNegative = 1
 
+    _linked = "scale"
+
+    @classmethod
+    def _by_mean(cls, mean: Positive, shape: Positive) -> dict[str, Any]:
+        return {"shape": shape, "scale": mean / shape}
+
+    def _is_possible(self, x: Any) -> Any:
+        return (x > 0) & (x < np.inf)
+
     def _logpdf(self, x: Any) -> Any:
         inside = log_poisson(self.shape, x / self.scale) + (np.log(self.shape) - np.log(x))
         return where(x == 0, at_an_end(self.shape, -np.log(self.scale)), inside)
@@ -114,6 +132,8 @@ class HalfNormal(_FromZero):
     """Of the absolute value of a normal with mean zero and standard deviation `scale`."""
 
     scale: Positive = 1
+
+    _closed_form = "deviation"
 
     def _logpdf(self, x: Any) -> Any:
         return np.log(2) + log_normal(x, 0, self.scale)

@@ -25,6 +25,8 @@ class Normal(Distribution):
     loc: Real = 0
     scale: NotNegative = 1
 
+    _closed_form = "normal"
+
     def _logpdf(self, x: Any) -> Any:
         return log_normal(x, self.loc, self.scale)
 
@@ -109,6 +111,11 @@ class Laplace(Distribution):
 
     def _logpdf(self, x: Any) -> Any:
         return -np.log(2 * self.scale) - abs(x - self.loc) * (1 / self.scale)
+
+    def _bend(self, x: Any) -> Any:
+        """In place of the curvature in `loc`, which is zero but for a kink: that of the parabola
+        which touches the log density from below, as in iteratively reweighted least squares."""
+        return 1 / (self.scale * np.maximum(abs(x - self.loc), 1e-9 * self.scale))
 
     def _log_tails(self, x: Any) -> tuple[Any, Any]:
         z = (x - self.loc) / self.scale

@@ -24,6 +24,8 @@ class Truncated(Distribution):
     low: Any = -np.inf
     high: Any = np.inf
 
+    _never_fitted = "low", "high"
+
     def __post_init__(self) -> None:
         whole = self.distribution
         checks.require_type(whole, "distribution", Distribution, "one such as Normal(0, 1)")
@@ -47,6 +49,9 @@ class Truncated(Distribution):
         low, high = self.distribution.support
         low, high = np.maximum(low, self.low), np.minimum(high, self.high)
         return (np.ceil(low), np.floor(high)) if self.is_discrete else (low, high)
+
+    def _is_possible(self, x: Any) -> Any:
+        return (x >= self.low) & (x <= self.high) & self.distribution._is_possible(x)
 
     def _logpdf(self, x: Any) -> Any:
         return self.distribution._checked_logpdf(x) - self._log_mass

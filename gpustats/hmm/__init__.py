@@ -7,23 +7,30 @@ The drop-ins for hmmlearn's classes, `GaussianHMM`, `GMMHMM`, `CategoricalHMM`, 
 import importlib
 from typing import TYPE_CHECKING
 
+from gpustats._fitting.conjugate import Prior
+from gpustats._fitting.errors import StandardErrors
+from gpustats._latent.scope import GeneralStatistics
+from gpustats.hmm.checking import residuals
 from gpustats.hmm.criteria import aic, bic
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson, Precomputed
+from gpustats.hmm.errors import standard_errors
 from gpustats.hmm.fitting import em_step, fit
+from gpustats.hmm.general import GeneralModel, Logistic
 from gpustats.hmm.gradients import log_likelihood_and_gradient
 from gpustats.hmm.inference import filter, forecast, log_likelihood, smooth
 from gpustats.hmm.model import Model, TimeVarying
 from gpustats.hmm.paths import sample_paths, viterbi
-from gpustats.hmm.prior import Prior
 from gpustats.hmm.results import (
     Decoding,
     EMStep,
     Filtered,
     Fit,
+    GeneralFit,
     Marginals,
     Simulation,
     ValueAndGradient,
 )
+from gpustats.hmm.selection import Selection, select
 from gpustats.hmm.simulation import simulate, stationary_distribution
 from gpustats.hmm.streaming import Statistics, statistics, update
 
@@ -34,6 +41,10 @@ __all__ = [
     "Filtered",
     "Fit",
     "Gaussian",
+    "GeneralFit",
+    "GeneralModel",
+    "GeneralStatistics",
+    "Logistic",
     "Marginals",
     "Mixture",
     "Model",
@@ -41,7 +52,9 @@ __all__ = [
     "Poisson",
     "Precomputed",
     "Prior",
+    "Selection",
     "Simulation",
+    "StandardErrors",
     "Statistics",
     "TimeVarying",
     "ValueAndGradient",
@@ -53,9 +66,12 @@ __all__ = [
     "forecast",
     "log_likelihood",
     "log_likelihood_and_gradient",
+    "residuals",
     "sample_paths",
+    "select",
     "simulate",
     "smooth",
+    "standard_errors",
     "stationary_distribution",
     "statistics",
     "update",

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from gpustats._fitting.conjugate import Update
 from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
 from gpustats.hmm import _reference
 from gpustats.hmm._records import Borders, Job, Pace, PiecePlan, WindowPlan, Windows
-from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 
 

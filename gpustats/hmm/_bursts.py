@@ -5,12 +5,12 @@ from typing import cast
 
 import numpy as np
 
+from gpustats._fitting.conjugate import Update
 from gpustats._runtime import executor
 from gpustats._runtime.executor import Cost
 from gpustats.hmm._backend import BACKENDS, GPUBackend
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import Counts, PiecePlan
-from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 
 _GPU = cast(GPUBackend, BACKENDS.cuda)

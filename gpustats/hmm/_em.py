@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Stop
 from gpustats._runtime import pieces
 from gpustats._runtime.progress import Progress
@@ -13,7 +14,6 @@ from gpustats._runtime.tables import largest, pick, smallest
 from gpustats.hmm import _bursts, _update
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import Counts
-from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 
 # From some models, and the member whose sequences each is to see: their rows of `Counts`.

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._fitting import racing
+from gpustats._fitting.conjugate import Update
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits
 from gpustats._runtime import share
@@ -21,7 +22,6 @@ from gpustats.hmm._sampler import Sampler
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._surface import Chains
-from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 
 # The products that one step of all the starts may take. Whatever its length, a run costs as much

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from gpustats._fitting import driver
+from gpustats._fitting.conjugate import Update
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
 from gpustats._runtime import pieces
@@ -15,7 +16,7 @@ from gpustats.hmm import _em, _points, _race, _start, _update
 from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts
 from gpustats.hmm._surface import Chains
-from gpustats.hmm.emissions.base import Update, of_states
+from gpustats.hmm.emissions.base import of_states
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Fit
 

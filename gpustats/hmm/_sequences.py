@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._latent import spreading
 from gpustats._runtime import checks, chunks, share
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, as_rows
 from gpustats._runtime.batch import positions
 from gpustats._runtime.members import Extent
-from gpustats._runtime.spreading import Arguments, Work
+from gpustats._runtime.spreading import Arguments, Axes, Work
 from gpustats.hmm._records import TASK
+from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model, require_model
 
 
@@ -160,16 +162,39 @@ def refuse_a_column(symbols: Array) -> None:
         )
 
 
+def axes_of(arguments: Arguments, takes_symbols: bool) -> Axes:
+    """Those of the observations, and of all that goes with them."""
+    lengths, weights = arguments.get("lengths"), arguments.get("sample_weight")
+    is_by_row = (
+        weights is not None and lengths is not None and np.shape(weights) != np.shape(lengths)
+    )
+    axes = {"observations": "N" if takes_symbols else "ND", "sample_weight": "N" * is_by_row}
+    return axes | spreading.axes_of(arguments, "observations")
+
+
 def work_of(arguments: Arguments, *, pooled: bool = False, n_draw_axes: int = 0) -> Work | None:
     """How a call under a model is spread over the chunks of its batch."""
-    require_model(model := arguments["model"])
+    if type(model := arguments["model"]) is GeneralModel:
+        return Work(
+            axes_of(arguments, model._takes_symbols), n_draw_axes, "model" if pooled else None
+        )
+    require_model(model)
     letters = "ND" if model.emission._row_shape(model.n_states) else "N"
     if (lengths := arguments.get("lengths")) is not None:
         if has_matrix_for_each_row(model, np.asarray(chunks.computed(lengths))):
             return None
     elif letters == "N" and np.shape(arguments["observations"])[1:] == (1,):
         return None  # Only the whole call can tell what a column means.
-    return Work({"observations": letters}, n_draw_axes, "model" if pooled else None)
+    return Work(axes_of(arguments, letters == "N"), n_draw_axes, "model" if pooled else None)
+
+
+def work_by_rows(arguments: Arguments, n_draw_axes: int = 0) -> Work | None:
+    """For the functions that give `Logistic` transitions a matrix for each row, as no chunk can."""
+    return (
+        work_of(arguments, n_draw_axes=n_draw_axes)
+        if arguments["transition_predictors"] is None
+        else None
+    )
 
 
 pooled_work_of = functools.partial(work_of, pooled=True)

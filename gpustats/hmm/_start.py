@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._fitting import kmeans
+from gpustats._fitting.conjugate import Prior, Update
 from gpustats._runtime import executor, philox, pieces, share
 from gpustats._runtime.arrays import FLOAT64
 from gpustats._runtime.executor import Cost
@@ -19,9 +20,8 @@ from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._records import RowKind, Sharing, WindowPlan
 from gpustats.hmm._sampler import STRETCH, Sampler
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
-from gpustats.hmm.emissions.base import Update, of_states
+from gpustats.hmm.emissions.base import of_states
 from gpustats.hmm.model import Model
-from gpustats.hmm.prior import Prior
 
 
 class Recipe(NamedTuple):

@@ -4,12 +4,12 @@ import numpy as np
 
 from gpustats._fitting import coordinates
 from gpustats._fitting.acceleration import Step, accelerate
+from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Goal
 from gpustats._fitting.surface import Ascent
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _update, _variations
 from gpustats.hmm._records import Counts
-from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.model import Model
 
 _PLAIN_STEPS = 4  # before the accelerated ones
@@ -72,6 +72,9 @@ class Chains:
         old = self.models(points)
         counts = Counts.of(self.counted(points, owners), old, _update.counted_matrices(old))
         return old, counts, *_update.maximise(old, counts, self._update)
+
+    def is_collapsed(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        return self._maximised(points, owners)[3].collapsed.any(axis=1)
 
     def step(self, points: np.ndarray, owners: np.ndarray) -> Step:
         old, counts, new, marks = self._maximised(points, owners)

@@ -11,13 +11,20 @@ from gpustats._runtime.arrays import as_array, namespace
 from gpustats._runtime.tabular import Roles, Translation
 from gpustats.hmm._sequences import Pooled, has_matrix_for_each_row
 from gpustats.hmm.emissions import Categorical
+from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import EMStep, ValueAndGradient
 
 
-def _model_of(call: Translation) -> Model | None:
+def _model_of(call: Translation) -> Any:
     model = call.arguments.get("model", call.arguments.get("init"))
-    return model if isinstance(model, Model) else None
+    return model if isinstance(model, Model | GeneralModel) else None
+
+
+def _takes_symbols(emission: Any, model: Any) -> bool:
+    if type(model) is GeneralModel:
+        return model._takes_symbols
+    return (emission if model is None else type(model.emission)) is Categorical
 
 
 def _read_symbols(call: Translation) -> None:
@@ -28,7 +35,7 @@ def _read_symbols(call: Translation) -> None:
     is_text = frames.is_text(value)
     if model is None and is_text and arguments.get("emission", "") is None:
         arguments["emission"] = Categorical
-    if (arguments.get("emission") if model is None else type(model.emission)) is not Categorical:
+    if not _takes_symbols(arguments.get("emission"), model):
         return
     call.n_row_axes, arguments["observations"], known = 0, value, call.labels.symbols
     if not frames.is_series(value) and frames.names_of(value):
@@ -37,7 +44,7 @@ def _read_symbols(call: Translation) -> None:
         _encode(call, *keys.factorised(value, "observations"), model)
 
 
-def _encode(call: Translation, codes: np.ndarray, found: np.ndarray, model: Model | None) -> None:
+def _encode(call: Translation, codes: np.ndarray, found: np.ndarray, model: Any) -> None:
     arguments, known = call.arguments, call.labels.symbols
     if model is not None and known is None:
         if found.dtype.kind in "fiub":  # Categories that are the model's own numbers.
@@ -47,7 +54,8 @@ def _encode(call: Translation, codes: np.ndarray, found: np.ndarray, model: Mode
             "the symbols, as in Categorical(probabilities, symbols=[...])."
         )
     marker = call.labels.missing if model is not None else arguments["missing"]
-    marker = model.emission.missing if model is not None and marker is None else marker
+    if model is not None and marker is None:
+        marker = (model.outline if type(model) is GeneralModel else model.emission).missing
     is_symbol = np.array([symbol != marker for symbol in found.tolist()], bool)
     if known is None:
         known = found[is_symbol]
@@ -97,6 +105,7 @@ def _with_own_matrices(model: Model, order: np.ndarray, result: Any) -> Any:
 
 SEQUENCES = Roles(
     "observations",
+    ("predictors", "transition_predictors", "trials", "offset", "sample_weight"),
     records=("model", "init", "after"),
     after_columns=_read_symbols,
     after_rows=_follow_rows,

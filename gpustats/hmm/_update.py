@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._fitting.conjugate import NO_PRIOR, UNVISITED, Prior, Update
 from gpustats._runtime import checks
 from gpustats._runtime.errors import warn
 from gpustats.hmm._records import Counts
 from gpustats.hmm.emissions import Emission
-from gpustats.hmm.emissions.base import UNVISITED, Update, estimate
+from gpustats.hmm.emissions.base import estimate
 from gpustats.hmm.model import Model
-from gpustats.hmm.prior import NO_PRIOR, Prior
 
 
 class Marks(NamedTuple):

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpustats._fitting import coordinates
+from gpustats._fitting.conjugate import Update
 from gpustats._runtime import philox
 from gpustats.hmm import _points
 from gpustats.hmm.emissions import Mixture
-from gpustats.hmm.emissions.base import Update, of_states
+from gpustats.hmm.emissions.base import of_states
 from gpustats.hmm.model import Model
 
 _TWINS = 0.05  # in deviations

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, is_on_gpu, namespace, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
+from gpustats.hmm import _general
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions import Precomputed
+from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.inference import log_likelihood
 from gpustats.hmm.model import Model
 
@@ -20,9 +23,14 @@ from gpustats.hmm.model import Model
 @tabular(POOLED)
 def bic(
     observations: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
     n_emission_parameters: int | None = None,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -37,9 +45,11 @@ def bic(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
-    model : Model
+    model : Model or GeneralModel
     n_emission_parameters : int
         For `Precomputed` emissions, and only those: how many were fitted to make the table.
+    predictors, transition_predictors, trials, offset, sample_weight
+        As for `fit`.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     by : (rows,) keys, or several columns of them, optional
@@ -58,6 +68,11 @@ def bic(
     >>> bic([0, 0, 3, 3], model).round(3)
     np.float64(23.415)
     """
+    inputs = Inputs(
+        observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
+    )
+    if _general.is_needed(inputs, model):
+        return _general.scope(inputs, model, may_be_lazy=True).criterion("bic", device, check)
     return _criterion(
         observations,
         model,
@@ -73,9 +88,14 @@ def bic(
 @tabular(POOLED)
 def aic(
     observations: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
     n_emission_parameters: int | None = None,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -88,9 +108,11 @@ def aic(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
-    model : Model
+    model : Model or GeneralModel
     n_emission_parameters : int
         For `Precomputed` emissions, and only those: how many were fitted to make the table.
+    predictors, transition_predictors, trials, offset, sample_weight
+        As for `fit`.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     by : (rows,) keys, or several columns of them, optional
@@ -109,6 +131,11 @@ def aic(
     >>> aic([0, 0, 3, 3], model).round(3)
     np.float64(27.711)
     """
+    inputs = Inputs(
+        observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
+    )
+    if _general.is_needed(inputs, model):
+        return _general.scope(inputs, model, may_be_lazy=True).criterion("aic", device, check)
     return _criterion(
         observations,
         model,
@@ -122,7 +149,7 @@ def aic(
 
 
 def _criterion(
-    observations: ArrayLike, model: Model, by_rows: bool, n_given: int | None, **options: Any
+    observations: ArrayLike, model: Any, by_rows: bool, n_given: int | None, **options: Any
 ) -> Array:
     tasks = Sequences.lazily(
         Sequences.under, observations, options["lengths"], model

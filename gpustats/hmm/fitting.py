@@ -8,8 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._fitting.conjugate import Prior
 from gpustats._fitting.racing import checked_n_init
 from gpustats._fitting.stopping import Limits, Stop
+from gpustats._latent import search, spreading
+from gpustats._latent.fitting import SIZE, Request
+from gpustats._latent.outline import Outline
+from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, chunks, pieces, share
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
 from gpustats._runtime.device import Device
@@ -17,16 +22,17 @@ from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import tabular
+from gpustats.distributions import Distribution, Family
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
-from gpustats.hmm import _search, _start, _update
+from gpustats.hmm import _general, _search, _start, _update, errors
 from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
 from gpustats.hmm._race import Job, Race
-from gpustats.hmm._sequences import Sequences, pooled_work_of, refuse_a_column, work_of
+from gpustats.hmm._sequences import Sequences, axes_of, pooled_work_of, refuse_a_column, work_of
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
+from gpustats.hmm.general import CLASSIC, GeneralModel, require_classic
 from gpustats.hmm.model import Model, require_model
-from gpustats.hmm.prior import Prior
 from gpustats.hmm.results import EMStep, Fit
 
 _OPTIONS_OF = {
@@ -42,11 +48,16 @@ _MOST_SYMBOLS_FOUND = 2**24
 @tabular(POOLED, pooled_work_of)
 def em_step(
     observations: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
     variance_floor: float | None = None,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -59,8 +70,10 @@ def em_step(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
-    model : Model
+    model : Model or GeneralModel
     fixed, prior, variance_floor
+        As for `fit`.
+    predictors, transition_predictors, trials, offset, sample_weight
         As for `fit`.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
@@ -82,6 +95,14 @@ def em_step(
     >>> em_step([[[2], [3]], [[4], [7]]], model).model.emission.rates
     array([[4.]])
     """
+    inputs = Inputs(
+        observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
+    )
+    if _general.is_needed(inputs, model):
+        sums, used = _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)
+        following = _general.updated(sums, fixed, prior, variance_floor)
+        return EMStep(following, used.hand_over(np.array(sums.log_likelihood)))
+    assert isinstance(model, Model)
     sequences = Sequences.lazily(Sequences.under, observations, lengths, model)
     update = _update.checked_update(type(model.emission), fixed, prior, variance_floor)
     with call_for(sequences, device, check) as call:
@@ -92,11 +113,11 @@ def em_step(
         return EMStep(updated, *call.hand_over_all(counts.log_likelihood.copy()))
 
 
-def _work_of_fit(arguments: Arguments) -> Work | None:
+def work_of_fit(arguments: Arguments) -> Work | None:
     """One model for all the sequences is fitted from the chunks' counts instead."""
     shared, init = arguments["shared"], arguments["init"]
     if init is not None:
-        require_model(init, "init")
+        checks.require_type(init, "init", Model | GeneralModel, "an hmm.Model")  # type: ignore[arg-type]
         work = work_of(arguments | {"model": init})
         return work and work._replace(pooled_by="init" if shared else None)
     if shared:
@@ -105,27 +126,43 @@ def _work_of_fit(arguments: Arguments) -> Work | None:
     lazy = chunks.as_dask(arguments["observations"])
     if symbols and arguments["n_symbols"] is None and lazy is not None:
         arguments["n_symbols"] = _count_symbols_in(chunks.Chunks([lazy]), arguments["missing"])
-    return Work({"observations": "N" if symbols else "ND"})
+    if _is_general(arguments["emission"]):
+        spreading.settle_categories(arguments, "observations", "emission")
+    return Work(axes_of(arguments, symbols))
 
 
-@tabular(POOLED, _work_of_fit)
+def _is_general(emission: Any) -> bool:
+    is_class = isinstance(emission, type) and issubclass(emission, Distribution)
+    return is_class or isinstance(emission, tuple | list | Family | Distribution)
+
+
+FITTED = POOLED._replace(afterwards=errors.refer)
+
+
+@tabular(FITTED, work_of_fit)
 def fit(
     observations: ArrayLike,
     n_states: int,
     *,
-    emission: type | None = None,
+    emission: Any = None,
     covariance_type: str | None = None,
     n_components: int | None = None,
     n_symbols: int | None = None,
     missing: int | str | None = None,
+    initial: str | None = None,
     shared: bool | ArrayLike = True,
-    init: Model | None = None,
+    init: Model | GeneralModel | None = None,
     n_init: int | None = None,
     max_iter: int | None = None,
     tol: float | None = None,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
     variance_floor: float | None = None,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     rng: Rng = None,
@@ -144,17 +181,21 @@ def fit(
     n_states : int
     emission : class
         `Gaussian`, `Mixture`, `Categorical`, `Poisson` or `Multinomial`. The default is
-        `Categorical` for text or categories, and else `Gaussian`.
+        `Categorical` for text or categories, and else `Gaussian`. Or else a class of
+        `distributions`, or a tuple with one for each column, as for `mixture.fit`.
     covariance_type : str
-        For `Gaussian` and `Mixture`; "diag" by default.
+        For `Gaussian` and `Mixture`; "diag" by default. For the multivariate normal and t of
+        `distributions` it is "full" by default.
     n_components : int
         For `Mixture`, the Gaussians in each state; 2 by default.
     n_symbols, missing : int
         For `Categorical`: V, by default one more than the largest symbol, and a marker of gaps.
+    initial : "stationary", optional
+        The chain then starts from the stationary distribution of its transitions.
     shared : bool, or keys
         True fits one model to all the sequences, or one for each member of `init`. False fits one
         to each sequence. With a key for each row or each sequence, those with the same key share.
-    init : Model, optional
+    init : Model or GeneralModel, optional
         The start, which also settles the emission. Without it, starts of several kinds race, and
         the fitted states are in order of their first mean.
     n_init : int, optional
@@ -172,6 +213,14 @@ def fit(
     variance_floor : float, optional
         No variance, in any direction, goes below this fraction of the data's. The default is
         1e-10, but spares a state of distinct rows that a glitch or a far state dwarfs.
+    predictors : (..., T, P) array, optional
+        Makes each state a `distributions.Regression` on these. An intercept is always added.
+    transition_predictors : (..., T, Q) array, optional
+        Makes the transitions `Logistic` in these. Row t leads into step t, so the first is unused.
+    trials, offset : number, (..., T) or (..., T, D) array, optional
+        Each row's binomial n, and what is added on the link's scale: the log of an exposure.
+    sample_weight : (...) array, optional
+        How many times each sequence counts. With `by`, it is repeated in each of a sequence's rows.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     by : (rows,) keys, or several columns of them, optional
@@ -198,6 +247,18 @@ def fit(
         "missing": missing,
     }
     options = {name: value for name, value in options.items() if value is not None}
+    inputs = Inputs(
+        observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
+    )
+    if initial is not None or _is_general(emission) or _general.is_needed(inputs, init):
+        _general.refuse_a_floor(variance_floor)
+        request, takes_symbols = _request(emission, n_states, initial, init, fixed, options)
+        settings = search.Settings(limits, n_init, prior, key_from(0 if init else rng))
+        return _general.fit(
+            inputs, request, takes_symbols, bool(shared), settings, progress, device, check
+        )
+
+    assert not isinstance(init, GeneralModel)
     kind = _checked_kind(emission, init, n_states, n_init, options)
     update = _update.checked_update(kind, fixed, prior, variance_floor)
     if init is None:
@@ -245,6 +306,36 @@ def fit(
     return result
 
 
+def _request(
+    emission: Any, n_states: int, initial: Any, init: Any, fixed: Any, options: dict[str, Any]
+) -> tuple[Request, bool]:
+    """For a general fit. Also whether its observations are symbols, with no axis of columns."""
+    if initial is not None:
+        checks.require_choice(initial, "initial", "stationary")
+    start, usual = None if init is None else _general.lifted(init, "init"), "full"
+    style = "tuple" if isinstance(emission, tuple | list) else "one"
+    takes_symbols = start._takes_symbols if start else emission is Categorical
+    if not _is_general(emission) and (emission is not None or start is None):
+        kind = _checked_kind(emission, None, n_states, None, {})
+        require_classic(kind)
+        held = (
+            {SIZE: checks.as_integer(options["n_symbols"], "n_symbols", 1)}
+            if takes_symbols and "n_symbols" in options and not start
+            else {}
+        )
+        emission, style, usual = Family((CLASSIC[kind],), held), "classic", "diag"
+    for name in options.keys() - {"covariance_type", *["n_symbols", "missing"] * takes_symbols}:
+        raise ValueError(f"{name} does not apply to these emissions.")
+    missing = options.get("missing")
+    missing = missing if missing is None else checks.as_integer(missing, "missing", -(2**53), 2**53)
+    outline = Outline(
+        (), n_states, True, is_stationary=initial is not None, style=style, missing=missing
+    )
+    return Request(
+        emission, "emission", outline, options.get("covariance_type"), usual, start, fixed
+    ), takes_symbols
+
+
 def _checked_kind(
     emission: Any, init: Model | None, n_states: int, n_init: int | None, options: dict[str, Any]
 ) -> type:
@@ -263,7 +354,8 @@ def _checked_kind(
     if not isinstance(kind, type) or kind not in _OPTIONS_OF:
         names = ", ".join(f"hmm.{own.__name__}" for own in _OPTIONS_OF)
         raise TypeError(
-            f"emission is {kind!r}; pass one of the classes {names}, or a model as init."
+            f"emission is {kind!r}; pass one of the classes {names}, a class of "
+            "gpustats.distributions, or a model as init."
         )
     for name in options.keys() - _OPTIONS_OF[kind]:
         raise ValueError(f"{name} does not apply to {kind.__name__} emissions.")

@@ -3,17 +3,20 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._latent.rows import Inputs
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.joining import summed
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import tabular
+from gpustats.hmm import _general
 from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions.base import logit_gradient
+from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import ValueAndGradient
 
@@ -29,8 +32,13 @@ def _work_of(arguments: Arguments) -> Work | None:
 @tabular(POOLED, _work_of)
 def log_likelihood_and_gradient(
     observations: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -43,7 +51,9 @@ def log_likelihood_and_gradient(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
-    model : Model
+    model : Model or GeneralModel
+    predictors, transition_predictors, trials, offset, sample_weight
+        As for `fit`.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     by : (rows,) keys, or several columns of them, optional
@@ -57,7 +67,8 @@ def log_likelihood_and_gradient(
     gradient : dict of float64 arrays
         Under each parameter's name, and in its shape. For "initial", "transition", "probabilities"
         and "weights" it is with respect to their logits; for "means", "covariances" and "rates",
-        to themselves. NaN for a model that cannot produce one of its sequences.
+        to themselves. NaN for a model that cannot produce one of its sequences. A general model's is
+        by the names of its `parameters`, and likewise by logits only for rows of probabilities.
 
     Examples
     --------
@@ -65,6 +76,19 @@ def log_likelihood_and_gradient(
     >>> log_likelihood_and_gradient([3, 5], Model([1], [[1]], Poisson([2]))).gradient["rates"]
     array([[2.]])
     """
+    inputs = Inputs(
+        observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
+    )
+    if _general.is_needed(inputs, model):
+        scope = _general.scope(inputs, model, may_be_lazy=True)
+        total, slopes = scope.gradient(device, check)
+        return ValueAndGradient(
+            total,
+            slopes
+            if type(model) is GeneralModel
+            else _general.by_classic_names(slopes, scope.model, True),
+        )
+    assert isinstance(model, Model)
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call, np.errstate(all="ignore"):
         passes, n_matrices = (

@@ -7,12 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpustats._latent.model import are_distributions
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats._runtime.batch import Parameters, broadcast_batches
 from gpustats._runtime.labels import NO_LABELS
 from gpustats._runtime.probabilities import from_logits, from_probabilities
 from gpustats.hmm.emissions import Categorical, Emission
+from gpustats.hmm.general import GeneralModel, Logistic
 
 _WithLogs = tuple[np.ndarray, np.ndarray]
 
@@ -50,12 +52,21 @@ class TimeVarying(Parameters):
         return self.matrices.shape[:-3]
 
 
+class _OrGeneral(Parameters):
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        given = (*args, *options.values())
+        if any(isinstance(own, Logistic | str) or are_distributions(own) for own in given):
+            return GeneralModel(*args, **options)
+        return super().__new__(cls)
+
+
 @dataclass(frozen=True, eq=False, init=False)
-class Model(Parameters):
+class Model(_OrGeneral):
     """A hidden Markov model with S states, or a batch of them.
 
     The parameters are copied, checked, broadcast to one batch shape, and kept as read-only float64
-    NumPy arrays.
+    NumPy arrays. Emissions from `distributions`, `Logistic` transitions or an `initial` of
+    "stationary" give a `GeneralModel` instead.
 
     Parameters
     ----------

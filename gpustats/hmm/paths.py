@@ -5,25 +5,33 @@ import functools
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.tabular import tabular
+from gpustats.hmm import _general
 from gpustats.hmm._backend import BACKENDS, Call
+from gpustats.hmm._precomputed import Lowered
 from gpustats.hmm._records import PathRule
-from gpustats.hmm._sequences import Sequences, work_of
+from gpustats.hmm._sequences import Sequences, work_by_rows
 from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import SEQUENCES
+from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model
 from gpustats.hmm.results import Decoding
 
 
-@tabular(SEQUENCES._replace(by_row={"path": -1}), work_of)
+@tabular(SEQUENCES._replace(by_row={"path": -1}), work_by_rows)
 def viterbi(
     observations: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -38,7 +46,9 @@ def viterbi(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
-    model : Model
+    model : Model or GeneralModel
+    predictors, transition_predictors, trials, offset
+        As for `fit`.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     by : (rows,) keys, or several columns of them, optional
@@ -60,6 +70,14 @@ def viterbi(
     >>> viterbi([0, 0, 1.6, 0, 3, 3], model).path
     array([0, 0, 0, 0, 1, 1])
     """
+    inputs = Inputs(observations, lengths, predictors, transition_predictors, trials, offset)
+    if _general.is_needed(inputs, model):
+        own = Lowered.of(_general.scope(inputs, model), device, check)
+        found = viterbi(own.densities, own.model, lengths=own.lengths, device=device, check=False)
+        return Decoding(
+            found.path.reshape(own.scope.rows_shape), own.by_sequence(found.log_probability)
+        )
+    assert isinstance(model, Model)
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype, table="scratch", n_paths=1)
@@ -69,12 +87,16 @@ def viterbi(
         return Decoding(path, call.give(totals, sequences.batch_shape))
 
 
-@tabular(SEQUENCES._replace(by_row={"": -1}), functools.partial(work_of, n_draw_axes=1))
+@tabular(SEQUENCES._replace(by_row={"": -1}), functools.partial(work_by_rows, n_draw_axes=1))
 def sample_paths(
     observations: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     n_paths: int = 1,
     *,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     rng: Rng = None,
@@ -87,8 +109,10 @@ def sample_paths(
     ----------
     observations : (..., T) or (..., T, D) array
         Symbols or values, as the emission takes them. NaN, or a masked entry, is missing.
-    model : Model
+    model : Model or GeneralModel
     n_paths : int
+    predictors, transition_predictors, trials, offset
+        As for `fit`.
     lengths : (B,) array, optional
         For a ragged batch, `observations` is the B sequences one after another.
     by : (rows,) keys, or several columns of them, optional
@@ -109,6 +133,20 @@ def sample_paths(
     array([[0, 1, 1],
            [0, 1, 1]])
     """
+    inputs = Inputs(observations, lengths, predictors, transition_predictors, trials, offset)
+    if _general.is_needed(inputs, model):
+        own = Lowered.of(_general.scope(inputs, model), device, check)
+        found = sample_paths(
+            own.densities,
+            own.model,
+            n_paths,
+            lengths=own.lengths,
+            rng=rng,
+            device=device,
+            check=False,
+        )
+        return found.reshape(n_paths, *own.scope.rows_shape)
+    assert isinstance(model, Model)
     sequences = Sequences.under(observations, lengths, model)
     n_paths, key = checks.as_integer(n_paths, "n_paths", 1, 2**31), key_from(rng)
     with Call(BACKENDS, device, check, sequences.observations) as call:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._fitting.errors import Estimated
 from gpustats._runtime import summaries
 from gpustats._runtime.arrays import Array, Shape
-from gpustats._runtime.batch import Batched, pickled_on_host
+from gpustats._runtime.batch import pickled_on_host
 from gpustats._runtime.labels import Labels
 from gpustats.distributions._gaussian.covariances import parameter_columns
 from gpustats.hmm.emissions import Categorical
-from gpustats.hmm.model import Model
+from gpustats.hmm.general import GeneralModel
 
 
 @pickled_on_host
@@ -28,6 +29,8 @@ class Filtered(Marginals):
     log_predicted : (..., S) float64 array, or None
         The logs of the probabilities of the state after the last observation. They hold states
         whose probabilities round to zero. None if the transitions end with the observations.
+        Under `Logistic` transitions they are those of the last state itself, since the next move
+        depends on the next predictors.
     """
 
     log_predicted: Array | None
@@ -62,7 +65,7 @@ class Simulation(NamedTuple):
 
 @pickled_on_host
 class EMStep(NamedTuple):
-    model: Model
+    model: Any  # a Model or a GeneralModel
     log_likelihood: Array
 
 
@@ -73,12 +76,12 @@ class ValueAndGradient(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Fit(Batched):
+class Fit(Estimated):
     """The result of `fit`. It indexes like an array of its batch shape.
 
     Attributes
     ----------
-    model : Model
+    model : Model or GeneralModel
     log_likelihood : (...) float64 array
         The total over the model's sequences, under `model`. A prior is not part of it.
     n_iter : (...) int64 array
@@ -93,7 +96,7 @@ class Fit(Batched):
         Those with a variance on the floor. Their likelihood is an artefact.
     """
 
-    model: Model
+    model: Any
     log_likelihood: Array
     n_iter: Array
     converged: Array
@@ -109,8 +112,20 @@ class Fit(Batched):
         return self.model.batch_shape
 
     @property
+    def degenerate(self) -> np.ndarray:
+        """Which members have an unvisited or collapsed state."""
+        return (self.unvisited | self.collapsed).any(axis=-1)
+
+    @property
     def table(self) -> dict[str, np.ndarray]:
         """Columns for a data frame: each member's key, score, status and parameters."""
+        return summaries.table_of(
+            self, ("log_likelihood", *summaries.STATUS), self._parameter_columns()
+        )
+
+    def _parameter_columns(self) -> summaries.Table:
+        if isinstance(self.model, GeneralModel):
+            return self.model._columns(self)
         model, emission = self.model, self.model.emission
         columns = summaries.entries(self, "initial", model.initial)
         if not model._varies:
@@ -122,4 +137,20 @@ class Fit(Batched):
         else:
             for name in emission._NAMES:
                 columns |= summaries.entries(self, name, getattr(emission, name), names)
-        return summaries.table_of(self, ("log_likelihood", *summaries.STATUS), columns)
+        return columns
+
+
+@dataclass(frozen=True, eq=False)
+class GeneralFit(Fit):
+    """A `Fit` with distributions, predictors, weights or a stationary start.
+
+    Attributes
+    ----------
+    collinear : (...) NumPy bool array
+        Whether some predictor is constant, or a combination of those before it.
+    separated : (...) NumPy bool array
+        Whether some coefficients of a log or a logit are on their way to infinity.
+    """
+
+    collinear: np.ndarray
+    separated: np.ndarray

@@ -1,18 +1,23 @@
 """What a model does by itself: its draws, and its long run. These work on the host."""
 
 import math
+from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from gpustats._latent.rows import Inputs
+from gpustats._latent.rowwise import Rowwise, named_in_order
 from gpustats._runtime import checks, memory, philox, pieces
 from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.errors import NumericalError
 from gpustats._runtime.philox import Rng, Site
+from gpustats.hmm import _general
 from gpustats.hmm.emissions import Multinomial, Precomputed
 from gpustats.hmm.emissions.base import draw_index
-from gpustats.hmm.model import Model, require_model
+from gpustats.hmm.general import GeneralModel
+from gpustats.hmm.model import Model, TimeVarying, require_model
 from gpustats.hmm.results import Simulation
 
 _ROWS_AT_ONCE = 2**18
@@ -21,11 +26,15 @@ _DRAWS_PER_STEP = 512
 
 
 def simulate(
-    model: Model,
+    model: Model | GeneralModel,
     n_steps: int,
     *,
     size: int | Shape = (),
     n_trials: ArrayLike | None = None,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     rng: Rng = None,
 ) -> Simulation:
     """Sequences drawn from the model, with their states.
@@ -38,6 +47,8 @@ def simulate(
         The batch shape of the sequences; it broadcasts with the model's.
     n_trials : int or (..., n_steps) array
         For `Multinomial` emissions, the sum of each row.
+    predictors, transition_predictors, trials, offset
+        As for `fit`, with `n_steps` rows.
     rng
         The common option; see `gpustats`.
 
@@ -52,7 +63,19 @@ def simulate(
     >>> simulate(Model([1, 0], [[0, 1], [1, 0]], Poisson([2, 9])), 4, rng=0).states
     array([0, 1, 0, 1])
     """
+    beside = Inputs(None, None, predictors, transition_predictors, trials, offset)
+    if _general.is_needed(beside, model):
+        if n_trials is not None:
+            raise ValueError("n_trials is for Multinomial emissions; a binomial's are trials.")
+        return _draw_general(
+            model,
+            checks.as_integer(n_steps, "n_steps", 0),
+            checks.as_shape(size),
+            beside,
+            philox.key_from(rng),
+        )
     require_model(model)
+    assert isinstance(model, Model)
     if isinstance(model.emission, Precomputed):
         raise TypeError("model has Precomputed emissions, which say nothing of how to draw them.")
     if model.failed.any():
@@ -74,6 +97,34 @@ def simulate(
     if model_symbols is not None:
         found = found._replace(observations=model_symbols[found.observations])
     return Simulation._make(array.reshape(batch + array.shape[1:]) for array in found)
+
+
+def _draw_general(
+    given: Any, n_steps: int, size: Shape, beside: Inputs, key: np.uint64
+) -> Simulation:
+    model = _general.lifted(given)
+    batch, n = broadcast_batches(size=size, model=model.batch_shape), model.n_states
+    memory.require_host(
+        32 * math.prod(batch) * n_steps * (n + model.n_dims), f"A simulation of {n_steps:,} steps"
+    )
+    rows, batch = Rowwise.to_draw(model, batch, n_steps, named_in_order(beside, given))
+    count, own = math.prod(batch), model._broadcast_to(batch)._flat()
+    if model.outline.n_gate_predictors is None:
+        chain = _general.plain_model(own["initial"], own["transition"], Precomputed())
+    else:
+        logs = np.roll(rows.log_gates().reshape(count, n_steps, n, n), -1, axis=1)
+        varying = TimeVarying._unchecked(matrices=np.exp(logs), log_matrices=logs)
+        chain = Model._unchecked(initial=own["initial"], transition=varying, log_transition=logs)
+    uniforms = philox.uniform(
+        philox.words_of(key, np.arange(count), 0, np.arange(n_steps), Site.STATE)[..., 0]
+    )
+    states = _walk(chain, np.zeros((count, 0), np.int64), 0, uniforms)
+    x = rows.draw(states.ravel(), key).reshape(*batch, n_steps, model.n_dims)
+    if all(column.kinds[-1].is_discrete for column in model.outline.columns):
+        x = x.astype(np.int64)
+    if model._takes_symbols:
+        x = x[..., 0] if given.symbols is None else given.symbols[x[..., 0]]
+    return Simulation(x, states.reshape(*batch, n_steps))
 
 
 def _checked_trials(n_trials: ArrayLike | None, model: Model, shape: Shape) -> np.ndarray | None:
@@ -143,7 +194,7 @@ def _follow(maps: np.ndarray, before: np.ndarray) -> np.ndarray:
     return states
 
 
-def stationary_distribution(model: Model) -> np.ndarray:
+def stationary_distribution(model: Model | GeneralModel) -> np.ndarray:
     """The share of time that the chain spends in each state, in the long run.
 
     If the chain can be trapped in more than one set of states, each has the probability that the
@@ -165,6 +216,12 @@ def stationary_distribution(model: Model) -> np.ndarray:
     >>> stationary_distribution(Model([1, 0], [[0.9, 0.1], [0.3, 0.7]], Precomputed()))
     array([0.75, 0.25])
     """
+    if isinstance(model, GeneralModel):
+        if model.outline.n_gate_predictors is not None:
+            raise ValueError(
+                "model has Logistic transitions. For fixed predictors z, use those of model.transition.at(z)."
+            )
+        model = _general.plain_model(model.initial, model.transition, Precomputed())
     require_model(model)
     if model._varies:
         raise ValueError("model has TimeVarying transitions, and so no stationary distribution.")

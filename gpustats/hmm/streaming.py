@@ -2,22 +2,26 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._fitting.conjugate import Prior
+from gpustats._latent.rows import Inputs
+from gpustats._latent.scope import GeneralStatistics
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.statistics import Additive
 from gpustats._runtime.tabular import Roles, tabular
-from gpustats.hmm import _update
+from gpustats.hmm import _general, _update
 from gpustats.hmm._chunked import call_for, expected_counts
 from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm._tables import POOLED
+from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model
-from gpustats.hmm.prior import Prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,20 +52,27 @@ class Statistics(Additive):
 @tabular(POOLED._replace(keeps_members=True), pooled_work_of)
 def statistics(
     observations: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    transition_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
-) -> Statistics:
+) -> Statistics | GeneralStatistics:
     """The E-step for some whole sequences. Those that share a model are pooled.
 
     Parameters
     ----------
     observations, model, lengths, by, dtype, device, check
         As in `em_step`.
+    predictors, transition_predictors, trials, offset, sample_weight
+        As for `fit`.
 
     Returns
     -------
@@ -76,6 +87,12 @@ def statistics(
     >>> update(total).emission.rates
     array([[4.]])
     """
+    inputs = Inputs(
+        observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
+    )
+    if _general.is_needed(inputs, model):
+        return _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)[0]
+    assert isinstance(model, Model)
     sequences = Sequences.lazily(Sequences.under, observations, lengths, model)
     with call_for(sequences, device, check) as call:
         counts = expected_counts(call, sequences, model, dtype, device, check)
@@ -85,12 +102,12 @@ def statistics(
 
 @tabular(Roles(records=("statistics",)))
 def update(
-    statistics: Statistics,
+    statistics: Statistics | GeneralStatistics,
     *,
     fixed: str | Iterable[str] = (),
     prior: Prior | None = None,
     variance_floor: float | None = None,
-) -> Model:
+) -> Any:
     """The M-step: the model that `em_step` would give for all the sequences behind `statistics`.
 
     Parameters
@@ -110,7 +127,10 @@ def update(
     >>> update(found).emission.probabilities
     array([[0.25, 0.75]])
     """
+    if isinstance(statistics, GeneralStatistics) and type(statistics.model) is GeneralModel:
+        return _general.updated(statistics, fixed, prior, variance_floor)
     checks.require_type(statistics, "statistics", Statistics, "what hmm.statistics returns")
+    assert isinstance(statistics, Statistics)
     model, total = statistics.model, np.asarray(statistics.log_likelihood)
     options = _update.checked_update(type(model.emission), fixed, prior, variance_floor)
     transition = statistics.transition[..., None, :, :]

@@ -1,15 +1,20 @@
-"""Gaussian mixtures, fitted by expectation-maximisation.
+"""Mixtures of Gaussians or of any distributions, fitted by expectation-maximisation.
 
 `GaussianMixture`, the drop-in for scikit-learn's class, imports scikit-learn when first named.
 """
 
 from typing import TYPE_CHECKING
 
+from gpustats._fitting.conjugate import Prior
+from gpustats._fitting.errors import StandardErrors
+from gpustats._latent.scope import GeneralStatistics
 from gpustats.mixture.conditioning import condition
 from gpustats.mixture.criteria import aic, bic, icl
+from gpustats.mixture.errors import standard_errors
 from gpustats.mixture.fitting import em_step, fit
+from gpustats.mixture.general import GeneralModel, Logistic
 from gpustats.mixture.model import Model
-from gpustats.mixture.results import EMStep, Fit
+from gpustats.mixture.results import EMStep, Fit, GeneralFit
 from gpustats.mixture.sampling import Draws, sample
 from gpustats.mixture.scoring import impute, logpdf, predict, responsibilities
 from gpustats.mixture.selection import Selection, select
@@ -19,8 +24,14 @@ __all__ = [
     "Draws",
     "EMStep",
     "Fit",
+    "GeneralFit",
+    "GeneralModel",
+    "GeneralStatistics",
+    "Logistic",
     "Model",
+    "Prior",
     "Selection",
+    "StandardErrors",
     "Statistics",
     "aic",
     "bic",
@@ -34,6 +45,7 @@ __all__ = [
     "responsibilities",
     "sample",
     "select",
+    "standard_errors",
     "statistics",
     "update",
 ]

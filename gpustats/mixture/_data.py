@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._latent import spreading
 from gpustats._runtime import checks, chunks, executor, share
 from gpustats._runtime.arrays import (
     FLOAT64,
@@ -23,7 +24,7 @@ from gpustats._runtime.batch import positions
 from gpustats._runtime.device import Device
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.members import Extent
-from gpustats._runtime.spreading import Work
+from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tables import as_table, largest, pick
 from gpustats._runtime.tabular import Roles
 from gpustats.mixture._backend import BACKENDS, Call
@@ -31,12 +32,22 @@ from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import MEMBER, Columns, Group, PrecisionPath, Rows, Survey
 from gpustats.mixture.model import Model
 
-WORK = Work({"x": "ND", "sample_weight": "N", "labels_init": "N", "means_init": "KD"})
+_BESIDE = "predictors", "weight_predictors", "trials", "offset", "point_noise"
 ROWS = Roles(
-    "x", ("sample_weight", "labels_init"), records=("model", "init"), per_member={"means_init": 2}
+    "x",
+    ("sample_weight", "labels_init", *_BESIDE),
+    records=("model", "init"),
+    per_member={"means_init": 2},
 )
 
 LABEL = np.dtype(np.int32)
+
+
+def work_of(arguments: Arguments) -> Work:
+    if arguments.get("component") is not None:
+        spreading.settle_categories(arguments, "x", "component")
+    axes = {"x": "ND", "sample_weight": "N", "labels_init": "N", "means_init": "KD"}
+    return Work(axes | spreading.axes_of(arguments, "x"))
 
 
 class Sample(NamedTuple):

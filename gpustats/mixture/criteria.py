@@ -1,25 +1,35 @@
 """Information criteria, for choosing between mixtures. Lower is better."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._latent.rows import Inputs
 from gpustats._runtime.arrays import Array, ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
-from gpustats.mixture._data import ROWS, WORK, Data, Sample
+from gpustats.mixture import _general
+from gpustats.mixture._data import ROWS, Data, Sample, work_of
 from gpustats.mixture._em import Runs, iterate, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import IterationRule, Mode
+from gpustats.mixture.general import GeneralModel
 from gpustats.mixture.model import Model
 
 NAMES = ("bic", "aic", "icl")
 
 
-@tabular(ROWS, WORK)
+@tabular(ROWS, work_of)
 def bic(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
@@ -32,7 +42,9 @@ def bic(
     Parameters
     ----------
     x : (..., N, D) array
-    model : Model
+    model : Model or GeneralModel
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
     sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
@@ -47,15 +59,22 @@ def bic(
     >>> bic([-1.0, 1.0], Model([0.5, 0.5], [-1, 1], [1, 1], "spherical")).round(2)
     np.float64(9.41)
     """
-    sample = Sample.of(x, lengths, sample_weight).under(model)
-    return _criterion("bic", sample, model, dtype, device, check)
+    inputs = Inputs(
+        x, lengths, predictors, weight_predictors, trials, offset, sample_weight, point_noise
+    )
+    return _criterion("bic", inputs, model, dtype, device, check)
 
 
-@tabular(ROWS, WORK)
+@tabular(ROWS, work_of)
 def aic(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
@@ -68,7 +87,9 @@ def aic(
     Parameters
     ----------
     x : (..., N, D) array
-    model : Model
+    model : Model or GeneralModel
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
     sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
@@ -83,15 +104,22 @@ def aic(
     >>> aic([-1.0, 1.0], Model([0.5, 0.5], [-1, 1], [1, 1], "spherical")).round(2)
     np.float64(15.94)
     """
-    sample = Sample.of(x, lengths, sample_weight).under(model)
-    return _criterion("aic", sample, model, dtype, device, check)
+    inputs = Inputs(
+        x, lengths, predictors, weight_predictors, trials, offset, sample_weight, point_noise
+    )
+    return _criterion("aic", inputs, model, dtype, device, check)
 
 
-@tabular(ROWS, WORK)
+@tabular(ROWS, work_of)
 def icl(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
@@ -106,7 +134,9 @@ def icl(
     Parameters
     ----------
     x : (..., N, D) array
-    model : Model
+    model : Model or GeneralModel
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
     sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
@@ -121,13 +151,18 @@ def icl(
     >>> icl([-1.0, 1.0], Model([0.5, 0.5], [-1, 1], [1, 1], "spherical")).round(2)
     np.float64(9.91)
     """
-    sample = Sample.of(x, lengths, sample_weight).under(model)
-    return _criterion("icl", sample, model, dtype, device, check)
+    inputs = Inputs(
+        x, lengths, predictors, weight_predictors, trials, offset, sample_weight, point_noise
+    )
+    return _criterion("icl", inputs, model, dtype, device, check)
 
 
 def _criterion(
-    name: str, sample: Sample, model: Model, dtype: DTypeLike | None, device: Device, check: bool
+    name: str, inputs: Inputs, model: Any, dtype: DTypeLike | None, device: Device, check: bool
 ) -> Array:
+    if _general.is_needed(inputs, model):
+        return _general.scope(inputs, model, may_be_lazy=True).criterion(name, device, check)
+    sample = Sample.of(inputs.x, inputs.lengths, inputs.weights).under(model)
     with opened(sample, dtype, device, check) as data:
         data.require_rows(1)
         total = total_log_likelihood(data, model, hard=name == "icl")

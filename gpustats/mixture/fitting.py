@@ -1,25 +1,33 @@
 """Expectation-maximisation: one step, or a whole fit."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._fitting.conjugate import Prior
+from gpustats._latent import eigenmodels, scope, search
+from gpustats._latent.fitting import Request
+from gpustats._latent.outline import Outline
+from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, frames, pieces
 from gpustats._runtime.arrays import FLOAT32, ArrayLike, as_array, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import Translation, tabular
+from gpustats.distributions import MultivariateNormal
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
-from gpustats.mixture import _diagnosis, _restarts, _start, streaming
+from gpustats.mixture import _adapting, _diagnosis, _general, _restarts, _start, errors, streaming
 from gpustats.mixture._columns import Floor, with_default_floor
-from gpustats.mixture._data import ROWS, WORK, Data, Sample
+from gpustats.mixture._data import ROWS, Data, Sample, work_of
 from gpustats.mixture._em import Runs, iterate, spans, unpack
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import IterationRule
 from gpustats.mixture._restarts import Settings, Start
+from gpustats.mixture.general import GeneralModel
 from gpustats.mixture.model import Model
 from gpustats.mixture.results import EMStep, Fit
 
@@ -29,16 +37,23 @@ def _match_means(call: Translation) -> None:
     call.arguments["means_init"] = frames.in_order(means, call.labels.columns, "means_init")
 
 
-_FIT = ROWS._replace(after_columns=_match_means)
+_FIT = ROWS._replace(after_columns=_match_means, afterwards=errors.refer)
 
 
-@tabular(ROWS, WORK)
+@tabular(ROWS, work_of)
 def em_step(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    fixed: str | Iterable[str] = (),
+    prior: Prior | None = None,
     reg_covar: float | None = None,
     reg_relative: bool = False,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
@@ -52,8 +67,10 @@ def em_step(
     ----------
     x : (..., N, D) array
         NaN is missing. One data set may be a Dask array, or larger than the card.
-    model : Model
-    reg_covar, reg_relative, sample_weight, lengths, by
+    model : Model or GeneralModel
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
+    fixed, prior, reg_covar, reg_relative, sample_weight, lengths, by
         As in `fit`.
     dtype, device, check
         The common options; see `gpustats`.
@@ -71,10 +88,26 @@ def em_step(
     >>> model.means
     array([[3.]])
     """
+    inputs = Inputs(
+        x, lengths, predictors, weight_predictors, trials, offset, sample_weight, point_noise
+    )
+    floor, is_general = Floor.checked(reg_covar, reg_relative), _general.is_needed(inputs, model)
+    options = None if is_general else _adapting.checked(fixed, prior)
+    if floor.relative and (is_general or options):
+        raise ValueError("With these options, em_step takes reg_covar only in the data's units.")
+    if is_general:
+        sums, call = _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)
+        following = _general.lowered(scope.updated(sums, fixed, prior, floor.reg_covar))
+        return EMStep(following, call.hand_over(np.array(sums.log_likelihood)))
+    assert isinstance(model, Model)
     sample = Sample.lazily(x, lengths, sample_weight).under(model)
-    floor = Floor.checked(reg_covar, reg_relative)
     with opened(sample, dtype, device, check) as data:
         data.require_rows(1)
+        if options:
+            found = streaming.statistics_of(data, model)
+            updated = _adapting.adapted(found.model, found.moments, options, floor.reg_covar)
+            _diagnosis.report_failures(updated.failed & ~model.failed, data.unusable)
+            return EMStep(updated, data.call.hand_over(np.array(found.log_likelihood)))
         updated, total = _stepped(data, model, floor)
         if floor.reg_covar is None and np.any(updated.failed & ~model.failed):
             found = streaming.statistics_of(data, model)  # They outlast a singular covariance.
@@ -106,20 +139,29 @@ def _stepped(data: Data, model: Model, floor: Floor) -> tuple[Model, np.ndarray]
     return Model._of(log_weights, means, covariances, model.covariance_type), total
 
 
-@tabular(_FIT, WORK)
+@tabular(_FIT, work_of)
 def fit(
     x: ArrayLike,
     n_components: int,
     *,
+    component: Any = None,
     covariance_type: str | None = None,
-    init: str | Model | None = None,
+    background: bool | tuple[ArrayLike, ArrayLike] = False,
+    init: str | Model | GeneralModel | None = None,
     means_init: ArrayLike | None = None,
     labels_init: ArrayLike | None = None,
     n_init: int | None = None,
     max_iter: int | None = None,
     tol: float | None = None,
+    fixed: str | Iterable[str] = (),
+    prior: Prior | None = None,
     reg_covar: float | None = None,
     reg_relative: bool = False,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
@@ -136,9 +178,14 @@ def fit(
     x : (..., N, D) array
         NaN is missing. One data set may be a Dask array, or larger than the card.
     n_components : int
-    covariance_type : "full", "tied", "diag" or "spherical"
-        By default "full", or that of the model in `init`.
-    init : str or Model, optional
+    component : class of `distributions`, or a tuple with one for each column
+        Gaussians by default. A class of one number is fitted to each column. ``given`` holds some of
+        its parameters, as in ``MultivariateT.given(df=5)``.
+    covariance_type : "full", "tied", "diag", "spherical", or one of mclust's, such as "VEV"
+        For the multivariate normal and t. By default "full", or that of the model in `init`.
+    background : bool or (low, high)
+        Adds a last component for outliers, uniform over the data's range or over that box.
+    init : str, Model or GeneralModel, optional
         By default, starts of several kinds race. A name chooses one kind instead, whose
         components are the clusters of rows around some centres. "k-means++" and
         "random_from_data" draw those from the rows; "kmeans" then moves them by Lloyd's algorithm;
@@ -158,10 +205,23 @@ def fit(
         By default EM is accelerated, and stops within 0.1 nats of its maximum. With a `tol` it
         takes plain steps, until the log-likelihood per row changes by less than that. 0 runs
         `max_iter` iterations.
+    fixed : str or list of str
+        Parameters that keep their values in `init`: "weights", "component", or one of its own, such
+        as "means". Without `init`, the weights can be held equal.
+    prior : Prior, optional
     reg_covar : float, optional
         Added to the diagonal of each covariance. The default is 1e-12 of each column's variance.
     reg_relative : bool
         Whether a `reg_covar` that is passed is a fraction of each column's variance.
+    predictors : (..., N, P) array, optional
+        Makes each component a `distributions.Regression` on these. An intercept is always added.
+    weight_predictors : (..., N, Q) array, optional
+        Makes the weights a multinomial logit of these.
+    trials, offset : number, (..., N) or (..., N, D) array, optional
+        Each row's binomial n, and what is added on the link's scale: the log of an exposure.
+    point_noise : (..., N, D) or (..., N, D, D) array, optional
+        The variances or the covariance of each row's measurement error. The Gaussians that are
+        fitted are those of the true values.
     sample_weight : (..., N) array, optional
         How many times each row counts.
     lengths : (B,) array, optional
@@ -182,11 +242,46 @@ def fit(
     >>> result.model.means[:, 0].round(3), bool(result.converged)
     (array([-5.,  5.]), True)
     """
-    sample = Sample.lazily(x, lengths, sample_weight)
-    if covariance_type is None:
-        covariance_type = init.covariance_type if isinstance(init, Model) else "full"
-    layout = checked_layout(n_components, sample, covariance_type)
+    inputs = Inputs(
+        x, lengths, predictors, weight_predictors, trials, offset, sample_weight, point_noise
+    )
     settings = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative)
+    kind = None if covariance_type is None else eigenmodels.checked(covariance_type)
+    is_gaussian = component is None or component is MultivariateNormal
+    has_options = background is not False or prior is not None or fixed not in ((), [])
+    if (
+        has_options
+        or not is_gaussian
+        or kind in eigenmodels.OTHERS
+        or _general.is_needed(inputs, init)
+    ):
+        if isinstance(init, str) or means_init is not None or labels_init is not None:
+            raise ValueError(
+                "With these options the only start that can be given is a model, as init."
+            )
+        start = None if init is None else _general.lifted(init, "init")
+        style = (
+            "classic" if is_gaussian else "tuple" if isinstance(component, tuple | list) else "one"
+        )
+        outline = Outline(
+            (), checks.as_integer(n_components, "n_components", 1), False, style=style
+        )
+        component = MultivariateNormal if component is start is None else component
+        request = Request(component, "component", outline, kind, "full", start, fixed, background)
+        own = search.Settings(
+            settings.limits,
+            settings.n_init,
+            prior,
+            key_from(0 if start else rng),
+            settings.floor.reg_covar,
+            settings.floor.relative,
+        )
+        return _general.fit(inputs, request, own, progress, device, check)
+
+    sample = Sample.lazily(x, lengths, sample_weight)
+    layout = checked_layout(
+        n_components, sample, kind or (init.covariance_type if isinstance(init, Model) else "full")
+    )
     sample, start = checked_start(sample, layout, settings, init, means_init, labels_init)
     key = key_from(0 if rng is None and isinstance(start, Model) else rng)  # It draws nothing.
     bar = Progress("mixture.fit", settings.n_steps(start), progress)

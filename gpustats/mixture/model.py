@@ -2,23 +2,33 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from gpustats._latent.model import are_distributions
 from gpustats._runtime import checks, probabilities
 from gpustats._runtime.arrays import Array, ArrayLike, Shape
 from gpustats._runtime.batch import Parameters
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture.general import GeneralModel, Logistic
+
+
+class _OrGeneral(Parameters):
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        given = (*args, *options.values())
+        if any(isinstance(own, Logistic) or are_distributions(own) for own in given):
+            return GeneralModel(*args, **options)
+        return super().__new__(cls)
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Model(Parameters):
+class Model(_OrGeneral):
     """A mixture of K Gaussians in D dimensions, or a batch of them.
 
     The parameters are copied, checked, broadcast to one batch shape, and kept as read-only float64
-    NumPy arrays.
+    NumPy arrays. ``Model(weights, distribution)`` gives a `GeneralModel` instead.
 
     Parameters
     ----------

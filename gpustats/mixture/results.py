@@ -1,30 +1,31 @@
 """What fitting a mixture returns."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpustats._fitting.errors import Estimated
+from gpustats._latent.model import LatentModel
 from gpustats._runtime import summaries
 from gpustats._runtime.arrays import Array, Shape
-from gpustats._runtime.batch import Batched, pickled_on_host
+from gpustats._runtime.batch import pickled_on_host
 from gpustats.distributions._gaussian.covariances import parameter_columns
-from gpustats.mixture.model import Model
 
 
 @pickled_on_host
 class EMStep(NamedTuple):
-    model: Model
+    model: Any  # a Model or a GeneralModel
     log_likelihood: Array
 
 
 @dataclass(frozen=True, eq=False)
-class Fit(Batched):
+class Fit(Estimated):
     """The result of `fit`. It indexes like an array of its batch shape.
 
     Attributes
     ----------
-    model : Model
+    model : Model or GeneralModel
     log_likelihood : (...) float64 array
         The weighted total over the rows, under `model`.
     n_iter : (...) int64 array
@@ -44,7 +45,7 @@ class Fit(Batched):
         The columns that are not constant, but vary by less than `reg_covar`.
     """
 
-    model: Model
+    model: Any
     log_likelihood: Array
     n_iter: Array
     converged: Array
@@ -70,4 +71,28 @@ class Fit(Batched):
     def table(self) -> dict[str, np.ndarray]:
         """Columns for a data frame: each member's key, score, status and parameters."""
         fields = "log_likelihood", *summaries.STATUS, "degenerate"
-        return summaries.table_of(self, fields, parameter_columns(self, self.model))
+        return summaries.table_of(self, fields, self._parameter_columns())
+
+    def _parameter_columns(self) -> summaries.Table:
+        return parameter_columns(self, self.model)
+
+
+@dataclass(frozen=True, eq=False)
+class GeneralFit(Fit):
+    """A `Fit` with other components, covariance types or options than the plain Gaussian ones.
+
+    Attributes
+    ----------
+    collinear : (...) NumPy bool array
+        Whether some predictor is constant, or a combination of those before it.
+    separated : (...) NumPy bool array
+        Whether some coefficients of a log or a logit are on their way to infinity.
+    """
+
+    collinear: np.ndarray
+    separated: np.ndarray
+
+    def _parameter_columns(self) -> summaries.Table:
+        if not isinstance(self.model, LatentModel):
+            return super()._parameter_columns()
+        return self.model._columns(self)

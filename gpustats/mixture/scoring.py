@@ -1,10 +1,12 @@
 """What a mixture says of each row: its density, its component, and its missing entries."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, executor, slices
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, working_dtype
 from gpustats._runtime.device import Device
@@ -12,20 +14,26 @@ from gpustats._runtime.errors import warn
 from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
 from gpustats._runtime.tabular import tabular
-from gpustats.mixture import _restarts
+from gpustats.mixture import _general, _restarts
 from gpustats.mixture._backend import Call
-from gpustats.mixture._data import ROWS, WORK, Data, Sample, groups, refuse_bad_values
+from gpustats.mixture._data import ROWS, Data, Sample, groups, refuse_bad_values, work_of
 from gpustats.mixture._records import PrecisionPath
+from gpustats.mixture.general import GeneralModel
 from gpustats.mixture.model import Model, packed, paths
 
 _ONE_A_ROW, _SEVERAL_A_ROW = (ROWS._replace(by_row={"": axis}) for axis in (-1, -2))
 
 
-@tabular(_ONE_A_ROW, WORK)
+@tabular(_ONE_A_ROW, work_of)
 def logpdf(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -38,7 +46,9 @@ def logpdf(
     ----------
     x : (..., N, D) array
         NaN is missing.
-    model : Model
+    model : Model or GeneralModel
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
     by : (rows,) keys, or several columns of them, optional
@@ -55,14 +65,20 @@ def logpdf(
     >>> logpdf([0.0], Model([0.5, 0.5], [-1, 1], np.ones((2, 1, 1)))).round(4)
     array([-1.4189])
     """
-    return _score("log_density", Sample.of(x, lengths).under(model), model, dtype, device, check)
+    inputs = Inputs(x, lengths, predictors, weight_predictors, trials, offset, None, point_noise)
+    return _score("log_density", inputs, model, dtype, device, check)
 
 
-@tabular(_SEVERAL_A_ROW, WORK)
+@tabular(_SEVERAL_A_ROW, work_of)
 def responsibilities(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -75,7 +91,9 @@ def responsibilities(
     ----------
     x : (..., N, D) array
         NaN is missing.
-    model : Model
+    model : Model or GeneralModel
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
     by : (rows,) keys, or several columns of them, optional
@@ -92,16 +110,20 @@ def responsibilities(
     >>> responsibilities([0.0], Model([0.2, 0.8], [-1, 1], np.ones((2, 1, 1))))
     array([[0.2, 0.8]])
     """
-    return _score(
-        "responsibilities", Sample.of(x, lengths).under(model), model, dtype, device, check
-    )
+    inputs = Inputs(x, lengths, predictors, weight_predictors, trials, offset, None, point_noise)
+    return _score("responsibilities", inputs, model, dtype, device, check)
 
 
-@tabular(_ONE_A_ROW, WORK)
+@tabular(_ONE_A_ROW, work_of)
 def predict(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -114,7 +136,9 @@ def predict(
     ----------
     x : (..., N, D) array
         NaN is missing.
-    model : Model
+    model : Model or GeneralModel
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
     lengths : (B,) array, optional
         The rows in each member of a ragged batch; `x` is then (rows, D).
     by : (rows,) keys, or several columns of them, optional
@@ -132,10 +156,11 @@ def predict(
     >>> predict([-3.0, 0.5], Model([0.5, 0.5], [-1, 1], np.ones((2, 1, 1))))
     array([0, 1])
     """
-    return _score("labels", Sample.of(x, lengths).under(model), model, dtype, device, check)
+    inputs = Inputs(x, lengths, predictors, weight_predictors, trials, offset, None, point_noise)
+    return _score("labels", inputs, model, dtype, device, check)
 
 
-@tabular(_SEVERAL_A_ROW._replace(by_column={"": -1}), WORK)
+@tabular(_SEVERAL_A_ROW._replace(by_column={"": -1}), work_of)
 def impute(
     x: ArrayLike,
     model: Model,
@@ -169,12 +194,17 @@ def impute(
     >>> impute([[2.0, np.nan]], Model([1], [[0, 0]], [[[1, 0.5], [0.5, 1]]]))
     array([[2., 1.]])
     """
-    return _score("filled", Sample.of(x, lengths).under(model), model, dtype, device, check)
+    return _score(
+        "filled", Inputs(x, lengths), _general.as_gaussians(model, "impute"), dtype, device, check
+    )
 
 
 def _score(
-    wanted: str, sample: Sample, model: Model, dtype: DTypeLike | None, device: Device, check: bool
+    wanted: str, inputs: Inputs, model: Any, dtype: DTypeLike | None, device: Device, check: bool
 ) -> Array:
+    if _general.is_needed(inputs, model):
+        return _general.score(wanted, inputs, model, dtype, device, check)
+    sample = Sample.of(inputs.x, inputs.lengths).under(model)
     real = working_dtype(dtype, sample.x)
     own_shape, own_dtype = _result_type(wanted, model, real)
     shape, written = sample.rows_shape + own_shape, math.prod(own_shape) * own_dtype.itemsize

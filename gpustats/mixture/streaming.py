@@ -1,24 +1,31 @@
 """EM in its two halves, for data that comes a chunk at a time."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpustats._fitting.conjugate import Prior
+from gpustats._latent import scope
+from gpustats._latent.rows import Inputs
+from gpustats._latent.scope import GeneralStatistics
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.statistics import Additive
 from gpustats._runtime.tabular import Roles, tabular
-from gpustats.mixture import _diagnosis, _records
+from gpustats.mixture import _adapting, _diagnosis, _general, _records
 from gpustats.mixture._chunked import whitened_sums
 from gpustats.mixture._columns import Floor, with_default_floor
-from gpustats.mixture._data import ROWS, WORK, Data, Sample, groups
+from gpustats.mixture._data import ROWS, Data, Sample, groups, work_of
 from gpustats.mixture._em import Runs, spans
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, PrecisionPath, State
 from gpustats.mixture._reference.maximisation import propose
+from gpustats.mixture.general import GeneralModel
 from gpustats.mixture.model import Model, packed
 
 
@@ -49,24 +56,31 @@ class Statistics(Additive):
         return self.moments[..., 0]
 
 
-@tabular(ROWS._replace(keeps_members=True), WORK)
+@tabular(ROWS._replace(keeps_members=True), work_of)
 def statistics(
     x: ArrayLike,
-    model: Model,
+    model: Model | GeneralModel,
     *,
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    point_noise: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
-) -> Statistics:
+) -> Statistics | GeneralStatistics:
     """The E-step for any number of rows, even none. Its arithmetic is always float64.
 
     Parameters
     ----------
     x, model, sample_weight, lengths, by, dtype, device, check
         As in `em_step`.
+    predictors, weight_predictors, trials, offset, point_noise
+        As in `fit`.
 
     Returns
     -------
@@ -80,6 +94,11 @@ def statistics(
     >>> update(total).means
     array([[3.]])
     """
+    inputs = Inputs(
+        x, lengths, predictors, weight_predictors, trials, offset, sample_weight, point_noise
+    )
+    if _general.is_needed(inputs, model):
+        return _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)[0]
     sample = Sample.lazily(x, lengths, sample_weight).under(model)
     with opened(sample, dtype, device, check) as data:
         return statistics_of(data, model)
@@ -103,12 +122,20 @@ def statistics_of(data: Data, model: Model) -> Statistics:
 
 
 @tabular(Roles(records=("statistics",)))
-def update(statistics: Statistics, *, reg_covar: float | None = None) -> Model:
+def update(
+    statistics: Statistics | GeneralStatistics,
+    *,
+    fixed: str | Iterable[str] = (),
+    prior: Prior | None = None,
+    reg_covar: float | None = None,
+) -> Any:
     """The M-step: the model that `em_step` would give for all the rows behind `statistics`.
 
     Parameters
     ----------
     statistics : Statistics
+    fixed, prior
+        As in `fit`.
     reg_covar : float, optional
         Added to the diagonal of each covariance. The default is 1e-12 of each column's variance.
 
@@ -121,11 +148,17 @@ def update(statistics: Statistics, *, reg_covar: float | None = None) -> Model:
     >>> update(statistics([1.0, 3.0], Model([1.0], [0.0], [[[9.0]]])), reg_covar=0).covariances
     array([[[1.]]])
     """
-    checks.require_type(statistics, "statistics", Statistics, "what mixture.statistics returns")
     reg_covar = Floor.checked(reg_covar).reg_covar
+    if isinstance(statistics, GeneralStatistics) and type(statistics.model) is GeneralModel:
+        return _general.lowered(scope.updated(statistics, fixed, prior, reg_covar))
+    checks.require_type(statistics, "statistics", Statistics, "what mixture.statistics returns")
+    assert isinstance(statistics, Statistics)
     if (unseen := np.asarray(statistics.n_rows == 0)).all() and unseen.size:
         raise ValueError("statistics holds no rows.")
-    updated = maximised(statistics, reg_covar)
+    if options := _adapting.checked(fixed, prior):
+        updated = _adapting.adapted(statistics.model, statistics.moments, options, reg_covar)
+    else:
+        updated = maximised(statistics, reg_covar)
     _diagnosis.report_failures(updated.failed & ~statistics.model.failed, unseen)
     return updated
 

@@ -8,6 +8,8 @@ from typing import Any
 import cupy
 import numpy as np
 
+from gpustats._fitting.conjugate import Update
+from gpustats._fitting.gaussians import VARIANCE_FLOOR
 from gpustats._runtime.arrays import FLOAT64, Array, Shape, upload
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
 from gpustats._runtime.records import by_value
@@ -15,8 +17,7 @@ from gpustats.hmm._cuda.emissions import Form, Listing, listing
 from gpustats.hmm._cuda.tables import Tables
 from gpustats.hmm._records import GAUSSIAN_RULE, PLACES, Job, PiecePlan
 from gpustats.hmm.emissions import Categorical, Mixture, Poisson
-from gpustats.hmm.emissions._gaussian_update import VARIANCE_FLOOR
-from gpustats.hmm.emissions.base import Proportions, Update
+from gpustats.hmm.emissions.base import Proportions
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
 

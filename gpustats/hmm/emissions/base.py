@@ -1,30 +1,18 @@
 """What the rest of the package asks of an emission, and what several kinds share."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from gpustats._fitting import coordinates
+from gpustats._fitting.conjugate import UNVISITED, Update
 from gpustats._runtime import checks, probabilities
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
 from gpustats._runtime.batch import Parameters
 from gpustats._runtime.pieces import CPU_PIECE_BYTES, spans
-from gpustats.hmm.prior import Prior
-
-# With less weight than this many rows, a parameter keeps its value.
-UNVISITED = 1e-8
 
 Words = Callable[[int], np.ndarray]  # that many random words for each row: (B, T, count)
-
-
-class Update(NamedTuple):
-    """The options of an M-step."""
-
-    fixed: frozenset[str]
-    prior: Prior
-    variance_floor: float | None = None  # of the data's variance; None for the default
-    least_variance: float = 0.0  # in the data's units
 
 
 class Emission:

@@ -12,14 +12,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpustats._fitting import coordinates, racing
+from gpustats._fitting import coordinates, gaussians, racing
 from gpustats._runtime import checks, philox
 from gpustats._runtime.arrays import Array, ArrayLike, Shape
 from gpustats._runtime.batch import Parameters
 from gpustats._runtime.probabilities import from_probabilities
 from gpustats.distributions._gaussian import factors, moments
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES, Covariances
-from gpustats.hmm.emissions import _gaussian_update
 from gpustats.hmm.emissions.base import (
     Emission,
     Update,
@@ -93,13 +92,13 @@ class Gaussians(Emission, Parameters):
         return moments.unpack(each, self.n_dims, diagonal)
 
     def _maximise(self, sums: np.ndarray, update: Update) -> tuple[Self, np.ndarray]:
-        means, covariances, floored = _gaussian_update.maximise(
+        means, covariances, floored = gaussians.maximise(
             self._layout, self._own_shape, self.means, self.covariances, self._moments(sums), update
         )
         return self._replace(means=means, covariances=covariances), floored
 
     def _gradient(self, sums: np.ndarray) -> dict[str, np.ndarray]:
-        return _gaussian_update.gradient(self._layout, self.covariances, *self._moments(sums))
+        return gaussians.gradient(self._layout, self.covariances, *self._moments(sums))
 
     def _step(self, new: Self, sums: np.ndarray, update: Update) -> list[coordinates.Part]:
         layout, counts = self._layout, self._moments(sums)[0]
@@ -117,7 +116,7 @@ class Gaussians(Emission, Parameters):
         means, matrices = coordinates.moved_gaussians(layout, self.means, lower, steps)
         covariances = layout.as_covariances(matrices)
         if update.least_variance:
-            _gaussian_update.raise_to_floor(layout, covariances, np.array(update.least_variance))
+            gaussians.raise_to_floor(layout, covariances, np.array(update.least_variance))
         return self._replace(means=means, covariances=covariances)
 
     def _discount(self, sums: np.ndarray, update: Update) -> np.ndarray | float:

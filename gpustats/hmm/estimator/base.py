@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from gpustats._fitting.conjugate import Prior, Update
 from gpustats._fitting.stopping import PLAIN_MAX_ITER, Limits
 from gpustats._runtime import checks, frames
 from gpustats._runtime.arrays import Array, ArrayLike, as_array, as_parameter, to_host
@@ -19,10 +20,8 @@ from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Emission, Precomputed
-from gpustats.hmm.emissions.base import Update
 from gpustats.hmm.estimator.monitor import ConvergenceMonitor
 from gpustats.hmm.model import Model
-from gpustats.hmm.prior import Prior
 from gpustats.hmm.results import Fit
 
 _CHAIN = {"s": ("startprob_", "initial"), "t": ("transmat_", "transition")}

@@ -1,11 +1,15 @@
-"""Conjugate priors for Baum-Welch, as imaginary data."""
+"""Conjugate priors for EM, as imaginary data, and the other options of an M-step."""
 
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._runtime import checks, display
 from gpustats._runtime.arrays import ArrayLike, Shape
+
+# With less weight than this many rows, a parameter keeps its value.
+UNVISITED = 1e-8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,3 +71,12 @@ class Prior:
 
 
 NO_PRIOR = Prior()
+
+
+class Update(NamedTuple):
+    """The options of an M-step."""
+
+    fixed: frozenset[str]
+    prior: Prior
+    variance_floor: float | None = None  # of the data's variance; None for the default
+    least_variance: float = 0.0  # in the data's units

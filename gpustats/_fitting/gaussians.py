@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from gpustats._fitting.conjugate import UNVISITED, Update
 from gpustats._runtime.arrays import Shape
 from gpustats.distributions._gaussian import factors
 from gpustats.distributions._gaussian.covariances import Covariances
-from gpustats.hmm.emissions.base import UNVISITED, Update
 
 # The default. It keeps a collapsed covariance regular.
 VARIANCE_FLOOR = 1e-10

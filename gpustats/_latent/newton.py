@@ -1,0 +1,113 @@
+"""Newton's step for a unit, from its sums. The twin of kernels/latent/maximise_units.cu."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gpustats._latent.records import ALIASED, FLAT, LEAST_COUNT, LONGEST_STEP, Form, Solver, Term
+
+# The unit of an elliptical term's log df, which is never the first local.
+DEGREES = Term(0, Form.FORMULA, n_local=1, log_links=1)
+
+
+class Factors(NamedTuple):
+    """Some curvatures as ``lower diag(pivots) lower.T``, made positive semidefinite.
+
+    A pivot is zero for a coordinate that is held, or that those before it explain. Where the density
+    curves upwards, the squared slopes stand in.
+    """
+
+    lower: np.ndarray
+    pivots: np.ndarray
+
+    @classmethod
+    def of(cls, curvatures: np.ndarray, squares: np.ndarray | float = 0.0) -> Self:
+        n = curvatures.shape[-1]
+        lower, pivots = np.zeros(curvatures.shape), np.zeros(curvatures.shape[:-1])
+        squares = np.broadcast_to(squares, pivots.shape)
+        for a in range(n):
+            explained = lower[..., a:, :a] @ (lower[..., a, :a] * pivots[..., :a])[..., None]
+            column, diagonal = curvatures[..., a:, a] - explained[..., 0], curvatures[..., a, a]
+            pivot = column[..., 0]
+            is_lost = (diagonal != 0) & (abs(pivot) <= ALIASED * abs(diagonal))
+            pivot = np.where(
+                is_lost, 0, np.where(pivot > 0, pivot, np.maximum(-pivot, squares[..., a]))
+            )
+            lower[..., a:, a] = np.where(pivot[..., None] == 0, 0, column / pivot[..., None])
+            lower[..., a, a], pivots[..., a] = 1, pivot
+        return cls(lower, pivots)
+
+    def forward(self, columns: np.ndarray) -> np.ndarray:
+        """The inverse of `lower` times some (..., n, m) columns."""
+        found = columns.copy()
+        for a in range(1, found.shape[-2]):
+            found[..., a, :] -= (self.lower[..., a, None, :a] @ found[..., :a, :])[..., 0, :]
+        return found
+
+    def backward(self, columns: np.ndarray) -> np.ndarray:
+        """Likewise for its transpose."""
+        found = columns.copy()
+        for a in reversed(range(found.shape[-2] - 1)):
+            found[..., a, :] -= (self.lower.mT[..., a, None, a + 1 :] @ found[..., a + 1 :, :])[
+                ..., 0, :
+            ]
+        return found
+
+    def divided(self, columns: np.ndarray) -> np.ndarray:
+        return np.where(self.pivots[..., None] == 0, 0, columns / self.pivots[..., None])
+
+
+class Quadratic:
+    """The sums of some units of a formula or a logit. `pulls` are the slopes, made independent."""
+
+    def __init__(self, term: Term, sums: np.ndarray, ceilings: np.ndarray | float = np.inf) -> None:
+        n = term.n_coordinates
+        rows = sums[..., :-2].reshape(*sums.shape[:-1], n, n + 2)
+        is_held = term.has(term.held)
+        rows = np.where(is_held[:, None] | np.append(is_held, [False, False]), 0, rows)
+        self.term, self.count, self.slopes = term, sums[..., -2], rows[..., n]
+        curvatures = rows[..., :n].copy()
+        if term.solver == Solver.NORMAL:  # The scale follows the location.
+            curvatures[..., -1, :-1] = 0
+        self.diagonal = np.diagonal(curvatures, 0, -2, -1)
+        self.factors = Factors.of(curvatures, rows[..., n + 1])
+        self.pulls = self.factors.forward(self.slopes[..., None])[..., 0]
+        self.log_height = sums[..., -1] / self.count
+        self.is_collapsed = self.log_height > ceilings
+        level = FLAT * self.count[..., None]
+        is_shape = term.has(term.log_links) & (term.locals >= term.n_linear)
+        self.is_flat = is_shape & (abs(self.pulls) < level) & (self.factors.pivots < level)
+        is_still = self.is_collapsed | ~(self.count > LEAST_COUNT)
+        self.moves = (self.factors.pivots > 0) & ~self.is_flat & ~is_still[..., None]
+
+    @classmethod
+    def of_degrees(cls, sums: np.ndarray) -> Self:
+        """From an elliptical term's."""
+        return cls(DEGREES, sums[..., [-3, -2, -1, -4, -4]])
+
+    def step(self) -> np.ndarray:
+        """The whole step."""
+        return self.along(np.where(self.moves, self.pulls / self.factors.pivots, 0))
+
+    def along(self, amounts: np.ndarray) -> np.ndarray:
+        """The step that takes those amounts of the independent directions."""
+        return self.factors.backward(amounts[..., None])[..., 0]
+
+    def shortened(self, step: np.ndarray, deviations: np.ndarray | float = 0.0) -> np.ndarray:
+        """A slope counts by how far it moves the link. Other locals count by their `deviations`."""
+        term = self.term
+        intercepts = self.diagonal[..., np.searchsorted(term.locals, term.locals)]
+        reach = np.where(intercepts == 0, 1, np.sqrt(abs(self.diagonal / intercepts)))
+        lengths = np.where(term.has(term.log_links | term.logit_links), step * reach, deviations)
+        return step * (LONGEST_STEP / abs(lengths).max(axis=-1, initial=LONGEST_STEP))[..., None]
+
+    def whitened(self) -> np.ndarray:
+        """The whole step in the deviations of one row."""
+        return np.where(
+            self.moves,
+            self.pulls / np.sqrt(self.factors.pivots) / np.sqrt(self.count[..., None]),
+            0,
+        )
+
+    def damped_step(self) -> np.ndarray:
+        return self.shortened(self.step(), self.whitened())

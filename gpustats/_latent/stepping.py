@@ -1,0 +1,125 @@
+"""Plain EM. The points stay on the back end, and only their values come to the host."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._fitting.conjugate import Prior
+from gpustats._fitting.stopping import Stop
+from gpustats._fitting.surface import Ascent
+from gpustats._latent import _reference, priors, stationary
+from gpustats._latent._backend import Call
+from gpustats._latent.structure import Structure
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.progress import Progress
+
+_MOST_LOSSES = 8  # in a row, each of which leaves a quarter of the step
+
+
+class Maximiser(NamedTuple):
+    structure: Structure
+    prior: Prior | None = None
+
+    @np.errstate(all="ignore")
+    def completed(self, points: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """The data's sums, with those of a stationary start and of the prior."""
+        sums = sums.copy()
+        stationary.add_openings(self.structure, points, sums)
+        if self.prior is not None:
+            priors.add(self.prior, self.structure, points, sums)
+        return sums
+
+    def on_host(self, points: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        return _reference.maximise(self.structure, points, self.completed(points, sums))
+
+    def following(self, call: Call, points: Array, sums: Array) -> Array:
+        if self.prior is None and not self.structure.is_solved_on_host:
+            return call.backend.maximise(self.structure, points, sums)
+        return call.send(self.on_host(call.fetch(points), call.fetch(sums)))
+
+    def slack(self, value: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """By how much a good step may seem to lose. Under a prior it may really do so."""
+        return 1e-13 * (weight + abs(value)) + (0 if self.prior is None else np.inf)
+
+    def shortened(self, call: Call, best: Array, trial: Array) -> Array:
+        """The M-step is a sum over the units, so those that were exact may stay."""
+        before, after = call.fetch(best), call.fetch(trial)
+        found = np.where(
+            self.structure.inexact & np.isfinite(before), 0.75 * before + after / 4, after
+        )
+        stationary.settle(self.structure, found)
+        return call.send(found)
+
+
+def iterate(
+    call: Call,
+    maximiser: Maximiser,
+    sums_for: Callable[[np.ndarray], Callable[[Array], Array]],
+    points: np.ndarray,
+    weights: np.ndarray,
+    thresholds: np.ndarray,
+    max_iter: int,
+    bar: Progress,
+) -> tuple[Ascent, np.ndarray | None]:
+    """Steps until a run gains less than its threshold. Also the sums there, if they are at hand.
+
+    `sums_for` some of the runs gives the E-step of their points.
+    """
+    count, may_lose = len(points), not maximiser.structure.is_exact
+    ends, value, history = points.copy(), np.full(count, np.nan), []
+    n_iter, stop, losses = (
+        np.zeros(count, np.int64),
+        np.full(count, Stop.INTERRUPTED),
+        np.zeros(count, int),
+    )
+    runs, best = np.arange(count), call.send(points)
+    trial, sums_of, last_sums = best, sums_for(runs), None
+    with bar.until_interrupted():
+        for n_done in range(max_iter + 1):
+            sums = sums_of(trial)
+            found, going = call.fetch(sums[:, 0]), stop[runs] == Stop.INTERRUPTED
+            gain = found - value[runs]
+            lost = (
+                going
+                & ~(gain >= -maximiser.slack(value[runs], weights[runs]))
+                & (may_lose and n_done > 0)
+            )
+            lost |= going & ~np.isfinite(found) & (may_lose and n_done > 0)
+            reasons = np.full(len(runs), Stop.MAX_ITER if n_done == max_iter else Stop.INTERRUPTED)
+            reasons[(abs(gain) < thresholds[runs]) & (losses[runs] == 0) & ~lost] = Stop.CONVERGED
+            losses[runs] = np.where(lost, losses[runs] + 1, 0)
+            reasons[losses[runs] == _MOST_LOSSES] = Stop.STALLED
+            reasons[~np.isfinite(found) & ~lost] = Stop.FAILED
+            any_lost, own = lost.any(), runs[going]
+            best = call.xp.where(call.send(lost[:, None]), best, trial) if any_lost else trial
+            value[own] = np.where(lost, value[runs], np.where(np.isfinite(found), found, np.nan))[
+                going
+            ]
+            n_iter[own], stop[own] = n_done, reasons[going]
+            history.append(np.full(count, np.nan))
+            history[-1][own] = value[own]
+            if len(ended := np.flatnonzero(going & (reasons != Stop.INTERRUPTED))) == count:
+                ends, last_sums = (
+                    call.fetch(best).copy(),
+                    None if any_lost else call.fetch(sums).copy(),
+                )
+            elif len(ended):
+                ends[runs[ended]] = call.fetch(best[call.send(ended)])
+            if not len(kept := np.flatnonzero(stop[runs] == Stop.INTERRUPTED)):
+                break
+            following = maximiser.following(call, trial, sums)
+            if any_lost:
+                index = call.send(np.flatnonzero(lost))
+                following[index] = maximiser.shortened(call, best[index], trial[index])
+            trial = following
+            if len(kept) <= 0.75 * len(runs):
+                index = call.send(kept)
+                runs, best, trial = runs[kept], best[index], trial[index]
+                sums_of = sums_for(runs)
+            bar.advance()
+    if not history:
+        raise KeyboardInterrupt
+    if (left := stop[runs] == Stop.INTERRUPTED).any():
+        ends[runs[left]] = call.fetch(best)[left]
+    return Ascent(ends, value, n_iter, stop, np.stack(history, axis=1)), last_sums
