@@ -1,12 +1,13 @@
 """Hidden Markov models written by hand in JAX, by plain scaling with no guard.
 
-Each function takes symbols (B, T), then the initial, transition and emission probabilities.
+All but `tracks` take symbols (B, T), then the initial, transition and emission probabilities.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.scipy import stats
 
 Array = jax.Array
 _UNROLL = 4
@@ -96,3 +97,26 @@ def counts_by_scans(symbols: Array, initial: Array, transition: Array, emission:
     moves = transition * ((joint / totals)[:, None, :-1] * ratios[:, 1:]).sum(2)
     smoothed, marks = predicted * ratios, symbols == jnp.arange(emission.shape[1])[:, None]
     return smoothed[:, 0], moves, (smoothed[:, None] * marks).sum(2), jnp.log(totals).sum()
+
+
+def tracks(unroll: int, moves: Array, z: Array, *parameters: Array) -> Any:
+    """The log-likelihood of gamma steps and von Mises turns under logistic transitions, and its
+    gradient."""
+
+    def total(shape: Array, scale: Array, loc: Array, kappa: Array, coefficients: Array) -> Array:
+        steps, turns = moves[..., 0].T[..., None], moves[..., 1].T[..., None]
+        logs = stats.gamma.logpdf(steps, shape, scale=scale) + stats.vonmises.logpdf(
+            turns - loc, kappa
+        )
+        logits = coefficients[0] + coefficients[1] * jnp.roll(z[..., 0].T, -1, 0)[..., None, None]
+        matrices = jax.nn.softmax(logits * (1 - jnp.eye(len(shape))))
+
+        def step(predicted: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            joint = predicted * row[0]
+            mass = joint.sum(-1, keepdims=True)
+            return ((joint / mass)[..., None] * row[1]).sum(-2), jnp.log(mass)
+
+        first = jnp.full((len(moves), len(shape)), 1 / len(shape))
+        return jax.lax.scan(step, first, (jnp.exp(logs), matrices), unroll=unroll)[1].sum()
+
+    return jax.value_and_grad(total, range(len(parameters)))(*parameters)

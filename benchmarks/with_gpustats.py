@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
-from gpustats import gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, mixture, normal, smc
 
 # Among thousands of filters a few collapse at the first step, where the prior is vague.
 warnings.filterwarnings("ignore", "The weights collapsed")
@@ -47,7 +47,7 @@ def measure(workload: Workload) -> dict[str, float]:
         found["unchecked"] = time(check=False)
     if job.rival:
         name, call = job.rival
-        found[f"ours, {name}"] = median_milliseconds(lambda: (call(), wait()))
+        found[f"ours, {name}"] = median_milliseconds(lambda: (call(), wait())) / workload.repeats
     return found
 
 
@@ -135,6 +135,45 @@ def _em(kind: str, workload: Workload, x: np.ndarray, means: np.ndarray) -> Job:
         return np.max(errors)
 
     return Job(partial(fit, max_iter=workload.repeats), error)
+
+
+def _em_heavy(workload: Workload, x: np.ndarray, means: np.ndarray) -> Job:
+    """With the degrees of freedom fitted too, beside Gaussians on the same float64 rows."""
+    normal, on_gpu = workloads.unit_mixture(means, "full"), cupy.asarray(x, np.float64)
+    start = mixture.Model(normal.weights, distributions.MultivariateT(8, means, normal.covariances))
+    options = {"tol": 0, "reg_covar": workloads.REG_COVAR, "progress": False}
+    fit = partial(mixture.fit, on_gpu, len(means), **options)
+
+    def error(_: Any) -> float:
+        """Of three iterations on some of the rows."""
+        some = partial(
+            mixture.fit, x[:50_000].astype(float), len(means), init=start, max_iter=3, **options
+        )
+        found, exact = (some(device=device).model.parameters for device in ("cuda", "cpu"))
+        return max(_error(found[name], exact[name]) for name in exact)
+
+    gaussians = partial(fit, init=normal, max_iter=workload.repeats)
+    return Job(
+        partial(fit, init=start, max_iter=workload.repeats), error, ("Gaussians", gaussians), 1e-9
+    )
+
+
+def _tracks(_: Workload, moves: np.ndarray, z: np.ndarray, *own: np.ndarray) -> Job:
+    emission = distributions.Gamma(*own[:2]), distributions.VonMises(*own[2:4])
+    model = hmm.Model(np.full(len(own[0]), 1 / len(own[0])), hmm.Logistic(own[4]), emission)
+    slopes = partial(hmm.log_likelihood_and_gradient, model=model)
+
+    def error(found: Any) -> float:
+        value, exact = slopes(moves, transition_predictors=z, **EXACT)
+        each = (_error(found.gradient[name], exact[name], abs(exact[name]).max()) for name in exact)
+        return max(_error(found.value, value, abs(value)), *each)
+
+    return Job(
+        partial(slopes, cupy.asarray(moves), transition_predictors=cupy.asarray(z)),
+        error,
+        None,
+        1e-9,
+    )
 
 
 def _chain(initial: np.ndarray, transition: np.ndarray, emission: np.ndarray) -> hmm.Model:
@@ -300,6 +339,8 @@ JOBS: dict[str, Callable[..., Job]] = {
     "em_many": partial(_em, "full"),
     "em_diagonal": partial(_em, "diag"),
     "em_diagonal_far": partial(_em, "diag"),
+    "em_heavy": _em_heavy,
+    "tracks": _tracks,
     "forward": _forward,
     "forward_long": _forward,
     "forward_sparse": _left_to_right,

@@ -21,7 +21,7 @@ LOG_2PI = float(np.log(2 * np.pi))
 
 def measure(workload: Workload) -> dict[str, float]:
     """The milliseconds of each way to write the job."""
-    jax.config.update("jax_enable_x64", workload.job == "evidence")
+    jax.config.update("jax_enable_x64", workload.job in ("evidence", "tracks"))
     key, inputs = jax.random.key(0), workload.inputs()
     if workload.job.startswith("sample"):
         inputs = key, *inputs
@@ -57,6 +57,7 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
         "forward_long": {", in pairs": jax_chains.forward_in_pairs},
         "counts": {"": jax_chains.counts},
         "counts_long": {", scanned": jax_chains.counts_by_scans},
+        "tracks": {f", unrolled {n}": partial(jax_chains.tracks, n) for n in (1, 4, 16)},
         "viterbi": {"": jax_chains.viterbi},
         "posterior": {"": jax.vmap(posterior)},
         "evidence": {"": jax.vmap(evidence)},

@@ -74,6 +74,7 @@ WORKLOADS = [
         "gmm-diag", "em_diagonal", 2, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
     ),
     Workload("gmm-diag-far", "em_diagonal_far", {"N": 1_000_000, "D": 128, "K": 1024}, 0),
+    *_with_odd_twin("gmm-t", "em_heavy", 0.67, {"D": 15, "K": 19}, N=1_000_000, D=16, K=20),
     *_with_odd_twin("hmm-batch", "forward", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
     Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 4),
     *_with_odd_twin("hmm-batch-em", "counts", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
@@ -83,6 +84,7 @@ WORKLOADS = [
     *_with_odd_twin("hmm-long-em", "counts_long", 12, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
     Workload("hmm-left-to-right", "forward_sparse", _HMM_BATCH, 0.25),
     Workload("hmm-ragged", "forward_ragged", {"B": 16_384, "T": 10_000, "S": 4, "D": 4}, 0.5),
+    *_with_odd_twin("hmm-tracks", "tracks", 6, {"B": 4001, "T": 1001, "S": 4}, B=4096, T=1024, S=3),
     *_with_odd_twin(
         "gp-many", "posterior", 7, {"N": 53, "M": 41, "D": 7}, B=16_384, N=64, M=64, D=4
     ),
@@ -164,6 +166,20 @@ def _ragged_series(rng: Generator, count: int, longest: int, states: int, dims: 
     lengths = np.exp(rng.uniform(np.log(10), np.log(longest), count)).astype(int)
     lengths[: -lengths.sum() % count] += 1  # so that the rows also make equal sequences
     return *clusters(rng, lengths.sum(), dims, states), lengths
+
+
+def _tracks(rng: Generator, count: int, steps: int, states: int) -> Inputs:
+    """Steps and turns, and a predictor; then the states' shapes, scales, directions and
+    concentrations, and the transitions' coefficients. All are float64."""
+    moves = np.stack([rng.gamma(2, 1, (count, steps)), rng.vonmises(0, 1, (count, steps))], axis=-1)
+    ends = (1, 3), (0.3, 2), (0, 0), (0.2, 3)
+    coefficients = np.multiply.outer([-2, 0.3], 1 - np.eye(states))
+    return (
+        moves,
+        rng.standard_normal((count, steps, 1)),
+        *(np.linspace(*own, states) for own in ends),
+        coefficients,
+    )
 
 
 def regressions(rng: Generator, count: int, points: int, dims: int) -> Inputs:
@@ -269,6 +285,8 @@ _JOBS = {
     "em_many": (_many_clusters, lambda B, N, D, K: _em_cost(B * N, D, K)),
     "em_diagonal": (clusters, lambda N, D, K: (4 * N * D, 8 * N * K * D)),
     "em_diagonal_far": (partial(clusters, apart=30), lambda N, D, K: (4 * N * D, 4 * N * K * D)),
+    "em_heavy": (clusters, lambda N, D, K: np.multiply(_em_cost(N, D, K), 2)),
+    "tracks": (_tracks, lambda B, T, S: (24 * B * T, 2 * B * T * S * (100 + 30 * S))),
     "forward": (sequences, partial(_chain_cost, 4, 2)),
     "forward_long": (sequences, partial(_chain_cost, 4, 2)),
     "forward_sparse": (sequences, lambda B, T, S, V: (4 * B * T, 4 * B * T * S)),

@@ -10,9 +10,12 @@ import numpy as np
 from scipy import stats
 
 from gpustats import gp, hmm, mixture, normal, smc
+from gpustats._latent.rows import Inputs
+from gpustats._latent.rowwise import named_in_order
 from gpustats._runtime import checks, dates, frames, keys, summaries
 from gpustats._runtime.arrays import ArrayLike, Shape, as_array, as_parameter, as_rows, to_host
 from gpustats._runtime.batch import Batched
+from gpustats.mixture import _curves
 
 try:
     from matplotlib import pyplot as plt
@@ -24,7 +27,15 @@ try:
 except ImportError as error:
     raise ImportError("gpustats.plot needs matplotlib: pip install matplotlib") from error
 
-__all__ = ["components", "convergence", "filtered", "prediction", "selection", "states"]
+__all__ = [
+    "components",
+    "convergence",
+    "filtered",
+    "prediction",
+    "residuals",
+    "selection",
+    "states",
+]
 
 _MOST_POINTS = 20_000
 _MOST_STRIPES = 4000  # more than a figure has pixels
@@ -32,7 +43,9 @@ _MOST_CURVES = 200
 
 _HISTORIES = {
     mixture.Fit: "Log-likelihood",
+    mixture.GeneralFit: "Log-likelihood",
     hmm.Fit: "Log-likelihood",
+    hmm.GeneralFit: "Log-likelihood",
     gp.Fit: "Log marginal likelihood",
     normal.VariationalFit: "ELBO",
     smc.IF2Result: "Log-likelihood",
@@ -41,9 +54,13 @@ _HISTORIES = {
 
 def components(
     x: ArrayLike,
-    model: mixture.Model,
+    model: mixture.Model | mixture.GeneralModel,
     *,
     columns: tuple[int | str, ...] = (0, 1),
+    predictors: ArrayLike | None = None,
+    weight_predictors: ArrayLike | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A mixture's ellipses at two deviations, over its rows in the colours of their labels.
@@ -52,76 +69,173 @@ def components(
     ----------
     x : (N, D) array
         Of many rows, an even sample is drawn. A data frame names the axes.
-    model : mixture.Model
+    model : mixture.Model or mixture.GeneralModel
+        Only the multivariate normal and t have ellipses. A t's are those of its scale.
     columns : two integers or names, or one
-        One column, or a model of one, gives a histogram and the components' densities.
+        One column, or a model of one, gives a histogram and the components' densities. Of a
+        regression it gives the rows and each component's median along the first predictor.
+    predictors, weight_predictors, trials, offset
+        As in `mixture.fit`.
 
     Examples
     --------
     >>> x = np.random.default_rng(0).normal(size=(200, 2)) + [[0, 0], [5, 2]] * 100
     >>> ax = components(x, mixture.fit(x, 2, rng=0).model)
     """
-    checks.require_type(model, "model", mixture.Model, "a mixture.Model, such as fit.model")
+    checks.require_type(
+        model, "model", (mixture.Model, mixture.GeneralModel), "a mixture.Model, such as fit.model"
+    )
     numbered = tuple(f"Column {i}" for i in range(model.n_dims))
     names = model.column_names or frames.names_of(x) or numbered
     x = as_rows(frames.in_order(x, model.column_names, "x"), "x")
     _require_one(model=model.batch_shape, x=x.shape[:-2])
-    x = as_parameter(x[:: len(x) // _MOST_POINTS + 1], "x")
-    labels, layout = mixture.predict(x, model, device="cpu"), model._layout
     columns = (0,) if model.n_dims == 1 else columns
     chosen = [_place_of(column, names, "columns") for column in checks.as_list(columns)]
     if len(chosen) not in (1, 2):
         raise ValueError(f"columns is {columns!r}; pass one or two.")
-    matrices = layout.as_matrices(model.covariances)[:, chosen]
-    matrices = (
-        matrices[..., None] * np.eye(len(chosen)) if layout.diagonal else matrices[..., chosen]
+    given, every = (
+        named_in_order(Inputs(x, None, predictors, weight_predictors, trials, offset), model),
+        len(x) // _MOST_POINTS + 1,
     )
-    matrices = np.broadcast_to(matrices, (model.n_components, *matrices.shape[1:]))
-    ax, colours, means = _axes_for(model, ax), _colours(model.n_components), model.means[:, chosen]
-    if len(chosen) == 1:
-        ax.hist(x[~np.isnan(x[:, chosen[0]]), chosen[0]], 50, density=True, color="0.85")
-        low, high = ax.get_xlim()
-        grid = np.linspace(low, high, 500)
-        densities = model.weights * stats.norm.pdf(grid[:, None], means.T, matrices.ravel() ** 0.5)
-        ax.plot(grid, densities.sum(axis=1), color="black")
-        for density, colour in zip(densities.T, colours, strict=True):
-            ax.fill_between(grid, density, color=colour, alpha=0.4, linewidth=0)
-        ax.set(xlabel=_literal(names[chosen[0]]), ylabel="Density")
-        return ax
-    size = np.clip(5000 / max(len(x), 1), 1, 16)
-    ax.scatter(x[:, chosen[0]], x[:, chosen[1]], size, colours[labels], alpha=0.5, linewidths=0)
-    for mean, matrix, colour in zip(means, matrices, colours, strict=True):
-        variances, axes = np.linalg.eigh(matrix)
-        angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))
-        ax.add_patch(
-            Ellipse(mean, *4 * variances**0.5, angle=angle, fill=False, color=colour, linewidth=1.5)
+    some = Inputs._make(
+        own if own is None or not np.ndim(own) else as_parameter(as_array(own, "x")[::every], "x")
+        for own in given
+    )
+    x, labels = some.x, mixture.predict(some.x, model, **some.as_options(False), device="cpu")
+    ax, colours = (
+        _axes_for(model, ax),
+        np.vstack([_colours(model.n_components), to_rgba_array("0.6")]),
+    )
+    size, axis_names = np.clip(5000 / max(len(x), 1), 1, 16), [_literal(names[i]) for i in chosen]
+    if len(chosen) == 2:
+        ax.scatter(x[:, chosen[0]], x[:, chosen[1]], size, colours[labels], alpha=0.5, linewidths=0)
+        for mean, matrix, colour in zip(
+            *_curves.ellipses(model, chosen) or ((), ()), colours, strict=False
+        ):
+            variances, axes = np.linalg.eigh(matrix)
+            angle = np.degrees(np.arctan2(axes[1, 0], axes[0, 0]))
+            ax.add_patch(
+                Ellipse(
+                    mean, *4 * variances**0.5, angle=angle, fill=False, color=colour, linewidth=1.5
+                )
+            )
+    elif predictors is not None:
+        ax.scatter(
+            as_rows(some.predictors, "predictors")[:, 0],
+            x[:, chosen[0]],
+            size,
+            colours[labels],
+            alpha=0.5,
+            linewidths=0,
         )
-    ax.set(xlabel=_literal(names[chosen[0]]), ylabel=_literal(names[chosen[1]]))
+        grid, lines = _curves.medians(some, model, chosen[0])
+        for line, colour in zip(lines, colours, strict=False):
+            ax.plot(grid, line, color=colour)
+        axis_names.insert(0, _literal((frames.names_of(given.predictors) or ["Predictor 0"])[0]))
+    else:
+        _histogram(ax, some, model, chosen[0], colours)
+        axis_names.append("Density")
+    ax.set(xlabel=axis_names[0], ylabel=axis_names[1])
     return ax
 
 
-def selection(result: mixture.Selection, *, ax: Axes | None = None) -> Axes:
-    """The criterion against the number of components. Degenerate fits are left out.
+def _histogram(ax: Axes, inputs: Inputs, model: Any, column: int, colours: np.ndarray) -> None:
+    values, is_discrete = (
+        inputs.x[~np.isnan(inputs.x[:, column]), column],
+        _curves.is_discrete(model, column),
+    )
+    width = np.ptp(values) // 60 + 1 if is_discrete else 0
+    bins: Any = np.arange(values.min() - 0.5, values.max() + width, width) if is_discrete else 50
+    ax.hist(values, bins, density=True, color="0.85")
+    grid = np.linspace(*ax.get_xlim(), 500)
+    grid = np.unique(grid.round()) if is_discrete else grid
+    densities = _curves.densities(inputs, model, column, grid)
+    ax.plot(
+        grid,
+        densities.sum(axis=1),
+        color="black",
+        drawstyle="steps-mid" if is_discrete else "default",
+    )
+    for density, colour in zip(densities.T, colours, strict=False):
+        ax.fill_between(
+            grid, density, color=colour, alpha=0.4, linewidth=0, step="mid" if is_discrete else None
+        )
+
+
+def residuals(values: ArrayLike, *, ax: Axes | None = None) -> Axes:
+    """Each column's pseudo-residuals against normal quantiles, in a pointwise 95% band.
 
     Parameters
     ----------
-    result : mixture.Selection
+    values : (T,) or (T, D) array
+        From `hmm.residuals`. A data frame names the columns.
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=200)
+    >>> ax = residuals(hmm.residuals(x, hmm.fit(x, 1).model))
+    """
+    rows = as_parameter(as_rows(values, "values"), "values")
+    _require_one(values=rows.shape[:-2])
+    names, ax = (
+        frames.names_of(values) or [f"Column {i}" for i in range(rows.shape[1])],
+        ax or plt.gca(),
+    )
+    ordered = [np.sort(column[~np.isnan(column)]) for column in rows.T]
+    for name, own in zip(names, ordered, strict=True):
+        ranks = _spread_ranks(len(own))
+        ax.plot(
+            stats.norm.ppf((ranks - 0.5) / max(len(own), 1)),
+            own[ranks - 1],
+            ".",
+            markersize=3,
+            label=_literal(name),
+        )
+    ranks = _spread_ranks(count := max(map(len, ordered)))
+    expected = stats.norm.ppf((ranks - 0.5) / max(count, 1))
+    low, high = stats.norm.ppf(stats.beta.ppf([[0.025], [0.975]], ranks, count + 1 - ranks))
+    ax.fill_between(expected, low, high, color="0.85", linewidth=0, zorder=0)
+    ax.axline((0, 0), slope=1, color="0.15", linewidth=0.8)
+    ax.set(xlabel="Normal quantile", ylabel="Pseudo-residual")
+    if 1 < len(names) <= 10:
+        ax.legend()
+    return ax
+
+
+def _spread_ranks(count: int) -> np.ndarray:
+    """From 1, and evenly spread by their normal quantiles if they are many."""
+    if count <= _MOST_STRIPES:
+        return np.arange(1, count + 1)
+    return np.unique(np.ceil(count * stats.norm.cdf(np.linspace(-6, 6, _MOST_STRIPES)))).astype(int)
+
+
+def selection(result: mixture.Selection | hmm.Selection, *, ax: Axes | None = None) -> Axes:
+    """The criterion against the number of components or states. Degenerate fits are left out.
+
+    Parameters
+    ----------
+    result : mixture.Selection or hmm.Selection
 
     Examples
     --------
     >>> ax = selection(mixture.select(np.random.default_rng(0).normal(size=200), [1, 2], rng=0))
     """
-    checks.require_type(result, "result", mixture.Selection, "what mixture.select returns")
+    checks.require_type(result, "result", (mixture.Selection, hmm.Selection), "what select returns")
     _require_one(result=result.batch_shape)
-    ax, table = _axes_for(result, ax), result.table
-    counts, scores = table["n_components"], table[result.criterion]
-    for kind in dict.fromkeys(fit.model.covariance_type for fit in result.fits):
-        rows = np.flatnonzero((table["covariance_type"] == kind) & ~table["degenerate"])
+    ax, table, classes = (
+        _axes_for(result, ax),
+        result.table,
+        "states" if type(result) is hmm.Selection else "components",
+    )
+    counts, scores = table[f"n_{classes}"], table[result.criterion]
+    kinds = table.get("covariance_type", np.full(len(counts), "candidates"))
+    for kind in dict.fromkeys(kinds[result.ranking.argsort()]):
+        rows = np.flatnonzero((kinds == kind) & ~table["degenerate"])
         rows = rows[counts[rows].argsort()]
         ax.plot(counts[rows], scores[rows], marker=".", label=kind)
     ax.plot(counts[0], scores[0], "ko", markersize=11, fillstyle="none", label="best")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="Components", ylabel=result.criterion.upper())
+    ax.set(xlabel=classes.title(), ylabel=result.criterion.upper())
     ax.legend()
     return ax
 

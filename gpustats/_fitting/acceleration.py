@@ -192,7 +192,7 @@ class _Runs:
             self.following,
         )
         anchor = trial if found.anchor is None else found.anchor
-        for array, new in zip(kept, (anchor, trial, *found), strict=False):
+        for array, new in zip(kept, (anchor, trial, *found[:4]), strict=False):
             array[taken] = new[taken]
 
 

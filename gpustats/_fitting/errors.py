@@ -128,15 +128,15 @@ class StandardErrors(dict[str, np.ndarray]):
 
 
 def _report(reasons: np.ndarray) -> None:
-    advice = {
-        Reason.UNIDENTIFIED: "The data cannot identify some parameters{}, whose standard errors are NaN.",
-        Reason.NO_MAXIMUM: "The model is not at a maximum of the likelihood{}, so its standard errors are NaN.",
-        Reason.COLLAPSED: "A class has collapsed{}, so the standard errors are NaN.",
-        Reason.KINK: "The density has no curvature at its centre{}, so the standard errors are NaN. Use a bootstrap.",
+    problems = {
+        Reason.UNIDENTIFIED: "the data cannot identify some parameters",
+        Reason.NO_MAXIMUM: "the model is not at a maximum of the likelihood",
+        Reason.COLLAPSED: "a class has collapsed",
+        Reason.KINK: "the density has no curvature at its centre. Use a bootstrap",
     }
-    for reason, message in advice.items():
+    for reason, problem in problems.items():
         if (members := np.asarray((reasons == reason).any(axis=-1))).any():
-            warn(message.format(checks.for_members(members)))
+            warn(f"Standard errors are NaN{checks.for_members(members)}, since {problem}.")
 
 
 def spans(count: int, size: int, other_bytes: int = 0) -> list[slice]:
@@ -152,7 +152,7 @@ def from_information(
     weak: np.ndarray | bool = False,
     owners: np.ndarray | None = None,
 ) -> Found:
-    """`verdicts` are any reasons against whole members, and `weak` coordinates are on a boundary."""
+    """`verdicts` are reasons against whole members, and `weak` coordinates are on a boundary."""
     owners = np.arange(len(points)) if owners is None else owners
     here, goal = surface.step(points, owners), surface.goal.at(owners)
     here.value[np.isnan(points).any(axis=1)] = np.nan  # It may have no rows to say so.
@@ -243,8 +243,8 @@ class Estimated(Batched):
         """
         if self._errors is None:
             raise ValueError(
-                "This fit does not hold its data, as one that was loaded or put together from several "
-                "does not. Pass the data and fit.model to the function standard_errors."
+                "This fit does not hold its data, as one that was loaded or put together from "
+                "several does not. Pass the data and fit.model to the function standard_errors."
             )
         return self._errors()
 
@@ -281,13 +281,15 @@ def _errors_of(
     given = arguments()
     if any(map(np.any, vars(given["prior"]).values())) if given.get("prior") is not None else False:
         raise ValueError(
-            "This fit is a posterior's mode, so the likelihood's curvature is no guide to its errors. Use a bootstrap."
+            "This fit is a posterior's mode, so the likelihood's curvature is no guide to its "
+            "errors. Use a bootstrap."
         )
     names = inspect.signature(function).parameters
     found = function(model=model, **{name: own for name, own in given.items() if name in names})
     expected = to_host(expected)
     if not np.allclose(found.log_likelihood, expected, 1e-4, 1e-3, equal_nan=True):
         raise ValueError(
-            "The data has changed since this fit was made. Fit it again, or pass the old data to the function standard_errors."
+            "The data has changed since this fit was made. Fit it again, or pass the old data to "
+            "the function standard_errors."
         )
     return found

@@ -97,8 +97,8 @@ class Ranked(Batched):
         limits.report(reasons)
         if degenerate.any():
             warn(
-                f"Every candidate is degenerate{checks.for_members(degenerate)}, so the ranking means "
-                f"little. Try fewer {classes}."
+                f"Every candidate is degenerate{checks.for_members(degenerate)}, so the ranking "
+                f"means little. Try fewer {classes}."
             )
         for name in ("collinear", "separated"):
             marks = np.stack(
@@ -107,7 +107,8 @@ class Ranked(Batched):
             )
             if (own := np.take_along_axis(marks, self.ranking[..., :1], -1)[..., 0]).any():
                 warn(
-                    f"The best fit's predictors are {name}{checks.for_members(own)}; see its field of that name."
+                    f"The best fit's predictors are {name}{checks.for_members(own)}; see its field "
+                    "of that name."
                 )
 
     def _chosen(self, choices: np.ndarray) -> Any:
@@ -115,7 +116,7 @@ class Ranked(Batched):
         used = np.unique(choices) if choices.size else np.zeros(1, int)
         members = [np.nonzero(choices == i) for i in used]
         fits = [self.fits[i] for i in used]
-        kind = max(map(type, fits), key=lambda own: len(own.__dataclass_fields__))
+        kind = max(fits, key=lambda own: len(own._fields()))
         parts = [
             {
                 name: own[chosen] if name == "model" else to_host(own)[chosen]
@@ -124,7 +125,7 @@ class Ranked(Batched):
             for fit, chosen in zip(fits, members, strict=True)
         ]
         fields = {"model": joined(self._alike([part["model"] for part in parts]))}
-        for name in [*kind.__dataclass_fields__][1:]:
+        for name in [*kind._fields()][1:]:
             arrays = [part.get(name, np.zeros(len(part["n_iter"]), bool)) for part in parts]
             if arrays[0].ndim > 1:
                 width = max(array.shape[1] for array in arrays)

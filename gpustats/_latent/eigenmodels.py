@@ -41,7 +41,8 @@ def likeliest(
 
     `counts` is (runs, K). Any search starts from `before`, which are of the model.
     """
-    volume, shape, orientation = name = letters(covariance_type)
+    name = letters(covariance_type)
+    volume, shape, orientation = name[0], name[1], name[2]
     shares = (counts / counts.sum(axis=1, keepdims=True))[..., None]
     if name in ("VVV", "EEE"):
         pooled = (shares[..., None] * spreads).sum(axis=1, keepdims=True)

@@ -62,7 +62,7 @@ def _weak(
 ) -> np.ndarray:
     """Which of the chart's coordinates are logs or logits that have all but reached infinity."""
     count = len(points)
-    parts = [np.zeros((count, 1), bool)]
+    parts: list[np.ndarray] = [np.zeros((count, 1), bool)]
     for term in charts.free_terms(structure):
         own = term.sums(sums)
         if term.solver == Solver.COUNTS:

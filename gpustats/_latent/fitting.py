@@ -75,25 +75,24 @@ def fit(
     keys, values = pools if isinstance(pools, np.ndarray) else None, None
     if request.init is None:
         rows = Rows(inputs, request.outline.is_chain, may_be_lazy=True)
-        spans, shape = rows.spans(rows.batch_shape), () if pools is True else rows.batch_shape
+        shape = () if pools is True else rows.batch_shape
         if keys is not None:
             scope.require_pools(rows, keys)
             shape = (int(keys.max(initial=-1)) + 1,)
-        spans["point"] = keys if keys is not None else 0 if pools else spans["run"]
-        spans = scope.by_member(spans)
+        spans = rows.spans(rows.batch_shape, shape, keys).pooled
         outline, values = _planned(request, rows, spans, math.prod(shape))
     else:
         own = Scope(
             inputs, _agreed(request, request.init, settings), keys, "init", may_be_lazy=True
         )
         own = own.separately() if pools is False else own
-        rows, spans, shape = own.rows, scope.by_member(own.spans), own.model.batch_shape
+        rows, spans, shape = own.rows, own.arranged.pooled, own.model.batch_shape
         outline, values = own.model.outline, own.model._flat()
     working = outline.holding(request.fixed)
     if request.init is None and working.columns != outline.columns:
         raise ValueError(
-            "fixed names a parameter that has no value yet. Pass a model as init, or give the value "
-            "with the class, as in StudentT.given(df=4)."
+            "fixed names a parameter that has no value yet. Pass a model as init, or give the "
+            "value with the class, as in StudentT.given(df=4)."
         )
     if settings.reg_covar is not None:
         scope.require_matrices(outline, "reg_covar")
@@ -130,7 +129,8 @@ def _agreed(request: Request, init: LatentModel, settings: Settings) -> LatentMo
         )
     if outline.n_classes != wanted.n_classes:
         raise ValueError(
-            f"init has {outline.n_classes} {'states' if outline.is_chain else 'components'}, not {wanted.n_classes}."
+            f"init has {outline.n_classes} {'states' if outline.is_chain else 'components'}, not "
+            f"{wanted.n_classes}."
         )
     if request.background is not False and not (
         request.background is True and outline.has_background
@@ -220,7 +220,7 @@ def _planned(request: Request, rows: Rows, spans: np.ndarray, count: int) -> tup
             outline,
             covariance_type=eigenmodels.checked(request.covariance_type or request.default_type),
         )
-    outline = _possible(scope.matched(outline, rows, request.name), request.name)
+    outline = scope.matched(_possible(outline, request.name), rows, request.name)
     values = outline.blank(count)
     # The range of a constant column is widened, so that its density is finite.
     ends[1] = np.maximum(ends[1], ends[0] + 1e-9 * np.where(ends[0] == 0, 1, abs(ends[0])))
@@ -233,7 +233,8 @@ def _planned(request: Request, rows: Rows, spans: np.ndarray, count: int) -> tup
                 if name not in known:
                     other = "pass each row's as trials=, or " * (name == TRIALS)
                     raise ValueError(
-                        f"{column}'s {name} cannot be fitted; {other}give it as {column.kinds[-1].__name__}.given({name}=...)."
+                        f"{column}'s {name} cannot be fitted; {other}give it as "
+                        f"{column.kinds[-1].__name__}.given({name}=...)."
                     )
                 view[...] = known[name]
     _set_held(outline, families, values)
@@ -248,8 +249,8 @@ def count_categories(largest: np.ndarray, name: str) -> int:
     count = int(np.nanmax(largest, initial=0)) + 1
     if count > _MOST_CATEGORIES:
         raise ValueError(
-            f"{name} holds the category {count - 1}, and the most here is {_MOST_CATEGORIES - 1}. Number "
-            "the categories from 0, as np.unique(..., return_inverse=True) does."
+            f"{name} holds the category {count - 1}, and the most here is {_MOST_CATEGORIES - 1}. "
+            "Number the categories from 0, as np.unique(..., return_inverse=True) does."
         )
     return count
 
@@ -274,8 +275,8 @@ def _set_held(outline: Outline, families: list[Family], values: Values) -> None:
             value, shape = as_parameter(family.held[name], name), outline.own_shapes[number][name]
             if value.shape != shape:
                 raise ValueError(
-                    f"The {name} that is given has shape {value.shape}, not {shape}. To hold another "
-                    f"for each class, pass a model as init, with fixed={name!r}."
+                    f"The {name} that is given has shape {value.shape}, not {shape}. To hold "
+                    f"another for each class, pass a model as init, with fixed={name!r}."
                 )
             allowed = outline.ranges(column)[name]
             checks.reject(
@@ -310,15 +311,20 @@ def report(found: Fitted, settings: Settings, init: LatentModel | None, empty: n
         )
         opening = "In the first," if members.sum() > 1 else "Its"
         warn(
-            f"The fit is degenerate{checks.for_members(members)}. {opening} {details}. Try fewer {word}."
+            f"The fit is degenerate{checks.for_members(members)}. {opening} {details}. Try fewer "
+            f"{word}."
         )
     if (own := found.marked("collinear")).any():
         warn(
-            f"The predictors are collinear{checks.for_members(own)}: one is constant, or a combination of "
-            "those before it, and kept the slope that it started with. An intercept is always added."
+            f"The predictors are collinear{checks.for_members(own)}: one is constant, or a "
+            "combination of "
+            "those before it, and kept the slope that it started with. An intercept is always "
+            "added."
         )
     if (own := found.marked("separated")).any():
         warn(
-            f"The predictors separate the outcomes perfectly{checks.for_members(own)}, or an outcome never "
-            "occurs, so some coefficients are on their way to infinity. Drop a predictor, or use fewer classes."
+            f"The predictors separate the outcomes perfectly{checks.for_members(own)}, or an "
+            "outcome never "
+            "occurs, so some coefficients are on their way to infinity. Drop a predictor, or use "
+            "fewer classes."
         )

@@ -75,7 +75,7 @@ def _traced(outline: Outline) -> Formula:
         numbers[0] = numbers[0] + given("rise", None)
     numbers[: len(links)] = (INVERSE_LINKS[link](numbers[i]) for i, link in enumerate(links))
     left = iter(numbers)
-    values = {
+    values: dict[str, Any] = {
         name: as_traced_array([*itertools.islice(left, math.prod(shape))]).reshape(shape)[()]
         for name, shape in ((name, shapes[name]) for name in names)
     }
@@ -109,10 +109,10 @@ def _traced(outline: Outline) -> Formula:
     indices = functools.partial(derivatives.indices_of, tape)
     return Formula(
         tape,
-        *indices([value]),
+        indices([value])[0],
         indices(gradient),
         indices([entry for row in curvature for entry in row]),
-        *indices([possible]),
+        indices([possible])[0],
         entries,
         links,
         held,

@@ -1,7 +1,7 @@
 """A first model, in which every class is a rough fit to all of a member's rows.
 
-A formula's parameters are chosen among a few numbers that the data suggests. So a user's class needs
-to say nothing of how to start.
+A formula's parameters are chosen among a few numbers that the data suggests. So a user's class
+needs to say nothing of how to start.
 """
 
 import itertools

@@ -14,7 +14,8 @@ from gpustats._latent.sample import Sample
 from gpustats._latent.structure import Ellipses, Structure
 from gpustats.distributions._gaussian import factors
 
-# With less information than this from all the rows, a logarithm or a logit is on its way to infinity.
+# With less information than this from all the rows, a logarithm or a logit is on its way to
+# infinity.
 LEAST_INFORMATION = 0.02
 
 
@@ -73,7 +74,7 @@ def class_counts(structure: Structure, sums: np.ndarray) -> np.ndarray:
 
 
 def information(term: Term, found: Quadratic, sample: Sample, row: np.ndarray) -> np.ndarray:
-    """All the rows', by each coordinate, with predictors in their own deviations given those before.
+    """That of all the rows by each coordinate, with the predictors made independent and standard.
 
     It is infinite unless the coordinate is of a log or a logit, and has predictors that vary.
     """
@@ -89,7 +90,7 @@ def information(term: Term, found: Quadratic, sample: Sample, row: np.ndarray) -
 
 
 def _lost_pivots(structure: Structure, sums: np.ndarray) -> Iterator[tuple[Term, np.ndarray]]:
-    """Each regression, and the rows of its design (runs, 1 + P) on which no class has information."""
+    """Each regression, and the coefficients (runs, 1 + P) on which no class has information."""
     for term in free_terms(structure):
         if term.n_predictors and not term.held & 1:
             if term.form == Form.ELLIPTICAL:
@@ -103,10 +104,8 @@ def _lost_pivots(structure: Structure, sums: np.ndarray) -> Iterator[tuple[Term,
 
 def aliased(structure: Structure, sums: np.ndarray) -> np.ndarray:
     """Which runs have a slope that no M-step moves."""
-    return np.any(
-        [np.zeros(len(sums), bool), *(own.any(axis=1) for _, own in _lost_pivots(structure, sums))],
-        axis=0,
-    )
+    each = (own.any(axis=1) for _, own in _lost_pivots(structure, sums))
+    return np.logical_or.reduce([np.zeros(len(sums), bool), *each])
 
 
 def of(

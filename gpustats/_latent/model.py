@@ -54,7 +54,7 @@ class LatentModel(Parameters):
         for part in each:
             checks.require_type(
                 part, name, Part, "a distribution such as Gamma(2, [1, 5]), or a tuple of them"
-            )  # type: ignore[arg-type]
+            )
         counts = {part.n_predictors if isinstance(part, Regression) else None for part in each}
         if len(counts) != 1:
             raise ValueError(
@@ -112,7 +112,9 @@ class LatentModel(Parameters):
     def failed(self) -> np.ndarray:
         """Which members a fit failed for. Their parameters, and all results from them, are NaN."""
         own = self.parameters[self.outline.gates[0]]
-        return np.isnan(own[(..., *[0] * (own.ndim - len(self.batch_shape)))])
+        return np.isnan(
+            own.reshape(*self.batch_shape, math.prod(own.shape[len(self.batch_shape) :]))[..., 0]
+        )
 
     def _parts(self) -> Parts:
         """The distributions. With a row's own trials, they show n = 1."""
@@ -142,7 +144,8 @@ class LatentModel(Parameters):
         }
 
     def _points(self) -> np.ndarray:
-        return self._derive(_packed)
+        found = self._derive(points_of)
+        return found.reshape(math.prod(self.batch_shape), found.shape[-1])
 
     def _map(self, function: Callable[..., np.ndarray], *others: Self) -> Self:
         found = {
@@ -209,8 +212,10 @@ def _terms(names: Sequence[str] | None, count: int | None) -> list[Any]:
     return ["intercept", *(names or range(count or 0))]
 
 
-def _packed(model: LatentModel) -> np.ndarray:
-    return packing.pack(structure_of(model.outline), model._flat())
+def points_of(model: LatentModel) -> np.ndarray:
+    """With the batch axes. Ask for them through `derive`, which keeps them."""
+    structure = structure_of(model.outline)
+    return packing.pack(structure, model._flat()).reshape(*model.batch_shape, structure.size)
 
 
 def _described(part: Part) -> tuple[Column, dict[str, Any]]:
@@ -238,7 +243,8 @@ def checked(outline: Outline, name: str) -> Outline:
             )
         if len(kinds) > 1 and (column.is_categorical or is_multivariate(kinds)):
             raise ValueError(
-                f"{name} cannot be {column}: only a distribution of one number with no vectors is wrapped."
+                f"{name} cannot be {column}: only a distribution of one number with no vectors is "
+                "wrapped."
             )
         takes_rise = bool(outline.linked(column)) and not (
             column.size and column.width == column.size and not column.is_elliptical

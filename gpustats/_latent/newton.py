@@ -13,8 +13,8 @@ DEGREES = Term(0, Form.FORMULA, n_local=1, log_links=1)
 class Factors(NamedTuple):
     """Some curvatures as ``lower diag(pivots) lower.T``, made positive semidefinite.
 
-    A pivot is zero for a coordinate that is held, or that those before it explain. Where the density
-    curves upwards, the squared slopes stand in.
+    A pivot is zero for a coordinate that is held, or that those before it explain. Where the
+    density curves upwards, the squared slopes stand in.
     """
 
     lower: np.ndarray

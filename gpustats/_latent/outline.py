@@ -80,6 +80,9 @@ class Outline:
     )
     missing: int | None = None  # what marks a gap among classic symbols
 
+    def __hash__(self) -> int:
+        return hash((self.columns[:2], len(self.columns), self.n_classes, self.covariance_type))
+
     @staticmethod
     def _joined(parts: Sequence["Outline"]) -> "Outline":
         return parts[0]
@@ -100,6 +103,12 @@ class Outline:
     def gates(self) -> tuple[str, ...]:
         """The last may have predictors."""
         return ("initial", "transition") if self.is_chain else ("weights",)
+
+    @cached_property
+    def shares(self) -> list[str]:
+        """The parameters that are rows of probabilities."""
+        gates = self.gates[: len(self.gates) - (self.n_gate_predictors is not None)]
+        return [*gates, *["probabilities"] * any(column.is_categorical for column in self.columns)]
 
     @property
     def is_gaussian(self) -> bool:
@@ -174,7 +183,8 @@ class Outline:
         for name, shape in self.own_shapes[number].items():
             columns = self.sharing[name]
             place = [columns.index(number)] * (len(columns) > 1)
-            found[name] = values[name][(..., *place, *map(slice, shape))]
+            index: Any = ..., *place, *map(slice, shape)
+            found[name] = values[name][index]
         return found
 
     def is_fitted(self, column: Column, name: str) -> bool:

@@ -1,5 +1,7 @@
 """Between a model's parameters by name and its point, and from sums to the gradient by name."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import numpy as np
 from gpustats._latent.outline import BACKGROUND, Outline, Values
 from gpustats._latent.records import Counted, Form, Solver, Term
 from gpustats._latent.structure import Ellipses, Structure
+from gpustats.distributions import VonMises
 from gpustats.distributions._gaussian import factors
 from gpustats.distributions.regression import INVERSE_LINKS, LINKS
 
@@ -67,35 +70,64 @@ def unpack(structure: Structure, points: np.ndarray) -> Values:
     return values
 
 
-def with_held(outline: Outline, values: Values, before: Values) -> Values:
-    """With the columns' held parameters as they were `before`, to the last bit."""
+def tidied(outline: Outline, values: Values, before: Values) -> Values:
+    """With angles from -pi to pi, and what is held as it was `before`, to the last bit."""
     for number, column in enumerate(outline.columns):
         old = outline.of_column(before, number)
         for name, view in outline.of_column(values, number).items():
             if name in column.held:
                 view[...] = old[name]
+            elif column.kinds == (VonMises,) and name == outline.linked(column):
+                angles = view[..., 0] if outline.is_regression else view
+                angles -= 2 * np.pi * np.rint(angles / (2 * np.pi))
     return values
 
 
-def gradient(structure: Structure, points: np.ndarray, sums: np.ndarray) -> Values:
-    """From points that have no frame. That by probabilities is by their logits."""
-    values = structure.outline.blank(len(points))
-    for term, j, own in _each(structure, values):
-        units, found, n = term.units(points)[:, :, j], term.sums(sums)[:, :, j], term.n_coordinates
+def gradient(structure: Structure, values: Values, points: np.ndarray, sums: np.ndarray) -> Values:
+    """At some values, whose points have no frame. That by probabilities is by their logits."""
+    found = {}
+    for name, (places, is_log, is_logit) in _slopes_among_sums(structure).items():
+        found[name], own = sums.take(places, axis=1), values[name]
+        if name in structure.outline.shares:
+            counts = np.where(places > 0, found[name], 0)
+            found[name] = counts - counts.sum(axis=-1, keepdims=True) * own
+            continue
+        found[name] = np.where(
+            places > 0,
+            found[name] / np.where(is_log, own, np.where(is_logit, own * (1 - own), 1)),
+            0,
+        )
+    if (term := structure.terms[0]).form == Form.ELLIPTICAL:
+        views = next(_each(structure, found))[2]
+        _fill(
+            views, *_elliptical_gradient(term, Ellipses.of(term, points), term.sums(sums)[:, :, 0])
+        )
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _slopes_among_sums(structure: Structure) -> dict[str, tuple[np.ndarray, ...]]:
+    """The place of each entry's slope or count, or 0, and whether it is by a log or a logit."""
+    places, links = structure.outline.blank(1), structure.outline.blank(1)
+    for (term, j, own), (_, _, marks) in zip(
+        _each(structure, places), _each(structure, links), strict=True
+    ):
+        found, n = term.sums(np.arange(structure.n_sums)[None])[:, :, j], term.n_coordinates
         slopes = found[..., n : n * (n + 2) : n + 2]
-        if term.form == Form.ELLIPTICAL:
-            _fill(own, *_elliptical_gradient(term, Ellipses.of(term, points), found))
-        elif term.form == Form.FORMULA:
-            for place, view, link in _entries(structure, term, own):
-                if place < n:
-                    value = INVERSE_LINKS[link](units[..., place])
-                    stretch = {"log": value, "logit": value * (1 - value)}.get(link, 1)
-                    view[...] = slopes[..., place] / stretch
-        elif term.solver != Solver.COUNTS:
+        if term.form == Form.FORMULA:
+            each = zip(
+                _entries(structure, term, own), _entries(structure, term, marks), strict=True
+            )
+            for (place, view, link), (_, mark, _) in itertools.islice(each, n):
+                view[...], mark[...] = slopes[..., place], [*LINKS].index(link)
+        elif term.is_newton:
             own[0][...] = _with_references(term, slopes)
-        elif own[0].ndim == 3:
-            own[0][...] = found - found.sum(axis=-1, keepdims=True) * units[..., term.width :]
-    return values
+        elif term.form == Form.CHOICE and own[0].ndim == 3:
+            own[0][...] = found
+    return {
+        name: (own[0].astype(int), links[name] == 1, links[name] == 2)
+        for name, own in places.items()
+    }
 
 
 def _each(structure: Structure, values: Values) -> Iterator[tuple[Term, int, list[np.ndarray]]]:

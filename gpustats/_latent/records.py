@@ -190,9 +190,9 @@ class Table(NamedTuple):
 class Layout(NamedTuple):
     """The sizes of one pass. Its *work table* has a row for each row of each span.
 
-    The work table's columns are the log-likelihood, the classes' probabilities, and then for a chain
-    a mark on first rows, the filtered probabilities and the ratios of smoothed to predicted ones.
-    Last come a t's squared distances.
+    The work table's columns are the log-likelihood, the classes' probabilities, and then for a
+    chain a mark on first rows, the filtered probabilities and the ratios of smoothed to predicted
+    ones. Last come a t's squared distances.
     """
 
     n_table_rows: int

@@ -1,4 +1,4 @@
-"""Changes to a point that EM would not make: away from a boundary, and off a constraint's far side."""
+"""Changes to a point that EM would not make: away from a boundary, or onto a constraint."""
 
 from collections.abc import Iterator
 
@@ -76,7 +76,7 @@ def woken(
 def would_wake(
     structure: Structure, points: np.ndarray, sums: np.ndarray, first: np.ndarray
 ) -> np.ndarray:
-    """Which points have something so near a boundary that its slope is hidden, but would leave it."""
+    """Which points would leave a boundary that they are too near for the slope to show."""
     marks = [np.zeros(len(points), bool)]
     for found, own, home in _linked(structure, points, sums, first):
         inwards = np.sign(home - own) * found.pulls > _ASLEEP * found.factors.pivots

@@ -9,13 +9,15 @@ import numpy as np
 
 from gpustats._latent._backend import Call
 from gpustats._latent.outline import Outline
-from gpustats._latent.records import SPAN, Table
+from gpustats._latent.records import Table
+from gpustats._latent.spans import Arrangement, Spans
 from gpustats._runtime import checks, chunks, pieces, slices
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, as_rows, namespace, to_host
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.members import Extent
 
 _ROWS_AT_ONCE = 2**16  # on the host
+_GATES = "weight_predictors", "transition_predictors"
 
 
 class Inputs(NamedTuple):
@@ -41,6 +43,16 @@ class Inputs(NamedTuple):
             is self.noise
             is None
         )
+
+    def as_options(self, is_chain: bool) -> dict[str, Any]:
+        """All but x, by the names that the public functions give them."""
+        names = {
+            "gate_predictors": _GATES[is_chain],
+            "weights": "sample_weight",
+            "noise": "point_noise",
+        }
+        given = [(name, value) for name, value in self._asdict().items() if value is not None]
+        return {names.get(name, name): value for name, value in given if name != "x"}
 
 
 class Arrays(NamedTuple):
@@ -87,7 +99,7 @@ class Rows:
 
     def __init__(self, inputs: Inputs, is_chain: bool, may_be_lazy: bool = False) -> None:
         self.is_chain, self.is_lazy = is_chain, may_be_lazy and hasattr(inputs.x, "__dask_graph__")
-        gate = "transition_predictors" if is_chain else "weight_predictors"
+        gate = _GATES[is_chain]
         self.name, self.gate_name = "observations" if is_chain else "x", gate
         self.x = x = self._opened(inputs.x, self.name, as_rows)
         self.n_rows, self.n_dims = x.shape[-2:]
@@ -105,7 +117,8 @@ class Rows:
         batch = broadcast_batches(**{name: own.shape[:-2] for name, own in self.given.items()})
         self.extent = Extent.of((*batch, *x.shape[-2:]), 1, inputs.lengths, self.name)
         self.batch_shape, self._data_shape = self.extent.batch_shape, (*batch, self.n_rows)
-        self.weights, self._weights_extent = None, self.extent
+        self.weights: np.ndarray | None = None
+        self._weights_extent = self.extent
         if inputs.weights is not None:
             self._weigh(
                 to_host(as_array(inputs.weights, "sample_weight")).astype(float, copy=False)
@@ -116,14 +129,12 @@ class Rows:
     def width(self, name: str) -> int | None:
         return self.given[name].shape[-1] if name in self.given else None
 
-    def spans(self, batch_shape: Shape) -> np.ndarray:
-        """One for each data set or sequence of a batch, as a run of its own."""
-        spans = np.zeros(math.prod(batch_shape), SPAN)
-        spans["first_row"], spans["n_rows"] = self.extent.locate(batch_shape)
-        if self.weights is not None:
-            spans["first_weight"] = self._weights_extent.locate(batch_shape)[0]
-        spans["run"] = np.arange(len(spans))
-        return spans
+    def spans(
+        self, batch_shape: Shape, model_shape: Shape, pools: np.ndarray | None = None
+    ) -> Spans:
+        weights = None if self.weights is None else self._weights_extent
+        members = None if pools is None else pools.astype(np.int64, copy=False).tobytes()
+        return Arrangement(self.extent, weights, batch_shape, model_shape, members).spans()
 
     def totals(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How many of each span's rows have any weight, and the sum of the weights."""
@@ -267,8 +278,8 @@ class Rows:
         if not self.extent.is_ragged:
             if weights.ndim > len(self.batch_shape) == 0:
                 raise ValueError(
-                    f"sample_weight has shape {weights.shape}, but there is one sequence. A weight is "
-                    "for a whole sequence; make a step missing to leave it out."
+                    f"sample_weight has shape {weights.shape}, but there is one sequence. A weight "
+                    "is for a whole sequence; make a step missing to leave it out."
                 )
             return np.broadcast_to(weights[..., None], (*weights.shape, self.n_rows))
         lengths = self.extent.lengths

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from gpustats._fitting.conjugate import Prior
 from gpustats._latent import marks, packing, priors, screening, stationary
 from gpustats._latent._backend import BACKENDS, Call
-from gpustats._latent.model import LatentModel, checked
+from gpustats._latent.model import LatentModel, checked, points_of
 from gpustats._latent.outline import Outline
 from gpustats._latent.records import Depth, Mode
 from gpustats._latent.rows import Inputs, Rows
@@ -22,7 +22,6 @@ from gpustats._latent.stepping import Maximiser
 from gpustats._latent.structure import Ellipses, structure_of
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, Shape, working_dtype
-from gpustats._runtime.batch import positions
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.statistics import Additive
@@ -66,21 +65,25 @@ def matched(outline: Outline, rows: Rows, name: str) -> Outline:
     ):
         if (given := rows.width(argument)) != count and (given or count):
             raise ValueError(
-                f"{name} has coefficients for {count or 'no'} {argument}, but {given or 'none'} were passed."
+                f"{name} has coefficients for {count or 'no'} {argument}, but {given or 'none'} "
+                "were passed."
             )
     has = {argument: argument in rows.given for argument in ("trials", "offset")}
     for argument, is_given in has.items():
         if getattr(outline, f"has_{argument}") and not is_given:
             raise ValueError(
-                f"{name} was fitted with {argument}; pass those of these rows too, if only as one number."
+                f"{name} was fitted with {argument}; pass those of these rows too, if only as one "
+                "number."
             )
     if rows.width("offset") == 1 and len({column.kinds for column in outline.columns}) > 1:
         raise ValueError(
-            "The columns have different distributions, so offset needs a column for each; use 0 for none."
+            "The columns have different distributions, so offset needs a column for each; use 0 "
+            "for none."
         )
     if "point_noise" in rows.given and (not outline.is_gaussian or outline.has_background):
         raise ValueError(
-            "point_noise is for Gaussian components, with no predictors of their own and no background."
+            "point_noise is for Gaussian components, with no predictors of their own and no "
+            "background."
         )
     if not any(has.values()):
         return outline
@@ -107,7 +110,6 @@ class Scope:
         self.structure, shape = structure_of(self.model.outline), model.batch_shape
         if pools is None:
             self.batch_shape = rows.extent.broadcast(**{rows.name: rows.batch_shape, name: shape})
-            pools = positions(shape, self.batch_shape)
         else:
             self.batch_shape = require_pools(rows, pools)
             count = int(pools.max(initial=-1)) + 1
@@ -116,16 +118,17 @@ class Scope:
                     f"{name} has batch shape {shape}; pass one for each key of shared."
                 )
             self.model = self.model._broadcast_to(shape or (count,))
-        self.spans = rows.spans(self.batch_shape)
-        self.spans["point"] = pools
+        self.arranged = rows.spans(self.batch_shape, self.model.batch_shape, pools)
         self.rows_shape = rows.extent.rows_shape(self.batch_shape)
+
+    @property
+    def spans(self) -> np.ndarray:
+        return self.arranged.each
 
     def separately(self) -> "Scope":
         """With a member for each span."""
-        self.model, self.spans["point"] = (
-            self.model._broadcast_to(self.batch_shape),
-            self.spans["run"],
-        )
+        self.model = self.model._broadcast_to(self.batch_shape)
+        self.arranged = self.rows.spans(self.batch_shape, self.batch_shape)
         return self
 
     @contextlib.contextmanager
@@ -133,46 +136,56 @@ class Scope:
         if not self.rows.is_chain:
             self.separately()
         with opened(self.rows, self.model.outline, device, check) as source:
-            yield Job(source, self.rows, by_member(self.spans), math.prod(self.model.batch_shape))
+            yield Job(source, self.rows, self.arranged.pooled, math.prod(self.model.batch_shape))
+
+    @contextlib.contextmanager
+    def _pass(
+        self, pooled: bool, device: Device, check: bool
+    ) -> Iterator[tuple[Call, Pass, Array]]:
+        """Over the spans or the members, with the model's points."""
+        spans = self.arranged.pooled if pooled else self.spans
+        count = math.prod(self.model.batch_shape) if pooled else len(spans)
+        with opened(self.rows, self.model.outline, device, check) as source:
+            own = Pass(source, self.structure, spans, count, kept=self.arranged.plans[pooled])
+            yield source.call, own, source.call.derive(self.model, points_of).values
 
     def totals(self, device: Device, check: bool, mode: int = Mode.SOFT) -> tuple[np.ndarray, Call]:
         """Each span's log-likelihood, on the host."""
-        with opened(self.rows, self.model.outline, device, check) as source:
-            call = source.call
-            own = Pass(source, self.structure, self.spans, len(self.spans))
-            found = call.fetch(own.sums(call.send(self.model._points()), Depth.VALUE, mode))[
-                :, 0
-            ].copy()
-            self._look(call, self.spans, found)
-            return np.where(self.model.failed.reshape(-1)[self.spans["point"]], np.nan, found), call
+        with self._pass(False, device, check) as (call, own, points):
+            found = call.fetch(own.sums(points, Depth.VALUE, mode))[:, 0]
+            self._look(call, ~np.isfinite(found))
+        return np.where(self.model.failed.reshape(-1)[self.spans["point"]], np.nan, found), call
 
     def columns(
         self, mode: int, wanted: slice, dtype: DTypeLike | None, device: Device, check: bool
     ) -> Array:
         """Of the work table, as (rows, columns). They are where the user's results go."""
-        with opened(self.rows, self.model.outline, device, check) as source:
-            call, own = source.call, Pass(source, self.structure, self.spans, len(self.spans))
-            found = own.columns(
-                call.send(self.model._points()), mode, wanted, working_dtype(dtype, self.rows.x)
-            )
-            if found.size and call.checks and not math.isfinite(abs(found).max()):
-                self._look(call, self.spans, np.full(len(self.spans), np.nan))
+        with self._pass(False, device, check) as (call, own, points):
+            found = own.columns(points, mode, wanted, working_dtype(dtype, self.rows.x))
+            if found.size and check and not math.isfinite(abs(found).max()):
+                self._look(call, np.ones(len(self.spans), bool))
             return found
 
-    def sums(self, depth: int, device: Device, check: bool) -> tuple[np.ndarray, np.ndarray, Call]:
-        """Each member's sums on the host, and how many rows it has."""
-        with self.job(device, check) as job:
-            call, own = job.source.call, Pass(job.source, self.structure, job.spans, job.count)
-            found = call.fetch(own.sums(call.send(self.model._points()), depth)).copy()
-            self._look(call, job.spans, found[job.spans["run"], 0], depth == Depth.CURVATURE)
-            found[self.model.failed.reshape(-1)] = np.nan
-            found[~np.isfinite(found[:, 0]), 1:] = np.nan
-            return found, job.totals()[0], call
+    def sums(self, depth: int, device: Device, check: bool) -> tuple[np.ndarray, Call]:
+        """Each member's, on the host."""
+        if not self.rows.is_chain:
+            self.separately()
+        with self._pass(True, device, check) as (call, own, points):
+            sums, failed = own.sums(points, depth), self.model.failed.reshape(-1)
+            found = call.fetch(sums).copy()
+            if (is_odd := ~np.isfinite(found[:, 0]) | failed).any():
+                self._look(call, is_odd[self.spans["point"]], depth == Depth.CURVATURE)
+                found[failed], found[is_odd, 1:] = np.nan, np.nan
+        return found, call
+
+    def _by_member(self, values: np.ndarray) -> np.ndarray:
+        shape = self.model.batch_shape
+        return np.bincount(self.spans["point"], values, math.prod(shape)).reshape(shape)
 
     def statistics(self, device: Device, check: bool) -> tuple[GeneralStatistics, Call]:
-        sums, n_rows, call = self.sums(Depth.CURVATURE, device, check)
+        sums, call = self.sums(Depth.CURVATURE, device, check)
         sums = sums.reshape(*self.model.batch_shape, self.structure.n_sums)
-        n_rows = n_rows.astype(np.int64).reshape(self.model.batch_shape)[()]
+        n_rows = self._by_member(self.rows.totals(self.spans)[0]).astype(np.int64)[()]
         return GeneralStatistics(self.model, sums[..., 0].copy()[()], n_rows, sums), call
 
     def gradient(self, device: Device, check: bool) -> tuple[Array, dict[str, Array]]:
@@ -183,11 +196,11 @@ class Scope:
                 replace(outline, columns=tuple(replace(c, held=()) for c in outline.columns))
             )
             self.structure = structure_of(self.model.outline)
-        sums, _, call = self.sums(Depth.GRADIENT, device, check)
+        sums, call = self.sums(Depth.GRADIENT, device, check)
         points, shape = self.model._points(), self.model.batch_shape
         with np.errstate(all="ignore"):
             stationary.add_openings(self.structure, points, sums)
-            found = packing.gradient(self.structure, points, sums)
+            found = packing.gradient(self.structure, self.model._flat(), points, sums)
         if outline.is_stationary:
             del found["initial"]
         total, *arrays = call.hand_over_all(
@@ -196,27 +209,28 @@ class Scope:
         return total, dict(zip(found, arrays, strict=True))
 
     def criterion(self, name: str, device: Device, check: bool) -> Array:
-        """ "aic", "bic" or "icl" for each member."""
+        """Each member's "aic", "bic" or "icl"."""
         if not self.rows.is_chain:
             self.separately()
         totals, call = self.totals(device, check, Mode.BEST if name == "icl" else Mode.SOFT)
-        shape = self.model.batch_shape
-        totals, weight = (
-            np.bincount(self.spans["point"], own, math.prod(shape))
-            for own in (totals, self.rows.totals(self.spans)[1])
-        )
+        totals, weight = map(self._by_member, (totals, self.rows.totals(self.spans)[1]))
         if weight.size and not weight.any():
             raise ValueError(f"{self.rows.name} has no rows.")
         weight = np.where(weight > 0, weight, np.nan)
         price = 2 + 0 * weight if name == "aic" else np.log(weight)
-        return call.hand_over((price * self.model.n_parameters - 2 * totals).reshape(shape))
+        return call.hand_over(np.asarray(price * self.model.n_parameters - 2 * totals))
 
-    def _look(self, call: Call, spans: np.ndarray, values: np.ndarray, fits: bool = False) -> None:
-        """`values` are by span."""
-        if call.checks and (is_odd := ~np.isfinite(values)).any():
+    def _look(self, call: Call, is_odd: np.ndarray, fits: bool = False) -> None:
+        """At the rows of the spans whose results are odd."""
+        if call.checks and is_odd.any():
             suspects = ~self.model.failed.reshape(-1)
             screening.refuse(
-                self.rows, pick(spans, is_odd), self.structure, self.model._points(), suspects, fits
+                self.rows,
+                pick(self.spans, is_odd),
+                self.structure,
+                self.model._points(),
+                suspects,
+                fits,
             )
 
 
@@ -224,13 +238,6 @@ def require_pools(rows: Rows, pools: np.ndarray) -> Shape:
     if pools.shape != rows.batch_shape:
         raise ValueError(f"shared has {len(pools)} keys, for a batch of {rows.batch_shape}.")
     return pools.shape
-
-
-def by_member(spans: np.ndarray) -> np.ndarray:
-    """In order of their points, each of which is a run."""
-    spans = pick(spans, spans["point"].argsort(kind="stable"))
-    spans["run"] = spans["point"]
-    return spans
 
 
 def updated(
@@ -246,7 +253,7 @@ def updated(
         Ellipses.of(structure.terms[0], points).floors[...] = reg_covar
     if (unseen := np.asarray(statistics.n_rows == 0)).all() and unseen.size:
         raise ValueError("There are no rows to learn from.")
-    values = packing.with_held(
+    values = packing.tidied(
         structure.outline, packing.unpack(structure, maximiser.on_host(points, sums)), model._flat()
     )
     failed = ~np.isfinite(sums[:, 0]) | unseen.reshape(-1)
@@ -260,8 +267,8 @@ def updated(
         aliased = (marks.aliased(structure, sums) & ~failed).reshape(model.batch_shape)
     if aliased.any():
         warn(
-            f"Some slopes were left as they were{checks.for_members(aliased)}: their predictors are "
-            "collinear, or so far from zero beside their spread that they seem constant."
+            f"Some slopes were left as they were{checks.for_members(aliased)}: their predictors "
+            "are collinear, or so far from zero beside their spread that they seem constant."
         )
     return found
 
@@ -279,5 +286,6 @@ def report_failures(failed: np.ndarray, unusable: np.ndarray) -> None:
             failed, unusable, "There are too few rows, or a column is missing throughout,"
         ),
         "EM failed",
-        "There are too few rows, a column is missing throughout, or the start cannot produce the data.",
+        "There are too few rows, a column is missing throughout, or the start cannot produce the "
+        "data.",
     )

@@ -21,7 +21,7 @@ def refuse(
     suspects: np.ndarray,
     fits: bool = True,
 ) -> None:
-    """Examines the rows of the points that are `suspects`. Only a fit refuses an impossible value."""
+    """Examines the rows of the `suspects` among the points. Only a fit refuses an impossible value."""
     if suspects.any():
         spans = pick(spans, suspects[spans["point"]])
         rows.screen(spans, functools.partial(_examine, rows, spans, structure, points, fits))
@@ -67,7 +67,7 @@ def _is_possible(
     formula, shape = structure.formulas[term.number], (term.n_classes, *x.shape)
     inputs = {"unit": units.transpose(3, 1, 2, 0), "x": x[None], "trials": trials, "rise": 0.0}
     (found,) = formula.evaluate((formula.is_possible,), inputs, shape)
-    return np.broadcast_to(found, shape).any(axis=0)
+    return np.logical_or.reduce(np.broadcast_to(found, shape))
 
 
 def _remedy(column: Column, value: float) -> str:

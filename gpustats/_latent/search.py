@@ -16,7 +16,8 @@ from gpustats._latent.outline import BACKGROUND, Outline, Values
 from gpustats._latent.records import Mode
 from gpustats._latent.rows import Rows
 from gpustats._latent.sample import WINDOW, Sample
-from gpustats._latent.source import Pass, Source, spans_of
+from gpustats._latent.source import Pass, Source
+from gpustats._latent.spans import spans_of
 from gpustats._latent.starts import Starter
 from gpustats._latent.stepping import Maximiser
 from gpustats._latent.structure import Structure, structure_of
@@ -214,7 +215,7 @@ class _Fitter:
 
     def _outcome(self, found: Ascent) -> Outcome:
         structure, surface, outline = self._structure, self._surface, self._structure.outline
-        values = packing.with_held(outline, packing.unpack(structure, found.points), self._values)
+        values = packing.tidied(outline, packing.unpack(structure, found.points), self._values)
         seen = marks.of(
             structure,
             found.points,
@@ -225,7 +226,7 @@ class _Fitter:
         if self._schedule and outline.n_classes > 1:
             order = self._order(found.points)
             values = reordered(outline, values, order)
-            seen = Marks(*(np.take_along_axis(own, order, 1) for own in seen[:3]), *seen[3:])
+            seen = Marks._make(np.take_along_axis(a, order, 1) if a.ndim > 1 else a for a in seen)
         failed = (found.stop == Stop.FAILED) | self._unusable
 
         def blanked(array: np.ndarray, blank: float | bool = np.nan) -> np.ndarray:

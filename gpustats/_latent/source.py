@@ -1,4 +1,4 @@
-"""Taking a pass over some spans, whether their rows are on the back end, the host or Dask's workers."""
+"""A pass over some spans, whether their rows are on the back end, the host or Dask's workers."""
 
 import functools
 from collections.abc import Iterator
@@ -68,10 +68,22 @@ class Pass:
         spans: np.ndarray,
         n_runs: int,
         labels: Array | None = None,
+        kept: dict[Any, Any] | None = None,
     ) -> None:
+        """A plan for all the spans at once is `kept` there, for later calls."""
         self._source, self._structure, self._spans, self._n_runs = source, structure, spans, n_runs
         self._labels = labels
-        self._pieces = [] if source.is_lazy else [*map(self._piece, self._cut())]
+        key = structure, source.call.place
+        wanted, self._pieces = (kept or {}).get(key, (0, []))
+        if source.is_lazy or (
+            self._pieces and not source.most_rows and wanted <= self._budget(wanted)
+        ):
+            return
+        wanted, each = self._cut()
+        self._pieces = [*map(self._piece, each)]
+        if kept is not None and len(each) == 1 and not source.most_rows:
+            kept.clear()
+            kept[key] = wanted, self._pieces
 
     def sums(self, points: Array, depth: int = Depth.CURVATURE, mode: int = Mode.SOFT) -> Array:
         """Each run's, on the back end as the points are."""
@@ -127,16 +139,19 @@ class Pass:
             table, own = table._replace(labels=self._labels), points[piece.points]
             yield piece, call.backend.expect(structure, table, plan, own, mode, depth)
 
-    def _cut(self) -> list[np.ndarray]:
-        """A mixture's spans may be divided. A sequence is whole in one piece."""
+    def _budget(self, wanted: int) -> int:
+        return min(executor.piece_bytes(self._source.call, wanted), _MOST_BYTES)
+
+    def _cut(self) -> tuple[int, list[np.ndarray]]:
+        """The bytes of the whole, and its pieces. Only a mixture's spans may be divided."""
         source, spans, structure = self._source, self._spans, self._structure
         row_bytes, span_bytes = source.call.backend.costs(structure)
         wanted = row_bytes * int(spans["n_rows"].sum()) + span_bytes * len(spans)
-        budget = min(executor.piece_bytes(source.call, wanted), _MOST_BYTES)
+        budget = self._budget(wanted)
         if source.most_rows:
             budget = min(budget, source.most_rows * row_bytes)
         if wanted <= budget:
-            return [spans]
+            return wanted, [spans]
         if not structure.outline.is_chain:
             most = max((budget - span_bytes) // row_bytes, 64)
             counts = np.maximum(-(-spans["n_rows"] // most), 1)
@@ -146,7 +161,7 @@ class Pass:
             for name in _STARTS:
                 spans[name] += starts
         costs = row_bytes * spans["n_rows"] + span_bytes
-        return [spans[own] for own in slices.spans_within(costs, budget)]
+        return wanted, [spans[own] for own in slices.spans_within(costs, budget)]
 
     def _piece(self, spans: np.ndarray) -> _Piece:
         spans, source, ranges, rows = pick(spans), self._source, [], []
@@ -193,12 +208,3 @@ def _of_chunk(
         source = Source(call, Arrays(parts[:-1], parts[-1], widths), outline)
         own = Pass(source, structure_of(outline), pick(spans, stops > starts), n_runs)
         return call.fetch(own.sums(call.send(points), depth, mode)).copy()
-
-
-def spans_of(spans: np.ndarray, owners: np.ndarray) -> np.ndarray:
-    """For runs with points of their own, from spans that are in order of their members' `point`."""
-    firsts = spans["point"].searchsorted(owners)
-    counts = spans["point"].searchsorted(owners, "right") - firsts
-    own = pick(spans, slices.row_numbers(firsts, counts))
-    own["run"] = own["point"] = np.arange(len(owners)).repeat(counts)
-    return own

@@ -3,6 +3,7 @@
 A start is a fit to some labels, which k-means gives. A variation has one class from a new start.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from gpustats._latent.source import Pass, Source
 from gpustats._latent.stepping import Maximiser
 from gpustats._latent.structure import Structure, structure_of
 from gpustats._runtime import share
+from gpustats._runtime.arrays import Array
 from gpustats._runtime.progress import Progress
 
 _STEPS_ON_LABELS = 12  # at most
@@ -99,13 +101,11 @@ class Starter:
             identities = share.identities(
                 members[owners], own[:, None] + heat * _HEAT_IDENTITIES, total
             ).ravel()
-            arrays = (
-                np.concatenate([each] * len(own))
+            points, counts = (
+                call.send(np.concatenate([each] * len(own)))
                 for each in (self._features[kind][owners], weights)
             )
-            found.append(
-                kmeans.labels(call, *map(call.send, arrays), identities, n, self._key, rounds)
-            )  # type: ignore[call-arg]
+            found.append(kmeans.labels(call, points, counts, identities, n, self._key, rounds))
         return call.xp.concatenate(found).reshape(-1)
 
     def _fitted(self, owners: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
@@ -116,7 +116,7 @@ class Starter:
             self._source.call,
         )
 
-        def sums_for(runs: np.ndarray):  # type: ignore[no-untyped-def]
+        def sums_for(runs: np.ndarray) -> Callable[[Array], Array]:
             spans = np.zeros(len(runs), SPAN)
             spans["run"] = spans["point"] = np.arange(len(runs))
             spans["first_row"] = spans["first_weight"] = each[runs] * length
@@ -140,7 +140,7 @@ class Starter:
             term.units(points)[:, :, 0],
         )
         if structure.outline.is_chain:
-            staying = 0.9 if term.held else staying[:, None, None]
+            staying = np.where(term.held, _STAYING[0], staying)[:, None, None]
             amounts = staying * np.eye(term.width) + (1 - staying) * (
                 1 / term.width if term.held else amounts
             )

@@ -1,4 +1,4 @@
-"""A chain that starts from its stationary distribution, so that first rows tell of the transitions."""
+"""A chain that starts from its stationary distribution. First rows then inform its moves."""
 
 import numpy as np
 

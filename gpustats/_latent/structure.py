@@ -81,7 +81,8 @@ class Structure:
     def _add(self, term: Term) -> Term:
         if term.n_coordinates > MOST_COORDINATES:
             raise ValueError(
-                f"A multinomial logit of {term.width} categories and {term.n_predictors} predictors "
+                f"A multinomial logit of {term.width} categories and {term.n_predictors} "
+                "predictors "
                 f"has {term.n_coordinates} coefficients; the most is {MOST_COORDINATES}."
             )
         places = {"first_value": self.size, "first_sum": self.n_sums}
@@ -98,7 +99,7 @@ class Structure:
         if column.is_elliptical:
             self._add(_elliptical(outline, column, term))
         elif column.is_categorical:
-            term = term._replace(width=column.size, held=bool(column.held))
+            term = term._replace(width=column.size, held=int(bool(column.held)))
             self._add(_choice(term, outline.is_regression))
         else:
             term = term._replace(solver=_solver(outline, column))
@@ -129,7 +130,7 @@ class Structure:
             first_predictor=outline.n_dims + (outline.n_predictors or 0),
             n_predictors=n_predictors or 0,
             counted=_COUNTED[name],
-            held=name in outline.held_gates or (name == "initial" and outline.is_stationary),
+            held=int(name in outline.held_gates or (name == "initial" and outline.is_stationary)),
         )
         return self._add(_choice(term, n_predictors is not None))
 

@@ -9,7 +9,8 @@ from gpustats._fitting.acceleration import Step, accelerate
 from gpustats._fitting.stopping import Goal, Stop
 from gpustats._fitting.surface import Ascent
 from gpustats._latent import _reference, charts, marks, repairs, stepping
-from gpustats._latent.source import Pass, Source, spans_of
+from gpustats._latent.source import Pass, Source
+from gpustats._latent.spans import spans_of
 from gpustats._latent.stepping import Maximiser
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.progress import Progress

@@ -112,7 +112,7 @@ def require_trailing(array: Array, name: str, sizes: tuple[int, ...], reason: st
         raise ValueError(f"{name} has shape {array.shape}; it must be (..., {expected}) {reason}.")
 
 
-def require_type(value: object, name: str, kind: type, label: str) -> None:
+def require_type(value: object, name: str, kind: Any, label: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} is of type {type(value).__name__}; pass {label}.")
 

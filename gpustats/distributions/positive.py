@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from gpustats._compiler.values import apply
 from gpustats.distributions._draws import Draws
 from gpustats.distributions._formulas import (
     at_an_end,
     log_normal,
-    log_poisson,
     normal_log_tails,
     normal_quantile,
     where,
@@ -115,8 +115,14 @@ class Gamma(_FromZero):
         return (x > 0) & (x < np.inf)
 
     def _logpdf(self, x: Any) -> Any:
-        inside = log_poisson(self.shape, x / self.scale) + (np.log(self.shape) - np.log(x))
-        return where(x == 0, at_an_end(self.shape, -np.log(self.scale)), inside)
+        """By x over the mean, which keeps large shapes accurate, unless that is out of range."""
+        shape, log_scale = self.shape, np.log(self.scale)
+        ratio, log_mean = x * (1 / (shape * self.scale)), np.log(shape) + log_scale
+        near = shape * ((ratio - 1) - np.log(ratio))
+        far = (x * (1 / self.scale) - shape) - shape * (np.log(x) - log_mean)
+        deviance = where((ratio > 1e-30) & (ratio < 1e30), near, far)
+        inside = (np.log(shape) - apply("stirling_rest", shape)) - np.log(x) - deviance
+        return where(x == 0, at_an_end(shape, -log_scale), inside)
 
     def _cdf(self, x: Any) -> Any:
         return special.gammainc(self.shape, x / self.scale)

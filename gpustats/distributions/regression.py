@@ -40,8 +40,8 @@ class Regression:
         mean or scale by its logarithm, and a probability by its logit. For the multivariate normal
         and t they are (..., 1 + P, D), and for `Categorical` the logits (..., 1 + P, V).
     **others
-        The other parameters. As is usual in regression, `Gamma` has its mean and `shape`, and `Beta`
-        and `BetaBinomial` their mean and a `precision` of ``a + b``.
+        The other parameters. As is usual in regression, `Gamma` has its mean and `shape`, and
+        `Beta` and `BetaBinomial` their mean and a `precision` of ``a + b``.
 
     Examples
     --------
@@ -104,11 +104,16 @@ class Regression:
         return display.record(type(self), shown | self.others)
 
 
+def _maker(kind: Any, regressed: bool) -> Any:
+    """A class may have other parameters in a regression, and a method that converts them."""
+    return getattr(kind, "_by_mean", kind) if regressed else kind
+
+
 def parameters_of(kinds: Kinds, regressed: bool) -> dict[str, Range]:
     """All of a family's, the innermost class's first. One that is never fitted has no link."""
     found: dict[str, Range] = {}
     for kind in kinds[::-1]:
-        for name, own in ranges_of(getattr(kind, "_by_mean", kind) if regressed else kind).items():
+        for name, own in ranges_of(_maker(kind, regressed)).items():
             if name in found:
                 raise TypeError(f"{kind.__name__} and the class it wraps both have a {name!r}.")
             if name != WRAPPED:
@@ -144,9 +149,9 @@ def build(kinds: Kinds, regressed: bool, values: Mapping[str, Any], check: bool)
     """The distribution that has those values of `parameters_of`."""
     values, found = dict(values), None
     for kind in kinds[::-1]:
-        maker = getattr(kind, "_by_mean", None) if regressed else None
-        own = {name: (values | {WRAPPED: found})[name] for name in ranges_of(maker or kind)}
-        own = maker(**own) if maker else own
+        maker = _maker(kind, regressed)
+        own = {name: (values | {WRAPPED: found})[name] for name in ranges_of(maker)}
+        own = own if maker is kind else maker(**own)
         found = kind(**own) if check else kind._unchecked(**own)
     assert found is not None
     return found

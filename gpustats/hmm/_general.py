@@ -5,18 +5,21 @@ from typing import Any
 import numpy as np
 
 from gpustats._latent import fitting
-from gpustats._latent.fitting import Request
+from gpustats._latent.fitting import SIZE, Request
 from gpustats._latent.model import padded
 from gpustats._latent.outline import Outline
 from gpustats._latent.rows import Inputs
 from gpustats._latent.scope import GeneralStatistics, Scope
 from gpustats._latent.scope import updated as maximised
 from gpustats._latent.search import Settings
+from gpustats._runtime import checks
 from gpustats._runtime.arrays import as_array, namespace, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
+from gpustats.distributions import Distribution, Family
 from gpustats.hmm._sequences import Pooled, refuse_a_column
-from gpustats.hmm.general import GeneralModel, with_classic
+from gpustats.hmm.emissions import Categorical, Gaussian
+from gpustats.hmm.general import CLASSIC, GeneralModel, require_classic, with_classic
 from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.results import GeneralFit
 
@@ -76,7 +79,7 @@ def _with_more_states(model: Any, count: int) -> Model:
 
 
 def by_classic_names(values: dict[str, Any], model: Any, adds_up: bool = False) -> dict[str, Any]:
-    """Errors or slopes for a lifted model, as a `Model` has them. A shared variance's slopes add up."""
+    """A lifted model's errors or slopes, as a `Model` has them. A shared variance's slopes add up."""
     gates, kind = (
         {name: values[name] for name in ("initial", "transition")},
         model.outline.covariance_type,
@@ -118,10 +121,46 @@ def scope(inputs: Inputs, model: Any, may_be_lazy: bool = False) -> Scope:
     return Scope(inputs, model, pools, may_be_lazy=may_be_lazy)
 
 
+def names_distributions(emission: Any) -> bool:
+    is_class = isinstance(emission, type) and issubclass(emission, Distribution)
+    return is_class or isinstance(emission, tuple | list | Family | Distribution)
+
+
+def request(
+    emission: Any, n_states: int, initial: Any, init: Any, fixed: Any, options: dict[str, Any]
+) -> tuple[Request, bool]:
+    """For a general fit. Also whether its observations are symbols, with no axis of columns."""
+    if initial is not None:
+        checks.require_choice(initial, "initial", "stationary")
+    start, usual = None if init is None else lifted(init, "init"), "full"
+    style = "tuple" if isinstance(emission, tuple | list) else "one"
+    takes_symbols = start._takes_symbols if start else emission is Categorical
+    if not names_distributions(emission) and (emission is not None or start is None):
+        kind = Gaussian if emission is None else emission
+        require_classic(kind)
+        held = (
+            {SIZE: checks.as_integer(options["n_symbols"], "n_symbols", 1)}
+            if takes_symbols and "n_symbols" in options and not start
+            else {}
+        )
+        emission, style, usual = Family((CLASSIC[kind],), held), "classic", "diag"
+    for name in options.keys() - {"covariance_type", *["n_symbols", "missing"] * takes_symbols}:
+        raise ValueError(f"{name} does not apply to these emissions.")
+    missing = options.get("missing")
+    missing = missing if missing is None else checks.as_integer(missing, "missing", -(2**53), 2**53)
+    outline = Outline(
+        (), n_states, True, is_stationary=initial is not None, style=style, missing=missing
+    )
+    return Request(
+        emission, "emission", outline, options.get("covariance_type"), usual, start, fixed
+    ), takes_symbols
+
+
 def refuse_a_floor(variance_floor: float | None) -> None:
     if variance_floor is not None:
         raise ValueError(
-            "variance_floor is only for hmm's own emissions, with no predictors, weights or stationary start."
+            "variance_floor is only for hmm's own emissions, with no predictors, weights or "
+            "stationary start."
         )
 
 

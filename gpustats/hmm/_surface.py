@@ -74,7 +74,7 @@ class Chains:
         return old, counts, *_update.maximise(old, counts, self._update)
 
     def is_collapsed(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        return self._maximised(points, owners)[3].collapsed.any(axis=1)
+        return np.logical_or.reduce(self._maximised(points, owners)[3].collapsed, axis=1)
 
     def step(self, points: np.ndarray, owners: np.ndarray) -> Step:
         old, counts, new, marks = self._maximised(points, owners)

@@ -23,7 +23,7 @@ from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.emissions import Categorical, Multinomial, Poisson, Precomputed
 from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.inference import filter
-from gpustats.hmm.model import Model
+from gpustats.hmm.model import Model, require_model
 
 # For a state: each column's log weights (rows, M) and its distribution at each row (rows, M).
 _Marginals = Callable[[int], Iterator[tuple[Any, Distribution]]]
@@ -82,24 +82,17 @@ def residuals(
         Inputs(observations, lengths, predictors, transition_predictors, trials, offset),
         philox.key_from(rng),
     )
-    beside = {
-        "predictors": predictors,
-        "transition_predictors": transition_predictors,
-        "trials": trials,
-        "offset": offset,
-    }
     if type(getattr(model, "emission", None)) is Precomputed:
         raise TypeError("model has Precomputed emissions, whose distributions we do not know.")
-    found = filter(
-        observations, model, **beside, lengths=lengths, dtype=FLOAT64, device=device, check=check
-    ).probabilities  # type: ignore[arg-type]
+    options = inputs.as_options(True) | {"dtype": FLOAT64, "device": device, "check": check}
+    found = filter(observations, model, **options).probabilities
     filtered = to_host(found).reshape(-1, model.n_states)
     with np.errstate(all="ignore"):
         if _general.is_needed(inputs, model):
             x, lengths, initial, moves, marginals = _of_general(inputs, model)
         else:
             x, lengths, initial, moves, marginals = _of_classic(
-                Sequences.under(observations, lengths, model), model
+                Sequences.under(observations, lengths, require_model(model)), model
             )
         predicted = (np.roll(filtered, 1, axis=0)[:, None] @ moves)[:, 0]
         predicted[(lengths.cumsum() - lengths)[lengths > 0]] = initial[lengths > 0]

@@ -40,7 +40,7 @@ def standard_errors(
     device: Device = None,
     check: bool = True,
 ) -> StandardErrors:
-    """Standard errors from the observed information, for a model that was fitted to these sequences.
+    """Standard errors from the observed information, for a model fitted to these sequences.
 
     ``fit.standard_errors()`` calls this with the fit's own data. It takes two passes over the data
     for each parameter, in float64.
@@ -59,8 +59,8 @@ def standard_errors(
     -------
     StandardErrors
         A dict by "initial", "transition" and the names of the emission's parameters. Where an error
-        is NaN, its `reasons` say why. The others are then given that whatever is held or on a boundary
-        stays there, as the initial probabilities of a single sequence are.
+        is NaN, its `reasons` say why. The others are then given that whatever is held or on a
+        boundary stays there, as the initial probabilities of a single sequence are.
 
     Examples
     --------
@@ -138,11 +138,11 @@ def _of_classic(
                 errors.from_information(
                     chains,
                     points[span],
-                    lambda own, c=chains: _estimates(c.models(own)),
+                    lambda own: _estimates(_points.unpack(flat, own)),
                     verdicts,
                     owners=owners,
                 )
-            )  # type: ignore[misc]
+            )
     return StandardErrors.of(parts, held, batch)
 
 

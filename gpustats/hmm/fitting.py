@@ -12,8 +12,6 @@ from gpustats._fitting.conjugate import Prior
 from gpustats._fitting.racing import checked_n_init
 from gpustats._fitting.stopping import Limits, Stop
 from gpustats._latent import search, spreading
-from gpustats._latent.fitting import SIZE, Request
-from gpustats._latent.outline import Outline
 from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, chunks, pieces, share
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
@@ -22,7 +20,6 @@ from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import tabular
-from gpustats.distributions import Distribution, Family
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
 from gpustats.hmm import _general, _search, _start, _update, errors
 from gpustats.hmm._backend import Call
@@ -31,7 +28,7 @@ from gpustats.hmm._race import Job, Race
 from gpustats.hmm._sequences import Sequences, axes_of, pooled_work_of, refuse_a_column, work_of
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
-from gpustats.hmm.general import CLASSIC, GeneralModel, require_classic
+from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.results import EMStep, Fit
 
@@ -102,7 +99,7 @@ def em_step(
         sums, used = _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)
         following = _general.updated(sums, fixed, prior, variance_floor)
         return EMStep(following, used.hand_over(np.array(sums.log_likelihood)))
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.lazily(Sequences.under, observations, lengths, model)
     update = _update.checked_update(type(model.emission), fixed, prior, variance_floor)
     with call_for(sequences, device, check) as call:
@@ -117,7 +114,7 @@ def work_of_fit(arguments: Arguments) -> Work | None:
     """One model for all the sequences is fitted from the chunks' counts instead."""
     shared, init = arguments["shared"], arguments["init"]
     if init is not None:
-        checks.require_type(init, "init", Model | GeneralModel, "an hmm.Model")  # type: ignore[arg-type]
+        checks.require_type(init, "init", Model | GeneralModel, "an hmm.Model")
         work = work_of(arguments | {"model": init})
         return work and work._replace(pooled_by="init" if shared else None)
     if shared:
@@ -126,14 +123,9 @@ def work_of_fit(arguments: Arguments) -> Work | None:
     lazy = chunks.as_dask(arguments["observations"])
     if symbols and arguments["n_symbols"] is None and lazy is not None:
         arguments["n_symbols"] = _count_symbols_in(chunks.Chunks([lazy]), arguments["missing"])
-    if _is_general(arguments["emission"]):
+    if _general.names_distributions(arguments["emission"]):
         spreading.settle_categories(arguments, "observations", "emission")
     return Work(axes_of(arguments, symbols))
-
-
-def _is_general(emission: Any) -> bool:
-    is_class = isinstance(emission, type) and issubclass(emission, Distribution)
-    return is_class or isinstance(emission, tuple | list | Family | Distribution)
 
 
 FITTED = POOLED._replace(afterwards=errors.refer)
@@ -250,9 +242,13 @@ def fit(
     inputs = Inputs(
         observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
     )
-    if initial is not None or _is_general(emission) or _general.is_needed(inputs, init):
+    if (
+        initial is not None
+        or _general.names_distributions(emission)
+        or _general.is_needed(inputs, init)
+    ):
         _general.refuse_a_floor(variance_floor)
-        request, takes_symbols = _request(emission, n_states, initial, init, fixed, options)
+        request, takes_symbols = _general.request(emission, n_states, initial, init, fixed, options)
         settings = search.Settings(limits, n_init, prior, key_from(0 if init else rng))
         return _general.fit(
             inputs, request, takes_symbols, bool(shared), settings, progress, device, check
@@ -304,36 +300,6 @@ def fit(
     limits.report(np.asarray(result.stop_reason))
     _update.report_marks(_update.Marks(result.unvisited, result.collapsed))
     return result
-
-
-def _request(
-    emission: Any, n_states: int, initial: Any, init: Any, fixed: Any, options: dict[str, Any]
-) -> tuple[Request, bool]:
-    """For a general fit. Also whether its observations are symbols, with no axis of columns."""
-    if initial is not None:
-        checks.require_choice(initial, "initial", "stationary")
-    start, usual = None if init is None else _general.lifted(init, "init"), "full"
-    style = "tuple" if isinstance(emission, tuple | list) else "one"
-    takes_symbols = start._takes_symbols if start else emission is Categorical
-    if not _is_general(emission) and (emission is not None or start is None):
-        kind = _checked_kind(emission, None, n_states, None, {})
-        require_classic(kind)
-        held = (
-            {SIZE: checks.as_integer(options["n_symbols"], "n_symbols", 1)}
-            if takes_symbols and "n_symbols" in options and not start
-            else {}
-        )
-        emission, style, usual = Family((CLASSIC[kind],), held), "classic", "diag"
-    for name in options.keys() - {"covariance_type", *["n_symbols", "missing"] * takes_symbols}:
-        raise ValueError(f"{name} does not apply to these emissions.")
-    missing = options.get("missing")
-    missing = missing if missing is None else checks.as_integer(missing, "missing", -(2**53), 2**53)
-    outline = Outline(
-        (), n_states, True, is_stationary=initial is not None, style=style, missing=missing
-    )
-    return Request(
-        emission, "emission", outline, options.get("covariance_type"), usual, start, fixed
-    ), takes_symbols
 
 
 def _checked_kind(

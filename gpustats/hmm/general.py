@@ -78,8 +78,9 @@ class GeneralModel(LatentModel):
     Attributes
     ----------
     parameters : dict of arrays
-        All of them by name, the emission's as (..., S, own axes). One that several columns have gets
-        an axis of those columns after S. Gradients and standard errors have the same names and shapes.
+        All of them by name, the emission's as (..., S, own axes). One that several columns have
+        gets an axis of those columns after S. Gradients and standard errors have the same names and
+        shapes.
 
     Examples
     --------
@@ -97,7 +98,8 @@ class GeneralModel(LatentModel):
             moves, n_predictors = transition.coefficients, transition.coefficients.shape[-3] - 1
         elif isinstance(transition, Parameters):
             raise TypeError(
-                "TimeVarying transitions go only with hmm's own emissions. Use Logistic, or Precomputed emissions."
+                "TimeVarying transitions go only with hmm's own emissions. Use Logistic, or "
+                "Precomputed emissions."
             )
         else:
             moves, n_predictors = from_probabilities(transition, "transition", "S", "S")[0], None
@@ -108,7 +110,8 @@ class GeneralModel(LatentModel):
             )
             if n_predictors is not None:
                 raise ValueError(
-                    "With Logistic transitions, the chain has no stationary distribution to start from."
+                    "With Logistic transitions, the chain has no stationary distribution to start "
+                    "from."
                 )
         first = (
             stationary.distribution(moves)[0]
@@ -177,10 +180,11 @@ class GeneralModel(LatentModel):
         return self.outline.style == "classic" and self.outline.columns[0].is_categorical
 
 
-def require_classic(kind: type) -> None:
-    if kind not in CLASSIC:
+def require_classic(kind: Any) -> None:
+    if not isinstance(kind, type) or kind not in CLASSIC:
         raise TypeError(
-            f"{kind.__name__} emissions do not go with predictors, weights or a stationary start. "
+            f"{getattr(kind, '__name__', kind)} emissions do not go with predictors, weights or a "
+            "stationary start. "
             "Use Gaussian, Poisson, Categorical, or classes of gpustats.distributions."
         )
 

@@ -17,7 +17,7 @@ from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions.base import logit_gradient
 from gpustats.hmm.general import GeneralModel
-from gpustats.hmm.model import Model
+from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.results import ValueAndGradient
 
 
@@ -67,8 +67,8 @@ def log_likelihood_and_gradient(
     gradient : dict of float64 arrays
         Under each parameter's name, and in its shape. For "initial", "transition", "probabilities"
         and "weights" it is with respect to their logits; for "means", "covariances" and "rates",
-        to themselves. NaN for a model that cannot produce one of its sequences. A general model's is
-        by the names of its `parameters`, and likewise by logits only for rows of probabilities.
+        to themselves. NaN for a model that cannot produce one of its sequences. A general model's
+        is by the names of its `parameters`, and likewise by logits only for rows of probabilities.
 
     Examples
     --------
@@ -88,7 +88,7 @@ def log_likelihood_and_gradient(
             if type(model) is GeneralModel
             else _general.by_classic_names(slopes, scope.model, True),
         )
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call, np.errstate(all="ignore"):
         passes, n_matrices = (

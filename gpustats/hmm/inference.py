@@ -22,7 +22,7 @@ from gpustats.hmm._sequences import Sequences, work_by_rows, work_of
 from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.general import GeneralModel
-from gpustats.hmm.model import Model
+from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.results import Filtered, Marginals
 
 _MARGINALS = SEQUENCES._replace(by_row={"probabilities": -2})
@@ -74,7 +74,7 @@ def log_likelihood(
     inputs = Inputs(observations, lengths, predictors, transition_predictors, trials, offset)
     if _general.is_needed(inputs, model):
         return _totals(_general.scope(inputs, model, may_be_lazy=True), device, check)
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype)
@@ -139,7 +139,7 @@ def filter(
     inputs = Inputs(observations, lengths, predictors, transition_predictors, trials, offset)
     if _general.is_needed(inputs, model):
         return _filter_general(_general.scope(inputs, model), after, dtype, device, check)
-    assert isinstance(model, Model)
+    model = require_model(model)
     go_on = after is not None and lengths is None
     sequences, entries = Sequences.under(observations, lengths, model, go_on=go_on), None
     if after is not None:
@@ -238,7 +238,7 @@ def smooth(
         scope, n = _general.scope(inputs, model), model.n_states
         found = scope.columns(Mode.SOFT, slice(1, 1 + n), dtype, device, check)
         return Marginals(found.reshape(*scope.rows_shape, n), _totals(scope, device, False))
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype, table="result")
@@ -307,7 +307,7 @@ def forecast(
         return _forecast_general(
             _general.scope(inputs, model), n_steps, future_predictors, device, check
         )
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.under(observations, lengths, model)
     if sequences.arrangement.by_row and n_steps > 1:
         raise ValueError("With a matrix for each row, a forecast has matrices for one step only.")

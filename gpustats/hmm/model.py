@@ -191,5 +191,7 @@ class Model(_OrGeneral):
         return self._reshape((math.prod(self.batch_shape),))
 
 
-def require_model(model: object, name: str = "model") -> None:
-    checks.require_type(model, name, Model, "an hmm.Model")
+def require_model(model: Any, name: str = "model") -> Model:
+    if type(model) is not Model:
+        checks.require_type(model, name, Model, "an hmm.Model")
+    return model

@@ -19,7 +19,7 @@ from gpustats.hmm._sequences import Sequences, work_by_rows
 from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.general import GeneralModel
-from gpustats.hmm.model import Model
+from gpustats.hmm.model import Model, require_model
 from gpustats.hmm.results import Decoding
 
 
@@ -77,7 +77,7 @@ def viterbi(
         return Decoding(
             found.path.reshape(own.scope.rows_shape), own.by_sequence(found.log_probability)
         )
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype, table="scratch", n_paths=1)
@@ -146,7 +146,7 @@ def sample_paths(
             check=False,
         )
         return found.reshape(n_paths, *own.scope.rows_shape)
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.under(observations, lengths, model)
     n_paths, key = checks.as_integer(n_paths, "n_paths", 1, 2**31), key_from(rng)
     with Call(BACKENDS, device, check, sequences.observations) as call:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from gpustats._fitting.selection import Ranked, fit_each, listed
 from gpustats._fitting.stopping import Limits
+from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, errors
 from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
@@ -119,35 +120,16 @@ def select(
         Limits.checked(max_iter, tol),
         dict.fromkeys(itertools.product(counts, kinds)),
     )
-    data: dict[str, Any] = dict(
-        predictors=predictors,
-        transition_predictors=transition_predictors,
-        trials=trials,
-        offset=offset,
+    inputs = Inputs(
+        observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
     )
-    data |= dict(
-        sample_weight=sample_weight, lengths=lengths, dtype=dtype, device=device, check=check
-    )
-    options: dict[str, Any] = dict(
-        emission=emission,
-        n_components=n_components,
-        n_symbols=n_symbols,
-        missing=missing,
-        initial=initial,
-    )
-    options |= dict(
-        shared=shared,
-        n_init=n_init,
-        max_iter=max_iter,
-        tol=tol,
-        rng=int(key_from(rng)),
-        progress=False,
-    )
+    data = inputs.as_options(True) | {"dtype": dtype, "device": device, "check": check}
+    options = data | {"emission": emission, "n_components": n_components, "n_symbols": n_symbols}
+    options |= {"missing": missing, "initial": initial, "shared": shared, "n_init": n_init}
+    options |= {"max_iter": max_iter, "tol": tol, "rng": int(key_from(rng)), "progress": False}
 
     def fit_one(candidate: tuple[int, Any]) -> tuple[Fit, list[Any]]:
-        fit = fitting.fit(
-            observations, candidate[0], covariance_type=candidate[1], **options, **data
-        )
+        fit = fitting.fit(observations, candidate[0], covariance_type=candidate[1], **options)
         bar.advance()
         return fit, [
             getattr(criteria, name)(observations, fit.model, **data) for name in Selection._criteria

@@ -74,8 +74,7 @@ def simulate(
             beside,
             philox.key_from(rng),
         )
-    require_model(model)
-    assert isinstance(model, Model)
+    model = require_model(model)
     if isinstance(model.emission, Precomputed):
         raise TypeError("model has Precomputed emissions, which say nothing of how to draw them.")
     if model.failed.any():
@@ -219,7 +218,8 @@ def stationary_distribution(model: Model | GeneralModel) -> np.ndarray:
     if isinstance(model, GeneralModel):
         if model.outline.n_gate_predictors is not None:
             raise ValueError(
-                "model has Logistic transitions. For fixed predictors z, use those of model.transition.at(z)."
+                "model has Logistic transitions. For fixed predictors z, use those of "
+                "model.transition.at(z)."
             )
         model = _general.plain_model(model.initial, model.transition, Precomputed())
     require_model(model)

@@ -21,7 +21,7 @@ from gpustats.hmm._records import Counts
 from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.general import GeneralModel
-from gpustats.hmm.model import Model
+from gpustats.hmm.model import Model, require_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ def statistics(
     )
     if _general.is_needed(inputs, model):
         return _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)[0]
-    assert isinstance(model, Model)
+    model = require_model(model)
     sequences = Sequences.lazily(Sequences.under, observations, lengths, model)
     with call_for(sequences, device, check) as call:
         counts = expected_counts(call, sequences, model, dtype, device, check)

@@ -30,7 +30,8 @@ def checked(fixed: Any, prior: Any) -> Update | None:
     for field in fields(prior):
         if field.name not in _PRIORS and np.any(getattr(prior, field.name)):
             raise ValueError(
-                f"prior.{field.name} does not apply to this model, which takes only {sorted(_PRIORS)}."
+                f"prior.{field.name} does not apply to this model, which takes only "
+                f"{sorted(_PRIORS)}."
             )
     return Update(frozenset(names.union(_PARAMETERS[1:]) if "component" in names else names), prior)
 
@@ -59,5 +60,7 @@ def adapted(model: Model, sums: np.ndarray, update: Update, reg_covar: float | N
     failed = np.any([np.isnan(array).any(axis=-1) for array in flat], axis=0) | (
         counts.sum(axis=-1) == 0
     )
-    arrays = (np.where(failed.T, np.nan, array.T).T for array in (log_weights, means, covariances))
-    return Model._of(*arrays, model.covariance_type)  # type: ignore[call-arg]
+    log_weights, means, covariances = (
+        np.where(failed.T, np.nan, array.T).T for array in (log_weights, means, covariances)
+    )
+    return Model._of(log_weights, means, covariances, model.covariance_type)

@@ -30,7 +30,7 @@ from gpustats._runtime.tabular import Roles
 from gpustats.mixture._backend import BACKENDS, Call
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import MEMBER, Columns, Group, PrecisionPath, Rows, Survey
-from gpustats.mixture.model import Model
+from gpustats.mixture.model import Model, require_model
 
 _BESIDE = "predictors", "weight_predictors", "trials", "offset", "point_noise"
 ROWS = Roles(
@@ -87,7 +87,7 @@ class Sample(NamedTuple):
         return sample._with_entries(weights, "sample_weight")._replace(weights=weights)
 
     def under(self, model: Model, name: str = "model") -> "Sample":
-        checks.require_type(model, name, Model, "a mixture.Model")
+        require_model(model, name)
         checks.require_trailing(self.x, "x", (model.n_dims,), f"to match the means of {name}")
         return self.broadcast_with(name, model.batch_shape)
 

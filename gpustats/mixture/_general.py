@@ -22,7 +22,7 @@ from gpustats._runtime.errors import warn
 from gpustats._runtime.progress import Progress
 from gpustats.distributions import MultivariateNormal
 from gpustats.mixture.general import GeneralModel
-from gpustats.mixture.model import Model
+from gpustats.mixture.model import Model, require_model
 from gpustats.mixture.results import GeneralFit
 
 _EMPTY_ROWS = 1e-3
@@ -35,7 +35,7 @@ def is_needed(inputs: Inputs, model: Any) -> bool:
 def lifted(model: Any, name: str = "model") -> GeneralModel:
     if type(model) is GeneralModel:
         return model
-    checks.require_type(model, name, Model, "a mixture.Model")
+    model = require_model(model, name)
     layout, column = model._layout, Column((MultivariateNormal,), size=model.n_dims)
     matrices = layout.as_matrices(model.covariances)
     matrices = matrices[..., None] * np.eye(model.n_dims) if layout.diagonal else matrices
@@ -103,9 +103,21 @@ def score(
         is_lost = found.size and not found.max() <= 2
     if check and is_lost and not own.model.failed.any():
         warn(
-            "No component can give some rows of x. Their results are NaN, or -1 for a label; logpdf gives -inf there."
+            "No component can give some rows of x. Their results are NaN, or -1 for a label; "
+            "logpdf gives -inf there."
         )
     return found
+
+
+def request(
+    n_components: Any, component: Any, kind: str | None, background: Any, init: Any, fixed: Any
+) -> Request:
+    style = "tuple" if isinstance(component, tuple | list) else "one"
+    style = "classic" if component is None or component is MultivariateNormal else style
+    outline = Outline((), checks.as_integer(n_components, "n_components", 1), False, style=style)
+    start = None if init is None else lifted(init, "init")
+    component = MultivariateNormal if component is None and start is None else component
+    return Request(component, "component", outline, kind, "full", start, fixed, background)
 
 
 def fit(

@@ -11,7 +11,7 @@ from gpustats._runtime.batch import broadcast_batches, labelled
 from gpustats._runtime.frames import Names
 from gpustats.distributions._gaussian import factors
 from gpustats.mixture import _general
-from gpustats.mixture.model import Model
+from gpustats.mixture.model import Model, require_model
 
 
 def condition(values: ArrayLike, model: Model, columns: ArrayLike) -> Model:
@@ -39,8 +39,7 @@ def condition(values: ArrayLike, model: Model, columns: ArrayLike) -> Model:
     >>> given.means, given.covariances
     (array([[1.]]), array([[[0.75]]]))
     """
-    model = _general.as_gaussians(model, "condition")
-    checks.require_type(model, "model", Model, "a mixture.Model")
+    model = require_model(_general.as_gaussians(model, "condition"))
     given, rest = _split_columns(_numbered(columns, names := model.column_names), model.n_dims)
     values = frames.in_order(values, names and tuple(names[i] for i in given), "values")
     values = np.atleast_1d(as_parameter(values, "values"))

@@ -8,8 +8,6 @@ from numpy.typing import DTypeLike
 
 from gpustats._fitting.conjugate import Prior
 from gpustats._latent import eigenmodels, scope, search
-from gpustats._latent.fitting import Request
-from gpustats._latent.outline import Outline
 from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, frames, pieces
 from gpustats._runtime.arrays import FLOAT32, ArrayLike, as_array, to_host
@@ -28,7 +26,7 @@ from gpustats.mixture._opening import opened
 from gpustats.mixture._records import IterationRule
 from gpustats.mixture._restarts import Settings, Start
 from gpustats.mixture.general import GeneralModel
-from gpustats.mixture.model import Model
+from gpustats.mixture.model import Model, require_model
 from gpustats.mixture.results import EMStep, Fit
 
 
@@ -99,7 +97,7 @@ def em_step(
         sums, call = _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)
         following = _general.lowered(scope.updated(sums, fixed, prior, floor.reg_covar))
         return EMStep(following, call.hand_over(np.array(sums.log_likelihood)))
-    assert isinstance(model, Model)
+    model = require_model(model)
     sample = Sample.lazily(x, lengths, sample_weight).under(model)
     with opened(sample, dtype, device, check) as data:
         data.require_rows(1)
@@ -179,8 +177,8 @@ def fit(
         NaN is missing. One data set may be a Dask array, or larger than the card.
     n_components : int
     component : class of `distributions`, or a tuple with one for each column
-        Gaussians by default. A class of one number is fitted to each column. ``given`` holds some of
-        its parameters, as in ``MultivariateT.given(df=5)``.
+        Gaussians by default. A class of one number is fitted to each column. ``given`` holds some
+        of its parameters, as in ``MultivariateT.given(df=5)``.
     covariance_type : "full", "tied", "diag", "spherical", or one of mclust's, such as "VEV"
         For the multivariate normal and t. By default "full", or that of the model in `init`.
     background : bool or (low, high)
@@ -259,22 +257,10 @@ def fit(
             raise ValueError(
                 "With these options the only start that can be given is a model, as init."
             )
-        start = None if init is None else _general.lifted(init, "init")
-        style = (
-            "classic" if is_gaussian else "tuple" if isinstance(component, tuple | list) else "one"
-        )
-        outline = Outline(
-            (), checks.as_integer(n_components, "n_components", 1), False, style=style
-        )
-        component = MultivariateNormal if component is start is None else component
-        request = Request(component, "component", outline, kind, "full", start, fixed, background)
+        request = _general.request(n_components, component, kind, background, init, fixed)
+        floor, key = settings.floor, key_from(rng if init is None else 0)
         own = search.Settings(
-            settings.limits,
-            settings.n_init,
-            prior,
-            key_from(0 if start else rng),
-            settings.floor.reg_covar,
-            settings.floor.relative,
+            settings.limits, settings.n_init, prior, key, floor.reg_covar, floor.relative
         )
         return _general.fit(inputs, request, own, progress, device, check)
 

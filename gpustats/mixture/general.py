@@ -138,12 +138,13 @@ class GeneralModel(LatentModel):
 
     @property
     def covariances(self) -> np.ndarray:
-        """Of such Gaussians, shaped as for `Model`. Under mclust's other types it is (..., K, D, D)."""
+        """Likewise, and shaped as for `Model`. Under mclust's other types it is (..., K, D, D)."""
         return self._typed_covariances(self._of_gaussians("covariance"))
 
     def _of_gaussians(self, name: str) -> np.ndarray:
         if not self.outline.is_gaussian:
             raise AttributeError(
-                f"The components are not plain Gaussians; see parameters, which has {list(self.parameters)}."
+                "The components are not plain Gaussians; see parameters, which has "
+                f"{list(self.parameters)}."
             )
         return self.parameters[name]

@@ -140,6 +140,11 @@ class Model(_OrGeneral):
         return np.isnan(self.weights[..., 0])
 
 
+def require_model(model: Any, name: str = "model") -> Model:
+    checks.require_type(model, name, Model, "a mixture.Model")
+    return model
+
+
 class Packed(NamedTuple):
     parameters: Array  # (..., ParameterLayout.size)
 

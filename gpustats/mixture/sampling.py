@@ -17,7 +17,7 @@ from gpustats._runtime.pieces import Piece, operand
 from gpustats.mixture import _general
 from gpustats.mixture._backend import BACKENDS, Call
 from gpustats.mixture.general import GeneralModel
-from gpustats.mixture.model import Model, packed
+from gpustats.mixture.model import Model, packed, require_model
 
 
 @pickled_on_host
@@ -68,8 +68,7 @@ def sample(
         return _draw_on_host(
             model, n_samples, beside, key_from(rng), working_dtype(dtype, np.zeros(0))
         )
-    checks.require_type(model, "model", Model, "a mixture.Model")
-    assert isinstance(model, Model)
+    model = require_model(model)
     dtype, key, layout = working_dtype(dtype, model.means), key_from(rng), model._layout
     cumulative = model.weights.cumsum(axis=-1)
     operands = (

@@ -133,29 +133,13 @@ def select(
             sample, candidates, criterion, init, settings, key, progress, dtype, device, check
         )
 
-    data: dict[str, Any] = dict(
-        predictors=predictors, weight_predictors=weight_predictors, trials=trials, offset=offset
-    )
-    data |= dict(
-        point_noise=point_noise,
-        sample_weight=sample_weight,
-        lengths=lengths,
-        dtype=dtype,
-        device=device,
-        check=check,
-    )
-    options: dict[str, Any] = dict(
-        component=component,
-        background=background,
-        init=init,
-        n_init=n_init,
-        max_iter=max_iter,
-        tol=tol,
-    )
-    options |= dict(reg_covar=reg_covar, reg_relative=reg_relative, rng=int(key), progress=False)
+    data = inputs.as_options(False) | {"dtype": dtype, "device": device, "check": check}
+    options = data | {"component": component, "background": background, "init": init}
+    options |= {"n_init": n_init, "max_iter": max_iter, "tol": tol, "reg_covar": reg_covar}
+    options |= {"reg_relative": reg_relative, "rng": int(key), "progress": False}
 
     def fit_one(candidate: tuple[int, Any]) -> tuple[Fit, list[Any]]:
-        fit = fitting.fit(x, candidate[0], covariance_type=candidate[1], **options, **data)
+        fit = fitting.fit(x, candidate[0], covariance_type=candidate[1], **options)
         bar.advance()
         return fit, [getattr(criteria, name)(x, fit.model, **data) for name in criteria.NAMES]
 

@@ -26,7 +26,7 @@ from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, PrecisionPath, State
 from gpustats.mixture._reference.maximisation import propose
 from gpustats.mixture.general import GeneralModel
-from gpustats.mixture.model import Model, packed
+from gpustats.mixture.model import Model, packed, require_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +99,7 @@ def statistics(
     )
     if _general.is_needed(inputs, model):
         return _general.scope(inputs, model, may_be_lazy=True).statistics(device, check)[0]
+    model = require_model(model)
     sample = Sample.lazily(x, lengths, sample_weight).under(model)
     with opened(sample, dtype, device, check) as data:
         return statistics_of(data, model)

@@ -58,6 +58,11 @@ __device__ void start_copy(float* target, const float* source, bool exists) {
   }
 }
 
+__device__ inline void start_copy(double* target, const double* source) {
+  const unsigned address = unsigned(__cvta_generic_to_shared(target));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(source) : "memory");
+}
+
 // Waits for this thread's copies. Other threads see them after a barrier.
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -114,6 +119,7 @@ __device__ void start_copy(float* target, const float* source, bool exists) {
   store_vector(target, exists ? load_vector<N>(source) : Vector<float, N>{});
 }
 
+__device__ inline void start_copy(double* target, const double* source) { *target = *source; }
 __device__ inline void finish_copies() {}
 
 #endif

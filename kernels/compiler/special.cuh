@@ -88,8 +88,8 @@ __device__ T log_expit(T x) {
 template <typename T>
 __device__ T deviance(T k, T mean, T gap) {
   if (k == 0) return mean;
-  const T v = gap / (k + mean);
-  if (fabs(v) < T(0.1)) {
+  if (fabs(gap) < T(0.1) * (k + mean)) {
+    const T v = gap / (k + mean);
     T series = 0;
 #pragma unroll
     for (int odd = sizeof(T) == 4 ? 9 : 17; odd >= 3; odd -= 2)

@@ -1,7 +1,8 @@
 // Adds up a unit's slopes and curvatures by its coordinates, over each part of a span.
 //
-// A Score gives one row's derivatives by the locals. A coordinate's are those times a predictor.
-// A warp keeps R rows of the matrix in registers. Without `Curves`, it takes the slopes alone.
+// A Score gives one row's weighted derivatives by the locals. A coordinate's are those times a
+// predictor. A warp keeps R rows of the matrix in registers. Without `Curves`, it takes the slopes
+// alone.
 //
 // Launch: a warp for each part, unit and R coordinates. Reference: _reference.terms.
 
@@ -12,46 +13,51 @@ template <typename Formula>
 struct FormulaScore {
   static constexpr int kLocal = Formula::kLocal, kLinear = 1, kPredictors = Formula::kPredictors;
   double count, value, slopes[kLocal], bends[kLocal][kLocal];
+  bool counts;
 
-  // Returns whether the row counts.
-  __device__ bool take(const Row& row, const Layout& layout, const Term& term, Index unit,
-                       const Design<kPredictors>& design) {
-    const Observation<Formula> seen(row, layout, term, unit % term.n_columns);
-    count = row.work[1 + unit / term.n_columns];
-    if (!seen.is_seen || count == 0) return false;
+  __device__ FormulaScore(const Row& row, const Layout& layout, const Term& term, int unit,
+                          const Design<kPredictors>& design) {
+    const Observation<Formula> seen(row, layout, term, unit % int(term.n_columns));
+    count = row.work[1 + unit / int(term.n_columns)];
+    counts = seen.is_seen && count != 0;
     const double rise = design.rise(row.unit(term, unit)) + seen.offset;
-    value =
-        formula_of<Formula>(row, term, unit).derivatives(seen.x, rise, seen.trials, slopes, bends);
-    return true;
+    const Formula& formula = formula_of<Formula>(row, term, unit);
+    value = formula.derivatives(seen.x, rise, seen.trials, slopes, bends);
   }
 
-  __device__ double bend(int c, int other) const { return pick(bends[other], c); }
+  __device__ double slope(int c) const { return count * pick(slopes, c); }
+  __device__ double squared_slope(int c) const { return slope(c) * pick(slopes, c); }
+  __device__ double bend(int c, int other) const { return count * pick(bends[other], c); }
 };
 
-// Of a multinomial logit with C categories.
+// Of a multinomial logit with C categories. It never curves upwards, and so needs no squared
+// slopes.
 template <int What, int C, int P>
 struct LogitScore {
   static constexpr int kLocal = C - 1, kLinear = C - 1, kPredictors = P;
-  double count, value = 0, slopes[kLocal], shares[C];
+  double count, value = 0, own[kLocal], shares[C];
+  bool counts;
 
-  __device__ bool take(const Row& row, const Layout& layout, const Term& term, Index unit,
-                       const Design<P>&) {
-    const Counts<What> counts(row, layout, term, unit);
-    if (counts.weight == 0) return false;
-    Logits<P>(row, term).probabilities(row.unit(term, unit), shares);
+  __device__ LogitScore(const Row& row, const Layout& layout, const Term& term, int unit,
+                        const Design<P>& design) {
+    const Counts<What> found(row, layout, term, unit);
     const int reference = What == Counted::kMoves ? unit : 0;
-    count = counts(reference, shares[C - 1]);
+    double cells[C];
 #pragma unroll
-    for (int c = 0; c < kLocal; ++c) count += slopes[c] = counts(c + (c >= reference), shares[c]);
-    if (count < Limits<double>::kTiny) return false;
-    const double scale = 1 / count;
+    for (int c = 0; c < C; ++c)
+      cells[c] = found.cell(c == kLocal ? reference : c + (c >= reference));
+    Logits<P>{design}.probabilities(row.unit(term, unit), shares);
+    count = found(cells[kLocal], shares[kLocal]);
 #pragma unroll
-    for (int c = 0; c < kLocal; ++c) slopes[c] = slopes[c] * scale - shares[c];
-    return true;
+    for (int c = 0; c < kLocal; ++c) count += own[c] = found(cells[c], shares[c]);
+    counts = found.weight != 0 && count != 0;
   }
 
+  __device__ double slope(int c) const { return pick(own, c) - count * pick(shares, c); }
+  __device__ double squared_slope(int) const { return 0; }
+
   __device__ double bend(int c, int other) const {
-    return pick(shares, c) * ((c == other) - shares[other]);
+    return count * pick(shares, c) * ((c == other) - shares[other]);
   }
 };
 
@@ -65,30 +71,29 @@ __global__ void accumulate(PASS_PARAMETERS, double* __restrict__ partials, Index
   const Index n_units = term.n_classes * term.n_columns;
   const Index warp = global_thread_index() / kWarpSize, number = warp / (n_units * kGroups);
   if (number >= n_parts) return;
-  const Index unit = warp / kGroups % n_units;
-  const int first = warp % kGroups * R;
+  const int unit = warp / kGroups % n_units, first = warp % kGroups * R;
   const Part part(spans, n_spans, number);
   const Row start = FIRST_ROW_OF(spans[part.span]);
 
   double sums[R][N + 2] = {}, count = 0, value = 0;
+#pragma unroll(R* N <= 16 ? 2 : 1)
   for (Index t = part.start + lane_index(); t < part.stop; t += kWarpSize) {
     const Row row = start.after(t);
     const Design<P> design(row, term);
-    Score score;
-    if (!score.take(row, layout, term, unit, design)) continue;
+    const Score score(row, layout, term, unit, design);
+    if (!score.counts) continue;
     count += score.count;
     if (Curves) value += score.count * score.value;
 #pragma unroll
     for (int r = 0; r < R; ++r) {
       const int c = local(first + r);
       const double factor = pick(design.values, predictor(first + r));
-      const double slope = factor * pick(score.slopes, c), weighted = score.count * slope;
-      sums[r][N] += weighted;
+      sums[r][N] += factor * score.slope(c);
       if (!Curves) continue;
-      sums[r][N + 1] += weighted * slope;
+      sums[r][N + 1] += square(factor) * score.squared_slope(c);
 #pragma unroll
       for (int b = 0; b < N; ++b) {
-        sums[r][b] += score.count * factor * score.bend(c, local(b)) * design.values[predictor(b)];
+        sums[r][b] += factor * score.bend(c, local(b)) * design.values[predictor(b)];
       }
     }
   }

@@ -11,8 +11,6 @@ template <int P>
 struct Logits {
   Design<P == kConstant ? 0 : P> design;
 
-  __device__ Logits(const Row& row, const Term& term) : design(row, term) {}
-
   __device__ double operator()(const double* unit, int category, int reference = 0) const {
     if (P == kConstant) return unit[category];
     if (category == reference) return 0;
@@ -46,13 +44,18 @@ struct Logits {
   }
 };
 
-// A chain's columns of the work table. A filtered probability that is too small for the usual
-// arithmetic is kept as its logarithm, and a ratio that is too large as minus its logarithm. So a
-// negative number is always a logarithm.
+// A chain's columns of the work table: the marks of first rows, the filtered probabilities of the
+// row before, and the ratios of smoothed to predicted probabilities. A filtered probability that is
+// too small for the usual arithmetic is kept as its logarithm, and a ratio that is too large as
+// minus its logarithm. So a negative number is always a logarithm.
 __device__ inline Index opening_column(int n_states) { return 1 + n_states; }
-__device__ inline Index filtered_column(int n_states) { return 2 + n_states; }
+__device__ inline Index before_column(int n_states) { return 2 + n_states; }
 __device__ inline Index ratio_column(int n_states) { return 2 + 2 * n_states; }
 __device__ inline double log_of_filtered(double kept) { return kept > 0 ? log(kept) : kept; }
+
+__device__ __noinline__ double move_in_logs(double before, double probability, double ratio) {
+  return exp(log_of_filtered(before) + log(probability) - ratio);
+}
 
 // The counts of a unit's categories at one row, which includes the row's weight.
 template <int What>
@@ -61,25 +64,26 @@ struct Counts {
   int n_classes;
   double weight = 1, symbol = 0;
 
-  __device__ Counts(const Row& row, const Layout& layout, const Term& term, Index unit)
+  __device__ Counts(const Row& row, const Layout& layout, const Term& term, int unit)
       : row(row), n_classes(layout.n_classes) {
     if (What == Counted::kOpenings) weight = row.work[opening_column(n_classes)];
-    if (What == Counted::kMoves) {
-      const bool opens = row.work[opening_column(n_classes)];
-      weight = opens ? 0 : row.after(-1).work[filtered_column(n_classes) + unit];
-    }
+    if (What == Counted::kMoves) weight = row.work[before_column(n_classes) + unit];
     if (What == Counted::kSymbols) {
-      symbol = row.data[term.first_column + unit % term.n_columns];
-      weight = isnan(symbol) ? 0 : row.work[1 + unit / term.n_columns];
+      symbol = row.data[term.first_column + unit % int(term.n_columns)];
+      weight = isnan(symbol) ? 0 : row.work[1 + unit / int(term.n_columns)];
     }
   }
 
-  __device__ double operator()(int category, double probability) const {
+  // What a category's count is made from.
+  __device__ double cell(int category) const {
     if (What == Counted::kTotal) return row.work[0];
     if (What == Counted::kSymbols) return symbol == category ? weight : 0;
-    if (What != Counted::kMoves) return row.work[1 + category];
-    const double ratio = row.work[ratio_column(n_classes) + category];
-    if (!(ratio < 0)) return max(weight, 0.0) * probability * ratio;
-    return exp(log_of_filtered(weight) + log(probability) - ratio);
+    return row.work[(What == Counted::kMoves ? ratio_column(n_classes) : 1) + category];
+  }
+
+  __device__ double operator()(double cell, double probability) const {
+    if (What != Counted::kMoves) return cell;
+    return cell < 0 ? move_in_logs(weight, probability, cell)
+                    : max(weight, 0.0) * probability * cell;
   }
 };

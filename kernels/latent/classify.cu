@@ -18,7 +18,7 @@ __global__ void classify(PASS_PARAMETERS, const Index* labels, Index mode) {
   const Span& span = spans[find_span<&Span::first_work>(spans, n_spans, place)];
   const Row row = FIRST_ROW_OF(span).after(place - span.first_work);
   const Cells<double> classes = row.work.from(1);
-  const Logits<P> logits(row, term);
+  const Logits<P> logits{{row, term}};
   const double *unit = row.unit(term, 0), weight = row.weight();
   const int n_classes = layout.n_classes;
 

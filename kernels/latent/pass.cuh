@@ -99,13 +99,14 @@ template <int P>
 struct Design {
   double values[1 + P];
 
-  __device__ Design(const Row& row, const Term& term) {
+  __device__ Design(Cells<const double> predictors, const double* centres) {
     values[0] = 1;
 #pragma unroll
-    for (int p = 0; p < P; ++p) {
-      values[1 + p] = row.data[term.first_predictor + p] - row.unit(term, 0)[term.first_centre + p];
-    }
+    for (int p = 0; p < P; ++p) values[1 + p] = predictors[p] - centres[p];
   }
+
+  __device__ Design(const Row& row, const Term& term)
+      : Design(row.data.from(term.first_predictor), row.unit(term, 0) + term.first_centre) {}
 
   // The predictors' share of a linear function, whose coefficients begin with the intercept.
   __device__ double rise(const double* coefficients, int stride = 1) const {

@@ -21,10 +21,13 @@ __global__ void tally(PASS_PARAMETERS, double* __restrict__ partials, Index n_pa
     const Row row = start.after(t);
     const Counts<What> counts(row, layout, term, unit);
     if (counts.weight == 0) continue;
+    double cells[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) cells[i] = counts.cell(min(first + i, int(term.width) - 1));
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const int c = first + i;
-      if (c < term.width) sums[i] += counts(c, What == Counted::kMoves ? probabilities[c] : 0);
+      const bool is_move = What == Counted::kMoves && first + i < term.width;
+      sums[i] += counts(cells[i], is_move ? probabilities[first + i] : 0);
     }
   }
   const double total = warp_transposed_sum(sums);

@@ -10,7 +10,7 @@ __global__ void weigh_symbols(PASS_PARAMETERS) {
   if (place >= layout.n_work_rows) return;
   const Span& span = spans[find_span<&Span::first_work>(spans, n_spans, place)];
   const Row row = FIRST_ROW_OF(span).after(place - span.first_work);
-  const Logits<P> logits(row, term);
+  const Logits<P> logits{{row, term}};
   for (Index k = 0; k < term.n_classes; ++k) {
     double total = 0;
     for (Index j = 0; j < term.n_columns; ++j) {

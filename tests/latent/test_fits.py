@@ -1,4 +1,4 @@
-"""What default fits find: published values, the true model's likelihood, and the same in any units."""
+"""What default fits find: published values, the truth's likelihood, and the same in any units."""
 
 import numpy as np
 import pytest
@@ -59,7 +59,9 @@ def test_the_federal_funds_switching_regression_is_statas(device):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name != "symbol glm"]
+)  # That one separates.
 def test_a_default_mixture_is_no_worse_than_the_truth(name, real_device, rng):
     model, x, own = mixed(name, rng, 900, name in ("tracks", "lines"), gaps=0.03)
     fit = mixture.fit(x, 3, component=CASES[name].family, **own, rng=0, device=real_device)
@@ -73,7 +75,9 @@ def test_a_default_mixture_is_no_worse_than_the_truth(name, real_device, rng):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["tracks", "lines", "binomial glm", "heavy", "items"])
+@pytest.mark.parametrize(
+    "name", ["tracks", "lines", "binomial glm", "heavy", "items", "symbol glm"]
+)
 def test_a_default_chain_is_no_worse_than_the_truth(name, real_device, rng):
     model, x, own = chained(name, rng, 250, name == "tracks", gaps=0.03, size=(3,))
     fit = hmm.fit(x, 3, emission=CASES[name].family, **own, rng=0, device=real_device)

@@ -65,7 +65,7 @@ class Kernels:
         n = outline.n_all
         return (
             kernel("transfer", n, predictors, n // threads_a_transfer(n)),
-            kernel("join"),
+            kernel("join", n, lanes_a_join(n)),
             kernel("smooth", n, predictors, self._depth != Depth.VALUE),
         )
 
@@ -120,6 +120,10 @@ def kernels_for(structure: Structure, is_incomplete: bool, depth: int) -> Kernel
 
 def threads_a_transfer(n_states: int) -> int:
     return 1 if n_states <= _STARTS_TOGETHER else n_states
+
+
+def lanes_a_join(n_states: int) -> int:
+    return min(next_power_of_two(n_states), 32)
 
 
 def _predictors_of(choice: Term) -> int:

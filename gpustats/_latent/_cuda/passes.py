@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpustats._latent._cuda.kernels import WARPS, kernel, kernels_for, threads_a_transfer
+from gpustats._latent._cuda.kernels import (
+    WARPS,
+    kernel,
+    kernels_for,
+    lanes_a_join,
+    threads_a_transfer,
+)
 from gpustats._latent.records import Depth, Form, Layout, Mode, Table, Term
 from gpustats._latent.structure import Structure
 from gpustats._runtime.arrays import Array, duplicate, upload
@@ -22,7 +28,7 @@ _PARTS_FOR_A_THREAD = 8  # With more in a run, a warp merges each sum.
 
 class Parts(NamedTuple):
     spans: Array
-    count: int
+    size: int  # how many there are
 
     @classmethod
     def of(cls, spans: np.ndarray, part_rows: np.ndarray) -> tuple["Parts", np.ndarray]:
@@ -123,7 +129,7 @@ def expect(
         )
     elif mode != Mode.DENSITIES:
         _launch(
-            *kernels.classing(),
+            kernels.classing()[0],
             plan.n_rows,
             *arguments(plan.rows, structure.gate),
             table.labels,
@@ -132,12 +138,19 @@ def expect(
     if depth == Depth.NONE:
         return work, None
 
-    partials = cupy.empty((plan.rows.count, n_sums))
+    partials = cupy.empty((plan.rows.size, n_sums))
     if depth == Depth.GRADIENT:
         _zero(partials)
     for own, term, warps_a_part, warps in kernels.adding:
-        n_threads, last = plan.rows.count * warps_a_part * WARP_SIZE, (partials, plan.rows.count)
-        _launch(own, n_threads, *arguments(plan.rows, term), *last, threads=warps * WARP_SIZE)
+        n_threads = plan.rows.size * warps_a_part * WARP_SIZE
+        _launch(
+            own,
+            n_threads,
+            *arguments(plan.rows, term),
+            partials,
+            plan.rows.size,
+            threads=warps * WARP_SIZE,
+        )
     if plan.most_parts == plan.least_parts == 1:
         return work, partials
     sums, lanes = (
@@ -161,9 +174,19 @@ def _smooth(
     borders = cupy.empty((count, 2, n))
     if count > len(spans):
         transfers = cupy.empty((count, n, n))
-        _launch(transfer, count * threads_a_transfer(n), *arguments, transfers, count, threads=64)
-        _launch(join, 2 * len(spans) * WARP_SIZE, spans, len(spans), n, transfers, borders)
-    _launch(smooth, count, *arguments, borders, count, threads=64)
+        _launch(
+            transfer, count * threads_a_transfer(n), *arguments, transfers, count, threads=WARP_SIZE
+        )
+        _launch(
+            join,
+            2 * len(spans) * lanes_a_join(n),
+            spans,
+            len(spans),
+            transfers,
+            borders,
+            threads=WARP_SIZE,
+        )
+    _launch(smooth, count, *arguments, borders, count, threads=WARP_SIZE)
 
 
 def maximise(structure: Structure, points: Array, sums: Array) -> Array:

@@ -28,7 +28,8 @@ def source_of(formula: Formula, width: int, n_predictors: int, has_offset: bool)
         ]
         for c, b, index in zip(*np.tril_indices(n), formula.curvature, strict=True):
             lines.append(
-                f"bends[{c}][{b}] = {f'bends[{b}][{c}] = ' * int(b < c)}{writer.use(index, 'double')};"
+                f"bends[{c}][{b}] = "
+                f"{f'bends[{b}][{c}] = ' * int(b < c)}{writer.use(index, 'double')};"
             )
         methods[f"derivatives({_ROW}, double* slopes, double (*bends)[{n}])"] = [*lines, ending]
     has_trials = any(node.operation == "trials" for node in formula.tape.nodes)

@@ -1,4 +1,4 @@
-"""The primitives in NumPy. They run when there is no GPU, and the kernels are tested against them."""
+"""The primitives in NumPy. They run on a CPU, and the kernels are tested against them."""
 
 from gpustats._latent._reference.expectation import costs, expect, plan
 from gpustats._latent._reference.maximisation import maximise

@@ -67,7 +67,7 @@ class Rows(Evaluated):
             self._peaks = np.take_along_axis(peaks, self._n_seen[None], -1)
 
     def _complete(self, gaps: np.ndarray, noise: np.ndarray) -> None:
-        """A missing entry is made independent of the others, with a variance of 1 and a value of 0."""
+        """A missing entry is made independent of the others, with variance 1 and value 0."""
         n = self.term.width
         g, t = np.nonzero(gaps.any(axis=1) | bool(noise.shape[1]))
         seen, covariances, totals = (

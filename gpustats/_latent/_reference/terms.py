@@ -1,4 +1,4 @@
-"""The log densities and the sums of formulas and choices. Arrays are (G, classes, columns, ..., L)."""
+"""Log densities and sums of formulas and choices. Arrays are (G, classes, columns, ..., L)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._latent._reference.chains import log_sum
-from gpustats._latent.records import Counted, Solver, Table, Term
+from gpustats._latent.records import Counted, Form, Solver, Table, Term
 from gpustats._latent.structure import Structure
 
 
@@ -71,7 +71,9 @@ class Evaluated:
         factors = [design[..., : own.stop - own.start, :] for own in places]
         for c, slope in enumerate(slopes):
             rows[..., places[c], n] = (factors[c] @ slope[..., None])[..., 0]
-            squares = np.where(counts > 0, slope * (slope / counts), 0)
+            squares = np.where(
+                (counts > 0) & (term.form == Form.FORMULA), slope * (slope / counts), 0
+            )
             rows[..., places[c], n + 1] = (factors[c] ** 2 @ squares[..., None])[..., 0]
             for b in range(c + 1):
                 own = factors[c] @ (factors[b] * curvature(c, b)[..., None, :]).mT
