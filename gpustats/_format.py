@@ -36,8 +36,8 @@ RECORDS: dict[str, Any] = {
     for family, names in _NAMES.items()
     for name in names.split()
 }
-RECORDS |= {"Column": Column, "Outline": Outline}
-_NAME_OF = {kind: name for name, kind in RECORDS.items()}
+_KINDS = RECORDS | {"Column": Column, "Outline": Outline}  # Those two are parts of general models.
+_NAME_OF = {kind: name for name, kind in _KINDS.items()}
 
 
 class MissingModelError(Exception):
@@ -116,7 +116,7 @@ class Decoder:
                 vars(found)["_labels"] = Labels(**self.decode(labels))
                 return found
             case {"record": name, "fields": fields}:
-                return self._record(RECORDS[name], self.decode({"dict": fields}))
+                return self._record(_KINDS[name], self.decode({"dict": fields}))
             case {"class": name, "fields": fields}:
                 own = self.decode(fields)
                 return self._users_class(name, list(own), "covariance")._unchecked(**own)

@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 import gpustats
-from gpustats import gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, mixture, normal, smc
 from gpustats._runtime.arrays import to_host
 
 _BITS = np.random.default_rng(3).integers(2, size=(4, 12, 3)).astype(float)
@@ -21,6 +21,9 @@ MEANS, SPREADS, FACTOR = np.array([[0.0, 1, 0], [1, 0, 1]]), np.ones((2, 3)), np
 MIXTURE = mixture.Model(HALVES, MEANS, SPREADS, "diag")
 CHAIN = hmm.Model(HALVES, ROWS, hmm.Gaussian(MEANS, SPREADS))
 COINS = hmm.Model(HALVES, ROWS, hmm.Categorical(ROWS))
+SWITCHING = hmm.Model(
+    HALVES, hmm.Logistic([ROWS, -ROWS]), distributions.Regression(distributions.Binomial, ROWS, n=1)
+)
 WALKS = smc.LinearGaussian(EYE / 2, EYE, EYE, EYE, np.zeros(3), EYE)
 FEW = {"n_particles": 32, "rng": 0}
 
@@ -131,6 +134,21 @@ COMPUTED = {
         "statistics viterbi",
         lambda g, f, **o: [g(f(X), CHAIN, lengths=f(LENGTHS), **o), g(f(COLUMN), COINS, **o)],
     ),
+    "mixture.standard_errors": lambda f, **o: mixture.standard_errors(
+        f(COLUMN), mixture.Model([1], [COLUMN.mean()], [COLUMN.var()], "spherical"),
+        sample_weight=f(ONES), **o,
+    ),
+    "hmm.standard_errors": lambda f, **o: hmm.standard_errors(
+        f(COLUMN), hmm.Model([1], [[1]], hmm.Poisson([COLUMN.mean()])), lengths=f(LENGTHS), **o
+    ),
+    "hmm.residuals": lambda f, **o: hmm.residuals(
+        f(COLUMN), SWITCHING, predictors=f(OTHER[:, :1]), transition_predictors=f(GRAD[:, :1]),
+        trials=f(ONES), offset=f(X[:, 0]), lengths=f(LENGTHS), rng=0, **o,
+    ),
+    "hmm.select": lambda f, **o: hmm.select(
+        f(X), f(np.array([1])), emission=distributions.Poisson, offset=f(OTHER),
+        sample_weight=f(PAIR), lengths=f(LENGTHS), rng=0, **o,
+    ),
     "hmm.sample_paths": lambda f, **o: hmm.sample_paths(f(X), CHAIN, rng=0, **o),
     "hmm.fit": lambda f, **o: hmm.fit(f(X), 2, max_iter=2, lengths=f(LENGTHS), rng=0, **o),
     **_each(
@@ -185,6 +203,8 @@ ON_THE_HOST = {
     "hmm.Gaussian": lambda f: hmm.Gaussian(f(MEANS), f(SPREADS)),
     "hmm.Mixture": lambda f: hmm.Mixture(f(ROWS), f(ROWS[..., None]), f(ROWS[..., None])),
     "hmm.TimeVarying": lambda f: hmm.TimeVarying(f(np.stack([ROWS] * 2))),
+    "hmm.Logistic": lambda f: hmm.Logistic(f(np.stack([ROWS] * 2))).at(f(PAIR[:1])),
+    "mixture.Logistic": lambda f: mixture.Logistic(f(ROWS)).at(f(PAIR[:1])),
     "hmm.Prior": lambda f: hmm.Prior(initial=f(PAIR), transition=f(ROWS), means=f(MEANS)),
     "hmm.simulate": lambda f: hmm.simulate(
         hmm.Model(HALVES, ROWS, hmm.Multinomial(ROWS)), 2, n_trials=f(LENGTHS), rng=0

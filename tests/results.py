@@ -14,6 +14,8 @@ _LOGARITHMS = ("log_likelihood", "log_marginal_likelihood", "log_weights", "log_
 
 def arrays_in(value, name="result"):
     """Every array and number in a result, and the class of every record, by its path."""
+    if isinstance(value, type):
+        return {name: value.__name__}
     if dataclasses.is_dataclass(value):
         public = [f.name for f in dataclasses.fields(value) if not f.name.startswith("_")]
         fields = {"class": type(value).__name__} | {f: getattr(value, f) for f in public}

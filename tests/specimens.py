@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import gpustats
-from gpustats import gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, mixture, normal, smc
 from tests.gp.problems import Wendland
 
 SAVED = Path(__file__).with_name("saved")
@@ -36,7 +36,8 @@ def specimens(put=np.asarray):
     rng = np.random.default_rng(0)
     x = put(rng.standard_normal((2, 12, 2)) + 4 * rng.integers(2, size=(2, 12, 1)))
     with warnings.catch_warnings(action="ignore"):
-        return {"x": x} | _normal(x) | _mixture(x) | _hmm(x) | _gp(x) | _smc(x[..., :1]) | _tables()
+        families = _normal(x) | _mixture(x) | _hmm(x) | _gp(x) | _smc(x[..., :1])
+        return {"x": x} | families | _tables() | _general(x)
 
 
 def _normal(x):
@@ -95,6 +96,24 @@ def _hmm(x):
             )
         ],
         "hmm simulation": hmm.simulate(fit.model, 3, rng=0),
+    }
+
+
+def _general(x):
+    few, z = {"max_iter": 2, "n_init": 1, "rng": 0}, pd.DataFrame({"depth": np.arange(12) % 3})
+    parts = (
+        distributions.StudentT.given(df=4),
+        distributions.Truncated.given(distributions.Normal, low=-9),
+    )
+    mixed = mixture.fit(x, 2, component=parts, weight_predictors=z, background=True, **few)
+    chain = hmm.fit(x, 2, predictors=z, transition_predictors=z, covariance_type="tied", **few)
+    return {
+        "general mixture": mixed,
+        "general hmm": chain,
+        "logits": [mixed.model.weights, chain.model.transition],
+        "general statistics": hmm.statistics(x, chain.model, predictors=z, transition_predictors=z),
+        "hmm selection": hmm.select(x[0], [1, 2], initial="stationary", **few),
+        "standard errors": mixture.fit(x, 1, covariance_type="EII").standard_errors(),
     }
 
 
@@ -170,12 +189,12 @@ def leaves(value, where=""):
     """Every array and plain value in an object, by its path, with the types on the way."""
     if isinstance(value, smc.Model):
         parts = value.parameters | {"source": value.source}
-    elif dataclasses.is_dataclass(value):
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, tuple | list):
         parts = dict(enumerate(value)) | getattr(value, "__dict__", {})
     elif isinstance(value, dict):
-        parts = value
+        parts = value | getattr(value, "__dict__", {})
     else:
         return {where: value}
     if labels := getattr(value, "_labels", None):

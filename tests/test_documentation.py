@@ -92,6 +92,18 @@ def test_a_survey_is_read_and_examined(monkeypatch, tmp_path, where):
 
 @pytest.mark.long
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_regimes_show_the_great_moderation(monkeypatch, where):
+    monkeypatch.setenv("GPUSTATS_DEVICE", where)
+    example = runpy.run_path(str(ROOT / "examples" / "regimes.py"))
+    summary, rows = example["examine"](example["us_growth"]())
+    output = rows[(rows["series"] == "realgdp") & (rows["year"] < 2007)]
+    turbulent = output.groupby(output["year"] >= 1985)["turbulent"].mean()
+    assert turbulent[False] > 0.8 and turbulent[True] < 0.2
+    assert (summary["calm +-"] < summary["calm"] / 2).all() and (summary["normality"] > 0.01).all()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_autoencoder_learns_digits(monkeypatch, where):
     monkeypatch.setenv("GPUSTATS_DEVICE", where)
     elbos = runpy.run_path(str(ROOT / "examples" / "autoencoder.py"))["main"](30)

@@ -38,6 +38,7 @@ def folder_of(module):
 def test_a_folder_imports_only_those_below_it():
     allowed = {name: SHARED[: i + 1] for i, name in enumerate(SHARED)}
     allowed |= {name: [*SHARED, name] for name in FAMILIES}
+    allowed["plot"] = [*SHARED, *FAMILIES, "plot", ""]
     folders = {path.name for path in (ROOT / "gpustats").iterdir() if any(path.glob("*.py"))}
     assert folders == {*allowed}
     for module, used in IMPORTS.items():

@@ -52,7 +52,7 @@ def test_every_public_record_has_a_specimen_and_a_name_in_the_format(everything)
         kind
         for kind in public
         if isinstance(kind, type)
-        and (dataclasses.is_dataclass(kind) or issubclass(kind, tuple))
+        and (dataclasses.is_dataclass(kind) or issubclass(kind, tuple | dict))
         and not issubclass(kind, smc.Distribution)
     }
     assert records == set(_format.RECORDS.values())

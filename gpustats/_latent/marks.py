@@ -104,8 +104,10 @@ def _lost_pivots(structure: Structure, sums: np.ndarray) -> Iterator[tuple[Term,
 
 def aliased(structure: Structure, sums: np.ndarray) -> np.ndarray:
     """Which runs have a slope that no M-step moves."""
-    each = (own.any(axis=1) for _, own in _lost_pivots(structure, sums))
-    return np.logical_or.reduce([np.zeros(len(sums), bool), *each])
+    found = np.zeros(len(sums), bool)
+    for _, own in _lost_pivots(structure, sums):
+        found |= own.any(axis=1)
+    return found
 
 
 def of(
@@ -157,4 +159,4 @@ def _coincident(structure: Structure, points: np.ndarray, sums: np.ndarray) -> n
             for k in range(n):
                 gaps = abs(values - values[:, k, None]) * np.maximum(scales, scales[:, k, None])
                 is_near[:, k] &= (gaps < 0.01).all(axis=(2, 3))
-    return is_near.any(axis=2)
+    return np.logical_or.reduce(is_near, axis=2)

@@ -19,6 +19,8 @@ from gpustats.distributions._gaussian import factors
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES, Covariances
 from gpustats.distributions.regression import Kinds, build, taken_apart
 
+_MOST_SHOWN = 24  # numbers in a repr
+
 Part = Distribution | Regression
 Parts = Part | tuple[Part, ...]
 
@@ -205,7 +207,9 @@ class LatentModel(Parameters):
         names = [str(column) for column in self.outline.columns]
         kinds = ", ".join(names) if len({*names}) > 1 else names[0]
         shown = {"distributions": kinds[:120], "covariance_type": self.covariance_type}
-        return display.record(type(self), self._heading() | shown | self.parameters)
+        is_small = sum(own.size for own in self.parameters.values()) <= _MOST_SHOWN
+        values = self.parameters if is_small else {"parameters": [*self.parameters]}
+        return display.record(type(self), self._heading() | shown | values)
 
 
 def _terms(names: Sequence[str] | None, count: int | None) -> list[Any]:

@@ -12,7 +12,17 @@ from gpustats._latent.outline import Outline
 from gpustats._latent.records import Table
 from gpustats._latent.spans import Arrangement, Spans
 from gpustats._runtime import checks, chunks, pieces, slices
-from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_array, as_rows, namespace, to_host
+from gpustats._runtime.arrays import (
+    FLOAT64,
+    Array,
+    ArrayLike,
+    Shape,
+    as_array,
+    as_rows,
+    is_on_gpu,
+    namespace,
+    to_host,
+)
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.members import Extent
 
@@ -83,14 +93,13 @@ class Arrays(NamedTuple):
     def table(self, call: Call, outline: Outline) -> Table:
         values, first = call.xp.empty((self.n_columns, len(self.parts[0]))), 0
         for part in self.parts:
-            values[first : first + part.shape[1]] = (
-                call.put(part) if call.on_gpu else to_host(part)
-            ).T
+            own = call.put(part, FLOAT64) if call.on_gpu and not is_on_gpu(part) else part
+            values[first : first + part.shape[1]] = (own if call.on_gpu else to_host(own)).T
             first += part.shape[1]
         is_incomplete = outline.columns[0].is_elliptical and bool(
             self.widths[2] or (values.size and math.isnan(values[: outline.n_dims].max()))
         )
-        weights = None if self.weights is None else call.put(self.weights, np.dtype(float))
+        weights = None if self.weights is None else call.put(self.weights, FLOAT64)
         return Table(values, weights, *self.widths, is_incomplete)
 
 
@@ -154,7 +163,8 @@ class Rows:
                 spans["first_row"][own] + start,
                 np.arange(len(spans))[own].repeat(counts),
             )
-            values, kept = self.arrays.on_host(slices.index_of(firsts, counts)), np.s_[:]
+            values = self.arrays.on_host(slices.index_of(firsts, counts))
+            kept: Any = np.s_[:]
             if self.weights is not None:
                 kept = self.weights[slices.index_of(spans["first_weight"][own] + start, counts)] > 0
             yield owners[kept], slices.row_numbers(firsts, counts)[kept], values[:, kept]

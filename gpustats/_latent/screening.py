@@ -21,7 +21,7 @@ def refuse(
     suspects: np.ndarray,
     fits: bool = True,
 ) -> None:
-    """Examines the rows of the `suspects` among the points. Only a fit refuses an impossible value."""
+    """Examines the rows of the points in `suspects`. Only a fit refuses an impossible value."""
     if suspects.any():
         spans = pick(spans, suspects[spans["point"]])
         rows.screen(spans, functools.partial(_examine, rows, spans, structure, points, fits))

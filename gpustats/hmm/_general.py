@@ -79,7 +79,7 @@ def _with_more_states(model: Any, count: int) -> Model:
 
 
 def by_classic_names(values: dict[str, Any], model: Any, adds_up: bool = False) -> dict[str, Any]:
-    """A lifted model's errors or slopes, as a `Model` has them. A shared variance's slopes add up."""
+    """Errors or slopes, as a `Model` has them. A shared variance's slopes add up."""
     gates, kind = (
         {name: values[name] for name in ("initial", "transition")},
         model.outline.covariance_type,

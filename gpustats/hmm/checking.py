@@ -84,7 +84,11 @@ def residuals(
     )
     if type(getattr(model, "emission", None)) is Precomputed:
         raise TypeError("model has Precomputed emissions, whose distributions we do not know.")
-    options = inputs.as_options(True) | {"dtype": FLOAT64, "device": device, "check": check}
+    options: dict[str, Any] = inputs.as_options(True) | {
+        "dtype": FLOAT64,
+        "device": device,
+        "check": check,
+    }
     found = filter(observations, model, **options).probabilities
     filtered = to_host(found).reshape(-1, model.n_states)
     with np.errstate(all="ignore"):

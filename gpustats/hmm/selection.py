@@ -123,8 +123,16 @@ def select(
     inputs = Inputs(
         observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
     )
-    data = inputs.as_options(True) | {"dtype": dtype, "device": device, "check": check}
-    options = data | {"emission": emission, "n_components": n_components, "n_symbols": n_symbols}
+    data: dict[str, Any] = inputs.as_options(True) | {
+        "dtype": dtype,
+        "device": device,
+        "check": check,
+    }
+    options: dict[str, Any] = data | {
+        "emission": emission,
+        "n_components": n_components,
+        "n_symbols": n_symbols,
+    }
     options |= {"missing": missing, "initial": initial, "shared": shared, "n_init": n_init}
     options |= {"max_iter": max_iter, "tol": tol, "rng": int(key_from(rng)), "progress": False}
 

@@ -133,8 +133,16 @@ def select(
             sample, candidates, criterion, init, settings, key, progress, dtype, device, check
         )
 
-    data = inputs.as_options(False) | {"dtype": dtype, "device": device, "check": check}
-    options = data | {"component": component, "background": background, "init": init}
+    data: dict[str, Any] = inputs.as_options(False) | {
+        "dtype": dtype,
+        "device": device,
+        "check": check,
+    }
+    options: dict[str, Any] = data | {
+        "component": component,
+        "background": background,
+        "init": init,
+    }
     options |= {"n_init": n_init, "max_iter": max_iter, "tol": tol, "reg_covar": reg_covar}
     options |= {"reg_relative": reg_relative, "rng": int(key), "progress": False}
 

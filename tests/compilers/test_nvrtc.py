@@ -6,18 +6,20 @@ argument takes each of its kinds and its extreme sizes. Compiled models are list
 
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from gpustats import gp, smc
+from gpustats import gp, mixture, smc
 from gpustats._runtime.launch import KernelFile, instance
 from tests import quick
 from tests.compiler.test_derivatives import SPECIAL_SLOPES
 from tests.distributions.test_families import EVERY_FAMILY
 from tests.distributions.test_tails import EVERY_TAIL, truncated_model
 from tests.gp.problems import EXPRESSIONS, PARTS
+from tests.latent.problems import CASES, WEIGHTS
 from tests.processes import ROOT
 from tests.smc.problems import level_model
 from tests.smc.test_shapes import LOOKING
@@ -116,7 +118,29 @@ def covariances():
         )
 
 
-COMPILED = {"traced": traced, "covariances": covariances}
+def formulas():
+    """Each kernel that takes a distribution, with every kind of input."""
+    from gpustats._latent._cuda.source import source_of
+    from gpustats._latent.structure import structure_of
+
+    for name in "tracks", "binomial glm", "truncated", "round":
+        outline = mixture.Model(WEIGHTS, CASES[name].part).outline
+        outline = replace(outline, has_trials=name == "binomial glm", has_offset=name != "round")
+        for term in (structure := structure_of(outline)).of_columns:
+            sizes = term.width, term.n_predictors, outline.has_offset
+            source = source_of(structure.formulas[term.number], *sizes)
+            for file, *arguments in (
+                ("prepare_formulas", "Compiled"),
+                ("weigh_formulas", "Compiled"),
+                ("accumulate", "FormulaScore<Compiled>", 2, name != "round"),
+            ):
+                yield (
+                    KernelFile(f"latent/{file}.cu").followed_by(source),
+                    instance(file, *arguments),
+                )
+
+
+COMPILED = {"traced": traced, "covariances": covariances, "formulas": formulas}
 
 
 @pytest.fixture(params=ARCHITECTURES)
@@ -143,7 +167,7 @@ def compile_all(version, pytestconfig, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "folder", ["common", "fitting", "normal", "mixture", "hmm", "gp", "smc", *COMPILED]
+    "folder", ["common", "fitting", "latent", "normal", "mixture", "hmm", "gp", "smc", *COMPILED]
 )
 def test_the_kernels_compile(cupy, compile_all, version, folder):
     jobs = []
@@ -172,5 +196,5 @@ def test_what_the_compilers_refuse(compile_all, version):
 
 @pytest.mark.quick
 def test_every_kernel_is_listed(cupy):
-    names = [name for _, name in (*listed(), *traced(), *covariances())]
+    names = [name for _, name in (*listed(), *traced(), *covariances(), *formulas())]
     assert {name.partition("<")[0] for name in names} == quick.all_kernels()

@@ -91,7 +91,7 @@ def by_hessian(log_likelihood, estimates, point):
 def test_a_mixture_of_ts_are_a_numerical_hessians(device, rng):
     x = np.r_[
         stats.t.rvs(3, size=300, random_state=rng),
-        stats.t.rvs(5, 7, 1.5, size=200, random_state=rng),
+        stats.t.rvs(2, 7, 0.7, size=200, random_state=rng),
     ]
     start = mixture.Model([0.6, 0.4], dist.MultivariateT([3, 5], [[0], [7]], np.ones((2, 1, 1))))
     fit = mixture.fit(x, 2, init=start, device=device)
