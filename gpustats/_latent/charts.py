@@ -68,7 +68,7 @@ def _step(found: Quadratic, reader: Reader) -> np.ndarray:
     scales = np.where(
         found.moves, np.sqrt(found.count[..., None]) / np.sqrt(found.factors.pivots), 1
     )
-    return found.shortened(found.along(steps * scales))
+    return found.shortened(steps * scales)
 
 
 def _of_ellipses(

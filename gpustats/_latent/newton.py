@@ -85,29 +85,31 @@ class Quadratic:
         """From an elliptical term's."""
         return cls(DEGREES, sums[..., [-3, -2, -1, -4, -4]])
 
-    def step(self) -> np.ndarray:
-        """The whole step."""
-        return self.along(np.where(self.moves, self.pulls / self.factors.pivots, 0))
-
-    def along(self, amounts: np.ndarray) -> np.ndarray:
-        """The step that takes those amounts of the independent directions."""
-        return self.factors.backward(amounts[..., None])[..., 0]
-
-    def shortened(self, step: np.ndarray, deviations: np.ndarray | float = 0.0) -> np.ndarray:
-        """A slope counts by how far it moves the link. Other locals count by their `deviations`."""
-        term = self.term
-        intercepts = self.diagonal[..., np.searchsorted(term.locals, term.locals)]
-        reach = np.where(intercepts == 0, 1, np.sqrt(abs(self.diagonal / intercepts)))
-        lengths = np.where(term.has(term.log_links | term.logit_links), step * reach, deviations)
-        return step * (LONGEST_STEP / abs(lengths).max(axis=-1, initial=LONGEST_STEP))[..., None]
+    def amounts(self) -> np.ndarray:
+        """How much the whole step takes of each of the independent directions."""
+        return np.where(self.moves, self.pulls / self.factors.pivots, 0)
 
     def whitened(self) -> np.ndarray:
-        """The whole step in the deviations of one row."""
-        return np.where(
-            self.moves,
-            self.pulls / np.sqrt(self.factors.pivots) / np.sqrt(self.count[..., None]),
-            0,
-        )
+        """The same, in the deviations of one row."""
+        roots = np.sqrt(self.factors.pivots) * np.sqrt(self.count[..., None])
+        return np.where(self.moves, self.pulls / roots, 0)
+
+    def along(self, amounts: np.ndarray) -> np.ndarray:
+        return self.factors.backward(amounts[..., None])[..., 0]
+
+    def shortened(self, amounts: np.ndarray, deviations: np.ndarray | float = 0.0) -> np.ndarray:
+        """`along`, but not too far. A slope counts by how far it moves the link.
+
+        A local with no log or logit counts by its `deviations`.
+        """
+        term, pivots = self.term, self.factors.pivots
+        step = lengths = self.along(amounts)
+        if term.n_predictors:
+            intercepts = pivots[..., np.searchsorted(term.locals, term.locals)]
+            reach = np.where(intercepts == 0, 1, np.sqrt(pivots / intercepts))
+            lengths = np.where(term.locals < term.n_linear, amounts * reach, step)
+        lengths = np.where(term.has(term.log_links | term.logit_links), lengths, deviations)
+        return step * (LONGEST_STEP / abs(lengths).max(axis=-1, initial=LONGEST_STEP))[..., None]
 
     def damped_step(self) -> np.ndarray:
-        return self.shortened(self.step(), self.whitened())
+        return self.shortened(self.amounts(), self.whitened())

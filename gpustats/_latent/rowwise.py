@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import special
 
+from gpustats._latent._reference.chains import log_sum
 from gpustats._latent.model import LatentModel
 from gpustats._latent.outline import BACKGROUND, TRIALS
 from gpustats._latent.rows import Inputs, Rows
@@ -74,8 +74,13 @@ class Rowwise:
     def distributions(
         self, classes: np.ndarray | int, chosen: np.ndarray | slice = np.s_[:]
     ) -> Iterator[Distribution]:
-        """Each column's, with a parameter for each of the `chosen` rows, in those classes."""
+        """Each column's, at each of the `chosen` rows, in those classes."""
         outline, members = self.outline, self.members[chosen]
+        n_rows, is_alike = (
+            len(members),
+            len(self._values[outline.gates[0]]) == 1 and np.ndim(classes) == 0,
+        )
+        members = members[:1] if is_alike else members
         named = {name: own[:, chosen] for name, own in self.named.items()}
         for number, column in enumerate(outline.columns):
             own = {
@@ -91,7 +96,7 @@ class Rowwise:
             if outline.is_regression:
                 coefficients, z = (
                     own.pop(name),
-                    _with_ones(named.get("predictors", np.zeros((0, len(members))))),
+                    _with_ones(named.get("predictors", np.zeros((0, n_rows)))),
                 )
                 linear = np.einsum(
                     "pr,rpd->rd" if has_wide_link(kinds) else "pr,rp->r", z, coefficients
@@ -156,11 +161,10 @@ def log_gates(
     with np.errstate(all="ignore"):
         if n_predictors is None:
             return np.log(gates)[members]
-        each = (
-            own[members].T * factor
-            for own, factor in zip(gates.swapaxes(0, 1), _with_ones(z), strict=True)
-        )
-        return special.log_softmax(sum(each).T, axis=-1)  # type: ignore[union-attr]
+        own = np.moveaxis(gates, 0, -1)  # Rows go last, where NumPy is quick over them.
+        own = own if len(gates) == 1 else own[..., members]
+        logits = (own * np.expand_dims(_with_ones(z), tuple(range(1, own.ndim - 1)))).sum(axis=0)
+        return np.ascontiguousarray(np.moveaxis(logits - log_sum(logits, -2)[..., None, :], -1, 0))
 
 
 def named_in_order(beside: Inputs, model: Any) -> Inputs:

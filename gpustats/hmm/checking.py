@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from gpustats import distributions
 from gpustats._latent.rows import Inputs
@@ -124,38 +123,35 @@ def _quantiles(
     tails = np.full((2, *x.shape), -np.inf)
     for state, log_share in enumerate(log_predicted.T):
         for d, (log_weights, own) in enumerate(marginals(state)):
-            ends = [(x[d], 0.0)]
+            found = _log_tails(own, x[d])
             if own.is_discrete or isinstance(own, distributions.ZeroInflated):
-                ends = [
-                    (x[d], np.log(uniforms[d])),
-                    (np.nextafter(x[d], -np.inf), np.log1p(-uniforms[d])),
-                ]
-            for value, log_part in ends:
-                found = np.stack(np.broadcast_arrays(*_log_tails(own, value))).reshape(
-                    2, -1, len(value)
+                # Of a density with extra zeros, only zero differs from the value just below it.
+                before = np.nextafter(x[d] if own.is_discrete else np.zeros(1), -np.inf)
+                mixed = np.logaddexp(
+                    found + np.log(uniforms[d]), _log_tails(own, before) + np.log1p(-uniforms[d])
                 )
-                tails[:, d] = np.logaddexp(
-                    tails[:, d], logsumexp(found + log_weights, axis=1) + log_share + log_part
-                )
+                found = np.where(own.is_discrete | (x[d] == 0), mixed, found)
+            found = np.logaddexp.reduce(found + log_weights, axis=1)
+            tails[:, d] = np.logaddexp(tails[:, d], found + log_share)
     return np.where(np.isnan(x), np.nan, normal_quantile(*np.minimum(tails, 0)))
 
 
-def _log_tails(distribution: Distribution, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if not isinstance(distribution, distributions.VonMises):
-        return distribution._checked_log_tails(x)
+def _log_tails(distribution: Distribution, x: np.ndarray) -> np.ndarray:
+    """(2, M, rows)."""
+    if isinstance(distribution, distributions.VonMises):
+        found = _log_tails_of_angles(distribution, x)
+    else:
+        found = np.stack(np.broadcast_arrays(*distribution._checked_log_tails(x)))
+    return found if found.ndim == 3 else found[:, None]
 
-    def turned(angle: Any) -> np.ndarray:
-        return (angle + np.pi) % (2 * np.pi) - np.pi
 
-    centred = distributions.VonMises._unchecked(loc=0.0, concentration=distribution.concentration)
-    start, end = (turned(angle - distribution.loc) for angle in (-np.pi, x))
-    below = np.where(
-        end >= start, centred.cdf(end) - centred.cdf(start), centred.cdf(end) + centred.sf(start)
-    )
-    above = np.where(
-        end < start, centred.sf(end) - centred.sf(start), centred.sf(end) + centred.cdf(start)
-    )
-    return np.log(below.clip(1e-300)), np.log(above.clip(1e-300))
+def _log_tails_of_angles(own: distributions.VonMises, x: np.ndarray) -> np.ndarray:
+    """The distribution's own tails begin opposite its centre, and these at -pi."""
+    centred = distributions.VonMises._unchecked(loc=0.0, concentration=own.concentration)
+    start, end = ((angle - own.loc + np.pi) % (2 * np.pi) - np.pi for angle in (-np.pi, x))
+    (before, after), (below, above) = (np.exp(centred._checked_log_tails(a)) for a in (start, end))
+    tails = np.where(end >= start, [below - before, above + before], [below + after, above - after])
+    return np.log(tails.clip(1e-300))
 
 
 def _of_general(inputs: Inputs, model: Any) -> tuple[Any, ...]:

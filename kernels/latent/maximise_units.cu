@@ -30,7 +30,7 @@ struct Quadratic {
   double* sums;
   const Term& term;
   int n;
-  double count, explained = 0, deviations = 0;
+  double count, explained = 0, length = kLongestStep;
 
   __device__ double& at(int a, int b) const { return sums[a * (n + 2) + b]; }
   __device__ double& step(int a) const { return at(a, n); }
@@ -59,28 +59,25 @@ struct Quadratic {
     }
   }
 
+  // Also finds the step's length. A slope counts by how far it moves the link.
   __device__ void solve() {
     for (int a = n - 1; a >= 0; --a) {
       const double pull = step(a);
-      const bool is_shape = has(term.log_links, a) && local(a) >= term.n_linear;
+      const bool is_linear = local(a) < term.n_linear,
+                 is_shape = has(term.log_links, a) && !is_linear;
       const bool moves = pivot(a) > 0 && !(is_shape && is_flat(pull, pivot(a), count));
-      step(a) = moves ? pull / pivot(a) : 0;
-      if (a < n - 1) explained += pull * step(a);
-      if (moves && !has(term.log_links | term.logit_links, a)) {
-        deviations = max(deviations, fabs(pull) / sqrt(pivot(a)) / sqrt(count));
-      }
+      const double amount = step(a) = moves ? pull / pivot(a) : 0;
+      if (a < n - 1) explained += pull * amount;
       for (int b = a + 1; b < n; ++b) step(a) -= at(b, a) * step(b);
+      double own = step(a);
+      if (!has(term.log_links | term.logit_links, a)) {
+        own = amount * sqrt(pivot(a)) / sqrt(count);
+      } else if (is_linear && term.n_predictors) {
+        const double intercept = pivot(a - a % (1 + term.n_predictors));
+        own = intercept == 0 ? amount : amount * sqrt(pivot(a) / intercept);
+      }
+      length = max(length, fabs(own));
     }
-  }
-
-  __device__ double damping() const {
-    double longest = max(deviations, kLongestStep);
-    for (int a = 0, first = 0; a < n; ++a) {
-      first = local(a) == local(first) ? first : a;
-      const double reach = at(first, first) == 0 ? 1 : sqrt(fabs(at(a, a) / at(first, first)));
-      if (has(term.log_links | term.logit_links, a)) longest = max(longest, fabs(step(a)) * reach);
-    }
-    return kLongestStep / longest;
   }
 };
 
@@ -112,6 +109,6 @@ __global__ void maximise_units(double* points, double* sums, Index n_runs, Index
     last = log_ratio((last_slope - found.explained) / found.count);
     last /= term.solver == Solver::kMean ? 1 : 2;
   }
-  const double scale = term.solver == Solver::kNewton ? found.damping() : 1;
+  const double scale = term.solver == Solver::kNewton ? kLongestStep / found.length : 1;
   for (int a = 0; a < n; ++a) unit[a] += scale * found.step(a);
 }

@@ -148,13 +148,32 @@ __global__ void __launch_bounds__(Warps* kWarpSize)
     rest[4] += staged[N] = weight;
 #pragma unroll
     for (int p = 0; p < P; ++p) staged[p] = count == 0 ? 0 : design.values[1 + p];
+    double residuals[D], *corner = matrix + (1 + P) * (2 + N);
 #pragma unroll
-    for (int d = 0; d < D; ++d) staged[P + d] = count == 0 ? 0 : residual(x, design, unit, d);
+    for (int d = 0; d < D; ++d) residuals[d] = residual(x, design, unit, d);
+    FewGaps<D> gaps(x);
     if constexpr (MayLack) {
-      const bool lacking = count != 0 && (n_seen < D || layout.n_noise);
+      const bool has_few = count != 0 && gaps.count && gaps.suffices(layout);
+      if (has_few) gaps.fill(own + kPlaces.precision, x, residuals);
+      // The lanes take turns, so that the order of the additions is fixed.
+      for (unsigned left = __ballot_sync(kAllLanes, has_few); left; left &= left - 1) {
+        if ((left & -left) == 1u << lane_index()) {
+          gaps.each([&](int i) {
+            gaps.each([&](int j) {
+              if (j <= i)
+                corner[gaps.places[i] * (1 + N) + gaps.places[j]] += count * gaps.covariance[i][j];
+            });
+          });
+        }
+        __syncwarp();
+      }
+    }
+#pragma unroll
+    for (int d = 0; d < D; ++d) staged[P + d] = count == 0 ? 0 : residuals[d];
+    if constexpr (MayLack) {
+      const bool lacking = count != 0 && !gaps.suffices(layout);
       if (__any_sync(kAllLanes, lacking)) {
-        complete<D>(row, layout, unit + (1 + P) * D, lacking, count, staged.from(P),
-                    matrix + (1 + P) * (2 + N), 1 + N);
+        complete<D>(row, layout, unit + (1 + P) * D, lacking, count, staged.from(P), corner, 1 + N);
       }
     }
     __syncwarp();

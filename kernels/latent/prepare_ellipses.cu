@@ -47,7 +47,7 @@ __global__ void prepare_ellipses(const double* points, double* prepared, Layout 
   const Prepared places(n);
   const double* unit = points + point * layout.point_size + term.first_value + k * term.unit_size;
   double* own = prepared + point * layout.n_prepared + term.first_prepared + k * term.unit_prepared;
-  double* factor = own + places.factor;
+  double* factor = own + places.precision;  // until that takes its place
 
   for (int i = threadIdx.x; i < n * n; i += blockDim.x) {
     factor[i] = unit[(1 + term.n_predictors) * n + i];
@@ -66,5 +66,12 @@ __global__ void prepare_ellipses(const double* points, double* prepared, Layout 
     for (int d = lane_index(); d < n; d += kWarpSize) log_root += log(factor[d * n + d]);
     log_root = warp_reduce(log_root, Sum());
     if (lane_index() == 0) own[places.log_root] = log_root, own[places.df] = df;
+  }
+  __syncthreads();
+  for (int place = threadIdx.x; place < n * n; place += blockDim.x) {
+    const int i = place / n, j = place % n;
+    double entry = 0;
+    for (int d = max(i, j); d < n; ++d) entry += own[d * n + i] * own[d * n + j];
+    own[places.precision + place] = entry;
   }
 }

@@ -30,20 +30,23 @@ __global__ void weigh_ellipses(PASS_PARAMETERS) {
   const Design<P> design(row, term);
   double x[D];
   const int n_seen = load_row(row, x);
+  FewGaps<D> gaps(x);
 
   for (Index k = 0; k < term.n_classes; ++k) {
     const double *unit = row.unit(term, k), *own = row.derived(term, k);
     double residuals[D], distance, log_root;
 #pragma unroll
     for (int d = 0; d < D; ++d) residuals[d] = residual(x, design, unit, d);
-    if (MayLack && (n_seen < D || layout.n_noise)) {
+    if (MayLack && !gaps.suffices(layout)) {
       Incomplete<D> rest;
 #pragma unroll
       for (int d = 0; d < D; ++d) rest.whitened[d] = residuals[d];
       rest.factorise(row, layout, unit + (1 + P) * D);
       distance = rest.distance, log_root = rest.log_root;
     } else {
-      distance = squared_distance(own, residuals), log_root = own[kPlaces.log_root];
+      log_root = own[kPlaces.log_root];
+      if (MayLack && gaps.count) log_root += gaps.fill(own + kPlaces.precision, x, residuals);
+      distance = squared_distance(own, residuals);
     }
     const double df = own[kPlaces.df];
     const double fall = IsHeavy ? (df + n_seen) * log1p(distance / df) : distance;

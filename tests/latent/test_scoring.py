@@ -99,7 +99,7 @@ def test_statistics_of_parts_add_up_to_a_step(name, device, rng):
 def test_the_general_kernels_agree_with_the_tuned_gaussian_ones(kind, n_dims, device, rng):
     x = 1e6 + rng.normal(size=(300, n_dims)) + 2 * rng.integers(0, 2, (300, 1))
     start = mixture.fit(x, 2, covariance_type=kind, n_init=1, max_iter=0, rng=0, device="cpu").model
-    x[rng.random(x.shape) < 0.02] = np.nan
+    x[rng.random(x.shape) < 0.3 * rng.random((300, 1)) ** 4] = np.nan  # Rows have few gaps or many.
     options = {"init": start, "max_iter": 2, "tol": 0, "reg_covar": 1e-3}
     expected = mixture.fit(x, 2, **options, device="cpu")
     found = mixture.fit(x, 2, **options, prior=mixture.Prior(), device=device)

@@ -49,7 +49,7 @@ def _step(found: Quadratic, units: np.ndarray) -> np.ndarray:
     solver, count = found.term.solver, found.count[..., None]
     if solver == Solver.NEWTON:
         return found.damped_step()
-    step = found.step()
+    step = found.along(found.amounts())
     if solver == Solver.RATE:
         return _log_ratio(step)
     if solver == Solver.SHARE:
