@@ -42,6 +42,15 @@ def test_a_fit_that_had_converged_is_interrupted_all_the_same(device, presses):
     )
 
 
+@pytest.mark.parametrize("family", [mixture, hmm])
+def test_a_general_fit_hands_back_a_model_with_its_own_likelihood(device, presses, family):
+    options = {"predictors": np.cos(np.arange(90.0)), "device": device}
+    found = fit_so_far(family.fit, X, 2, rng=0, **options)
+    score = mixture.logpdf if family is mixture else hmm.log_likelihood
+    assert found.stop_reason == "interrupted"
+    assert found.log_likelihood == pytest.approx(score(X, found.model, **options).sum())
+
+
 def test_the_exception_crosses_processes_with_its_fit():
     found = pickle.loads(pickle.dumps(Interrupted(gp.White(2.0))))
     assert found.fit.variance == 2 and ".fit" in str(found)

@@ -70,7 +70,7 @@ def class_counts(structure: Structure, sums: np.ndarray) -> np.ndarray:
             found = np.maximum(
                 found, own[..., -4 if term.form == Form.ELLIPTICAL else -2].max(axis=2)
             )
-    return found
+    return found if any(term.unit_sums for term in structure.of_columns) else found + np.inf
 
 
 def information(term: Term, found: Quadratic, sample: Sample, row: np.ndarray) -> np.ndarray:
@@ -158,5 +158,5 @@ def _coincident(structure: Structure, points: np.ndarray, sums: np.ndarray) -> n
         for values, scales in parts:
             for k in range(n):
                 gaps = abs(values - values[:, k, None]) * np.maximum(scales, scales[:, k, None])
-                is_near[:, k] &= (gaps < 0.01).all(axis=(2, 3))
+                is_near[:, k] &= (np.nan_to_num(gaps) < 0.01).all(axis=(2, 3))
     return np.logical_or.reduce(is_near, axis=2)

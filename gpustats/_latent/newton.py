@@ -21,17 +21,24 @@ class Factors(NamedTuple):
     pivots: np.ndarray
 
     @classmethod
-    def of(cls, curvatures: np.ndarray, squares: np.ndarray | float = 0.0) -> Self:
+    def of(
+        cls,
+        curvatures: np.ndarray,
+        squares: np.ndarray | float = 0.0,
+        if_lost: np.ndarray | float = 0.0,
+    ) -> Self:
         n = curvatures.shape[-1]
         lower, pivots = np.zeros(curvatures.shape), np.zeros(curvatures.shape[:-1])
-        squares = np.broadcast_to(squares, pivots.shape)
+        squares, if_lost = (np.broadcast_to(own, pivots.shape) for own in (squares, if_lost))
         for a in range(n):
             explained = lower[..., a:, :a] @ (lower[..., a, :a] * pivots[..., :a])[..., None]
             column, diagonal = curvatures[..., a:, a] - explained[..., 0], curvatures[..., a, a]
             pivot = column[..., 0]
             is_lost = (diagonal != 0) & (abs(pivot) <= ALIASED * abs(diagonal))
             pivot = np.where(
-                is_lost, 0, np.where(pivot > 0, pivot, np.maximum(-pivot, squares[..., a]))
+                is_lost,
+                if_lost[..., a],
+                np.where(pivot > 0, pivot, np.maximum(-pivot, squares[..., a])),
             )
             lower[..., a:, a] = np.where(pivot[..., None] == 0, 0, column / pivot[..., None])
             lower[..., a, a], pivots[..., a] = 1, pivot
@@ -70,12 +77,16 @@ class Quadratic:
         if term.solver == Solver.NORMAL:  # The scale follows the location.
             curvatures[..., -1, :-1] = 0
         self.diagonal = np.diagonal(curvatures, 0, -2, -1)
-        self.factors = Factors.of(curvatures, rows[..., n + 1])
+        is_shape = term.has(term.log_links) & (term.locals >= term.n_linear)
+        # A narrow gamma's shape and scale are all but one direction. Across it, each row adds a
+        # half.
+        self.factors = Factors.of(
+            curvatures, rows[..., n + 1], is_shape * self.count[..., None] / 2
+        )
         self.pulls = self.factors.forward(self.slopes[..., None])[..., 0]
         self.log_height = sums[..., -1] / self.count
         self.is_collapsed = self.log_height > ceilings
         level = FLAT * self.count[..., None]
-        is_shape = term.has(term.log_links) & (term.locals >= term.n_linear)
         self.is_flat = is_shape & (abs(self.pulls) < level) & (self.factors.pivots < level)
         is_still = self.is_collapsed | ~(self.count > LEAST_COUNT)
         self.moves = (self.factors.pivots > 0) & ~self.is_flat & ~is_still[..., None]

@@ -229,7 +229,7 @@ class Outline:
         """Which entries of each parameter no fit changes."""
         found = {name: np.ones(shape, bool) for name, shape in self.shapes.items()}
         for name in self.gates:
-            found[name][...] = name in self.held_gates
+            found[name][...] = name in self.held_gates or self.n_all == 1
         if self.n_gate_predictors is not None:  # The references are zero.
             found[self.gates[-1]] |= np.eye(self.n_all, dtype=bool)[
                 np.s_[:] if self.is_chain else 0

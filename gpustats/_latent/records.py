@@ -7,7 +7,7 @@ import numpy as np
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.records import record
 
-LEAST_COUNT = 1e-100  # With less weight than this, a unit keeps its parameters.
+LEAST_COUNT = 1e-280  # With less weight than this, a unit keeps its parameters.
 ALIASED = 1e-11  # A pivot is lost if it is so small a part of its diagonal entry.
 LONGEST_STEP = 2.0  # of Newton's, in logs, in logits, or in the deviations of one row
 STEEPEST_FALL = 1e-6  # of a rate or a scale, in one step

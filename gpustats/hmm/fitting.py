@@ -14,7 +14,7 @@ from gpustats._fitting.stopping import Limits, Stop
 from gpustats._latent import search, spreading
 from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, chunks, pieces, share
-from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
+from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
@@ -248,6 +248,7 @@ def fit(
         or _general.is_needed(inputs, init)
     ):
         _general.refuse_a_floor(variance_floor)
+        working_dtype(dtype)
         request, takes_symbols = _general.request(emission, n_states, initial, init, fixed, options)
         settings = search.Settings(limits, n_init, prior, key_from(0 if init else rng))
         return _general.fit(

@@ -1,6 +1,6 @@
 """Expectation-maximisation: one step, or a whole fit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from gpustats._fitting.conjugate import Prior
 from gpustats._latent import eigenmodels, scope, search
 from gpustats._latent.rows import Inputs
 from gpustats._runtime import checks, frames, pieces
-from gpustats._runtime.arrays import FLOAT32, ArrayLike, as_array, to_host
+from gpustats._runtime.arrays import FLOAT32, ArrayLike, as_array, to_host, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
@@ -246,7 +246,12 @@ def fit(
     settings = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative)
     kind = None if covariance_type is None else eigenmodels.checked(covariance_type)
     is_gaussian = component is None or component is MultivariateNormal
-    has_options = background is not False or prior is not None or fixed not in ((), [])
+    has_options = (
+        background is not False
+        or prior is not None
+        or not isinstance(fixed, Sized)
+        or len(fixed) > 0
+    )
     if (
         has_options
         or not is_gaussian
@@ -257,6 +262,7 @@ def fit(
             raise ValueError(
                 "With these options the only start that can be given is a model, as init."
             )
+        working_dtype(dtype)
         request = _general.request(n_components, component, kind, background, init, fixed)
         floor, key = settings.floor, key_from(rng if init is None else 0)
         own = search.Settings(

@@ -19,6 +19,11 @@ class _OrGeneral(Parameters):
     def __new__(cls, *args: Any, **options: Any) -> Any:
         given = (*args, *options.values())
         if any(isinstance(own, Logistic) or are_distributions(own) for own in given):
+            if len(given) > 2 and "background" not in options:
+                raise TypeError(
+                    "Beside Logistic weights, pass distributions.MultivariateNormal(means, "
+                    "covariances)."
+                )
             return GeneralModel(*args, **options)
         return super().__new__(cls)
 

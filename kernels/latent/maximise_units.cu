@@ -45,6 +45,10 @@ struct Quadratic {
     return bits >> (term.form == Form::kFormula ? local(a) : 0) & 1;
   }
 
+  __device__ bool is_shape(int a) const {
+    return has(term.log_links, a) && local(a) >= term.n_linear;
+  }
+
   __device__ void factorise() const {
     for (int a = 0; a < n; ++a) {
       double rest = at(a, a);
@@ -55,7 +59,7 @@ struct Quadratic {
         rest -= at(a, b) * entry;
         step(a) -= at(a, b) * step(b);
       }
-      pivot(a) = usable_pivot(rest, at(a, a), pivot(a));
+      pivot(a) = usable_pivot(rest, at(a, a), pivot(a), is_shape(a) ? count / 2 : 0);
     }
   }
 
@@ -63,9 +67,8 @@ struct Quadratic {
   __device__ void solve() {
     for (int a = n - 1; a >= 0; --a) {
       const double pull = step(a);
-      const bool is_linear = local(a) < term.n_linear,
-                 is_shape = has(term.log_links, a) && !is_linear;
-      const bool moves = pivot(a) > 0 && !(is_shape && is_flat(pull, pivot(a), count));
+      const bool is_linear = local(a) < term.n_linear;
+      const bool moves = pivot(a) > 0 && !(is_shape(a) && is_flat(pull, pivot(a), count));
       const double amount = step(a) = moves ? pull / pivot(a) : 0;
       if (a < n - 1) explained += pull * amount;
       for (int b = a + 1; b < n; ++b) step(a) -= at(b, a) * step(b);

@@ -8,9 +8,11 @@
 #include "gpustats._latent.records:LONGEST_STEP"
 #include "latent/pass.cuh"
 
-// What a pivot becomes: zero if it is lost, and positive where the density curves upwards.
-__device__ inline double usable_pivot(double pivot, double diagonal, double squares) {
-  if (diagonal != 0 && fabs(pivot) <= kAliased * fabs(diagonal)) return 0;
+// What a pivot becomes: it may be lost in rounding, and is positive where the density curves
+// upwards.
+__device__ inline double usable_pivot(double pivot, double diagonal, double squares,
+                                      double if_lost = 0) {
+  if (diagonal != 0 && fabs(pivot) <= kAliased * fabs(diagonal)) return if_lost;
   return pivot > 0 ? pivot : max(-pivot, squares);
 }
 

@@ -286,6 +286,25 @@ def test_collinear_and_separating_predictors_are_reported_for_their_member(devic
     assert (reasons[3] != "").all()
 
 
+@pytest.mark.parametrize("deviation", [1e-3, 1e-7, 0])
+def test_a_narrow_gamma_is_reached_or_said_to_collapse(deviation, device, rng):
+    x = 5 + deviation * rng.normal(size=100)
+    if not deviation:
+        with pytest.warns(NumericalWarning, match="have collapsed"):
+            mixture.fit(x, 1, component=dist.Gamma, device=device)
+        return
+    fit = mixture.fit(x, 1, component=dist.Gamma, device=device)
+    assert_allclose(fit.log_likelihood, stats.norm.logpdf(x, x.mean(), x.std()).sum(), atol=0.02)
+
+
+@pytest.mark.parametrize("weight", [1e-200, 1e100])
+def test_the_scale_of_the_weights_does_not_matter(weight, rng, small_races):
+    _, x, _ = mixed("gamma", rng, 200)
+    options = {"component": dist.Gamma, "rng": 0, "device": "cpu"}
+    found = mixture.fit(x, 2, sample_weight=np.full(200, weight), **options)
+    assert_allclose(found.log_likelihood / weight, mixture.fit(x, 2, **options).log_likelihood)
+
+
 def test_a_component_on_repeated_values_is_reported_and_never_wins(rng, small_races):
     x = np.r_[rng.gamma(3, 1, 200), rng.gamma(40, 0.5, 200), [7.0] * 4]
     options = {"component": dist.Normal, "device": "cpu"}
