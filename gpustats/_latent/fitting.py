@@ -290,10 +290,8 @@ def _set_held(outline: Outline, families: list[Family], values: Values) -> None:
 
 def report(found: Fitted, settings: Settings, init: LatentModel | None, empty: np.ndarray) -> None:
     """Warns of all that is wrong, each thing once."""
-    reasons, word = (
-        np.asarray(found.fields["stop_reason"]),
-        "states" if found.outline.is_chain else "components",
-    )
+    reasons = np.asarray(found.fields["stop_reason"])
+    word = "states" if found.outline.is_chain else "components"
     failed = (reasons == "failed") & ~(init.failed if init else np.False_)
     scope.report_failures(failed, found.outcome.unusable.reshape(found.batch_shape))
     settings.limits.report(reasons)

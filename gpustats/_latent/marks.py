@@ -38,10 +38,8 @@ def _heights(
             heights = -np.log(factors.diagonal(factors.cholesky(ellipses.covariances))).sum(axis=-1)
             yield rows, heights, rows < 1.5 + term.width + term.n_predictors, is_on_floor(ellipses)
         elif term.form == Form.FORMULA and not structure.formulas[term.number].is_discrete:
-            rows, heights = (
-                own[..., -2] / row[:, None, None],
-                np.nan_to_num(own[..., -1] / own[..., -2]),
-            )
+            rows = own[..., -2] / row[:, None, None]
+            heights = np.nan_to_num(own[..., -1] / own[..., -2])
             is_high = (heights > term.units(points)[..., -1]) & (rows > 0)
             is_lone = (rows < 0.5 + term.n_linear * term.n_predictors + 1) & (
                 heights > heights.min(axis=1, keepdims=True) + 10
@@ -115,10 +113,8 @@ def of(
 ) -> Marks:
     """Of one point for each of the sample's members."""
     counts = class_counts(structure, sums) / row[:, None]
-    collapsed, (collinear, separated) = (
-        np.zeros(counts.shape, bool),
-        np.zeros((2, len(points)), bool),
-    )
+    collapsed = np.zeros(counts.shape, bool)
+    (collinear, separated) = np.zeros((2, len(points)), bool)
     for own in _heights(structure, points, sums, row):
         collapsed |= own[3]
     for term, is_lost in _lost_pivots(structure, sums):

@@ -270,15 +270,11 @@ def checked(outline: Outline, name: str) -> Outline:
 def padded(model: LatentModel, n_classes: int, covariance_type: str) -> Any:
     """With copies of the last class, which nothing leads to."""
     outline = model.outline
-    own, added = (
-        np.arange(n_classes).clip(max=outline.n_classes - 1),
-        np.arange(n_classes) >= outline.n_classes,
-    )
+    own = np.arange(n_classes).clip(max=outline.n_classes - 1)
+    added = np.arange(n_classes) >= outline.n_classes
     every = np.append(own, [outline.n_classes] * outline.has_background).astype(int)
-    added, found = (
-        np.append(added, [False] * outline.has_background).astype(bool),
-        dict(model.parameters),
-    )
+    added = np.append(added, [False] * outline.has_background).astype(bool)
+    found = dict(model.parameters)
     for name in outline.sharing:
         found[name] = found[name].take(own, axis=len(model.batch_shape))
     for name in outline.gates:

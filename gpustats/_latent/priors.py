@@ -46,10 +46,8 @@ def add(prior: Prior, structure: Structure, points: np.ndarray, sums: np.ndarray
             shape = (term.n_classes, term.width)
             own += np.broadcast_to(prior._for(names[0], shape), shape)[:, None]
         elif names:
-            shape, columns = (
-                (term.n_classes, structure.outline.n_dims),
-                term.first_column + np.arange(term.n_columns),
-            )
+            shape = (term.n_classes, structure.outline.n_dims)
+            columns = term.first_column + np.arange(term.n_columns)
             events, exposure = (
                 np.broadcast_to(prior._for(name, shape), shape)[:, columns] for name in names
             )
@@ -65,10 +63,8 @@ def _add_to_ellipses(
     count, n, size = term.n_classes, term.width, 1 + term.n_predictors + term.width
     products = sums[..., :-4].reshape(*sums.shape[:2], size, size)
     vectors = np.zeros(products.shape[:-1])
-    vectors[..., 0], vectors[..., -n:] = (
-        1,
-        prior._for("means", (count, n)) - own.coefficients[:, :, 0],
-    )
+    vectors[..., 0] = 1
+    vectors[..., -n:] = prior._for("means", (count, n)) - own.coefficients[:, :, 0]
     products += (
         prior._for("means_weight", (count,))[..., None, None]
         * vectors[..., None]

@@ -64,10 +64,8 @@ def woken(
         distance = abs(away[..., np.searchsorted(term.locals, term.locals)])
         own -= np.where(excess > 0, np.fmin(excess / distance, 1), 0) * away
     for term in _choices(structure):
-        units, least = (
-            term.units(points),
-            _AWAKE / term.width * (term.units(first)[..., term.width :] > 0),
-        )
+        units = term.units(points)
+        least = _AWAKE / term.width * (term.units(first)[..., term.width :] > 0)
         set_probabilities(units, np.maximum(units[..., term.width :], least))
     stationary.settle(structure, points)
     return points

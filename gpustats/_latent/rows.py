@@ -159,10 +159,8 @@ class Rows:
     def on_host(self, spans: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Some of the rows that have weight at a time: their spans, numbers and (columns, rows)."""
         for own, start, counts, _ in slices.segments(spans["n_rows"], _ROWS_AT_ONCE):
-            firsts, owners = (
-                spans["first_row"][own] + start,
-                np.arange(len(spans))[own].repeat(counts),
-            )
+            firsts = spans["first_row"][own] + start
+            owners = np.arange(len(spans))[own].repeat(counts)
             values = self.arrays.on_host(slices.index_of(firsts, counts))
             kept: Any = np.s_[:]
             if self.weights is not None:

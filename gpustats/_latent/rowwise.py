@@ -8,7 +8,7 @@ import numpy as np
 from gpustats._latent._reference.chains import log_sum
 from gpustats._latent.model import LatentModel
 from gpustats._latent.outline import BACKGROUND, TRIALS
-from gpustats._latent.rows import Inputs, Rows
+from gpustats._latent.rows import Inputs
 from gpustats._latent.scope import Scope
 from gpustats._runtime import checks, frames, philox
 from gpustats._runtime.arrays import Shape
@@ -49,9 +49,8 @@ class Rowwise:
             )
         blank = np.broadcast_to(0.0, (*batch_shape, n_rows, model.n_dims))
         scope = Scope(beside._replace(x=blank), model)
-        rows: Rows = scope.rows
-        if len(rows.given) > 1:
-            rows.screen(scope.spans)
+        if len(scope.rows.given) > 1:
+            scope.rows.screen(scope.spans)
         return cls(scope), scope.batch_shape
 
     def log_gates(self, check: bool = False, opens: bool = True) -> np.ndarray:
@@ -76,10 +75,8 @@ class Rowwise:
     ) -> Iterator[Distribution]:
         """Each column's, at each of the `chosen` rows, in those classes."""
         outline, members = self.outline, self.members[chosen]
-        n_rows, is_alike = (
-            len(members),
-            len(self._values[outline.gates[0]]) == 1 and np.ndim(classes) == 0,
-        )
+        n_rows = len(members)
+        is_alike = len(self._values[outline.gates[0]]) == 1 and np.ndim(classes) == 0
         members = members[:1] if is_alike else members
         named = {name: own[:, chosen] for name, own in self.named.items()}
         for number, column in enumerate(outline.columns):
@@ -94,10 +91,8 @@ class Rowwise:
                 if key in named
             }
             if outline.is_regression:
-                coefficients, z = (
-                    own.pop(name),
-                    _with_ones(named.get("predictors", np.zeros((0, n_rows)))),
-                )
+                coefficients = own.pop(name)
+                z = _with_ones(named.get("predictors", np.zeros((0, n_rows))))
                 linear = np.einsum(
                     "pr,rpd->rd" if has_wide_link(kinds) else "pr,rp->r", z, coefficients
                 )
@@ -114,18 +109,17 @@ class Rowwise:
     def draw(self, classes: np.ndarray, key: np.uint64) -> np.ndarray:
         """(rows, D), from each row's class."""
         found, outline = np.empty((len(classes), self.outline.n_dims)), self.outline
-        seeds = philox.words_of(
-            key, np.zeros(1, np.int64), np.arange(1 + len(outline.columns)), 0, philox.Site.EMISSION
-        )[0]
-        keys = [int(high) << 32 | int(low) for high, low in seeds[:, :2]]
+        items = np.arange(1 + len(outline.columns))
+        words = philox.words_of(key, np.zeros(1, np.int64), items, 0, philox.Site.EMISSION)
+        keys = [int(high) << 32 | int(low) for high, low in words[0, :, :2]]
+        each = self.distributions(classes.clip(max=outline.n_classes - 1))
         with np.errstate(all="ignore"):
-            for number, own in enumerate(
-                self.distributions(classes.clip(max=outline.n_classes - 1))
-            ):
-                width = outline.columns[number].width
-                found[:, number : number + width] = own.sample(
-                    len(classes), rng=keys[number]
-                ).reshape(-1, width)
+            for number, own in enumerate(each):
+                draws, width = (
+                    own.sample(len(classes), rng=keys[number]),
+                    outline.columns[number].width,
+                )
+                found[:, number : number + width] = draws.reshape(-1, width)
         if outline.has_background:
             uniform = Uniform(*(self._values[name][self.members] for name in BACKGROUND))
             found = np.where(
@@ -168,14 +162,12 @@ def log_gates(
 
 
 def named_in_order(beside: Inputs, model: Any) -> Inputs:
-    """With frames of predictors in the model's order, for the functions that take no table."""
+    """With the columns of any frames in the model's order, for the functions that take no table."""
     labels = labels_of(model)
+    wanted = {"predictors": labels.predictors, "gate_predictors": labels.gate_predictors}
+    for name in "trials", "offset":
+        if {*(labels.columns or ())} <= {*(frames.names_of(getattr(beside, name)) or ())}:
+            wanted[name] = labels.columns
     return beside._replace(
-        predictors=frames.in_order(beside.predictors, labels.predictors, "predictors"),
-        gate_predictors=frames.in_order(
-            beside.gate_predictors, labels.gate_predictors, "predictors"
-        ),
-        trials=frames.in_order(beside.trials, labels.columns, "trials")
-        if len(frames.names_of(beside.trials) or ()) > 1
-        else beside.trials,
+        **{name: frames.in_order(getattr(beside, name), own, name) for name, own in wanted.items()}
     )

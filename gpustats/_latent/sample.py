@@ -51,10 +51,8 @@ class Sample:
         if rows.is_chain:
             opens |= (steps == 0) | (np.diff(places, prepend=-1) != 1)
         self.spans = np.zeros(np.count_nonzero(opens), SPAN)
-        self.spans["point"], self.spans["n_rows"] = (
-            members[opens],
-            np.diff([*np.flatnonzero(opens), len(opens)]),
-        )
+        self.spans["point"] = members[opens]
+        self.spans["n_rows"] = np.diff([*np.flatnonzero(opens), len(opens)])
         self.spans["first_row"] = self.spans["first_weight"] = cells[opens]
         parts = (self.values.reshape(len(self.values), -1).T,)
         self.arrays = Arrays(parts, self.weights.reshape(-1), rows.arrays.widths)

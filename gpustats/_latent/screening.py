@@ -44,10 +44,8 @@ def _examine(
             remedy = f"{column} takes a row whole or not at all, so make all of it missing."
             rows.reject(rows.name, np.isnan(x) & ~np.isnan(x).all(axis=0), numbers, x, remedy)
         elif fits and term.form != Form.ELLIPTICAL:
-            own, bad = (
-                slice(term.first_column, term.first_column + term.n_columns),
-                np.zeros(x.shape, bool),
-            )
+            own = slice(term.first_column, term.first_column + term.n_columns)
+            bad = np.zeros(x.shape, bool)
             trials = beside.get("trials", x[:1])
             units = term.units(points)[spans["point"][owners]]
             bad[own] = ~_is_possible(

@@ -162,12 +162,10 @@ class _Fitter:
         return Source(self._job.source.call, self._sample.arrays, self._structure.outline)
 
     def fit(self, members: tuple[np.ndarray, int]) -> Outcome:
-        (max_iter, tol), surface, owners, bar = (
-            self._settings.limits,
-            self._surface,
-            self._owners,
-            self._bar,
-        )
+        (max_iter, tol) = self._settings.limits
+        surface = self._surface
+        owners = self._owners
+        bar = self._bar
         field, at_once = Field(self._first[:, None], np.zeros((len(owners), 1))), 1
         if self._schedule:
             self._screen(surface.sums(self._first, owners)[:, 0])
@@ -197,10 +195,8 @@ class _Fitter:
         course = Likelihood(
             self._on_sample, sample.spans, self._maximiser, self._first, totals, bar
         )
-        starts, kinds = (
-            starter.starts(owners, schedule.n_starts),
-            np.arange(schedule.n_starts) % len(starter.kinds),
-        )
+        starts = starter.starts(owners, schedule.n_starts)
+        kinds = np.arange(schedule.n_starts) % len(starter.kinds)
         vary = functools.partial(starter.variations, n_starts=schedule.n_starts)
         field = racing.race(course, starts, owners, kinds, schedule, bar, vary)
         if sample.is_whole:

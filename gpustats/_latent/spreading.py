@@ -11,10 +11,8 @@ from gpustats.distributions import Categorical, Family
 def axes_of(arguments: Arguments, data: str) -> Axes:
     """Those of whatever goes with the rows of the argument `data`."""
     names = "predictors", "weight_predictors", "transition_predictors"
-    axes, n_axes = (
-        dict.fromkeys(names, "NP") | {"future_predictors": "HP"},
-        max(np.ndim(arguments[data]), 2),
-    )
+    axes = dict.fromkeys(names, "NP") | {"future_predictors": "HP"}
+    n_axes = max(np.ndim(arguments[data]), 2)
     for name in "trials", "offset", "point_noise":
         if arguments.get(name) is not None and (own := np.ndim(arguments[name])):
             axes[name] = "NDE"[: max(own - n_axes + 2, 1)]

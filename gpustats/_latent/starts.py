@@ -44,8 +44,8 @@ class Starter:
         self._members, self._bar = members, bar
         self.kinds = Features(structure, sample, key).kinds()
         self._features: dict[int, np.ndarray] = {}
-        no_gate = {"n_gate_predictors": None, "is_stationary": False, "held_gates": ()}
-        self._plain = plain = structure_of(replace(structure.outline, is_chain=False, **no_gate))  # type: ignore[arg-type]
+        outline = replace(structure.outline, is_chain=False, is_stationary=False, held_gates=())
+        self._plain = plain = structure_of(replace(outline, n_gate_predictors=None))
         self._first, self._n_shared = first, plain.gate.first_value
         self._plain_first = np.pad(first[:, : self._n_shared], [(0, 0), (0, plain.gate.unit_size)])
         set_probabilities(plain.gate.units(self._plain_first), np.ones(plain.gate.width))
@@ -67,11 +67,9 @@ class Starter:
     def variations(
         self, leaders: np.ndarray, owners: np.ndarray, heat: int, n_starts: int
     ) -> np.ndarray:
-        """Half have a class from a new start in place of one of their own, and half are new."""
-        n, count = (
-            self._structure.outline.n_classes,
-            min(max(n_starts, 4), _MOST_VARIATIONS) + self._structure.outline.n_classes,
-        )
+        """Most are the leader with one class from a new start. A quarter are new throughout."""
+        n = self._structure.outline.n_classes
+        count = min(max(n_starts, 4), _MOST_VARIATIONS) + self._structure.outline.n_classes
         points = self.starts(owners, count, 1 + heat)
         for i in range(count * 3 // 4):
             donors, points[:, i] = points[:, i].copy(), leaders
@@ -110,11 +108,9 @@ class Starter:
 
     def _fitted(self, owners: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
         """Points of the plain mixture."""
-        each, length, call = (
-            np.tile(owners, count),
-            self._sample.weights.shape[1],
-            self._source.call,
-        )
+        each = np.tile(owners, count)
+        length = self._sample.weights.shape[1]
+        call = self._source.call
 
         def sums_for(runs: np.ndarray) -> Callable[[Array], Array]:
             spans = np.zeros(len(runs), SPAN)
@@ -135,10 +131,8 @@ class Starter:
     def _set_gates(self, points: np.ndarray, shares: np.ndarray, staying: np.ndarray) -> None:
         """A chain otherwise moves to each state by its share. Weights that are held stay equal."""
         structure, term = self._structure, self._structure.gate
-        amounts, units = (
-            (shares / shares.sum(axis=1, keepdims=True))[:, None],
-            term.units(points)[:, :, 0],
-        )
+        amounts = (shares / shares.sum(axis=1, keepdims=True))[:, None]
+        units = term.units(points)[:, :, 0]
         if structure.outline.is_chain:
             staying = np.where(term.held, _STAYING[0], staying)[:, None, None]
             amounts = staying * np.eye(term.width) + (1 - staying) * (

@@ -68,11 +68,9 @@ def iterate(
     """
     count, may_lose = len(points), not maximiser.structure.is_exact
     ends, value, history = points.copy(), np.full(count, np.nan), []
-    n_iter, stop, losses = (
-        np.zeros(count, np.int64),
-        np.full(count, Stop.INTERRUPTED),
-        np.zeros(count, int),
-    )
+    n_iter = np.zeros(count, np.int64)
+    stop = np.full(count, Stop.INTERRUPTED)
+    losses = np.zeros(count, int)
     runs, best = np.arange(count), call.send(points)
     trial, sums_of, last_sums = best, sums_for(runs), None
     with bar.until_interrupted():
@@ -100,10 +98,8 @@ def iterate(
             history.append(np.full(count, np.nan))
             history[-1][own] = value[own]
             if len(ended := np.flatnonzero(going & (reasons != Stop.INTERRUPTED))) == count:
-                ends, last_sums = (
-                    call.fetch(best).copy(),
-                    None if any_lost else call.fetch(sums).copy(),
-                )
+                ends = call.fetch(best).copy()
+                last_sums = None if any_lost else call.fetch(sums).copy()
             elif len(ended):
                 ends[runs[ended]] = call.fetch(best[call.send(ended)])
             if not len(kept := np.flatnonzero(stop[runs] == Stop.INTERRUPTED)):

@@ -58,10 +58,8 @@ def plain_model(initial: np.ndarray, transition: np.ndarray, emission: Any) -> M
 
 def alike(models: list[Any]) -> list[Any]:
     """With the least number of states and the narrowest covariance type that hold them all."""
-    count, kinds = (
-        max(model.n_states for model in models),
-        {getattr(model.emission, "covariance_type", "") for model in models},
-    )
+    count = max(model.n_states for model in models)
+    kinds = {getattr(model.emission, "covariance_type", "") for model in models}
     if all(type(model) is Model for model in models) and len(kinds) == 1:
         return [_with_more_states(model, count) for model in models]
     general = [lifted(model) for model in models]
@@ -80,10 +78,8 @@ def _with_more_states(model: Any, count: int) -> Model:
 
 def by_classic_names(values: dict[str, Any], model: Any, adds_up: bool = False) -> dict[str, Any]:
     """Errors or slopes, as a `Model` has them. A shared variance's slopes add up."""
-    gates, kind = (
-        {name: values[name] for name in ("initial", "transition")},
-        model.outline.covariance_type,
-    )
+    gates = {name: values[name] for name in ("initial", "transition")}
+    kind = model.outline.covariance_type
     if "covariance" not in values:
         name, own = (
             ("rates", values["mean"])

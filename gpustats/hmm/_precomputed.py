@@ -31,10 +31,8 @@ class Lowered(NamedTuple):
         n, values, members = scope.model.outline.n_all, scope.model._flat(), scope.spans["point"]
         densities = scope.columns(Mode.DENSITIES, slice(1, 1 + n), FLOAT64, device, check)
         lengths, xp, even = scope.spans["n_rows"].copy(), namespace(densities), np.full(n, 1 / n)
-        entries, failed = (
-            np.log(values["initial"])[members],
-            scope.model.failed.reshape(-1)[members],
-        )
+        entries = np.log(values["initial"])[members]
+        failed = scope.model.failed.reshape(-1)[members]
         if after is not None:
             entries = after.reshape(-1, n)[positions(after.shape[:-1], scope.batch_shape)]
         firsts, opening = (lengths.cumsum() - lengths)[lengths > 0], entries[lengths > 0]

@@ -77,10 +77,8 @@ def residuals(
     array([[-1.],
            [ 2.]])
     """
-    inputs, key = (
-        Inputs(observations, lengths, predictors, transition_predictors, trials, offset),
-        philox.key_from(rng),
-    )
+    inputs = Inputs(observations, lengths, predictors, transition_predictors, trials, offset)
+    key = philox.key_from(rng)
     if type(getattr(model, "emission", None)) is Precomputed:
         raise TypeError("model has Precomputed emissions, whose distributions we do not know.")
     options: dict[str, Any] = inputs.as_options(True) | {
@@ -99,10 +97,8 @@ def residuals(
             )
         predicted = (np.roll(filtered, 1, axis=0)[:, None] @ moves)[:, 0]
         predicted[(lengths.cumsum() - lengths)[lengths > 0]] = initial[lengths > 0]
-        members, steps = (
-            np.arange(len(lengths)).repeat(lengths),
-            slices.row_numbers(0 * lengths, lengths),
-        )
+        members = np.arange(len(lengths)).repeat(lengths)
+        steps = slices.row_numbers(0 * lengths, lengths)
         words = philox.words_at(
             key, members, np.arange(len(x))[:, None], steps, philox.Site.EMISSION
         )

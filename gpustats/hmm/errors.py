@@ -99,10 +99,8 @@ def _estimates(model: Model) -> dict[str, np.ndarray]:
 def _of_classic(
     sequences: Sequences, model: Any, fixed: Any, device: Device, check: bool
 ) -> StandardErrors:
-    update, batch = (
-        _update.checked_update(type(model.emission), fixed, None, None),
-        sequences.arrangement.model_shape,
-    )
+    update = _update.checked_update(type(model.emission), fixed, None, None)
+    batch = sequences.arrangement.model_shape
     flat, tasks, parts = model._broadcast_to(batch)._flat(), sequences.arrangement.tasks(), []
     held = {
         name: np.full(own.shape[1:], name in update.fixed) for name, own in _estimates(flat).items()

@@ -116,10 +116,8 @@ def select(
     checks.require_choice(criterion, "criterion", *Selection._criteria)
     counts = [checks.as_integer(count, "n_states", 1) for count in listed(n_states, "n_states")]
     kinds = [None] if covariance_type is None else listed(covariance_type, "covariance_type")
-    limits, candidates = (
-        Limits.checked(max_iter, tol),
-        dict.fromkeys(itertools.product(counts, kinds)),
-    )
+    limits = Limits.checked(max_iter, tol)
+    candidates = dict.fromkeys(itertools.product(counts, kinds))
     inputs = Inputs(
         observations, lengths, predictors, transition_predictors, trials, offset, sample_weight
     )

@@ -130,10 +130,8 @@ def fit(
 ) -> GeneralFit:
     bar = Progress("mixture.fit", 0, progress)
     found = fitting.fit(inputs, request, False, settings, bar, device, check)
-    model, empty = (
-        GeneralModel._of(found.outline, found.outcome.values, found.batch_shape),
-        found.marked("counts") < _EMPTY_ROWS,
-    )
+    model = GeneralModel._of(found.outline, found.outcome.values, found.batch_shape)
+    empty = found.marked("counts") < _EMPTY_ROWS
     result = GeneralFit(
         model=lowered(model),
         empty=empty,

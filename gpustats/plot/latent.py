@@ -71,19 +71,15 @@ def components(
     chosen = [place_of(column, names, "columns") for column in checks.as_list(columns)]
     if len(chosen) not in (1, 2):
         raise ValueError(f"columns is {columns!r}; pass one or two.")
-    given, every = (
-        named_in_order(Inputs(x, None, predictors, weight_predictors, trials, offset), model),
-        len(x) // MOST_POINTS + 1,
-    )
+    given = named_in_order(Inputs(x, None, predictors, weight_predictors, trials, offset), model)
+    every = len(x) // MOST_POINTS + 1
     some = Inputs._make(
         own if own is None or not np.ndim(own) else as_parameter(as_array(own, "x")[::every], "x")
         for own in given
     )
     x, labels = some.x, mixture.predict(some.x, model, **some.as_options(False), device="cpu")
-    ax, colours = (
-        axes_for(model, ax),
-        np.vstack([palette(model.n_components), to_rgba_array("0.6")]),
-    )
+    ax = axes_for(model, ax)
+    colours = np.vstack([palette(model.n_components), to_rgba_array("0.6")])
     size, axis_names = np.clip(5000 / max(len(x), 1), 1, 16), [literal(names[i]) for i in chosen]
     if len(chosen) == 2:
         ax.scatter(x[:, chosen[0]], x[:, chosen[1]], size, colours[labels], alpha=0.5, linewidths=0)
@@ -118,10 +114,8 @@ def components(
 
 
 def _histogram(ax: Axes, inputs: Inputs, model: Any, column: int, colours: np.ndarray) -> None:
-    values, is_discrete = (
-        inputs.x[~np.isnan(inputs.x[:, column]), column],
-        _curves.is_discrete(model, column),
-    )
+    values = inputs.x[~np.isnan(inputs.x[:, column]), column]
+    is_discrete = _curves.is_discrete(model, column)
     width = np.ptp(values) // 60 + 1 if is_discrete else 0
     bins: Any = np.arange(values.min() - 0.5, values.max() + width, width) if is_discrete else 50
     ax.hist(values, bins, density=True, color="0.85")
@@ -158,11 +152,9 @@ def selection(result: mixture.Selection | hmm.Selection, *, ax: Axes | None = No
         "what mixture.select returns, or hmm.select",
     )
     require_one(result=result.batch_shape)
-    ax, table, classes = (
-        axes_for(result, ax),
-        result.table,
-        "states" if type(result) is hmm.Selection else "components",
-    )
+    ax = axes_for(result, ax)
+    table = result.table
+    classes = "states" if type(result) is hmm.Selection else "components"
     counts, scores = table[f"n_{classes}"], table[result.criterion]
     kinds = table.get("covariance_type", np.full(len(counts), "candidates"))
     for kind in dict.fromkeys(kinds[result.ranking.argsort()]):
@@ -245,10 +237,8 @@ def residuals(values: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """
     rows = as_parameter(as_rows(values, "values"), "values")
     require_one(values=rows.shape[:-2])
-    names, ax = (
-        frames.names_of(values) or [f"Column {i}" for i in range(rows.shape[1])],
-        ax or plt.gca(),
-    )
+    names = frames.names_of(values) or [f"Column {i}" for i in range(rows.shape[1])]
+    ax = ax or plt.gca()
     ordered = [np.sort(column[~np.isnan(column)]) for column in rows.T]
     for name, own in zip(names, ordered, strict=True):
         ranks = _spread_ranks(len(own))

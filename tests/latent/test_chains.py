@@ -110,10 +110,8 @@ def test_an_impossible_sequence_fails_alone(device, rng):
 @pytest.mark.parametrize("n_states", [1, 5, 18])
 def test_any_number_of_states(n_states, device, rng):
     logits = np.stack([rng.normal(-2, 1, (n_states,) * 2), rng.normal(0, 0.3, (n_states,) * 2)])
-    emission, z = (
-        hmm.Poisson(np.arange(1, n_states + 1)[:, None] * [1, 2]),
-        rng.normal(size=(330, 1)),
-    )
+    emission = hmm.Poisson(np.arange(1, n_states + 1)[:, None] * [1, 2])
+    z = rng.normal(size=(330, 1))
     first = rng.dirichlet(np.ones(n_states))
     usual = hmm.Model(first, special.softmax(logits[0], axis=1), emission)
     x = hmm.simulate(usual, 330, rng=rng).observations
@@ -250,10 +248,8 @@ def test_residuals_of_the_true_model_are_white(name, rng):
     ids=lambda own: type(own).__name__,
 )
 def test_residuals_of_hmms_own_emissions(emission, rng):
-    model, trials = (
-        hmm.Model(problems.WEIGHTS, problems.MOVES, emission),
-        9 if type(emission) is hmm.Multinomial else None,
-    )
+    model = hmm.Model(problems.WEIGHTS, problems.MOVES, emission)
+    trials = 9 if type(emission) is hmm.Multinomial else None
     x = hmm.simulate(model, 2000, n_trials=trials, rng=rng).observations
     found = hmm.residuals(x, model, lengths=[700, 0, 1300], rng=0, device="cpu")
     assert found.shape == x.shape

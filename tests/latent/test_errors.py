@@ -41,10 +41,8 @@ def test_a_switching_regressions_are_those_of_statsmodels(device):
 
 def test_logistic_transitions_are_those_of_statsmodels(device, rng):
     logits = np.array([[[0, -2], [-1.5, 0]], [[0, 0.8], [-0.6, 0]]])
-    start, z = (
-        hmm.Model([0.5, 0.5], hmm.Logistic(logits), dist.Normal([0, 3], [1, 0.6])),
-        rng.normal(size=(400, 1)),
-    )
+    start = hmm.Model([0.5, 0.5], hmm.Logistic(logits), dist.Normal([0, 3], [1, 0.6]))
+    z = rng.normal(size=(400, 1))
     y = hmm.simulate(start, 400, transition_predictors=z, rng=rng).observations
     fit = hmm.fit(y, 2, init=start, transition_predictors=z, fixed="initial", device=device)
     own, found = fit.model.parameters, fit.standard_errors()

@@ -19,10 +19,8 @@ STEPS = {"max_iter": 2, "tol": 0}
 
 
 def test_predictors_and_trials_go_by_name(rng):
-    z, trials = (
-        pd.DataFrame(rng.normal(size=(200, 2)), columns=["dose", "age"]),
-        rng.integers(5, 30, (200, 2)),
-    )
+    z = pd.DataFrame(rng.normal(size=(200, 2)), columns=["dose", "age"])
+    trials = rng.integers(5, 30, (200, 2))
     x = pd.DataFrame(rng.binomial(trials, [0.2, 0.6]), columns=["left", "right"])
     fit = mixture.fit(x, 1, component=dist.Binomial, predictors=z, trials=trials, device="cpu")
     expected = mixture.logpdf(

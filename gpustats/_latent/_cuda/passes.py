@@ -153,10 +153,8 @@ def expect(
         )
     if plan.most_parts == plan.least_parts == 1:
         return work, partials
-    sums, lanes = (
-        cupy.empty((n_runs, n_sums)),
-        WARP_SIZE if plan.most_parts > _PARTS_FOR_A_THREAD else 1,
-    )
+    sums = cupy.empty((n_runs, n_sums))
+    lanes = WARP_SIZE if plan.most_parts > _PARTS_FOR_A_THREAD else 1
     _launch(kernel("merge", lanes), sums.size * lanes, partials, plan.ends, sums, n_runs, n_sums)
     return work, sums
 

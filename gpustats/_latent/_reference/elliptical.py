@@ -70,11 +70,9 @@ class Rows(Evaluated):
         """A missing entry is made independent of the others, with variance 1 and value 0."""
         n = self.term.width
         g, t = np.nonzero(gaps.any(axis=1) | bool(noise.shape[1]))
-        seen, covariances, totals = (
-            ~gaps[g, None, :, t],
-            self._own.covariances[g],
-            self._own.covariances[g],
-        )
+        seen = ~gaps[g, None, :, t]
+        covariances = self._own.covariances[g]
+        totals = self._own.covariances[g]
         if noise.shape[1]:
             own = noise[g, None, :, t]
             totals += own[..., None] * np.eye(n) if own.shape[-1] == n else own.reshape(-1, 1, n, n)
