@@ -13,7 +13,7 @@ from gpustats._fitting.coordinates import Part, Reader
 from gpustats._latent import eigenmodels, stationary
 from gpustats._latent._reference.maximisation import Moments, proportions, set_probabilities
 from gpustats._latent.newton import Quadratic
-from gpustats._latent.records import LEAST_COUNT, Form, Pooling, Solver, Term
+from gpustats._latent.records import LEAST_COUNT, Form, Held, Pooling, Solver, Term
 from gpustats._latent.structure import Ellipses, Structure
 from gpustats.distributions._gaussian import factors
 
@@ -76,11 +76,11 @@ def _of_ellipses(
 ) -> Iterator[Part]:
     found, identity = Moments(term, sums), np.eye(term.width)
     whiteners, counts = factors.whitener(factors.cholesky(own.covariances)), found.count[..., None]
-    if not term.held & 1:
+    if not term.held & Held.LOCATION:
         moves = ((found.design.pivots > 0) & found.is_used[..., None])[..., None]
         roots = (np.sqrt(found.design.pivots) * np.sqrt(counts))[..., None]
         yield np.where(moves, found.pulls @ whiteners.mT / roots, 0), moves * counts[..., None]
-    if not term.held & 2:
+    if not term.held & Held.COVARIANCE:
         spreads = found.squares / counts[..., None] + own.floors[..., None] * identity
         rise = np.where(found.is_used[..., None, None], spreads - own.covariances, 0)
         if term.pooling != Pooling.FULL:
@@ -90,7 +90,7 @@ def _of_ellipses(
             ) / _NUDGE
         lower = np.tri(term.width, dtype=bool)
         yield (whiteners @ rise @ whiteners.mT)[..., lower], counts * (1 - identity[lower] / 2)
-    if not term.held & 4:
+    if not term.held & Held.DF:
         yield _of_quadratic(Quadratic.of_degrees(sums))
 
 
@@ -105,17 +105,17 @@ def _move_ellipses(
     structure: Structure, term: Term, own: Ellipses, sums: np.ndarray, reader: Reader
 ) -> None:
     found, roots, n = Moments(term, sums), factors.cholesky(own.covariances), term.width
-    if not term.held & 1:
+    if not term.held & Held.LOCATION:
         pivots = found.design.pivots
         scales = np.where(pivots > 0, np.sqrt(found.count[..., None]) / np.sqrt(pivots), 1)
         steps = reader.take(own.coefficients.shape) * scales[..., None]
         own.coefficients[...] += found.design.backward(steps @ roots.mT)
-    if not term.held & 2:
+    if not term.held & Held.COVARIANCE:
         triangles = np.zeros(roots.shape)
         triangles[..., np.tri(n, dtype=bool)] = reader.take((*roots.shape[:2], n * (n + 1) // 2))
         diagonals = np.einsum("...ii->...i", triangles)
         diagonals[...] = np.exp(diagonals / 2)
         roots = roots @ triangles
         own.covariances[...] = _constrained(structure, own, roots @ roots.mT, found)
-    if not term.held & 4:
+    if not term.held & Held.DF:
         own.log_df[...] += _step(Quadratic.of_degrees(sums), reader)[..., 0]

@@ -10,7 +10,7 @@ from gpustats._fitting.errors import Reason, StandardErrors
 from gpustats._latent import charts, marks, packing, screening
 from gpustats._latent.newton import DEGREES, Quadratic
 from gpustats._latent.outline import Values
-from gpustats._latent.records import Form, Solver
+from gpustats._latent.records import Form, Held, Solver
 from gpustats._latent.sample import Sample
 from gpustats._latent.scope import Scope
 from gpustats._latent.search import Job
@@ -73,11 +73,11 @@ def _weak(
             )
         else:
             n = term.width
-            others = (1 + term.n_predictors) * n * (not term.held & 1) + n * (n + 1) // 2 * (
-                not term.held & 2
-            )
+            others = (1 + term.n_predictors) * n * (not term.held & Held.LOCATION) + n * (
+                n + 1
+            ) // 2 * (not term.held & Held.COVARIANCE)
             parts.append(np.zeros((count, term.n_classes * others), bool))
-            if not term.held & 4:
+            if not term.held & Held.DF:
                 parts.append(
                     marks.information(DEGREES, Quadratic.of_degrees(own), sample, row)
                     < errors.LEAST_ROWS

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from gpustats._latent._reference.maximisation import set_probabilities
-from gpustats._latent.records import Form, Solver, Term
+from gpustats._latent.records import Form, Held, Solver, Term
 from gpustats._latent.sample import Sample
 from gpustats._latent.structure import Ellipses, Structure
 
@@ -23,11 +23,11 @@ def fill(structure: Structure, points: np.ndarray, sample: Sample) -> None:
     for term in structure.terms:
         if term.form == Form.ELLIPTICAL:
             own, n = Ellipses.of(term, points), term.width
-            if not term.held & 1:
+            if not term.held & Held.LOCATION:
                 own.coefficients[:, :, 0] = sample.medians[:n].T[:, None]
-            if not term.held & 2:
+            if not term.held & Held.COVARIANCE:
                 own.covariances[...] = sample.variances.T[:, None, None] * np.eye(n)
-            if term.is_heavy and not term.held & 4:
+            if term.is_heavy and not term.held & Held.DF:
                 own.log_df[...] = np.log(_USUAL_SHAPE)
         elif term.solver == Solver.COUNTS and not (term.held and term in structure.of_columns):
             set_probabilities(term.units(points), np.ones(term.width))

@@ -9,7 +9,7 @@ from gpustats._fitting import racing
 from gpustats._latent._reference.maximisation import Moments, is_on_floor
 from gpustats._latent.charts import free_terms
 from gpustats._latent.newton import Quadratic
-from gpustats._latent.records import Form, Solver, Term
+from gpustats._latent.records import Form, Held, Solver, Term
 from gpustats._latent.sample import Sample
 from gpustats._latent.structure import Ellipses, Structure
 from gpustats.distributions._gaussian import factors
@@ -33,7 +33,7 @@ def _heights(
     """The arguments of `racing.discount`, for each column that has a density."""
     for term in free_terms(structure):
         own = term.sums(sums)
-        if term.form == Form.ELLIPTICAL and not term.held & 2:
+        if term.form == Form.ELLIPTICAL and not term.held & Held.COVARIANCE:
             ellipses, rows = Ellipses.of(term, points), own[:, :, 0, -4] / row[:, None]
             heights = -np.log(factors.diagonal(factors.cholesky(ellipses.covariances))).sum(axis=-1)
             yield rows, heights, rows < 1.5 + term.width + term.n_predictors, is_on_floor(ellipses)
@@ -90,7 +90,7 @@ def information(term: Term, found: Quadratic, sample: Sample, row: np.ndarray) -
 def _lost_pivots(structure: Structure, sums: np.ndarray) -> Iterator[tuple[Term, np.ndarray]]:
     """Each regression, and the coefficients (runs, 1 + P) on which no class has information."""
     for term in free_terms(structure):
-        if term.n_predictors and not term.held & 1:
+        if term.n_predictors and not term.held & Held.LOCATION:
             if term.form == Form.ELLIPTICAL:
                 pivots = Moments(term, term.sums(sums)[:, :, 0]).design.pivots[:, :, None]
             else:

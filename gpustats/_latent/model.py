@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 
@@ -25,7 +25,7 @@ Part = Distribution | Regression
 Parts = Part | tuple[Part, ...]
 
 
-def are_distributions(value: Any) -> bool:
+def are_distributions(value: Any) -> TypeGuard[Parts]:
     first = value[0] if isinstance(value, tuple | list) and value else value
     return isinstance(first, Part)
 
@@ -185,7 +185,7 @@ class LatentModel(Parameters):
         """For a record's table."""
         outline, labels, table = self.outline, record._labels or NO_LABELS, summaries.Table()
         for name, own in (values or self.parameters).items():
-            axes: list[Sequence[Any] | None] = [None] * len(outline.shapes[name])
+            axes: list[Any] = [None] * len(outline.shapes[name])
             numbers = outline.sharing.get(name, [])
             column = outline.columns[numbers[0] if numbers else 0]
             if name in BACKGROUND:
@@ -194,7 +194,7 @@ class LatentModel(Parameters):
                 axes[1] = [labels.columns[i] if labels.columns else i for i in numbers]
             elif numbers and column.size:
                 names = labels.symbols if column.is_categorical else labels.columns
-                axes[1:] = [names] * (len(axes) - 1)  # type: ignore[list-item]
+                axes[1:] = [names] * (len(axes) - 1)
             if name in ("coefficients", "logits"):
                 axes[1 + (len(numbers) > 1)] = _terms(labels.predictors, outline.n_predictors)
             elif name == outline.gates[-1] and outline.n_gate_predictors is not None:

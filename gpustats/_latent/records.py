@@ -55,6 +55,14 @@ class Pooling:
     OTHER = 4  # one of mclust's, whose M-step is on the host
 
 
+class Held:
+    """The bits of an elliptical term. The first is also that of any other term's regression."""
+
+    LOCATION = 1
+    COVARIANCE = 2
+    DF = 4
+
+
 class Mode:
     """What a pass makes of the classes' log densities."""
 
@@ -108,7 +116,7 @@ class Term(NamedTuple):
     pooling: int = Pooling.FULL
     log_links: int = 0  # a bit for each local
     logit_links: int = 0
-    held: int = 0  # likewise, or for an elliptical term its location, covariance and df
+    held: int = 0  # likewise, or those of `Held`
     is_heavy: int = 0  # whether it is a t
     first_value: int = 0  # in a point
     unit_size: int = 0

@@ -8,7 +8,7 @@ from gpustats._latent import eigenmodels, stationary
 from gpustats._latent._reference.maximisation import proportions, set_probabilities
 from gpustats._latent.charts import free_terms
 from gpustats._latent.newton import Quadratic
-from gpustats._latent.records import Form, Solver, Term
+from gpustats._latent.records import Form, Held, Solver, Term
 from gpustats._latent.structure import Ellipses, Structure
 
 _AWAKE = 0.02  # a probability, or a row's information by a log or a logit
@@ -17,7 +17,7 @@ _ASLEEP = 1e-4
 
 def constrain(structure: Structure, points: np.ndarray) -> None:
     """Makes them models of the outline."""
-    if (term := structure.terms[0]).form == Form.ELLIPTICAL and not term.held & 2:
+    if (term := structure.terms[0]).form == Form.ELLIPTICAL and not term.held & Held.COVARIANCE:
         own, kind = Ellipses.of(term, points).covariances, structure.outline.covariance_type
         own[...] = eigenmodels.likeliest(kind, own, np.ones(own.shape[:2]), own)
     stationary.settle(structure, points)
@@ -29,11 +29,11 @@ def _linked(
     """The sums of each term that has logs or logits, with its coordinates and those of `first`."""
     for term in free_terms(structure):
         if term.is_newton:
-            own = (term.units(each)[..., : term.n_coordinates] for each in (points, first))
-            yield Quadratic(term, term.sums(sums)), *own  # type: ignore[misc]
-        elif not term.held & 4 and term.is_heavy:
-            own = (Ellipses.of(term, each).log_df[..., None] for each in (points, first))
-            yield Quadratic.of_degrees(term.sums(sums)[:, :, 0]), *own  # type: ignore[misc]
+            own, home = (term.units(each)[..., : term.n_coordinates] for each in (points, first))
+            yield Quadratic(term, term.sums(sums)), own, home
+        elif not term.held & Held.DF and term.is_heavy:
+            own, home = (Ellipses.of(term, each).log_df[..., None] for each in (points, first))
+            yield Quadratic.of_degrees(term.sums(sums)[:, :, 0]), own, home
 
 
 def _information(found: Quadratic) -> np.ndarray:

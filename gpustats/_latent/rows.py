@@ -70,7 +70,7 @@ class Arrays(NamedTuple):
 
     parts: tuple[Array, ...]
     weights: Array | None
-    widths: tuple[int, int, int]  # of the trials, the offsets and the noise
+    widths: tuple[int, ...]  # of the trials, the offsets and the noise
 
     @property
     def n_columns(self) -> int:
@@ -100,7 +100,8 @@ class Arrays(NamedTuple):
             self.widths[2] or (values.size and math.isnan(values[: outline.n_dims].max()))
         )
         weights = None if self.weights is None else call.put(self.weights, FLOAT64)
-        return Table(values, weights, *self.widths, is_incomplete)
+        n_trials, n_offsets, n_noise = self.widths
+        return Table(values, weights, n_trials, n_offsets, n_noise, is_incomplete)
 
 
 class Rows:
@@ -133,7 +134,7 @@ class Rows:
                 to_host(as_array(inputs.weights, "sample_weight")).astype(float, copy=False)
             )
         widths = (self.width(name) or 0 for name in ("trials", "offset", "point_noise"))
-        self.arrays = Arrays(tuple(map(self._flat, self.given.values())), self.weights, (*widths,))  # type: ignore[arg-type]
+        self.arrays = Arrays(tuple(map(self._flat, self.given.values())), self.weights, (*widths,))
 
     def width(self, name: str) -> int | None:
         return self.given[name].shape[-1] if name in self.given else None

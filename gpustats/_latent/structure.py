@@ -14,7 +14,7 @@ import numpy as np
 from gpustats._latent import eigenmodels
 from gpustats._latent.formulas import Formula, formula_of
 from gpustats._latent.outline import Column, Outline
-from gpustats._latent.records import Counted, Form, Pooling, Solver, Term
+from gpustats._latent.records import Counted, Form, Held, Pooling, Solver, Term
 from gpustats.distributions import Uniform
 
 # A thread holds a row, a state's probabilities, or one row of a unit's curvatures.
@@ -185,7 +185,7 @@ def _elliptical(outline: Outline, column: Column, term: Term) -> Term:
     return term._replace(
         form=Form.ELLIPTICAL,
         pooling=getattr(Pooling, outline.covariance_type.upper(), Pooling.OTHER),
-        held=_bits(name in column.held for name in names) | 4 * (not column.is_heavy),
+        held=_bits(name in column.held for name in names) | Held.DF * (not column.is_heavy),
         is_heavy=column.is_heavy,
         first_centre=(rows + n) * n + 1,
         unit_size=(rows + n) * n + rows + n,

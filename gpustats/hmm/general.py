@@ -124,7 +124,7 @@ class GeneralModel(LatentModel):
         )
         values = {"initial": first, "transition": moves}
         if are_distributions(emission):
-            self._build(outline, values, emission, "emission")  # type: ignore[arg-type]
+            self._build(outline, values, emission, "emission")
             return
         vars(self).update(vars(with_classic(outline, values, emission)))
         if labels := getattr(emission, "_labels", None):

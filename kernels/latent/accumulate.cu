@@ -9,7 +9,7 @@
 #include "latent/choices.cuh"
 #include "latent/formulas.cuh"
 
-template <typename Formula>
+template <typename Formula, bool Curves>
 struct FormulaScore {
   static constexpr int kLocal = Formula::kLocal, kLinear = 1, kPredictors = Formula::kPredictors;
   double count, value, slopes[kLocal], bends[kLocal][kLocal];
@@ -22,7 +22,19 @@ struct FormulaScore {
     counts = seen.is_seen && count != 0;
     const double rise = design.rise(row.unit(term, unit)) + seen.offset;
     const Formula& formula = formula_of<Formula>(row, term, unit);
-    value = formula.derivatives(seen.x, rise, seen.trials, slopes, bends);
+    const auto take = [&](auto product) {
+      value = formula.derivatives(product, seen.x, rise, seen.trials, slopes, bends);
+    };
+    // `chain` costs three times what a product does, and differs from it only where that is NaN.
+    take([](double a, double b) { return a * b; });
+    double total = 0;
+#pragma unroll
+    for (int c = 0; c < kLocal; ++c) {
+      total += slopes[c];
+#pragma unroll
+      for (int b = 0; Curves && b <= c; ++b) total += bends[c][b];
+    }
+    if (counts && isnan(total)) take([](double a, double b) { return chain(a, b); });
   }
 
   __device__ double slope(int c) const { return count * pick(slopes, c); }

@@ -1,9 +1,9 @@
 // A compiled distribution at one row. gpustats/_latent/_cuda/source.py writes the struct Formula:
 //
 //   kLocal, kWidth, kPredictors, kHasTrials, kHasOffset
-//   void prepare(unit)                                    fills its fields, which no row changes
-//   double value(x, rise, trials)
-//   double derivatives(x, rise, trials, slopes, bends)    also gives the value
+//   void prepare(unit)                                           fills its fields, which no row
+//   changes double value(x, rise, trials) double derivatives(chain, x, rise, trials, slopes, bends)
+//   also gives the value
 
 #pragma once
 

@@ -6,6 +6,12 @@
 #include "gpustats._latent.records:ROUNDING"
 #include "latent/newton.cuh"
 
+struct Held {
+  enum {
+#include "gpustats._latent.records:Held"
+  };
+};
+
 struct Pooling {
   enum {
 #include "gpustats._latent.records:Pooling"
@@ -61,13 +67,13 @@ __global__ void __launch_bounds__(1024)
 
   for (Index k = warp_index(); k < term.n_classes; k += warp_count()) {
     if (!(count_of(k) > kLeastCount)) continue;
-    if (!(term.held & 1)) regress(sums_of(k), rows, size, unit_of(k));
-    if (!(term.held & 4) && lane_index() == 0) {
+    if (!(term.held & Held::kLocation)) regress(sums_of(k), rows, size, unit_of(k));
+    if (!(term.held & Held::kDf) && lane_index() == 0) {
       step_degrees(unit_of(k)[term.first_centre - 1], sums_of(k) + size * size);
     }
   }
   __syncthreads();
-  if (term.held & 2) return;
+  if (term.held & Held::kCovariance) return;
   for (Index place = threadIdx.x; place < term.n_classes * n * n; place += blockDim.x) {
     const Index k = place / (n * n);
     const int i = place / n % n, j = place % n;

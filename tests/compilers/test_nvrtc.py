@@ -132,7 +132,12 @@ def formulas():
             for file, *arguments in (
                 ("prepare_formulas", "Compiled"),
                 ("weigh_formulas", "Compiled"),
-                ("accumulate", "FormulaScore<Compiled>", 2, name != "round"),
+                (
+                    "accumulate",
+                    instance("FormulaScore", "Compiled", name != "round"),
+                    2,
+                    name != "round",
+                ),
             ):
                 yield (
                     KernelFile(f"latent/{file}.cu").followed_by(source),

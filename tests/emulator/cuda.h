@@ -83,6 +83,7 @@ inline float __expf(float x) { return exp(x); }
 inline float __log2f(float x) { return log2(x); }
 inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline void __sincosf(float x, float* sine, float* cosine) { __builtin_sincosf(x, sine, cosine); }
+inline void sincos(double x, double* sine, double* cosine) { __builtin_sincos(x, sine, cosine); }
 inline void sincospi(double x, double* sine, double* cosine) {
   __builtin_sincos(3.14159265358979323846 * x, sine, cosine);
 }

@@ -104,7 +104,8 @@ class Kernels:
         n_groups = ceil_div(n, max(_SUMS_IN_REGISTERS // (n + 2 if curves else 1), 1))
         rows = ceil_div(n, n_groups)
         if term.form == Form.FORMULA:
-            found = self._compiled("accumulate", term, "FormulaScore<Compiled>", rows, curves)
+            score = instance("FormulaScore", "Compiled", curves)
+            found = self._compiled("accumulate", term, score, rows, curves)
         else:
             score = instance("LogitScore", term.counted, term.width, term.n_predictors)
             found = kernel("accumulate", score, rows, curves)

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpustats._latent import eigenmodels, stationary
 from gpustats._latent.newton import Factors, Quadratic
-from gpustats._latent.records import LEAST_COUNT, ROUNDING, STEEPEST_FALL, Form, Solver, Term
+from gpustats._latent.records import LEAST_COUNT, ROUNDING, STEEPEST_FALL, Form, Held, Solver, Term
 from gpustats._latent.structure import Ellipses, Structure
 from gpustats.distributions._gaussian import factors
 
@@ -76,19 +76,19 @@ class Moments:
 def _maximise_ellipses(structure: Structure, term: Term, own: Ellipses, sums: np.ndarray) -> None:
     found = Moments(term, sums)
     scatter, is_used = found.squares, found.is_used[..., None, None]
-    if not term.held & 1:
+    if not term.held & Held.LOCATION:
         amounts = np.where(is_used, found.design.divided(found.pulls), 0)
         own.coefficients[...] += found.design.backward(amounts)
         explained = found.pulls.mT @ amounts
         scatter = scatter - (explained + explained.mT) / 2 * (1 - ROUNDING * np.eye(term.width))
-    if not term.held & 2:
+    if not term.held & Held.COVARIANCE:
         spreads = scatter / found.count[..., None, None] + own.floors[..., None] * np.eye(
             term.width
         )
         spreads, counts = np.where(is_used, spreads, own.covariances), found.count.clip(LEAST_COUNT)
         kind = structure.outline.covariance_type
         own.covariances[...] = eigenmodels.likeliest(kind, spreads, counts, own.covariances)
-    if not term.held & 4:
+    if not term.held & Held.DF:
         own.log_df[...] += Quadratic.of_degrees(sums).damped_step()[..., 0]
 
 
