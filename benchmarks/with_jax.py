@@ -57,7 +57,7 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
         "forward_long": {", in pairs": jax_chains.forward_in_pairs},
         "counts": {"": jax_chains.counts},
         "counts_long": {", scanned": jax_chains.counts_by_scans},
-        "tracks": {f", unrolled {n}": partial(jax_chains.tracks, n) for n in (1, 4, 16)},
+        "tracks": {f", unrolled {n}": partial(jax_chains.tracks, n) for n in (4, 16)},
         "viterbi": {"": jax_chains.viterbi},
         "posterior": {"": jax.vmap(posterior)},
         "evidence": {"": jax.vmap(evidence)},
