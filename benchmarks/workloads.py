@@ -74,7 +74,7 @@ WORKLOADS = [
         "gmm-diag", "em_diagonal", 2, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
     ),
     Workload("gmm-diag-far", "em_diagonal_far", {"N": 1_000_000, "D": 128, "K": 1024}, 0),
-    *_with_odd_twin("gmm-t", "em_heavy", 0.67, {"D": 15, "K": 19}, N=1_000_000, D=16, K=20),
+    *_with_odd_twin("gmm-student", "em_heavy", 0.67, {"D": 15, "K": 19}, N=1_000_000, D=16, K=20),
     *_with_odd_twin("hmm-batch", "forward", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
     Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 4),
     *_with_odd_twin("hmm-batch-em", "counts", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
