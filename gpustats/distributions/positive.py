@@ -115,12 +115,12 @@ class Gamma(_FromZero):
         return (x > 0) & (x < np.inf)
 
     def _logpdf(self, x: Any) -> Any:
-        """By x over the mean, which keeps large shapes accurate, unless that is out of range."""
+        """Near the mean it goes by x's relative distance, which keeps large shapes accurate."""
         shape, log_scale = self.shape, np.log(self.scale)
-        ratio, log_mean = x * (1 / (shape * self.scale)), np.log(shape) + log_scale
-        near = shape * ((ratio - 1) - np.log(ratio))
+        excess, log_mean = x * (1 / (shape * self.scale)) - 1, np.log(shape) + log_scale
+        near = shape * (excess - np.log1p(excess))
         far = (x * (1 / self.scale) - shape) - shape * (np.log(x) - log_mean)
-        deviance = where((ratio > 1e-30) & (ratio < 1e30), near, far)
+        deviance = where((excess > -0.9) & (excess < 1e30), near, far)
         inside = (np.log(shape) - apply("stirling_rest", shape)) - np.log(x) - deviance
         return where(x == 0, at_an_end(shape, -log_scale), inside)
 
