@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from gpustats._runtime import call
-from gpustats._runtime.arrays import Array
+from gpustats._runtime.arrays import Array, Shape
 from gpustats.gp import _reference
 from gpustats.gp._records import Factored, Group, Moments, Problem
 
@@ -91,7 +91,7 @@ class GPUBackend(Backend, Protocol):
     ) -> Factored: ...
 
     def screen(
-        self, problem: Problem, n_points: int, n_values: int, limit: float, flag: int
+        self, problem: Problem, n_points: int, y_shape: Shape, limit: float, flag: int
     ) -> None: ...
 
 

@@ -1,5 +1,6 @@
 """Telling the user which GPs were hard to factor, and why."""
 
+import math
 from typing import cast
 
 import numpy as np
@@ -62,13 +63,13 @@ def report_misreadings(
     x, y = data[:2]
     if is_on_gpu(x) and is_on_gpu(y) and call.on_gpu and x.dtype == y.dtype == problem.x.dtype:
         n_points = min(_first_length(data), POINTS_SCREENED) * (x.dtype == FLOAT32 and x.size > 0)
-        n_values, limit = 0, np.inf
+        y_shape, limit = (0, 0, 1), np.inf
         if prior is not None:
-            n_values = min(y.size, _LOOKED_AT * data.n_outputs)
+            y_shape = _first_values(data)
             limit = _FAR * prior[0]._derive(_widest, x.shape[-1]) ** 0.5
-        if not n_points + n_values:
+        if not n_points + y_shape[0]:
             return
-        cast(GPUBackend, call.backend).screen(problem, n_points, n_values, limit, call.lower_hint())
+        cast(GPUBackend, call.backend).screen(problem, n_points, y_shape, limit, call.lower_hint())
         if not call.is_hinted():
             return
     report_rounded_points(data)
@@ -80,18 +81,23 @@ def _first_length(data: Data) -> int:
     return data.x.shape[-2] if data.lengths is None else int(data.lengths.flat[:1].sum())
 
 
+def _first_values(data: Data) -> tuple[int, int, int]:
+    """The members, rows and outputs at the start of y whose level is judged."""
+    n_rows = min(_first_length(data), _LOOKED_AT)
+    if not n_rows or not data.y.size:
+        return 0, 0, 1
+    count = min(_LOOKED_AT, data.y.size) // (n_rows * data.n_outputs)
+    return max(count, 1) if data.lengths is None else 1, n_rows, data.n_outputs
+
+
 def report_far_level(data: Data, prior: _priors.Prior) -> None:
     """Warns if the default mean of zero cannot explain the level of y.
 
     A mean is forgotten for a whole batch, so only the first members' first values are read.
     """
     covariance, noise, _ = prior
-    n_rows = _first_length(data)
-    if not n_rows or not data.y.size:
-        return
-    size = min(n_rows, _LOOKED_AT) * data.n_outputs
-    count = max(min(_LOOKED_AT, data.y.size) // size, 1) if data.lengths is None else 1
-    y = to_host(data.y.reshape(-1)[: count * size]).reshape(count, -1, data.n_outputs)
+    shape = _first_values(data)
+    y = to_host(data.y.reshape(-1)[: math.prod(shape)]).reshape(shape)
     variance = covariance._derive(_widest, data.x.shape[-1])
     if not (abs(y) > _FAR * variance**0.5).any():
         return

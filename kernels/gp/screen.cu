@@ -1,8 +1,10 @@
-// Raises a flag if the first points may have been merged by rounding, or a first value is beyond a
-// limit. The host then decides whether to warn, so the flag may be raised in vain but never missed.
+// Raises a flag if the first points may have been merged by rounding, or a first member's level is
+// beyond a limit. The host then decides whether to warn, so the flag may be raised in vain but
+// never missed.
 //
-// Launch: a block for each column of x that is screened, and one more for y; a thread for each
-// point. Reference: gp._diagnosis.report_rounded_points and report_far_level.
+// Launch: a block for each output of the first members, then one for each column of x that is
+// screened; a thread for each point. Reference: gp._diagnosis.report_rounded_points and
+// report_far_level.
 
 #include "common/block.cuh"
 #include "gpustats.gp._records:FEW_STEPS"
@@ -29,14 +31,25 @@ __device__ bool is_coarse(const Stored* column, Index n_points, Index n_dims) {
 }
 
 template <typename Stored>
-__global__ void screen(const Stored* __restrict__ x,  // (n_points or more, n_dims)
-                       const Stored* __restrict__ y,  // (n_values or more,)
-                       Index n_points, Index n_dims, Index n_values, double limit, int* flag) {
-  if (blockIdx.x > 0) {
-    if (is_coarse(x + blockIdx.x - 1, n_points, n_dims) && threadIdx.x == 0) raise_flag(flag);
-    return;
+__device__ double mean_of_finite(const Stored* column, Index n_rows, Index n_outputs) {
+  double total = 0;
+  int count = 0;
+  for (Index i = threadIdx.x; i < n_rows; i += blockDim.x) {
+    const Stored value = column[i * n_outputs];
+    if (isfinite(value)) total += value, ++count;
   }
-  bool is_far = false;
-  for (Index i = threadIdx.x; i < n_values; i += blockDim.x) is_far |= fabs(y[i]) > limit;
-  if (block_reduce(int(is_far), Max()) && threadIdx.x == 0) raise_flag(flag);
+  return block_reduce(total, Sum()) / max(block_reduce(count, Sum()), 1);
+}
+
+template <typename Stored>
+__global__ void screen(const Stored* __restrict__ x,  // (n_points or more, n_dims)
+                       const Stored* __restrict__ y,  // (n_members or more, n_rows, n_outputs)
+                       Index n_points, Index n_dims, Index n_members, Index n_rows, Index n_outputs,
+                       double limit, int* flag) {
+  const Index member = blockIdx.x / n_outputs, output = blockIdx.x % n_outputs;
+  const bool is_odd = member < n_members
+                          ? fabs(mean_of_finite(y + member * n_rows * n_outputs + output, n_rows,
+                                                n_outputs)) > limit
+                          : is_coarse(x + blockIdx.x - n_members * n_outputs, n_points, n_dims);
+  if (is_odd && threadIdx.x == 0) raise_flag(flag);
 }

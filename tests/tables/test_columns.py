@@ -203,6 +203,20 @@ def test_sound_points_on_the_gpu_are_not_read_back(cupy, rng, monkeypatch):
     assert not looks
 
 
+@pytest.mark.parametrize("n_points", [5, 70, 300])
+def test_only_a_far_level_has_values_on_the_gpu_read_back(cupy, rng, monkeypatch, n_points):
+    from gpustats.gp import _diagnosis
+
+    looks = []
+    monkeypatch.setattr(_diagnosis, "report_far_level", lambda *_: looks.append(True))
+    x, y = rng.random((3, n_points, 1)), rng.normal(size=(3, n_points, 2))
+    y[:, :3] = np.array([40, -40, np.nan])[:, None]
+    for shift, expected in [(0, []), (-9, [True])]:
+        y[2, :, 1] += shift
+        gp.predict(cupy.asarray(x), cupy.asarray(y), x[:, :2], gp.RBF(), noise=0.1)
+        assert looks == expected
+
+
 def test_text_and_categories_are_symbols(device, pd, rng):
     pl, pa = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
     codes = np.r_[rng.choice([0, 3], 40), rng.choice([1, 2], 40)].astype(float)

@@ -5,7 +5,7 @@ import functools
 import cupy
 import numpy as np
 
-from gpustats._runtime.arrays import Array
+from gpustats._runtime.arrays import Array, Shape
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import (
     WARP_SIZE,
@@ -107,12 +107,12 @@ def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> N
     _pace(group, problem.dtype)
 
 
-def screen(problem: Problem, n_points: int, n_values: int, limit: float, flag: int) -> None:
+def screen(problem: Problem, n_points: int, y_shape: Shape, limit: float, flag: int) -> None:
     x, n_dims = problem.x, problem.x.shape[-1]
     _SCREEN("screen", x.dtype)(
-        1 + n_dims * (n_points > 0),
+        y_shape[0] * y_shape[2] + n_dims * (n_points > 0),
         POINTS_SCREENED,
-        *(x, problem.y, n_points, n_dims, n_values, limit, flag),
+        *(x, problem.y, n_points, n_dims, *y_shape, limit, flag),
     )
 
 
