@@ -12,7 +12,8 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
-from gpustats import distributions, gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
+from gpustats._runtime.arrays import to_host
 
 # Among thousands of filters a few collapse at the first step, where the prior is vague.
 warnings.filterwarnings("ignore", "The weights collapsed")
@@ -330,6 +331,37 @@ def _epidemic(workload: Workload, counts: np.ndarray) -> Job:
     return Job(partial(smc.filter, cupy.asarray(counts), model, **options), error)
 
 
+def _kalman(workload: Workload, y: np.ndarray, *matrices: np.ndarray) -> Job:
+    transition, variances, loading = matrices
+    unit, y = np.eye(len(loading)), y[..., None]
+    if workload.job == "kalman_seasonal":
+
+        def system(p: Any) -> kalman.System:
+            shocks = [*p.variances[:3], *[0] * (len(unit) - 3)]
+            return kalman.System(transition, shocks, loading, p.variances[3], initial_covariance=1)
+
+        model: Any = kalman.Model(system, {"variances": variances}, shapes={"variances": 4})
+    else:
+        process, noise = variances[:, :-1, None] * unit, variances[:, -1:, None]
+        model = kalman.LinearGaussian(transition, process, [loading], noise, 0 * loading, unit)
+    has_gradient = workload.job in ("kalman_gradient", "kalman_seasonal")
+    call: Any = kalman.log_likelihood_and_gradient if has_gradient else kalman.log_likelihood
+
+    def error(found: Any) -> float:
+        expected = call(y[:CHECKED], model[:CHECKED], device="cpu")
+        if not has_gradient:
+            return _error(found[:CHECKED], expected, abs(expected))
+        slopes = (
+            np.column_stack([to_host(a[:CHECKED]).reshape(CHECKED, -1) for a in own.values()])
+            for own in (found.gradient, expected.gradient)
+        )
+        return max(
+            _error(found.value[:CHECKED], expected.value, abs(expected.value)), _error(*slopes)
+        )
+
+    return Job(partial(call, cupy.asarray(y), model), error, tolerance=1e-9)
+
+
 JOBS: dict[str, Callable[..., Job]] = {
     "sample": partial(_draws, normal.sample),
     "sample_mixture": partial(_draws, normal.sample_mixture),
@@ -353,4 +385,5 @@ JOBS: dict[str, Callable[..., Job]] = {
     "filter": _filter,
     "filter_traced": partial(_filter, traced=True),
     "epidemic": _epidemic,
+    **dict.fromkeys(("kalman", "kalman_gradient", "kalman_seasonal", "kalman_long"), _kalman),
 }

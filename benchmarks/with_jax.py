@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from benchmarks import jax_chains, jax_filters, workloads
+from benchmarks import jax_chains, jax_filters, jax_kalman, workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
 
@@ -21,7 +21,7 @@ LOG_2PI = float(np.log(2 * np.pi))
 
 def measure(workload: Workload) -> dict[str, float]:
     """The milliseconds of each way to write the job."""
-    jax.config.update("jax_enable_x64", workload.job in ("evidence", "tracks"))
+    jax.config.update("jax_enable_x64", workload.job.startswith(("evidence", "tracks", "kalman")))
     key, inputs = jax.random.key(0), workload.inputs()
     if workload.job.startswith("sample"):
         inputs = key, *inputs
@@ -58,6 +58,10 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
         "counts": {"": jax_chains.counts},
         "counts_long": {", scanned": jax_chains.counts_by_scans},
         "tracks": {f", unrolled {n}": partial(jax_chains.tracks, n) for n in (4, 16)},
+        "kalman": jax_kalman.variants(False, 0),
+        "kalman_gradient": jax_kalman.variants(True, 0),
+        "kalman_seasonal": jax_kalman.variants(True, None),
+        "kalman_long": {", scanned": jax_kalman.by_scan},
         "viterbi": {"": jax_chains.viterbi},
         "posterior": {"": jax.vmap(posterior)},
         "evidence": {"": jax.vmap(evidence)},

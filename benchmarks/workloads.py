@@ -49,6 +49,7 @@ def _with_odd_twin(name: str, job: str, target: float, odd: dict, **shape: int) 
 
 _HMM_BATCH = {"B": 16_384, "T": 1024, "S": 16, "V": 32}
 _HMM_LONG = {"B": 1, "T": 10_000_000, "S": 4, "V": 4}
+_KALMAN_ODD = {"B": 60_001, "T": 251, "D": 5}
 
 WORKLOADS = [
     *_with_odd_twin("normal-diag", "sample", 1.7, {"D": 251}, B=262_144, D=256),
@@ -103,6 +104,14 @@ WORKLOADS = [
     ),
     Workload("smc-traced", "filter_traced", {"B": 1024, "P": 1024, "T": 256, "D": 4, "E": 2}, 0.83),
     *_with_odd_twin("smc-sir", "epidemic", 5, {"B": 1001, "P": 900}, B=1024, P=1024, T=14),
+    *_with_odd_twin("kalman-many", "kalman", 15, _KALMAN_ODD, B=65_536, T=256, D=4),
+    *_with_odd_twin(
+        "kalman-many-gradient", "kalman_gradient", 7, _KALMAN_ODD, B=65_536, T=256, D=4
+    ),
+    *_with_odd_twin(
+        "kalman-seasonal", "kalman_seasonal", 8, {"T": 233, "D": 8}, B=16_384, T=240, D=13
+    ),
+    *_with_odd_twin("kalman-long", "kalman_long", 15, {"T": 999_983, "D": 5}, B=1, T=10**6, D=4),
 ]
 
 Inputs = tuple[np.ndarray, ...]
@@ -245,6 +254,32 @@ def outbreaks(rng: Generator, count: int, _: int, steps: int) -> Inputs:
     return (counts[susceptible < SIR["population"] / 2][:count],)
 
 
+def _linear_models(rng: Generator, count: int, steps: int, states: int) -> Inputs:
+    """Observations with gaps; each series' transition and variances, the last being the noise's;
+    and the loading. The state starts as a standard normal."""
+    y = np.where(rng.random((count, steps)) < 0.05, np.nan, rng.standard_normal((count, steps)))
+    variances = np.exp(rng.uniform(-3, 0, (count, states + 1)))
+    transitions = 0.9 * np.linalg.qr(rng.standard_normal((count, states, states)))[0]
+    return y, transitions, variances, rng.standard_normal(states)
+
+
+def _seasonal_models(rng: Generator, count: int, steps: int, states: int) -> Inputs:
+    """The same with one transition, for a level, a slope and a season, which alone have shocks."""
+    y, _, variances, _ = _linear_models(rng, count, steps, 3)
+    transition = np.eye(states, k=-1)
+    transition[:3] = 0
+    transition[0, :2] = transition[1, 1] = 1
+    transition[2, 2:] = -1
+    return y, transition, variances, np.eye(states)[0] + np.eye(states)[2]
+
+
+def _kalman_cost(
+    passes: int, per_entry: int, count: int, steps: int, states: int
+) -> tuple[int, int]:
+    """An operation in float64 counts as two."""
+    return 8 * count * steps, 2 * passes * count * steps * per_entry * states**2
+
+
 _PER_NORMAL = 45  # operations for one draw: a quarter of a Philox call, and Box-Muller
 
 
@@ -310,5 +345,9 @@ _JOBS = {
     ),
     "filter": (_series, _filter_cost),
     "filter_traced": (_series, _filter_cost),
+    "kalman": (_linear_models, lambda B, T, D: _kalman_cost(1, 3 * D + 5, B, T, D)),
+    "kalman_gradient": (_linear_models, lambda B, T, D: _kalman_cost(2, 3 * D + 5, B, T, D)),
+    "kalman_seasonal": (_seasonal_models, partial(_kalman_cost, 2, 3)),
+    "kalman_long": (_linear_models, lambda B, T, D: _kalman_cost(1, 3 * D + 5, B, T, D)),
     "epidemic": (outbreaks, lambda B, P, T: (20 * B * T, 32 * _PER_NORMAL * B * P * T)),
 }

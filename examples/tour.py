@@ -15,7 +15,7 @@ from statsmodels.datasets import co2, nile
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import gpustats
-from gpustats import gp, hmm, mixture, normal, smc
+from gpustats import gp, hmm, kalman, mixture, normal, smc
 
 
 class Stop(NamedTuple):
@@ -119,6 +119,20 @@ def track_the_nile() -> Stop:
     )
 
 
+def forecast_the_nile() -> Stop:
+    flows = np.array(nile.load_pandas().data["volume"])
+
+    def ours() -> np.ndarray:
+        return kalman.forecast(flows, kalman.fit(flows, kalman.structural()).model, 1).mean[0]
+
+    def with_statsmodels() -> np.ndarray:
+        oracle = UnobservedComponents(flows, "local level", use_exact_diffuse=True)
+        return oracle.fit(method="bfgs", gtol=1e-9, disp=False).forecast()
+
+    question = "kalman: the Nile's flow in 1971, under a level that is fitted to the century before"
+    return Stop(question, ours, "statsmodels", with_statsmodels, tolerance=0.05)
+
+
 def show(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     compute()  # The first call compiles.
     start = time.perf_counter()
@@ -132,14 +146,15 @@ def main() -> int:
     device = gpustats.default_device()
     print(f"Device: {device}. These data sets are tiny; docs/performance.md times large ones.")
     agreed = True
-    for visit in (draw_wines, cluster_irises, score_the_seasons, fill_a_gap_in_co2, track_the_nile):
+    visits = draw_wines, cluster_irises, score_the_seasons, fill_a_gap_in_co2
+    for visit in (*visits, track_the_nile, forecast_the_nile):
         stop = visit()
         print(f"\n{stop.question}")
         difference = show(f"gpustats, {device}", stop.ours) - show(stop.oracle_name, stop.oracle)
         if not (abs(difference) <= stop.tolerance).all():
             print(f"  They differ by more than {stop.tolerance}.")
             agreed = False
-    print("\nAll five agree." if agreed else "\nFAILED: some answers disagree.")
+    print("\nAll six agree." if agreed else "\nFAILED: some answers disagree.")
     return int(not agreed)
 
 

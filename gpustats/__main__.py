@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 import gpustats
-from gpustats import gp, hmm, mixture, normal, smc
+from gpustats import gp, hmm, kalman, mixture, normal, smc
 from gpustats._runtime import detection, device
 
 
@@ -43,7 +43,19 @@ def _smc() -> bool:
     return np.allclose(smc.filter(series, walk, rng=0).log_likelihood, exact, atol=0.25)
 
 
-CHECKS = {"normal": _normal, "mixture": _mixture, "hmm": _hmm, "gp": _gp, "smc": _smc}
+def _kalman() -> bool:
+    """At its own step each value counts twice as much as the other."""
+    return np.allclose(kalman.smooth([1, 4], kalman.structural()).mean.ravel(), [2, 3])
+
+
+CHECKS = {
+    "normal": _normal,
+    "mixture": _mixture,
+    "hmm": _hmm,
+    "gp": _gp,
+    "smc": _smc,
+    "kalman": _kalman,
+}
 
 
 def _outcome(check: Callable[[], bool]) -> str:

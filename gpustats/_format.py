@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats import distributions, gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
 from gpustats._latent.outline import Column, Outline
 from gpustats._runtime.arrays import is_on_gpu, to_host
 from gpustats._runtime.batch import Batched
@@ -30,6 +30,7 @@ _NAMES = {
     "RationalQuadratic Sum ValueAndGradient White",
     smc: "FilterResult IF2Result KalmanResult LinearGaussian Model PMMHResult Simulation "
     "SmoothResult Step",
+    kalman: "Filtered Fit Forecast Model Selection Smoothed ValueAndGradient",
 }
 RECORDS: dict[str, Any] = {
     f"{family.__name__.rpartition('.')[2]}.{name}": getattr(family, name)
@@ -100,7 +101,7 @@ class Encoder:
 @dataclasses.dataclass
 class Decoder:
     arrays: dict[str, np.ndarray]
-    lender: smc.Model | None
+    lender: smc.Model | kalman.Model | None
     classes: dict[str, Any]
     version: int
 
@@ -137,6 +138,8 @@ class Decoder:
     def _record(self, kind: Any, fields: dict[str, Any]) -> Any:
         if kind is smc.Model:
             return self._traced_model(**fields)
+        if kind is kalman.Model:
+            return self._state_space_model(**fields)
         if kind is gp.Posterior:
             return _posterior(**fields)
         if kind is smc.IF2Result and self.version < 2:  # Its convergence was never tested.
@@ -167,21 +170,39 @@ class Decoder:
         self, recipe: dict[str, Any] | None, parameters: dict[str, Any], outline: dict[str, Any]
     ) -> smc.Model:
         model = self.lender if recipe is None else ready_made.from_recipe(**recipe)
-        if model is None:
-            raise MissingModelError(
-                "holds the parameters of an smc.Model of your own, but no file holds functions. "
-                "Build that model, and pass it as load(path, model=...)."
-            )
+        if not isinstance(model, smc.Model):
+            raise _needs_a_lender("an smc.Model")
         for name, own in _outline(model).items():
             if own != (saved := outline.get(name, {})):  # Before format 4 there were no shapes.
                 raise MissingModelError(f"holds a model with {name} {saved}, not {own}.")
         return model._with_values(parameters)
+
+    def _state_space_model(
+        self, recipe: dict[str, Any] | None, parameters: dict[str, Any], outline: dict[str, Any]
+    ) -> kalman.Model:
+        model = self.lender if recipe is None else kalman.ready_made.from_recipe(**recipe)
+        if not isinstance(model, kalman.Model):
+            raise _needs_a_lender("a kalman.Model")
+        own = model._outline_with(parameters.get("coefficients", np.zeros(0)).shape[-1])
+        if (expected := _state_space_outline(model._replace(_outline=own))) != outline:
+            raise MissingModelError(f"holds a model with {outline}, not {expected}.")
+        return model._replace(_outline=own, _values=own.variables.joined(parameters))
+
+
+def _needs_a_lender(kind: str) -> MissingModelError:
+    return MissingModelError(
+        f"holds the parameters of {kind} of your own, but no file holds functions. Build that "
+        "model, and pass it as load(path, model=...)."
+    )
 
 
 def _fields(record: Any) -> dict[str, Any]:
     if type(record) is smc.Model:
         recipe = ready_made.recipe_of(record)
         return {"recipe": recipe, "parameters": record.parameters, "outline": _outline(record)}
+    if type(record) is kalman.Model:
+        recipe, outline = kalman.ready_made.recipe_of(record), _state_space_outline(record)
+        return {"recipe": recipe, "parameters": record.parameters, "outline": outline}
     if type(record) is gp.Posterior:
         settings = record._settings._asdict()
         settings |= {name: settings[name].name for name in ("dtype", "stored")}
@@ -205,6 +226,14 @@ def _outline(model: smc.Model) -> dict[str, Any]:
     """What must match between a saved model and the one that lends its functions."""
     names = "covariates", "state_size", "state_names", "observation_size", "shapes"
     return {"parameters": sorted(model.parameters)} | {name: getattr(model, name) for name in names}
+
+
+def _state_space_outline(model: kalman.Model) -> dict[str, Any]:
+    """The same. A fit's curvature is in coordinates that depend on the order and the bounds."""
+    outline = model._outline
+    parameters = [(n, own, tuple(outline.ranges[n])) for n, own in outline.variables.shapes.items()]
+    names = "covariates", "state_size", "observation_size"
+    return {"parameters": parameters} | {name: getattr(model, name) for name in names}
 
 
 def _posterior(

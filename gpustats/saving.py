@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpustats import distributions, gp, smc
+from gpustats import distributions, gp, kalman, smc
 from gpustats._format import VERSION, Decoder, Encoder, MissingModelError
 from gpustats._runtime import checks
 from gpustats._version import __version__
@@ -64,7 +64,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
 def load(
     path: str | os.PathLike[str],
     *,
-    model: smc.Model | None = None,
+    model: smc.Model | kalman.Model | None = None,
     classes: Iterable[type[gp.Covariance | distributions.Distribution]] = (),
 ) -> Any:
     """Read what `save` wrote. All arrays come back as NumPy's, and no code from the file is run.
@@ -72,8 +72,8 @@ def load(
     Parameters
     ----------
     path : str or path
-    model : smc.Model, optional
-        A file cannot hold the functions of an `smc.Model` of your own. This one lends them, and the
+    model : smc.Model or kalman.Model, optional
+        A file cannot hold the functions of a model of your own. This one lends them, and the
         file gives the parameters.
     classes : list of subclasses of gp.Covariance or distributions.Distribution
         Likewise for covariances and distributions of your own. They are matched by name.
@@ -96,7 +96,9 @@ def load(
     {'rates': array([1., 2.]), 'seed': 7}
     """
     if model is not None:
-        checks.require_type(model, "model", smc.Model, "an smc.Model")
+        checks.require_type(
+            model, "model", smc.Model | kalman.Model, "an smc.Model or a kalman.Model"
+        )
     lent = checks.as_list(classes)
     bases = gp.Covariance, distributions.Distribution
     if not all(isinstance(kind, type) and issubclass(kind, bases) for kind in lent):

@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 import gpustats
-from gpustats import distributions, gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
 from gpustats._runtime.arrays import to_host
 
 _BITS = np.random.default_rng(3).integers(2, size=(4, 12, 3)).astype(float)
@@ -41,6 +41,23 @@ def _driven():
         {"memory": 0.5},
         covariates=["push"],
     )
+
+
+def _pushed_level(p):
+    return kalman.System(1, 1, 1, p.noise, state_intercept=p.push, diffuse=True)
+
+
+@functools.cache
+def _drifting():
+    return kalman.Model(_pushed_level, {"noise": 1}, covariates="push").replace(coefficients=PAIR)
+
+
+def _driving(f):
+    return {
+        "predictors": f(OTHER[:, :2]),
+        "lengths": f(LENGTHS),
+        "covariates": {"push": f(X[:, 0])},
+    }
 
 
 def _bowl(z):
@@ -181,6 +198,24 @@ COMPUTED = {
         **_series(f), **o,
     ),
     "smc.step": lambda f, **o: smc.step(f(X), f(COLUMN), f(X[0]), WALKS, t=0, rng=0, **o),
+    "smc.kalman_filter": lambda f, **o: smc.kalman_filter(f(X), WALKS, **o),
+    **_each(
+        kalman, "filter log_likelihood log_likelihood_and_gradient smooth",
+        lambda g, f, **o: g(f(COLUMN), _drifting(), **_driving(f), **o),
+    ),
+    "kalman.sample_states": lambda f, **o: kalman.sample_states(
+        f(COLUMN), _drifting(), **_driving(f), rng=0, **o
+    ),
+    "kalman.forecast": lambda f, **o: kalman.forecast(
+        f(COLUMN), _drifting(), 2, predictors_new=f(EYE[:2, :2]), covariates_new={"push": f(PAIR)},
+        **_driving(f), **o,
+    ),
+    "kalman.fit": lambda f, **o: kalman.fit(
+        f(COLUMN), _drifting(), shared=True, n_init=1, max_iter=2, **_driving(f), **o
+    ).table,
+    "kalman.select": lambda f, **o: kalman.select(
+        f(COLUMN), p=f(np.array([0])), q=0, d=0, predictors=f(X[:, :1]), lengths=f(LENGTHS), **o
+    ),
     "smc.resample": lambda f, **o: smc.resample(f(X), rng=0, **o),
     "smc.simulate": lambda f, **o: smc.simulate(
         _driven(), 12, covariates={"push": f(COLUMN)}, rng=0, **o
@@ -216,7 +251,8 @@ ON_THE_HOST = {
     "gp.Covariance": lambda f: gp.RBF().replace({"variance": f(PAIR)}),
     "smc.Model": lambda f: _driven().replace(memory=f(HALVES)).parameters,
     "smc.LinearGaussian": lambda f: smc.LinearGaussian(*map(f, [EYE] * 4 + [X[0], EYE])),
-    "smc.kalman_filter": lambda f: smc.kalman_filter(f(X), WALKS),
+    "kalman.Model": lambda f: _drifting().replace(noise=f(PAIR), coefficients=f(ROWS)).parameters,
+    "kalman.arima": lambda f: kalman.arima(f(np.array([1, 1, 0]))).parameters,
     "smc.sir": lambda f: smc.sir(f(LENGTHS), beta=f(PAIR)).parameters,
     "smc.stochastic_volatility": lambda f: smc.stochastic_volatility(f(PAIR)).parameters,
     "smc.bearings_only": lambda f: smc.bearings_only(f(ONES[:4]), f(ONES[:4])).parameters,

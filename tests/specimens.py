@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import gpustats
-from gpustats import distributions, gp, hmm, mixture, normal, smc
+from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
 from tests.gp.problems import Wendland
 
 SAVED = Path(__file__).with_name("saved")
@@ -37,7 +37,7 @@ def specimens(put=np.asarray):
     x = put(rng.standard_normal((2, 12, 2)) + 4 * rng.integers(2, size=(2, 12, 1)))
     with warnings.catch_warnings(action="ignore"):
         families = _normal(x) | _mixture(x) | _hmm(x) | _gp(x) | _smc(x[..., :1])
-        return {"x": x} | families | _tables() | _general(x)
+        return {"x": x} | families | _tables() | _general(x) | _kalman(x[..., :1])
 
 
 def _normal(x):
@@ -168,6 +168,23 @@ def _smc(y):
     }
 
 
+def _kalman(y):
+    z, model = np.arange(12.0)[:, None] ** 2, kalman.structural(slope=True, season=3, cycle=True)
+    fit = kalman.fit(y, kalman.arima((1, 1, 0)), predictors=z, device="cpu")
+    keys = np.repeat(["north", "south"], 12)
+    return {
+        "arima fit": fit,
+        "arima selection": kalman.select(y.reshape(-1), by=keys, p=(0, 1), q=0, device="cpu"),
+        "structural": model.replace(level=[1, 2]),
+        "kalman results": [
+            kalman.filter(y, model),
+            kalman.smooth(y, model),
+            kalman.forecast(y.reshape(-1), model, 2, by=keys),
+            kalman.log_likelihood_and_gradient(y, model),
+        ],
+    }
+
+
 def _tables():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.standard_normal((24, 2)), columns=["size", "glow"])
@@ -189,6 +206,8 @@ def leaves(value, where=""):
     """Every array and plain value in an object, by its path, with the types on the way."""
     if isinstance(value, smc.Model):
         parts = value.parameters | {"source": value.source}
+    elif isinstance(value, kalman.Model):
+        parts = value.parameters | {"outline": repr(value._outline)}
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, tuple | list):

@@ -11,8 +11,9 @@ SHARED = [
     "distributions",
     "_fitting",
     "_latent",
+    "_statespace",
 ]  # in the order of imports
-FAMILIES = ["normal", "mixture", "hmm", "gp", "smc"]
+FAMILIES = ["normal", "mixture", "hmm", "gp", "smc", "kalman"]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "gpustats").rglob("*.py")

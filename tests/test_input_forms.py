@@ -80,7 +80,7 @@ TAKEN = {
 
 NO_ARRAYS = {
     "default_device", "load", "save", "mixture.sample", "mixture.update", "hmm.update",
-    "hmm.stationary_distribution", "smc.initial_particles",
+    "hmm.stationary_distribution", "smc.initial_particles", "kalman.structural",
 }  # fmt: skip
 
 

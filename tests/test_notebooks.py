@@ -58,3 +58,12 @@ def test_smc(run):
     found = run("smc")
     assert found["year"] == 1899
     assert found["surface"].max() > found["surface"][:, -1].max() + 1
+
+
+def test_kalman(run):
+    found = run("kalman")
+    assert (
+        found["shocks"].idxmin().strftime("%Y") in ("2008", "2009") and found["shocks"].min() < -3
+    )
+    assert found["missed"] < -3 and found["fits"].converged.all()
+    assert 0.85 < found["inside"].mean() < 0.99

@@ -8,7 +8,7 @@ import pytest
 from matplotlib import pyplot as plt
 from scipy import stats
 
-from gpustats import gp, hmm, mixture, normal, plot, smc
+from gpustats import gp, hmm, kalman, mixture, normal, plot, smc
 from gpustats._runtime.arrays import to_host
 from tests.accuracy import assert_close
 
@@ -213,3 +213,23 @@ def test_text_is_drawn_as_symbols():
     ax = plot.states(["wet", "dry", None, "dry"], [1, 0, 0, 0])
     assert [label.get_text() for label in ax.get_yticklabels()] == ["dry", "wet"]
     np.testing.assert_array_equal(np.ravel(ax.lines[0].get_ydata()), [1, 0, np.nan, 0])
+
+
+def test_a_forecast_follows_its_series():
+    y = pd.Series([1.0, 3, 2, 5], name="cost in $")
+    result = kalman.forecast(y, kalman.structural(), 2)
+    ax = plot.forecast(y, result, times=10 * np.arange(6))
+    past, future = ax.lines
+    assert past.get_xydata().T.tolist() == [[0, 10, 20, 30], y.tolist()]
+    assert future.get_xydata().T.tolist() == [[40, 50], result.mean[:, 0].tolist()]
+    top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx(result.mean[1, 0] + 2 * result.variance[1, 0] ** 0.5)
+    assert ax.get_ylabel() == r"cost in \$"
+    with pytest.raises(ValueError, match="pass that of one series"):
+        plot.forecast(y, kalman.forecast(np.ones((3, 4, 1)), kalman.structural(), 2))
+
+
+def test_a_smoothed_component_is_drawn_by_name():
+    result = kalman.smooth([1.0, 3, 2, 5], kalman.structural(slope=True))
+    ax = plot.filtered(result, column="slope")
+    assert ax.lines[0].get_ydata().tolist() == result.mean[:, 1].tolist()

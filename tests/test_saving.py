@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpustats
-from gpustats import _format, gp, hmm, mixture, normal, smc
+from gpustats import _format, gp, hmm, kalman, mixture, normal, smc
 from gpustats._runtime.arrays import is_on_gpu, to_host
 from tests.gp.problems import Wendland
 from tests.processes import output_of
@@ -46,7 +46,7 @@ def test_everything_comes_back_as_it_was(everything, path):
 
 
 def test_every_public_record_has_a_specimen_and_a_name_in_the_format(everything):
-    families = normal, mixture, hmm, gp, smc
+    families = normal, mixture, hmm, gp, smc, kalman
     public = {getattr(family, name) for family in families for name in family.__all__}
     records = {
         kind
@@ -55,6 +55,7 @@ def test_every_public_record_has_a_specimen_and_a_name_in_the_format(everything)
         and (dataclasses.is_dataclass(kind) or issubclass(kind, tuple | dict))
         and not issubclass(kind, smc.Distribution)
     }
+    records.remove(kalman.System)  # It lives only while a model is traced.
     assert records == set(_format.RECORDS.values())
     assert records <= {kind for kind in leaves(everything).values() if isinstance(kind, type)}
 
@@ -118,6 +119,14 @@ def test_the_files_of_every_format_still_work(file, monkeypatch):
     }
     assert file.name != "format_1.npz" or not search.converged.any()
     assert found["ready-made"][1].source == smc.sir(100, n_substeps=2).source
+    if "arima fit" in found:
+        fit, z = found["arima fit"], np.arange(12.0) ** 2
+        again = kalman.log_likelihood(x[..., :1], fit.model, predictors=z)
+        np.testing.assert_allclose(again, fit.log_likelihood)
+        assert (fit.standard_errors()["coefficients"] > 0).all()
+        assert found["arima selection"].member("south").best.batch_shape == ()
+        smoothed = kalman.smooth(x[..., :1], found["structural"].replace(level=1))
+        np.testing.assert_allclose(smoothed.mean, found["kalman results"][1].mean)
     if "gps of dates" in found:
         assert found["mixtures by key"].keys[-1].tolist() == ("south", 1)
         assert found["mixtures by key"].model.column_names == ("size", "glow")

@@ -80,6 +80,11 @@ class Playback:
     def __getitem__(self, index: int) -> Any:
         return self._compute((index,), self._values, None)[index]
 
+    def of(self, results: tuple[int, ...]) -> list[Any]:
+        """Many results at once, none of which is on the axis."""
+        values = self._compute(results, self._values, None)
+        return [values[index] for index in results]
+
     def at(self, index: int, place: int) -> Any:
         """A node's value at one place of the axis."""
         self._compute((index,), self._values, None)

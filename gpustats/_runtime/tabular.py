@@ -27,7 +27,7 @@ _R = TypeVar("_R")
 
 _PLAIN = frozenset({type(None), bool, int, float, str, GPU_ARRAY})
 # Options whose columns have names, and the label under which a model remembers them.
-_PREDICTORS = {"predictors": "predictors"} | dict.fromkeys(
+_PREDICTORS = dict.fromkeys(("predictors", "predictors_new"), "predictors") | dict.fromkeys(
     ("weight_predictors", "transition_predictors", "future_predictors"), "gate_predictors"
 )
 _BY_ENTRY = "trials", "offset", "point_noise"  # These may have a column for each of the data's.

@@ -10,6 +10,7 @@ import numpy as np
 from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tables import pick
+from gpustats._runtime.totals import totals
 from gpustats.gp import _dense
 from gpustats.gp._backend import Call
 from gpustats.gp._plans import SortedTasks
@@ -74,7 +75,7 @@ class Objective:
             _dense.differentiate(self._call, problem, group, self.summary, self._rows)
         if self._sent_edges is None:
             return self._rows
-        return self._call.backend.totals(self._rows, self._sent_edges)
+        return totals(self._rows, self._sent_edges)
 
 
 class InSlices:

@@ -11,7 +11,8 @@ from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
-from gpustats.gp import _dense, _diagnosis, _priors, _reference, _streamed
+from gpustats._runtime.totals import totals
+from gpustats.gp import _dense, _diagnosis, _priors, _streamed
 from gpustats.gp._backend import Call
 from gpustats.gp._data import Data, Queries
 from gpustats.gp._plans import MOST_KEPT, SortedTasks, plan_for
@@ -206,6 +207,4 @@ class Regression:
         if (each := self.problem.n_outputs // self.problem.n_targets) == 1:
             return rows
         edges = np.arange(0, len(rows) + 1, each)
-        if self._tasks is not None:
-            return _reference.totals(rows, edges)
-        return self._call.backend.totals(rows, self._call.send(edges))
+        return totals(rows, edges if self._tasks is not None else self._call.send(edges))

@@ -9,13 +9,14 @@ try:
 except ImportError as error:
     raise ImportError("gpustats.plot needs matplotlib: pip install matplotlib") from error
 
-from gpustats.plot.curves import convergence, filtered, prediction
+from gpustats.plot.curves import convergence, filtered, forecast, prediction
 from gpustats.plot.latent import components, residuals, selection, states
 
 __all__ = [
     "components",
     "convergence",
     "filtered",
+    "forecast",
     "prediction",
     "residuals",
     "selection",

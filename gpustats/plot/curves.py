@@ -7,12 +7,13 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.ticker import AutoLocator, MaxNLocator
 
-from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._runtime import checks, dates
-from gpustats._runtime.arrays import ArrayLike, to_host
+from gpustats import gp, hmm, kalman, mixture, normal, smc
+from gpustats._runtime import checks, dates, frames
+from gpustats._runtime.arrays import ArrayLike, as_rows, to_host
 from gpustats.plot._axes import (
     as_column,
     axes_for,
+    literal,
     name_axes,
     place_of,
     require_one,
@@ -31,7 +32,9 @@ _HISTORIES = {
     gp.Fit: "Log marginal likelihood",
     normal.VariationalFit: "ELBO",
     smc.IF2Result: "Log-likelihood",
+    kalman.Fit: "Log-likelihood",
 }
+States = smc.FilterResult | smc.SmoothResult | smc.KalmanResult | kalman.Filtered | kalman.Smoothed
 
 
 def prediction(
@@ -65,8 +68,51 @@ def prediction(
     return ax
 
 
+def forecast(
+    y: ArrayLike,
+    result: kalman.Forecast,
+    *,
+    column: int | str = 0,
+    times: ArrayLike | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A series, and after it the forecast's mean within a band of two deviations.
+
+    Parameters
+    ----------
+    y : (T, E) array, or (T,)
+        Its last steps are enough.
+    result : kalman.Forecast
+    column : int, or a name in a data frame
+    times : (T + steps,) numbers or dates, optional
+        Of the series and then of the forecast.
+
+    Examples
+    --------
+    >>> y = [1.0, 2, 4, 3, 5]
+    >>> ax = forecast(y, kalman.forecast(y, kalman.structural(slope=True), 3))
+    """
+    checks.require_type(result, "result", tuple, "the mean and the variance from kalman.forecast")
+    mean, variance = map(to_host, result)
+    rows, names = to_host(as_rows(y, "y")), frames.names_of(y)
+    require_one(y=rows.shape[:-2])
+    if mean.ndim != 2 or mean.shape[1] != rows.shape[1]:
+        raise ValueError(
+            f"The forecast has shape {mean.shape}; pass that of one series with {rows.shape[1]} "
+            "channels, as (result.mean[0], result.variance[0])."
+        )
+    column = place_of(column, names or ("",) * rows.shape[1], "column")
+    ax, steps = ax or plt.gca(), steps_of(times, len(rows) + len(mean))
+    ax.plot(steps[: len(rows)], rows[:, column], color="0.15", linewidth=1)
+    _band(ax, steps[len(rows) :], mean[:, column], variance[:, column])
+    ax.set_ylabel(literal(names[column]) if names else "")
+    name_axes(ax, times, None)
+    shorten_dates(ax)
+    return ax
+
+
 def filtered(
-    result: smc.FilterResult | smc.SmoothResult | smc.KalmanResult,
+    result: States,
     *,
     column: int | str = 0,
     times: ArrayLike | None = None,
@@ -78,7 +124,7 @@ def filtered(
 
     Parameters
     ----------
-    result : what `smc.filter`, `smooth` or `kalman_filter` returns
+    result : what `filter` or `smooth` returns, in `smc` or `kalman`, or `smc.kalman_filter`
     column : int, or a name of the state
     times : (T,) numbers or dates, optional
 
@@ -86,8 +132,10 @@ def filtered(
     --------
     >>> ax = filtered(smc.filter([2, 9, 31, 80], smc.sir(763), rng=0), column="infected")
     """
-    if not isinstance(result, smc.FilterResult | smc.SmoothResult | smc.KalmanResult):
-        raise TypeError(f"result is of type {type(result).__name__}; pass that of smc.filter.")
+    if not isinstance(result, States):
+        raise TypeError(
+            f"result is of type {type(result).__name__}; pass that of smc.filter or kalman.filter."
+        )
     require_one(result=result.batch_shape)
     names = getattr(result, "state_names", None) or ()
     moments = [to_host(array).reshape(len(array), -1) for array in (result.mean, result.variance)]
@@ -98,7 +146,7 @@ def filtered(
         own = quantiles.reshape(*quantiles.shape[:2], -1)[..., column]
         ends = own.min(axis=1), own.max(axis=1)
     _band(ax, steps, moments[0][:, column], moments[1][:, column], ends)
-    ax.set_ylabel(names[column] if names else "State")
+    ax.set_ylabel(literal(names[column]) if names else "State")
     name_axes(ax, times, None)
     if isinstance(result, smc.FilterResult):
         _underlay(ax, steps, to_host(result.ess))

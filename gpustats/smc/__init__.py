@@ -1,5 +1,6 @@
 """Particle filters (sequential Monte Carlo)."""
 
+from gpustats._statespace.linear_gaussian import LinearGaussian
 from gpustats.distributions import (
     Bernoulli,
     Beta,
@@ -20,7 +21,6 @@ from gpustats.distributions import (
 from gpustats.smc.filtering import Step, filter, initial_particles, step
 from gpustats.smc.iterated import IF2Result, if2
 from gpustats.smc.kalman import KalmanResult, kalman_filter
-from gpustats.smc.linear_gaussian import LinearGaussian
 from gpustats.smc.metropolis import PMMHResult, pmmh
 from gpustats.smc.model import Model
 from gpustats.smc.ready_made import bearings_only, sir, stochastic_volatility

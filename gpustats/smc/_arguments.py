@@ -2,35 +2,32 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpustats._runtime import checks, frames, share
+from gpustats._runtime import checks, share
 from gpustats._runtime.arrays import (
-    FLOAT64,
     Array,
     ArrayLike,
     Shape,
     as_array,
     as_rows,
-    is_on_gpu,
-    namespace,
 )
 from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.covariates import Covariates, columns_of, named, side_by_side
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.ragged import checked_lengths
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import Roles, Translation
+from gpustats._statespace.linear_gaussian import LinearGaussian
 from gpustats.smc._records import METHODS, Settings
-from gpustats.smc.linear_gaussian import LinearGaussian
+from gpustats.smc.linear_gaussian import structure_of
 from gpustats.smc.model import Model
 
 MAX_PARTICLES = 2**30  # Kernels number the particles of a filter in 32 bits.
 
 AnyModel = LinearGaussian | Model
-Covariates = Mapping[str, ArrayLike] | None
 
 
 def require_model(model: Any) -> None:
@@ -43,7 +40,7 @@ def work_of(arguments: Arguments) -> Work:
     require_model(model := arguments["model"])
     steps = "" if "observation" in arguments else "N"
     covariates = {
-        name: steps + "V" * len(own) for name, own in model._structure.covariates.shapes.items()
+        name: steps + "V" * len(own) for name, own in structure_of(model).covariates.shapes.items()
     }
     one_step = {"particles": "PD", "log_weights": "P", "observation": "E"}
     return Work({"observations": "NE", "covariates": covariates, **one_step})
@@ -52,9 +49,9 @@ def work_of(arguments: Arguments) -> Work:
 def _by_name(call: Translation) -> None:
     """Only the covariates that the model takes, which may be some columns of a whole table."""
     require_model(model := call.arguments["model"])
-    covariates, shapes = call.arguments.get("covariates"), model._structure.covariates.shapes
+    covariates, shapes = call.arguments.get("covariates"), structure_of(model).covariates.shapes
     if covariates is not None and shapes:
-        call.arguments["covariates"] = {name: _given(covariates, name) for name in shapes}
+        call.arguments["covariates"] = {name: named(covariates, name) for name in shapes}
 
 
 SERIES = Roles("observations", ("covariates",), records=("model", "after"), after_columns=_by_name)
@@ -96,7 +93,7 @@ def settings_for(
 ) -> Settings:
     usual = type(n_particles) is int and type(ess_threshold) is float and type(resampling) is str
     options = (_remembered_options if usual else _options)(n_particles, ess_threshold, resampling)
-    return Settings(model._structure, dtype, *options, key_from(rng), math.prod(batch))
+    return Settings(structure_of(model), dtype, *options, key_from(rng), math.prod(batch))
 
 
 def _options(n_particles: int, ess_threshold: float, resampling: str) -> tuple[int, float, int]:
@@ -139,41 +136,14 @@ def as_series(
 
 def with_covariates(observations: Array, model: AnyModel, covariates: Covariates) -> Array:
     """The covariates as columns in front of the (..., T, E) observations."""
-    shapes = model._structure.covariates.shapes
-    if not shapes:
-        if covariates is not None and len(covariates):
-            raise ValueError("The model takes no covariates; name them when you make it.")
-        return observations
-    n_steps = observations.shape[-2]
-    columns = [_covariate(covariates, name, n_steps, shape) for name, shape in shapes.items()]
-    columns.append(observations)
-    batches = zip((*shapes, "observations"), (column.shape[:-2] for column in columns), strict=True)
-    rows = (*broadcast_batches(**dict(batches)), n_steps)
-    xp = namespace(next(filter(is_on_gpu, columns), observations))
-    columns = [xp.asarray(column.astype(FLOAT64)) for column in columns]
-    return xp.concatenate([xp.broadcast_to(c, (*rows, c.shape[-1])) for c in columns], axis=-1)
-
-
-def _given(covariates: Any, name: str) -> Any:
-    if frames.opened(covariates) is not None:
-        return frames.series_of(frames.in_order(covariates, (name,), "covariates"))[0].to_native()
-    try:
-        return covariates[name]
-    except (KeyError, IndexError, TypeError):
-        raise ValueError(f"The model needs covariates={{{name!r}: its values}}.") from None
-
-
-def _covariate(covariates: Any, name: str, n_steps: int, shape: Shape) -> Array:
-    """(..., T, its entries)."""
-    values = as_array(_given(covariates, name), label := f"covariates[{name!r}]")
-    checks.require_trailing(values, label, (n_steps, *shape), "to have a value for each step")
-    checks.require_finite(values, label)
-    return values.reshape(*values.shape[: values.ndim - len(shape)], math.prod(shape))
+    shapes = structure_of(model).covariates.shapes
+    columns = columns_of(covariates, shapes, observations.shape[-2])
+    return side_by_side(columns | {"the observations": observations}) if columns else observations
 
 
 def for_one_step(covariates: Any, model: AnyModel) -> Covariates:
     """The covariates of `step`, with an axis of one step."""
-    shapes = model._structure.covariates.shapes
+    shapes = structure_of(model).covariates.shapes
     if not shapes or not hasattr(covariates, "items"):
         return covariates
     found = {name: as_array(value, name) for name, value in covariates.items() if name in shapes}

@@ -10,6 +10,7 @@ from gpustats._runtime.batch import positions
 from gpustats._runtime.errors import warn
 from gpustats.smc._filters import Filters
 from gpustats.smc._records import Run
+from gpustats.smc.linear_gaussian import structure_of
 from gpustats.smc.model import Model
 
 _MOST_SHOWN = 12  # entries of a state, or parameters, in a message
@@ -121,12 +122,12 @@ def _report_rounding(filters: Filters, run: Run, steps: _Steps, ess: np.ndarray)
             steps.step_ranges[:, 1], axis=0
         )
     excess = abs(mean) - limits
-    if resolution := model._structure.resolution(dtype):
+    if resolution := structure_of(model).resolution(dtype):
         excess -= resolution * np.sqrt(steps.rows(run.variance))
         excess[ess < _SPREAD_SHOWS_FROM] = 0
     if swamped := steps.where((excess > 0).any(axis=1)):
         entries = set(np.flatnonzero((excess > 0).any(axis=0)).tolist())
-        harmed = "estimates" if entries - {*model._structure.counts} else "counts' variances"
+        harmed = "estimates" if entries - {*structure_of(model).counts} else "counts' variances"
         warn(
             f"From {swamped} the state is so large that rounding to {dtype} swamps its "
             f"noise, so the {harmed} are unreliable. Subtract an offset from the data and "

@@ -30,6 +30,7 @@ from gpustats.smc._arguments import (
 from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._filters import Filters
 from gpustats.smc._records import INITIAL_STEP
+from gpustats.smc.linear_gaussian import structure_of
 from gpustats.smc.results import FilterResult, given
 
 
@@ -281,7 +282,7 @@ def initial_particles(
     """
     require_model(model)
     batch = model.batch_shape
-    nothing = np.empty((0, model._structure.covariates.size + model.observation_size))
+    nothing = np.empty((0, structure_of(model).covariates.size + model.observation_size))
     settings = settings_for(
         model, batch, working_dtype(dtype, nothing), n_particles, 0, "systematic", rng
     )

@@ -1,6 +1,5 @@
 """A state-space model that the user writes as NumPy functions."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +11,8 @@ from gpustats._compiler.variables import Variables
 from gpustats._runtime import checks, display
 from gpustats._runtime.arrays import FLOAT32, ArrayLike, Shape
 from gpustats._runtime.batch import Parameters, labelled
+from gpustats._runtime.covariates import checked_shapes
 from gpustats.smc._tracing.program import Functions, Program
-
-_MOST_ENTRIES = 20_000  # Each takes a node of every tape.
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -79,17 +77,10 @@ class Model(Parameters):
         if proposal and not transition_logpdf:
             raise ValueError("A proposal needs transition_logpdf, to weigh what it proposes.")
         parameters = {} if parameters is None else parameters
-        checks.require_type(parameters, "parameters", Mapping, "a dict of values by name")
         covariates = (covariates,) if isinstance(covariates, str) else tuple(covariates)
-        for name in (names := [*parameters, *covariates]):
-            if not isinstance(name, str) or not name.isidentifier() or names.count(name) > 1:
-                raise ValueError(
-                    f"{name!r} cannot name a parameter or covariate; use each Python name once."
-                )
-        shapes = _checked_shapes(shapes, names)
+        shapes = checked_shapes(shapes, parameters, covariates)
         of_members, of_steps = (
-            Variables({name: shapes.get(name, ()) for name in own})
-            for own in (parameters, covariates)
+            Variables({name: shapes[name] for name in own}) for own in (parameters, covariates)
         )
         values = of_members.joined(
             {n: checks.finite_parameter(v, n) for n, v in parameters.items()}
@@ -192,18 +183,3 @@ class Model(Parameters):
         if name not in allowed:
             known = ", ".join(self._structure.parameters.names) or "none"
             raise ValueError(f"{where} names {name!r}, but the model's parameters are {known}.")
-
-
-def _checked_shapes(shapes: Any, names: list[str]) -> dict[str, Shape]:
-    shapes = {} if shapes is None else shapes
-    checks.require_type(shapes, "shapes", Mapping, "a dict of shapes by name")
-    for name in shapes:
-        if name not in names:
-            raise ValueError(f"shapes names {name!r}, which is no parameter or covariate.")
-    found = {
-        name: tuple(checks.as_integer(n, f"shapes[{name!r}]", 1) for n in checks.as_list(shape))
-        for name, shape in shapes.items()
-    }
-    if (total := sum(map(math.prod, found.values()))) > _MOST_ENTRIES:
-        raise ValueError(f"shapes has {total} entries in all; the limit is {_MOST_ENTRIES}.")
-    return found

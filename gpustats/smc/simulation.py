@@ -15,6 +15,7 @@ from gpustats._runtime.pieces import operand
 from gpustats.smc._arguments import AnyModel, Covariates, require_model, with_covariates
 from gpustats.smc._backend import BACKENDS, Call
 from gpustats.smc._records import INITIAL_STEP, Settings
+from gpustats.smc.linear_gaussian import structure_of
 from gpustats.smc.results import Simulation
 
 
@@ -51,7 +52,7 @@ def simulate(
     (100, 14)
     """
     require_model(model)
-    if reason := model._structure.why_no_simulation:
+    if reason := structure_of(model).why_no_simulation:
         raise ValueError(f"The model's observations cannot be drawn: {reason}")
     n_steps = checks.as_integer(n_steps, "n_steps", 0, INITIAL_STEP)
     size = checks.as_shape(size)
@@ -60,14 +61,14 @@ def simulate(
     dtype = working_dtype(dtype, data)
     # A key of its own, or a filter with the same seed would have the true path among its particles.
     key = key_from(np.random.SeedSequence(int(key_from(rng))))
-    settings = Settings(model._structure, dtype, 1, 0.0, 0, key, math.prod(batch))
+    settings = Settings(structure_of(model), dtype, 1, 0.0, 0, key, math.prod(batch))
     with Call(BACKENDS, device, True, data) as call:
         drawn = executor.map_members(
             call,
             lambda piece, *arrays: call.backend.simulate(piece, settings, *arrays),
             batch,
             (
-                call.derive(model, *call.backend.tables(model._structure, dtype)),
+                call.derive(model, *call.backend.tables(structure_of(model), dtype)),
                 operand(data, 2, FLOAT64),
             ),
             scratch_bytes=256 * (model.state_size + model.observation_size),

@@ -14,11 +14,13 @@ import pytest
 
 from gpustats import gp, mixture, smc
 from gpustats._runtime.launch import KernelFile, instance
+from gpustats.kalman._arguments import source_of
 from tests import quick
 from tests.compiler.test_derivatives import SPECIAL_SLOPES
 from tests.distributions.test_families import EVERY_FAMILY
 from tests.distributions.test_tails import EVERY_TAIL, truncated_model
 from tests.gp.problems import EXPRESSIONS, PARTS
+from tests.kalman.problems import case, linear
 from tests.latent.problems import CASES, WEIGHTS
 from tests.processes import ROOT
 from tests.smc.problems import level_model
@@ -120,7 +122,7 @@ def covariances():
 
 def formulas():
     """Each kernel that takes a distribution, with every kind of input."""
-    from gpustats._latent._cuda.source import source_of
+    from gpustats._latent._cuda.source import source_of as formula_source
     from gpustats._latent.structure import structure_of
 
     for name in "tracks", "binomial glm", "truncated", "round":
@@ -128,7 +130,7 @@ def formulas():
         outline = replace(outline, has_trials=name == "binomial glm", has_offset=name != "round")
         for term in (structure := structure_of(outline)).of_columns:
             sizes = term.width, term.n_predictors, outline.has_offset
-            source = source_of(structure.formulas[term.number], *sizes)
+            source = formula_source(structure.formulas[term.number], *sizes)
             for file, *arguments in (
                 ("prepare_formulas", "Compiled"),
                 ("weigh_formulas", "Compiled"),
@@ -145,7 +147,32 @@ def formulas():
                 )
 
 
-COMPILED = {"traced": traced, "covariances": covariances, "formulas": formulas}
+def layouts():
+    """Each kernel that takes a state-space model, for a thread, part of a warp, and a block."""
+    from gpustats._statespace._cuda.source import layout_source, program_source
+
+    rng = np.random.default_rng(0)
+    varying, seasonal = (case(name, rng)[1] for name in ("varying", "sarima"))
+    for model, threads, on_chip, option in [
+        (varying, 1, True, True),
+        (varying, 1, True, False),
+        (seasonal, 16, True, True),
+        (linear(rng, 33, 5, correlated=False), 64, False, False),
+    ]:
+        source = layout_source(source_of(model).layout)
+        for file, name in (("forward", "filter_series"), ("backward", "smooth_series")):
+            arguments = "Layout", threads, on_chip, option
+            yield (
+                KernelFile(f"statespace/{file}.cu").followed_by(source),
+                instance(name, *arguments),
+            )
+    for name in ("fixed_entries", "varying_entries", "through_entries"):
+        source = program_source(varying._outline.program(), name == "through_entries")
+        yield KernelFile("statespace/entries.cu").followed_by(source), instance(name, "Compiled")
+
+
+COMPILED = {"traced": traced, "covariances": covariances, "formulas": formulas, "layouts": layouts}
+FOLDERS = "common", "fitting", "latent", "statespace", "normal", "mixture", "hmm", "gp", "smc"
 
 
 @pytest.fixture(params=ARCHITECTURES)
@@ -171,9 +198,7 @@ def compile_all(version, pytestconfig, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    "folder", ["common", "fitting", "latent", "normal", "mixture", "hmm", "gp", "smc", *COMPILED]
-)
+@pytest.mark.parametrize("folder", [*FOLDERS, *COMPILED])
 def test_the_kernels_compile(cupy, compile_all, version, folder):
     jobs = []
     for file, name in COMPILED[folder]() if folder in COMPILED else of_folder(folder):
@@ -201,5 +226,5 @@ def test_what_the_compilers_refuse(compile_all, version):
 
 @pytest.mark.quick
 def test_every_kernel_is_listed(cupy):
-    names = [name for _, name in (*listed(), *traced(), *covariances(), *formulas())]
+    names = [name for _, name in (*listed(), *traced(), *covariances(), *formulas(), *layouts())]
     assert {name.partition("<")[0] for name in names} == quick.all_kernels()

@@ -106,7 +106,9 @@ inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long
 
 // Every thread must wait at the same line of source.
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::sync_block(line); }
-inline void __syncwarp(int line = __builtin_LINE()) { emulator::exchange(~0u, 0, line); }
+inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
+  emulator::sync_lanes(mask, line);
+}
 
 namespace emulator {
 

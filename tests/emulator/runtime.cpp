@@ -43,7 +43,7 @@ struct Fiber {
 };
 
 Fiber fibers[kMaxThreads];
-Barrier block_barrier, warp_barriers[kMaxThreads / 32];
+Barrier block_barrier, warp_barriers[kMaxThreads / 32], group_barriers[kMaxThreads];
 unsigned long long lanes[kMaxThreads / 32][2][32];
 alignas(16) unsigned char shared_bytes[kRedZone + kMaxShared + kRedZone];
 jmp_buf scheduler;
@@ -122,6 +122,7 @@ void run_block() {
   const unsigned warps = block_size.x / 32;
   block_barrier = {};
   for (unsigned i = 0; i < warps; ++i) warp_barriers[i] = {};
+  for (unsigned i = 0; i < block_size.x; ++i) group_barriers[i] = {};
   for (unsigned i = 0; i < block_size.x; ++i) fibers[i].done = false, fibers[i].waits_at = nullptr;
   for (bool progress = true; progress;) {
     progress = false;
@@ -187,6 +188,13 @@ const unsigned long long* exchange(unsigned mask, unsigned long long value, int 
   values[thread_index.x % 32] = value;
   wait(barrier, 32, line);
   return values;
+}
+
+void sync_lanes(unsigned mask, int line) {
+  if (mask == ~0u) return (void)exchange(mask, 0, line);
+  if (!(mask >> thread_index.x % 32 & 1)) fail("a lane waits under a mask that leaves it out");
+  const unsigned first = thread_index.x / 32 * 32 + __builtin_ctz(mask);
+  wait(group_barriers[first], __builtin_popcount(mask), line);
 }
 
 extern "C" {

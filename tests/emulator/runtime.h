@@ -21,6 +21,9 @@ void require_bounds(unsigned threads, unsigned blocks = 1);
 
 void sync_block(int line);
 
+// Masks that are in use at one time must be equal or share no lane.
+void sync_lanes(unsigned mask, int line);
+
 // Waits for the warp, and returns the 32 values that its lanes passed.
 const unsigned long long* exchange(unsigned mask, unsigned long long value, int line);
 

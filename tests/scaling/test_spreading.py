@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 
-from gpustats import NumericalError, NumericalWarning, gp, hmm, mixture, normal, smc
+from gpustats import NumericalError, NumericalWarning, gp, hmm, kalman, mixture, normal, smc
 from gpustats._runtime import spreading
 from tests.results import assert_same
 from tests.smc.test_shapes import REGRESSION
@@ -25,6 +25,7 @@ CHAIN = hmm.Model(
     [0.5, 0.5], [[0.8, 0.2], [0.2, 0.8]], hmm.Gaussian(MIXTURE.means, np.ones((2, 2)))
 )
 WALK = smc.LinearGaussian(np.eye(2), 4 * np.eye(2), np.eye(2), 4 * np.eye(2), [0, 0], np.eye(2))
+LEVELS = kalman.structural().replace(level=EACH, coefficients=[0.1, 0.2])
 SMOOTH = gp.RBF(EACH[:, None]) + gp.White(0.1)
 PARTS, LOGITS = X[:, :3], Y[:, :3]
 
@@ -47,6 +48,13 @@ def of_gps(function):
     return lambda f, **o: [
         function(X[:1], f(Y), SMOOTH, noise=EACH, point_noise=WEIGHTS, mean=0.5, **o),
         function(f(ROWS), f(TARGETS), SMOOTH, mean=EACH, lengths=LENGTHS, **o),
+    ]
+
+
+def of_series(function):
+    return lambda f, **o: [
+        function(f(X), WALK, **o),
+        function(f(TARGETS), LEVELS, predictors=f(ROWS), lengths=LENGTHS, **o),
     ]
 
 
@@ -130,7 +138,19 @@ CALLS = {
     "smc.smooth": lambda f, **o: smc.smooth(f(X), WALK, n_paths=3, **FEW, **o),
     "smc.step": lambda f, **o: smc.step(f(X), Y, X[0, 0], WALK, t=4, rng=1, **o),
     "smc.resample": lambda f, **o: smc.resample(f(Y), method="stratified", rng=1, **o),
-    "smc.kalman_filter": lambda f, **o: smc.kalman_filter(f(X), WALK),
+    "smc.kalman_filter": lambda f, **o: smc.kalman_filter(f(X), WALK, **o),
+    **_each(of_series, kalman, "log_likelihood log_likelihood_and_gradient smooth"),
+    "kalman.filter": lambda f, **o: kalman.filter(
+        f(X), WALK, after=kalman.filter(f(ROWS), WALK, lengths=LENGTHS, **o), **o
+    ),
+    "kalman.sample_states": lambda f, **o: kalman.sample_states(f(X), WALK, 2, rng=1, **o),
+    "kalman.forecast": lambda f, **o: kalman.forecast(
+        f(Y[..., None]), LEVELS, 4, predictors=X, predictors_new=X[:, :4], **o
+    ),
+    "kalman.fit": lambda f, **o: kalman.fit(
+        f(TARGETS), kalman.arima((1, 0, 0)), lengths=LENGTHS, **o
+    ),
+    "kalman.select": lambda f, **o: kalman.select(f(Y[..., None]), p=(0, 1), q=0, d=0, **o),
 }
 
 

@@ -60,7 +60,7 @@ def test_known_values(observations, model, expected):
         ({"process_covariance": [[1, 2], [2, 1]]}, "process_covariance is not positive semi"),
         ({"process_covariance": [[1e6, 0], [0, -1e-9]]}, "process_covariance is not positive semi"),
         ({"initial_covariance": [[0, 1e-9], [1e-9, 1]]}, "initial_covariance is not positive semi"),
-        ({"observation_covariance": np.ones((2, 2))}, "not positive definite"),
+        ({"observation_covariance": [[1, 2], [2, 1]]}, "not positive semidefinite"),
         ({"initial_mean": 0}, "initial_mean has shape"),
     ],
 )

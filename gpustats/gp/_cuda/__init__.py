@@ -2,7 +2,7 @@
 
 from gpustats._runtime.memory import free_bytes
 from gpustats.gp._cuda import algebra, fused, matrices
-from gpustats.gp._cuda.algebra import factor, invert, normals, products, totals, unwhiten, whiten
+from gpustats.gp._cuda.algebra import factor, invert, normals, products, unwhiten, whiten
 from gpustats.gp._cuda.fused import capacities, on_chip, screen, sweep
 from gpustats.gp._cuda.matrices import contract, cross, posterior, summarise, training
 from gpustats.gp._records import Group, Problem
@@ -26,7 +26,6 @@ __all__ = [
     "screen",
     "summarise",
     "sweep",
-    "totals",
     "training",
     "unwhiten",
     "whiten",

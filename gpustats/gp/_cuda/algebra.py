@@ -11,14 +11,13 @@ import numpy as np
 from gpustats._runtime import memory
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import current_card
-from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, wait
+from gpustats._runtime.launch import KernelFile, ceil_div, round_up, wait
 from gpustats._runtime.records import by_value
 from gpustats.gp._records import EXTENT, MOST_PRODUCTS
 
 _SUBSTITUTE = KernelFile("gp/substitute.cu")
 _PRODUCTS = KernelFile("gp/products.cu")
 _NORMALS = KernelFile("gp/normals.cu")
-_TOTALS = KernelFile("gp/totals.cu")
 
 PANEL = 512  # The most entries that one launch substitutes.
 _TILE = 128  # kRows and kTile
@@ -137,14 +136,6 @@ def _multiply(
     )
     if len(a) * n_rows * len(columns) * len(terms) > current_card().scaled(MOST_PRODUCTS, a.dtype):
         wait()
-
-
-def totals(rows: Array, edges: Array) -> Array:
-    count, width = len(edges) - 1, rows.shape[1]
-    sums = cupy.ndarray((count, width), np.float64)
-    threads = WARP_SIZE * min(ceil_div(len(rows), 4 * WARP_SIZE * max(count, 1)), 32)
-    _TOTALS("totals")(count * width, threads, rows, edges, sums, width)
-    return sums
 
 
 def normals(functions: Array, samples: slice, size: int, dtype: np.dtype, key: np.uint64) -> Array:

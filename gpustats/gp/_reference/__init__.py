@@ -7,7 +7,6 @@ from gpustats.gp._reference.algebra import (
     invert,
     normals,
     products,
-    totals,
     unwhiten,
     whiten,
 )
@@ -31,7 +30,6 @@ __all__ = [
     "products",
     "summarise",
     "sweep",
-    "totals",
     "training",
     "unwhiten",
     "whiten",

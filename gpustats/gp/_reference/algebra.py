@@ -72,11 +72,6 @@ def products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a @ b.mT
 
 
-def totals(rows: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The sums of the rows between each two edges. No run is empty."""
-    return np.add.reduceat(rows, edges[:-1])
-
-
 def normals(
     functions: np.ndarray, samples: slice, size: int, dtype: np.dtype, key: np.uint64
 ) -> np.ndarray:

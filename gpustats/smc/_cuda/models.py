@@ -10,11 +10,11 @@ import numpy as np
 from gpustats._runtime.arrays import FLOAT32, Array, upload
 from gpustats._runtime.launch import KernelFile, instance, round_up
 from gpustats._runtime.records import by_value
+from gpustats._statespace.linear_gaussian import LinearGaussian
 from gpustats.distributions._gaussian import factors
 from gpustats.smc import _angles, linear_gaussian
 from gpustats.smc._records import RULES, STEP_RANGE, Settings, Structure
 from gpustats.smc._tracing.program import Program
-from gpustats.smc.linear_gaussian import LinearGaussian
 from gpustats.smc.model import Model
 
 _RULES = np.dtype(STEP_RANGE.descr + RULES.descr)
@@ -102,7 +102,9 @@ def tables(structure: Structure, dtype: np.dtype) -> tuple[Any, ...]:
 
 def _packed(model: LinearGaussian | Model, dtype: np.dtype) -> Packed:
     limits = np.full(
-        (*model.batch_shape, struct_of(model._structure, dtype).state_size), np.inf, dtype
+        (*model.batch_shape, struct_of(linear_gaussian.structure_of(model), dtype).state_size),
+        np.inf,
+        dtype,
     )
     with np.errstate(over="ignore"):
         limits[..., : model.state_size] = model._limits(dtype)

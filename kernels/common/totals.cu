@@ -1,6 +1,6 @@
 // The sums of runs of rows: a likelihood and its gradient, over the tasks that share them.
 //
-// Launch: a block for each entry of the result. Reference: gp._reference.algebra.totals.
+// Launch: a block for each entry of the result. Reference: _runtime.totals.
 
 #include "common/block.cuh"
 

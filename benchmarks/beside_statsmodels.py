@@ -1,0 +1,93 @@
+"""Fit and forecast airline models beside statsmodels, and record that in docs/performance.md."""
+
+import argparse
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+from scipy.signal import lfilter
+
+from benchmarks import report
+from benchmarks.timing import seconds
+from gpustats import kalman, smc
+from gpustats._runtime import device
+
+ORDERS = {"order": (0, 1, 1), "seasonal_order": (0, 1, 1, 12)}
+N_MONTHS, N_COMPARED = 144, 300
+
+
+def airlines(count: int) -> np.ndarray:
+    """(count, months, 1), each with its own two coefficients between -0.9 and 0.3."""
+    rng = np.random.default_rng(0)
+    ma, seasonal_ma = rng.uniform(-0.9, 0.3, (2, count, 1))
+    shocks = 0.04 * rng.standard_normal((count, N_MONTHS + 13))
+    shocks = shocks[:, 1:] + ma * shocks[:, :-1]
+    shocks = shocks[:, 12:] + seasonal_ma * shocks[:, :-12]
+    return 5 + lfilter([1], np.r_[1, np.zeros(11), -1], shocks.cumsum(axis=1))[..., None]
+
+
+def fit_and_forecast(y: np.ndarray, where: str) -> kalman.Fit:
+    fit = kalman.fit(y, kalman.arima(**ORDERS), progress=False, device=where)
+    kalman.forecast(y, fit.model, 12, device=where)
+    return fit
+
+
+def with_statsmodels(y: np.ndarray) -> kalman.Model:
+    from statsmodels.tsa.statespace.sarimax import SARIMAX
+
+    with warnings.catch_warnings(action="ignore"):
+        fits = [SARIMAX(series, **ORDERS).fit(disp=False) for series in y]
+        for fit in fits:
+            fit.get_forecast(12)
+    ma, seasonal_ma, variance = np.array([fit.params for fit in fits]).T[..., None]
+    return kalman.arima(**ORDERS).replace(ma=ma, seasonal_ma=seasonal_ma, variance=variance[:, 0])
+
+
+def survey(count: int, where: str) -> str:
+    y = airlines(count)
+    fit_and_forecast(y[:10], where)
+    start = time.perf_counter()
+    fit = fit_and_forecast(y, where)
+    ours, start = time.perf_counter() - start, time.perf_counter()
+    models = with_statsmodels(y[:N_COMPARED])
+    theirs = time.perf_counter() - start
+    gaps = fit.log_likelihood[:N_COMPARED] - kalman.log_likelihood(
+        y[:N_COMPARED], models, device=where
+    )
+    return (
+        f"{count:,} series take {ours:.3g} s, and {fit.converged.sum():,} converge. A loop over "
+        f"statsmodels takes {theirs:.3g} s\nfor {N_COMPARED} of them, "
+        f"{theirs / N_COMPARED / (ours / count):,.1f} times as long for each. Of those, "
+        f"{(gaps < -0.1).sum()} of ours end more than 0.1 nats below\nits estimates, and "
+        f"{(gaps > 0.1).sum()} more than that above.\n"
+    )
+
+
+def whole_filters() -> str:
+    rng, unit = np.random.default_rng(0), np.eye(4)
+    model = smc.LinearGaussian(0.9 * unit, unit, rng.normal(size=(2, 4)), np.eye(2), [0] * 4, unit)
+    y = np.where(rng.random((10_000, 500, 2)) < 0.05, np.nan, rng.normal(size=(10_000, 500, 2)))
+    times = [seconds(partial(smc.kalman_filter, y, model, device="cuda")) for _ in range(4)]
+    return (
+        f"\n`smc.kalman_filter` takes {np.median(times[1:]):.2g} s for 10,000 series of 500 steps, "
+        "with 4 states and 2 channels.\n"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.beside_statsmodels", description=__doc__
+    )
+    parser.add_argument("where", choices=["gpu", "cpu"])
+    where, text = parser.parse_args().where, f"{report.host_setting('statsmodels')}\n\n"
+    if where == "gpu":
+        text = f"{device.current_card().name}, {text}{survey(100_000, 'cuda')}{whole_filters()}"
+    else:
+        text += survey(1000, "cpu")
+    print(text)
+    report.write(text, f"kalman-{where}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Standard errors from the curvature at the end of a fit, by the delta method."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._fitting.errors import Found, Reason, StandardErrors
+from gpustats.kalman._forms import Outline
+
+_AT_A_FOLD = 1e-3  # twice the nats that it would cost to move a free number onto its bound
+_FLAT = 1e-8  # information, in coordinates in which it was expected to be about 1
+_DEPENDENT = 1e-5  # an eigenvalue of the information, once its diagonal is 1
+_ENTANGLED = 1e-3  # A parameter is lost with a direction that has this share of its variation.
+
+
+class Curvature(NamedTuple):
+    """The observed information by v, where the free numbers are point + basis @ v."""
+
+    point: np.ndarray  # (..., K)
+    basis: np.ndarray  # (..., K, F)
+    information: np.ndarray  # (..., F, F)
+
+
+def standard_errors(
+    outline: Outline, free: tuple[str, ...], curvature: Curvature, log_likelihood: np.ndarray
+) -> StandardErrors:
+    batch, variables = log_likelihood.shape, outline.variables
+    point, basis, information = (
+        np.nan_to_num(own.reshape(math.prod(batch), *own.shape[len(batch) :])) for own in curvature
+    )
+    entries = [i for name in free for i in range(variables.size)[variables.places[name]]]
+    folds = [outline.ranges[name].to_fold(point[:, variables.places[name]]) for name in free]
+    diagonal = information.diagonal(0, 1, 2)
+    with np.errstate(all="ignore"):
+        distance = np.concatenate([point[:, :0], *folds], axis=1)
+        distance = distance / abs(basis[:, entries].diagonal(0, 1, 2))
+        is_bound = (distance < 3) & (distance**2 * abs(diagonal) < _AT_A_FOLD)
+    is_flat = ~is_bound & (abs(diagonal) < _FLAT)
+    is_kept = ~is_bound & ~is_flat
+    scale = np.where(is_kept, abs(diagonal), 1) ** -0.5
+    scaled = information * scale[:, None] * scale[..., None]
+    scaled = np.where(is_kept[:, None] & is_kept[..., None], scaled, np.eye(len(entries)))
+    values, vectors = np.linalg.eigh(scaled)
+
+    # A step along the imaginary axis gives a derivative with no rounding error.
+    slopes = outline.constrained(point[:, None] + 1e-20j * basis.mT, free).imag.mT * 1e20
+    along = (slopes * (scale * is_kept)[:, None] @ vectors) ** 2
+    is_known = values > _DEPENDENT
+    errors = np.sqrt(np.vecdot(along, (is_known / np.where(is_known, values, 1))[:, None]))
+    is_lost = np.vecdot(along, ~is_known[:, None]) > _ENTANGLED * along.sum(axis=2)
+    is_lost |= np.vecdot(slopes**2, is_flat[:, None]) > _ENTANGLED * (slopes**2).sum(axis=2)
+    reasons = np.where(is_lost, Reason.UNIDENTIFIED, 0)
+    reasons[:, entries] = np.where(is_bound, Reason.BOUNDARY, reasons[:, entries])
+    reasons[(values < -1e3 * _DEPENDENT).any(axis=1)] = Reason.NO_MAXIMUM
+    reasons[np.isnan(log_likelihood).ravel()] = Reason.FAILED
+    held = {name: np.full(shape, name not in free) for name, shape in variables.shapes.items()}
+    found = Found(errors, reasons, log_likelihood.ravel())
+    return StandardErrors.of([found], held or {"": np.zeros(0, bool)}, batch)

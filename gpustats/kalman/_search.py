@@ -1,0 +1,145 @@
+"""Climbing from some starts to each member's maximum.
+
+A round measures the curvature, by differences of the gradient, and then runs L-BFGS in coordinates
+that make it the identity. So units do not matter, and the first steps are Newton's. The next
+round's curvature says whether that was a maximum, and the last one gives the standard errors.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpustats._fitting import lbfgs
+from gpustats._fitting.stopping import FINE_GAIN, Stop
+from gpustats._fitting.surface import Ascent
+from gpustats._runtime import ties
+from gpustats._runtime.progress import Progress
+from gpustats._statespace.records import Total
+from gpustats.kalman._surface import Surface, Whitened
+
+_NUDGE = 1e-3  # of a standard error
+_LEAST_CURVATURE = 1e-2  # So a round stretches no direction more than ten times.
+_STEPS_A_ROUND, _MOST_ROUNDS = 60, 40
+_GOAL, _NEAR = 1e-6, 1e-2  # nats that Newton's step would gain: when to stop, and when to give up
+_RESOLUTION = 1e-13  # of a log-likelihood, for each observation
+
+
+class _Probe(NamedTuple):
+    value: np.ndarray
+    n_observations: np.ndarray
+    slope: np.ndarray  # along each eigenvector
+    values: np.ndarray  # the information's eigenvalues, least first
+    vectors: np.ndarray
+
+    @property
+    def stretch(self) -> np.ndarray:
+        return np.maximum(abs(self.values), _LEAST_CURVATURE) ** -0.5
+
+    @property
+    def whitener(self) -> np.ndarray:
+        return self.vectors * self.stretch[:, None]
+
+    def at(self, runs: np.ndarray) -> "_Probe":
+        return _Probe._make(array[runs] for array in self)
+
+
+class Outcome(NamedTuple):
+    ascent: Ascent
+    n_observations: np.ndarray
+    information: np.ndarray  # in the coordinates of the basis that the search was given
+
+
+def search(
+    surface: Surface,
+    owners: np.ndarray,
+    starts: np.ndarray,
+    basis: np.ndarray,
+    max_iter: int,
+    bar: Progress,
+) -> tuple[np.ndarray, Outcome]:
+    """`starts` is (members, rivals, K), and `basis` (members, rivals, K, F) spans about a standard
+    error of each free number. Returns which start won for each member, and how it ended."""
+    n_rivals, (size, n_free) = starts.shape[1], basis.shape[2:]
+    runs, count = owners.repeat(n_rivals), len(owners) * n_rivals
+    starts, basis = starts.reshape(count, size), basis.reshape(count, size, n_free)
+    probe = _probe(surface, runs, starts, basis)
+    turn = probe.whitener
+    found = _ascend(surface, runs, starts, basis @ turn, probe, max_iter, bar, n_rivals)
+    winners = ties.first_best(np.nan_to_num(found.value, nan=-np.inf).reshape(-1, n_rivals))
+    best = winners + n_rivals * np.arange(len(owners))
+    found, basis, turn = found.at(best), basis[best], turn[best]
+    outcome = Outcome(found, probe.n_observations[best], np.full(turn.shape, np.nan))
+    found.stop[...] = np.where(np.isfinite(found.value), Stop.RUNNING, Stop.FAILED)
+    is_stuck = np.zeros(len(owners), bool)
+    with bar.until_interrupted():
+        for _ in range(_MOST_ROUNDS):
+            if bar.interrupted or not len(own := np.flatnonzero(found.stop == Stop.RUNNING)):
+                break
+            probe = _probe(surface, owners[own], found.points[own], basis[own] @ turn[own])
+            back = probe.vectors.mT @ np.linalg.inv(turn[own])
+            outcome.information[own] = back.mT * probe.values[:, None] @ back
+            found.stop[own], kicks = _verdict(probe, is_stuck[own], found.n_iter[own] >= max_iter)
+            goes_on = found.stop[own] == Stop.RUNNING
+            if not goes_on.any():
+                break
+            own, probe = own[goes_on], probe.at(goes_on)
+            turn[own] = turn[own] @ probe.whitener
+            axes = basis[own] @ turn[own]
+            origins = found.points[own] + axes[..., 0] * kicks[goes_on, None]
+            left = max_iter - int(found.n_iter[own].min())
+            more = _ascend(surface, owners[own], origins, axes, probe, left, bar)
+            gains = more.value - found.value[own]
+            is_stuck[own] = ~(gains > FINE_GAIN)
+            more.stop[...] = Stop.RUNNING
+            found = found.continued(own[gains > 0], more.at(gains > 0))
+    found.stop[found.stop == Stop.RUNNING] = Stop.INTERRUPTED if bar.interrupted else Stop.STALLED
+    return winners, outcome._replace(ascent=found)
+
+
+def _verdict(probe: _Probe, is_stuck: np.ndarray, is_late: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Why each run stops, if it does, and how far to kick it off a saddle."""
+    left = ((probe.slope * probe.stretch) ** 2).sum(axis=1) / 2
+    is_saddle = (probe.values[:, :1] < -_LEAST_CURVATURE).any(axis=1) & (left < _NEAR)
+    reasons = np.select(
+        [(left < _GOAL) & ~is_saddle, is_stuck & (left < _NEAR), is_late, is_stuck],
+        [Stop.CONVERGED, Stop.CONVERGED, Stop.MAX_ITER, Stop.STALLED],
+        Stop.RUNNING,
+    )
+    return reasons, is_saddle * np.copysign(0.5, probe.slope[:, :1].sum(axis=1))
+
+
+def _probe(surface: Surface, owners: np.ndarray, points: np.ndarray, basis: np.ndarray) -> _Probe:
+    surface.look_at(owners)
+    found, n_free = surface.on_host(points, True), basis.shape[2]
+    gradient, bends = found[:, Total.END :], np.empty((len(points), n_free, points.shape[1]))
+    for j in range(n_free):
+        nudged = surface.on_host(points + _NUDGE * basis[..., j], True)
+        bends[:, j] = (gradient - nudged[:, Total.END :]) / _NUDGE
+    information = bends @ basis
+    information[~np.isfinite(information).all(axis=(1, 2))] = np.eye(n_free)
+    values, vectors = np.linalg.eigh((information + information.mT) / 2)
+    slope = (gradient[:, None] @ basis @ vectors)[:, 0]
+    return _Probe(found[:, Total.VALUE], found[:, Total.COUNT], slope, values, vectors)
+
+
+def _ascend(
+    surface: Surface,
+    owners: np.ndarray,
+    origins: np.ndarray,
+    basis: np.ndarray,
+    probe: _Probe,
+    max_iter: int,
+    bar: Progress,
+    n_rivals: int = 1,
+) -> Ascent:
+    count, n_free = len(owners), basis.shape[2]
+    if not n_free or not max_iter:
+        none = np.zeros(count, np.int64)
+        return Ascent(origins, probe.value, none, none.copy(), probe.value[:, None].copy())
+    rows = np.broadcast_to(np.eye(1 + n_free)[0], (count, 1 + n_free)).copy()
+    bounds = np.broadcast_to(np.reshape([-np.inf, np.inf], (2, 1, 1)), (2, *rows.shape))
+    free = np.stack([1 + np.arange(n_free), np.zeros(n_free, np.int64)], axis=1)
+    rule = lbfgs.StoppingRule(min(max_iter, _STEPS_A_ROUND), 1e-4, _RESOLUTION, FINE_GAIN)
+    objective = Whitened(surface, owners, origins, basis, probe.n_observations)
+    found = lbfgs.maximise(surface.call, objective, rows, bounds, free, rule, bar, n_rivals)[0]
+    return found._replace(points=origins + np.vecdot(basis, found.points[:, None, 1:]))
