@@ -2,7 +2,7 @@
 
 A *place* is one step of one series in the results, whereas a *row* is in the data, which series may
 share. A *state* is one row of numbers: the mean, the plain covariance, and then the wide part's
-weights, which of its columns are unsettled, and the columns.
+weights, the sightings that each column still needs to settle, and the columns.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,8 @@ INFINITE_FROM = 2.0**300
 LOST_IN_ROUNDING = 2.0**-30  # a sum over the size of its terms, in the wide part
 LEAST_VARIANCE = 1e-13  # of a channel given a step's earlier ones, over its variance without them
 MILD_SHRINKAGE = 1e3  # of a variance by one observation; the plain update loses as many roundings
-NOTICED_SHARE = 1e-6  # of a channel's variance, from which it says something of a wide column
+# A wide column has settled once it has added a fair but mild share to so many variances in a row.
+NOTICED_SHARE, SIGHTINGS = 1e-3, 2
 SEAM_TOLERANCE = 1e-11  # deviations
 MOST_DOUBLINGS, VANISHED = 48, 1e-24  # for a stationary start: a power of A, and its entries
 

@@ -9,6 +9,7 @@
 
 #include "gpustats._statespace.records:MILD_SHRINKAGE"
 #include "gpustats._statespace.records:NOTICED_SHARE"
+#include "gpustats._statespace.records:SIGHTINGS"
 #include "statespace/group.cuh"
 #include "statespace/system.cuh"
 
@@ -18,7 +19,7 @@ struct Wide {
   static constexpr int kPitch = Team::kPitch;
 
   double columns[Size][kPitch], weights[Size];
-  double unsettled[Size];          // 1 while an observation may yet shrink the column abruptly
+  double unsettled[Size];  // Above 0 while an observation may yet shrink the column abruptly
   double seen[Size], gains[Size];  // The last observation's loading on each column, and its gain.
 
   // Calls visit(j) for this thread's share of the rows or columns, between barriers.
@@ -30,29 +31,44 @@ struct Wide {
     Team::sync();
   }
 
-  // Factors a semidefinite matrix as L diag(weights) L'.
+  // Factors a semidefinite matrix in place. Taking the largest pivot first keeps the columns'
+  // entries within 1, whatever the weights. Until a column has had its turn, its weight is -1.
   __device__ void factor(const double* covariance) {
     each([&](int i) {
-      for (int j = 0; j < Size; ++j) columns[i][j] = j <= i ? covariance[i * Size + j] : 0;
-      unsettled[i] = 1, seen[i] = gains[i] = 0;
+      bool is_alone = true;
+      for (int j = 0; j < Size; ++j) {
+        columns[i][j] = covariance[i * Size + j];
+        is_alone &= j == i || columns[i][j] == 0;
+      }
+      weights[i] = -1, unsettled[i] = kSightings, seen[i] = gains[i] = 0;
+      if (is_alone) weights[i] = columns[i][i] < 0 ? 0 : columns[i][i], columns[i][i] = 1;
     });
-#pragma unroll 1
-    for (int j = 0; j < Size; ++j) {
-      const double found = columns[j][j], pivot = found < 0 ? 0 : found;
+    for (int j = next_pivot(); j >= 0; j = next_pivot()) {
+      const double pivot = columns[j][j] < 0 ? 0 : columns[j][j];
       each([&](int i) {
-        if (i <= j || pivot == 0 || columns[i][j] == 0) return;
+        if (i == j || weights[i] != -1 || pivot == 0) return;
         const double multiple = columns[i][j] / pivot;
-        for (int l = j + 1; l <= i; ++l) {
-          const double left = columns[i][l] - multiple * columns[l][j];
+        for (int l = 0; l < Size; ++l) {
+          if (l == j || weights[l] != -1) continue;
+          const double left = columns[i][l] - multiple * columns[j][l];
           columns[i][l] =
               fabs(left) <= 8 * Limits<double>::kEpsilon * fabs(columns[i][l]) ? 0 : left;
         }
       });
       each([&](int i) {
+        columns[i][j] = pivot == 0 || weights[i] != -1 ? 0 : columns[i][j] / pivot;
         if (i == j) weights[j] = pivot;
-        columns[i][j] = pivot == 0 ? 0 : columns[i][j] / pivot;
       });
     }
+  }
+
+  __device__ int next_pivot() const {
+    int best = -1;
+#pragma unroll 1
+    for (int j = 0; j < Size; ++j) {
+      if (weights[j] == -1 && (best < 0 || columns[j][j] > columns[best][best])) best = j;
+    }
+    return best;
   }
 
   template <typename Transition>
@@ -107,7 +123,8 @@ struct Wide {
       Team::sync();
       if (!is_writer) continue;
       weights[j] *= kept, gains[j] = own_gain;
-      if (share >= kNoticedShare * plain) unsettled[j] = share > kMildShrinkage * plain;
+      if (share >= kNoticedShare * plain) unsettled[j] = max(unsettled[j] - 1, 0.0);
+      if (share > kMildShrinkage * plain) unsettled[j] = kSightings;
     }
     Team::sync();
   }

@@ -134,6 +134,20 @@ def test_a_wide_state_that_is_first_seen_late_stays_right(device, rng):
     np.testing.assert_allclose(found.variance, exact.smoothed[1], rtol=1e-9)
 
 
+def test_a_correlated_start_of_very_unequal_variances_stays_right(device, rng):
+    model, y, deviations = linear(rng, 4, 2), rng.normal(size=(12, 2)), np.array([1, 1e4, 10, 1e8])
+    spread = np.outer(deviations, deviations) * model.initial_covariance
+    model, y[:4] = (
+        model._replace(process_covariance=np.zeros((4, 4)), initial_covariance=spread),
+        np.nan,
+    )
+    exact, found = (
+        problems.in_high_precision(systems(model, 12), y),
+        kalman.smooth(y, model, device=device),
+    )
+    np.testing.assert_allclose(found.variance, exact.smoothed[1], rtol=1e-9)
+
+
 def test_diffuse_coefficients_of_raw_years_are_those_of_least_squares(device, rng):
     _, model, _ = case("regression", rng)
     x = np.c_[np.ones(48), 2000 + np.arange(48) / 12, 1e-9 * (np.arange(48) > 30)]

@@ -9,6 +9,7 @@ from gpustats._statespace.records import (
     LOST_IN_ROUNDING,
     MILD_SHRINKAGE,
     NOTICED_SHARE,
+    SIGHTINGS,
 )
 
 _ROUNDING = 8 * np.finfo(float).eps
@@ -35,16 +36,22 @@ class Wide(NamedTuple):
 
     @classmethod
     def factored(cls, covariance: np.ndarray) -> "Wide":
-        left, columns = covariance.copy(), np.zeros_like(covariance)
-        weights = np.zeros_like(left[:, :1])
-        for j in np.flatnonzero(left.any(axis=(0, 1))):
-            pivot = weights[:, :, j] = np.maximum(left[:, j, j, None], 0)
-            column = columns[:, j:, j] = _ratio(left[:, j:, j], pivot)
-            if column[:, 1:].any():
-                block = left[:, j:, j:]
-                rest = block - column[..., None] * block[:, None, :, 0]
-                block[...] = _snapped(rest, abs(block), _ROUNDING)
-        return cls(weights, np.ones_like(weights), columns)
+        """Largest pivot first. A state that has no covariance with another is a column at once."""
+        count, size, _ = covariance.shape
+        tasks, unit = np.arange(count), np.eye(size)
+        is_left = (covariance * (1 - unit) != 0).any(axis=2)
+        left, columns = covariance, unit * ~is_left[:, None]
+        weights = np.maximum(covariance.diagonal(0, 1, 2), 0)[:, None]
+        while (has_more := is_left.any(axis=1)).any():
+            j = np.where(is_left, left.diagonal(0, 1, 2), -np.inf).argmax(axis=1)
+            j = np.where(is_left[tasks, j], j, is_left.argmax(axis=1))
+            pivot = np.maximum(left[tasks, j, j], 0)
+            column = np.where(is_left, _ratio(left[tasks, :, j], pivot[:, None]), 0)
+            own = tasks[has_more], j[has_more]
+            weights[:, 0][own], columns.mT[own], is_left[own] = pivot[own[0]], column[own[0]], False
+            rest = left - column[..., None] * left[tasks, j][:, None]
+            left = _snapped(rest, abs(left), _ROUNDING)
+        return cls(weights, np.full_like(weights, SIGHTINGS), columns)
 
     @property
     def is_there(self) -> np.ndarray:
@@ -86,7 +93,9 @@ class Wide(NamedTuple):
         is_noticed = (seen != 0) & (shares >= NOTICED_SHARE * plain)
         wide = Wide(
             self.weights * _ratio(variances[..., :-1], variances[..., 1:], 1),
-            np.where(is_noticed, shares > MILD_SHRINKAGE * plain, self.unsettled),
+            np.where(
+                shares > MILD_SHRINKAGE * plain, SIGHTINGS, (self.unsettled - is_noticed).clip(0)
+            ),
             _snapped(self.columns - seen * gains[..., :-1], abs(self.columns)),
         )
         return wide, gains[..., -1:], _ratio(weighted, variances[..., 1:])
