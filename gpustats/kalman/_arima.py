@@ -51,6 +51,10 @@ class Arima(Form):
         return self.mean
 
     @property
+    def lags(self) -> tuple[int, ...]:
+        return 1, self.seasonal_order[3]
+
+    @property
     def n_starts(self) -> int:
         blocks = self.order, self.seasonal_order
         return 1 + sum(len(_other_partials(own[0], own[2], np.zeros(1))) for own in blocks)
@@ -91,12 +95,13 @@ class Arima(Form):
         average's root on the unit circle, or one that nearly cancels an autoregressive root."""
         first: Start = {"mean": summary.mean[:, 0]} if self.mean else {}
         share, others = np.ones(len(summary.mean)), []
-        for prefix, lag in (("", 1), ("seasonal_", self.seasonal_order[3])):
+        for prefix, correlation in zip(
+            ("", "seasonal_"), summary.autocorrelations.clip(-0.99, 0.99).T, strict=True
+        ):
             names = f"{prefix}ar", f"{prefix}ma"
             p, q = (given[name].shape[1] for name in names)
             if not p + q:
                 continue
-            correlation = summary.autocorrelation(lag).clip(-0.99, 0.99)
             own = [[correlation], []] if p else [[], [(1.3 * correlation).clip(-0.8, 0.8)]]
             partials = [own, *_other_partials(p, q, correlation)]
             starts = [

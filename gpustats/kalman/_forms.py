@@ -43,6 +43,11 @@ class Form:
         """Whether those differences may have a mean other than zero."""
         return True
 
+    @property
+    def lags(self) -> tuple[int, ...]:
+        """Those at which its starts need an autocorrelation."""
+        return ()
+
     def system(self, p: Any) -> System:
         raise NotImplementedError
 

@@ -3,12 +3,18 @@
 It is all worked out on the host, on rows that lie one series after another.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._runtime.slices import index_of, row_numbers
+from gpustats._runtime.arrays import to_host
+from gpustats._runtime.pieces import concatenate
+from gpustats._runtime.slices import index_of, row_numbers, spans_within
+from gpustats._statespace.job import Series
+from gpustats._statespace.passes import Runs
 
+_IN_CACHE, _THREADS = 2**17, 4  # rows at a time, on so many threads
 _ROUNDING = 64 * np.finfo(float).eps
 _COLLINEAR = 1e-13  # an eigenvalue of the predictors' correlations
 
@@ -54,12 +60,61 @@ class Rows(NamedTuple):
         return by_member.repeat(self.counts, axis=0)
 
 
-class Summary:
-    """A least-squares regression of the differenced series on their differenced predictors.
+class Summary(NamedTuple):
+    """Of each member's regression. Most arrays have a second axis of channels."""
 
-    The arrays have an axis of members and then one of channels. `whitener` takes standard normals
-    to errors of the mean, if there is one, and of the coefficients.
-    """
+    n_values: np.ndarray
+    is_exact: np.ndarray  # whether the residuals are nothing but rounding
+    mean: np.ndarray
+    variance: np.ndarray  # of the residuals
+    errors: np.ndarray  # the standard error of a mean of them
+    coefficients: np.ndarray
+    centres: np.ndarray  # of the differenced predictors, if there is a mean
+    whitener: np.ndarray  # It takes standard normals to the coefficients' errors, over `errors`.
+    autocorrelations: np.ndarray  # of the first channel's residuals, at the lags that were asked
+
+    @classmethod
+    def of(
+        cls,
+        series: Series,
+        runs: Runs,
+        counts: np.ndarray,
+        n_predictors: int,
+        differences: tuple[int, ...],
+        has_mean: bool,
+        lags: tuple[int, ...],
+    ) -> "Summary":
+        """The members have `counts` of the runs each."""
+        rows, edges = index_of(*runs[:2]), np.r_[0, counts.cumsum()]
+        y, x = host_rows(series, rows, n_predictors)
+        ends = np.r_[0, runs.n_steps.cumsum()][edges]
+        sizes = np.diff(ends)
+
+        def summarise(span: slice) -> Summary:
+            lengths = runs.n_steps[edges[span.start] : edges[span.stop]]
+            own, n_rows = slice(ends[span.start], ends[span.stop]), sizes[span]
+            with np.errstate(all="ignore"):
+                found = Regression(Rows(lengths, n_rows), y[own], x[own], differences, has_mean)
+                correlations = np.reshape(
+                    [*map(found.autocorrelation, lags)], (len(lags), len(n_rows))
+                )
+            return cls._make([*(getattr(found, name) for name in cls._fields[:-1]), correlations.T])
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return concatenate([*pool.map(summarise, spans_within(sizes, _IN_CACHE))])
+
+
+def host_rows(series: Series, rows: slice | np.ndarray, n_predictors: int) -> list[np.ndarray]:
+    """Those of the observations, and of the predictors."""
+    y = np.asarray(to_host(series.observations[rows]), np.float64)
+    if series.covariates is None or not n_predictors:
+        return [y, y[:, :0]]
+    return [y, to_host(series.covariates[rows][:, -n_predictors:])]
+
+
+class Regression:
+    """Least squares of the differenced series on their differenced predictors. It has the fields
+    of a `Summary`, and the `residuals` of each row."""
 
     def __init__(
         self, rows: Rows, y: np.ndarray, x: np.ndarray, lags: tuple[int, ...], has_mean: bool

@@ -10,7 +10,7 @@ from gpustats._fitting import driver
 from gpustats._fitting.racing import checked_n_init
 from gpustats._fitting.stopping import Limits, Stop
 from gpustats._runtime import checks, share, slices
-from gpustats._runtime.arrays import FLOAT64, ArrayLike, Shape, to_host
+from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats._runtime.batch import positions
 from gpustats._runtime.covariates import Covariates
 from gpustats._runtime.device import Device
@@ -25,7 +25,7 @@ from gpustats.kalman import _starts, _validity
 from gpustats.kalman._arguments import SERIES, columns_for, observations_of, work_of
 from gpustats.kalman._forms import Outline
 from gpustats.kalman._search import search
-from gpustats.kalman._summary import Rows, Summary
+from gpustats.kalman._summary import Summary
 from gpustats.kalman._surface import Surface
 from gpustats.kalman.model import Model
 from gpustats.kalman.results import Fit
@@ -228,16 +228,6 @@ def _blank(outline: Outline, free: tuple[str, ...], count: int, stop: int) -> di
     }
 
 
-def summary_of(
-    series: Series, runs: Runs, n_rows: np.ndarray, n_predictors: int, *form: Any
-) -> Summary:
-    """For members with `n_rows` each. `form` is the lags of the differences, and `has_mean`."""
-    rows = slices.index_of(*runs[:2])
-    y = np.asarray(to_host(series.observations[rows]), FLOAT64)
-    x = to_host(series.covariates[rows][:, -n_predictors:]) if n_predictors else y[:, :0]  # type: ignore[index]
-    return Summary(Rows(runs.n_steps, n_rows), y, x, *form)
-
-
 def _fit_piece(
     call: Call,
     series: Series,
@@ -250,9 +240,8 @@ def _fit_piece(
 ) -> dict[str, np.ndarray]:
     found = _blank(outline, free, len(members.counts), Stop.FAILED)
     form, program = outline.form, outline.program(free)
-    summary = summary_of(
-        series, members.runs, members.n_rows, outline.n_predictors, form.differences, form.has_mean
-    )
+    shape = form.differences, form.has_mean, form.lags
+    summary = Summary.of(series, members.runs, members.counts, outline.n_predictors, *shape)
     needed = program.n_diffuse * members.counts + found["basis"].shape[2]
     problems = [summary.n_values == 0, summary.n_values <= needed, summary.is_exact]
     found["failure"][...] = np.select(problems, _OF_THE_DATA, "")

@@ -298,7 +298,7 @@ class Selection(Batched):
     def table(self) -> dict[str, np.ndarray]:
         """Columns for a data frame: a row for each member and candidate, in rank order."""
         ranking, count = self.ranking, self.bic.shape[-1]
-        columns = dict(zip(ORDERS, np.moveaxis(self.orders, -1, 0), strict=True))
+        columns = dict(zip(ORDERS, np.moveaxis(self.orders, -1, 0).astype(int), strict=True))
         columns |= {n: getattr(self, n) for n in (*CRITERIA, "log_likelihood", "stop_reason")}
         table = {"rank": 1 + np.arange(ranking.size) % count}
         table |= {n: np.take_along_axis(own, ranking, -1).ravel() for n, own in columns.items()}

@@ -15,15 +15,15 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
 from gpustats._statespace.job import Series
-from gpustats._statespace.passes import Runs
+from gpustats._statespace.records import MOST_STATES
 from gpustats.kalman import _differencing, fitting
 from gpustats.kalman._arguments import SERIES, columns_for, observations_of, work_of
-from gpustats.kalman._summary import Rows
+from gpustats.kalman._summary import Regression, Rows, host_rows
 from gpustats.kalman._winners import some_of
 from gpustats.kalman.model import Model
 from gpustats.kalman.results import CRITERIA, Fit, Selection, candidate
 
-_MOST_CANDIDATES, _MAX_ITER, _ROWS_AT_ONCE = 10_000, 1000, 2**22
+_MOST_CANDIDATES, _MAX_ITER, _ROWS_AT_ONCE = 10_000, 1000, 2**17
 _COMPILED_AHEAD = 4  # candidates
 
 
@@ -87,7 +87,9 @@ def select(
         p=p, q=q, seasonal_p=seasonal_p if season else 0, seasonal_q=seasonal_q if season else 0
     )
     given = {"d": d, "seasonal_d": seasonal_d if season else 0}
-    d, seasonal_d = (v if v is None else checks.as_integer(v, n, 0) for n, v in given.items())
+    d, seasonal_d = (
+        v if v is None else checks.as_integer(v, n, 0, MOST_STATES) for n, v in given.items()
+    )
     with np.errstate(all="ignore"):
         differences = _differences(series, season, d, seasonal_d)
     table = _Table(series, grid, differences, criterion, season)
@@ -113,7 +115,7 @@ def select(
 def _grid(**ranges: Any) -> np.ndarray:
     """(C, 5): p, q, their seasonal twins and whether there is a mean; the smallest first."""
     orders = [
-        sorted({checks.as_integer(own, name, 0) for own in listed(value, name)})
+        sorted({checks.as_integer(own, name, 0, MOST_STATES) for own in listed(value, name)})
         for name, value in ranges.items()
     ]
     if (count := math.prod(map(len, orders))) > _MOST_CANDIDATES:
@@ -129,12 +131,9 @@ def _differences(series: Series, season: int, d: int | None, seasonal_d: int | N
     found = np.tile([d or 0, seasonal_d or 0], (len(counts), 1))
     width = 0 if series.covariates is None else series.covariates.shape[1]
     for span in slices.spans_within(counts, _ROWS_AT_ONCE):
-        runs, rows, own = (
-            Runs(firsts, counts, firsts).at(span),
-            Rows(counts[span], counts[span]),
-            found[span],
-        )
-        values = fitting.summary_of(series, runs, counts[span], width, (), True).residuals[:, 0]
+        rows, own = Rows(counts[span], counts[span]), found[span]
+        y, x = host_rows(series, slices.index_of(firsts[span], counts[span]), width)
+        values = Regression(rows, y, x, (), True).residuals[:, 0]
         if seasonal_d is None:
             own[:, 1] = _differencing.has_strong_season(rows, values, season)
         for order in range(own[:, 1].max(initial=0)):
@@ -156,7 +155,7 @@ class _Table:
         self._batch, self._criterion, self._season = series.extent.batch_shape, criterion, season
         self._differences, shape = differences, (len(differences), len(grid))
         self._n_predictors = 0 if series.covariates is None else series.covariates.shape[1]
-        self.orders = np.empty((*shape, 7), np.int64)
+        self.orders = np.empty((*shape, 7), np.int16)
         self.orders[..., [0, 2, 3, 5, 6]], self.orders[..., [1, 4]] = grid, differences[:, None]
         self._scores = {name: np.full(shape, np.nan) for name in ("log_likelihood", *CRITERIA)}
         self._reasons = np.full(shape, "not tried", "U11")
