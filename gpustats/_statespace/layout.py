@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._statespace.records import MOST_CHANNELS, MOST_STATES
+from gpustats._statespace.records import INFINITE_FROM, MOST_CHANNELS, MOST_STATES
 
 MOST_LISTED = 400  # A matrix with more entries than this besides its zeros counts as dense.
 MOST_UNROLLED_CHANNELS = 4
@@ -95,10 +95,16 @@ class Layout(NamedTuple):
     stationary: tuple[int, ...]
     first_stationary: int
     n_varying: int
+    has_diffuse: bool
 
     @classmethod
     def of(
-        cls, constants: Matrices, varies: list[bool], n_shown: int, stationary: tuple[int, ...] = ()
+        cls,
+        constants: Matrices,
+        varies: list[bool],
+        n_shown: int,
+        stationary: tuple[int, ...] = (),
+        has_diffuse: bool = False,
     ) -> "Layout":
         """`constants` are NaN where an entry is free."""
         n_channels, size = constants.loading.shape
@@ -115,7 +121,7 @@ class Layout(NamedTuple):
                 matrix = np.full(matrix.shape, np.nan)
             patterns.append(Pattern(matrix.shape, (matrix + 0.0).tobytes(), ends[own], own))
             ends[own] = patterns[-1].slots.stop
-        return cls(tuple(patterns), n_shown, stationary, *ends)
+        return cls(tuple(patterns), n_shown, stationary, ends[0], ends[1], has_diffuse)
 
     def pattern(self, name: str) -> Pattern:
         return self.patterns[Matrices._fields.index(name)]
@@ -143,6 +149,11 @@ class Layout(NamedTuple):
     @property
     def state_width(self) -> int:
         return 2 * self.seam_width + self.size
+
+    @property
+    def diffuse_from(self) -> float:
+        """An observation with such a variance adds nothing to the likelihood."""
+        return INFINITE_FROM if self.has_diffuse else np.inf
 
     def needs_states(self, is_gradient: bool) -> bool:
         """Whether the way back needs the filtered states, and not only the innovations."""

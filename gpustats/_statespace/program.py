@@ -55,7 +55,10 @@ class Program:
                 self._by_step.add(index)
         constants = Matrices(*(self._constants_of(own) for own in nodes))
         self.offsets = nodes.offset[:, 0]
-        self.layout = Layout.of(constants, [*map(self.varies, nodes)], size, stationary)
+        self._of_means = nodes.transition, nodes.drift, nodes.loading, nodes.offset, start[0]
+        self.layout = Layout.of(
+            constants, [*map(self.varies, nodes)], size, stationary, self.n_diffuse > 0
+        )
 
         rows: tuple[list[Any], list[Any]] = [], []
         for pattern, own in zip(self.layout.patterns, nodes, strict=True):
@@ -70,6 +73,15 @@ class Program:
 
     def varies(self, nodes: np.ndarray) -> bool:
         return not self._by_step.isdisjoint(nodes.flat)
+
+    @functools.cached_property
+    def only_in_covariances(self) -> set[int]:
+        """The parameters that no other matrix depends on."""
+        needed = self.tape.needed_for(index for own in self._of_means for index in own.flat)
+        used = {
+            self.tape.nodes[i].detail for i in needed if self.tape.nodes[i].operation == "parameter"
+        }
+        return {*range(self.n_parameters)} - used
 
     @functools.cached_property
     def through_fixed(self) -> Results:

@@ -70,23 +70,35 @@ class Custom(Form):
         return self.function(p)
 
     def starts(self, summary: Summary, given: Start) -> list[Start]:
-        """The given values, with all the variances or deviations resized for other units, or with
-        all but one of them much smaller."""
-        sizes = [name for name, (_, own) in self.own if own == VARIANCE]
+        """The given values, with those that only size the covariances resized for the data: as
+        variances, deviations or their logs. In some, all but one are much smaller."""
+        outline = Outline(self)
+        places, inside = outline.variables.places, outline.program().only_in_covariances
+        sizes = [
+            name
+            for name, (_, own) in self.own
+            if own in (ANY, VARIANCE) and inside >= {*range(places[name].start, places[name].stop)}
+        ]
 
-        def resized(factors: Mapping[str, Any]) -> Start:
-            return {name: (given[name].T * factors[name]).T for name in sizes}
+        def resized(name: str, variance: np.ndarray, power: float, as_log: bool) -> np.ndarray:
+            own = given[name].T
+            if as_log:
+                return (0 * own + power * np.log(variance)).T
+            largest = abs(own).reshape(-1, len(variance)).max(axis=0)
+            return (own * variance**power / np.where(largest > 0, largest, 1)).T
 
-        spread, found = summary.variance.mean(axis=1), []
-        for unit in (spread, spread**0.5) if sizes else ():
-            units = [given[name].reshape(len(unit), -1).max(axis=1) for name in sizes]
-            factors = {n: unit / np.where(u > 0, u, 1) for n, u in zip(sizes, units, strict=True)}
-            for share in 10.0 ** np.arange(-6, 1):
-                found.append(resized({name: share * own for name, own in factors.items()}))
-                if len(sizes) > 1 and share in (1e-4, 1e-2):
-                    lesser = {name: share * own for name, own in factors.items()}
-                    found += [resized(lesser | {name: factors[name]}) for name in sizes]
-        return found
+        shares = [dict.fromkeys(sizes, share) for share in 10.0 ** np.arange(-6, 1)]
+        for share in (1e-4, 1e-2) if len(sizes) > 1 else ():
+            shares += [dict.fromkeys(sizes, share) | {name: 1} for name in sizes]
+        may_be_logs = any(self.parameters[name][1] == ANY for name in sizes)
+        spread = summary.variance.mean(axis=1)
+        return [
+            {name: resized(name, share * spread, power, as_log) for name, share in own.items()}
+            for as_log in (False, True)[: 1 + may_be_logs]
+            for power in (1, 0.5)
+            for own in shares
+            if sizes
+        ]
 
 
 class Outline(NamedTuple):

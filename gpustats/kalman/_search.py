@@ -5,6 +5,7 @@ that make it the identity. So units do not matter, and the first steps are Newto
 round's curvature says whether that was a maximum, and the last one gives the standard errors.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from gpustats.kalman._surface import Surface, Whitened
 
 _NUDGE = 1e-3  # of a standard error
 _LEAST_CURVATURE = 1e-2  # So a round stretches no direction more than ten times.
-_STEPS_A_ROUND, _MOST_ROUNDS = 60, 40
+_STEPS_A_ROUND, _MOST_ROUNDS, _MOST_ATTEMPTS, _MOST_RESIZINGS = 60, 40, 10, 6
 _GOAL, _NEAR = 1e-6, 1e-2  # nats that Newton's step would gain: when to stop, and when to give up
 _RESOLUTION = 1e-13  # of a log-likelihood, for each observation
 
@@ -46,7 +47,8 @@ class _Probe(NamedTuple):
 class Outcome(NamedTuple):
     ascent: Ascent
     n_observations: np.ndarray
-    information: np.ndarray  # in the coordinates of the basis that the search was given
+    basis: np.ndarray  # of the start that won
+    information: np.ndarray  # in its coordinates
 
 
 def search(
@@ -56,9 +58,9 @@ def search(
     basis: np.ndarray,
     max_iter: int,
     bar: Progress,
-) -> tuple[np.ndarray, Outcome]:
+) -> Outcome:
     """`starts` is (members, rivals, K), and `basis` (members, rivals, K, F) spans about a standard
-    error of each free number. Returns which start won for each member, and how it ended."""
+    error of each free number."""
     n_rivals, (size, n_free) = starts.shape[1], basis.shape[2:]
     runs, count = owners.repeat(n_rivals), len(owners) * n_rivals
     starts, basis = starts.reshape(count, size), basis.reshape(count, size, n_free)
@@ -68,7 +70,7 @@ def search(
     winners = ties.first_best(np.nan_to_num(found.value, nan=-np.inf).reshape(-1, n_rivals))
     best = winners + n_rivals * np.arange(len(owners))
     found, basis, turn = found.at(best), basis[best], turn[best]
-    outcome = Outcome(found, probe.n_observations[best], np.full(turn.shape, np.nan))
+    outcome = Outcome(found, probe.n_observations[best], basis, np.full(turn.shape, np.nan))
     found.stop[...] = np.where(np.isfinite(found.value), Stop.RUNNING, Stop.FAILED)
     is_stuck = np.zeros(len(owners), bool)
     with bar.until_interrupted():
@@ -93,7 +95,65 @@ def search(
             more.stop[...] = Stop.RUNNING
             found = found.continued(own[gains > 0], more.at(gains > 0))
     found.stop[found.stop == Stop.RUNNING] = Stop.INTERRUPTED if bar.interrupted else Stop.STALLED
-    return winners, outcome._replace(ascent=found)
+    return outcome._replace(ascent=found)
+
+
+def search_in_unknown_units(
+    surface: Surface,
+    owners: np.ndarray,
+    starts: np.ndarray,
+    basis_at: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    unknown: list[int],
+    max_iter: int,
+    bar: Progress,
+) -> Outcome:
+    """`search`, where the sizes of some columns of `basis_at(owners, points)` are only guesses.
+
+    Along a column that is far too short, any point looks like a maximum. So the columns are
+    measured before a search, and again where it ends, until a further search gains nothing.
+    """
+
+    def attempt(members: np.ndarray, points: np.ndarray, left: int) -> Outcome:
+        basis = basis_at(members, points)
+        runs, flat = members.repeat(points.shape[1]), points.reshape(-1, points.shape[2])
+        basis = _resized(surface, runs, flat, basis.reshape(-1, *basis.shape[2:]), unknown)
+        return search(surface, members, points, basis.reshape(*points.shape, -1), left, bar)
+
+    outcome, own = attempt(owners, starts, max_iter), np.arange(len(owners))
+    with bar.until_interrupted():
+        for _ in range(_MOST_ATTEMPTS):
+            found = outcome.ascent
+            own = own[np.isin(found.stop[own], (Stop.CONVERGED, Stop.STALLED))]
+            if bar.interrupted or not len(own):
+                break
+            left = max(max_iter - int(found.n_iter[own].min()), 0)
+            more = attempt(owners[own], found.points[own, None], left)
+            gains = more.ascent.value - found.value[own]
+            outcome.basis[own], outcome.information[own] = more.basis, more.information
+            outcome = outcome._replace(ascent=found.continued(own, more.ascent))
+            own = own[gains > _NEAR]
+        else:
+            outcome.ascent.stop[own] = Stop.STALLED
+    return outcome
+
+
+def _resized(
+    surface: Surface, owners: np.ndarray, points: np.ndarray, basis: np.ndarray, columns: list[int]
+) -> np.ndarray:
+    """With each of those columns so long that the curvature along it is about 1."""
+    basis = basis.copy()
+    surface.look_at(owners)
+    gradient = surface.on_host(points, True)[:, Total.END :]
+    for j in columns:
+        is_off = np.isfinite(gradient).all(axis=1)
+        for _ in range(_MOST_RESIZINGS):
+            nudged = surface.on_host(points + _NUDGE * basis[..., j], True)[:, Total.END :]
+            curvature = abs(np.vecdot(gradient - nudged, basis[..., j])) / _NUDGE
+            factors = np.nan_to_num(curvature**-0.5, nan=0).clip(1e-3, 1e3)
+            basis[is_off, :, j] *= factors[is_off, None]
+            if not (is_off := is_off & (abs(np.log10(factors)) > 1)).any():
+                break
+    return basis
 
 
 def _verdict(probe: _Probe, is_stuck: np.ndarray, is_late: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpustats._statespace.records import Total
 from gpustats.kalman._arima import Arima
-from gpustats.kalman._forms import Outline
+from gpustats.kalman._forms import Custom, Outline
 from gpustats.kalman._ranges import ANY
 from gpustats.kalman._summary import Summary
 from gpustats.kalman._surface import Surface
@@ -35,6 +35,17 @@ def _intercepts(outline: Outline, free: tuple[str, ...]) -> dict[int, int]:
     found = {node.detail: e for e, node in enumerate(nodes) if node.operation == "parameter"}
     names = {entry: labels[entry].partition("[")[0] for entry in found}
     return {i: e for i, e in found.items() if names[i] in free and outline.ranges[names[i]] == ANY}
+
+
+def guessed_columns(outline: Outline, free: tuple[str, ...]) -> list[int]:
+    """The columns of a basis for which the data gives no units: most of those of a user's model."""
+    places, known = outline.variables.places, _intercepts(outline, free)
+    entries = [(name, i) for name in free for i in range(places[name].start, places[name].stop)]
+    return [
+        column
+        for column, (name, entry) in enumerate(entries)
+        if isinstance(outline.form, Custom) and name != "coefficients" and entry not in known
+    ]
 
 
 def likeliest(surface: Surface, owners: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Fitting a model's parameters by maximum likelihood."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from gpustats._statespace.passes import Runs
 from gpustats.kalman import _starts, _validity
 from gpustats.kalman._arguments import SERIES, columns_for, observations_of, work_of
 from gpustats.kalman._forms import Outline
-from gpustats.kalman._search import search
+from gpustats.kalman._search import search, search_in_unknown_units
 from gpustats.kalman._summary import Summary
 from gpustats.kalman._surface import Surface
 from gpustats.kalman.model import Model
@@ -250,8 +251,12 @@ def _fit_piece(
     surface = Surface(call, program, series.part(call, members.runs), members.counts)
     starts = _starts.candidates(outline, free, summary, members.values)[owners]
     starts = _starts.likeliest(surface, owners, starts, n_starts)
-    basis = _starts.basis_for(outline, free, summary, owners, starts)
-    winners, (ascent, count, information) = search(surface, owners, starts, basis, max_iter, bar)
+    basis_at = functools.partial(_starts.basis_for, outline, free, summary)
+    if guessed := _starts.guessed_columns(outline, free):
+        outcome = search_in_unknown_units(surface, owners, starts, basis_at, guessed, max_iter, bar)
+    else:
+        outcome = search(surface, owners, starts, basis_at(owners, starts), max_iter, bar)
+    ascent, count, basis, information = outcome
 
     values = np.full(members.values.shape, np.nan)
     values[owners] = outline.constrained(ascent.points, free)
@@ -262,7 +267,7 @@ def _fit_piece(
         found["failure"][members.runs.model[is_bad]] = "invalid covariance"
     found["history"] = np.full((len(values), ascent.history.shape[1]), np.nan)
     results = ascent._asdict() | {"count": count, "information": information}
-    results |= {"point": results.pop("points"), "basis": basis[np.arange(len(owners)), winners]}
+    results |= {"point": results.pop("points"), "basis": basis}
     is_sound = found["failure"][owners] == ""
     for name, own in results.items():
         found[name][owners[is_sound]] = own[is_sound]

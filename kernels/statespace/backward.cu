@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(128, 1)
     Kalman filter(memory.of(buffer, group_bytes).filter);
     Back smoother(filter, memory.of(buffer, group_bytes));
     filter.start(entries, earlier ? earlier + task.series * Kalman::kStateWidth : nullptr);
-    Likelihood likelihood;
+    Likelihood<Layout> likelihood;
     bool is_odd = false;
 
     // The spans in turn, and then all but the last again in reverse.

@@ -8,14 +8,15 @@
 #include "statespace/wide.cuh"
 
 // The log-likelihood so far. Variances are multiplied up, which spares a logarithm for each.
+template <typename Layout>
 struct Likelihood {
   double squares = 0, mantissa = 1;
   Index exponent = 0, count = 0;
 
   __device__ void add(double error, double variance, double precision) {
-    if (variance >= kInfiniteFrom && variance < infinity<double>()) return;
-    squares += variance > 0 && variance < kInfiniteFrom ? error * error * precision
-                                                        : not_a_number<double>();
+    if (variance >= Layout::kDiffuseFrom && variance < infinity<double>()) return;
+    squares += variance > 0 && variance < Layout::kDiffuseFrom ? error * error * precision
+                                                               : not_a_number<double>();
     mantissa *= variance;
     const int whole = exponent_of(mantissa);
     mantissa *= power_of_two<double>(-whole);
@@ -208,7 +209,8 @@ struct Filter {
   }
 
  private:
-  // Zero if the step's earlier channels have left it nothing but rounding.
+  // Zero if the step's earlier channels have left it nothing but rounding. NaN if it could pass for
+  // diffuse.
   __device__ double plain_variance(int channel, const Whole& cross) const {
     const double total = system.noise.at(channel) + system.loading.dot(channel, cross);
     double size = 0;
@@ -217,6 +219,7 @@ struct Filter {
         size += square(value) * predicted_variances[j];
       });
     }
+    if (total >= Layout::kDiffuseFrom) return not_a_number<double>();
     return total <= kLeastVariance * size ? 0 : total;
   }
 

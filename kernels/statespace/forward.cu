@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(128, Layout::kSize <= 4 && !Outputs ? 4 : 1)
     filter.start(fixed + task.model * Layout::kFixed,
                  earlier ? earlier + task.series * Kalman::kStateWidth : nullptr);
     double* seam = seams ? seams + number * 2 * Kalman::kSeamWidth : nullptr;
-    Likelihood likelihood;
+    Likelihood<Layout> likelihood;
     bool is_odd = false;
     const auto step = [&](Index t) {
       if (t == task.start && t > 0) filter.store_seam(seam), likelihood = {};
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(128, Layout::kSize <= 4 && !Outputs ? 4 : 1)
         const Index at = place * kChannels + e;
         if (expected) expected[at] = found.expected, spreads[at] = as_variance(found.variance);
         if (!innovations) continue;
-        innovations[at] = found.variance < kInfiniteFrom ? found.error / sqrt(found.variance)
-                                                         : not_a_number<double>();
+        innovations[at] = found.variance < Layout::kDiffuseFrom ? found.error / sqrt(found.variance)
+                                                                : not_a_number<double>();
       }
       if (is_shown && means) store_moments(filter, place, means, variances, covariances);
     };

@@ -87,7 +87,7 @@ struct Smoother {
     filter.team.share(own_bent, bent);
     const double pull = found.error * found.precision - Team::dot(gain, score);
     const double stiffness = found.precision + Team::dot(gain, bent);
-    const double own_part = Gradient && found.precision * kInfiniteFrom <= 1 ? 0 : 1;
+    const double own_part = Gradient && found.precision * Layout::kDiffuseFrom <= 1 ? 0 : 1;
     if (kNeedsStates && is_wide) pull_cross(gain);
 
     if (Gradient && counts) {

@@ -1,6 +1,7 @@
 // A model's matrices, as the recursions read them.
 //
-// _statespace/_cuda/source.py writes the struct `Layout`, with a struct for each of its matrices:
+// _statespace/_cuda/source.py writes the struct `Layout`, with its sizes and a struct for each of
+// its matrices:
 //
 //   kFirst, kCount       where its free entries are in a row of entries
 //   kVaries              whether that is a step's row, and not the model's

@@ -124,6 +124,38 @@ def test_units_and_origins_change_nothing(model, unit, origin):
     assert errors[name] / unit == pytest.approx(46.66, rel=5e-3)
 
 
+@pytest.mark.parametrize("unit", [1e-5, 1, 1e9])
+@pytest.mark.parametrize(("variance", "start"), [(np.exp, 0), (np.square, 1)])
+def test_variances_may_be_written_in_any_way(variance, start, unit):
+    def level(p):
+        return kalman.System(1, variance(p.level), 1, variance(p.noise), diffuse=True)
+
+    fit = kalman.fit(
+        unit * series("Nile"), kalman.Model(level, {"level": start, "noise": start}), **CPU
+    )
+    assert fit.converged and fit.log_likelihood + 99 * np.log(unit) == pytest.approx(
+        -632.5456, abs=1e-4
+    )
+
+
+@pytest.mark.long
+def test_channels_may_have_very_different_units():
+    def levels(p):
+        factors = (np.array([[own[0], 0], [own[1], own[2]]]) for own in (p.level, p.noise))
+        shocks, noise = (factor @ factor.T for factor in factors)
+        return kalman.System(np.eye(2), shocks, np.eye(2), noise, diffuse=True)
+
+    model = kalman.Model(
+        levels, {"level": [1, 0, 1], "noise": [1, 0, 1]}, shapes={"level": 3, "noise": 3}
+    )
+    y = np.log(r_data("datasets", "Seatbelts", ["front", "rear"]))[:60]
+    fits = kalman.fit(y * np.array([[1, 1], [1e4, 1e4], [1e-4, 1e5]])[:, None], model, **CPU)
+    values = fits.log_likelihood + 59 * np.log([1, 1e8, 10])
+    assert fits.converged.all() and values == pytest.approx([values[0]] * 3, abs=1e-4)
+    errors = fits.standard_errors()["level"]
+    assert errors[2] == pytest.approx(errors[0] * [1e-4, 1e5, 1e5], rel=0.01)
+
+
 def test_a_maximum_on_a_bound_is_reached_and_has_no_error(rng):
     noise = rng.normal(size=80)
     level = kalman.fit(noise, kalman.structural(), **CPU)

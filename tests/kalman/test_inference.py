@@ -337,6 +337,13 @@ def test_an_observation_without_variance_fails_alone(device):
         smc.filter(np.ones((4, 2)), model, device=device)
 
 
+def test_only_a_diffuse_start_keeps_an_observation_from_counting(device):
+    found = kalman.log_likelihood([0.0], kalman.LinearGaussian(1, 1, 1, 1, 0, 1e200), device=device)
+    assert found == pytest.approx(-np.log(2 * np.pi * 1e200) / 2)
+    with pytest.raises(NumericalError, match="overflowed"):
+        kalman.log_likelihood([0.0, 1], kalman.structural().replace(noise=1e100), device=device)
+
+
 def test_a_unit_root_has_no_stationary_start(device):
     model = kalman.Model(lambda p: kalman.System(p.memory, 1, 1, 1), {"memory": [0.999999, 1, -2]})
     with pytest.warns(NumericalWarning, match="members 1, 2.*unit circle"):

@@ -1,6 +1,7 @@
 """Writing a layout and a program as CUDA. system.cuh and entries.cu say how kernels use them."""
 
 import functools
+import sys
 
 import numpy as np
 
@@ -28,8 +29,11 @@ def layout_source(layout: Layout) -> str:
         "Fixed": layout.n_fixed,
         "Varying": layout.n_varying,
     }
+    diffuse = (
+        f"static constexpr double kDiffuseFrom = {min(layout.diffuse_from, sys.float_info.max)!r};"
+    )
     structs = [_struct(*pair) for pair in zip(Matrices._fields, layout.patterns, strict=True)]
-    return block("struct Layout", [_constants(sizes), *structs], ";\n")
+    return block("struct Layout", [_constants(sizes), diffuse, *structs], ";\n")
 
 
 def _constants(values: dict[str, int]) -> str:

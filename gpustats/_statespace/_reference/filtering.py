@@ -139,6 +139,7 @@ class Filter:
         variance = loading @ cross + noise
         least = LEAST_VARIANCE * (loading**2 @ predicted) if self.layout.n_channels > 1 else 0
         variance[variance <= least] = 0
+        variance[variance >= self.layout.diffuse_from] = np.nan
         precision = np.where(is_seen & (variance != 0), 1 / variance, 0)
         gain, seen, gains = cross * precision, None, None
         covariance = covariance - gain * cross.mT
@@ -156,7 +157,9 @@ class Filter:
     def _add(self, found: Innovation, counts: np.ndarray) -> None:
         variance = found.variance.ravel()
         counts = (
-            counts & found.is_seen.ravel() & ~((variance >= INFINITE_FROM) & (variance < np.inf))
+            counts
+            & found.is_seen.ravel()
+            & ~((variance >= self.layout.diffuse_from) & (variance < np.inf))
         )
         terms = np.log(2 * np.pi * variance) + found.error.ravel() ** 2 / variance
         terms[variance == np.inf] = np.nan
@@ -223,7 +226,7 @@ def _store(kalman: Filter, t: int, channels: list[Innovation], out: Outputs) -> 
             out.covariance[places] = covariance
     for e, found in enumerate(channels):
         if out.innovations is not None:
-            is_known = found.is_seen & (found.variance < INFINITE_FROM)
+            is_known = found.is_seen & (found.variance < kalman.layout.diffuse_from)
             standardised = np.where(is_known, found.error / np.sqrt(found.variance), np.nan)
             out.innovations[places, e] = standardised[own, 0, 0]
         if out.expected is not None:

@@ -57,7 +57,7 @@ class _Smoother:
         pull = found.error * found.precision - gain.mT @ self.score
         stiffness, of_loading = found.precision + gain.mT @ bent, gain
         # A diffuse observation adds nothing to the likelihood, so a gradient omits its variance.
-        own_part = (found.variance < INFINITE_FROM) | (not self._is_gradient)
+        own_part = (found.variance < self._layout.diffuse_from) | (not self._is_gradient)
         if state is not None and self._is_gradient:
             of_loading = pull * self.mean(state) - own_part * gain + state.covariance @ bent
         self.score = self.score + loading.mT * pull
