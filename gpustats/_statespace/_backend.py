@@ -11,6 +11,8 @@ from gpustats._statespace.records import Inputs, Outputs
 
 
 class Backend(Protocol):
+    STEPS_A_JOIN: float
+
     def prepare(self, program: Program) -> None: ...
 
     def fixed_entries(self, program: Program, points: Array) -> Array: ...
@@ -20,7 +22,7 @@ class Backend(Protocol):
     ) -> Array: ...
 
     def forward(
-        self, layout: Layout, inputs: Inputs, out: Outputs, is_cut: bool, flag: int | None
+        self, layout: Layout, inputs: Inputs, out: Outputs, seams: Array | None, flag: int | None
     ) -> Array: ...
 
     def backward(
@@ -28,10 +30,12 @@ class Backend(Protocol):
         layout: Layout,
         inputs: Inputs,
         out: Outputs | None,
-        is_cut: bool,
+        seams: Array | None,
         flag: int | None,
         longest: int,
     ) -> tuple[Array, Array]: ...
+
+    def compare_seams(self, layout: Layout, tasks: Array, seams: Array, totals: Array) -> None: ...
 
     def through_entries(
         self,

@@ -15,7 +15,8 @@ from gpustats._runtime.executor import Cost
 from gpustats._runtime.members import Extent
 from gpustats._statespace._backend import BACKENDS, Call
 from gpustats._statespace.layout import Layout
-from gpustats._statespace.passes import Passes, Plan, Runs
+from gpustats._statespace.passes import Passes
+from gpustats._statespace.plans import Plan, Runs
 from gpustats._statespace.records import Outputs, Total
 from gpustats._statespace.sources import Source
 
@@ -70,10 +71,10 @@ class Words(NamedTuple):
 
 def loads(call: Call, layout: Layout, counts: Any, n_steps: Any, words: Words) -> Any:
     """The share of a piece that `counts` series take, if they have `n_steps` in all."""
-    of_series = Total.END + words.series + 8 * layout.seam_width * (not call.on_gpu)
+    of_series = Total.END + words.series + 8 * layout.moments_width * (not call.on_gpu)
     of_step = words.step + 2 * layout.n_varying + layout.n_channels * (call.result_xp is np)
     sizes = 8 * (of_series * counts + of_step * n_steps)
-    products = layout.seam_width * layout.n_channels + 32
+    products = layout.moments_width * layout.n_channels + 32
     most_steps = executor.capacity(call, 0, Cost(0, _PRODUCTS_A_LAUNCH // products))
     return np.maximum(sizes / executor.piece_bytes(call, np.sum(sizes)), n_steps / most_steps)
 
@@ -83,7 +84,7 @@ class _Arrangement(NamedTuple):
 
     runs: Runs
     n_places: int
-    plans: dict[tuple[int, bool], Plan]
+    plans: dict[Any, Plan | None]
 
 
 class Job:

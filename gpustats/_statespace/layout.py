@@ -139,16 +139,21 @@ class Layout(NamedTuple):
         return self.first_stationary + (n := len(self.stationary)) * (2 * n + 1)
 
     @property
-    def seam_width(self) -> int:
+    def moments_width(self) -> int:
+        """Of a vector and a matrix."""
         return self.size * (self.size + 1)
 
     @property
+    def seam_width(self) -> int:
+        return self.moments_width + self.size
+
+    @property
     def n_fixed(self) -> int:
-        return self.first_initial + self.seam_width
+        return self.first_initial + self.moments_width
 
     @property
     def state_width(self) -> int:
-        return 2 * self.seam_width + self.size
+        return 2 * self.moments_width + self.size
 
     @property
     def diffuse_from(self) -> float:

@@ -1,72 +1,30 @@
 """Passes over some series that are on the back end, in parallel over time where they are long.
 
-A filter forgets where it started. So a long series is cut into segments, and each is filtered from
-some steps earlier and smoothed from some steps later. The segments must then meet, to nearly the
-last digit, which proves the whole equal to one pass. If they do not, the overlap grows. A model
-that never forgets ends up in one piece.
+A long series is cut into segments in one of two ways. Most filters soon forget where they started,
+so each segment can overlap its neighbours and find its own bearings. For the others, `joins` works
+out each segment's start. Either way the segments must then meet, to nearly the last digit, which
+proves the whole equal to one pass. If neither way does, the series is taken whole.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpustats._runtime.arrays import Array
-from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.totals import totals
+from gpustats._statespace import joins
 from gpustats._statespace._backend import Call
 from gpustats._statespace.layout import Layout
+from gpustats._statespace.plans import Cut, Plan, Runs, plan_for
 from gpustats._statespace.program import Program
 from gpustats._statespace.records import Inputs, Outputs, Total
-
-_FIRST_OVERLAP, _GROWTH = 256, 8  # steps
-_LEAST_SEGMENTS = 8  # With fewer, the overlaps and a failed try cost more than a cut can gain.
-
-
-class Runs(NamedTuple):
-    """For each series: its first row, its number of steps, and which model it is under."""
-
-    first_row: np.ndarray
-    n_steps: np.ndarray
-    model: np.ndarray
-
-    def at(self, index: slice | np.ndarray) -> "Runs":
-        return Runs._make(array[index] for array in self)
-
-
-class Plan(NamedTuple):
-    """The tasks on the back end, and if any series is cut, where each one's tasks begin."""
-
-    tasks: Array
-    edges: Array | None
-    longest: int
-    n_places: int
-
-    @classmethod
-    def of(cls, call: Call, layout: Layout, runs: Runs, overlap: int, goes_back: bool) -> "Plan":
-        first_row, n_steps, model = runs
-        n_places, series = int(n_steps.sum()), np.arange(len(n_steps))
-        first_place, longest = n_steps.cumsum() - n_steps, int(n_steps.max(initial=0))
-        length = max(n_places // call.backend.busy_tasks(layout), overlap)
-        if longest < _LEAST_SEGMENTS * length:
-            whole = first_row, first_place, 0, n_steps, n_steps, series, model, 1
-            return cls(call.send(np.stack(np.broadcast_arrays(*whole), 1)), None, longest, n_places)
-        counts = np.maximum(-(-n_steps // length), 1)
-        series = series.repeat(counts)
-        start, end = length * row_numbers(np.zeros_like(counts), counts), n_steps[series]
-        stop, first = np.minimum(start + length, end), np.maximum(start - overlap, 0)
-        last = np.minimum(stop + overlap * goes_back, end)
-        places = first_row[series] + first, first_place[series] + first
-        steps = start - first, stop - first, last - first
-        tasks = np.stack([*places, *steps, series, model[series], stop == end], axis=1)
-        edges = np.r_[0, counts.cumsum()]
-        return cls(call.send(tasks), call.send(edges), int(steps[2].max()), n_places)
 
 
 class Passes:
     """Each pass returns a row of totals for each series, on the back end.
 
     `points` are the parameters of a `Program`, or else the fixed entries of a `Layout`. `plans`
-    keeps those that were made for these runs.
+    keeps those that were made for these runs. `cuts` lists the ways that are still worth a try.
     """
 
     def __init__(
@@ -77,13 +35,13 @@ class Passes:
         observations: Array,
         covariates: Array | None = None,
         earlier: Array | None = None,
-        plans: dict[tuple[int, bool], Plan] | None = None,
+        plans: dict[Any, Plan | None] | None = None,
     ) -> None:
         self._call, self.runs, self._plans = call, runs, {} if plans is None else plans
         self._program = model if isinstance(model, Program) else None
         self.layout = model.layout if isinstance(model, Program) else model
         self._observations, self._covariates, self._earlier = observations, covariates, earlier
-        self._overlap = _FIRST_OVERLAP
+        self.cuts = list(Cut)
 
     def filter(self, points: Array, out: Outputs | None = None) -> Array:
         return self._run(points, out or Outputs(), False)
@@ -98,32 +56,55 @@ class Passes:
     def _run(self, points: Array, out: Outputs | None, goes_back: bool) -> Array:
         call, program = self._call, self._program
         fixed = call.backend.fixed_entries(program, points) if program else points
-        while True:
-            if (key := (self._overlap, goes_back)) not in self._plans:
-                self._plans[key] = Plan.of(call, self.layout, self.runs, *key)
-            found = self._once(plan := self._plans[key], points, fixed, out, goes_back)
-            if plan.edges is None:
+        for cut in self.cuts:
+            if (key := (cut, goes_back, self._earlier is not None)) not in self._plans:
+                self._plans[key] = plan_for(call, self.layout, self.runs, *key)
+            if (plan := self._plans[key]) is None:
+                continue
+            inputs = self._inputs(plan, points, fixed)
+            if cut is Cut.JOINED:
+                with np.errstate(all="ignore"):
+                    inputs = joins.joined(call, self.layout, plan, inputs, goes_back)
+            by_task = self._once(plan, inputs, points, out, goes_back)
+            if plan.sent_edges is None:
+                return by_task
+            if self._holds(plan, by_task, found := totals(by_task, plan.sent_edges)):
                 return found
-            found = totals(found, plan.edges)
-            seen = call.fetch(found)
-            # A series that has failed at one step would fail there after any other cut.
-            if not seen[np.isfinite(seen[:, Total.VALUE]), Total.MISMATCHES].any():
-                return found
-            self._overlap *= _GROWTH
+            self.cuts = [Cut.JOINED, Cut.WHOLE]
+        raise AssertionError("Whole series need no proof.")
+
+    def _holds(self, plan: Plan, by_task: Array, by_series: Array) -> bool:
+        """Whether each series' segments meet, or it fails in the first, as it would whole."""
+        found = self._call.fetch(by_series)
+        is_off = (found[:, Total.MISMATCHES] > 0) | np.isnan(found[:, Total.VALUE])
+        if not is_off.any():
+            return True
+        return bool(np.isnan(self._call.fetch(by_task)[plan.edges[:-1][is_off], Total.VALUE]).all())
+
+    def _inputs(self, plan: Plan, points: Array, fixed: Array) -> Inputs:
+        varying = None
+        if self._program and self.layout.n_varying:
+            varying = self._call.backend.varying_entries(
+                self._program, points, self._covariates, plan.tasks, plan.n_places
+            )
+        return Inputs(plan.tasks, self._observations, fixed, varying, self._earlier)
 
     def _once(
-        self, plan: Plan, points: Array, fixed: Array, out: Outputs | None, goes_back: bool
+        self, plan: Plan, inputs: Inputs, points: Array, out: Outputs | None, goes_back: bool
     ) -> Array:
-        backend, program, varying = self._call.backend, self._program, None
-        if program and self.layout.n_varying:
-            varying = backend.varying_entries(
-                program, points, self._covariates, plan.tasks, plan.n_places
-            )
-        inputs = Inputs(plan.tasks, self._observations, fixed, varying, self._earlier)
-        options = plan.edges is not None, self._call.flag
+        call, layout, program, seams = self._call, self.layout, self._program, None
+        if plan.sent_edges is not None:
+            seams = call.xp.empty((len(plan.table), 2 + 2 * goes_back, layout.seam_width))
         if out is not None and not goes_back:
-            return backend.forward(self.layout, inputs, out, *options)
-        found, slopes = backend.backward(self.layout, inputs, out, *options, plan.longest)
+            found = call.backend.forward(layout, inputs, out, seams, call.flag)
+        else:
+            found, slopes = call.backend.backward(
+                layout, inputs, out, seams, call.flag, plan.longest
+            )
+        if seams is not None:
+            call.backend.compare_seams(layout, inputs.tasks, seams, found)
         if out is not None or not program:
             return found
-        return backend.through_entries(program, points, self._covariates, inputs, found, slopes)
+        return call.backend.through_entries(
+            program, points, self._covariates, inputs, found, slopes
+        )

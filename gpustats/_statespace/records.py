@@ -35,6 +35,8 @@ TASK = record(
     n_steps=int,
     series=int,
     model=int,
+    state=int,  # the earlier one that it starts from, or -1 for the model's initial state
+    is_first=int,
     is_last=int,
 )
 
@@ -50,7 +52,10 @@ class Inputs(NamedTuple):
     observations: Array  # (rows, E)
     fixed: Array  # (models, n_fixed)
     varying: Array | None  # (places, n_varying)
-    earlier: Array | None  # (series, width): states to go on from
+    earlier: Array | None  # (any, width): states to go on from
+    later: Array | None = (
+        None  # (tasks, moments_width): the score and information after the last step
+    )
 
 
 class Outputs(NamedTuple):

@@ -50,7 +50,7 @@ def _entries(model: LinearGaussian, in_full: bool) -> tuple[Layout, np.ndarray]:
         constants = Matrices(*(np.where(own.any(axis=0), np.nan, 0) for own in matrices))
     layout = Layout.of(constants, [False] * len(constants), size)
     free = [own[:, pattern.free] for own, pattern in zip(matrices, layout.patterns, strict=True)]
-    return layout, np.concatenate([*free, initial.reshape(count, layout.seam_width)], axis=1)
+    return layout, np.concatenate([*free, initial.reshape(count, layout.moments_width)], axis=1)
 
 
 def by_field(layout: Layout, slopes: Array) -> dict[str, Array]:

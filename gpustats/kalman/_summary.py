@@ -12,7 +12,7 @@ from gpustats._runtime.arrays import to_host
 from gpustats._runtime.pieces import concatenate
 from gpustats._runtime.slices import index_of, row_numbers, spans_within
 from gpustats._statespace.job import Series
-from gpustats._statespace.passes import Runs
+from gpustats._statespace.plans import Runs
 
 _IN_CACHE, _THREADS = 2**17, 4  # rows at a time, on so many threads
 _ROUNDING = 64 * np.finfo(float).eps

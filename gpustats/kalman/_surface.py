@@ -6,7 +6,8 @@ from gpustats._runtime.arrays import Array
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.totals import totals
 from gpustats._statespace._backend import Call
-from gpustats._statespace.passes import Passes, Runs
+from gpustats._statespace.passes import Passes
+from gpustats._statespace.plans import Runs
 from gpustats._statespace.program import Program
 from gpustats._statespace.records import Total
 
@@ -20,14 +21,15 @@ class Surface:
         self, call: Call, program: Program, data: tuple[Runs, Array, Array], counts: np.ndarray
     ) -> None:
         self.call, self._program, self._data, self._counts = call, program, data, counts
-        self._firsts = counts.cumsum() - counts
+        self._firsts, self._passes = counts.cumsum() - counts, Passes(call, program, *data)
 
     def look_at(self, owners: np.ndarray) -> None:
         """Later points are one for each of these members."""
         (series, *rows), counts = self._data, self._counts[owners]
         runs = series.at(row_numbers(self._firsts[owners], counts))
         runs = runs._replace(model=np.arange(len(owners)).repeat(counts))
-        self._passes = Passes(self.call, self._program, runs, *rows)
+        earlier, self._passes = self._passes, Passes(self.call, self._program, runs, *rows)
+        self._passes.cuts = earlier.cuts
         self._edges = self.call.send(np.r_[0, counts.cumsum()]) if (counts != 1).any() else None
 
     def totals(self, points: Array, with_gradients: bool) -> Array:

@@ -9,7 +9,7 @@ from gpustats._runtime import checks, pieces, slices
 from gpustats._runtime.arrays import to_host
 from gpustats._statespace._reference.entries import played
 from gpustats._statespace.job import Series
-from gpustats._statespace.passes import Runs
+from gpustats._statespace.plans import Runs
 from gpustats._statespace.program import Results
 from gpustats.kalman._forms import Custom, Outline
 from gpustats.kalman._ranges import Between

@@ -21,7 +21,7 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
 from gpustats._statespace._backend import Call
 from gpustats._statespace.job import Series, Words, loads
-from gpustats._statespace.passes import Runs
+from gpustats._statespace.plans import Runs
 from gpustats.kalman import _starts, _validity
 from gpustats.kalman._arguments import SERIES, columns_for, observations_of, work_of
 from gpustats.kalman._forms import Outline

@@ -11,7 +11,8 @@ from gpustats._runtime.covariates import Covariates
 from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
 from gpustats._statespace.job import Series, Words
-from gpustats._statespace.passes import Passes, Runs
+from gpustats._statespace.passes import Passes
+from gpustats._statespace.plans import Runs
 from gpustats._statespace.records import Outputs
 from gpustats.kalman import _validity, _winners
 from gpustats.kalman._arguments import (

@@ -20,7 +20,8 @@ from gpustats._statespace import _reference
 from gpustats._statespace._backend import Call
 from gpustats._statespace.job import Job, Series
 from gpustats._statespace.layout import Matrices
-from gpustats._statespace.passes import Passes, Runs
+from gpustats._statespace.passes import Passes
+from gpustats._statespace.plans import Runs
 from gpustats._statespace.program import Program
 from gpustats._statespace.records import INFINITE_FROM, Outputs
 from gpustats._statespace.sources import Source

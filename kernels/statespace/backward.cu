@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(128, 1)
                   const double* __restrict__ observations,  // (rows, E)
                   const double* __restrict__ fixed,         // (models, kFixed)
                   const double* __restrict__ varying,       // (places, kVarying)
-                  const double* __restrict__ earlier,       // (series, kStateWidth) or null
+                  const double* __restrict__ earlier,       // (any, kStateWidth) or null
+                  const double* __restrict__ later,         // (tasks, kMoments) or null
                   double* __restrict__ totals,              // (tasks, kEnd + kFixed if Gradient)
                   double* __restrict__ seams,               // (tasks, 4, kSeamWidth) or null
                   double* __restrict__ means,               // (places, kShown), unless Gradient
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(128, 1)
     double* seam = seams ? seams + number * 4 * kSeam : nullptr;
     Kalman filter(memory.of(buffer, group_bytes).filter);
     Back smoother(filter, memory.of(buffer, group_bytes));
-    filter.start(entries, earlier ? earlier + task.series * Kalman::kStateWidth : nullptr);
+    filter.start(entries, task.state < 0 ? nullptr : earlier + task.state * Kalman::kStateWidth);
     Likelihood<Layout> likelihood;
     bool is_odd = false;
 
@@ -72,7 +73,7 @@ __global__ void __launch_bounds__(128, 1)
       if (pass >= last) trail.store(record, filter);
       for (Index t = first; t < end; ++t) {
         const bool counts = pass <= last && t >= task.start && t < task.stop;
-        if (counts && seam && t == task.start) filter.store_seam(seam);
+        if (counts && seam && t == task.start) filter.store_seam(seam, false);
         filter.template load_entries<true>(varying + (task.first_place + t) * Layout::kVarying);
         filter.predict(t);
 #pragma unroll Kalman::kChannelUnroll
@@ -83,12 +84,12 @@ __global__ void __launch_bounds__(128, 1)
           if (counts && !isnan(value)) likelihood.add(found.error, found.variance, found.precision);
           if (pass >= last) trail.store(++record, found), trail.store(record, filter);
         }
-        if (counts && seam && t == task.stop - 1) filter.store_seam(seam + kSeam);
+        if (counts && seam && t == task.stop - 1) filter.store_seam(seam + kSeam, true);
       }
       if (pass < last) continue;
 
       trail.load(record, filter, smoother.filtered_mean);
-      if (pass == last) smoother.start();
+      if (pass == last) smoother.start(later ? later + number * Kalman::kMoments : nullptr);
       for (Index t = end - 1; t >= max(first, task.start); --t) {
         const Index place = task.first_place + t;
         const double* step_entries = varying + place * Layout::kVarying;
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(128, 1)
     if (seam) Kalman::store(smoother.score, smoother.information, seam + 2 * kSeam);
     if constexpr (Gradient) {
       smoother.slopes.template flush<false>(results + kEnd, entries);
-      if (task.start == 0 && !earlier) {
+      if (task.is_first && task.state < 0) {
         smoother.store_initial_slopes(results + kEnd + Layout::kInitial);
       }
     }

@@ -51,7 +51,8 @@ struct Filter {
   using Own = typename Team::Own;
   using Matrix = typename Team::Matrix;
   static constexpr int kRows = Team::kRows, kChannelUnroll = Layout::Loading::kUnroll;
-  static constexpr int kSeamWidth = kSize + kSize * kSize, kStateWidth = 2 * kSeamWidth + kSize;
+  static constexpr int kMoments = kSize + kSize * kSize;
+  static constexpr int kSeamWidth = kMoments + kSize, kStateWidth = 2 * kMoments + kSize;
 
   struct Memory {
     Choose<Threads == 1, double, typename Team::Exchange> exchange;
@@ -165,7 +166,7 @@ struct Filter {
     return Team::pick(covariance[k], k) + (is_wide ? wide.variance(Team::row(k)) : 0);
   }
 
-  // A vector and a matrix, as a seam holds them and as a state begins.
+  // A vector and a matrix, as a seam and a state begin.
   __device__ static void store(const Whole& vector, const Matrix& matrix, double* out) {
     if (!Team::is_active()) return;
 #pragma unroll
@@ -176,15 +177,29 @@ struct Filter {
     }
   }
 
-  // A state that is still wide matches no other.
-  __device__ void store_seam(double* seam) const {
+  __device__ static void load(const double* in, Whole& vector, Matrix& matrix) {
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) {
+      vector[j] = in[j];
+#pragma unroll
+      for (int k = 0; k < kRows; ++k) matrix[k][j] = in[(1 + Team::row(k)) * kSize + j];
+    }
+  }
+
+  // A state that is still wide matches no other. Only a seam that follows a step has its shocks.
+  __device__ void store_seam(double* seam, bool follows_a_step) const {
     store(mean, covariance, seam);
+#pragma unroll
+    for (int k = 0; k < kRows; ++k) {
+      if (follows_a_step && Team::is_active())
+        seam[kMoments + Team::row(k)] = Team::pick(process[k], k);
+    }
     if (is_wide && Team::lane() == 0) seam[0] = not_a_number<double>();
   }
 
   __device__ void store(double* state) const {
     store(mean, covariance, state);
-    double* rest = state + kSeamWidth;
+    double* rest = state + kMoments;
     wide.each([&](int i) {
       rest[i] = is_wide ? wide.weights[i] : 0;
       rest[kSize + i] = is_wide ? wide.unsettled[i] : 0;
@@ -193,13 +208,8 @@ struct Filter {
   }
 
   __device__ void load(const double* state) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      mean[j] = state[j];
-#pragma unroll
-      for (int k = 0; k < kRows; ++k) covariance[k][j] = state[(1 + Team::row(k)) * kSize + j];
-    }
-    const double* rest = state + kSeamWidth;
+    load(state, mean, covariance);
+    const double* rest = state + kMoments;
     wide.each([&](int i) {
       wide.weights[i] = rest[i], wide.unsettled[i] = rest[kSize + i];
       wide.seen[i] = wide.gains[i] = 0;

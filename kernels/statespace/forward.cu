@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(128, Layout::kSize <= 4 && !Outputs ? 4 : 1)
                   const double* __restrict__ observations,  // (rows, E)
                   const double* __restrict__ fixed,         // (models, kFixed)
                   const double* __restrict__ varying,       // (places, kVarying)
-                  const double* __restrict__ earlier,       // (series, kStateWidth) or null
+                  const double* __restrict__ earlier,       // (any, kStateWidth) or null
                   double* __restrict__ totals,              // (tasks, kEnd)
                   double* __restrict__ seams,               // (tasks, 2, kSeamWidth) or null
                   double* __restrict__ means,               // (places, kShown); these may be null
@@ -55,12 +55,12 @@ __global__ void __launch_bounds__(128, Layout::kSize <= 4 && !Outputs ? 4 : 1)
     const Task task = tasks[number];
     Kalman filter(memory.of(buffer, group_bytes));
     filter.start(fixed + task.model * Layout::kFixed,
-                 earlier ? earlier + task.series * Kalman::kStateWidth : nullptr);
+                 task.state < 0 ? nullptr : earlier + task.state * Kalman::kStateWidth);
     double* seam = seams ? seams + number * 2 * Kalman::kSeamWidth : nullptr;
     Likelihood<Layout> likelihood;
     bool is_odd = false;
     const auto step = [&](Index t) {
-      if (t == task.start && t > 0) filter.store_seam(seam), likelihood = {};
+      if (seam && t == task.start) filter.store_seam(seam, false), likelihood = {};
       const Index place = task.first_place + t;
       const bool is_shown = Outputs && t >= task.start;
       filter.template load_entries<true>(varying + place * Layout::kVarying);
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(128, Layout::kSize <= 4 && !Outputs ? 4 : 1)
     Index t = 0;
     for (; t < task.stop && filter.is_wide; ++t) step(t);
     for (; t < task.stop; ++t) filter.is_wide = false, step(t);
-    if (seam) filter.store_seam(seam + Kalman::kSeamWidth);
+    if (seam) filter.store_seam(seam + Kalman::kSeamWidth, task.stop > 0);
     if (Outputs && states && task.is_last) filter.store(states + task.series * Kalman::kStateWidth);
     if (!is_leader) continue;
     likelihood.store(totals + number * kEnd);

@@ -42,8 +42,9 @@ struct Smoother {
   __device__ Smoother(Kalman& filter, Memory& memory)
       : filter(filter), products(reinterpret_cast<Products&>(memory.products)) {}
 
-  // At the end of the series, where nothing is left to learn.
-  __device__ void start() {
+  // After the last step. Nothing is left to learn there, unless the series goes on `later`.
+  __device__ void start(const double* later) {
+    if (later) Kalman::load(later, score, information);
     if (!kNeedsStates || !filter.is_wide) return;
     is_undetermined = filter.wide.has_weight_from(kInfiniteFrom);
     unfold(score);

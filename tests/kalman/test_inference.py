@@ -4,7 +4,7 @@ import pytest
 
 import gpustats
 from gpustats import NumericalError, NumericalWarning, kalman, smc
-from gpustats._statespace import passes
+from gpustats._statespace import passes, plans
 from tests.kalman import problems
 from tests.kalman.problems import NAMES, case, gappy, linear, systems
 
@@ -242,40 +242,85 @@ def test_a_ragged_batch_equals_each_series_alone(device, rng, small_pieces, name
 
 
 @pytest.fixture
-def overlaps(monkeypatch):
-    """Series of a few hundred steps are cut. It lists the overlap of each plan that cuts any."""
-    found, make = [], passes.Plan.of
+def cuts(monkeypatch):
+    """Series of a few hundred steps are cut in both ways. It lists the ways that passes try."""
+    found, make = [], passes.plan_for
 
-    def recorded(call, layout, runs, overlap, goes_back):
-        plan = make(call, layout, runs, overlap, goes_back)
-        found.extend([overlap] * (plan.edges is not None))
-        return plan
+    def recorded(call, layout, runs, cut, *options):
+        found.append(cut.name)
+        return make(call, layout, runs, cut, *options)
 
-    monkeypatch.setattr(passes, "_FIRST_OVERLAP", 6)
-    monkeypatch.setattr(passes.Plan, "of", recorded)
+    monkeypatch.setattr(plans, "_OVERLAP", 48)
+    monkeypatch.setattr(plans, "_LEAST_SEGMENTS", 2)
+    monkeypatch.setattr(plans, "_MOST_JOINED_ON_A_CPU", 0)
+    monkeypatch.setattr("gpustats._statespace._cuda.STEPS_A_JOIN", 1)
+    monkeypatch.setattr(passes, "plan_for", recorded)
     return found
 
 
-def _forgetful(p):
+def _memorable(p):
     return kalman.System([[1, p.x], [0, p.memory]], [p.shock, 1], np.eye(2), 0.3, diffuse=[0])
 
 
-@pytest.mark.parametrize("forgets", [pytest.param(True, marks=pytest.mark.quick), False])
-def test_long_series_in_segments_equal_one_pass(device, rng, request, forgets):
-    values = {"memory": 0.5, "shock": 1.0 * forgets}
-    model, y = kalman.Model(_forgetful, values, covariates="x"), gappy(rng, 900, 2)
-    options = {"covariates": {"x": forgets * rng.random(900)}, "lengths": [500, 3, 397]}
+@pytest.mark.parametrize(
+    ("tried", "shock", "unseen"),
+    [
+        pytest.param(["OVERLAPPING"], 1, 0, marks=pytest.mark.quick),
+        pytest.param(["OVERLAPPING", "JOINED"], 0, 0, marks=pytest.mark.quick),
+        (["OVERLAPPING", "JOINED", "WHOLE"], 0, 200),
+    ],
+)
+def test_long_series_in_segments_equal_one_pass(cupy, device, rng, request, tried, shock, unseen):
+    """A level without shocks never forgets, and one that is long unseen stays diffuse."""
+    model, y = (
+        kalman.Model(_memorable, {"memory": 0.5, "shock": shock}, covariates="x"),
+        gappy(rng, 900, 2),
+    )
+    y[:unseen, 0] = np.nan
+    options = {"covariates": {"x": (shock + 1e-3) * rng.random(900)}, "lengths": [500, 3, 397]}
     calls = kalman.filter, kalman.smooth, kalman.log_likelihood_and_gradient
-    expected = [call(y, model, **options, device="cpu") for call in calls]
-    overlaps = request.getfixturevalue("overlaps")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plans, "_LEAST_SEGMENTS", 10**9)
+        expected = [call(y, model, **options, device="cpu") for call in calls]
+    cuts = request.getfixturevalue("cuts")
     found = [call(y, model.replace(), **options, device=device) for call in calls]
-    assert overlaps == [6, 48] * 3
+    assert cuts == tried * 3
     for ours, theirs in zip(found[:2], expected, strict=False):
         for name in ("log_likelihood", "mean", "variance"):
             assert_close(getattr(ours, name), getattr(theirs, name), 1e-10)
     assert_close(found[0].state, expected[0].state, 1e-10)
     for name, slopes in expected[2].gradient.items():
         assert_close(found[2].gradient[name], slopes)
+
+
+@pytest.mark.parametrize(
+    ("ma", "tried"), [(-0.4, ["OVERLAPPING"]), (-0.999, ["OVERLAPPING", "JOINED"])]
+)
+def test_series_without_noise_are_cut_too(cupy, device, rng, request, ma, tried):
+    model, y = kalman.arima((1, 1, 1)).replace(ar=[0.3], ma=[ma]), 100 + rng.normal(size=400)
+    expected, cuts = (
+        kalman.log_likelihood_and_gradient(y, model, device="cpu"),
+        request.getfixturevalue("cuts"),
+    )
+    found = kalman.log_likelihood_and_gradient(y, model.replace(), device=device)
+    assert cuts == tried
+    assert_close(found.value, expected.value)
+    assert_close(np.hstack([*found.gradient.values()]), np.hstack([*expected.gradient.values()]))
+
+
+def test_a_fixed_season_far_from_zero_is_joined_after_an_earlier_filter(cupy, device, rng, request):
+    model = kalman.structural(slope=True, season=6).replace(slope=0, season=0)
+    y = 1e4 + gappy(rng, 400, 1)
+    whole, first = kalman.smooth(y, model, device="cpu"), kalman.filter(y[:3], model, device="cpu")
+    cuts = request.getfixturevalue("cuts")
+    request.getfixturevalue("monkeypatch").setattr(
+        "gpustats._statespace._cuda.busy_tasks", lambda _: 99
+    )
+    rest = kalman.smooth(y[3:], model, after=first, device=device)
+    assert cuts == ["OVERLAPPING", "JOINED"]
+    assert_close(rest.log_likelihood, whole.log_likelihood)
+    assert_close(rest.mean[:, 1:], whole.mean[3:, 1:])
+    assert_close(rest.variance, whole.variance[3:])
 
 
 @pytest.mark.parametrize("name", ["varying", "sarima"])

@@ -2,12 +2,20 @@
 
 from gpustats._statespace._cuda import entries, passes
 from gpustats._statespace._cuda.entries import fixed_entries, through_entries, varying_entries
-from gpustats._statespace._cuda.passes import backward, busy_tasks, forward, trail_words
+from gpustats._statespace._cuda.passes import (
+    backward,
+    busy_tasks,
+    compare_seams,
+    forward,
+    trail_words,
+)
 from gpustats._statespace.program import Program
 
 __all__ = [
+    "STEPS_A_JOIN",
     "backward",
     "busy_tasks",
+    "compare_seams",
     "fixed_entries",
     "forward",
     "prepare",
@@ -15,6 +23,8 @@ __all__ = [
     "trail_words",
     "varying_entries",
 ]
+
+STEPS_A_JOIN = 100.0
 
 
 def prepare(program: Program) -> None:

@@ -86,20 +86,21 @@ def launch_for(layout: Layout, name: str, option: bool) -> _Launch:
     return _launch(layout, name, option, current_card(), cupy.cuda.runtime.getDevice())
 
 
-def forward(layout: Layout, inputs: Inputs, out: Outputs, is_cut: bool, flag: int | None) -> Array:
+def forward(
+    layout: Layout, inputs: Inputs, out: Outputs, seams: Array | None, flag: int | None
+) -> Array:
     count = len(inputs.tasks)
     launch = launch_for(layout, "filter_series", any(array is not None for array in out))
     totals = cupy.empty((count, Total.END))
-    seams = cupy.empty((count, 2, layout.seam_width)) if is_cut else None
-    launch(launch.blocks(count, False), *inputs, totals, seams, *out, count, flag=flag)
-    return _with_mismatches(layout, inputs.tasks, seams, totals)
+    launch(launch.blocks(count, False), *inputs[:-1], totals, seams, *out, count, flag=flag)
+    return totals
 
 
 def backward(
     layout: Layout,
     inputs: Inputs,
     out: Outputs | None,
-    is_cut: bool,
+    seams: Array | None,
     flag: int | None,
     longest: int,
 ) -> tuple[Array, Array]:
@@ -110,7 +111,6 @@ def backward(
     most_spans = ceil_div(longest, span)
     checkpoints = cupy.empty((blocks * launch.groups, max(most_spans - 1, 1), layout.state_width))
     totals = cupy.zeros((count, Total.END + layout.n_fixed * is_gradient))
-    seams = cupy.empty((count, 4, layout.seam_width)) if is_cut else None
     varies = is_gradient and inputs.varying is not None
     varying_slopes = cupy.empty(inputs.varying.shape) if varies else None  # type: ignore[union-attr]
     launch(
@@ -119,7 +119,7 @@ def backward(
         *(count, span, checkpoints.shape[1]),
         flag=flag,
     )
-    return _with_mismatches(layout, inputs.tasks, seams, totals), varying_slopes
+    return totals, varying_slopes
 
 
 def _spans(
@@ -141,8 +141,6 @@ def _spans(
     return min(blocks, max(budget // block_bytes, 1)), span, words
 
 
-def _with_mismatches(layout: Layout, tasks: Array, seams: Array | None, totals: Array) -> Array:
-    if seams is not None:
-        sizes = len(tasks), seams.shape[1], layout.size, totals.shape[1]
-        _SEAMS("compare_seams")(ceil_div(len(tasks), _BLOCK), _BLOCK, tasks, seams, totals, *sizes)
-    return totals
+def compare_seams(layout: Layout, tasks: Array, seams: Array, totals: Array) -> None:
+    sizes = len(tasks), seams.shape[1], layout.size, totals.shape[1]
+    _SEAMS("compare_seams")(ceil_div(len(tasks), _BLOCK), _BLOCK, tasks, seams, totals, *sizes)

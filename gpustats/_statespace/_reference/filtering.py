@@ -4,19 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpustats._statespace._reference.seams import note
 from gpustats._statespace._reference.wide import Wide
 from gpustats._statespace.layout import Layout, Matrices
 from gpustats._statespace.records import (
     INFINITE_FROM,
     LEAST_VARIANCE,
-    SEAM_TOLERANCE,
     Inputs,
     Outputs,
     Total,
     fields_of,
 )
-
-_ROUNDING = 16 * np.finfo(float).eps
 
 
 class State(NamedTuple):
@@ -76,13 +74,16 @@ class Filter:
         self._trusts_the_past = not layout.pattern("loading").varies
         self._bounds = np.array([self.tasks[name] for name in ("start", "stop", "n_steps")])
         self._firsts = np.array([self.tasks.first_row, self.tasks.first_place])
+        self.shocks = np.zeros((1, 1, size))  # the variances of those of the last step
         self.totals = np.zeros((self.count, Total.END))
-        if inputs.earlier is None:
-            initial = fixed[:, layout.first_initial :].reshape(-1, 1 + size, size)
-            mean, spread = np.split(np.broadcast_to(initial, (self.count, 1 + size, size)), [1], 1)
-            self.state = State(mean.mT, np.zeros_like(spread), Wide.factored(spread))
-        else:
-            rows = inputs.earlier[self.tasks.series].reshape(self.count, 2 * size + 3, size)
+        self.edges = {*self._bounds[:2].flat}  # the steps at which some task starts or stops
+        initial = fixed[:, layout.first_initial :].reshape(len(fixed), 1 + size, size)
+        mean, spread = np.split(np.broadcast_to(initial, (self.count, 1 + size, size)), [1], 1)
+        self.state = State(mean.mT, np.zeros_like(spread), Wide.factored(spread))
+        if inputs.earlier is not None:
+            rows, goes_on = self.state.rows, self.tasks.state >= 0
+            rows[goes_on] = inputs.earlier[self.tasks.state[goes_on]]
+            rows = rows.reshape(self.count, 2 * size + 3, size)
             mean, plain, *wide = np.split(rows, [1, 1 + size, 2 + size, 3 + size], axis=1)
             self.state = State(mean.mT, plain, Wide(*wide))
 
@@ -105,6 +106,7 @@ class Filter:
         matrices, counts = self.matrices(t), self.own_steps(t)[0]
         values = self.inputs.observations.take(self._firsts[0] + t, axis=0, mode="clip")
         self._predict(matrices)
+        self.shocks = matrices.process.diagonal(0, 1, 2)[:, None]
         if (has_ended := t >= self._bounds[2]).any():
             values[has_ended] = np.nan
         predicted, found = self.state.covariance.diagonal(0, 1, 2)[..., None], []
@@ -167,48 +169,20 @@ class Filter:
         self.totals[:, Total.COUNT] += counts
 
 
-class Seams:
-    """A vector over a matrix, at each task's start and at its stop."""
-
-    def __init__(self, kalman: Filter) -> None:
-        self._tasks, size = kalman.tasks, kalman.layout.size
-        self._edges = np.array([self._tasks.start, self._tasks.stop])
-        self.steps = {*self._edges.flat}
-        self._found = np.zeros((2, kalman.count, 1 + size, size))
-
-    def note(self, t: int, seam: np.ndarray) -> None:
-        """`seam` lies before step t."""
-        for found, edges in zip(self._found, self._edges, strict=True):
-            found[edges == t] = seam[edges == t]
-
-    def mismatches(self) -> np.ndarray:
-        """Whether each task fails to meet the one before it in its series."""
-        own, earlier = self._found[0], np.roll(self._found[1], 1, axis=0)
-        deviations = np.sqrt(abs(own[:, 1:].diagonal(0, 1, 2)))[:, None]
-        widest = deviations.max(axis=2, keepdims=True)
-        furthest = abs(own[:, :1]).max(axis=2, keepdims=True)
-        of_vector = SEAM_TOLERANCE * deviations + _ROUNDING * (widest + furthest)
-        of_matrix = SEAM_TOLERANCE * deviations * deviations.mT + _ROUNDING * widest**2
-        meets = abs(own - earlier) <= np.concatenate([of_vector, of_matrix], axis=1)
-        return ~meets.all(axis=(1, 2)) & (self._tasks.start > 0)
-
-
 def forward(
-    layout: Layout, inputs: Inputs, out: Outputs, is_cut: bool, flag: int | None
+    layout: Layout, inputs: Inputs, out: Outputs, seams: np.ndarray | None, flag: int | None
 ) -> np.ndarray:
-    """Fills the outputs, and returns each task's totals. The series may be cut into segments."""
+    """Fills the outputs and each task's two seams, which are its states, and returns its totals."""
     kalman = Filter(layout, inputs)
-    tasks, seams = kalman.tasks, Seams(kalman)
+    tasks = kalman.tasks
     for t in range((last := tasks.stop.max(initial=0)) + 1):
-        if t in seams.steps and is_cut:
-            seams.note(t, kalman.state.seam)
-        if t in seams.steps and out.state is not None:
+        if t in kalman.edges and seams is not None:
+            note(seams, tasks, t, kalman.state.seam, kalman.shocks)
+        if t in kalman.edges and out.state is not None:
             ends = (tasks.stop == t) & (tasks.is_last == 1)
             out.state[tasks.series[ends]] = kalman.state.rows[ends]
         if t < last:
             _store(kalman, t, [found for found, _ in kalman.step(t)], out)
-    if is_cut:
-        kalman.totals[:, Total.MISMATCHES] = seams.mismatches()
     return kalman.totals
 
 

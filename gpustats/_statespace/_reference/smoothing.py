@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from gpustats._statespace._reference.filtering import Filter, Innovation, Seams, State, as_variance
+from gpustats._statespace._reference.filtering import Filter, Innovation, State, as_variance
+from gpustats._statespace._reference.seams import note
 from gpustats._statespace.layout import Layout, Matrices
-from gpustats._statespace.records import INFINITE_FROM, Inputs, Outputs, Total
+from gpustats._statespace.records import INFINITE_FROM, Inputs, Outputs
 
 
 class _Smoother:
@@ -25,10 +26,13 @@ class _Smoother:
     def covariance_slope(self) -> np.ndarray:
         return (self.score * self.score.mT - self.information) / 2
 
-    def restart(self, tasks: np.ndarray, state: State | None) -> None:
-        """These tasks end at this state, and have nothing left to learn."""
+    def restart(self, tasks: np.ndarray, state: State | None, later: np.ndarray | None) -> None:
+        """These tasks end at this state, and have nothing to learn but what comes `later`."""
         for array in (self.score, self.information, self._shift, self._cross):
             array[tasks] = 0
+        if later is not None:
+            own = later.reshape(len(later), -1, self._layout.size)[tasks]
+            self.score[tasks], self.information[tasks] = own[:, :1].mT, own[:, 1:]
         self._is_wide[tasks] = self._is_undetermined[tasks] = False
         if state is not None and (wide := state.wide) is not None:
             self._is_wide[tasks, 0, 0] = wide.is_there[tasks]
@@ -99,33 +103,35 @@ def backward(
     layout: Layout,
     inputs: Inputs,
     out: Outputs | None,
-    is_cut: bool,
+    seams: np.ndarray | None,
     flag: int | None,
     longest: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fills the outputs with the smoothed states, and returns each task's totals.
 
     Without outputs, the derivatives by the fixed entries follow the totals, and the second result
-    has those by the varying ones. No task has more steps than `longest`.
+    has those by the varying ones. No task has more steps than `longest`. Its last two seams are
+    scores over their information.
     """
     kalman, is_gradient = Filter(layout, inputs), out is None
     keeps_states, n_steps = layout.needs_states(is_gradient), kalman.tasks.n_steps
-    seams, ends = [Seams(kalman), Seams(kalman)], {*n_steps.tolist()}
+    ends = {*n_steps.tolist()}
     states, trail = [kalman.state if keeps_states else None], []
-    for t in range(longest):
-        trail.append([(own, state if keeps_states else None) for own, state in kalman.step(t)])
-        states.append(trail[-1][-1][1])
-        if is_cut and t + 1 in seams[0].steps:
-            seams[0].note(t + 1, kalman.state.seam)
+    for t in range(longest + 1):
+        if seams is not None and t in kalman.edges:
+            note(seams, kalman.tasks, t, kalman.state.seam, kalman.shocks)
+        if t < longest:
+            trail.append([(own, state if keeps_states else None) for own, state in kalman.step(t)])
+            states.append(trail[-1][-1][1])
 
     smoother = _Smoother(layout, kalman.count, is_gradient)
     slopes = np.zeros((kalman.count, layout.n_fixed * is_gradient))
     varying_slopes = np.zeros((0, 0)) if inputs.varying is None else np.zeros_like(inputs.varying)
     for t in range(longest, -1, -1):
         if t in ends:
-            smoother.restart(n_steps == t, states[t])
-        if is_cut and t in seams[1].steps:
-            seams[1].note(t, smoother.seam)
+            smoother.restart(n_steps == t, states[t], inputs.later)
+        if seams is not None and t in kalman.edges:
+            note(seams[:, 2:], kalman.tasks, t, smoother.seam)
         if not t:
             break
         matrices, (own, places) = kalman.matrices(t - 1), kalman.own_steps(t - 1)
@@ -139,12 +145,10 @@ def backward(
                 varying_slopes[places, pattern.slots] = slope[:, pattern.free][own]
             elif is_gradient and pattern.slots.stop > pattern.first:
                 slopes[:, pattern.slots] += np.where(own[:, None], slope[:, pattern.free], 0)
-    if is_gradient and inputs.earlier is None:
+    if is_gradient:
         initial = np.concatenate([smoother.score.mT, smoother.covariance_slope], axis=1)
-        firsts = kalman.tasks.start == 0
-        slopes[firsts, layout.first_initial :] = initial[firsts].reshape(-1, layout.seam_width)
-    if is_cut:
-        kalman.totals[:, Total.MISMATCHES] = seams[0].mismatches() | seams[1].mismatches()
+        firsts = (kalman.tasks.is_first == 1) & (kalman.tasks.state < 0)
+        slopes[firsts, layout.first_initial :] = initial[firsts].reshape(-1, layout.moments_width)
     return np.concatenate([kalman.totals, slopes], axis=1), varying_slopes
 
 
