@@ -57,7 +57,8 @@ class Passes:
         call, program = self._call, self._program
         fixed = call.backend.fixed_entries(program, points) if program else points
         for cut in self.cuts:
-            if (key := (cut, goes_back, self._earlier is not None)) not in self._plans:
+            key = cut, goes_back, goes_back and out is not None, self._earlier is not None
+            if key not in self._plans:
                 self._plans[key] = plan_for(call, self.layout, self.runs, *key)
             if (plan := self._plans[key]) is None:
                 continue

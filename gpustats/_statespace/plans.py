@@ -16,6 +16,9 @@ _SHORTEST = (
     8  # steps of a joined segment for each state, in which the first must lose its wide part
 )
 _LEAST_SEGMENTS = 8  # With fewer, the extra passes cost more than a cut gains.
+# Smoothing subtracts from a plain variance, and that of a fixed slope falls as the cube of the
+# steps. So the wide part, which subtracts nothing, is kept for one part in so many of the series.
+_PATIENCE = 32
 _MOST_JOINED_ON_A_CPU = 6  # states. A join takes a pass for each, so more try an overlap first.
 
 
@@ -48,13 +51,15 @@ class Plan(NamedTuple):
 
 
 def plan_for(
-    call: Call, layout: Layout, runs: Runs, cut: Cut, goes_back: bool, goes_on: bool
+    call: Call, layout: Layout, runs: Runs, cut: Cut, goes_back: bool, smooths: bool, goes_on: bool
 ) -> Plan | None:
     """None if such a cut would not pay. Series that `go_on` each have an earlier state."""
     first_row, n_steps, model = runs
     n_places, longest = int(n_steps.sum()), int(n_steps.max(initial=0))
     if not (length := _segment_length(call, layout, cut, n_places, longest)):
         return None
+    if smooths and cut is Cut.JOINED:
+        length = max(length, longest // _PATIENCE)
     counts, overlap = np.maximum(-(-n_steps // length), 1), _OVERLAP * (cut is Cut.OVERLAPPING)
     series, edges = np.arange(len(counts)).repeat(counts), np.r_[0, counts.cumsum()]
     start, end = length * row_numbers(np.zeros_like(counts), counts), n_steps[series]
@@ -63,7 +68,8 @@ def plan_for(
     places = first_row[series] + first, (n_steps.cumsum() - n_steps)[series] + first
     steps = start - first, stop - first, last - first
     owners = series, model[series], series if goes_on else np.full_like(series, -1)
-    table = np.stack([*places, *steps, *owners, start == 0, stop == end], axis=1)
+    patience = np.minimum(end // _PATIENCE, stop - 1) * (smooths & (start == 0))
+    table = np.stack([*places, *steps, *owners, patience, start == 0, stop == end], axis=1)
     sent = call.send(table), None if cut is Cut.WHOLE else call.send(edges)
     return Plan(table, edges, *sent, int(steps[2].max(initial=0)), n_places)
 

@@ -36,6 +36,7 @@ TASK = record(
     series=int,
     model=int,
     state=int,  # the earlier one that it starts from, or -1 for the model's initial state
+    patience=int,  # the step until which the wide part is kept, even if it has settled
     is_first=int,
     is_last=int,
 )

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(128, 1)
         const bool counts = pass <= last && t >= task.start && t < task.stop;
         if (counts && seam && t == task.start) filter.store_seam(seam, false);
         filter.template load_entries<true>(varying + (task.first_place + t) * Layout::kVarying);
-        filter.predict(t);
+        filter.predict(t, task.patience);
 #pragma unroll Kalman::kChannelUnroll
         for (int e = 0; e < kChannels; ++e) {
           const double value = observations[(task.first_row + t) * kChannels + e];

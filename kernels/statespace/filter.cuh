@@ -103,7 +103,7 @@ struct Filter {
     is_wide = true;
   }
 
-  __device__ void predict(Index step) {
+  __device__ void predict(Index step, Index patience) {
     system.transition.apply(mean);
     system.drift.row(0, [&](int j, double value, int) { mean[j] += value; });
 #pragma unroll
@@ -119,7 +119,8 @@ struct Filter {
     team.keep_symmetric(covariance, step);
     if (is_wide) {
       wide.predict(system.transition);
-      fold_if_harmless();
+      // Under a loading that varies, what has been seen so far says nothing of what may come.
+      fold_if_harmless(step >= patience && !Layout::Loading::kVaries);
     }
     if constexpr (kChannels > 1) {
       Own own;
@@ -233,14 +234,13 @@ struct Filter {
     return total <= kLeastVariance * size ? 0 : total;
   }
 
-  // Under a loading that varies, what has been seen so far says nothing of what may come.
-  __device__ void fold_if_harmless() {
+  __device__ void fold_if_harmless(bool trusts_the_past) {
     Own own;
     Whole harms;
 #pragma unroll
     for (int k = 0; k < kRows; ++k) {
       const double plain = Team::pick(covariance[k], k);
-      own[k] = !wide.is_harmless(Team::row(k), plain, !Layout::Loading::kVaries);
+      own[k] = !wide.is_harmless(Team::row(k), plain, trusts_the_past);
     }
     team.share(own, harms);
     if (Team::dot(harms, harms) > 0) return;

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(128, Layout::kSize <= 4 && !Outputs ? 4 : 1)
       const Index place = task.first_place + t;
       const bool is_shown = Outputs && t >= task.start;
       filter.template load_entries<true>(varying + place * Layout::kVarying);
-      filter.predict(t);
+      filter.predict(t, task.patience);
 #pragma unroll Kalman::kChannelUnroll
       for (int e = 0; e < kChannels; ++e) {
         const double value = observations[(task.first_row + t) * kChannels + e];

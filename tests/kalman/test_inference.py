@@ -148,6 +148,12 @@ def test_a_correlated_start_of_very_unequal_variances_stays_right(device, rng):
     np.testing.assert_allclose(found.variance, exact.smoothed[1], rtol=1e-9)
 
 
+def test_a_fixed_slope_is_known_as_well_at_the_start_of_a_long_series(device, rng):
+    n, model = 30_000, kalman.structural(slope=True).replace(level=0, slope=0)
+    found = kalman.smooth(rng.normal(size=n), model, device=device)
+    np.testing.assert_allclose(found.variance[:, 1], 12 / (n**3 - n), rtol=1e-8)
+
+
 def test_diffuse_coefficients_of_raw_years_are_those_of_least_squares(device, rng):
     _, model, _ = case("regression", rng)
     x = np.c_[np.ones(48), 2000 + np.arange(48) / 12, 1e-9 * (np.arange(48) > 30)]

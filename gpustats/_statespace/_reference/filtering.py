@@ -105,7 +105,7 @@ class Filter:
         """Each channel's innovation, and the state after it."""
         matrices, counts = self.matrices(t), self.own_steps(t)[0]
         values = self.inputs.observations.take(self._firsts[0] + t, axis=0, mode="clip")
-        self._predict(matrices)
+        self._predict(matrices, t)
         self.shocks = matrices.process.diagonal(0, 1, 2)[:, None]
         if (has_ended := t >= self._bounds[2]).any():
             values[has_ended] = np.nan
@@ -116,13 +116,14 @@ class Filter:
             self._add(found[-1][0], counts)
         return found
 
-    def _predict(self, matrices: Matrices) -> None:
+    def _predict(self, matrices: Matrices, t: int) -> None:
         (mean, covariance, wide), transition = self.state, matrices.transition
         covariance = transition @ covariance @ transition.mT + matrices.process
         covariance = (covariance + covariance.mT) / 2
         if wide is not None:
             wide = wide.predicted(transition)
-            folds = wide.is_harmless(covariance.diagonal(0, 1, 2), self._trusts_the_past)
+            trusts = self._trusts_the_past & (t >= self.tasks.patience)
+            folds = wide.is_harmless(covariance.diagonal(0, 1, 2), trusts[:, None, None])
             if (folds & wide.is_there).any():
                 covariance = covariance + wide.without(~folds).covariance
             wide = None if folds.all() else wide.without(folds)

@@ -68,7 +68,7 @@ class Wide(NamedTuple):
     def without(self, tasks: np.ndarray) -> "Wide":
         return Wide._make(np.where(tasks[:, None, None], 0, own) for own in self)
 
-    def is_harmless(self, plain: np.ndarray, trusts_the_past: bool) -> np.ndarray:
+    def is_harmless(self, plain: np.ndarray, trusts_the_past: np.ndarray) -> np.ndarray:
         """Whether it could join those plain variances without swamping what is to come."""
         is_settled = trusts_the_past & (self.unsettled == 0) & (self.weights < INFINITE_FROM)
         is_large = self.weights * self.columns**2 > MILD_SHRINKAGE * abs(plain[..., None])
