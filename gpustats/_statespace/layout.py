@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._statespace.records import INFINITE_FROM, MOST_CHANNELS, MOST_STATES
+from gpustats._statespace.records import INFINITE_FROM, MOST_CHANNELS, MOST_STATES, ShockSlots
 
 MOST_LISTED = 400  # A matrix with more entries than this besides its zeros counts as dense.
 MOST_UNROLLED_CHANNELS = 4
@@ -87,8 +87,9 @@ class Pattern:
 
 
 class Layout(NamedTuple):
-    """A fixed row has the matrices' free entries; then the transition, drift and process
-    covariance of the stationary states, in full; and last the initial mean and covariance."""
+    """A fixed row has the matrices' free entries; the vector of a `OneShock`, if there is one; the
+    transition, drift and process covariance of the stationary states, in full; and last the initial
+    mean and covariance."""
 
     patterns: tuple[Pattern, ...]  # in the order of Matrices
     n_shown: int  # the states, short of those that stand for noise
@@ -96,6 +97,7 @@ class Layout(NamedTuple):
     first_stationary: int
     n_varying: int
     has_diffuse: bool
+    has_one_shock: bool
 
     @classmethod
     def of(
@@ -105,6 +107,7 @@ class Layout(NamedTuple):
         n_shown: int,
         stationary: tuple[int, ...] = (),
         has_diffuse: bool = False,
+        has_one_shock: bool = False,
     ) -> "Layout":
         """`constants` are NaN where an entry is free."""
         n_channels, size = constants.loading.shape
@@ -121,7 +124,8 @@ class Layout(NamedTuple):
                 matrix = np.full(matrix.shape, np.nan)
             patterns.append(Pattern(matrix.shape, (matrix + 0.0).tobytes(), ends[own], own))
             ends[own] = patterns[-1].slots.stop
-        return cls(tuple(patterns), n_shown, stationary, ends[0], ends[1], has_diffuse)
+        first = ends[0] + size * has_one_shock
+        return cls(tuple(patterns), n_shown, stationary, first, ends[1], has_diffuse, has_one_shock)
 
     def pattern(self, name: str) -> Pattern:
         return self.patterns[Matrices._fields.index(name)]
@@ -154,6 +158,12 @@ class Layout(NamedTuple):
     @property
     def state_width(self) -> int:
         return 2 * self.moments_width + self.size
+
+    @property
+    def shock_slots(self) -> ShockSlots:
+        n, size = len(self.stationary), self.size
+        firsts = self.pattern("process").first, self.first_initial - n * n
+        return ShockSlots(self.n_fixed, size, n, *firsts, self.first_stationary - size)
 
     @property
     def diffuse_from(self) -> float:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from gpustats._compiler.values import as_traced_array, index_on, traced
 from gpustats._runtime import checks
 from gpustats._statespace.layout import Layout, Matrices, with_independent_noise
 from gpustats._statespace.records import DIFFUSE
-from gpustats._statespace.system import System
+from gpustats._statespace.system import OneShock, System
 
 
 class Results(NamedTuple):
@@ -39,6 +40,10 @@ class Program:
         system = call_traced(build, self.tape, self._parameters, covariates)
         checks.require_type(system, "What the function returns", System, "a kalman.System")
         self._zero, self._by_step = self.tape.constant(0), {own.index for own in covariates}
+        shock = np.zeros(0, int)
+        if isinstance(system.process_covariance, OneShock):
+            shock = self._nodes_of(_objects(system.process_covariance.vector))
+            system = replace(system, process_covariance=0)
         matrices, initial, stationary = _arrays_of(system)
         size = len(matrices.transition)
         self.state_names = _checked_names(system.state_names, size)
@@ -56,14 +61,15 @@ class Program:
         constants = Matrices(*(self._constants_of(own) for own in nodes))
         self.offsets = nodes.offset[:, 0]
         self._of_means = nodes.transition, nodes.drift, nodes.loading, nodes.offset, start[0]
-        self.layout = Layout.of(
-            constants, [*map(self.varies, nodes)], size, stationary, self.n_diffuse > 0
-        )
+        if len(shock):
+            constants.process[...] = np.nan
+        options = size, stationary, self.n_diffuse > 0, len(shock) > 0
+        self.layout = Layout.of(constants, [*map(self.varies, nodes)], *options)
 
         rows: tuple[list[Any], list[Any]] = [], []
         for pattern, own in zip(self.layout.patterns, nodes, strict=True):
             rows[pattern.varies].extend(own[pattern.free])
-        rows[0].extend([*self._of_stationary(nodes, stationary), *start.flat])
+        rows[0].extend([*shock, *self._of_stationary(nodes, stationary), *start.flat])
         if self.varies(np.array(rows[0])):
             raise ValueError(
                 "The initial state depends on a covariate. A stationary start needs states whose "

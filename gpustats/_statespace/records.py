@@ -48,6 +48,17 @@ class Total:
     VALUE, COUNT, MISMATCHES, END = range(4)
 
 
+class ShockSlots(NamedTuple):
+    """Where a fixed row has a process covariance that is v v', its stationary part, and v."""
+
+    width: int
+    size: int
+    n: int  # of the stationary states
+    process: int
+    block: int
+    shock: int
+
+
 class Inputs(NamedTuple):
     tasks: Array  # (tasks, the fields of TASK)
     observations: Array  # (rows, E)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 from gpustats._runtime.arrays import ArrayLike
 
@@ -47,3 +48,10 @@ class System:
     initial_covariance: ArrayLike | None = None
     diffuse: bool | Sequence[int] = False
     state_names: Sequence[str] | None = None
+
+
+class OneShock(NamedTuple):
+    """A process covariance that is this vector times its transpose, and does not vary in time. It
+    is for our own models, whose stationary states must come last."""
+
+    vector: ArrayLike

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpustats._runtime.arrays import Shape
-from gpustats._statespace.system import System
+from gpustats._statespace.system import OneShock, System
 from gpustats.kalman._forms import Form, Start
 from gpustats.kalman._ranges import ANY, VARIANCE, Polynomial, Range
 from gpustats.kalman._summary import Summary
@@ -76,13 +76,10 @@ class Arima(Form):
         for last, terms in ((d - 1, differences), (size - 1, ar)):
             for lag in terms.keys() - {0}:
                 transition[last, last + 1 - lag] = -terms[lag]
-        process = np.empty((size, size), object)
-        for i, j in zip(*np.tril_indices(size), strict=True):
-            process[i, j] = process[j, i] = p.variance * shocks[i] * shocks[j]
         mean = p.mean if self.mean else 0
         return System(
             transition,
-            process,
+            OneShock([np.sqrt(p.variance) * own for own in shocks]),
             np.eye(size)[0],
             0,
             state_intercept=[mean if i == d - 1 else 0 for i in range(size)],

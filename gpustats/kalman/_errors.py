@@ -26,6 +26,8 @@ def standard_errors(
     outline: Outline, free: tuple[str, ...], curvature: Curvature, log_likelihood: np.ndarray
 ) -> StandardErrors:
     batch, variables = log_likelihood.shape, outline.variables
+    if not variables.names:
+        return StandardErrors({}, {}, log_likelihood)
     point, basis, information = (
         np.nan_to_num(own.reshape(math.prod(batch), *own.shape[len(batch) :])) for own in curvature
     )
@@ -55,5 +57,4 @@ def standard_errors(
     reasons[(values < -1e3 * _DEPENDENT).any(axis=1)] = Reason.NO_MAXIMUM
     reasons[np.isnan(log_likelihood).ravel()] = Reason.FAILED
     held = {name: np.full(shape, name not in free) for name, shape in variables.shapes.items()}
-    found = Found(errors, reasons, log_likelihood.ravel())
-    return StandardErrors.of([found], held or {"": np.zeros(0, bool)}, batch)
+    return StandardErrors.of([Found(errors, reasons, log_likelihood.ravel())], held, batch)

@@ -92,11 +92,14 @@ class Model(Parameters):
         return cls._checked(Outline(form), own)
 
     def replace(self, /, **parameters: ArrayLike) -> Self:
-        """The model with other values of some parameters.
+        """The model with other values of some parameters. A number serves for a vector of one.
 
         `coefficients` adds a regression on predictors: (..., P), or (..., E, P) for E channels.
         """
         outline, n_axes = self._outline, 1 + (self.observation_size > 1)
+        for name, value in parameters.items():
+            if np.isscalar(value) and outline.variables.shapes.get(name, (1,)) == (1,):
+                parameters[name] = [value]
         if "coefficients" in parameters:
             own = checks.finite_parameter(
                 parameters["coefficients"], "coefficients", *"EP"[-n_axes:]

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gpustats._runtime import checks
 from gpustats._statespace.records import MOST_STATES
 from gpustats.kalman._arima import Arima
@@ -44,9 +46,9 @@ def arima(
     own, seasonal = _orders(order, "order", 3), _orders(seasonal_order, "seasonal_order", 4)
     if any(seasonal[:3]) and seasonal[3] < 2:
         raise ValueError(f"seasonal_order is {seasonal}; its season must be of at least 2 steps.")
-    checks.require_type(mean, "mean", bool | None, "a bool. Model.replace sets its value")
+    checks.require_type(mean, "mean", bool | np.bool | None, "a bool. Model.replace sets its value")
     has_mean = not own[1] + seasonal[1] if mean is None else mean
-    form = Arima(own, seasonal if any(seasonal[:3]) else (0, 0, 0, 0), has_mean)
+    form = Arima(own, seasonal if any(seasonal[:3]) else (0, 0, 0, 0), bool(has_mean))
     if form.size > MOST_STATES:
         raise ValueError(
             f"These orders take {form.size} states, and the limit is {MOST_STATES}. For a long "
@@ -82,7 +84,8 @@ def structural(*, slope: bool = False, season: int | None = None, cycle: bool = 
     ('level', 'slope', 'season', 'season_lag_1', 'season_lag_2')
     """
     for name, value in {"slope": slope, "cycle": cycle}.items():
-        checks.require_type(value, name, bool, "a bool. Model.replace sets its variance")
+        checks.require_type(value, name, bool | np.bool, "a bool. Model.replace sets its variance")
+    slope, cycle = bool(slope), bool(cycle)
     if season is not None:
         season = checks.as_integer(season, "season", 2, MOST_STATES - slope - 2 * cycle)
     variances = dict.fromkeys(("noise", "level", "slope", "season", "cycle"), 1.0)

@@ -180,19 +180,23 @@ class _Table:
         for name, scores in self._scores.items():
             scores[members, place] = to_host(getattr(fit, name))
         self._reasons[members, place] = fit.stop_reason
-        self.failures[members] = np.where(
-            self.failures[members] == "", fit.failure, self.failures[members]
-        )
+        is_news = (self.failures[members] == "") | (fit.failure == "constant")
+        self.failures[members[is_news]] = fit.failure[is_news]
         self._fits.append((members, place, fit.parameters))
 
     def result(self) -> Selection:
+        """A series that one candidate fits exactly has no best likelihood, and fails."""
+        is_exact = self.failures == "constant"
+        self._reasons[is_exact] = "failed"
+        for scores in self._scores.values():
+            scores[is_exact] = np.nan
         fields = {"orders": self.orders, **self._scores, "stop_reason": self._reasons}
         fields = {name: own.reshape(self._batch + own.shape[1:]) for name, own in fields.items()}
         found = Selection(self._criterion, self._season, **fields, parameters={})
         count, best = len(self.orders), found.ranking[..., 0].reshape(-1)
         winners = {name: np.full((count, *shape), np.nan) for name, shape in self._shapes.items()}
         for members, place, parameters in self._fits:
-            wins = (best[members] == place) & ~np.isnan(parameters["variance"])
+            wins = (best[members] == place) & ~np.isnan(parameters["variance"]) & ~is_exact[members]
             for name, values in winners.items():
                 values[members[wins]] = 0
                 if name in parameters:

@@ -10,6 +10,7 @@ from statsmodels.tsa.statespace.initialization import Initialization
 from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
 from gpustats import kalman
+from gpustats._statespace.system import OneShock
 
 
 def covariance(rng, size, rank=None):
@@ -126,6 +127,8 @@ def systems(model, n_steps, covariates=None, predictors=None):
 
 def _in_full(system):
     def square(value, size):
+        if isinstance(value, OneShock):
+            return np.outer(value.vector, value.vector)
         value = np.array(value, float)
         return value if value.ndim == 2 else np.diag(value + np.zeros(size))
 

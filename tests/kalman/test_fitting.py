@@ -78,6 +78,18 @@ def test_arima_is_statsmodels_model_of_the_differences(rng, order, seasonal, dri
     )
 
 
+@pytest.mark.long
+def test_a_weekly_season_of_a_hundred_states(device, rng):
+    model = kalman.arima((1, 1, 0), (1, 1, 0, 52)).replace(ar=0.3, seasonal_ar=-0.4)
+    y = rng.normal(size=110)
+    theirs = SARIMAX(
+        np.diff(y[52:] - y[:-52]), order=(1, 0, 0), seasonal_order=(1, 0, 0, 52), tolerance=0
+    )
+    value, gradient = kalman.log_likelihood_and_gradient(y, model, device=device)
+    assert model.state_size == 106 and value == pytest.approx(theirs.loglike([0.3, -0.4, 1]), 1e-9)
+    assert np.hstack([*gradient.values()]) == pytest.approx(theirs.score([0.3, -0.4, 1.0]), 1e-5)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_regression_on_raw_years_has_statsmodels_estimates_and_errors(device, rng):
     years = 1950 + np.arange(90.0)
@@ -426,6 +438,7 @@ REFUSALS = {
     "after must be": lambda: kalman.filter(
         Y, AIRLINE, after=kalman.filter(Y, NOISY_AR, device="cpu")
     ),
+    "exactly what its differences": lambda: kalman.select(np.arange(30), p=0, q=(0, 1), **CPU),
     "seasonal_d needs season": lambda: kalman.select(Y, seasonal_d=1),
     "driven by one that is": lambda: _model(lambda p: _system(**PAIR, diffuse=[1])),
     r"observation_matrix has shape \(1, 2\)": lambda: _model(

@@ -6,12 +6,14 @@ import numpy as np
 from gpustats._runtime.arrays import Array, upload
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, Kernel, KernelFile, Workspace, ceil_div, round_up
+from gpustats._runtime.records import by_value
 from gpustats._statespace._cuda.source import program_source
 from gpustats._statespace.layout import Layout
 from gpustats._statespace.program import Program
-from gpustats._statespace.records import Inputs, Total
+from gpustats._statespace.records import Inputs, ShockSlots, Total
 
 _ENTRIES = KernelFile("statespace/entries.cu")
+_ONE_SHOCK = KernelFile("statespace/one_shock.cu")
 _STATIONARY = KernelFile("statespace/stationary.cu")
 _THREADS = 128
 
@@ -26,6 +28,7 @@ def fixed_entries(program: Program, points: Array) -> Array:
     layout, count = program.layout, len(points)
     fixed = cupy.zeros((count, layout.n_fixed))
     kernel_for(program, "fixed_entries")(ceil_div(count, _THREADS), _THREADS, points, fixed, count)
+    _on_shock("spread_shock", layout, count, fixed)
     _double("stationary", layout, count, fixed)
     return fixed
 
@@ -50,6 +53,7 @@ def through_entries(
 ) -> Array:
     layout, count = program.layout, len(totals)
     _double("through_stationary", layout, count, inputs.tasks, inputs.fixed, totals)
+    _on_shock("through_shock", layout, count, inputs.tasks, inputs.fixed, totals)
     results = cupy.empty((count, Total.END + program.n_parameters))
     kernel_for(program, "through_entries")(
         ceil_div(count * (WARP_SIZE if layout.n_varying else 1), _THREADS),
@@ -57,6 +61,12 @@ def through_entries(
         *(inputs.tasks, points, covariates, totals, varying_slopes, results, count),
     )
     return results
+
+
+def _on_shock(name: str, layout: Layout, count: int, *arrays: Array) -> None:
+    if layout.has_one_shock:
+        slots = by_value(ShockSlots, *layout.shock_slots)
+        _ONE_SHOCK(name)(ceil_div(count * layout.size, _THREADS), _THREADS, *arrays, count, slots)
 
 
 def _double(name: str, layout: Layout, count: int, *arrays: Array) -> None:

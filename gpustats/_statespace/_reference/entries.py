@@ -27,6 +27,10 @@ def fixed_entries(program: Program, points: np.ndarray) -> np.ndarray:
     """Each model's fixed row, with the stationary part of its initial state."""
     layout = program.layout
     fixed = played(program, program.fixed, layout.n_fixed, parameter=points)
+    if layout.has_one_shock:
+        shock = fixed[:, layout.shock_slots.shock : layout.first_stationary]
+        for slots, n in _copies_of_process(layout):
+            fixed[:, slots] = shock[:, -n:, None] * shock[:, None, -n:]
     if layout.stationary:
         transition, sums = _stationary_part(layout, fixed)
         fixed[:, _initial_slots(layout)] = stationary(transition, sums)
@@ -58,6 +62,11 @@ def through_entries(
         slope = sums[:, :1].mT * start[:, :1] + 2 * sums[:, 1:] @ transition @ start[:, 1:]
         own = weights[:, layout.first_stationary : layout.first_initial]
         own[...] = np.concatenate([slope, sums], axis=1).reshape(own.shape)
+    if layout.has_one_shock:
+        vector = slice(layout.shock_slots.shock, layout.first_stationary)
+        shock, slope = inputs.fixed[tasks.model, vector], weights[:, vector]
+        for slots, n in _copies_of_process(layout):
+            slope[:, -n:] += 2 * np.vecdot(weights[:, slots], shock[:, None, -n:])
     width = program.n_parameters
     slopes = played(
         program, program.through_fixed, width, parameter=points[tasks.model], weight=weights
@@ -82,6 +91,13 @@ def stationary(transition: np.ndarray, sums: np.ndarray) -> np.ndarray:
         sums, power = sums + more, power @ power
     sums[is_left] = np.nan
     return sums
+
+
+def _copies_of_process(layout: Layout) -> list[tuple[np.ndarray, int]]:
+    """The slots of the process covariance and of its stationary part, with their sizes."""
+    own = layout.shock_slots
+    parts = (own.process, own.size), (own.block, own.n)
+    return [(first + np.arange(n * n).reshape(n, n), n) for first, n in parts if n]
 
 
 def _stationary_part(layout: Layout, fixed: np.ndarray) -> list[np.ndarray]:
