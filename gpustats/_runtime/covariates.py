@@ -1,7 +1,7 @@
 """Covariates: numbers, vectors or matrices that a model reads by name at each step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gpustats._runtime import checks, frames
@@ -43,7 +43,7 @@ def checked_shapes(shapes: Any, parameters: Any, covariates: tuple[str, ...]) ->
     return {name: found.get(name, ()) for name in names}
 
 
-def named(covariates: Any, name: str, argument: str = "covariates") -> Any:
+def _named(covariates: Any, name: str, argument: str = "covariates") -> Any:
     """One of them, from a dict or a data frame."""
     if frames.opened(covariates) is not None:
         return frames.series_of(frames.in_order(covariates, (name,), argument))[0].to_native()
@@ -51,6 +51,12 @@ def named(covariates: Any, name: str, argument: str = "covariates") -> Any:
         return covariates[name]
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"The model needs {argument}={{{name!r}: its values}}.") from None
+
+
+def narrow(arguments: dict[str, Any], names: Collection[str]) -> None:
+    """Keeps only those of a call's covariates, which may be some columns of a whole table."""
+    if names and (given := arguments.get("covariates")) is not None:
+        arguments["covariates"] = {name: _named(given, name) for name in names}
 
 
 def columns_of(
@@ -61,7 +67,7 @@ def columns_of(
         raise ValueError(f"The model takes no {argument}; name them when you make it.")
     found = {}
     for name, shape in shapes.items():
-        values = as_array(named(covariates, name, argument), label := f"{argument}[{name!r}]")
+        values = as_array(_named(covariates, name, argument), label := f"{argument}[{name!r}]")
         checks.require_trailing(values, label, (n_steps, *shape), "to have a value for each step")
         checks.require_finite(values, label)
         found[name] = values.reshape(*values.shape[: values.ndim - len(shape)], math.prod(shape))

@@ -358,6 +358,12 @@ class Translation:
         return labelled(result, self.labels)
 
 
+def share_by_pools(call: Translation) -> None:
+    """An `after_rows` for a function whose `shared` takes each sequence's pool."""
+    if call.pools is not None and "shared" in call.arguments:
+        call.arguments["shared"] = call.pools
+
+
 def _changed(result: Any, axes: Mapping[str, int], change: Callable[[Any, int], Any]) -> Any:
     if "" in axes:
         return change(result, axes[""])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._runtime import checks, executor, slices
-from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape, to_host
+from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape, as_rows, to_host
 from gpustats._runtime.batch import positions
 from gpustats._runtime.covariates import side_by_side
 from gpustats._runtime.device import Device
@@ -21,6 +21,14 @@ from gpustats._statespace.records import Outputs, Total
 from gpustats._statespace.sources import Source
 
 _PRODUCTS_A_LAUNCH = 10**11  # An H100 takes some tenths of a second over the steps that have these.
+
+
+def as_series_rows(value: ArrayLike, name: str, n_channels: int) -> Array:
+    """Observations of shape (..., T, E)."""
+    rows = as_rows(value, name)
+    reason = "to match the model; a batch of scalar series is (B, T, 1)"
+    checks.require_trailing(rows, name, (n_channels,), reason)
+    return rows
 
 
 class Series(NamedTuple):

@@ -4,13 +4,8 @@ import numpy as np
 
 from gpustats._runtime.arrays import as_rows
 from gpustats._runtime.slices import row_numbers
-from gpustats._runtime.tabular import Roles, Translation
+from gpustats._runtime.tabular import Roles, Translation, share_by_pools
 from gpustats.gp.model import name_columns
-
-
-def _pool(call: Translation) -> None:
-    if call.pools is not None:
-        call.arguments["shared"] = call.pools
 
 
 def _extend_order(call: Translation) -> None:
@@ -49,7 +44,7 @@ POINTS = Roles(
     by_row=_MOMENTS,
     takes_dates=True,
     after_columns=name_columns,
-    after_rows=_pool,
+    after_rows=share_by_pools,
 )
 NEW_POINTS = Roles(
     new="x_new", records=("self",), by_row=_MOMENTS, takes_dates=True, keeps_members=True

@@ -4,12 +4,12 @@ from typing import Any
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, as_rows
-from gpustats._runtime.covariates import Covariates, columns_of, named
+from gpustats._runtime.covariates import Covariates, columns_of, narrow
 from gpustats._runtime.spreading import Arguments, Work
-from gpustats._runtime.tabular import Roles, Translation
+from gpustats._runtime.tabular import Roles, Translation, share_by_pools
 from gpustats._statespace import sources
 from gpustats._statespace._backend import Call
-from gpustats._statespace.job import Job, Series
+from gpustats._statespace.job import Job, Series, as_series_rows
 from gpustats._statespace.linear_gaussian import LinearGaussian
 from gpustats.kalman import _validity
 from gpustats.kalman.model import Model
@@ -40,18 +40,7 @@ def work_of(arguments: Arguments) -> Work | None:
 
 
 def _by_name(call: Translation) -> None:
-    """Only the covariates that the model takes, which may be some columns of a whole table."""
-    covariates, shapes = (
-        call.arguments.get("covariates"),
-        covariate_shapes(call.arguments.get("model")),
-    )
-    if covariates is not None and shapes:
-        call.arguments["covariates"] = {name: named(covariates, name) for name in shapes}
-
-
-def _with_pools(call: Translation) -> None:
-    if call.pools is not None and "shared" in call.arguments:
-        call.arguments["shared"] = call.pools
+    narrow(call.arguments, covariate_shapes(call.arguments.get("model")))
 
 
 SERIES = Roles(
@@ -59,15 +48,8 @@ SERIES = Roles(
     ("predictors", "covariates"),
     records=("model", "after"),
     after_columns=_by_name,
-    after_rows=_with_pools,
+    after_rows=share_by_pools,
 )
-
-
-def observations_of(y: ArrayLike, n_channels: int) -> Array:
-    y = as_rows(y, "y")
-    reason = "to match the model; a batch of scalar series is (B, T, 1)"
-    checks.require_trailing(y, "y", (n_channels,), reason)
-    return y
 
 
 def columns_for(
@@ -107,7 +89,7 @@ def series_of(
     covariates: Covariates,
 ) -> Series:
     require_model(model)
-    y = observations_of(y, model.observation_size)
+    y = as_series_rows(y, "y", model.observation_size)
     columns = columns_for(model, y.shape[-2], predictors, covariates, n_predictors_of(model))
     return Series.of(y, lengths, columns)
 

@@ -1,18 +1,16 @@
 """Work on a batch in which each series has an ARIMA model of its own orders."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from gpustats._runtime import checks, memory, slices
-from gpustats._runtime.arrays import ArrayLike, Shape, namespace, to_host
+from gpustats._runtime import checks, slices
+from gpustats._runtime.arrays import Shape, namespace, to_host
 from gpustats._runtime.batch import positions
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import silenced
 from gpustats._runtime.members import Extent
 from gpustats._statespace.job import Series
-from gpustats.kalman._arguments import columns_for, observations_of
 from gpustats.kalman.results import Forecast, Selection
 
 
@@ -24,22 +22,6 @@ def some_of(series: Series, batch_shape: Shape, members: np.ndarray) -> Series:
     is_ragged = series.extent.is_ragged
     extent = Extent.ragged(counts) if is_ragged else Extent(counts.shape, series.extent.n_rows)
     return Series(y, x, extent, y, series.name)
-
-
-def series_for(
-    y: ArrayLike,
-    selection: Selection,
-    n_steps: int,
-    predictors: ArrayLike | None,
-    predictors_new: ArrayLike | None,
-    lengths: ArrayLike | None,
-) -> tuple[Series, Series]:
-    """The series, and their steps to come."""
-    y, width = observations_of(y, 1), selection.parameters["coefficients"].shape[-1]
-    memory.require_host(16 * n_steps * max(math.prod(selection.batch_shape), 1), "The forecast")
-    series = Series.of(y, lengths, columns_for(None, y.shape[-2], predictors, None, width))
-    new = columns_for(None, n_steps, predictors_new, None, width, "_new")
-    return series, Series.of(np.full((n_steps, 1), np.nan), None, new)
 
 
 def forecast(

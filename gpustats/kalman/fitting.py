@@ -20,10 +20,10 @@ from gpustats._runtime.joining import joined
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
 from gpustats._statespace._backend import Call
-from gpustats._statespace.job import Series, Words, loads
+from gpustats._statespace.job import Series, Words, as_series_rows, loads
 from gpustats._statespace.plans import Runs
 from gpustats.kalman import _starts, _validity
-from gpustats.kalman._arguments import SERIES, columns_for, observations_of, work_of
+from gpustats.kalman._arguments import SERIES, columns_for, work_of
 from gpustats.kalman._forms import Outline
 from gpustats.kalman._search import search, search_in_unknown_units
 from gpustats.kalman._summary import Summary
@@ -101,7 +101,7 @@ def fit(
     (array([0.43]), array([0.26]))
     """
     checks.require_type(model, "model", Model, "a kalman.Model, such as kalman.arima makes")
-    y = observations_of(y, model.observation_size)
+    y = as_series_rows(y, "y", model.observation_size)
     columns = columns_for(
         model, y.shape[-2], predictors, covariates, model._outline.n_predictors or None
     )

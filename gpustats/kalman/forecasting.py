@@ -10,7 +10,7 @@ from gpustats._runtime.batch import positions
 from gpustats._runtime.covariates import Covariates
 from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
-from gpustats._statespace.job import Series, Words
+from gpustats._statespace.job import Series, Words, as_series_rows
 from gpustats._statespace.passes import Passes
 from gpustats._statespace.plans import Runs
 from gpustats._statespace.records import Outputs
@@ -21,7 +21,7 @@ from gpustats.kalman._arguments import (
     columns_for,
     job_of,
     n_predictors_of,
-    series_of,
+    require_model,
     source_of,
     work_of,
 )
@@ -72,17 +72,23 @@ def forecast(
     """
     n_steps = checks.as_integer(n_steps, "n_steps", 0, 2**40)
     if isinstance(model, Selection):
-        if after is not None:
-            raise ValueError("after needs one model; pass the selection's model_of a member.")
-        series, future = _winners.series_for(y, model, n_steps, predictors, predictors_new, lengths)
-        return _winners.forecast(model, series, future, _forecast, device, check)
-    series = series_of(y, model, predictors, lengths, covariates)
-    memory.require_host(16 * n_steps * model.observation_size, "The forecast")
-    new = columns_for(
-        model, n_steps, predictors_new, covariates_new, n_predictors_of(model), "_new"
+        n_channels, n_predictors = 1, model.parameters["coefficients"].shape[-1]
+    else:
+        require_model(model)
+        n_channels, n_predictors = model.observation_size, n_predictors_of(model)
+    y = as_series_rows(y, "y", n_channels)
+    series = Series.of(
+        y, lengths, columns_for(model, y.shape[-2], predictors, covariates, n_predictors)
     )
-    future = Series.of(np.full((n_steps, model.observation_size), np.nan), None, new)
-    return _forecast(model, series, future, device, check, after)
+    count = max(math.prod(model.batch_shape), 1)
+    memory.require_host(16 * count * n_steps * n_channels, "The forecast")
+    new = columns_for(model, n_steps, predictors_new, covariates_new, n_predictors, "_new")
+    future = Series.of(np.full((n_steps, n_channels), np.nan), None, new)
+    if not isinstance(model, Selection):
+        return _forecast(model, series, future, device, check, after)
+    if after is not None:
+        raise ValueError("after needs one model; pass the .best of one member of the selection.")
+    return _winners.forecast(model, series, future, _forecast, device, check)
 
 
 def _forecast(

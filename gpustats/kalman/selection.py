@@ -14,10 +14,10 @@ from gpustats._runtime.arrays import ArrayLike, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
-from gpustats._statespace.job import Series
+from gpustats._statespace.job import Series, as_series_rows
 from gpustats._statespace.records import MOST_STATES
 from gpustats.kalman import _differencing, fitting
-from gpustats.kalman._arguments import SERIES, columns_for, observations_of, work_of
+from gpustats.kalman._arguments import SERIES, columns_for, work_of
 from gpustats.kalman._summary import Regression, Rows, host_rows
 from gpustats.kalman._winners import some_of
 from gpustats.kalman.model import Model
@@ -77,7 +77,7 @@ def select(
     array([1])
     """
     checks.require_choice(criterion, "criterion", *CRITERIA)
-    y = observations_of(y, 1)
+    y = as_series_rows(y, "y", 1)
     series = Series.of(y, lengths, columns_for(None, y.shape[-2], predictors, None, None))
     series.require_finite()
     if season is None and seasonal_d:

@@ -12,14 +12,14 @@ from gpustats._runtime.arrays import (
     ArrayLike,
     Shape,
     as_array,
-    as_rows,
 )
 from gpustats._runtime.batch import broadcast_batches
-from gpustats._runtime.covariates import Covariates, columns_of, named, side_by_side
+from gpustats._runtime.covariates import Covariates, columns_of, narrow, side_by_side
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.ragged import checked_lengths
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import Roles, Translation
+from gpustats._statespace.job import as_series_rows
 from gpustats._statespace.linear_gaussian import LinearGaussian
 from gpustats.smc._records import METHODS, Settings
 from gpustats.smc.linear_gaussian import structure_of
@@ -47,11 +47,8 @@ def work_of(arguments: Arguments) -> Work:
 
 
 def _by_name(call: Translation) -> None:
-    """Only the covariates that the model takes, which may be some columns of a whole table."""
     require_model(model := call.arguments["model"])
-    covariates, shapes = call.arguments.get("covariates"), structure_of(model).covariates.shapes
-    if covariates is not None and shapes:
-        call.arguments["covariates"] = {name: named(covariates, name) for name in shapes}
+    narrow(call.arguments, structure_of(model).covariates.shapes)
 
 
 SERIES = Roles("observations", ("covariates",), records=("model", "after"), after_columns=_by_name)
@@ -63,11 +60,8 @@ def generator_for(rng: Rng) -> np.random.Generator:
 
 
 def as_observations(observations: ArrayLike, model: AnyModel) -> Array:
-    observations = as_rows(observations, "observations")
     require_model(model)
-    reason = "to match the model; a batch of scalar series is (B, T, 1)"
-    checks.require_trailing(observations, "observations", (model.observation_size,), reason)
-    return observations
+    return as_series_rows(observations, "observations", model.observation_size)
 
 
 def as_log_weights(log_weights: ArrayLike) -> Array:
