@@ -120,6 +120,18 @@ class Job:
     def run(self, work: Callable[..., Array], names: Iterable[str] = ()) -> tuple[Array, Outputs]:
         """`work(passes, points)`, or with the outputs of those names too. Returns the totals of
         each series and the outputs, wherever the user will get them or else on the back end."""
+        totals, out = self._start(work, names)
+        self.examine(totals, out)
+        return totals, out
+
+    def score(self) -> Array:
+        """The log-likelihoods alone, whose copy is queued before the wait for the kernel."""
+        totals, out = self._start(Passes.filter, ())
+        found = self.log_likelihood(totals)
+        self.examine(totals, out)
+        return found
+
+    def _start(self, work: Callable[..., Array], names: Iterable[str]) -> tuple[Array, Outputs]:
         call, shapes = self._call, self._shapes(names)
         layout = self._source.layout
 
@@ -134,9 +146,7 @@ class Job:
             + call.backend.trail_words(layout, False) * (work is Passes.smooth),
         )
         words = Words.of_gradient(call, layout) if work is Passes.differentiate else words
-        totals, out = self.over_pieces(on_piece, words)
-        self.examine(totals, out)
-        return totals, out
+        return self.over_pieces(on_piece, words)
 
     def over_pieces(
         self,

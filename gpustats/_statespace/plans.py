@@ -69,9 +69,9 @@ def plan_for(
     steps = start - first, stop - first, last - first
     owners = series, model[series], series if goes_on else np.full_like(series, -1)
     patience = np.minimum(end // _PATIENCE, stop - 1) * (smooths & (start == 0))
-    table = np.stack([*places, *steps, *owners, patience, start == 0, stop == end], axis=1)
-    sent = call.send(table), None if cut is Cut.WHOLE else call.send(edges)
-    return Plan(table, edges, *sent, int(steps[2].max(initial=0)), n_places)
+    fields = np.stack([*places, *steps, *owners, patience, start == 0, stop == end])
+    sent = call.put(call.send(fields).T), None if cut is Cut.WHOLE else call.send(edges)
+    return Plan(fields.T, edges, *sent, int(steps[2].max(initial=0)), n_places)
 
 
 def _segment_length(call: Call, layout: Layout, cut: Cut, n_places: int, longest: int) -> int:

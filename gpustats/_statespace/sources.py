@@ -59,8 +59,10 @@ def by_field(layout: Layout, slopes: Array) -> dict[str, Array]:
 
     def block(name: str, width: int, skipped: int = 0, n_rows: int = size) -> Array:
         pattern = layout.pattern(name)
-        slots = pattern.first + pattern.free.cumsum().reshape(pattern.shape) - 1
-        return slopes[:, slots[skipped : skipped + n_rows, skipped : skipped + width]]
+        first = pattern.first + int(pattern.free.flat[: skipped * (layout.size + 1)].sum())
+        pitch = int(pattern.free[skipped].sum())
+        rows = slopes[:, first : first + n_rows * pitch].reshape(count, n_rows, pitch)
+        return rows[..., :width].copy()
 
     initial = slopes[:, layout.first_initial :].reshape(count, 1 + layout.size, layout.size)
     return {
@@ -69,7 +71,7 @@ def by_field(layout: Layout, slopes: Array) -> dict[str, Array]:
         "observation_matrix": block("loading", size, 0, n_channels),
         "observation_covariance": block("process", n_channels, size, n_channels)
         if n_channels > 1
-        else block("noise", 1),
+        else block("noise", 1, 0, 1),
         "initial_mean": initial[:, 0, :size].copy(),
         "initial_covariance": initial[:, 1 : 1 + size, :size].copy(),
     }

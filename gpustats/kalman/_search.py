@@ -177,7 +177,7 @@ def _probe(surface: Surface, owners: np.ndarray, points: np.ndarray, basis: np.n
         bends[:, j] = (gradient - nudged[:, Total.END :]) / _NUDGE
     information = bends @ basis
     information[~np.isfinite(information).all(axis=(1, 2))] = np.eye(n_free)
-    values, vectors = np.linalg.eigh((information + information.mT) / 2)
+    values, vectors = surface.decomposed((information + information.mT) / 2)
     slope = (gradient[:, None] @ basis @ vectors)[:, 0]
     return _Probe(found[:, Total.VALUE], found[:, Total.COUNT], slope, values, vectors)
 

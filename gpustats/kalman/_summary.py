@@ -135,7 +135,7 @@ class Regression:
         if (is_sparse := counts < 3 + x.shape[1]).any():
             own = rows.means((y - rows.spread(rows.means(y)[0])) ** 2)[0]
             self.variance = np.where(is_sparse, own, self.variance)
-        largest = np.nan_to_num(np.fmax(rows.reduced(np.fmax, y), -rows.reduced(np.fmin, y)))
+        largest = np.nan_to_num(rows.reduced(np.fmax, abs(y)))
         self.is_exact = (self.variance <= (_ROUNDING * largest) ** 2).all(axis=1)
         self.errors = np.sqrt(self.variance / np.maximum(counts, 1))  # of a mean
 

@@ -1,5 +1,7 @@
 """The likelihood that a fit climbs, for runs that each see the series of one member."""
 
+from typing import Any
+
 import numpy as np
 
 from gpustats._runtime.arrays import Array
@@ -22,9 +24,13 @@ class Surface:
     ) -> None:
         self.call, self._program, self._data, self._counts = call, program, data, counts
         self._firsts, self._passes = counts.cumsum() - counts, Passes(call, program, *data)
+        self._owners: Any = None
 
     def look_at(self, owners: np.ndarray) -> None:
         """Later points are one for each of these members."""
+        if np.array_equal(owners, self._owners):
+            return
+        self._owners = owners
         (series, *rows), counts = self._data, self._counts[owners]
         runs = series.at(row_numbers(self._firsts[owners], counts))
         runs = runs._replace(model=np.arange(len(owners)).repeat(counts))
@@ -40,6 +46,11 @@ class Surface:
 
     def on_host(self, points: np.ndarray, with_gradients: bool) -> np.ndarray:
         return np.array(self.call.fetch(self.totals(self.call.send(points), with_gradients)))
+
+    def decomposed(self, matrices: np.ndarray) -> list[np.ndarray]:
+        """`eigh` on the back end. LAPACK takes as long over each as a GPU over ten gradients."""
+        call = self.call
+        return [call.fetch(call.put(own)) for own in call.xp.linalg.eigh(call.send(matrices))]
 
 
 class Whitened:

@@ -62,8 +62,7 @@ def log_likelihood(
     """
     series = series_of(y, model, predictors, lengths, covariates)
     with series.call(device, check) as call:
-        job = job_of(call, series, model, after)
-        return job.log_likelihood(job.run(Passes.filter)[0])
+        return job_of(call, series, model, after).score()
 
 
 @tabular(SERIES, work_of)

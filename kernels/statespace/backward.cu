@@ -36,19 +36,23 @@ __global__ void __launch_bounds__(128, 1)
                   double* __restrict__ means,               // (places, kShown), unless Gradient
                   double* __restrict__ variances,           // (places, kShown) or null
                   double* __restrict__ varying_slopes,      // (places, kVarying), if Gradient
-                  double* records,                          // (1 + span * E, kWidth, threads)
-                  double* checkpoints,                      // (groups, most_spans, kStateWidth)
-                  Index n_tasks, Index span, Index most_spans, unsigned char* buffer,
+                  double* records,                          // (threads, 1 + span * E) of Trail
+                  double* checkpoints,                      // (threads, n_checkpoints) of Snapshot
+                  Index n_tasks, Index span, Index n_checkpoints, unsigned char* buffer,
                   Index group_bytes, int* flag) {
   using Kalman = Filter<Layout, Threads>;
   using Back = Smoother<Layout, Threads, Gradient>;
+  using Records = Trail<Layout, Threads, Back::kNeedsStates>;
+  using Checkpoint = Snapshot<Layout, Threads>;
   constexpr int kChannels = Layout::kChannels, kSeam = Kalman::kSeamWidth;
+  // Steps without a wide part get loops of their own, unless those would take long to compile.
+  constexpr bool kHasPlainLoops = Layout::kSize <= 16;
   GroupMemory<typename Back::Memory, Threads, OnChip> memory;
-  const Index n_threads = Index(gridDim.x) * blockDim.x, group = global_thread_index() / Threads;
-  const Trail<Layout, Threads, Back::kNeedsStates> trail{records + global_thread_index(),
-                                                         n_threads};
+  const Words own_records = Words::of(records, (1 + span * kChannels) * Records::kWidth);
+  const Words own_checkpoints = Words::of(checkpoints, n_checkpoints * Checkpoint::kWidth);
 
-  for (Index number = group; number < n_tasks; number += n_threads / Threads) {
+  const Index n_groups = Index(gridDim.x) * blockDim.x / Threads;
+  for (Index number = global_thread_index() / Threads; number < n_tasks; number += n_groups) {
     const Task task = tasks[number];
     const double* entries = fixed + task.model * Layout::kFixed;
     double* results = totals + number * (kEnd + Gradient * Layout::kFixed);
@@ -61,17 +65,17 @@ __global__ void __launch_bounds__(128, 1)
 
     // The spans in turn, and then all but the last again in reverse.
     const Index last = max(task.n_steps - 1, Index(0)) / span;
-    for (Index pass = 0; pass <= 2 * last; ++pass) {
+    for (Index pass = 0, n_wide = 0; pass <= 2 * last; ++pass) {
       const Index which = pass <= last ? pass : 2 * last - pass;
       const Index first = which * span, end = min(first + span, task.n_steps);
       if (pass > last && end <= task.start) break;
-      double* checkpoint = checkpoints + (group * most_spans + which) * Kalman::kStateWidth;
-      if (pass < last) filter.store(checkpoint);
-      if (pass > last) filter.start(entries, checkpoint);
+      const Words checkpoint = own_checkpoints.from(which * Checkpoint::kWidth);
+      if (pass < last) Checkpoint::store(checkpoint, filter), n_wide += filter.is_wide;
+      if (pass > last) Checkpoint::resume(checkpoint, which < n_wide, filter);
 
-      Index record = 0;
-      if (pass >= last) trail.store(record, filter);
-      for (Index t = first; t < end; ++t) {
+      Records trail{own_records};
+      if (pass >= last) trail.begin(filter);
+      const auto forward = [&](Index t) {
         const bool counts = pass <= last && t >= task.start && t < task.stop;
         if (counts && seam && t == task.start) filter.store_seam(seam, false);
         filter.template load_entries<true>(varying + (task.first_place + t) * Layout::kVarying);
@@ -82,18 +86,23 @@ __global__ void __launch_bounds__(128, 1)
           const auto found = filter.observe(e, value);
           is_odd |= isinf(value);
           if (counts && !isnan(value)) likelihood.add(found.error, found.variance, found.precision);
-          if (pass >= last) trail.store(++record, found), trail.store(record, filter);
+          if (pass >= last) trail.push(found, filter);
         }
         if (counts && seam && t == task.stop - 1) filter.store_seam(seam + kSeam, true);
-      }
+      };
+      Index t = first;
+      for (; t < end && (filter.is_wide || !kHasPlainLoops); ++t) forward(t);
+      for (; t < end && kHasPlainLoops; ++t) filter.is_wide = false, forward(t);
       if (pass < last) continue;
 
-      trail.load(record, filter, smoother.filtered_mean);
+      trail.turn();
+      trail.restore(filter, smoother.filtered_mean, true);
       if (pass == last) smoother.start(later ? later + number * Kalman::kMoments : nullptr);
-      for (Index t = end - 1; t >= max(first, task.start); --t) {
+      const auto backward = [&](Index t, bool may_be_wide) {
         const Index place = task.first_place + t;
         const double* step_entries = varying + place * Layout::kVarying;
         const bool counts = t < task.stop;
+        if (!may_be_wide) filter.is_wide = smoother.is_wide = false;
         if (seam && t == task.stop - 1) {
           Kalman::store(smoother.score, smoother.information, seam + 3 * kSeam);
         }
@@ -103,16 +112,21 @@ __global__ void __launch_bounds__(128, 1)
         }
 #pragma unroll Kalman::kChannelUnroll
         for (int e = kChannels - 1; e >= 0; --e) {
-          const auto found = trail.innovation(record);
+          const auto found = trail.pop();
           if (!isnan(found.error)) smoother.undo_update(e, found, counts);
-          trail.load(--record, filter, smoother.filtered_mean);
+          trail.restore(filter, smoother.filtered_mean, may_be_wide);
         }
         smoother.undo_prediction(t, counts);
         if (Gradient && counts) {
           smoother.slopes.template flush<true>(varying_slopes + place * Layout::kVarying,
                                                step_entries);
         }
+      };
+      const Index earliest = max(first, task.start);
+      if constexpr (kHasPlainLoops && Back::kNeedsStates) {
+        while (t > earliest && trail.is_plain_before_step()) backward(--t, false);
       }
+      while (t > earliest) backward(--t, Back::kNeedsStates);
     }
     if (seam) Kalman::store(smoother.score, smoother.information, seam + 2 * kSeam);
     if constexpr (Gradient) {

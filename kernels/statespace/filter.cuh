@@ -111,11 +111,7 @@ struct Filter {
     team.publish(covariance);
     team.transpose(covariance);
 #pragma unroll
-    for (int k = 0; k < kRows; ++k) {
-      system.transition.apply(covariance[k]);
-#pragma unroll
-      for (int j = 0; j < kSize; ++j) covariance[k][j] += process[k][j];
-    }
+    for (int k = 0; k < kRows; ++k) system.transition.apply(covariance[k], process[k]);
     team.keep_symmetric(covariance, step);
     if (is_wide) {
       wide.predict(system.transition);
@@ -132,7 +128,7 @@ struct Filter {
 
   // If `value` is missing, the state stays as it is and only the forecast is filled in.
   __device__ Innovation observe(int channel, double value) {
-    Innovation found;
+    Innovation found = {};
     Own own_cross;
     Whole cross;
 #pragma unroll

@@ -64,8 +64,8 @@ struct Entries {
   }
 
   // Row i times a vector whose entries are `stride` apart.
-  __device__ double dot(int i, const double* vector, int stride = 1) const {
-    double total = kEmptySum;
+  __device__ double dot(int i, const double* vector, int stride = 1,
+                        double total = kEmptySum) const {
     row(i, [&](int j, double value, int) { total += value * vector[j * stride]; });
     return total;
   }
@@ -92,19 +92,20 @@ struct Entries {
     return copy;
   }
 
-  // Replaces a vector by its product with this square matrix, or with its transpose.
+  // Replaces a vector by its product with this square matrix, or with its transpose, plus any that
+  // is `added`.
   template <bool Transposed = false, int Size>
-  __device__ void apply(double (&vector)[Size]) const {
+  __device__ void apply(double (&vector)[Size], const double* added = nullptr) const {
     const Entries own = afresh();
     double product[Size];
 #pragma unroll
-    for (int j = 0; j < Size; ++j) product[j] = kEmptySum;
+    for (int j = 0; j < Size; ++j) product[j] = added ? added[j] : kEmptySum;
 #pragma unroll kUnroll
     for (int i = 0; i < Size; ++i) {
       if constexpr (Transposed) {
         own.row(i, [&](int j, double value, int) { product[j] += value * vector[i]; });
       } else {
-        product[i] = own.dot(i, vector);
+        product[i] = own.dot(i, vector, 1, product[i]);
       }
     }
 #pragma unroll

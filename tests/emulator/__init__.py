@@ -24,6 +24,13 @@ def _cholesky(matrices):
     return factors
 
 
+def _eigh(matrices):
+    """As CuPy's for a batch, whose vectors are a transposed view."""
+    values = arrays.on_device(lambda own: np.linalg.eigh(own)[0])(matrices)
+    vectors = arrays.on_device(lambda own: np.linalg.eigh(own)[1].mT.copy())(matrices)
+    return values, vectors.swapaxes(-1, -2)
+
+
 def _solve_triangular(a, b, trans="N", lower=False, overwrite_b=False):
     """As CuPy's, whose solutions are in Fortran order."""
     assert a.shape[:-2] == b.shape[:-2] and a.dtype == b.dtype
@@ -72,7 +79,7 @@ def install():
         asarray=arrays.asarray,
         cuda=cuda,
         get_default_memory_pool=lambda: arrays.pool,
-        linalg=SimpleNamespace(cholesky=arrays.on_device(_cholesky)),
+        linalg=SimpleNamespace(cholesky=arrays.on_device(_cholesky), eigh=_eigh),
         **arrays.FUNCTIONS,
     )
     linalg = _module("cupyx.scipy.linalg", solve_triangular=arrays.on_device(_solve_triangular))

@@ -45,6 +45,12 @@ def _field(scalars: np.ndarray, name: str) -> np.ndarray:
     return scalars.view(SCALARS)[name][:, 0]
 
 
+def _encoded(values: np.ndarray, powers: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    found, is_logged = values * scale, powers != 0
+    found[:, is_logged] = powers[is_logged] * np.log(values[:, is_logged])
+    return found
+
+
 def maximise(
     call: Call,
     objective: Objective,
@@ -61,10 +67,7 @@ def maximise(
     result is like `bounds`, and has the nats that a factor of e past each would gain.
     """
     (places, powers), scale, count = free.T, starts[:, SCALE, None], len(starts)
-    point, *ends = (
-        np.where(powers == 0, rows[:, places] * scale, powers * np.log(rows[:, places]))
-        for rows in (starts, *bounds)
-    )
+    point, *ends = (_encoded(rows.take(places, axis=1), powers, scale) for rows in (starts, *bounds))
     vectors = call.xp.zeros((count, len(Vectors) + 2 * MEMORY, len(free)))
     known = point, point, np.minimum(*ends), np.maximum(*ends)
     vectors[:, : len(known)] = call.send(np.stack(known, axis=1))

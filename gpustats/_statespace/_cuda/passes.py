@@ -29,6 +29,7 @@ _FILES = {
 _SEAMS = KernelFile("statespace/seams.cu")
 
 _MOST_IN_A_THREAD = 6  # states; with more, the covariance and the transition overflow its registers
+_RECORDS_IN_CACHE = 5  # for each thread of a full card
 _BLOCK = 64  # threads; small blocks spread a small batch over the card
 
 
@@ -106,10 +107,12 @@ def backward(
 ) -> tuple[Array, Array]:
     count, is_gradient = len(inputs.tasks), out is None
     launch = launch_for(layout, "smooth_series", is_gradient)
-    blocks, span, record_words = _spans(layout, launch, count, max(longest, 1), is_gradient)
-    records = cupy.empty((1 + span * layout.n_channels, record_words, blocks * launch.threads))
-    most_spans = ceil_div(longest, span)
-    checkpoints = cupy.empty((blocks * launch.groups, max(most_spans - 1, 1), layout.state_width))
+    blocks, span = _spans(layout, launch, count, max(longest, 1), is_gradient)
+    counts = 1 + span * layout.n_channels, max(longest - 1, 0) // span
+    records, checkpoints = (
+        cupy.empty((blocks * launch.threads, own, words))
+        for own, words in zip(counts, _words(layout, is_gradient), strict=True)
+    )
     totals = cupy.zeros((count, Total.END + layout.n_fixed * is_gradient))
     varies = is_gradient and inputs.varying is not None
     varying_slopes = cupy.empty(inputs.varying.shape) if varies else None  # type: ignore[union-attr]
@@ -122,23 +125,35 @@ def backward(
     return totals, varying_slopes
 
 
+def _words(layout: Layout, is_gradient: bool) -> tuple[int, int]:
+    """Trail::kWidth and Snapshot::kWidth."""
+    size, is_lone = layout.size, _threads(layout) == 1
+    rows, entries = (size, size * (size + 1) // 2) if is_lone else (1, size)
+    snapshot = entries + rows * (size + 5)
+    return 2 + rows + snapshot * layout.needs_states(is_gradient), snapshot
+
+
 def _spans(
     layout: Layout, launch: _Launch, count: int, longest: int, is_gradient: bool
-) -> tuple[int, int, int]:
-    """The blocks to launch, the steps between checkpoints, and the words of Trail::kWidth.
+) -> tuple[int, int]:
+    """The blocks to launch, and the steps between checkpoints.
 
-    Whole series are recorded if there is room. Otherwise records and checkpoints get equal shares.
+    Whole series are recorded if there is room. Next best is a span whose records stay in the cache.
+    The least memory is taken when records and checkpoints have equal shares.
     """
-    size, rows = layout.size, layout.size if _threads(layout) == 1 else 1
-    words = 2 + rows + layout.needs_states(is_gradient) * (1 + rows * (2 * size + 4))
-    step_bytes = 8 * words * layout.n_channels * launch.threads
-    checkpoint_bytes, blocks = 8 * layout.state_width * launch.groups, launch.blocks(count, True)
-    budget = memory.scratch_bytes(blocks * longest * step_bytes)
-    if blocks * longest * step_bytes <= budget:
-        return blocks, longest, words
-    span = min(max(math.isqrt(longest * checkpoint_bytes // step_bytes), 1), longest)
-    block_bytes = span * step_bytes + ceil_div(longest, span) * checkpoint_bytes
-    return min(blocks, max(budget // block_bytes, 1)), span, words
+    record_words, checkpoint_words = _words(layout, is_gradient)
+    step_words, blocks = record_words * layout.n_channels, launch.blocks(count, True)
+
+    def block_bytes(span: int) -> int:
+        words = span * step_words + (longest - 1) // span * checkpoint_words
+        return 8 * launch.threads * words
+
+    budget = memory.scratch_bytes(blocks * block_bytes(longest))
+    for span in longest, min(ceil_div(_RECORDS_IN_CACHE, layout.n_channels), longest):
+        if blocks * block_bytes(span) <= budget:
+            return blocks, span
+    span = min(max(math.isqrt(longest * checkpoint_words // step_words), 1), longest)
+    return min(blocks, max(budget // block_bytes(span), 1)), span
 
 
 def compare_seams(layout: Layout, tasks: Array, seams: Array, totals: Array) -> None:
