@@ -13,8 +13,11 @@ import numpy as np
 from gpustats._fitting import lbfgs
 from gpustats._fitting.stopping import FINE_GAIN, Stop
 from gpustats._fitting.surface import Ascent
-from gpustats._runtime import ties
+from gpustats._runtime import executor, pieces, ties
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
+from gpustats._statespace._backend import Call
 from gpustats._statespace.records import Total
 from gpustats.kalman._surface import Surface, Whitened
 
@@ -39,6 +42,11 @@ class _Probe(NamedTuple):
     @property
     def whitener(self) -> np.ndarray:
         return self.vectors * self.stretch[:, None]
+
+    @property
+    def colourer(self) -> np.ndarray:
+        """The whitener's inverse."""
+        return self.vectors.mT / self.stretch[..., None]
 
     def at(self, runs: np.ndarray) -> "_Probe":
         return _Probe._make(array[runs] for array in self)
@@ -65,31 +73,31 @@ def search(
     runs, count = owners.repeat(n_rivals), len(owners) * n_rivals
     starts, basis = starts.reshape(count, size), basis.reshape(count, size, n_free)
     probe = _probe(surface, runs, starts, basis)
-    turn = probe.whitener
-    found = _ascend(surface, runs, starts, basis @ turn, probe, max_iter, bar, n_rivals)
+    axes = basis @ probe.whitener
+    found = _ascend(surface, runs, starts, axes, probe, max_iter, bar, n_rivals)
     winners = ties.first_best(np.nan_to_num(found.value, nan=-np.inf).reshape(-1, n_rivals))
     best = winners + n_rivals * np.arange(len(owners))
-    found, basis, turn = found.at(best), basis[best], turn[best]
-    outcome = Outcome(found, probe.n_observations[best], basis, np.full(turn.shape, np.nan))
+    found, probe, axes = found.at(best), probe.at(best), axes[best]
+    turn = probe.colourer  # from the coordinates of the basis to those of the axes
+    outcome = Outcome(found, probe.n_observations, basis[best], np.full(turn.shape, np.nan))
     found.stop[...] = np.where(np.isfinite(found.value), Stop.RUNNING, Stop.FAILED)
     is_stuck = np.zeros(len(owners), bool)
     with bar.until_interrupted():
         for _ in range(_MOST_ROUNDS):
             if bar.interrupted or not len(own := np.flatnonzero(found.stop == Stop.RUNNING)):
                 break
-            probe = _probe(surface, owners[own], found.points[own], basis[own] @ turn[own])
-            back = probe.vectors.mT @ np.linalg.inv(turn[own])
+            probe = _probe(surface, owners[own], found.points[own], axes[own])
+            back = probe.vectors.mT @ turn[own]
             outcome.information[own] = back.mT * probe.values[:, None] @ back
             found.stop[own], kicks = _verdict(probe, is_stuck[own], found.n_iter[own] >= max_iter)
             goes_on = found.stop[own] == Stop.RUNNING
             if not goes_on.any():
                 break
             own, probe = own[goes_on], probe.at(goes_on)
-            turn[own] = turn[own] @ probe.whitener
-            axes = basis[own] @ turn[own]
-            origins = found.points[own] + axes[..., 0] * kicks[goes_on, None]
+            axes[own], turn[own] = axes[own] @ probe.whitener, probe.colourer @ turn[own]
+            origins = found.points[own] + axes[own, :, 0] * kicks[goes_on, None]
             left = max_iter - int(found.n_iter[own].min())
-            more = _ascend(surface, owners[own], origins, axes, probe, left, bar)
+            more = _ascend(surface, owners[own], origins, axes[own], probe, left, bar)
             gains = more.value - found.value[own]
             is_stuck[own] = ~(gains > FINE_GAIN)
             more.stop[...] = Stop.RUNNING
@@ -170,16 +178,34 @@ def _verdict(probe: _Probe, is_stuck: np.ndarray, is_late: np.ndarray) -> tuple[
 
 def _probe(surface: Surface, owners: np.ndarray, points: np.ndarray, basis: np.ndarray) -> _Probe:
     surface.look_at(owners)
-    found, n_free = surface.on_host(points, True), basis.shape[2]
-    gradient, bends = found[:, Total.END :], np.empty((len(points), n_free, points.shape[1]))
+    call, n_free = surface.call, basis.shape[2]
+    points, basis = call.send(points), call.send(basis)
+    found, bends = (
+        surface.totals(points, True),
+        call.xp.empty((len(points), n_free, points.shape[1])),
+    )
+    gradient = found[:, Total.END :]
     for j in range(n_free):
-        nudged = surface.on_host(points + _NUDGE * basis[..., j], True)
-        bends[:, j] = (gradient - nudged[:, Total.END :]) / _NUDGE
-    information = bends @ basis
-    information[~np.isfinite(information).all(axis=(1, 2))] = np.eye(n_free)
-    values, vectors = surface.decomposed((information + information.mT) / 2)
-    slope = (gradient[:, None] @ basis @ vectors)[:, 0]
-    return _Probe(found[:, Total.VALUE], found[:, Total.COUNT], slope, values, vectors)
+        nudged = surface.totals(call.put(points + _NUDGE * basis[..., j]), True)
+        bends[:, j] = gradient - nudged[:, Total.END :]
+    half = call.xp.matmul(bends, basis) * (0.5 / _NUDGE)
+    information = half + half.swapaxes(1, 2)
+    information = call.xp.where(
+        call.xp.isfinite(information), information, call.send(np.eye(n_free))
+    )
+    values, vectors = _decomposed(call, information)
+    slope = call.xp.matmul(call.xp.matmul(gradient[:, None], basis), vectors)[:, 0]
+    found, *others = (
+        np.array(call.fetch(call.put(own))) for own in (found, slope, values, vectors)
+    )
+    return _Probe(found[:, Total.VALUE], found[:, Total.COUNT], *others)
+
+
+def _decomposed(call: Call, matrices: Array) -> tuple[Array, Array]:
+    """`eigh` in pieces, since cuSOLVER's workspace is large even for the smallest matrices."""
+    cost = Cost(2**13 + 32 * matrices.shape[1] ** 2)
+    spans = executor.cut(call, len(matrices), cost)
+    return pieces.concatenate([tuple(call.xp.linalg.eigh(matrices[span])) for span in spans])
 
 
 def _ascend(

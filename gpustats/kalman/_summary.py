@@ -14,7 +14,7 @@ from gpustats._runtime.slices import index_of, row_numbers, spans_within
 from gpustats._statespace.job import Series
 from gpustats._statespace.plans import Runs
 
-_IN_CACHE, _THREADS = 2**17, 4  # rows at a time, on so many threads
+_ROWS, _THREADS = 2**19, 4  # at a time, on so many threads
 _ROUNDING = 64 * np.finfo(float).eps
 _COLLINEAR = 1e-13  # an eigenvalue of the predictors' correlations
 
@@ -101,7 +101,7 @@ class Summary(NamedTuple):
             return cls._make([*(getattr(found, name) for name in cls._fields[:-1]), correlations.T])
 
         with ThreadPoolExecutor(_THREADS) as pool:
-            return concatenate([*pool.map(summarise, spans_within(sizes, _IN_CACHE))])
+            return concatenate([*pool.map(summarise, spans_within(sizes, _ROWS))])
 
 
 def host_rows(series: Series, rows: slice | np.ndarray, n_predictors: int) -> list[np.ndarray]:

@@ -47,11 +47,6 @@ class Surface:
     def on_host(self, points: np.ndarray, with_gradients: bool) -> np.ndarray:
         return np.array(self.call.fetch(self.totals(self.call.send(points), with_gradients)))
 
-    def decomposed(self, matrices: np.ndarray) -> list[np.ndarray]:
-        """`eigh` on the back end. LAPACK takes as long over each as a GPU over ten gradients."""
-        call = self.call
-        return [call.fetch(call.put(own)) for own in call.xp.linalg.eigh(call.send(matrices))]
-
 
 class Whitened:
     """The objective of L-BFGS, by v, where a run's point is its origin + basis @ v."""
@@ -65,14 +60,16 @@ class Whitened:
         n_points: np.ndarray,
     ) -> None:
         self._surface, self._owners, self.n_points = surface, owners, n_points
-        self._maps = np.concatenate([origins[..., None], basis], axis=2)  # of a row, which is 1, v
-        self._found = surface.call.blank((len(owners), 1 + basis.shape[2]))
+        call = surface.call
+        parts = call.send(origins)[..., None], call.send(basis)
+        self._maps = call.xp.concatenate(parts, axis=2)  # of a row, which is 1, v
+        self._found = call.blank((len(owners), 1 + basis.shape[2]))
         self._count = np.inf
 
     def narrow(self, running: np.ndarray) -> None:
         if len(own := np.flatnonzero(running)) < _WORTH_NARROWING * self._count:
-            self._count, send = len(own), self._surface.call.send
-            self._runs, self._own_maps = send(own), send(self._maps[own])
+            self._count, self._runs = len(own), self._surface.call.send(own)
+            self._own_maps = self._maps[self._runs]
             self._surface.look_at(self._owners[own])
 
     def with_gradients(self, rows: Array) -> Array:

@@ -222,6 +222,7 @@ FUNCTIONS = {
         "broadcast_to",
         "concatenate",
         "cos",
+        "isfinite",
         "log1p",
         "matmul",
         "minimum",

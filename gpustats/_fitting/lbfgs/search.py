@@ -67,7 +67,9 @@ def maximise(
     result is like `bounds`, and has the nats that a factor of e past each would gain.
     """
     (places, powers), scale, count = free.T, starts[:, SCALE, None], len(starts)
-    point, *ends = (_encoded(rows.take(places, axis=1), powers, scale) for rows in (starts, *bounds))
+    point, *ends = (
+        _encoded(rows.take(places, axis=1), powers, scale) for rows in (starts, *bounds)
+    )
     vectors = call.xp.zeros((count, len(Vectors) + 2 * MEMORY, len(free)))
     known = point, point, np.minimum(*ends), np.maximum(*ends)
     vectors[:, : len(known)] = call.send(np.stack(known, axis=1))
@@ -102,8 +104,9 @@ def maximise(
     ).swapaxes(0, 1)
     points, pressure = starts.copy(), np.zeros(bounds.shape)
     points[:, places] = decode(point, powers, scale)
-    below, above = slope * (point <= lower), -slope * (point >= upper)
-    pressure[:, :, places] = np.where(powers < 0, [above, below], [below, above])
+    if ((point <= lower) | (point >= upper)).any():
+        below, above = slope * (point <= lower), -slope * (point >= upper)
+        pressure[:, :, places] = np.where(powers < 0, [above, below], [below, above])
     stops = np.where(stops == Stop.RUNNING, Stop.INTERRUPTED, stops)
     n_iter = _field(scalars, "n_iter").astype(np.int64)
     history = call.fetch(search.history[: 1 + int(n_iter.max())]).T
