@@ -46,7 +46,7 @@ def with_statsmodels(y: np.ndarray) -> kalman.Model:
 
 def survey(count: int, where: str) -> str:
     y = airlines(count)
-    fit_and_forecast(y[:10], where)
+    fit_and_forecast(y if where == "cuda" else y[:10], where)
     start = time.perf_counter()
     fit = fit_and_forecast(y, where)
     ours, start = time.perf_counter() - start, time.perf_counter()
