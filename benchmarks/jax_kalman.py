@@ -1,4 +1,4 @@
-"""The Kalman filter's log-likelihood in JAX, for the inputs of `workloads._linear_models`."""
+"""The Kalman filter's log-likelihood in JAX, for `workloads._linear_models` and `waves`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,6 +46,25 @@ def variants(with_gradient: bool, transition_axis: int | None) -> dict[str, Call
     if with_gradient:
         functions = {name: jax.value_and_grad(own, 2) for name, own in functions.items()}
     return {name: jax.vmap(own, (0, transition_axis, 0, None)) for name, own in functions.items()}
+
+
+def _matern(unroll: int, logs: Array, x: Array, y: Array) -> Array:
+    """A Matern 3/2 GP as two states, from the logs of its variance, noise and length scale."""
+    variance, noise, lengthscale = jnp.exp(logs)
+    stationary, loading = variance * jnp.eye(2), jnp.array([1.0, 0.0])
+
+    def step(state: tuple[Array, Array], point: tuple[Array, Array]) -> Any:
+        time, value = point
+        transition = jnp.exp(-time) * jnp.array([[1 + time, time], [-time, 1 - time]])
+        process = stationary - variance * _fused(transition, transition.T)
+        return _step(_fused, (transition, process, loading, noise), state, value)
+
+    times = jnp.diff(x[:, 0], prepend=x[0]) * (3**0.5 / lengthscale)
+    return jax.lax.scan(step, (jnp.zeros(2), stationary), (times, y), unroll=unroll)[1].sum()
+
+
+def matern_variants() -> dict[str, Callable[..., Any]]:
+    return {f", unrolled {n}": jax.vmap(jax.value_and_grad(partial(_matern, n))) for n in (2, 8)}
 
 
 def by_scan(y: Array, transitions: Array, variances: Array, loading: Array) -> Array:

@@ -257,8 +257,9 @@ def _posterior(_: Workload, *inputs: np.ndarray) -> Job:
     return Job(partial(gp.predict, *map(cupy.asarray, inputs), **options), error)
 
 
-def _evidence(_: Workload, x: np.ndarray, y: np.ndarray) -> Job:
-    options = {"covariance": gp.RBF(np.ones(x.shape[::2]), 1.0), "noise": workloads.GP_NOISE}
+def _evidence(workload: Workload, x: np.ndarray, y: np.ndarray) -> Job:
+    kind = gp.Matern if workload.job == "evidence_series" else gp.RBF
+    options = {"covariance": kind(np.ones(x.shape[::2]), 1.0), "noise": workloads.GP_NOISE}
     call = gp.log_marginal_likelihood_and_gradient
 
     def error(found: gp.ValueAndGradient) -> float:
@@ -382,6 +383,7 @@ JOBS: dict[str, Callable[..., Job]] = {
     "viterbi": _viterbi,
     "posterior": _posterior,
     "evidence": _evidence,
+    "evidence_series": _evidence,
     "filter": _filter,
     "filter_traced": partial(_filter, traced=True),
     "epidemic": _epidemic,

@@ -27,8 +27,8 @@ def measure(workload: Workload) -> dict[str, float]:
         inputs = key, *inputs
     elif workload.job in ("filter", "epidemic"):
         inputs = jax.random.split(key, len(inputs[0])), *inputs
-    elif workload.job == "evidence":
-        logs = np.r_[0, np.log(workloads.GP_NOISE), np.zeros(workload.shape["D"])]
+    elif workload.job.startswith("evidence"):
+        logs = np.r_[0, np.log(workloads.GP_NOISE), np.zeros(workload.shape.get("D", 1))]
         inputs = np.tile(logs, (workload.shape["B"], 1)), *inputs
     inputs = jax.device_put(inputs)
 
@@ -65,6 +65,7 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
         "viterbi": {"": jax_chains.viterbi},
         "posterior": {"": jax.vmap(posterior)},
         "evidence": {"": jax.vmap(evidence)},
+        "evidence_series": jax_kalman.matern_variants(),
         "filter": jax_filters.ways(jax_filters.linear, (0, 0, None), workload.shape.get("P")),
         "epidemic": jax_filters.ways(jax_filters.epidemic, (0, 0), workload.shape.get("P")),
     }.get(workload.job, {})

@@ -95,6 +95,7 @@ WORKLOADS = [
     ),
     *_with_odd_twin("gp-fit-many", "evidence", 4, {"N": 109, "D": 7}, B=4096, N=128, D=4),
     *_with_odd_twin("gp-fit-large", "evidence", 1.7, {"N": 15_013, "D": 7}, B=1, N=16_384, D=8),
+    *_with_odd_twin("gp-series", "evidence_series", 20, {"B": 7001, "N": 2503}, B=8192, N=2048),
     *_with_odd_twin(
         "smc-many", "filter", 7, {"P": 1000, "D": 7, "E": 3}, B=1024, P=1024, T=256, D=4, E=2
     ),
@@ -254,6 +255,12 @@ def outbreaks(rng: Generator, count: int, _: int, steps: int) -> Inputs:
     return (counts[susceptible < SIR["population"] / 2][:count],)
 
 
+def waves(rng: Generator, *shape: int) -> Inputs:
+    """Times in order, about 0.3 apart, and a noisy sine of them."""
+    times = rng.exponential(0.3, shape).cumsum(axis=-1)
+    return times[..., None], np.sin(times) + 0.1 * rng.standard_normal(shape)
+
+
 def _linear_models(rng: Generator, count: int, steps: int, states: int) -> Inputs:
     """Observations with gaps; each series' transition and variances, the last being the noise's;
     and the loading. The state starts as a standard normal."""
@@ -343,6 +350,7 @@ _JOBS = {
         regressions,
         lambda B, N, D: (8 * B * N * (D + 1), B * (N**3 + N * N * (4 * D + 30))),
     ),
+    "evidence_series": (waves, lambda B, N: (16 * B * N, 2 * 400 * B * N)),
     "filter": (_series, _filter_cost),
     "filter_traced": (_series, _filter_cost),
     "kalman": (_linear_models, lambda B, T, D: _kalman_cost(1, 3 * D + 5, B, T, D)),

@@ -18,7 +18,7 @@ from gpustats.gp._data import Data
 from gpustats.gp._settings import Settings
 from gpustats.smc import ready_made
 
-VERSION = 6
+VERSION = 7
 
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
@@ -26,8 +26,8 @@ _NAMES = {
     hmm: "Categorical Decoding EMStep Filtered Fit Gaussian Marginals Mixture Model Multinomial "
     "Poisson Precomputed Prior Simulation Statistics TimeVarying ValueAndGradient "
     "GeneralFit GeneralModel GeneralStatistics Logistic Selection StandardErrors",
-    gp: "Constant Fit JointPrediction Linear Matern Periodic Posterior Prediction Product RBF "
-    "RationalQuadratic Sum ValueAndGradient White",
+    gp: "Constant Fit JointPrediction Linear Matern Oscillator Periodic Posterior Prediction "
+    "Product RBF RationalQuadratic RotatedMatern Sum ValueAndGradient White",
     smc: "FilterResult IF2Result KalmanResult LinearGaussian Model PMMHResult Simulation "
     "SmoothResult Step",
     kalman: "Filtered Fit Forecast Model Selection Smoothed ValueAndGradient",
@@ -144,6 +144,8 @@ class Decoder:
             return _posterior(**fields)
         if kind is smc.IF2Result and self.version < 2:  # Its convergence was never tested.
             fields["converged"] = np.zeros(np.shape(fields["log_likelihood"]), bool)[()]
+        if kind is gp.Fit and self.version < 7:
+            fields["free"] = None
         if kind is hmm.Filtered:
             filtered = kind(fields["probabilities"], fields["log_likelihood"])
             filtered.log_predicted = fields["log_predicted"]

@@ -175,6 +175,13 @@ COMPUTED = {
     "gp.fit": lambda f, **o: gp.fit(
         f(X), f(COLUMN), gp.RBF(), max_iter=2, n_init=1, **_training(f), **o
     ),
+    "gp.condition with a trend": lambda f, **o: gp.condition(
+        X, COLUMN, gp.RBF(), predictors=f(OTHER[:, :1]), **o
+    ).predict(X, predictors_new=f(OTHER[:, 1:2])),
+    "gp.condition with a likelihood": lambda f, **o: gp.condition(
+        X, f(ONES), gp.RBF(), likelihood=distributions.Binomial, trials=f(2 * ONES),
+        offset=f(COLUMN), **o,
+    ).predict_response(f(OTHER)),
     "gp.predict": lambda f, **o: gp.predict(
         f(X), f(COLUMN), f(OTHER), gp.RBF(), lengths_new=f(LENGTHS), **_training(f), **o
     ),
@@ -244,9 +251,10 @@ ON_THE_HOST = {
     "hmm.simulate": lambda f: hmm.simulate(
         hmm.Model(HALVES, ROWS, hmm.Multinomial(ROWS)), 2, n_trials=f(LENGTHS), rng=0
     ),
-    **_each(gp, "RBF Linear Matern", lambda g, f: g(f(SPREADS), f(PAIR))),
+    **_each(gp, "RBF Linear Matern Oscillator", lambda g, f: g(f(SPREADS), f(PAIR))),
     **_each(gp, "Constant White", lambda g, f: g(f(PAIR))),
     "gp.Periodic": lambda f: gp.Periodic(period=f(PAIR), columns=f(np.arange(2))),
+    "gp.RotatedMatern": lambda f: gp.RotatedMatern(f(PAIR), angle=f(PAIR)),
     "gp.RationalQuadratic": lambda f: gp.RationalQuadratic(alpha=f(PAIR)),
     "gp.Covariance": lambda f: gp.RBF().replace({"variance": f(PAIR)}),
     "smc.Model": lambda f: _driven().replace(memory=f(HALVES)).parameters,

@@ -118,7 +118,7 @@ def _general(x):
 
 
 def _gp(x):
-    points, y = x[..., :1], x[..., 1]
+    points, y, few = x[..., :1], x[..., 1], {"max_iter": 2, "n_init": 1}
     covariance = gp.RBF(2.0) * gp.Periodic(period=3.0, columns=0) + gp.Linear() + 0.5
     ragged = gp.condition(
         points[0], y[0], gp.Matern(), noise=0.1, point_noise=y[1] * y[1], lengths=[5, 7]
@@ -127,6 +127,12 @@ def _gp(x):
         "covariance": covariance + gp.RationalQuadratic() + gp.White(0.1),
         "gp fit": gp.fit(points, y, gp.Matern(), max_iter=3),
         "gp fit of outputs": gp.fit(points, x, gp.Matern(), max_iter=3),
+        "gp fit of a trend": gp.fit(
+            x, y, gp.RotatedMatern(), predictors=points**2, solver="vecchia", n_neighbours=4, **few
+        ),
+        "gp fit of classes": gp.fit(
+            points, y > 0, gp.Oscillator(), likelihood=distributions.Bernoulli, **few
+        ),
         "own covariance": Wendland([2.0, 3.0]) + 1,
         "ragged posterior": ragged,
         "gp results": [

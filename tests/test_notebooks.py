@@ -52,6 +52,7 @@ def test_gp(run):
     by_year = found["errors"].groupby(found["errors"].index.year)
     assert by_year.mean().between(-3, 0).all() and by_year.std().max() < 0.7
     assert 0.8 < found["inside"] < 0.97
+    assert found["field"].converged and 0.88 < found["covered"] < 0.98
 
 
 def test_smc(run):

@@ -104,7 +104,8 @@ def test_the_files_of_every_format_still_work(file, monkeypatch):
     np.testing.assert_allclose(hmm.update(statistics).emission.means, step.model.emission.means)
     assert found["hmms"][0].emission.log_probabilities[0, 0, 1] == -1000
 
-    for fit in (found["gp fit"], found.get("gp fit of outputs", found["gp fit"])):
+    for fit in (own for name, own in found.items() if name.startswith("gp fit")):
+        assert (fit.free is None) == (file.name < "format_7")
         np.testing.assert_allclose(
             fit.posterior.log_marginal_likelihood, fit.log_marginal_likelihood
         )

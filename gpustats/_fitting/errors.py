@@ -23,6 +23,7 @@ LEAST_ROWS = 0.1  # A coordinate with less information than so many rows have is
 _STEP = 1e-3  # of a standard error of the complete data
 _LEAST_SHARE = 1e-6  # of the complete information, below which the data says nothing
 _ENTANGLED = 1e-3  # A parameter is lost with a direction that has this share of its variation.
+_DEPENDENT = 1e-5  # an eigenvalue of an information, once its diagonal is 1
 _PIECE_BYTES = 2**28
 
 
@@ -137,6 +138,33 @@ def _report(reasons: np.ndarray) -> None:
     for reason, problem in problems.items():
         if (members := np.asarray((reasons == reason).any(axis=-1))).any():
             warn(f"Standard errors are NaN{checks.for_members(members)}, since {problem}.")
+
+
+def by_delta_method(
+    information: np.ndarray,
+    slopes: np.ndarray,
+    entries: Sequence[int],
+    is_bound: np.ndarray,
+    is_flat: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The errors and reasons of (members, K) estimates, from the observed information by F
+    coordinates and the estimates' (members, K, F) slopes by those. Each coordinate chiefly moves
+    one of the `entries`. One that is bound is held, and one that is flat says nothing."""
+    is_flat, diagonal = is_flat & ~is_bound, information.diagonal(0, 1, 2)
+    is_kept = ~is_bound & ~is_flat
+    scale = np.where(is_kept, abs(diagonal), 1) ** -0.5
+    scaled = information * scale[:, None] * scale[..., None]
+    scaled = np.where(is_kept[:, None] & is_kept[..., None], scaled, np.eye(len(entries)))
+    values, vectors = np.linalg.eigh(scaled)
+    along = (slopes * (scale * is_kept)[:, None] @ vectors) ** 2
+    is_known = values > _DEPENDENT
+    errors = np.sqrt(np.vecdot(along, (is_known / np.where(is_known, values, 1))[:, None]))
+    is_lost = np.vecdot(along, ~is_known[:, None]) > _ENTANGLED * along.sum(axis=2)
+    is_lost |= np.vecdot(slopes**2, is_flat[:, None]) > _ENTANGLED * (slopes**2).sum(axis=2)
+    reasons = np.where(is_lost, Reason.UNIDENTIFIED, 0)
+    reasons[:, entries] = np.where(is_bound, Reason.BOUNDARY, reasons[:, entries])
+    reasons[(values < -1e3 * _DEPENDENT).any(axis=1)] = Reason.NO_MAXIMUM
+    return errors, reasons
 
 
 def spans(count: int, size: int, other_bytes: int = 0) -> list[slice]:

@@ -1,5 +1,6 @@
 """One call of a public function: where it runs, what is uploaded, and what is handed back."""
 
+import copy
 import importlib
 import itertools
 import threading
@@ -25,6 +26,7 @@ _WORTH_PINNING = 3  # passes
 
 
 _Backend = TypeVar("_Backend")
+_Other = TypeVar("_Other")
 _Item = TypeVar("_Item")
 
 
@@ -149,6 +151,12 @@ class Call(Generic[_Backend]):
         finally:
             for context in self._contexts:
                 context.__exit__(kind, error, trace)
+
+    def using(self, backends: Backends[_Other]) -> "Call[_Other]":
+        """This call, for the primitives of a layer below. Their kernels raise no flag."""
+        other: Any = copy.copy(self)
+        other.backend, other.flag = backends.of(self), None
+        return other
 
     @property
     def place(self) -> Hashable:

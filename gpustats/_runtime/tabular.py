@@ -40,6 +40,7 @@ class Roles(NamedTuple):
     data: str = ""  # the rows that `by` groups, and whose columns the models know
     beside: tuple[str, ...] = ()  # those with an item for each of these rows
     new: str = ""  # points with the same columns, which `by_new` groups
+    beside_new: tuple[str, ...] = ()  # those with an item for each of these
     outputs: str = ""  # one of `beside` that has named columns of its own
     records: tuple[str, ...] = ("model",)  # models and results, which may have labels
     per_member: Mapping[str, int] = {}  # arrays that go with the records: their own axes
@@ -310,7 +311,7 @@ class Translation:
             )
         elif self._is_one_member():
             return
-        self._regroup(groups, "by_new", "lengths_new", self.roles.new)
+        self._regroup(groups, "by_new", "lengths_new", self.roles.new, *self.roles.beside_new)
         self._new_groups = groups
 
     def _is_one_member(self) -> bool:

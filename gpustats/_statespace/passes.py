@@ -25,6 +25,7 @@ class Passes:
 
     `points` are the parameters of a `Program`, or else the fixed entries of a `Layout`. `plans`
     keeps those that were made for these runs. `cuts` lists the ways that are still worth a try.
+    `step_slopes` has the last pass's derivatives by the varying entries, if it went back for them.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Passes:
         self.layout = model.layout if isinstance(model, Program) else model
         self._observations, self._covariates, self._earlier = observations, covariates, earlier
         self.cuts = list(Cut)
+        self.step_slopes: Array = None
 
     def filter(self, points: Array, out: Outputs | None = None) -> Array:
         return self._run(points, out or Outputs(), False)
@@ -94,12 +96,13 @@ class Passes:
         self, plan: Plan, inputs: Inputs, points: Array, out: Outputs | None, goes_back: bool
     ) -> Array:
         call, layout, program, seams = self._call, self.layout, self._program, None
+        self.step_slopes = None
         if plan.sent_edges is not None:
             seams = call.xp.empty((len(plan.table), 2 + 2 * goes_back, layout.seam_width))
         if out is not None and not goes_back:
             found = call.backend.forward(layout, inputs, out, seams, call.flag)
         else:
-            found, slopes = call.backend.backward(
+            found, self.step_slopes = call.backend.backward(
                 layout, inputs, out, seams, call.flag, plan.longest
             )
         if seams is not None:
@@ -107,5 +110,5 @@ class Passes:
         if out is not None or not program:
             return found
         return call.backend.through_entries(
-            program, points, self._covariates, inputs, found, slopes
+            program, points, self._covariates, inputs, found, self.step_slopes
         )

@@ -30,10 +30,12 @@ class Program:
     `build` takes a list of each, and returns a System. `fixed` and `varying` fill the rows of
     `layout`. `through_fixed` and `through_varying` are the derivatives, by the parameters, of a
     row's entries times the inputs "weight". `covariances` has the nodes of each, as given, and
-    `offsets` those of the observation intercept.
+    `offsets` those of the observation intercept. Results have the first `n_shown` states, or all.
     """
 
-    def __init__(self, build: Callable[..., System], n_parameters: int, n_covariates: int) -> None:
+    def __init__(
+        self, build: Callable[..., System], n_parameters: int, n_covariates: int, n_shown: int = 0
+    ) -> None:
         self.tape, self.n_parameters, self.n_covariates = Tape(), n_parameters, n_covariates
         self._parameters = [self._input("parameter", i) for i in range(n_parameters)]
         covariates = [self._input("covariate", i) for i in range(n_covariates)]
@@ -63,7 +65,7 @@ class Program:
         self._of_means = nodes.transition, nodes.drift, nodes.loading, nodes.offset, start[0]
         if len(shock):
             constants.process[...] = np.nan
-        options = size, stationary, self.n_diffuse > 0, len(shock) > 0
+        options = n_shown or size, stationary, self.n_diffuse > 0, len(shock) > 0
         self.layout = Layout.of(constants, [*map(self.varies, nodes)], *options)
 
         rows: tuple[list[Any], list[Any]] = [], []

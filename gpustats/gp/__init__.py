@@ -1,4 +1,4 @@
-"""Exact Gaussian-process regression, for one data set or a batch of them.
+"""Gaussian-process regression and classification, for one data set or a batch of them.
 
 `GaussianProcessRegressor`, the drop-in for scikit-learn's class, imports scikit-learn when first
 named.
@@ -6,10 +6,21 @@ named.
 
 from typing import TYPE_CHECKING
 
-from gpustats.gp.covariances import RBF, Linear, Matern, Periodic, RationalQuadratic, White
-from gpustats.gp.fitting import Fit, fit
+from gpustats.gp.conditioning import condition
+from gpustats.gp.covariances import (
+    RBF,
+    Linear,
+    Matern,
+    Oscillator,
+    Periodic,
+    RationalQuadratic,
+    RotatedMatern,
+    White,
+)
+from gpustats.gp.fitted import Fit
+from gpustats.gp.fitting import fit
 from gpustats.gp.model import Constant, Covariance, Product, Sum
-from gpustats.gp.posterior import Posterior, condition
+from gpustats.gp.posterior import Posterior
 from gpustats.gp.regression import (
     log_marginal_likelihood,
     log_marginal_likelihood_and_gradient,
@@ -25,11 +36,13 @@ __all__ = [
     "JointPrediction",
     "Linear",
     "Matern",
+    "Oscillator",
     "Periodic",
     "Posterior",
     "Prediction",
     "Product",
     "RationalQuadratic",
+    "RotatedMatern",
     "Sum",
     "ValueAndGradient",
     "White",

@@ -7,7 +7,8 @@ import numpy as np
 from gpustats._runtime import call
 from gpustats._runtime.arrays import Array, Shape
 from gpustats.gp import _reference
-from gpustats.gp._records import Factored, Group, Moments, Problem
+from gpustats.gp._records import Factored, Group, Moments, Outcome, Problem
+from gpustats.gp._series.terms import Expansion
 
 
 class Backend(Protocol):
@@ -57,6 +58,20 @@ class Backend(Protocol):
     def contract(
         self, problem: Problem, group: Group, summary: Array, inverses: Array, alphas: Array
     ) -> Array: ...
+
+    # Series along one column.
+    def series(
+        self,
+        problem: Problem,
+        group: Group,
+        order: Array | None,
+        expansion: Expansion,
+        jitter: float,
+        summary: Array,
+        gradients: Array | None,
+    ) -> Outcome: ...
+
+    def series_bytes(self, expansion: Expansion, n_steps: int) -> int: ...
 
     # Linear algebra.
     def factor(self, matrices: Array) -> Array: ...

@@ -29,7 +29,9 @@ class Conditioned:
         groups = _plans.SortedTasks(self.tasks).groups(call, self.problem, solver)
         entries = sum(len(group.tasks) * group.size**2 for group in groups)
         n_bytes = entries * call.backend.entry_bytes(self.problem)
-        _plans.require_memory(call, n_bytes, f"Keeping the factors of {len(self.tasks):,} GPs")
+        _plans.require_memory(
+            call, n_bytes, f"Keeping the factors of {len(self.tasks):,} GPs", _plans.LINEAR
+        )
         self.blocks = [_dense.factor(call, self.problem, group, self.summary) for group in groups]
 
     @functools.cached_property

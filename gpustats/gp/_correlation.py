@@ -35,6 +35,7 @@ class Correlation:
         n_columns: int,
     ) -> None:
         self.tape = tape = Tape(n_columns)
+        self.kind, self.settings = kind, dict(settings)
         self.names, self.size = kind._NAMES[1:], sum(sizes)
         self.a, self.b = (self._input(name, on_axis=True) for name in "ab")
         self.starts = [sum(sizes[:i]) for i in range(len(sizes))]

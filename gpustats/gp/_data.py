@@ -215,6 +215,9 @@ def work_of(arguments: Arguments) -> Work | None:
     x, y = (np.shape(arguments[name]) for name in "xy")
     targets = "NT" if len(y) == max(len(x), 2) else "N"
     axes: dict[str, Any] = {"x": "ND", "y": targets, "point_noise": targets, "x_new": "MD"}
+    axes |= {"predictors": "NP"} | {
+        name: "N" * bool(np.ndim(arguments.get(name, 0))) for name in ("trials", "offset")
+    }
     named = arguments.get("bounds") or ()
     axes["bounds"] = {key: ("D" * str(key).endswith(PER_COLUMN),) * 2 for key in named}
     return Work(axes | dict.fromkeys(("noise", "noise_init", "mean"), ""))

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpustats._runtime import executor, pieces
-from gpustats._runtime.arrays import Array, Shape, namespace
+from gpustats._runtime.arrays import FLOAT64, Array, Shape, namespace, to_host
 from gpustats._runtime.errors import NumericalError, warn
 from gpustats._runtime.executor import Cost
+from gpustats._runtime.launch import round_up
 from gpustats.gp import _plans
 from gpustats.gp._backend import Call
 from gpustats.gp._conditioned import Conditioned
@@ -54,6 +55,14 @@ def _matrices(
             matrices, diagonals, _ = backend.training(prior, _plans.group_of(call, sets), None)
             matrices = matrices - backend.products(rows, rows)
             yield sets["index"] * copies + copy, matrices, diagonals, units[sets["index"]]
+
+
+def host_normals(
+    call: Call, functions: np.ndarray, samples: slice, size: int, key: np.uint64
+) -> np.ndarray:
+    """(functions, samples, size). The primitive draws four at a time."""
+    draws = call.backend.normals(call.send(functions), samples, round_up(size, 4), FLOAT64, key)
+    return to_host(draws)[..., :size]
 
 
 def _diagonals(matrices: Array) -> Array:

@@ -11,10 +11,10 @@ from gpustats._runtime.arrays import Array, to_host
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tables import pick
 from gpustats._runtime.totals import totals
-from gpustats.gp import _dense
 from gpustats.gp._backend import Call
 from gpustats.gp._plans import SortedTasks
 from gpustats.gp._records import Problem
+from gpustats.gp._solvers import DenseSolver, Solver
 
 # Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.
 _WORTH_KEEPING = 0.6
@@ -30,7 +30,7 @@ class Objective:
         self,
         call: Call,
         problem: Problem,
-        solver: str,
+        solver: Solver,
         tasks: np.ndarray,
         n_tasks: np.ndarray,
         copies: int,
@@ -51,28 +51,31 @@ class Objective:
 
     def _use(self, tasks: np.ndarray) -> None:
         self._plan = SortedTasks(tasks)
-        self._groups = self._plan.groups(self._call, self._problem, self._solver, gradient=True)
+        self._groups = self._solver.groups(self._call, self._problem, self._plan, True)
 
     def narrow(self, running: np.ndarray) -> None:
         tasks = self._plan.tasks
         left = np.diff(self._edges) @ running / len(tasks)
-        if left < (_WORTH_KEEPING if self._groups[-1].capacity and self._call.on_gpu else 1):
+        is_fused = self._groups[-1].capacity or not isinstance(self._solver, DenseSolver)
+        if left < (_WORTH_KEEPING if is_fused and self._call.on_gpu else 1):
             self._use(pick(tasks, np.flatnonzero(running[tasks["prior"]])))
 
     def values(self, priors: np.ndarray) -> np.ndarray:
         problem = self._problem._replace(priors=self._call.send(priors))
-        on_gpu = self._call.on_gpu
-        for group in self._groups if on_gpu else self._plan.groups(self._call, problem, "auto"):
+        call, solver = self._call, self._solver
+        for group in (
+            self._groups if call.on_gpu else solver.groups(call, problem, self._plan, False)
+        ):
             if group.capacity:  # A kernel for the value alone would be another to compile.
-                _dense.differentiate(self._call, problem, group, self.summary, self._rows)
+                solver.differentiate(call, problem, group, self.summary, self._rows)
             else:
-                _dense.evaluate(self._call, problem, group, self.summary)
+                solver.evaluate(call, problem, group, self.summary)
         return np.add.reduceat(self._call.fetch(self.summary)[:, 0], self._edges[:-1])
 
     def with_gradients(self, priors: Array) -> Array:
         problem = self._problem._replace(priors=priors)
         for group in self._groups:
-            _dense.differentiate(self._call, problem, group, self.summary, self._rows)
+            self._solver.differentiate(self._call, problem, group, self.summary, self._rows)
         if self._sent_edges is None:
             return self._rows
         return totals(self._rows, self._sent_edges)

@@ -8,6 +8,7 @@ from gpustats.gp._data import Data
 
 N_PERIODS = 6
 _CELLS_A_POINT, _PADDING = 16, 4
+_MOST_POINTS = 2**15  # Of a longer member, the earliest are taken.
 _TREND = 3  # the degree of the polynomial that is taken out for the second periodogram
 
 
@@ -22,7 +23,13 @@ def periods(data: Data, members: np.ndarray, column: int) -> np.ndarray:
         data.y.reshape(len(data.x), data.n_outputs)[:, 0],
         np.full((len(members), N_PERIODS), np.nan),
     )
-    sizes = np.where(counts > _TREND + 1, 2 ** np.frexp(counts - 1)[1], 0)
+    for i in np.flatnonzero(counts > _MOST_POINTS):
+        x = data.x[first[i] :][: counts[i], column]
+        rows = first[i] + x.argpartition(_MOST_POINTS)[:_MOST_POINTS]
+        found[i] = periods(data.take(rows, np.array([_MOST_POINTS])), np.array([0]), column)
+    sizes = np.where(
+        (counts > _TREND + 1) & (counts <= _MOST_POINTS), 2 ** np.frexp(counts - 1)[1], 0
+    )
     for size in np.unique(sizes[sizes > 0]).tolist():
         chosen, member_bytes = np.flatnonzero(sizes == size), 32 * size * _CELLS_A_POINT * _PADDING
         for span in pieces.spans(len(chosen), pieces.CPU_PIECE_BYTES // member_bytes):

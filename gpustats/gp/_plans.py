@@ -24,6 +24,10 @@ from gpustats.gp._records import MOST_PRODUCTS, TASK, Group, Problem, products
 
 MOST_KEPT = 2**16  # tasks in a plan that is kept for later calls
 _MOST_KEPT_ALONE = 2**20  # Of larger plans, only the latest is.
+LINEAR = (
+    " Memory is linear in the points under solver='series', which is exact for a Matern in one "
+    "column, and under solver='vecchia', which approximates any covariance."
+)
 _FEW_TASKS = 256  # These do not fill a card, so one kernel for all saves compiling others.
 
 
@@ -69,12 +73,12 @@ def padded(call: Call, n_points: int) -> int:
     return round_up(max(n_points, 1), call.backend.PADDING)
 
 
-def require_memory(call: Call, n_bytes: float, what: str) -> None:
+def require_memory(call: Call, n_bytes: float, what: str, remedy: str = "") -> None:
     if n_bytes > memory.TRIFLE and n_bytes > (free := call.backend.free_bytes()):
         where = "the GPU has {:,.2f} GiB free" if call.on_gpu else "the machine has {:,.2f} GiB"
         raise MemoryError(
             f"{what} needs {n_bytes / 2**30:,.2f} GiB, but {where.format(free / 2**30)}. "
-            "Use fewer points" + (", or float32." if call.on_gpu else ".")
+            f"Use fewer points{', or float32' * call.on_gpu}.{remedy}"
         )
 
 
@@ -110,7 +114,7 @@ class SortedTasks:
         if groups and not groups[-1].capacity:
             copies = backend.INVERTING_COPIES if gradient else backend.FACTORING_COPIES
             what = f"A GP of {groups[-1].longest:,} points"
-            require_memory(call, copies * groups[-1].size ** 2 * entry_bytes, what)
+            require_memory(call, copies * groups[-1].size ** 2 * entry_bytes, what, LINEAR)
         elif len(groups) < 2:
             return groups
         backend.prepare(problem, groups, gradient)

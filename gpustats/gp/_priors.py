@@ -13,7 +13,18 @@ from gpustats._runtime.pieces import Operand
 from gpustats.gp._backend import Call
 from gpustats.gp._correlation import PER_COLUMN
 from gpustats.gp._data import Data
-from gpustats.gp._records import HYPERPARAMETERS, MEAN, NOISE, SCALE, Leaf, Node, Structure
+from gpustats.gp._records import (
+    HYPERPARAMETERS,
+    MEAN,
+    NOISE,
+    SCALE,
+    Leaf,
+    Node,
+    Structure,
+    leaves_of,
+    powers_of,
+)
+from gpustats.gp.covariances import RotatedMatern
 from gpustats.gp.model import Covariance, Pair, Sum
 
 Prior = tuple[Covariance, ArrayLike, ArrayLike]  # with the noise and the mean
@@ -23,13 +34,17 @@ _NOISE_SHARE = 0.01  # of the prior variance, by default
 class PriorLayout(NamedTuple):
     structure: Structure
     places: dict[str, range]  # by name, the noise and the mean too
-    powers: np.ndarray  # (width,): a row holds each hyperparameter to this power; 0 for the mean
+    powers: np.ndarray
 
     @property
     def variances(self) -> list[int]:
         """The places of the variances, and of the noise."""
         named = self.places.items()
         return [own.start for name, own in named if short_name(name) in ("variance", "noise")]
+
+    @property
+    def angles(self) -> list[int]:
+        return [own.start for leaf in leaves_of(self.structure) if (own := angle_of(leaf))]
 
     def split(self, rows: Array) -> dict[str, Array]:
         """Views of (..., width) rows by name, shaped as the hyperparameters are."""
@@ -41,6 +56,10 @@ class PriorLayout(NamedTuple):
 
 class Table(NamedTuple):
     rows: Array
+
+
+def angle_of(leaf: Leaf) -> range | None:
+    return leaf.places_of("angle") if issubclass(leaf.correlation.kind, RotatedMatern) else None
 
 
 def short_name(name: str) -> str:
@@ -69,11 +88,9 @@ def layout_of(covariance: Covariance, n_dims: int) -> PriorLayout:
     sizes = [value.shape[-1] if is_per_column(name) else 1 for name, value in values.items()]
     ends = list(itertools.accumulate(sizes, initial=HYPERPARAMETERS))
     places = dict(zip(values, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
-    powers = np.r_[0, 1, 0, np.repeat([-1 if is_per_column(name) else 1 for name in values], sizes)]
     structure = _structure(covariance, iter(places.values()), n_dims)
-    return PriorLayout(
-        structure, places | {"noise": range(NOISE, MEAN), "mean": range(MEAN, MEAN + 1)}, powers
-    )
+    places |= {"noise": range(NOISE, MEAN), "mean": range(MEAN, MEAN + 1)}
+    return PriorLayout(structure, places, powers_of(structure))
 
 
 def _structure(covariance: Any, places: Iterator[range], n_dims: int) -> Structure:
@@ -108,7 +125,7 @@ def refuse_one_for_each_point(covariance: Covariance, data: Data, **values: Any)
     n_points, batch = data.x.shape[-2], data.batch_with(covariance.batch_shape)
     for name, value in values.items():
         if n_points > 1 and np.shape(value) == (n_points,) and batch[-1:] != (n_points,):
-            remedy = "For a trend in some predictors, subtract it from y, or add a gp.Linear."
+            remedy = "For a trend, pass predictors to fit or condition."
             remedy = remedy if name == "mean" else "Pass known variances as point_noise."
             raise ValueError(
                 f"{name} has a value for each of the {n_points} points, but it is one number for "

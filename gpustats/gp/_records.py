@@ -1,12 +1,13 @@
 """What the GP primitives take and return."""
 
+import enum
 from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
 from gpustats._runtime.records import record
-from gpustats.gp._correlation import Correlation
+from gpustats.gp._correlation import PER_COLUMN, Correlation
 
 # What is added to the diagonal, as a share of it, until a matrix can be factored: nothing, then
 # `first`, then `factor` times more, for JITTER_ATTEMPTS attempts in all.
@@ -83,6 +84,60 @@ class Node(NamedTuple):
 
 
 Structure = Leaf | Node
+
+
+def leaves_of(structure: Structure) -> list[Leaf]:
+    if not isinstance(structure, Node):
+        return [structure]
+    return leaves_of(structure.left) + leaves_of(structure.right)
+
+
+def summands(structure: Structure) -> list[Structure]:
+    if not isinstance(structure, Node) or structure.kind != "Plus":
+        return [structure]
+    return summands(structure.left) + summands(structure.right)
+
+
+def magnitude(rows: np.ndarray, structure: Structure) -> np.ndarray:
+    """The prior variance of some rows of priors."""
+    if not isinstance(structure, Node):
+        return rows[:, structure.places[0].start]
+    combine = np.add if structure.kind == "Plus" else np.multiply
+    return combine(magnitude(rows, structure.left), magnitude(rows, structure.right))
+
+
+def powers_of(structure: Structure) -> np.ndarray:
+    """(width,): a row of priors holds each hyperparameter to this power; 0 for the mean."""
+    powers = [0, 1, 0]
+    for leaf in leaves_of(structure):
+        for name, places in zip(("variance", *leaf.correlation.names), leaf.places, strict=True):
+            powers += [-1 if name in PER_COLUMN else 1] * len(places)
+    return np.array(powers)
+
+
+class Priors(NamedTuple):
+    rows: np.ndarray  # (members, width), on the host
+    structure: Structure
+
+    def of_term(self, number: int) -> np.ndarray:
+        """Rows in which the other summands, and the mean, are zero."""
+        rows, muted = self.rows.copy(), summands(self.structure)
+        rows[:, MEAN] = 0
+        del muted[number]
+        while muted:
+            if not isinstance(part := muted.pop(), Node):
+                rows[:, part.places[0].start] = 0
+            else:  # The kernels divide by a product's left side.
+                muted += [part.right, part.left] if part.kind == "Plus" else [part.right]
+        return rows
+
+
+class Outcome(enum.Enum):
+    """Of a pass over some series."""
+
+    SOUND = enum.auto()
+    FAILED = enum.auto()  # for some of them
+    UNSORTED = enum.auto()
 
 
 class Problem(NamedTuple):

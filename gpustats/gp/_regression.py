@@ -12,12 +12,13 @@ from gpustats._runtime.executor import Cost
 from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
 from gpustats._runtime.totals import totals
-from gpustats.gp import _dense, _diagnosis, _priors, _streamed
+from gpustats.gp import _dense, _diagnosis, _priors, _solvers, _streamed
 from gpustats.gp._backend import Call
 from gpustats.gp._data import Data, Queries
 from gpustats.gp._plans import MOST_KEPT, SortedTasks, plan_for
 from gpustats.gp._records import Group, Moments, Problem
 from gpustats.gp._settings import Settings
+from gpustats.gp._solvers import Solver
 
 _BYTE = Cost(1)
 
@@ -31,6 +32,7 @@ class _Arrangement(NamedTuple):
     queries: Queries
     groups: list[Group]
     n_tasks: int
+    solver: Solver
 
 
 class _Segment(NamedTuple):
@@ -42,6 +44,7 @@ class _Segment(NamedTuple):
     tasks: slice  # of the whole batch
     places: slice | np.ndarray  # of the new points, among the results
     n_new: int
+    solver: Solver
 
 
 class Regression:
@@ -83,7 +86,7 @@ class Regression:
             whole = self._tasks is None and not found.queries.folded
             if key and on_chip and whole and found.n_tasks <= MOST_KEPT:
                 covariance._remember(key, found)
-        self.layout, _, self.batch, self.queries, self.groups, n_tasks = found
+        self.layout, _, self.batch, self.queries, self.groups, n_tasks, self._solver = found
         self.summary = (call.xp if self._tasks is None else np).ndarray((n_tasks, 2), FLOAT64)
 
     def _most_rows(self, batch: Shape, queries: Queries, layout: _priors.PriorLayout) -> int:
@@ -118,13 +121,20 @@ class Regression:
         )
         sizes = problem.n_outputs, problem.n_targets
         plan = plan_for(data.extents(), queries.extent, priors.batch_shape, batch, *sizes)
+        self._name = settings.solver
+        if self._x_new is None:
+            counts = plan.tasks["n_points"]
+            self._name = _solvers.for_likelihoods(
+                call, self._name, layout.structure, n_dims, counts
+            )
+        solver = _solvers.solver_for(self._name, problem, plan.tasks)
         if self._most:
             self._tasks, groups = pick(plan.tasks, plan.tasks["index"].argsort()), []
         else:
-            groups = plan.groups(call, problem, settings.solver, gradient)
+            groups = solver.groups(call, problem, plan, gradient)
         queries = queries._replace(x_new=None)
         return _Arrangement(
-            layout, problem.priors, batch, queries, groups, len(plan.tasks)
+            layout, problem.priors, batch, queries, groups, len(plan.tasks), solver
         ), problem
 
     def _segments(self) -> Iterator[_Segment]:
@@ -136,34 +146,40 @@ class Regression:
         for problem, tasks, places, count in segments:
             own = slice(int(tasks["index"][0]), int(tasks["index"][-1]) + 1)
             tasks["index"] -= own.start
-            groups = SortedTasks(tasks).groups(call, problem, settings.solver, self._gradient)
+            solver = _solvers.solver_for(self._name, problem, tasks)
+            groups = solver.groups(call, problem, SortedTasks(tasks), self._gradient)
             summary = call.xp.ndarray((len(tasks), 2), FLOAT64)
-            yield _Segment(problem, groups, summary, own, places, count)
+            yield _Segment(problem, groups, summary, own, places, count, solver)
             executor.store(self.summary, own, summary)
 
     def evaluate(self) -> Array:
         """Each member's log marginal likelihood."""
-        whole = self.problem, self.groups, self.summary
-        for problem, groups, summary, *_ in [whole] if self._tasks is None else self._segments():
+        whole = self.problem, self.groups, self.summary, self._solver
+        parts: Any = [whole] if self._tasks is None else self._segments()
+        for problem, groups, summary, *_, solver in parts:
             for group in groups:
-                _dense.evaluate(self._call, problem, group, summary)
+                solver.evaluate(self._call, problem, group, summary)
         return self._totals(self.summary)[:, 0]
 
     def gradients(self) -> Array:
         """Each member's row of its value and its gradient."""
         call, width = self._call, len(self.layout.powers)
 
-        def differentiated(problem: Problem, groups: list[Group], summary: Array) -> Array:
+        def differentiated(
+            problem: Problem, groups: list[Group], summary: Array, solver: Solver
+        ) -> Array:
             rows = call.xp.ndarray((len(summary), width), FLOAT64)
             for group in groups:
-                _dense.differentiate(call, problem, group, summary, rows)
+                solver.differentiate(call, problem, group, summary, rows)
             return rows
 
         if self._tasks is None:
-            return self._totals(differentiated(self.problem, self.groups, self.summary))
+            return self._totals(
+                differentiated(self.problem, self.groups, self.summary, self._solver)
+            )
         rows = executor.gather(
             self._segments(),
-            lambda segment: (segment.tasks, differentiated(*segment[:3])),
+            lambda segment: (segment.tasks, differentiated(*segment[:3], segment.solver)),
             len(self.summary),
             np,
         )

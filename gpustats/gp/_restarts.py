@@ -1,7 +1,7 @@
 """A whole fit: every start of every member as one batch, in pieces, and the best of each."""
 
-import math
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,23 +10,24 @@ from gpustats._fitting.lbfgs import MEMORY, StoppingRule, maximise
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Stop
 from gpustats._fitting.surface import Ascent
-from gpustats._runtime import executor, pieces, share, ties
+from gpustats._runtime import pieces, share, ties
 from gpustats._runtime.arrays import FLOAT32, to_host
-from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.tables import pick
-from gpustats.gp import _periodogram, _plans, _priors, _starts, _streamed
+from gpustats.gp import _periodogram, _priors, _starts
 from gpustats.gp._backend import Call
 from gpustats.gp._bounds import Bounds, checked_ends, full_names
-from gpustats.gp._objective import InSlices, Objective
-from gpustats.gp._records import NOISE, TASK, Problem
+from gpustats.gp._likelihoods import likelihoods_of
+from gpustats.gp._records import NOISE, TASK, magnitude
 from gpustats.gp._scales import Owners, Scales
 from gpustats.gp._starts import CANDIDATES, Starter
+from gpustats.gp._vecchia.sets import Memo
+from gpustats.gp.covariances import HALF_TURN, upright
 from gpustats.gp.model import Covariance
 from gpustats.gp.posterior import Posterior
 
 # The products that one round of all the starts may take. A run costs as if it had more points.
 _PRODUCTS, _RUN_POINTS = 4e9, 16
+_POINTS = 2e6  # that one round may see, where no sample is taken
 _LEAST_STARTS, _MOST_STARTS, _SAMPLE_POINTS = 3, 12, 512
 _MOST_RETURNS, _WORTH_A_RETURN = 3, 1e-3  # nats
 _PRESSURE = 0.05  # nats for a factor of e, above which a bound holds a fit back
@@ -48,9 +49,10 @@ class Fitter:
         held: list[str],
         n_init: int | None,
         guess_noise: bool,
+        memo: Memo,
     ) -> None:
-        self._call, self._start, data = call, start, start._data
-        batch, n_dims = start.batch_shape, data.x.shape[-1]
+        self._call, self._start, self._data = call, start, start._as_regression()
+        data, n_dims = self._data, self._data.x.shape[-1]
         self._layout = layout = start.covariance._derive(_priors.layout_of, n_dims)
         self._owners, self._shape = owners, owners.shape
         self._held, width = held, len(layout.powers)
@@ -73,18 +75,7 @@ class Fitter:
         )
         # Owners take turns, but one that has every member has all its candidates at once.
         n_copies = max(self._n_starts * CANDIDATES, 3 * width) + 1
-        self._most_rows = _streamed.most_rows(
-            call, data, math.prod(batch) * n_copies * (batch != self._shape == ()), width
-        )
-        self._problem: Problem = start._settings.problem(
-            None if self._most_rows else call, data, layout.structure, self._given[:0]
-        )
-        sizes = self._problem.n_outputs, self._problem.n_targets
-        self._tasks = _plans.tasks_for(data.extents(), batch, batch, *sizes)
-        self._tasks_each = sizes[0] // sizes[1]
-
-    def _tasks_of(self, members: np.ndarray) -> np.ndarray:
-        return (self._tasks_each * members[:, None] + np.arange(self._tasks_each)).ravel()
+        self._likelihoods = likelihoods_of(call, start, owners, n_copies, self._n_starts, memo)
 
     def limit(self, bounds: Bounds) -> None:
         """Keeps the user's bounds as rows of priors, with NaN where there are none."""
@@ -93,35 +84,15 @@ class Fitter:
             for name in full_names(self._start.covariance, key, "bounds", "noise", "mean"):
                 ends = checked_ends(pair, key, views[name].shape[1:])
                 views[name][...] = 1 / ends[::-1] if _priors.is_per_column(name) else ends
-
-    def _objective(self, owners: np.ndarray, copies: int) -> Objective | InSlices:
-        call, settings = self._call, self._start._settings
-        tasks = pick(self._tasks, self._tasks_of(self._owners.members_of(owners)))
-
-        def of(problem: Problem, tasks: np.ndarray) -> Objective:
-            each = self._owners.counts[owners] * self._tasks_each if self._shape else [len(tasks)]
-            return Objective(call, problem, settings.solver, tasks, np.asarray(each), copies)
-
-        def each() -> Iterator[Objective]:
-            segments = _streamed.in_segments(
-                call, self._problem, settings.stored, tasks, self._most_rows
-            )
-            return (of(*segment[:2]) for segment in segments)
-
-        if not self._most_rows:
-            return of(self._problem, tasks)
-        if self._shape:
-            return of(*_streamed.placed(call, self._problem, settings.stored, tasks))
-        return InSlices(each, np.full(copies, tasks["n_points"].sum() * self._problem.n_targets))
-
-    def _spans(self, owner_bytes: int) -> list[slice]:
-        rows = self._tasks_each * self._owners.pooled(np.add, self._start._data.member_rows()[1])
-        return executor.cut_members(self._call, rows, Cost(owner_bytes), self._most_rows)
+        for place in self._layout.angles:  # The logarithm of a small angle could not pass zero.
+            self._given[:, place] += HALF_TURN * (self._free & np.isnan(self._limits[0]))[:, place]
 
     def run(self, rule: StoppingRule, bar: Progress) -> Ascent:
         """Each owner's best. Its points are rows of priors."""
         owners, width = np.arange(len(self._given)), len(self._free)
-        spans = self._spans(max(self._n_starts, width // 8) * 8 * (width + 3) * (2 * MEMORY + 30))
+        spans = self._likelihoods.spans(
+            max(self._n_starts, width // 8) * 8 * (width + 3) * (2 * MEMORY + 30)
+        )
         found = driver.in_pieces(
             spans if len(owners) else (), lambda span: self._fit(owners[span], rule, bar), bar
         )
@@ -133,7 +104,7 @@ class Fitter:
         )
 
     def _starter(self, owners: np.ndarray, periodic: Iterable[int] = ()) -> Starter:
-        data, scales = self._start._data, Scales._make(array[owners] for array in self._scales)
+        data, scales = self._data, Scales._make(array[owners] for array in self._scales)
         periods = {}
         if periodic:  # A pool's are those of its longest member.
             by_length = np.lexsort([-data.member_rows()[1], self._owners.of_members])
@@ -143,20 +114,30 @@ class Fitter:
 
     def _fit(self, owners: np.ndarray, rule: StoppingRule, bar: Progress) -> Ascent:
         starter = self._starter(owners, self._periodic)
-        bounds = starter.bounds(1e-6 if self._problem.dtype == FLOAT32 else 1e-10)
+        bounds = starter.bounds(1e-6 if self._start._settings.dtype == FLOAT32 else 1e-10)
         bounds = np.where(np.isnan(self._limits[:, owners]), bounds, self._limits[:, owners])
         bounds = np.where(self._free, bounds, starter.given)
         pool = starter.candidates(max(self._n_starts, 2)).clip(*bounds[:, :, None, None])
+        self._likelihoods.follow(owners, starter.given if self._n_starts == 1 else starter.usual)
         if self._n_starts == 1:
             pool = pool.reshape(len(owners), 1, -1, pool.shape[-1])
         elif rule.max_iter and (trial := self._on_sample(owners)) is not None:
-            self._objective(owners, 1)  # It refuses at once what the memory cannot hold.
-            pool = trial._finalists(pool, bounds, rule, bar)
+            self._likelihoods.objective(
+                owners, 1
+            )  # It refuses at once what the memory cannot hold.
+            pool = trial._finalists(
+                owners if trial._start is self._start else None, pool, bounds, rule, bar
+            )
+            self._likelihoods.follow(owners, pool[:, 0, 0])
         found = self._best(owners, self._likeliest(owners, pool)[0], bounds, rule, bar)
 
         with bar.until_interrupted():
+            for _ in range(_MOST_RETURNS):
+                if bar.interrupted or not self._likelihoods.follow(owners, found.points):
+                    break
+                found = self._best(owners, found.points[:, None], bounds, rule, bar)
             found = self._with_strays_returned(owners, found, starter, bounds, rule, bar)
-            if self._problem.dtype != FLOAT32:
+            if self._start._settings.dtype != FLOAT32:
                 found = self._with_least_noise(owners, found, bounds, rule, bar)
         found.stop[found.stop == _ON_NOISE_FLOOR] = Stop.BOUNDED
         return found
@@ -195,7 +176,7 @@ class Fitter:
         """Lets a noise that our bound held go down to where float64 cannot tell it from none."""
         noise, bounds = found.points[:, NOISE], bounds.copy()
         floored = found.stop == _ON_NOISE_FLOOR
-        prior = _starts.magnitude(found.points, self._layout.structure)
+        prior = magnitude(found.points, self._layout.structure)
         least = _ROUNDING * self._scales.n_points[owners].clip(8, 512) * prior
         if len(own := np.flatnonzero(floored & (3 * least < noise))) and not bar.interrupted:
             bounds[0, own, NOISE] = least[own]
@@ -208,7 +189,9 @@ class Fitter:
         """Of (owners, starts, candidates, width) rows, each start's best and its value."""
         rows = pool.reshape(-1, pool.shape[-1])
         values = (
-            self._objective(owners, len(rows) // len(pool)).values(rows).reshape(pool.shape[:-1])
+            self._likelihoods.objective(owners, len(rows) // len(pool))
+            .values(rows)
+            .reshape(pool.shape[:-1])
         )
         best = _first_best(values)
         return pool[best], values[best]
@@ -225,7 +208,7 @@ class Fitter:
         places, count = np.flatnonzero(self._free), starts.shape[1]
         free = np.stack([places, self._layout.powers[places]], axis=1)
         rows, ours = starts.reshape(-1, starts.shape[2]), np.isnan(self._limits[:, owners])
-        objective, bounds = self._objective(owners, count), bounds.repeat(count, axis=1)
+        objective, bounds = self._likelihoods.objective(owners, count), bounds.repeat(count, axis=1)
         found, pressure = maximise(self._call, objective, rows, bounds, free, rule, bar, count)
         holding = pressure * ours.repeat(count, axis=1) > _PRESSURE
         # A constant has no maximum, and is fitted as well as it can be whichever bounds hold.
@@ -253,19 +236,29 @@ class Fitter:
     def _on_sample(self, owners: np.ndarray) -> "Fitter | None":
         """The same fit for just these owners, on a sample of their points, if they have many."""
         start, members = self._start, self._owners.members_of(owners)
-        if start._data.member_rows()[1][members].max() <= 1.5 * _SAMPLE_POINTS:
+        longest, solver = start._data.member_rows()[1][members].max(), self._likelihoods.solver
+        if longest <= 1.5 * _SAMPLE_POINTS or solver == "series":
             return None
+        if solver == "vecchia":
+            trial = copy.copy(self)
+            trial._likelihoods = self._likelihoods.thinned()
+            return trial
         start = start[np.unravel_index(members, start.batch_shape)] if self._shape else start
         pools = np.arange(len(owners)).repeat(self._owners.counts[owners])
         own = Owners.of(start.batch_shape, pools if self._shape else True)
         sample = start._changed(_data=start._data.sample(_SAMPLE_POINTS))
-        return Fitter(self._call, sample, own, self._held, self._n_starts, False)
+        return Fitter(self._call, sample, own, self._held, self._n_starts, False, {})
 
     def _finalists(
-        self, pool: np.ndarray, bounds: np.ndarray, rule: StoppingRule, bar: Progress
+        self,
+        owners: np.ndarray | None,
+        pool: np.ndarray,
+        bounds: np.ndarray,
+        rule: StoppingRule,
+        bar: Progress,
     ) -> np.ndarray:
         """A pool for the fit to all the points: the ends of a race here, and the given values."""
-        owners = np.arange(len(pool))
+        owners = np.arange(len(pool)) if owners is None else owners
         found = self._race(owners, self._likeliest(owners, pool)[0], bounds, rule, bar)
         field = Field(found.points, np.nan_to_num(found.value, nan=-np.inf)).best(2)
         given = pool[:, :1, :1].repeat(2, axis=1)
@@ -274,20 +267,28 @@ class Fitter:
     def verify(self, found: Ascent) -> Ascent:
         """Evaluates the winners once more, to report their jitter and failures."""
         summaries, values = [np.empty((0, 2))], np.empty(len(found.points))
-        for span in self._spans(TASK.itemsize + 16 * (2 + len(self._free))) if len(values) else ():
-            objective = self._objective(np.arange(span.start, span.stop), 1)
+        for span in (
+            self._likelihoods.spans(TASK.itemsize + 16 * (2 + len(self._free)))
+            if len(values)
+            else ()
+        ):
+            self._likelihoods.follow(owners := np.arange(span.start, span.stop), found.points[span])
+            objective = self._likelihoods.objective(owners, 1)
             values[span] = objective.values(found.points[span])
             summaries.append(to_host(objective.summary))
         found = found._replace(value=values)
-        turns = self._tasks_of(self._owners.members).argsort()
+        turns = self._likelihoods.tasks_of(self._owners.members).argsort()
         self._start._report(np.concatenate(summaries)[turns])
         found.stop[np.isnan(found.value)] = Stop.FAILED
-        return Ascent._make(array.reshape(self._shape + array.shape[1:]) for array in found)
+        found.value[found.stop == Stop.FAILED] = np.nan
+        return found
 
     def hyperparameters(self, outcome: Ascent) -> tuple[Covariance, np.ndarray, np.ndarray]:
-        start, failed, values = self._start, outcome.stop == Stop.FAILED, {}
+        start, failed, values = self._start, outcome.stop.reshape(self._shape) == Stop.FAILED, {}
+        points = outcome.points.reshape(*self._shape, len(self._free)).copy()
+        points[..., self._layout.angles] = upright(points[..., self._layout.angles])
         given = start.covariance.hyperparameters | {"noise": start.noise, "mean": start.mean}
-        for name, own in self._layout.split(outcome.points).items():
+        for name, own in self._layout.split(points).items():
             per_column = _priors.is_per_column(name)
             if name in self._held:  # exactly, not by way of an inverse
                 last = given[name].shape[len(start.batch_shape) :]
@@ -306,7 +307,9 @@ class Fitter:
 def _n_starts(counts: np.ndarray, n_init: int | None, periodic: bool) -> int:
     """From the members' numbers of points."""
     sizes = np.where(counts > 1.5 * _SAMPLE_POINTS, _SAMPLE_POINTS, counts) + _RUN_POINTS
-    affordable = min(_PRODUCTS / max((sizes**3.0).sum(), 1), _MOST_STARTS)
+    affordable = min(
+        _PRODUCTS / max((sizes**3.0).sum(), 1), _MOST_STARTS, _POINTS / max(counts.sum(), 1)
+    )
     return Schedule.affordable(n_init, affordable, _LEAST_STARTS + 2 * periodic).n_starts
 
 

@@ -3,9 +3,10 @@
 import numpy as np
 
 from gpustats.gp._periodogram import N_PERIODS
-from gpustats.gp._priors import PriorLayout, scale_for
-from gpustats.gp._records import MEAN, NOISE, SCALE, Leaf, Node, Structure
+from gpustats.gp._priors import PriorLayout, angle_of, scale_for
+from gpustats.gp._records import MEAN, NOISE, SCALE, Node, Structure, leaves_of, magnitude
 from gpustats.gp._scales import Scales
+from gpustats.gp.covariances import HALF_TURN
 
 CANDIDATES = 4  # for each start, of which the likeliest is taken
 _NOISE_SHARES = 0.3, 0.01, 0.05, 1e-4
@@ -67,9 +68,14 @@ class Starter:
             self._put(rows[-1], range(NOISE, NOISE + 1), noise)
         return rows
 
+    @property
+    def usual(self) -> np.ndarray:
+        """What the data alone suggests."""
+        return self._suggested(0.5, 0.1, None)
+
     def probes(self, rows: np.ndarray) -> np.ndarray:
         """(owners, probes, width): in each, one hyperparameter that has strayed far is led back."""
-        usual, found = self._suggested(0.5, 0.1, None), []
+        usual, found = self.usual, []
         ratios = np.where(self._free & (self._layout.powers != 0), usual / rows, 1)
         ratios[~(abs(np.log(ratios)) > np.log(_FAR))] = 1
         for place in np.flatnonzero((ratios != 1).any(axis=0)):
@@ -96,7 +102,7 @@ class Starter:
         rows, scales = self.given.copy(), self._scales
         self._put(rows, range(NOISE, NOISE + 1), noise_share * scales.variance[:, None])
         self._share(rows, self._layout.structure, (1 - noise_share) * scales.variance)
-        leaves, lever = _leaves(self._layout.structure), np.ones((len(rows), 1))
+        leaves, lever = leaves_of(self._layout.structure), np.ones((len(rows), 1))
         for i, leaf in enumerate(leaf for leaf in leaves if leaf.places[1:]):
             own, columns = (detail + i * _GOLDEN) % 1, leaf.columns
             lengths, periods = leaf.places_of("lengthscale"), leaf.places_of("period")
@@ -107,6 +113,8 @@ class Starter:
                 lever = np.maximum(lever, (reaches / spans).max(axis=1, keepdims=True))
             elif lengths and leaf.kind != "periodic":  # whose length scale has no unit
                 self._put(rows, lengths, 1 / self._lengths(columns, len(lengths), own))
+            if angle := angle_of(leaf):
+                self._put(rows, angle, HALF_TURN * (1 + (5 * own + 0.25) % 1))
             if periods and peak is not None and self._free[periods.start]:
                 rows[:, periods] = 1 / self._period(columns, len(periods), own, peak)
                 peak += 1  # Another periodic part takes the next.
@@ -143,7 +151,7 @@ class Starter:
             or left
         )
 
-    def _put(self, rows: np.ndarray, places: range, values: np.ndarray) -> None:
+    def _put(self, rows: np.ndarray, places: range, values: np.ndarray | float) -> None:
         if self._free[places.start]:
             rows[:, places] = values
 
@@ -165,26 +173,10 @@ def periodic_columns(layout: PriorLayout, free: np.ndarray, n_dims: int) -> set[
     """Those in which a period is to be found."""
     return {
         column
-        for leaf in _leaves(layout.structure)
+        for leaf in leaves_of(layout.structure)
         if (periods := leaf.places_of("period")) and free[periods.start]
         for column in (leaf.columns or range(n_dims))[: len(periods)]
     }
-
-
-def magnitude(rows: np.ndarray, structure: Structure) -> np.ndarray:
-    """The prior variance of some rows of priors."""
-    if not isinstance(structure, Node):
-        return rows[:, structure.places[0].start]
-    combine = np.add if structure.kind == "Plus" else np.multiply
-    return combine(magnitude(rows, structure.left), magnitude(rows, structure.right))
-
-
-def _leaves(structure: Structure) -> list[Leaf]:
-    return (
-        _leaves(structure.left) + _leaves(structure.right)
-        if isinstance(structure, Node)
-        else [structure]
-    )
 
 
 def _norms(sizes: np.ndarray, columns: tuple[int, ...] | None, count: int) -> np.ndarray:

@@ -33,10 +33,11 @@ def _place_slopes(call: Translation) -> None:
     call.roles = call.roles._replace(by_column={"mean": axis, "variance": axis})
 
 
+_BESIDE = "y", "point_noise", "predictors", "trials", "offset"
 _MOMENTS = {"mean": 0, "variance": 0}
 POINTS = Roles(
     "x",
-    ("y", "point_noise"),
+    _BESIDE,
     "x_new",
     outputs="y",
     records=("covariance",),
@@ -47,12 +48,17 @@ POINTS = Roles(
     after_rows=share_by_pools,
 )
 NEW_POINTS = Roles(
-    new="x_new", records=("self",), by_row=_MOMENTS, takes_dates=True, keeps_members=True
+    new="x_new",
+    beside_new=("predictors_new",),
+    records=("self",),
+    by_row=_MOMENTS,
+    takes_dates=True,
+    keeps_members=True,
 )
 SLOPES = NEW_POINTS._replace(after_columns=_place_slopes)
 MORE_POINTS = Roles(
     "x",
-    ("y", "point_noise"),
+    _BESIDE,
     outputs="y",
     records=("self",),
     takes_dates=True,

@@ -6,8 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gpustats._compiler.values import apply
+from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
+from gpustats.gp._correlation import Correlation
+from gpustats.gp._oscillation import waves
 from gpustats.gp.model import Columns, Covariance
+
+HALF_TURN = 180.0  # degrees
 
 
 class RBF(Covariance):
@@ -55,6 +61,70 @@ class Matern(Covariance):
         return {0.5: 1, 1.5: 1 + s, 2.5: 1 + s + s * s * (1 / 3)}[self.nu] * np.exp(-s)
 
 
+def upright(angle: np.ndarray) -> np.ndarray:
+    """The same axis, as an angle above 0 and up to a half turn."""
+    return np.where((angle > 0) & (angle <= HALF_TURN), angle, HALF_TURN - -angle % HALF_TURN)
+
+
+class RotatedMatern(Matern):
+    """A `Matern` over two columns whose two length scales are along and across a turned axis.
+
+    `angle` is in degrees from the first column towards the second, and is kept between 0 and 180.
+
+    Examples
+    --------
+    >>> ridges = RotatedMatern([10.0, 1.0], angle=45)
+    >>> ridges([[0, 0]], [[2, 2], [2, -2]]).round(2)
+    array([[0.91, 0.04]])
+    """
+
+    _LABEL = "rotated_matern"
+    lengthscale: ArrayLike = (1.0, 1.0)
+    _: KW_ONLY
+    angle: ArrayLike = HALF_TURN
+
+    def __post_init__(self) -> None:
+        vars(self)["angle"] = upright(checks.finite_parameter(self.angle, "angle"))
+        super().__post_init__()
+
+    def _traced(self, n_dims: int) -> Correlation:
+        if len(self.columns or range(n_dims)) != 2 or np.shape(self.lengthscale)[-1] != 2:  # type: ignore[arg-type]
+            raise ValueError("A RotatedMatern sees two columns, and has two length scales.")
+        return super()._traced(n_dims)
+
+    def distance(self, a: Any, b: Any) -> Any:
+        own: Any = vars(self)
+        step, angle, scales = a - b, np.radians(own["angle"]), 1 / own["lengthscale"]
+        along = (step[0] * np.cos(angle) + step[1] * np.sin(angle)) * scales[0]
+        across = (step[1] * np.cos(angle) - step[0] * np.sin(angle)) * scales[1]
+        return np.sqrt(apply("capped", along**2 + across**2))
+
+
+class Oscillator(Covariance):
+    """A damped harmonic oscillator that noise drives, as celerite's ``SHOTerm(sigma=variance**0.5,
+    rho=period, Q=quality)``.
+
+    It rings for about `quality` cycles. Below a quality of 0.5 it is overdamped, and at 0.5 it is a
+    Matern 3/2. `period` is that without damping. Several columns multiply.
+
+    Examples
+    --------
+    >>> Oscillator(period=2.0, quality=50.0)([0.0], [1.0, 2.0]).round(2)
+    array([[-0.97,  0.94]])
+    """
+
+    period: ArrayLike = 1.0
+    variance: ArrayLike = 1.0
+    _: KW_ONLY
+    quality: ArrayLike = 1.0
+    columns: Columns = None
+
+    def correlation(self, a: Any, b: Any) -> Any:
+        damping = np.divide(0.5, self.quality)
+        cosine, sine = waves(2 * np.pi * abs(a - b) / self.period, damping)
+        return np.prod(cosine + damping * sine)
+
+
 class RationalQuadratic(Covariance):
     """``variance * (1 + r**2 / (2 * alpha))**-alpha``, where r is the distance in length scales."""
 
@@ -82,8 +152,8 @@ class Periodic(Covariance):
     columns: Columns = None
 
     def correlation(self, a: Any, b: Any) -> Any:
-        waves = np.sin(np.pi * (a - b) / self.period)
-        return np.exp(-2 * np.sum((waves / self.lengthscale) ** 2))
+        sines = np.sin(np.pi * (a - b) / self.period)
+        return np.exp(-2 * np.sum((sines / self.lengthscale) ** 2))
 
 
 class Linear(Covariance):

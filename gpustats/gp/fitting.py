@@ -1,10 +1,7 @@
 """Fitting hyperparameters by maximum marginal likelihood."""
 
-import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,95 +9,30 @@ from numpy.typing import DTypeLike
 from gpustats._fitting.lbfgs import StoppingRule
 from gpustats._fitting.racing import checked_n_init
 from gpustats._fitting.stopping import FINE_GAIN, Limits, Stop
-from gpustats._runtime import checks, share, summaries
-from gpustats._runtime.arrays import FLOAT32, Array, ArrayLike, Shape, as_parameter
-from gpustats._runtime.batch import Batched
+from gpustats._runtime import checks, share
+from gpustats._runtime.arrays import FLOAT32, ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
+from gpustats.distributions import Distribution
+from gpustats.gp import _inputs
 from gpustats.gp._bounds import Bounds, full_names
 from gpustats.gp._data import Data, work_of
 from gpustats.gp._diagnosis import report_rounded_points
 from gpustats.gp._priors import (
-    Prior,
-    is_per_column,
     refuse_one_for_each_point,
-    require_covariance,
     short_name,
 )
-from gpustats.gp._restarts import Fitter
 from gpustats.gp._scales import Owners
+from gpustats.gp._search import Search, for_members
 from gpustats.gp._settings import Settings
 from gpustats.gp._tables import POINTS
+from gpustats.gp.fitted import Fit
 from gpustats.gp.model import Covariance, Pair, Sum
 from gpustats.gp.posterior import Posterior
 
 _FLAT = 1e-7  # a slope that counts as none
-
-
-@dataclass(frozen=True, eq=False)
-class Fit(Batched):
-    """The result of `fit`. It indexes like an array of its batch shape, which is () if all
-    members share the hyperparameters, and has one for each key if `shared` gave keys.
-
-    Attributes
-    ----------
-    covariance : Covariance
-    noise, mean : (...) NumPy arrays
-        With several outputs, these three are in the first one's units; see `Posterior`.
-    log_marginal_likelihood : (...) float64 array
-    n_iter : (...) int64 array
-        The steps that the best start took.
-    converged : (...) bool array
-    stop_reason : (...) NumPy array of str
-        "converged", "max_iter", "interrupted", "failed"; "stalled" if rounding or jitter left no
-        step that gains although the gradient promised one; or "bounded" if a default bound held
-        it back.
-    history : (..., 1 + the largest n_iter) NumPy array
-        The value at the best start, and after each of its steps. NaN once a member has stopped.
-    posterior : Posterior
-        Of every member. It is factored when first used.
-    """
-
-    covariance: Covariance
-    noise: np.ndarray
-    mean: np.ndarray
-    log_marginal_likelihood: Array
-    n_iter: Array
-    converged: Array
-    stop_reason: np.ndarray
-    history: np.ndarray
-    posterior: Posterior
-
-    _shown = "covariance", "noise", "mean", "log_marginal_likelihood", "n_iter", "stop_reason"
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self.covariance.batch_shape
-
-    def __getitem__(self, index: Any) -> Self:
-        if self._labels is None or self._labels.pools is None:
-            return super().__getitem__(index)
-        chosen = np.isin(self._labels.pools, np.arange(len(self))[index])
-        part = self._from_fields(vars(self) | {"posterior": None})
-        return dataclasses.replace(
-            Batched.__getitem__(part, index), posterior=self.posterior[chosen]
-        )._labelled_as(self, index)
-
-    @property
-    def table(self) -> dict[str, np.ndarray]:
-        """Columns for a data frame: each member's key, score, status and hyperparameters."""
-        columns: summaries.Table = {}
-        named = iter(self.covariance.hyperparameters.items())
-        for part in self.covariance.parts:
-            for name, values in itertools.islice(named, len(part._NAMES)):
-                if is_per_column(name) and values.shape[-1] > 1:
-                    columns |= summaries.entries(self, name, values, part._column_names())
-                else:
-                    columns[name] = values.flatten()
-        columns |= {"noise": np.ravel(self.noise).copy(), "mean": np.ravel(self.mean).copy()}
-        return summaries.table_of(self, ("log_marginal_likelihood", *summaries.STATUS), columns)
 
 
 @tabular(POINTS, work_of)
@@ -113,6 +45,10 @@ def fit(
     noise_init: ArrayLike | None = None,
     point_noise: ArrayLike | None = None,
     mean: ArrayLike | Literal["fit"] = "fit",
+    predictors: ArrayLike | None = None,
+    likelihood: type[Distribution] | None = None,
+    trials: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     lengths: ArrayLike | None = None,
     by: ArrayLike | None = None,
     shared: bool | ArrayLike = False,
@@ -123,6 +59,7 @@ def fit(
     tol: float | None = None,
     jitter: bool = True,
     solver: str = "auto",
+    n_neighbours: int | None = None,
     progress: bool = True,
     dtype: DTypeLike | None = None,
     device: Device = None,
@@ -131,8 +68,10 @@ def fit(
 
     Parameters
     ----------
-    x, y, point_noise, lengths, by, jitter, solver
+    x, y, point_noise, lengths, by, jitter, solver, n_neighbours
         As in `predict`.
+    predictors, likelihood, trials, offset
+        As in `condition`. Each member has its own coefficients, even if the rest is `shared`.
     covariance : Covariance
         Its form is kept. Its values are one of the starts, so the fit is never worse than they are.
     noise, mean : "fit", float or (...) array
@@ -171,7 +110,11 @@ def fit(
     array([1.])
     """
     data = Data.checked(x, y, point_noise, lengths)
-    settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
+    settings = Settings.checked(jitter, solver, n_neighbours, dtype, data.x, data.y)
+    given, (data, settings) = (
+        data,
+        _inputs.described(data, settings, predictors, likelihood, trials, offset),
+    )
     n_init = checked_n_init(n_init)
     limits = Limits.checked(checks.as_integer(max_iter, "max_iter", 0, 2**31), tol)
     resolution = 3e-7 if settings.dtype == FLOAT32 else 1e-11
@@ -179,39 +122,37 @@ def fit(
     rule = rule if limits.tol is None else rule._replace(tol=limits.tol, least_gain=0.0)
     offsets = {"noise": noise, "mean": mean}
     held = {name: value for name, value in offsets.items() if not _is_to_fit(value, name)}
+    _inputs.refuse_unused(
+        settings, held.get("noise", noise_init), held.get("mean", (bounds or {}).get("mean"))
+    )
+    held |= {"noise": 0.0} if settings.likelihood not in ("", "NegativeBinomial") else {}
     first_noise: Any = held.get("noise", _checked_noise_init(noise_init, "noise" in held))
     prior, shared = (covariance, first_noise, held.get("mean", 0.0)), _checked_shared(shared, data)
     if not isinstance(shared, np.ndarray):
         refuse_one_for_each_point(covariance, data, **held, noise_init=noise_init)
-    start = Posterior._of(data, _for_members(prior, shared), settings, device)
-    report_rounded_points(data)
+    start = Posterior._of(data, for_members(prior, shared), settings, device)
+    report_rounded_points(given)
     owners = Owners.of(start.batch_shape, shared)
     kept = [*full_names(covariance, fixed, "fixed"), *held]
-    with start._call() as call, np.errstate(all="ignore"):
+    with start._call() as call:
         if data.n_outputs > 1 and _has_no_units(start, kept, bounds or {}):
             start = start._with_units_by_output(own_means="mean" not in held, owners=owners)
         unusable = _unusable(start, owners)
-        guess_noise = noise_init is None and "noise" not in held
-        fitter = Fitter(call, start, owners, kept, n_init, guess_noise)
-        fitter.limit(bounds or {})
         with Progress("gp.fit", 0, progress) as bar:
-            outcome = fitter.verify(fitter.run(rule, bar))
-        outcome.stop[unusable], outcome.value[unusable] = Stop.FAILED, np.nan
-        covariance, noises, means = fitter.hyperparameters(outcome)
+            search = Search(call, owners, shared, kept, bounds or {}, rule, bar)
+            outcome, (covariance, noises, means) = search.run(
+                start, n_init, noise_init is None and "noise" not in held, unusable
+            )
         converged, extra = np.asarray(outcome.stop == Stop.CONVERGED), start._log_jacobian()
         extra = owners.pooled(np.add, extra.reshape(-1)).reshape(owners.shape)
         value, n_iter, converged = call.hand_over_all(
             np.asarray(outcome.value + extra), outcome.n_iter, converged
         )
-    fitted = _for_members((covariance, noises, means), shared)
-    posterior = start._changed(
-        covariance=fitted[0]._broadcast_to(start.batch_shape),
-        noise=np.broadcast_to(fitted[1], start.batch_shape),
-        mean=np.broadcast_to(fitted[2], start.batch_shape),
-    )
+    posterior = start._under(for_members((covariance, noises, means), shared))
+    free = tuple(name for name in (*covariance.hyperparameters, *offsets) if name not in kept)
     reasons = Stop.NAMES[outcome.stop]
     found = value, n_iter, converged, reasons, outcome.history + extra[..., None]
-    result = Fit(covariance, noises[()], means[()], *found, posterior)
+    result = Fit(covariance, noises[()], means[()], *found, posterior, free)
     bar.raise_if_interrupted(result)
     checks.besides_unusable(
         np.asarray(reasons == "failed"), unusable, "y has fewer than two values"
@@ -229,22 +170,6 @@ def _checked_shared(shared: Any, data: Data) -> bool | np.ndarray:
     if shared is not False and 0 in data.batch_with(()):
         raise ValueError("shared needs some members.")
     return shared
-
-
-def _for_members(prior: Prior, shared: bool | np.ndarray) -> Prior:
-    """From the hyperparameters of the pools, or of them all."""
-    require_covariance(covariance := prior[0])
-    if shared is False:
-        return prior
-    shapes = covariance.batch_shape, *map(np.shape, prior[1:])
-    if {*shapes} - {(), () if shared is True else (shared.max() + 1,)}:
-        raise ValueError("shared needs hyperparameters with no batch axes, or one for each key.")
-    noise, mean = (as_parameter(own, "noise or mean") for own in prior[1:])
-    return (
-        covariance[shared] if shapes[0] else covariance,
-        noise[shared] if noise.ndim else noise,
-        mean[shared] if mean.ndim else mean,
-    )
 
 
 def _unusable(start: Posterior, owners: Owners) -> np.ndarray:

@@ -112,6 +112,11 @@ class Covariance(Parameters):
         return (self,)
 
     @property
+    def terms(self) -> tuple["Covariance", ...]:
+        """The covariances whose sum this one is, from left to right."""
+        return (self,)
+
+    @property
     def batch_shape(self) -> Shape:
         return vars(self.parts[0])["variance"].shape
 
@@ -307,6 +312,10 @@ class Sum(Pair):
     """``left + right``."""
 
     _COMBINE = np.add
+
+    @property
+    def terms(self) -> tuple[Covariance, ...]:
+        return self.left.terms + self.right.terms
 
     def __repr__(self) -> str:
         return f"{self.left!r} + {self.right!r}"

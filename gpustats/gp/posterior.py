@@ -1,13 +1,12 @@
-"""A GP that has seen its data, and keeps the factor."""
+"""A GP that has seen its data, and keeps what its solver made of it."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks, keys, philox
 from gpustats._runtime.arrays import (
@@ -26,16 +25,21 @@ from gpustats._runtime.joining import joined
 from gpustats._runtime.labels import Labels
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tabular import tabular
-from gpustats.gp import _dense, _diagnosis, _joint, _outputs, _priors, _streamed
+from gpustats.gp import _diagnosis, _inputs, _outputs, _priors, _solvers, _streamed
 from gpustats.gp._backend import BACKENDS, Call
-from gpustats.gp._conditioned import Conditioned
-from gpustats.gp._data import Data, Queries, work_of
-from gpustats.gp._held_out import held_out
+from gpustats.gp._data import Data, Queries
+from gpustats.gp._factored import DenseGP
+from gpustats.gp._inputs import NewPoints
+from gpustats.gp._laplace.likelihoods import expected
+from gpustats.gp._laplace.posterior import NO_MODE
 from gpustats.gp._plans import require_memory
-from gpustats.gp._records import Moments
+from gpustats.gp._records import Moments, Priors
 from gpustats.gp._scales import Owners
+from gpustats.gp._series.posterior import SeriesGP
 from gpustats.gp._settings import Settings
-from gpustats.gp._tables import MORE_POINTS, NEW_POINTS, POINTS, SLOPES
+from gpustats.gp._solved import Solved
+from gpustats.gp._tables import MORE_POINTS, NEW_POINTS, SLOPES
+from gpustats.gp._trend import COLLINEAR, TrendGP
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import JointPrediction, Prediction
 
@@ -44,13 +48,17 @@ _Kind = tuple[int, bool]
 _VALUE, _SLOPE, _VARIANCE = (1, True), (1, False), (2, False)
 
 
+def _kind_of(term: int | None) -> _Kind:
+    return _VALUE if term is None else _SLOPE
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class Posterior(Batched):
     """What `condition` returns. It indexes like an array of its batch shape.
 
     New points are (..., M, D), and broadcast against the batch; with `lengths_new` they are the
     members' rows in turn, and with `by_new` each has its member's key. If y had an axis of outputs,
-    every result ends in one.
+    every result ends in one. If it has predictors, new points need theirs as `predictors_new`.
 
     It keeps a copy of the data, and the factors on the device. One that comes from a fit, from
     indexing or from a pickle makes its factors when first used.
@@ -85,7 +93,7 @@ class Posterior(Batched):
         device: Device,
     ) -> Self:
         _priors.require_covariance(prior[0])
-        prior[0]._derive(_priors.layout_of, data.x.shape[-1])
+        prior[0]._derive(_priors.layout_of, data.x.shape[-1] - settings.n_others)
         noise, mean = _priors.checked_offsets(*prior)
         batch = data.batch_with(np.broadcast_shapes(prior[0].batch_shape, noise.shape, mean.shape))
         data.require_valid(settings.dtype)
@@ -140,6 +148,13 @@ class Posterior(Batched):
         whole["_data"] = Data._make([*whole["_data"], first._data.outputs])
         return cls._from_fields(whole | {"_settings": first._settings})
 
+    def _under(self, prior: _priors.Prior) -> Self:
+        """With other hyperparameters."""
+        noise, mean = (np.broadcast_to(np.asarray(own), self.batch_shape) for own in prior[1:])
+        return self._changed(
+            covariance=prior[0]._broadcast_to(self.batch_shape), noise=noise, mean=mean
+        )
+
     def _with_units_by_output(self, own_means: bool, owners: Owners) -> Self:
         units = _outputs.units_of(self._data, None if own_means else self.mean.reshape(-1), owners)
         return self._changed(
@@ -160,32 +175,62 @@ class Posterior(Batched):
         rows = counts.extent.locate(self.batch_shape)[1] if isinstance(counts, Queries) else counts
         return _outputs.restored(results, self.output_units, rows, *kind)
 
-    def _call(self, *arrays: Array, check: bool = False) -> Call:
-        return Call(BACKENDS, self._device, check, *self.__dict__.get("_home", ()), *arrays)
+    @contextlib.contextmanager
+    def _call(self, *arrays: Array, check: bool = False) -> Iterator[Call]:
+        """Solvers work on the host too, where a failed member's NaN must raise no warning."""
+        call = Call(BACKENDS, self._device, check, *self.__dict__.get("_home", ()), *arrays)
+        with call, np.errstate(all="ignore"):
+            yield call
 
-    def _state(self, call: Call, before: Conditioned | None = None) -> Conditioned:
-        state = self.__dict__.get("_conditioned")
+    @property
+    def _n_dims(self) -> int:
+        return self._data.x.shape[-1] - self._settings.n_others
+
+    def _as_regression(self) -> Data:
+        return _inputs.as_regression(self._data, self._settings)
+
+    def _rows(self) -> Priors:
+        rows = _priors.build(self.covariance, self.noise, self.mean, self._n_dims).rows
+        structure = self.covariance._derive(_priors.layout_of, self._n_dims).structure
+        return Priors(rows.reshape(-1, rows.shape[-1]), structure)
+
+    def _state(self, call: Call, before: Solved | None = None) -> Solved:
+        state = self.__dict__.get("_solved")
         if state is None or state.place != call.place:
-            n_dims = self._data.x.shape[-1]
-            rows = _priors.build(self.covariance, self.noise, self.mean, n_dims).rows
-            structure = self.covariance._derive(_priors.layout_of, n_dims).structure
-            priors = call.send(rows.reshape(-1, rows.shape[-1]))
-            problem = self._settings.problem(call, self._data, structure, priors)
-            state = Conditioned(call, self._data, problem)
-            if before is not None and before.sizes == state.sizes:
-                state.extend(call, before)
-            else:
-                state.factor(call, self._settings.solver)
-            self.__dict__["_conditioned"] = state
+            state = _solvers.solved(call, self._settings, self._data, self._rows(), before=before)
+            self.__dict__["_solved"] = state
         return state
 
+    def _factors(self, call: Call) -> DenseGP:
+        state: Any = self._state(call)
+        return state.exact(call) if isinstance(state, SeriesGP) else state
+
     def _report(self, summary: Array) -> None:
-        dtype = self._settings.dtype
-        _diagnosis.report(summary, self._data, self.batch_shape, dtype, self.covariance.failed)
+        excused = self.covariance.failed
+        if self._settings.n_predictors:
+            collinear = self._trend().basis.is_collinear.reshape(self.batch_shape)
+            checks.report_failures(collinear & ~excused, *COLLINEAR)
+            excused = excused | collinear
+        if self._settings.likelihood:
+            failed = np.isnan(_diagnosis.by_member(summary, self.batch_shape)[0])
+            checks.report_failures(failed & ~excused, *NO_MODE)
+            excused = excused | failed
+        data = self._data._replace(x=self._data.x[:, : self._n_dims])
+        _diagnosis.report(summary, data, self.batch_shape, self._settings.dtype, excused)
+
+    def _trend(self) -> TrendGP:
+        with self._call() as call:
+            return cast(TrendGP, self._state(call))
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        """(..., 1 + P): the intercept, and then one for each predictor. Without any, the mean."""
+        found = self._trend().coefficients if self._settings.n_predictors else self.mean
+        return np.array(found).reshape(*self.batch_shape, 1 + self._settings.n_predictors)
 
     def _summary(self) -> tuple[np.ndarray, np.ndarray]:
         with self._call() as call:
-            return _diagnosis.by_member(self._state(call).summary, self.batch_shape)
+            return _diagnosis.by_member(self._state(call).summarised(call), self.batch_shape)
 
     @property
     def log_marginal_likelihood(self) -> Array:
@@ -204,20 +249,13 @@ class Posterior(Batched):
         return np.isnan(self._summary()[0])
 
     @contextlib.contextmanager
-    def _asking(
-        self, x_new: ArrayLike, lengths_new: ArrayLike | None, check: bool
-    ) -> Iterator[tuple[Call, Conditioned, Queries]]:
-        x_new = as_rows(x_new, "x_new")
+    def _asking(self, new: NewPoints, check: bool) -> Iterator[tuple[Call, Solved, Queries]]:
+        x_new = new.with_predictors(self._n_dims, self._settings.n_predictors)
         with self._call(x_new, check=check) as call:
-            queries = Queries.checked(x_new, lengths_new, self.batch_shape, self._data.x.shape[-1])
+            queries = Queries.checked(x_new, new.lengths, self.batch_shape, x_new.shape[-1])
             yield call, self._state(call), queries
             if call.needs_a_look():
                 checks.require_finite(x_new, "x_new", self._settings.dtype)
-
-    def _blank(self, call: Call, queries: Queries, *leading: int) -> Array:
-        return call.xp.ndarray(
-            (*leading, *queries.shape, *self._data.outputs), self._settings.dtype
-        )
 
     def _give(self, call: Call, queries: Queries, results: Array, kind: _Kind, *own: int) -> Array:
         results = self._in_own_units(results, queries, kind)
@@ -225,15 +263,14 @@ class Posterior(Batched):
 
     def _at_points(
         self,
-        x_new: ArrayLike,
-        lengths_new: ArrayLike | None,
+        new: NewPoints,
         check: bool,
-        answer: Callable[[Call, Conditioned, Queries], Sequence[Array]],
+        answer: Callable[[Call, Solved, Queries], Sequence[Array]],
         kinds: Sequence[_Kind],
         *own: int,
     ) -> list[Array]:
         """The arrays of `answer`, which have that shape for each new point and output."""
-        with self._asking(x_new, lengths_new, check) as (call, state, queries):
+        with self._asking(new, check) as (call, state, queries):
             n_bytes = 2 * math.prod(own) * self._data.n_outputs * self._settings.dtype.itemsize
             found = _streamed.by_points(
                 call, queries, self.batch_shape, lambda part: answer(call, state, part), n_bytes
@@ -247,30 +284,52 @@ class Posterior(Batched):
         self,
         x_new: ArrayLike,
         *,
+        predictors_new: ArrayLike | None = None,
+        term: int | None = None,
         lengths_new: ArrayLike | None = None,
         by_new: ArrayLike | None = None,
         include_noise: bool = False,
         check: bool = True,
     ) -> Prediction:
         """The (..., M) mean and variance of the function, or with `include_noise` of a new
-        observation of it. That adds `noise`, and no point noise."""
+        observation of it. That adds `noise`, and no point noise.
 
-        def answer(call: Call, state: Conditioned, queries: Queries) -> Moments:
-            out = Moments(self._blank(call, queries), self._blank(call, queries))
-            problem, blocks = state.ask(call, queries)
-            for block in blocks:
-                _dense.predict(call, problem, block, state.summary, out)
-            mean, variance = out
+        `term` numbers one of ``covariance.terms``, and gives that alone, with no mean or trend.
+        """
+        noise, term = self._noise_if(include_noise), self._checked_term(term)
+
+        def answer(call: Call, state: Solved, queries: Queries) -> Moments:
+            mean, variance = state.predict(call, queries, term, True)
             if include_noise:
                 counts = queries.extent.locate(self.batch_shape)[1] * self._data.n_outputs
-                noise = self.noise.reshape(-1).repeat(counts).reshape(mean.shape)
-                variance = variance + call.put(noise, mean.dtype)
+                variance = variance + call.put(noise.repeat(counts).reshape(mean.shape), mean.dtype)
             return Moments(mean, variance)
 
-        return Prediction(*self._at_points(x_new, lengths_new, check, answer, (_VALUE, _VARIANCE)))
+        new = NewPoints(x_new, predictors_new, lengths_new, term)
+        return Prediction(*self._at_points(new, check, answer, (_kind_of(term), _VARIANCE)))
 
     @tabular(NEW_POINTS._replace(by_row={"": 0}))
     def predict_mean(
+        self,
+        x_new: ArrayLike,
+        *,
+        predictors_new: ArrayLike | None = None,
+        term: int | None = None,
+        lengths_new: ArrayLike | None = None,
+        by_new: ArrayLike | None = None,
+        check: bool = True,
+    ) -> Array:
+        """The (..., M) mean alone, for which a factor takes N operations a point, not N squared."""
+        term = self._checked_term(term)
+
+        def answer(call: Call, state: Solved, queries: Queries) -> Sequence[Array]:
+            return state.predict(call, queries, term, False)[:1]
+
+        new = NewPoints(x_new, predictors_new, lengths_new, term)
+        return self._at_points(new, check, answer, [_kind_of(term)])[0]
+
+    @tabular(NEW_POINTS._replace(by_row={"": 0}))
+    def predict_response(
         self,
         x_new: ArrayLike,
         *,
@@ -278,28 +337,43 @@ class Posterior(Batched):
         by_new: ArrayLike | None = None,
         check: bool = True,
     ) -> Array:
-        """The (..., M) mean alone, which takes N operations a point in place of N squared."""
-        return self._at_points(
-            x_new, lengths_new, check, lambda *asked: [self._mean(*asked)], [_VALUE]
-        )[0]
+        """Under a `likelihood`, the (..., M) probability of a success, or the mean count at an
+        offset of zero. It is averaged over the latent function, which the other methods give."""
+        if not (name := self._settings.likelihood):
+            raise ValueError("This GP has Gaussian noise, so its response is predict_mean.")
 
-    def _mean(self, call: Call, state: Conditioned, queries: Queries) -> Array:
-        mean, (problem, blocks) = self._blank(call, queries), state.ask(call, queries)
-        for block, alphas in zip(blocks, state.alphas, strict=True):
-            _dense.predict_mean(call, problem, block, alphas, state.summary, mean)
-        return mean
+        def answer(call: Call, state: Solved, queries: Queries) -> Sequence[Array]:
+            return [
+                call.put(expected(name, *map(to_host, state.predict(call, queries, None, True))))
+            ]
+
+        return self._at_points(NewPoints(x_new, None, lengths_new), check, answer, [_VALUE])[0]
+
+    def _noise_if(self, include_noise: bool) -> np.ndarray:
+        if include_noise and self._settings.likelihood:
+            raise ValueError("Counts and classes have no noise to include. Use predict_response.")
+        return include_noise * self.noise.reshape(-1)
+
+    def _checked_term(self, term: int | None) -> int | None:
+        count = len(self.covariance.terms)
+        return term if term is None else checks.as_integer(term, "term", -count, count - 1) % count
 
     @tabular(NEW_POINTS)
     def predict_covariance(
-        self, x_new: ArrayLike, *, include_noise: bool = False, check: bool = True
+        self,
+        x_new: ArrayLike,
+        *,
+        predictors_new: ArrayLike | None = None,
+        include_noise: bool = False,
+        check: bool = True,
     ) -> JointPrediction:
         """The (..., M) mean and the (..., M, M) covariance of the new points."""
-        with self._asking(x_new, None, check) as (call, state, queries):
-            n_new, mean = queries.shape[-1], self._mean(call, state, queries)
+        with self._asking(NewPoints(x_new, predictors_new, None), check) as (call, state, queries):
+            n_new, mean = queries.shape[-1], state.predict(call, queries, None, False).mean
             n_points = n_new if call.streams else mean.size  # whose rows the card holds at once
             n_bytes = 2 * n_points * n_new * mean.dtype.itemsize
             require_memory(call, n_bytes, f"The covariance of {n_new:,} new points")
-            found = _joint.covariances(call, state, queries, include_noise * self.noise.reshape(-1))
+            found = state.covariances(call, queries, self._noise_if(include_noise))
             return JointPrediction(
                 self._give(call, queries, mean, _VALUE),
                 self._give(call, queries, found, _VARIANCE, n_new),
@@ -318,19 +392,12 @@ class Posterior(Batched):
 
         On a training point, where a Matern 1/2 covariance has none, that point's term is left out.
         """
-        n_dims = self._data.x.shape[-1]
 
-        def answer(call: Call, state: Conditioned, queries: Queries) -> list[Array]:
-            out = Moments(self._blank(call, queries, n_dims), self._blank(call, queries, n_dims))
-            problem, blocks = state.ask(call, queries)
-            for block, alphas in zip(blocks, state.alphas, strict=True):
-                _dense.predict_slopes(call, problem, block, alphas, state.summary, out)
-            shape = n_dims, math.prod(queries.shape), self._data.n_outputs
-            return [call.xp.ascontiguousarray(a.reshape(shape).swapaxes(0, 1)) for a in out]
+        def answer(call: Call, state: Solved, queries: Queries) -> Moments:
+            return state.slopes(call, queries)
 
-        return Prediction(
-            *self._at_points(x_new, lengths_new, check, answer, (_SLOPE, _VARIANCE), n_dims)
-        )
+        new = NewPoints(x_new, None, lengths_new, 0)  # A trend refuses for its own reason.
+        return Prediction(*self._at_points(new, check, answer, (_SLOPE, _VARIANCE), self._n_dims))
 
     @tabular(NEW_POINTS._replace(by_row={"": 1}))
     def sample(
@@ -338,6 +405,7 @@ class Posterior(Batched):
         x_new: ArrayLike,
         n_samples: int = 1,
         *,
+        predictors_new: ArrayLike | None = None,
         lengths_new: ArrayLike | None = None,
         by_new: ArrayLike | None = None,
         rng: philox.Rng = None,
@@ -345,15 +413,16 @@ class Posterior(Batched):
     ) -> Array:
         """(n_samples, ..., M) functions from the posterior.
 
-        They carry white noise of 1e-10 of the prior variance, or 1e-5 in float32, without which
-        nearby points could not be factored. A warning says if it took more.
+        Those from a factor carry white noise of 1e-10 of the prior variance, or 1e-5 in float32,
+        without which nearby points could not be factored. A warning says if it took more.
         """
         n_samples, key = checks.as_integer(n_samples, "n_samples", 1, 2**31), philox.key_from(rng)
-        with self._asking(x_new, lengths_new, check) as (call, state, queries):
-            mean = self._mean(call, state, queries)
+        new = NewPoints(x_new, predictors_new, lengths_new)
+        with self._asking(new, check) as (call, state, queries):
+            mean = state.predict(call, queries, None, False).mean
             if call.needs_a_look():  # A bad point would pass for a matrix that cannot be factored.
                 checks.require_finite(as_rows(x_new, "x_new"), "x_new", mean.dtype)
-            draws = _joint.deviations(call, state, queries, n_samples, key)
+            draws = state.deviations(call, queries, n_samples, key)
             mean = mean if is_on_gpu(draws) else to_host(mean)
             draws = (draws + mean.reshape(draws.shape[1:])).transpose(1, 2, 0)
             draws = self._in_own_units(draws.swapaxes(1, 2), queries, _VALUE).swapaxes(1, 2)
@@ -367,10 +436,11 @@ class Posterior(Batched):
         `include_noise` adds `noise` and the point's own, for the variance of that observation.
         """
         data, lengths = self._data, self._data.member_rows()[1]
+        self._noise_if(include_noise)
         noise = self.noise.reshape(-1).repeat(lengths * data.n_outputs)
         noise = noise if data.point_noise is None else noise + data.point_noise.reshape(-1)
         with self._call() as call:
-            mean, variance = held_out(call, self._state(call), noise)
+            mean, variance = self._state(call).held_out(call, noise)
             rows = (len(data.y),) if self._ragged else (*self.batch_shape, lengths.max(initial=0))
             moments = (mean, _VALUE), (variance + include_noise * noise, _VARIANCE)
             results = np.array(
@@ -388,16 +458,21 @@ class Posterior(Batched):
         y: ArrayLike,
         *,
         point_noise: ArrayLike | None = None,
+        predictors: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
         by: ArrayLike | None = None,
     ) -> Self:
         """The posterior that has also seen these points. This one is unchanged.
 
-        The factor is extended, in N squared operations a point. Only a member that then needs more
-        jitter is factored again, and so are outputs whose gaps or noise come to differ.
+        A factor is extended, in N squared operations a point. Only a member that then needs more
+        jitter is factored again, and so are outputs whose gaps or noise come to differ. Under a
+        trend, a likelihood or a solver that takes linear time, all is solved again.
         """
         old, new, batch = self._data, Data.checked(x, y, point_noise, lengths), self.batch_shape
-        checks.require_trailing(new.x, "x", old.x.shape[-1:], "to match the earlier points")
+        checks.require_trailing(new.x, "x", (self._n_dims,), "to match the earlier points")
+        new = _inputs.with_others(new, self._settings, predictors, trials, offset)
         if new.outputs != old.outputs or new.batch_with(batch) != batch:
             raise ValueError(
                 f"y has shape {new.y.shape}, but the posterior has the batch shape {batch}, and "
@@ -416,58 +491,7 @@ class Posterior(Batched):
         )
         with self._call() as call:
             before = self._state(call)
-            summary = longer._state(call, before).summary
+            summary = longer._state(call, before).summarised(call)
             if (longer.jitter > self.jitter).any() or (longer.failed > self.failed).any():
                 longer._report(summary)
         return longer
-
-
-@tabular(POINTS, work_of)
-def condition(
-    x: ArrayLike,
-    y: ArrayLike,
-    covariance: Covariance,
-    *,
-    noise: ArrayLike | None = None,
-    point_noise: ArrayLike | None = None,
-    mean: ArrayLike | None = None,
-    lengths: ArrayLike | None = None,
-    by: ArrayLike | None = None,
-    jitter: bool = True,
-    solver: str = "auto",
-    dtype: DTypeLike | None = None,
-    device: Device = None,
-    check: bool = True,
-) -> Posterior:
-    """Factor the training covariance once, for any number of questions.
-
-    Parameters
-    ----------
-    x : (..., N, D) array
-    y : (..., N) or (..., N, outputs) array
-    covariance, noise, point_noise, mean, lengths, by, jitter, solver, dtype, device, check
-        As for `predict`.
-
-    Returns
-    -------
-    Posterior
-
-    Examples
-    --------
-    >>> from gpustats.gp import RBF
-    >>> posterior = condition([0, 1], [0, 1], RBF(), noise=0.1).append([2], [0])
-    >>> posterior.predict_mean([1, 50]).round(3)
-    array([0.802, 0.   ])
-    """
-    data = Data.checked(x, y, point_noise, lengths)
-    settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
-    prior = _priors.prior_of(covariance, noise, 0.0 if mean is None else mean, data)
-    posterior = Posterior._of(data, prior, settings, device)
-    with posterior._call() as call:
-        summary = posterior._state(call).summary
-        if check:
-            posterior._report(summary)
-            _diagnosis.report_rounded_points(data)
-    if check and mean is None:
-        _diagnosis.report_far_level(data, prior)
-    return posterior

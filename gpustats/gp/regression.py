@@ -1,17 +1,22 @@
 """Predictions and marginal likelihoods, in one call that keeps nothing."""
 
+from typing import cast
+
+import numpy as np
 from numpy.typing import DTypeLike
 
 from gpustats._runtime.arrays import Array, ArrayLike, as_rows
 from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
-from gpustats.gp import _priors
+from gpustats.gp import _priors, _solvers
 from gpustats.gp._backend import BACKENDS, Call
 from gpustats.gp._data import Data, work_of
 from gpustats.gp._records import SCALE
 from gpustats.gp._regression import Regression
 from gpustats.gp._settings import Settings
 from gpustats.gp._tables import POINTS
+from gpustats.gp._vecchia.posterior import VecchiaGP
+from gpustats.gp.conditioning import conditioned
 from gpustats.gp.model import Covariance
 from gpustats.gp.results import Prediction, ValueAndGradient
 
@@ -32,6 +37,7 @@ def predict(
     by_new: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
+    n_neighbours: int | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -62,9 +68,13 @@ def predict(
     jitter : bool
         Whether a member that cannot be factored is tried again, with a warning, with a small
         share of the prior variance added to its diagonal.
-    solver : "auto" or "cusolver"
-        On a GPU, "cusolver" factors with ``cupy.linalg.cholesky``. "auto" does the same unless a
-        whole GP fits on chip, where one fused kernel does everything.
+    solver : "auto", "cusolver", "series" or "vecchia"
+        "auto" takes the quickest exact way. "cusolver" factors whole matrices, on a GPU with
+        ``cupy.linalg.cholesky``. "series" is exact and linear in N, for one column under sums and
+        products of `Matern`, `Oscillator`, `Constant`, `Linear` and `White`. "vecchia" is linear in
+        N for any covariance, and is an approximation. It computes in float64.
+    n_neighbours : int, optional
+        Those on which "vecchia" conditions each point; by default 30.
     dtype, device, check
         The common options; see `gpustats`.
 
@@ -81,9 +91,12 @@ def predict(
     (array([0.802, 0.   ]), array([0.08, 1.  ]))
     """
     data, x_new = Data.checked(x, y, point_noise, lengths), as_rows(x_new, "x_new")
-    settings = Settings.checked(jitter, solver, dtype, data.x, data.y, x_new)
+    settings = Settings.checked(jitter, solver, n_neighbours, dtype, data.x, data.y, x_new)
+    prior = _priors.prior_of(covariance, noise, 0.0 if mean is None else mean, data)
+    if solver != "cusolver" and _is_linear(data, covariance, solver):
+        posterior = conditioned(data, prior, settings, device, check, mean is None)
+        return posterior.predict(x_new, lengths_new=lengths_new, check=check)
     with Call(BACKENDS, device, check, *data[:3], x_new) as call:
-        prior = _priors.prior_of(covariance, noise, 0.0 if mean is None else mean, data)
         work = Regression(call, data, prior, settings, x_new, lengths_new)
         out = work.predictions()
         work.report(doubted=prior if mean is None else None)
@@ -103,6 +116,7 @@ def log_marginal_likelihood(
     by: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
+    n_neighbours: int | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -113,7 +127,9 @@ def log_marginal_likelihood(
     ----------
     x : (..., N, D) array
     y : (..., N) or (..., N, outputs) array
-    covariance, noise, point_noise, mean, lengths, by, jitter, solver, dtype, device, check
+    covariance, noise, point_noise, mean, lengths, by
+        As for `predict`.
+    jitter, solver, n_neighbours, dtype, device, check
         As for `predict`.
 
     Returns
@@ -128,9 +144,12 @@ def log_marginal_likelihood(
     -3.493578
     """
     data = Data.checked(x, y, point_noise, lengths)
-    settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
+    settings = Settings.checked(jitter, solver, n_neighbours, dtype, data.x, data.y)
+    prior = _priors.prior_of(covariance, noise, mean, data)
+    if solver == "vecchia":
+        return conditioned(data, prior, settings, device, check, False).log_marginal_likelihood
     with Call(BACKENDS, device, check, *data[:3]) as call:
-        work = Regression(call, data, _priors.prior_of(covariance, noise, mean, data), settings)
+        work = Regression(call, data, prior, settings)
         values = work.evaluate()
         work.report()
         return call.give(values, work.batch)
@@ -149,6 +168,7 @@ def log_marginal_likelihood_and_gradient(
     by: ArrayLike | None = None,
     jitter: bool = True,
     solver: str = "auto",
+    n_neighbours: int | None = None,
     dtype: DTypeLike | None = None,
     device: Device = None,
     check: bool = True,
@@ -159,7 +179,9 @@ def log_marginal_likelihood_and_gradient(
     ----------
     x : (..., N, D) array
     y : (..., N) or (..., N, outputs) array
-    covariance, noise, point_noise, mean, lengths, by, jitter, solver, dtype, device, check
+    covariance, noise, point_noise, mean, lengths, by
+        As for `predict`.
+    jitter, solver, n_neighbours, dtype, device, check
         As for `predict`.
 
     Returns
@@ -177,13 +199,31 @@ def log_marginal_likelihood_and_gradient(
     ['variance', 'lengthscale', 'noise', 'mean']
     """
     data = Data.checked(x, y, point_noise, lengths)
-    settings = Settings.checked(jitter, solver, dtype, data.x, data.y)
+    settings = Settings.checked(jitter, solver, n_neighbours, dtype, data.x, data.y)
+    prior = _priors.prior_of(covariance, noise, mean, data)
     with Call(BACKENDS, device, check, *data[:3]) as call:
-        work = Regression(
-            call, data, _priors.prior_of(covariance, noise, mean, data), settings, gradient=True
-        )
-        rows = work.gradients()
-        work.report(rows)
-        rows = call.give(rows, work.batch)
-        gradient = {name: view[()] for name, view in work.layout.split(rows).items()}
+        if solver == "vecchia":
+            posterior = conditioned(data, prior, settings, device, check, False)
+            state, batch = cast(VecchiaGP, posterior._state(call)), posterior.batch_shape
+            rows = call.hand_over(
+                state.totals(call)[1].reshape(*batch, posterior._rows().rows.shape[1])
+            )
+        else:
+            work = Regression(call, data, prior, settings, gradient=True)
+            rows = work.gradients()
+            work.report(rows)
+            rows = call.give(rows, work.batch)
+        layout = covariance._derive(_priors.layout_of, data.x.shape[-1])
+        gradient = {name: view[()] for name, view in layout.split(rows).items()}
         return ValueAndGradient(rows[..., SCALE][()], gradient)
+
+
+def _is_linear(data: Data, covariance: Covariance, solver: str) -> bool:
+    """Whether predictions come from a solver that takes linear time. No factor is kept here, so
+    only the longest member matters."""
+    if solver != "auto" or data.x.shape[-2] <= _solvers.MOST_FACTORED:
+        return solver != "auto"
+    _priors.require_covariance(covariance)
+    n_dims, longest = data.x.shape[-1], np.array([data.extents()[0].longest])
+    structure = covariance._derive(_priors.layout_of, n_dims).structure
+    return _solvers.for_posterior(solver, structure, n_dims, longest) != solver

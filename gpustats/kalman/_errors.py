@@ -5,13 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._fitting.errors import Found, Reason, StandardErrors
+from gpustats._fitting.errors import Found, Reason, StandardErrors, by_delta_method
 from gpustats.kalman._forms import Outline
 
 _AT_A_FOLD = 1e-3  # twice the nats that it would cost to move a free number onto its bound
 _FLAT = 1e-8  # information, in coordinates in which it was expected to be about 1
-_DEPENDENT = 1e-5  # an eigenvalue of the information, once its diagonal is 1
-_ENTANGLED = 1e-3  # A parameter is lost with a direction that has this share of its variation.
 
 
 class Curvature(NamedTuple):
@@ -38,23 +36,9 @@ def standard_errors(
         distance = np.concatenate([point[:, :0], *folds], axis=1)
         distance = distance / abs(basis[:, entries].diagonal(0, 1, 2))
         is_bound = (distance < 3) & (distance**2 * abs(diagonal) < _AT_A_FOLD)
-    is_flat = ~is_bound & (abs(diagonal) < _FLAT)
-    is_kept = ~is_bound & ~is_flat
-    scale = np.where(is_kept, abs(diagonal), 1) ** -0.5
-    scaled = information * scale[:, None] * scale[..., None]
-    scaled = np.where(is_kept[:, None] & is_kept[..., None], scaled, np.eye(len(entries)))
-    values, vectors = np.linalg.eigh(scaled)
-
     # A step along the imaginary axis gives a derivative with no rounding error.
     slopes = outline.constrained(point[:, None] + 1e-20j * basis.mT, free).imag.mT * 1e20
-    along = (slopes * (scale * is_kept)[:, None] @ vectors) ** 2
-    is_known = values > _DEPENDENT
-    errors = np.sqrt(np.vecdot(along, (is_known / np.where(is_known, values, 1))[:, None]))
-    is_lost = np.vecdot(along, ~is_known[:, None]) > _ENTANGLED * along.sum(axis=2)
-    is_lost |= np.vecdot(slopes**2, is_flat[:, None]) > _ENTANGLED * (slopes**2).sum(axis=2)
-    reasons = np.where(is_lost, Reason.UNIDENTIFIED, 0)
-    reasons[:, entries] = np.where(is_bound, Reason.BOUNDARY, reasons[:, entries])
-    reasons[(values < -1e3 * _DEPENDENT).any(axis=1)] = Reason.NO_MAXIMUM
+    errors, reasons = by_delta_method(information, slopes, entries, is_bound, abs(diagonal) < _FLAT)
     reasons[np.isnan(log_likelihood).ravel()] = Reason.FAILED
     held = {name: np.full(shape, name not in free) for name, shape in variables.shapes.items()}
     return StandardErrors.of([Found(errors, reasons, log_likelihood.ravel())], held, batch)

@@ -20,6 +20,7 @@ from tests.compiler.test_derivatives import SPECIAL_SLOPES
 from tests.distributions.test_families import EVERY_FAMILY
 from tests.distributions.test_tails import EVERY_TAIL, truncated_model
 from tests.gp.problems import EXPRESSIONS, PARTS
+from tests.gp.test_series import COVARIANCES as SERIES
 from tests.kalman.problems import case, linear
 from tests.latent.problems import CASES, WEIGHTS
 from tests.processes import ROOT
@@ -171,7 +172,28 @@ def layouts():
         yield KernelFile("statespace/entries.cu").followed_by(source), instance(name, "Compiled")
 
 
-COMPILED = {"traced": traced, "covariances": covariances, "formulas": formulas, "layouts": layouts}
+def series():
+    """The series solver's kernels, with every kind of term."""
+    from gpustats.gp._cuda.series import kernel_file
+    from gpustats.gp._priors import layout_of
+    from gpustats.gp._series.terms import expansion_of
+
+    for stored, covariance in zip(("float", "double", "double"), SERIES.values(), strict=True):
+        structure = layout_of(covariance, 1).structure
+        for name in ("condense_segments", "filter_segments"):
+            yield (
+                kernel_file(expansion_of(structure, 1), structure),
+                instance(name, stored, "Model"),
+            )
+
+
+COMPILED = {
+    "traced": traced,
+    "covariances": covariances,
+    "formulas": formulas,
+    "layouts": layouts,
+    "series": series,
+}
 FOLDERS = "common", "fitting", "latent", "statespace", "normal", "mixture", "hmm", "gp", "smc"
 
 

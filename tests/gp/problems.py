@@ -53,6 +53,8 @@ PARTS = {
     "wendland": Wendland([9, 12, 7], variance=1.2),
     "damped": Damped([7, 9], 0.8, columns=[1, 2]),
     "warped": Warped(2.5, variance=0.4, columns=[2, 0]),
+    "oscillator": gp.Oscillator([5, 8], 0.9, quality=2.5, columns=[0, 2]),
+    "rotated": gp.RotatedMatern([4, 1.5], 1.1, angle=35, columns=[2, 1]),
     "constant": gp.Constant(0.3),
     "white": gp.White(0.2),
 }
@@ -61,7 +63,7 @@ EXPRESSIONS = {
     "first": _["rbf"] + _["matern1"] * _["periodic"] + _["white"] * _["trend"],
     "second": (_["matern3"] + _["constant"]) * (_["rational"] + _["linear"])
     + _["seasonal"] * _["matern5"],
-    "users": _["wendland"] + _["damped"] * _["warped"],
+    "users": _["wendland"] + _["damped"] * _["warped"] + _["oscillator"] + _["rotated"],
 }
 
 
@@ -100,6 +102,14 @@ def matrix(covariance, a, b=None):
         each = np.broadcast(covariance.lengthscale, covariance.period, range(a.shape[1]))
         factors = [kernels.ExpSineSquared(*own)(a[:, [d]], b[:, [d]]) for *own, d in each]
         return covariance.variance * np.prod(factors, axis=0)
+    if isinstance(covariance, gp.Oscillator):  # The free motion, by a matrix exponential.
+        times = 2 * np.pi * abs(a[:, None] - b) / covariance.period
+        drift = np.array([[0, 1], [-1, -1 / float(covariance.quality)]])
+        motions = scipy.linalg.expm(times[..., None, None] * drift)
+        return covariance.variance * motions[..., 0, 0].prod(axis=-1)
+    if isinstance(covariance, gp.RotatedMatern):
+        turns = np.exp(-1j * np.radians(covariance.angle))
+        a, b = (((p @ [1, 1j]) * turns)[:, None].view(float) for p in (a, b))
     scale = covariance.lengthscale
     if isinstance(covariance, gp.Linear):
         return covariance.variance * kernels.DotProduct(0)(a / scale, b / scale)
@@ -144,3 +154,19 @@ def slope(function, step=1e-3):
     """At zero, by a central difference of the fourth order."""
     near, far = (function(n * step) - function(-n * step) for n in (1, 2))
     return (8 * near - far) / (12 * step)
+
+
+def assert_near(found, expected, tolerance=1e-9):
+    found, expected = np.asarray(found), np.asarray(expected)
+    assert found.shape == expected.shape
+    assert abs(found - expected).max() <= tolerance * max(abs(expected).max(), 1)
+
+
+def flat(found):
+    """A value and its gradient, as a row for each member."""
+    return np.column_stack(
+        [
+            np.reshape(own, (np.size(found.value), -1))
+            for own in (found.value, *found.gradient.values())
+        ]
+    )

@@ -9,6 +9,7 @@ import pytest
 
 from gpustats import NumericalError, NumericalWarning, gp, hmm, kalman, mixture, normal, smc
 from gpustats._runtime import spreading
+from gpustats.distributions import Binomial
 from tests.results import assert_same
 from tests.smc.test_shapes import REGRESSION
 
@@ -130,6 +131,12 @@ CALLS = {
             X, f(Y), gp.RBF(), bounds={"lengthscale": (EACH[:, None], 3), "noise": (0.1, EACH)}, **o
         ),
         gp.fit(f(X[..., :1]), np.stack([Y, 9 * Y**2], -1), gp.RBF(), n_init=1, max_iter=3, **o),
+        gp.fit(
+            X, f(Y), gp.Matern(columns=0), predictors=f(X[..., 1:]), solver="series", n_init=1, **o
+        ),
+        gp.fit(
+            X, f(1.0 * (Y > 0)), gp.RBF(), likelihood=Binomial, trials=2, n_init=1, max_iter=3, **o
+        ),
     ],
     "smc.filter": _filters_and_goes_on,
     "smc.filter with covariates": lambda f, **o: smc.filter(

@@ -5,6 +5,7 @@ from gpustats.gp._cuda import algebra, fused, matrices
 from gpustats.gp._cuda.algebra import factor, invert, normals, products, unwhiten, whiten
 from gpustats.gp._cuda.fused import capacities, on_chip, screen, sweep
 from gpustats.gp._cuda.matrices import contract, cross, posterior, summarise, training
+from gpustats.gp._cuda.series import series, series_bytes
 from gpustats.gp._records import Group, Problem
 
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "prepare",
     "products",
     "screen",
+    "series",
+    "series_bytes",
     "summarise",
     "sweep",
     "training",

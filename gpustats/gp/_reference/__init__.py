@@ -12,6 +12,7 @@ from gpustats.gp._reference.algebra import (
 )
 from gpustats.gp._reference.fused import capacities, sweep
 from gpustats.gp._reference.matrices import contract, cross, posterior, summarise, training
+from gpustats.gp._reference.series import series, series_bytes
 
 __all__ = [
     "FACTORING_COPIES",
@@ -28,6 +29,8 @@ __all__ = [
     "posterior",
     "prepare",
     "products",
+    "series",
+    "series_bytes",
     "summarise",
     "sweep",
     "training",

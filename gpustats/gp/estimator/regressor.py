@@ -30,9 +30,10 @@ from gpustats._runtime.device import Device, cupy
 from gpustats._runtime.errors import NumericalError, NumericalWarning, warn
 from gpustats.gp import fitting, regression
 from gpustats.gp._records import SCALE
+from gpustats.gp.conditioning import condition
 from gpustats.gp.estimator.translation import Translation, UntranslatableError, translate
 from gpustats.gp.model import Covariance
-from gpustats.gp.posterior import Posterior, condition
+from gpustats.gp.posterior import Posterior
 
 _Base: Any = gaussian_process.GaussianProcessRegressor
 _OURS_BY_DEFAULT = "alpha", "n_restarts_optimizer"
@@ -309,7 +310,7 @@ class GaussianProcessRegressor(_Base):
         """The lower Cholesky factor. It leaves the device only when first read."""
         n = len(self.y_train_)
         with self._fitted()._call() as call:
-            state = self._fitted()._state(call)
+            state = self._fitted()._factors(call)
             factor = to_host(state.blocks[0].factors[0, :n, :n])
             return factor / float(state.problem.priors[0, SCALE])
 
@@ -317,7 +318,7 @@ class GaussianProcessRegressor(_Base):
     def alpha_(self) -> np.ndarray:
         """The training covariance's inverse, times the targets."""
         with self._fitted()._call() as call:
-            state = self._fitted()._state(call)
+            state = self._fitted()._factors(call)
             alphas = to_host(state.alphas[0][0, :, : len(self.y_train_)]).T
             return alphas.reshape(self.y_train_.shape) * float(state.problem.priors[0, SCALE])
 

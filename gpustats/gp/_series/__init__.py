@@ -1,0 +1,1 @@
+"""The solver for one column, which is a Kalman filter and takes linear time."""
