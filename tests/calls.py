@@ -175,13 +175,6 @@ COMPUTED = {
     "gp.fit": lambda f, **o: gp.fit(
         f(X), f(COLUMN), gp.RBF(), max_iter=2, n_init=1, **_training(f), **o
     ),
-    "gp.condition with a trend": lambda f, **o: gp.condition(
-        X, COLUMN, gp.RBF(), predictors=f(OTHER[:, :1]), **o
-    ).predict(X, predictors_new=f(OTHER[:, 1:2])),
-    "gp.condition with a likelihood": lambda f, **o: gp.condition(
-        X, f(ONES), gp.RBF(), likelihood=distributions.Binomial, trials=f(2 * ONES),
-        offset=f(COLUMN), **o,
-    ).predict_response(f(OTHER)),
     "gp.predict": lambda f, **o: gp.predict(
         f(X), f(COLUMN), f(OTHER), gp.RBF(), lengths_new=f(LENGTHS), **_training(f), **o
     ),
@@ -192,6 +185,11 @@ COMPUTED = {
         posterior.predict_gradient(f(OTHER)),
         posterior.sample(f(EYE), rng=0),
         posterior.append(f(OTHER), f(COLUMN)),
+        _posterior(predictors=f(OTHER[:, :1]), **o).predict(X, predictors_new=f(OTHER[:, 1:2])),
+        gp.condition(
+            X, f(ONES), gp.RBF(), likelihood=distributions.Binomial, trials=f(2 * ONES),
+            offset=f(COLUMN), **o,
+        ).predict_response(f(OTHER)),
     ],
     "smc.filter": lambda f, **o: smc.filter(
         f(COLUMN), _driven(), quantiles=f(ROWS[0]), **_series(f), **o

@@ -36,7 +36,7 @@ def _what_it_knows(posterior):
     """Its data and its factors are private, but each of them shows in these."""
     return {
         "log_marginal_likelihood": posterior.log_marginal_likelihood,
-        "leave_one_out": posterior.leave_one_out(include_noise=True),
+        "leave_one_out": posterior.leave_one_out(include_noise=not posterior._settings.likelihood),
         "x": posterior._data.x.astype(float),
     }
 

@@ -19,7 +19,7 @@ from gpustats._runtime.arrays import (
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.members import Extent
 from gpustats._runtime.ragged import checked_lengths
-from gpustats._runtime.slices import row_numbers
+from gpustats._runtime.slices import index_of, row_numbers
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats.gp._correlation import PER_COLUMN
 
@@ -94,8 +94,10 @@ class Data(NamedTuple):
         of_x, of_y, of_noise = (extent.locate(batch_shape) for extent in self.extents())
 
         def copy(array: Array, own: Shape, located: tuple, dtype: np.dtype) -> np.ndarray:
-            rows = to_host(array).reshape(-1, *own).take(row_numbers(*located), axis=0)
-            return rows.astype(dtype, copy=False)
+            rows, index = to_host(array).reshape(-1, *own), index_of(*located)
+            if isinstance(index, slice):
+                return rows[index].astype(dtype, order="C")
+            return rows.take(index, axis=0).astype(dtype, copy=False)
 
         noise = self.point_noise
         return Data(

@@ -58,9 +58,9 @@ class Likelihoods:
     def tasks_of(self, members: np.ndarray) -> np.ndarray:
         return (self._tasks_each * members[:, None] + np.arange(self._tasks_each)).ravel()
 
-    def spans(self, owner_bytes: int) -> list[slice]:
+    def spans(self, owner_bytes: int, owners: np.ndarray | slice = np.s_[:]) -> list[slice]:
         rows = self._tasks_each * self._owners.pooled(np.add, self._data.member_rows()[1])
-        return executor.cut_members(self._call, rows, Cost(owner_bytes), self._most_rows)
+        return executor.cut_members(self._call, rows[owners], Cost(owner_bytes), self._most_rows)
 
     def _members(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Theirs, and which of them each belongs to."""

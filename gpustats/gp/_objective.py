@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gpustats._runtime.arrays import Array, to_host
-from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tables import pick
 from gpustats._runtime.totals import totals
 from gpustats.gp._backend import Call
@@ -17,7 +16,7 @@ from gpustats.gp._records import Problem
 from gpustats.gp._solvers import DenseSolver, Solver
 
 # Stopped runs stay in a fused kernel's launch until this share of it is left, which saves planning.
-_WORTH_KEEPING = 0.6
+_WORTH_KEEPING, _WORTH_KEEPING_IN_SERIES = 0.6, 0.35
 
 
 class Objective:
@@ -36,15 +35,19 @@ class Objective:
         copies: int,
     ) -> None:
         self._call, self._problem, self._solver = call, problem, solver
-        counts, firsts = n_tasks.repeat(copies), (n_tasks.cumsum() - n_tasks).repeat(copies)
-        tasks = pick(tasks, row_numbers(firsts, counts))
-        tasks["index"], tasks["prior"] = (
-            np.arange(len(tasks)),
-            np.arange(len(counts)).repeat(counts),
-        )
+        counts, firsts = n_tasks.repeat(copies), n_tasks.cumsum() - n_tasks
         self._edges = np.r_[0, counts.cumsum()]
-        self._sent_edges = None if len(tasks) == len(counts) else call.send(self._edges)
-        self.n_points = np.add.reduceat(tasks["n_points"], self._edges[:-1]) * problem.n_targets
+        self._sent_edges = None if (n_tasks == 1).all() else call.send(self._edges)
+        self.n_points = (
+            np.add.reduceat(tasks["n_points"], firsts).repeat(copies) * problem.n_targets
+        )
+        # They are sorted by size before they are copied, while they are still few.
+        order = tasks["n_points"].argsort(kind="stable")
+        owners = np.arange(len(n_tasks)).repeat(n_tasks)[order]
+        runs = copies * owners[:, None] + np.arange(copies)
+        tasks = pick(tasks, order.repeat(copies))
+        tasks["prior"] = runs.ravel()
+        tasks["index"] = (self._edges[runs] + (order - firsts[owners])[:, None]).ravel()
         self.summary = call.blank((len(tasks), 2))
         self._rows = call.blank((len(tasks), problem.priors.shape[1]))
         self._use(tasks)
@@ -56,8 +59,9 @@ class Objective:
     def narrow(self, running: np.ndarray) -> None:
         tasks = self._plan.tasks
         left = np.diff(self._edges) @ running / len(tasks)
-        is_fused = self._groups[-1].capacity or not isinstance(self._solver, DenseSolver)
-        if left < (_WORTH_KEEPING if is_fused and self._call.on_gpu else 1):
+        kept = _WORTH_KEEPING * bool(self._groups[-1].capacity) or 1
+        kept = kept if isinstance(self._solver, DenseSolver) else _WORTH_KEEPING_IN_SERIES
+        if left < (kept if self._call.on_gpu else 1):
             self._use(pick(tasks, np.flatnonzero(running[tasks["prior"]])))
 
     def values(self, priors: np.ndarray) -> np.ndarray:

@@ -87,11 +87,11 @@ class Fitter:
         for place in self._layout.angles:  # The logarithm of a small angle could not pass zero.
             self._given[:, place] += HALF_TURN * (self._free & np.isnan(self._limits[0]))[:, place]
 
-    def run(self, rule: StoppingRule, bar: Progress) -> Ascent:
-        """Each owner's best. Its points are rows of priors."""
-        owners, width = np.arange(len(self._given)), len(self._free)
+    def run(self, rule: StoppingRule, bar: Progress, owners: np.ndarray | None = None) -> Ascent:
+        """The best of those owners, or of all. Its points are rows of priors."""
+        owners, width = np.arange(len(self._given)) if owners is None else owners, len(self._free)
         spans = self._likelihoods.spans(
-            max(self._n_starts, width // 8) * 8 * (width + 3) * (2 * MEMORY + 30)
+            max(self._n_starts, width // 8) * 8 * (width + 3) * (2 * MEMORY + 30), owners
         )
         found = driver.in_pieces(
             spans if len(owners) else (), lambda span: self._fit(owners[span], rule, bar), bar

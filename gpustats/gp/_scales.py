@@ -94,9 +94,12 @@ def moments(
         return owners.pooled(np.add, found)[owners.of_members]
 
     seen, counts = ~np.isnan(y), data.member_rows()[1]
+    known = (lambda rows: rows) if seen.all() else lambda rows: np.where(seen, rows, 0)
     n_seen = np.maximum(totals(seen), 1)
-    centre = totals(np.where(seen, y, 0)) / n_seen if mean is None else mean[:, None] + 0 * n_seen
-    variance = totals(np.where(seen, y - centre.repeat(counts, axis=0), 0) ** 2) / n_seen
+    centre = totals(known(y)) / n_seen if mean is None else mean[:, None] + 0 * n_seen
+    squares = np.broadcast_to(centre, (len(counts), y.shape[1])).repeat(counts, axis=0)
+    squares -= y
+    variance = totals(known(np.square(squares, out=squares))) / n_seen
     varies = variance > (1e-14 * centre) ** 2
     return centre, np.where(varies, variance, np.where(centre, centre**2, 1)), varies
 

@@ -24,7 +24,6 @@ from gpustats.gp._vecchia.sets import Memo
 from gpustats.gp.posterior import Posterior
 
 _MOST_TURNS = 100
-_WORTH_RACING_AGAIN = 0.1  # nats that the first coefficients gain over ordinary least squares
 
 
 def for_members(prior: Prior, shared: bool | np.ndarray) -> Prior:
@@ -90,28 +89,25 @@ class Search:
         y = np.where(basis.is_collinear.repeat(counts), np.nan, basis.plain.y)
         plain = start._changed(_data=basis.plain._replace(y=y), _settings=settings)
         solve = functools.partial(_solvers.solved, self._call, settings, memo=self._memo)
-        fitter, each = self._fitter(plain, n_init, guess_noise), np.arange(len(owners.counts))
+        fitter = self._fitter(plain, n_init, guess_noise)
         found = fitter.run(self._rule, self._bar)
         for turn in range(_MOST_TURNS + 1):
-            points = found._replace(stop=0 * found.stop + Stop.RUNNING)
-            covariance, noise, mean = for_members(fitter.hyperparameters(points), self._shared)
-            levels = np.broadcast_to(np.asarray(mean), start.batch_shape).ravel().repeat(counts)
-            residuals, plain = (
-                plain._data._replace(y=plain._data.y - levels),
-                plain._under((covariance, noise, 0.0)),
-            )
+            going = found._replace(stop=np.full_like(found.stop, Stop.RUNNING))
+            covariance, noise, _ = for_members(fitter.hyperparameters(going), self._shared)
+            levels = np.nan_to_num(found.points[owners.of_members, MEAN]).repeat(counts)
+            residuals, found.points[:, MEAN] = plain._data._replace(y=plain._data.y - levels), 0
+            plain = plain._under((covariance, noise, 0.0))
             step = basis.step(residuals, plain._rows(), solve, self._call)
             plain = plain._changed(_data=basis.less(residuals, step.change))
             gains = owners.pooled(np.add, np.nan_to_num(step.gain))
-            is_late = (found.n_iter >= self._rule.max_iter) | (turn == _MOST_TURNS)
-            if self._bar.interrupted or ((gains < FINE_GAIN) | is_late).all():
+            own = np.flatnonzero((gains >= FINE_GAIN) & (found.n_iter < self._rule.max_iter))
+            if self._bar.interrupted or not len(own) or turn == _MOST_TURNS:
                 break
-            races = turn == 0 and gains.max() > _WORTH_RACING_AGAIN
-            fitter = self._fitter(plain, n_init if races else 1)
-            more = fitter.run(self._rule, self._bar)
-            found = more if races else found.continued(each, more)
+            # The first race saw the residuals of ordinary least squares, which may have misled it.
+            fitter = self._fitter(plain, 1 if turn else n_init)
+            more = fitter.run(self._rule, self._bar, own)
+            found = found.continued(own, more) if turn else found.replaced(own, more)
         is_short = (gains >= 100 * FINE_GAIN) & (found.stop == Stop.CONVERGED)
         found.stop[is_short] = Stop.INTERRUPTED if self._bar.interrupted else Stop.MAX_ITER
         found.stop[owners.pooled(np.logical_and, basis.is_collinear)] = Stop.FAILED
-        found.points[:, MEAN] = 0
         return self._fitter(plain, 1), found

@@ -72,7 +72,9 @@ def for_likelihoods(
     if call.on_gpu:
         dense = 2e-13 * copies * ((sizes + 32) ** 3).sum() + 3e-6 * longest * (longest > 192)
         step = 2e-13 * expansion.width * (150 + 25 * states**2) * max(states / 4, 1) ** 2
-        series = 1e-4 + step * (copies * sizes.sum() + 1e3 * longest**0.5)
+        series = (1e-4 if states <= 8 else 2e-2) + step * (
+            copies * sizes.sum() + 1e3 * longest**0.5
+        )
     else:
         dense = copies * (6e-11 * sizes**3 + 3e-8 * sizes**2).sum()
         series = 5e-3 * longest**0.5 + copies * sizes.sum() * (2e-6 + 3e-7 * states**2)

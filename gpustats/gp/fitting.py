@@ -178,10 +178,9 @@ def _unusable(start: Posterior, owners: Owners) -> np.ndarray:
     A single GP may have one value, as at the start of a Bayesian optimisation.
     """
     first, counts = start._data.member_rows()
-    seen = np.r_[
-        0, (~np.isnan(start._data.y)).reshape(-1, start._data.n_outputs).any(axis=1).cumsum()
-    ]
-    counts = owners.pooled(np.add, seen[first + counts] - seen[first]).reshape(owners.shape)
+    unseen = np.flatnonzero(np.isnan(start._data.y).reshape(-1, start._data.n_outputs).all(axis=1))
+    counts = counts - (unseen.searchsorted(first + counts) - unseen.searchsorted(first))
+    counts = owners.pooled(np.add, counts).reshape(owners.shape)
     few = np.asarray(counts < (2 if owners.shape else 1))
     if few.size and few.all() and share.current() is None:
         raise ValueError(

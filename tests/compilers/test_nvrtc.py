@@ -248,5 +248,5 @@ def test_what_the_compilers_refuse(compile_all, version):
 
 @pytest.mark.quick
 def test_every_kernel_is_listed(cupy):
-    names = [name for _, name in (*listed(), *traced(), *covariances(), *formulas(), *layouts())]
+    names = [name for kernels in (listed, *COMPILED.values()) for _, name in kernels()]
     assert {name.partition("<")[0] for name in names} == quick.all_kernels()

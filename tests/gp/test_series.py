@@ -204,7 +204,7 @@ def test_by_default_a_long_series_takes_linear_time(device, rng):
     [
         (gp.RBF(columns=0), "RBF is none of Matern, Oscillator"),
         (gp.Matern(), "sees 2 columns"),
-        (math.prod([gp.Matern(nu=2.5, columns=0)] * 4), "more than 32 states"),
+        (math.prod([gp.Matern(nu=2.5, columns=0)] * 3), "more than 16 states"),
     ],
 )
 def test_other_covariances_are_refused(covariance, message):

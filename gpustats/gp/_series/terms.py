@@ -11,7 +11,7 @@ from gpustats.gp._series import forms
 from gpustats.gp.covariances import Linear, Matern, Oscillator, White
 from gpustats.gp.model import Constant
 
-MOST_STATES = 32
+MOST_STATES = 16  # A thread holds them all, and the driver reserves its spills for a full card.
 _KINDS = Matern, Oscillator, Constant, Linear, White
 
 
@@ -81,7 +81,7 @@ def _count(structure: Structure) -> int:
 def expanded(structure: Structure, n_dims: int) -> Expansion | str:
     """Or why it has no such form."""
     too_large = f"the covariance takes more than {MOST_STATES} states"
-    if _count(structure) > MOST_STATES:
+    if _count(structure) > 4 * MOST_STATES:
         return too_large
     terms = [Term(own, i) for i, part in enumerate(summands(structure)) for own in _products(part)]
     leaves = [leaf for term in terms for leaf in term.leaves]
