@@ -117,7 +117,10 @@ def offers_gpu_memory(value: object) -> bool:
 
 
 def _has_cuda_dlpack(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
+    try:
+        return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
+    except TypeError:  # Arrow, up to version 25, names no device for text, dates or gaps.
+        return False
 
 
 def _cupy_for(name: str) -> Any:

@@ -74,7 +74,10 @@ class Objective:
                 solver.differentiate(call, problem, group, self.summary, self._rows)
             else:
                 solver.evaluate(call, problem, group, self.summary)
-        return np.add.reduceat(self._call.fetch(self.summary)[:, 0], self._edges[:-1])
+        values = call.fetch(self.summary)[:, 0]
+        return (
+            values.copy() if self._sent_edges is None else np.add.reduceat(values, self._edges[:-1])
+        )
 
     def with_gradients(self, priors: Array) -> Array:
         problem = self._problem._replace(priors=priors)

@@ -29,6 +29,7 @@ from gpustats.gp.posterior import Posterior
 _PRODUCTS, _RUN_POINTS = 4e9, 16
 _POINTS = 2e6  # that one round may see, where no sample is taken
 _LEAST_STARTS, _MOST_STARTS, _SAMPLE_POINTS = 3, 12, 512
+_FILLING = 4096  # So many owners keep a card busy with one run each.
 _MOST_RETURNS, _WORTH_A_RETURN = 3, 1e-3  # nats
 _PRESSURE = 0.05  # nats for a factor of e, above which a bound holds a fit back
 _ROUNDING = 1e-14  # of the prior variance, for each point
@@ -117,7 +118,8 @@ class Fitter:
         bounds = starter.bounds(1e-6 if self._start._settings.dtype == FLOAT32 else 1e-10)
         bounds = np.where(np.isnan(self._limits[:, owners]), bounds, self._limits[:, owners])
         bounds = np.where(self._free, bounds, starter.given)
-        pool = starter.candidates(max(self._n_starts, 2)).clip(*bounds[:, :, None, None])
+        pool = starter.candidates(max(self._n_starts, 2))
+        pool.clip(*bounds[:, :, None, None], out=pool)
         self._likelihoods.follow(owners, starter.given if self._n_starts == 1 else starter.usual)
         if self._n_starts == 1:
             pool = pool.reshape(len(owners), 1, -1, pool.shape[-1])
@@ -187,12 +189,15 @@ class Fitter:
 
     def _likeliest(self, owners: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Of (owners, starts, candidates, width) rows, each start's best and its value."""
-        rows = pool.reshape(-1, pool.shape[-1])
-        values = (
-            self._likelihoods.objective(owners, len(rows) // len(pool))
-            .values(rows)
-            .reshape(pool.shape[:-1])
-        )
+        rows = pool.reshape(len(pool), -1, pool.shape[-1])
+        if len(owners) < _FILLING:
+            found = self._likelihoods.objective(owners, rows.shape[1]).values(
+                rows.reshape(-1, rows.shape[2])
+            )
+        else:  # The candidates take turns, and share one table of tasks.
+            objective = self._likelihoods.objective(owners, 1)
+            found = np.column_stack([objective.values(own) for own in rows.swapaxes(0, 1)])
+        values = found.reshape(pool.shape[:-1])
         best = _first_best(values)
         return pool[best], values[best]
 

@@ -65,9 +65,13 @@ class Scales(NamedTuple):
         first, counts = data.member_rows()
         y = data.y.reshape(len(data.x), data.n_outputs)
         of_y = [a[owners.firsts, 0] for a in moments(data, y, mean, owners, pool_outputs=True)]
-        seen = ~np.isnan(y).all(axis=1, keepdims=True)
-        x = data.x if seen.all() else np.where(seen, data.x, np.nan)
-        low, high = _by_member(data, np.fmin, x), _by_member(data, np.fmax, x)
+        x, extremes = data.x, [np.minimum, np.maximum]  # These take a third of the time of `fmin`.
+        if (is_missing := np.isnan(y)).any():
+            x, extremes = (
+                np.where(is_missing.all(axis=1, keepdims=True), np.nan, x),
+                [np.fmin, np.fmax],
+            )
+        low, high = (_by_member(data, own, x) for own in extremes)
         places = np.arange(scales.SAMPLE_ROWS // 2) * 2 / scales.SAMPLE_ROWS
         cores = high - low
         if len(x):
@@ -88,18 +92,20 @@ def moments(
     Each is (members, outputs or 1).
     """
 
-    def totals(rows: np.ndarray) -> np.ndarray:
-        found = _by_member(data, np.add, rows)
+    def pooled(found: np.ndarray) -> np.ndarray:
         found = found.sum(axis=1, keepdims=True) if pool_outputs else found
         return owners.pooled(np.add, found)[owners.of_members]
 
-    seen, counts = ~np.isnan(y), data.member_rows()[1]
-    known = (lambda rows: rows) if seen.all() else lambda rows: np.where(seen, rows, 0)
-    n_seen = np.maximum(totals(seen), 1)
-    centre = totals(known(y)) / n_seen if mean is None else mean[:, None] + 0 * n_seen
-    squares = np.broadcast_to(centre, (len(counts), y.shape[1])).repeat(counts, axis=0)
+    def totals(rows: np.ndarray) -> np.ndarray:
+        return pooled(_by_member(data, np.add, np.where(is_missing, 0, rows) if has_gaps else rows))
+
+    is_missing, counts = np.isnan(y), data.member_rows()[1]
+    has_gaps, each = is_missing.any(), np.ones((len(counts), y.shape[1]))
+    n_seen = np.maximum(totals(~is_missing) if has_gaps else pooled(counts[:, None] * each), 1)
+    centre = totals(y) / n_seen if mean is None else mean[:, None] + 0 * n_seen
+    squares = (centre * each).repeat(counts, axis=0)
     squares -= y
-    variance = totals(known(np.square(squares, out=squares))) / n_seen
+    variance = totals(np.square(squares, out=squares)) / n_seen
     varies = variance > (1e-14 * centre) ** 2
     return centre, np.where(varies, variance, np.where(centre, centre**2, 1)), varies
 

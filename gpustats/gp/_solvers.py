@@ -12,7 +12,7 @@ from gpustats.gp._data import Data
 from gpustats.gp._factored import DenseGP
 from gpustats.gp._laplace.posterior import LaplaceGP
 from gpustats.gp._plans import SortedTasks
-from gpustats.gp._records import Group, Priors, Problem, Structure
+from gpustats.gp._records import Group, Priors, Problem, Structure, leaves_of
 from gpustats.gp._series.likelihood import SeriesSolver
 from gpustats.gp._series.posterior import SeriesGP
 from gpustats.gp._series.terms import expanded
@@ -76,8 +76,10 @@ def for_likelihoods(
             copies * sizes.sum() + 1e3 * longest**0.5
         )
     else:
-        dense = copies * (6e-11 * sizes**3 + 3e-8 * sizes**2).sum()
-        series = 5e-3 * longest**0.5 + copies * sizes.sum() * (2e-6 + 3e-7 * states**2)
+        traced = (leaf.correlation for leaf in leaves_of(structure))
+        entry = 3e-9 * sum(len(own.tape.needed_for([own.value])) for own in traced)
+        dense = copies * (3e-11 * sizes**3 + entry * sizes**2).sum()
+        series = 0.025 + 5e-4 * longest**0.5 + copies * sizes.sum() * (1e-6 + 2e-7 * states**2)
     return "series" if series < dense else name
 
 

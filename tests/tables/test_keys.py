@@ -71,6 +71,14 @@ def test_categories_sort_by_their_values_in_every_library(pd):
         assert found.keys.tolist() == ["a", "m", "z"]
 
 
+def test_keys_that_dlpack_cannot_carry_are_on_the_host():
+    class Text(list):
+        def __dlpack_device__(self):
+            raise TypeError("DataType is not compatible with DLPack spec: string")
+
+    assert keys.grouped(Text("bab"), "by").keys.tolist() == ["a", "b"]
+
+
 def test_equal_keys_match_across_types():
     assert keys.find(np.array([2.0, 2.5]), np.array([1, 2], np.uint8)).tolist() == [1, -1]
     days = np.array(["2020-01-01", "2020-01-02"], "M8[D]")
