@@ -1,6 +1,7 @@
 """Time GP fits that take linear time, measure Vecchia's error, and rewrite docs/performance.md."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -44,6 +45,7 @@ JOBS: list[tuple[Any, ...]] = [
     (survey, 0.1, 1000, 200, 600),
     (survey, 0.1, 16, 2000, 4000),
     (survey, "", 2003, 37, 701),
+    (survey, "", 100_000, 20, 190),
     (one_series, 3, 10**7),
     (one_map, 10, 10**6),
 ]
@@ -67,7 +69,7 @@ def timings(jobs: list[tuple[Any, ...]], is_warm: bool) -> Iterator[str]:
 
 def errors(count: int = 20_000) -> Iterator[str]:
     rng, options = np.random.default_rng(0), {"progress": False, "device": "cuda"}
-    x, x_new = rng.uniform(size=(count, 2)), rng.uniform(size=(2000, 2))
+    x, x_new = rng.uniform(size=(count, 2)), rng.uniform(size=(count // 10, 2))
     y = gp.condition(x[:0], x[:0, 0], TRUTH, device="cuda").sample(x, rng=0)[0]
     y += NOISE**0.5 * rng.normal(size=count)
     exact = gp.condition(x, y, TRUTH, noise=NOISE, device="cuda")
@@ -95,12 +97,18 @@ def main() -> None:
     parser.add_argument(
         "--larger", action="store_true", help="also time ten times the points, once"
     )
-    text = f"{device.current_card().name}, {report.host_setting('scipy')}\n\n"
-    text += "| Fit | Seconds | Target | Converged |\n|---|--:|--:|--:|\n"
-    text += "".join([*timings(JOBS, False), *timings(LARGER * parser.parse_args().larger, True)])
-    text += "\n| Neighbours | Likelihood | Fit | Means | Deviations |\n|--:|--:|--:|--:|--:|\n"
-    print(text := text + "".join(errors()))
-    report.write(text, "linear")
+    larger, lines = LARGER * parser.parse_args().larger, []
+    for line in itertools.chain(
+        [f"{device.current_card().name}, {report.host_setting('scipy')}\n\n"],
+        ["| Neighbours | Likelihood | Fit | Means | Deviations |\n|--:|--:|--:|--:|--:|\n"],
+        errors(),
+        ["\n| Fit | Seconds | Target | Converged |\n|---|--:|--:|--:|\n"],
+        timings(JOBS, False),
+        timings(larger, True),
+    ):
+        print(line, end="", flush=True)
+        lines.append(line)
+    report.write("".join(lines), "linear")
 
 
 if __name__ == "__main__":

@@ -47,13 +47,13 @@ class Likelihoods:
     def objective(self, owners: np.ndarray, copies: int) -> Runs:
         raise NotImplementedError
 
-    def follow(self, owners: np.ndarray, priors: np.ndarray) -> bool:
-        """Hears where those owners have got to. Returns whether that changes their likelihoods."""
-        return False
+    def follow(self, owners: np.ndarray, priors: np.ndarray) -> np.ndarray:
+        """Hears where those owners are. Returns the places of any whose likelihood changes."""
+        return np.zeros(0, np.int64)
 
-    def thinned(self) -> Self:
-        """The likelihoods of a sample of the data, if this kind can take one."""
-        return self
+    def thinned(self, longest: int) -> Self | None:
+        """Those of a sample of the terms, if this kind has one for members of so many points."""
+        return None
 
     def tasks_of(self, members: np.ndarray) -> np.ndarray:
         return (self._tasks_each * members[:, None] + np.arange(self._tasks_each)).ravel()
@@ -135,12 +135,14 @@ class _Vecchia(Likelihoods):
         self._most_rows = executor.capacity(call, len(self._data.x), Cost(set_bytes)) or 1
         self._last: dict[bytes, VecchiaObjective] = {}
 
-    def follow(self, owners: np.ndarray, priors: np.ndarray) -> bool:
+    def follow(self, owners: np.ndarray, priors: np.ndarray) -> np.ndarray:
         before, n_dims = self._metrics[owners], self._metrics.shape[1]
         self._metrics[owners] = neighbours.metrics(Priors(priors, self._layout.structure), n_dims)
-        return not np.array_equal(before, self._metrics[owners])
+        return np.flatnonzero((before != self._metrics[owners]).any(axis=(1, 2)))
 
-    def thinned(self) -> Self:
+    def thinned(self, longest: int) -> Self | None:
+        if longest <= 2 * _TRIAL_SETS + self._settings.n_neighbours:
+            return None
         thin = copy.copy(self)
         thin._is_thin, thin._last = True, {}
         return thin

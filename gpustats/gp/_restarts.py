@@ -124,20 +124,19 @@ class Fitter:
         if self._n_starts == 1:
             pool = pool.reshape(len(owners), 1, -1, pool.shape[-1])
         elif rule.max_iter and (trial := self._on_sample(owners)) is not None:
-            self._likelihoods.objective(
-                owners, 1
-            )  # It refuses at once what the memory cannot hold.
-            pool = trial._finalists(
-                owners if trial._start is self._start else None, pool, bounds, rule, bar
-            )
+            self._likelihoods.objective(owners, 1)  # It refuses what the memory cannot hold.
+            pool = trial[0]._finalists(trial[1], pool, bounds, rule, bar)
             self._likelihoods.follow(owners, pool[:, 0, 0])
         found = self._best(owners, self._likeliest(owners, pool)[0], bounds, rule, bar)
 
         with bar.until_interrupted():
             for _ in range(_MOST_RETURNS):
-                if bar.interrupted or not self._likelihoods.follow(owners, found.points):
+                if bar.interrupted or not len(
+                    own := self._likelihoods.follow(owners, found.points)
+                ):
                     break
-                found = self._best(owners, found.points[:, None], bounds, rule, bar)
+                again = self._best(owners[own], found.points[own, None], bounds[:, own], rule, bar)
+                found = found.continued(own, again)
             found = self._with_strays_returned(owners, found, starter, bounds, rule, bar)
             if self._start._settings.dtype != FLOAT32:
                 found = self._with_least_noise(owners, found, bounds, rule, bar)
@@ -238,32 +237,32 @@ class Fitter:
         best = _first_best(found.value, found.stop != Stop.CONVERGED)
         return Ascent._make(array[best] for array in found)
 
-    def _on_sample(self, owners: np.ndarray) -> "Fitter | None":
-        """The same fit for just these owners, on a sample of their points, if they have many."""
+    def _on_sample(self, owners: np.ndarray) -> "tuple[Fitter, np.ndarray] | None":
+        """The same fit on a sample of the points, if they are many, and these owners in it."""
         start, members = self._start, self._owners.members_of(owners)
-        longest, solver = start._data.member_rows()[1][members].max(), self._likelihoods.solver
-        if longest <= 1.5 * _SAMPLE_POINTS or solver == "series":
-            return None
-        if solver == "vecchia":
+        longest = int(start._data.member_rows()[1][members].max())
+        if thin := self._likelihoods.thinned(longest):
             trial = copy.copy(self)
-            trial._likelihoods = self._likelihoods.thinned()
-            return trial
+            trial._likelihoods = thin
+            return trial, owners
+        if longest <= 1.5 * _SAMPLE_POINTS or self._likelihoods.solver in ("series", "vecchia"):
+            return None
         start = start[np.unravel_index(members, start.batch_shape)] if self._shape else start
-        pools = np.arange(len(owners)).repeat(self._owners.counts[owners])
+        numbers = np.arange(len(owners))
+        pools = numbers.repeat(self._owners.counts[owners])
         own = Owners.of(start.batch_shape, pools if self._shape else True)
         sample = start._changed(_data=start._data.sample(_SAMPLE_POINTS))
-        return Fitter(self._call, sample, own, self._held, self._n_starts, False, {})
+        return Fitter(self._call, sample, own, self._held, self._n_starts, False, {}), numbers
 
     def _finalists(
         self,
-        owners: np.ndarray | None,
+        owners: np.ndarray,
         pool: np.ndarray,
         bounds: np.ndarray,
         rule: StoppingRule,
         bar: Progress,
     ) -> np.ndarray:
         """A pool for the fit to all the points: the ends of a race here, and the given values."""
-        owners = np.arange(len(pool)) if owners is None else owners
         found = self._race(owners, self._likeliest(owners, pool)[0], bounds, rule, bar)
         field = Field(found.points, np.nan_to_num(found.value, nan=-np.inf)).best(2)
         given = pool[:, :1, :1].repeat(2, axis=1)

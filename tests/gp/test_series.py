@@ -152,6 +152,17 @@ def test_close_times_and_long_scales_keep_their_digits(device, rng, kind, scale)
     assert_near(found, exactly(x, y, correlation, 1e-6))
 
 
+def test_a_phase_of_many_cycles_keeps_its_digits(device, rng):
+    """A matrix, whose entries each round their own phase, is off by about 1e-6 here."""
+    x, covariance = (
+        np.tile(rng.uniform(0, 5000, 25), 2) + 1e-3 * (np.arange(50) < 25),
+        gp.Oscillator(2 * np.pi, quality=1e6),
+    )
+    y = np.linalg.cholesky(covariance(x) + 1e-7 * np.eye(50)) @ rng.normal(size=50)
+    found = gp.log_marginal_likelihood(x, y, covariance, noise=1e-7, solver="series", device=device)
+    assert_near(found, exactly(x, y, lambda t: _ringing(t, 5e-7), 1e-7))
+
+
 def test_without_noise_a_repeated_time_takes_jitter(device, rng):
     x = np.sort(rng.uniform(0, 400, (2, 300, 1)), axis=1)
     x[1, 100] = x[1, 99]

@@ -125,6 +125,19 @@ def test_all_of_a_members_sets_take_the_same_jitter(rng):
     assert_near(gradient["variance"], same.gradient["variance"] + same.gradient["noise"])
 
 
+def test_with_no_points_it_gives_the_prior(device):
+    found = gp.predict(np.zeros((0, 2)), [], [[0, 1]], COVARIANCE, solver="vecchia", device=device)
+    assert_near(found, [[0], [1.5]])
+
+
+@pytest.mark.long
+def test_starts_race_on_some_of_a_large_maps_sets(rng):
+    x = rng.uniform(size=(2500, 2))
+    y, options = np.sin(9 * x).sum(axis=1) + 0.1 * rng.normal(size=2500), {"progress": False}
+    fit = gp.fit(x, y, gp.Matern(), solver="vecchia", n_neighbours=6, device="cpu", **options)
+    assert fit.converged and fit.noise == pytest.approx(0.01, rel=0.15)
+
+
 def test_it_is_named_where_a_matrix_cannot_fit_and_never_chosen():
     x = np.broadcast_to([0.0, 1.0], (10**6, 2))
     with pytest.raises(MemoryError, match="solver='vecchia'"):

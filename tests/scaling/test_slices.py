@@ -181,11 +181,12 @@ def regression(rng, form):
     return x, y, x_new, covariance, options
 
 
-@pytest.mark.parametrize("solver", ["auto", "cusolver"])
+@pytest.mark.parametrize("solver", ["auto", "cusolver", "series"])
 @pytest.mark.parametrize("form", ["batch", "ragged", "shared", "outputs"])
 def test_gaussian_processes(rng, same_in_slices, form, solver):
     x, y, x_new, covariance, options = regression(rng, form)
     options["solver"] = solver
+    covariance = gp.Matern(covariance.lengthscale, columns=1) if solver == "series" else covariance
     same_in_slices(
         lambda **on: (
             gp.predict(x, y, x_new, covariance, **options, **on),
@@ -197,14 +198,16 @@ def test_gaussian_processes(rng, same_in_slices, form, solver):
 
 
 @pytest.mark.parametrize("shared", [True, False])
-@pytest.mark.parametrize("form", ["batch", "ragged"])
+@pytest.mark.parametrize("form", ["batch", "ragged", "series"])
 def test_fitting_gaussian_processes(rng, same_in_slices, form, shared):
-    x, y, x_new, _, options = regression(rng, form)
+    (x, y, x_new, _, options), covariance = regression(rng, form), gp.RBF()
+    if form == "series":
+        covariance, options["solver"] = gp.Matern(columns=1), "series"
     if form == "ragged":
         options["lengths"] = [14, 6, *[10] * 10]
 
     def fitted(**on):
-        fit = gp.fit(x, y, gp.RBF(), shared=shared, max_iter=4, tol=0, **options, **on)
+        fit = gp.fit(x, y, covariance, shared=shared, max_iter=4, tol=0, **options, **on)
         return fit, fit.posterior.predict(x_new)
 
     same_in_slices(fitted, 2000)

@@ -14,7 +14,7 @@ from gpustats._runtime.slices import row_numbers, spans_within
 from gpustats._statespace import _backend
 from gpustats._statespace.passes import Passes
 from gpustats._statespace.records import Outputs
-from gpustats.gp import _plans
+from gpustats.gp import _plans, _streamed
 from gpustats.gp._backend import Call
 from gpustats.gp._data import Data, Queries
 from gpustats.gp._factored import DenseGP
@@ -36,13 +36,16 @@ class SeriesGP:
         self._expansion = expansion_of(priors.structure, data.x.shape[-1])
         self._dense: DenseGP | None = None
         tasks = _plans.tasks_for(data.extents(), self._batch, self._batch, data.n_outputs, 1)
-        problem = settings.problem(call, data, priors.structure, call.send(priors.rows))
-        problem, summary = problem._replace(n_targets=1, flag=None), call.xp.empty((len(tasks), 2))
-        solver = SeriesSolver(problem, tasks)
-        for group in solver.groups(call, problem, _plans.SortedTasks(tasks), False):
-            solver.evaluate(call, problem, group, summary)
-        self._summary = np.array(call.fetch(summary))
-        on_host = problem._replace(x=data.x, y=data.y, point_noise=data.point_noise)
+        on_host = settings.problem(None, data, priors.structure, call.send(priors.rows))
+        on_host, self._summary = on_host._replace(n_targets=1), np.empty((len(tasks), 2))
+        sizes = 8 * (data.x.shape[1] + 4 * data.n_outputs) * tasks["n_points"] + 256
+        for span in spans_within(sizes, self._budget(call)) if len(tasks) else ():
+            problem, own = _streamed.placed(call, on_host, settings.stored, tasks[span])
+            own["index"] -= span.start
+            solver, summary = SeriesSolver(problem, own), call.xp.empty((len(own), 2))
+            for group in solver.groups(call, problem, _plans.SortedTasks(own), False):
+                solver.evaluate(call, problem, group, summary)
+            self._summary[span] = call.fetch(summary)
         points, places = Points.of(on_host, tasks, self._expansion.column)
         order = _order(call, points) if (points.gaps() < 0).any() else slice(None)
         self._points, self._places = points.take(order, points.counts), places[order]

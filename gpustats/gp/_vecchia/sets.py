@@ -101,7 +101,10 @@ class OnCard(NamedTuple):
     def of(cls, call: Call, data: Data) -> "OnCard":
         shape, noise = (len(data.x), data.n_outputs), data.point_noise
         arrays = data.x, data.y.reshape(shape), noise if noise is None else noise.reshape(shape)
-        return cls._make(own if own is None else call.put(own, FLOAT64) for own in arrays)
+        padding = [(0, int(not len(data.x))), (0, 0)]  # An empty set is padded with the first row.
+        return cls._make(
+            own if own is None else call.put(np.pad(own, padding), FLOAT64) for own in arrays
+        )
 
     def gathered(
         self, call: Call, rows: np.ndarray, outputs: np.ndarray, structure: Structure, priors: Array
