@@ -67,12 +67,9 @@ def condition(
     >>> posterior.predict_mean([1, 50]).round(3)
     array([0.802, 0.   ])
     """
-    data = Data.checked(x, y, point_noise, lengths)
-    settings = Settings.checked(jitter, solver, n_neighbours, dtype, data.x, data.y)
-    given, (data, settings) = (
-        data,
-        _inputs.described(data, settings, predictors, likelihood, trials, offset),
-    )
+    given = Data.checked(x, y, point_noise, lengths)
+    settings = Settings.checked(jitter, solver, n_neighbours, dtype, given.x, given.y)
+    data, settings = _inputs.described(given, settings, predictors, likelihood, trials, offset)
     _inputs.refuse_unused(settings, noise, mean)
     if noise is None and settings.likelihood == "NegativeBinomial":
         raise ValueError("A negative binomial needs noise, which is 1 / size.")

@@ -109,12 +109,9 @@ def fit(
     >>> found.posterior.predict_mean([650]).round(1)
     array([1.])
     """
-    data = Data.checked(x, y, point_noise, lengths)
-    settings = Settings.checked(jitter, solver, n_neighbours, dtype, data.x, data.y)
-    given, (data, settings) = (
-        data,
-        _inputs.described(data, settings, predictors, likelihood, trials, offset),
-    )
+    given = Data.checked(x, y, point_noise, lengths)
+    settings = Settings.checked(jitter, solver, n_neighbours, dtype, given.x, given.y)
+    data, settings = _inputs.described(given, settings, predictors, likelihood, trials, offset)
     n_init = checked_n_init(n_init)
     limits = Limits.checked(checks.as_integer(max_iter, "max_iter", 0, 2**31), tol)
     resolution = 3e-7 if settings.dtype == FLOAT32 else 1e-11
