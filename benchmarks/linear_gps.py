@@ -68,24 +68,18 @@ def timings(jobs: list[tuple[Any, ...]], is_warm: bool) -> Iterator[str]:
 
 
 def errors(count: int = 20_000) -> Iterator[str]:
-    rng, options = np.random.default_rng(0), {"progress": False, "device": "cuda"}
+    rng = np.random.default_rng(0)
     x, x_new = rng.uniform(size=(count, 2)), rng.uniform(size=(count // 10, 2))
-    y = gp.condition(x[:0], x[:0, 0], TRUTH, device="cuda").sample(x, rng=0)[0]
+    y = gp.condition(x[:0], x[:0, 0], TRUTH).sample(x, rng=0)[0]
     y += NOISE**0.5 * rng.normal(size=count)
-    exact = gp.condition(x, y, TRUTH, noise=NOISE, device="cuda")
+    exact = gp.condition(x, y, TRUTH, noise=NOISE)
     total, (mean, variance) = exact.log_marginal_likelihood, exact.predict(x_new)
-    best = gp.fit(x, y, TRUTH, noise_init=NOISE, n_init=1, **options)  # type: ignore[arg-type]
     for n_neighbours in (10, 30, 60):
-        near: dict[str, Any] = {"solver": "vecchia", "n_neighbours": n_neighbours}
-        posterior = gp.condition(x, y, TRUTH, noise=NOISE, **near, device="cuda")
-        found, fit = posterior.predict(x_new), gp.fit(x, y, gp.Matern(), **near, **options)  # type: ignore[arg-type]
-        at_fit = gp.log_marginal_likelihood(
-            x, y, fit.covariance, noise=fit.noise, mean=fit.mean, device="cuda"
-        )
+        near = gp.condition(x, y, TRUTH, noise=NOISE, solver="vecchia", n_neighbours=n_neighbours)
+        found = near.predict(x_new)
         cells = [
             f"{n_neighbours}",
-            f"{(total - posterior.log_marginal_likelihood) / count:.2g}",
-            f"{best.log_marginal_likelihood - at_fit:.2g}",
+            f"{(total - near.log_marginal_likelihood) / count:.2g}",
             f"{np.mean((found.mean - mean) ** 2 / variance) ** 0.5:.2g}",
             f"{np.mean(np.sqrt(found.variance / variance)) - 1:.2%}",
         ]
@@ -94,21 +88,20 @@ def errors(count: int = 20_000) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.linear_gps", description=__doc__)
-    parser.add_argument(
-        "--larger", action="store_true", help="also time ten times the points, once"
-    )
-    larger, lines = LARGER * parser.parse_args().larger, []
-    for line in itertools.chain(
-        [f"{device.current_card().name}, {report.host_setting('scipy')}\n\n"],
-        ["| Neighbours | Likelihood | Fit | Means | Deviations |\n|--:|--:|--:|--:|--:|\n"],
-        errors(),
-        ["\n| Fit | Seconds | Target | Converged |\n|---|--:|--:|--:|\n"],
-        timings(JOBS, False),
-        timings(larger, True),
-    ):
-        print(line, end="", flush=True)
-        lines.append(line)
-    report.write("".join(lines), "linear")
+    parser.add_argument("table", choices=["times", "errors"])
+    parser.add_argument("--larger", action="store_true", help="also time ten times the points")
+    options = parser.parse_args()
+    if options.table == "errors":
+        text = "| Neighbours | Likelihood | Means | Deviations |\n|--:|--:|--:|--:|\n"
+        rows = errors()
+    else:
+        text = f"{device.current_card().name}, {report.host_setting('scipy')}\n\n"
+        text += "| Fit | Seconds | Target | Converged |\n|---|--:|--:|--:|\n"
+        rows = itertools.chain(timings(JOBS, False), timings(LARGER * options.larger, True))
+    for row in rows:
+        print(row, end="", flush=True)
+        text += row
+    report.write(text, f"linear-{options.table}")
 
 
 if __name__ == "__main__":
