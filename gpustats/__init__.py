@@ -1,7 +1,7 @@
 """Fused CUDA kernels for statistics, under a NumPy-like API.
 
-The families are `normal`, `mixture`, `hmm`, `gp`, `smc` and `kalman`, and models are built from
-`distributions`. Leading axes are batch axes and broadcast. Data on a GPU gives CuPy results;
+The families are `normal`, `mixture`, `hmm`, `gp`, `smc`, `kalman` and `infer`, and models are built
+from `distributions`. Leading axes are batch axes and broadcast. Data on a GPU gives CuPy results;
 anything else gives NumPy. A model fitted to a data frame finds its columns by name.
 
 These are the common options, which mean the same in every function that takes them.
@@ -25,7 +25,7 @@ check : bool
     changes the answer to valid input.
 """
 
-from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime.detection import default_device
 from gpustats._runtime.errors import (
     ConvergenceWarning,
@@ -48,6 +48,7 @@ __all__ = [
     "distributions",
     "gp",
     "hmm",
+    "infer",
     "kalman",
     "load",
     "mixture",

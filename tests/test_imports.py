@@ -10,10 +10,11 @@ SHARED = [
     "_compiler",
     "distributions",
     "_fitting",
+    "_reparameterised",
     "_latent",
     "_statespace",
 ]  # in the order of imports
-FAMILIES = ["normal", "mixture", "hmm", "gp", "smc", "kalman"]
+FAMILIES = ["normal", "mixture", "hmm", "gp", "smc", "kalman", "infer"]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "gpustats").rglob("*.py")

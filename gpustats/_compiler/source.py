@@ -75,11 +75,15 @@ class Writer:
         order = [i for i in self.tape.needed_for(results) if not self.nodes[i].on_axis]
         return [line for index in order if self.nodes[index].varies for line in self.lines(index)]
 
+    def fixed_lines(self, results: tuple[int, ...]) -> list[str]:
+        """All that is needed for results that do not vary."""
+        order = [index for index in self.tape.needed_for(results) if self._is_written(index)]
+        return [line for index in order for line in self.lines(index)]
+
     def shared_lines(self) -> list[str]:
         """The code that fills the fields."""
         handed = tuple(self._handed[name][1] for _, name in self.fields)
-        order = [index for index in self.tape.needed_for(handed) if self._is_written(index)]
-        return [line for index in order for line in self.lines(index)] + [
+        return self.fixed_lines(handed) + [
             f"{name} = {self.use(index, kind, False)};"
             for (kind, name), index in zip(self.fields, handed, strict=True)
         ]

@@ -45,6 +45,12 @@ class Tape:
         self.complaint = ""  # the last, since NumPy replaces some errors with its own
         self._known: dict[Any, int] = {}
 
+    def copy(self) -> "Tape":
+        """One that goes on from here, and leaves this one as it is."""
+        other = Tape(self.axis_length)
+        other.nodes, other._known = self.nodes.copy(), self._known.copy()
+        return other
+
     def refuse(self, complaint: str) -> Untraceable:
         self.complaint = complaint
         return Untraceable(complaint)

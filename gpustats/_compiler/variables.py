@@ -40,6 +40,13 @@ class Variables:
     def labels_of(self, name: str) -> list[str]:
         return [checks.entry(name, index) for index in np.ndindex(self.shapes[name])]
 
+    def require(self, names: Iterable[str], where: str) -> None:
+        """That they are all among these parameters. `where` is the argument that has them."""
+        for name in names:
+            if name not in self.names:
+                known = ", ".join(self.names) or "none"
+                raise ValueError(f"{where} names {name!r}, but the model's parameters are {known}.")
+
     def joined(self, values: Mapping[str, ArrayLike]) -> np.ndarray:
         """(..., size) from a value for each name, with its shape after any batch axes."""
         batches = {}

@@ -16,6 +16,21 @@ Priors = Mapping[Any, Distribution]  # by a parameter's name, or by a tuple of n
 _DRAWS_FOR_UNITS = 256
 
 
+def shape_under(distribution: Distribution, shapes: list[Shape], label: str) -> Shape:
+    """That of the values for which a prior stands, if it is for parameters of those shapes."""
+    event = distribution.event_shape
+    is_joint = len(shapes) != 1 or (event and not shapes[0])
+    shape = (sum(map(math.prod, shapes)),) if is_joint else shapes[0]
+    own = distribution.batch_shape + event
+    fits = len(own) <= len(shape) and own == shape[len(shape) - len(own) :]
+    if not fits or (is_joint and not event):
+        raise ValueError(
+            f"{label} is {distribution}; give a parameter one distribution of a number or of "
+            "its own shape, or a tuple of parameters a MultivariateNormal."
+        )
+    return shape
+
+
 class Prior:
     """A discrete parameter is the floor of a continuous one, whose density is a staircase."""
 
@@ -30,26 +45,12 @@ class Prior:
         for (key, distribution), names in zip(priors.items(), keys, strict=True):
             label = f"prior[{key!r}]"
             checks.require_type(distribution, label, Distribution, "one such as smc.Normal")
-            shape = self._shape_of(names, distribution, label)
+            shape = shape_under(distribution, [self.variables.shapes[n] for n in names], label)
             first, last = (self.variables.places[name] for name in (names[0], names[-1]))
             self._groups.append((distribution, slice(first.start, last.stop), shape))
             low, high = (np.broadcast_to(end, shape).ravel() for end in distribution.support)
             self._intervals += map(Interval, low, high + distribution.is_discrete)
             self._discrete += [distribution.is_discrete] * len(low)
-
-    def _shape_of(self, names: tuple[str, ...], distribution: Distribution, label: str) -> Shape:
-        """That of the values for which the distribution stands."""
-        shapes, event = [self.variables.shapes[name] for name in names], distribution.event_shape
-        is_joint = len(names) != 1 or (event and not shapes[0])
-        shape = (sum(map(math.prod, shapes)),) if is_joint else shapes[0]
-        own = distribution.batch_shape + event
-        fits = len(own) <= len(shape) and own == shape[len(shape) - len(own) :]
-        if not fits or (is_joint and not event):
-            raise ValueError(
-                f"{label} is {distribution}; give a parameter one distribution of a number or of "
-                "its own shape, or a tuple of parameters a MultivariateNormal."
-            )
-        return shape
 
     def values(self, free: np.ndarray) -> np.ndarray:
         """The parameters, on the last axis."""

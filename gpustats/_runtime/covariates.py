@@ -59,17 +59,31 @@ def narrow(arguments: dict[str, Any], names: Collection[str]) -> None:
         arguments["covariates"] = {name: _named(given, name) for name in names}
 
 
+def length_of(covariates: Any, shapes: Mapping[str, Shape]) -> int | None:
+    """The number of rows that the first of them has, if there are any."""
+    for name, shape in shapes.items():
+        values = as_array(_named(covariates, name), f"covariates[{name!r}]")
+        return values.shape[-1 - len(shape)] if values.ndim > len(shape) else 1
+    return None
+
+
 def columns_of(
-    covariates: Any, shapes: Mapping[str, Shape], n_steps: int, argument: str = "covariates"
+    covariates: Any,
+    shapes: Mapping[str, Shape],
+    n_steps: int,
+    argument: str = "covariates",
+    per: str = "step",
+    check: bool = True,
 ) -> dict[str, Array]:
-    """Those that have these shapes, each as (..., T, its entries)."""
+    """Those that have these shapes, each as (..., T, its entries). `check` is of their values."""
     if not shapes and covariates is not None and len(covariates):
         raise ValueError(f"The model takes no {argument}; name them when you make it.")
     found = {}
     for name, shape in shapes.items():
         values = as_array(_named(covariates, name, argument), label := f"{argument}[{name!r}]")
-        checks.require_trailing(values, label, (n_steps, *shape), "to have a value for each step")
-        checks.require_finite(values, label)
+        checks.require_trailing(values, label, (n_steps, *shape), f"to have a value for each {per}")
+        if check:
+            checks.require_finite(values, label)
         found[name] = values.reshape(*values.shape[: values.ndim - len(shape)], math.prod(shape))
     return found
 

@@ -37,6 +37,9 @@ class Site(enum.IntEnum):
     EMISSION = 8
     SWAP = 9
     WINDOW = 10
+    START = 11
+    MOMENTUM = 12
+    TREE = 13
     PARTICLE = 16  # and upwards: a particle's sites, as distributions._noise.Words deals them out
 
 

@@ -1,7 +1,8 @@
 """Records and constants that Python shares with the kernels. Each is declared once, in Python.
 
 A kernel file includes one by its Python name, as in ``#include "gpustats.hmm._records:TASK"``. What
-is pasted there follows from the object: a struct's fields, an enum's names, or one constant.
+is pasted there follows from the object: a struct's fields, an enum's names, one constant, or the
+constants of a class that has fractions among them.
 """
 
 import functools
@@ -36,14 +37,18 @@ def declaration(path: str) -> str:
     """The CUDA for the object at "module:name", on one line."""
     found, name = pkgutil.resolve_name(path), path.rpartition(":")[2]
     if isinstance(found, int | float):
-        return (
-            f"constexpr {'int' if isinstance(found, int) else 'double'} {_camel(name)} = {found!r};"
-        )
+        return _constant(name, found)
     if isinstance(found, np.dtype) or hasattr(found, "_fields"):
         dtype = _dtype_of(found)
         return " ".join(f"{_C_TYPES[dtype[field]]} {field};" for field in dtype.names or ())
     numbers = {key: getattr(found, key) for key in dir(found) if key.isupper()}
+    if any(isinstance(n, float) for n in numbers.values()):
+        return " ".join(f"static {_constant(*pair)}" for pair in numbers.items())
     return " ".join(f"{_camel(k)} = {int(n)}," for k, n in numbers.items() if isinstance(n, int))
+
+
+def _constant(name: str, value: float) -> str:
+    return f"constexpr {'int' if isinstance(value, int) else 'double'} {_camel(name)} = {value!r};"
 
 
 def _camel(name: str) -> str:

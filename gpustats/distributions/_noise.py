@@ -1,4 +1,4 @@
-"""The random numbers of particles, in NumPy. The twin of ParticleDraws in kernels/smc/model.cuh."""
+"""The random numbers of particles, in NumPy. The twin of kernels/distributions/draws.cuh."""
 
 import numpy as np
 
@@ -13,8 +13,8 @@ _DRAWN_TOGETHER = 2**13
 class Words:
     """Deals out the words of a step. Word w is number w % 4 of site w // 4."""
 
-    def __init__(self) -> None:
-        self._sites = self._next = 0
+    def __init__(self, first_site: int = 0) -> None:
+        self._sites, self._next = first_site, 0
         self._spare_normal: int | None = None
 
     def site(self) -> int:

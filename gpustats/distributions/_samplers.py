@@ -1,4 +1,4 @@
-"""The samplers that reject, in NumPy. kernels/smc/samplers.cuh is the twin, and names the methods.
+"""The samplers that reject. Their twin, kernels/distributions/samplers.cuh, names the methods.
 
 Each takes the Counters of its draws and flat arrays of parameters, and gives NaN where those are
 out of range.

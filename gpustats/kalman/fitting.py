@@ -111,7 +111,7 @@ def fit(
     series.require_finite()
     if predictors is not None and not model._outline.coefficients:
         model = with_predictors(model, columns["the predictors"].shape[-1])
-    model._require_names(held := checks.as_list(fixed), "fixed", model._outline.variables)
+    model._outline.variables.require(held := checks.as_list(fixed), "fixed")
     with series.call(device, False) as call, Progress("kalman.fit", 0, progress) as bar:
         result = fitted(call, series, model, shared, held, *options, bar)
     bar.raise_if_interrupted(result)

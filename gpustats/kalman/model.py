@@ -105,7 +105,7 @@ class Model(Parameters):
                 parameters["coefficients"], "coefficients", *"EP"[-n_axes:]
             )
             outline = self._outline_with(own.shape[-1])
-        self._require_names(parameters, "replace", outline.variables)
+        outline.variables.require(parameters, "replace")
         return labelled(self._checked(outline, self.parameters | parameters), self._labels)
 
     @property
@@ -161,18 +161,11 @@ class Model(Parameters):
         channels = (self.observation_size,) * (self.observation_size > 1)
         return Outline(self._outline.form, (*channels, n_predictors) if n_predictors else ())
 
-    @staticmethod
-    def _require_names(names: Iterable[str], where: str, variables: Variables) -> None:
-        for name in names:
-            if name not in variables.names:
-                known = ", ".join(variables.names) or "none"
-                raise ValueError(f"{where} names {name!r}, but the model's parameters are {known}.")
-
 
 def _checked_bounds(bounds: Any, parameters: Mapping[str, Any]) -> dict[str, Between]:
     bounds, found = {} if bounds is None else bounds, {}
     checks.require_type(bounds, "bounds", Mapping, "a dict of (lower, upper) by name")
-    Model._require_names(bounds, "bounds", Variables(dict.fromkeys(parameters, ())))
+    Variables(dict.fromkeys(parameters, ())).require(bounds, "bounds")
     for name, given in bounds.items():
         ends = np.array(given, float)
         if ends.shape != (2,) or not ends[0] < ends[1]:

@@ -2,13 +2,13 @@
 
 from numpy.typing import DTypeLike
 
+from gpustats._reparameterised._backend import BACKENDS, Call
+from gpustats._reparameterised.arguments import Arrays, converted, gaussian, scale_of
+from gpustats._reparameterised.layout import work_of, work_of_backward
+from gpustats._reparameterised.passes import run
 from gpustats._runtime.arrays import Array, ArrayLike, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import spread
-from gpustats.normal._arguments import Arrays, converted, gaussian, scale_of
-from gpustats.normal._backend import BACKENDS, Call
-from gpustats.normal._layout import work_of, work_of_backward
-from gpustats.normal._passes import run
 from gpustats.normal.results import Gradients
 
 

@@ -4,15 +4,15 @@ import functools
 
 from numpy.typing import DTypeLike
 
+from gpustats._reparameterised._backend import BACKENDS, Call
+from gpustats._reparameterised.arguments import Arrays, gaussian, mixture, noise_of
+from gpustats._reparameterised.layout import work_of
+from gpustats._reparameterised.passes import run
+from gpustats._reparameterised.records import Noise
 from gpustats._runtime.arrays import ArrayLike, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.spreading import spread
-from gpustats.normal._arguments import Arrays, gaussian, mixture, noise_of
-from gpustats.normal._backend import BACKENDS, Call
-from gpustats.normal._layout import work_of
-from gpustats.normal._passes import run
-from gpustats.normal._records import Noise
 from gpustats.normal.results import MixtureSample, Sample, StratifiedSample
 
 

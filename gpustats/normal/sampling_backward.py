@@ -2,15 +2,22 @@
 
 from numpy.typing import DTypeLike
 
+from gpustats._reparameterised._backend import BACKENDS, Call
+from gpustats._reparameterised.arguments import (
+    Arrays,
+    Seed,
+    converted,
+    gaussian,
+    mixture,
+    same_noise,
+)
+from gpustats._reparameterised.layout import work_of_backward
+from gpustats._reparameterised.passes import layout_of, run
+from gpustats._reparameterised.records import Noise
 from gpustats._runtime import executor
 from gpustats._runtime.arrays import FLOAT64, ArrayLike, working_dtype
 from gpustats._runtime.device import Device
 from gpustats._runtime.spreading import spread
-from gpustats.normal._arguments import Arrays, Seed, converted, gaussian, mixture, same_noise
-from gpustats.normal._backend import BACKENDS, Call
-from gpustats.normal._layout import work_of_backward
-from gpustats.normal._passes import layout_of, run
-from gpustats.normal._records import Noise
 from gpustats.normal.results import Gradients
 
 

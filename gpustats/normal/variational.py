@@ -5,36 +5,24 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._fitting.pareto import FEWEST_DRAWS, pareto_k
-from gpustats._fitting.stopping import Limits
-from gpustats._runtime import checks, pieces
+from gpustats._reparameterised import variational
+from gpustats._reparameterised._backend import BACKENDS, Call
+from gpustats._reparameterised.approximation import Approximation
+from gpustats._runtime import checks
 from gpustats._runtime.arrays import (
     Array,
     ArrayLike,
-    Shape,
     as_array,
-    namespace,
-    to_host,
     working_dtype,
 )
 from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.device import Device
-from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
-from gpustats.normal._approximation import Approximation
-from gpustats.normal._arguments import noise_of
-from gpustats.normal._backend import BACKENDS, Call
 from gpustats.normal._gradient_check import check_gradient
-from gpustats.normal._records import Noise, Report
-from gpustats.normal._schedule import Schedule
 from gpustats.normal._target import LogDensity, Target
 from gpustats.normal.results import VariationalFit
 from gpustats.normal.sampling import sample
-
-_MOST_FULL_DIMS, _MOST_FULL_ENTRIES = 100, 2**24  # for full covariances by default
-_TRUSTED_K = 0.7
-_EVEN = 0.95  # Weights whose effective number is this share of the draws need no warning.
 
 
 def fit_variational(
@@ -105,51 +93,31 @@ def fit_variational(
     generator, init = np.random.default_rng(key_from(rng)), as_array(init, "init")
     means, deviations, is_mixture = _starts(init, scale, means_init, n_components, generator)
     batch_shape, own_shape = means.shape[:-2], means.shape[-2:]
-    if covariance_type is None:
-        n_dims = own_shape[-1]
-        affordable = n_dims <= _MOST_FULL_DIMS and means.size * n_dims <= _MOST_FULL_ENTRIES
-        covariance_type = "full" if affordable else "diag"
-    checks.require_choice(covariance_type, "covariance_type", "diag", "full")
     count, dtype = math.prod(batch_shape), working_dtype(dtype, init)
-    noise = noise_of(0, checks.as_integer(n_samples, "n_samples", 2), True, is_mixture)
-    learning_rate = checks.as_number(learning_rate, "learning_rate", 1e-12, 1)
-    max_iter, tol = checks.as_integer(max_iter, "max_iter", 0), checks.as_number(tol, "tol", 0)
-    n_draws = checks.as_integer(n_draws, "n_draws", FEWEST_DRAWS)
+    is_full = variational.is_full(covariance_type, count * own_shape[0], own_shape[1])
+    options = variational.Options(n_samples, learning_rate, max_iter, tol, n_draws).checked()
+    means, deviations = means.reshape(count, *own_shape), deviations.reshape(count, *own_shape)
+
+    def check(reasons: np.ndarray) -> None:
+        """An error that matters shows in the fit's own deviations. Without a fit, those of the
+        start must do."""
+        if count:
+            with np.errstate(all="ignore"):
+                start = means[:, 0], deviations[:, 0]
+                around = np.where((reasons == "converged")[:, None], q.first_component(), start)
+                settings = batch_shape, options.n_samples, generator
+                check_gradient(target, around[0], around[1], *settings)
 
     with Call(BACKENDS, device, False, init) as call:
         target = Target(call, log_density, batch_shape, dtype)
-        means, deviations = means.reshape(count, *own_shape), deviations.reshape(count, *own_shape)
-        q = Approximation(call, means, deviations, covariance_type == "full", is_mixture, dtype)
-        schedule = Schedule(count, q.n_coordinates, learning_rate, tol)
-        history: list[np.ndarray] = []
-        log_weights, last_noise = (
-            np.full((count, n_draws), np.nan),
-            noise_of(generator, n_draws, False),
-        )
-        bar = Progress("normal.fit_variational", max_iter, progress)
-        with bar.until_interrupted():
-            with bar:
-                while len(history) < max_iter and schedule.running.any():
-                    noise = noise._replace(key=key_from(generator))
-                    history.append(_step(q, target, schedule, noise, len(history) + 1))
-                    bar.advance()
-            drawn = q.draw_for_user(last_noise)
-            log_weights = _weigh(drawn, target, schedule, n_samples * q.n_components)
-            if count:
-                # An error that matters shows in the fit's own deviations. Without a fit, those of
-                # the start must do.
-                settled = (schedule.reasons == "converged")[:, None]
-                with np.errstate(all="ignore"):
-                    around = np.where(settled, q.first_component(), (means[:, 0], deviations[:, 0]))
-                    check_gradient(target, around[0], around[1], batch_shape, n_samples, generator)
-        if bar.interrupted:
-            schedule.interrupt()
-            drawn = q.draw_for_user(last_noise)
-        fit = _result(call, q, drawn["z"], log_weights, history, schedule, batch_shape)
+        scales = deviations[..., None] * np.eye(own_shape[1]) if is_full else deviations
+        q = Approximation(call, means, scales, is_full, is_mixture, dtype)
+        bar = Progress("normal.fit_variational", options.max_iter, progress)
+        fields = variational.maximise(call, q, target, options, batch_shape, generator, bar, check)
+    fit = VariationalFit(**fields)
     bar.raise_if_interrupted(fit)
     target.report(np.asarray(fit.stop_reason) == "failed")
-    Limits(max_iter, tol).report(np.asarray(fit.stop_reason), "Adam")
-    _report_heavy_tails(np.asarray(to_host(fit.pareto_k)), log_weights)
+    variational.report(fields, options)
     return fit
 
 
@@ -189,84 +157,3 @@ def _starts(
         deviations,
         not (n_components is None and means_init is None),
     )
-
-
-def _step(
-    q: Approximation, target: Target, schedule: Schedule, noise: Noise, step: int
-) -> np.ndarray:
-    """Moves the running members, and returns their ELBOs from before."""
-    drawn = q.draw(noise)
-    values, gradients = target(drawn["z"])
-    controls, negligible = schedule.controls, schedule.negligible
-    report = q.ascend(noise, drawn["log_q"], values, gradients, controls, step, negligible)
-    failed = schedule.running & ~np.isfinite(report[:, Report.ELBO])
-    if failed.any():
-        target.note_fault(f"In step {step}", int(failed.argmax()), drawn["z"], values, gradients)
-        schedule.stop(failed, "failed")
-    elbo = np.where(schedule.running, report[:, Report.ELBO], np.nan)
-    schedule.advance(report)
-    return elbo
-
-
-def _weigh(drawn: dict[str, Array], target: Target, schedule: Schedule, at_once: int) -> np.ndarray:
-    """The draws' log weights, (members, draws), from calls no larger than a step's."""
-    log_weights = -to_host(drawn["log_q"]).astype(float)
-    if (schedule.reasons == "failed").all():
-        return log_weights.T
-    for span in pieces.spans(len(log_weights), at_once):
-        values, gradients = target(drawn["z"][span])
-        log_weights[span] += to_host(values)
-        failed = (schedule.reasons != "failed") & ~np.isfinite(log_weights[span]).all(axis=0)
-        if failed.any():
-            member = int(failed.argmax())
-            when = f"After step {schedule.n_iter[member]}"
-            target.note_fault(when, member, drawn["z"][span], values, gradients)
-            schedule.stop(failed, "failed")
-    return log_weights.T
-
-
-def _result(
-    call: Call,
-    q: Approximation,
-    z: Array,
-    log_weights: np.ndarray,
-    history: list[np.ndarray],
-    schedule: Schedule,
-    batch_shape: Shape,
-) -> VariationalFit:
-    failed = schedule.reasons == "failed"
-    log_weights = np.where(failed[:, None], np.nan, log_weights)
-    arrays = {name: call.put(array).copy() for name, array in q.parameters().items()}
-    arrays["draws"] = namespace(z).ascontiguousarray(z.swapaxes(0, 1))
-    if failed.any():
-        for array in arrays.values():
-            array[np.flatnonzero(failed)] = np.nan
-    arrays |= {
-        "log_weights": log_weights,
-        "elbo": log_weights.mean(axis=1),
-        "pareto_k": pareto_k(log_weights),
-        "n_iter": schedule.n_iter,
-        "converged": schedule.reasons == "converged",
-    }
-    fields: dict[str, Array] = dict.fromkeys(("log_var", "cholesky", "logits"))
-    for name, array in arrays.items():
-        fields[name] = call.hand_over(array.reshape(batch_shape + array.shape[1:]))
-    steps = np.reshape(history, (len(history), len(failed))).T[:, : schedule.n_iter.max(initial=0)]
-    return VariationalFit(
-        **fields,
-        history=steps.reshape(*batch_shape, steps.shape[1]),
-        stop_reason=schedule.reasons.reshape(batch_shape)[()],
-    )
-
-
-def _report_heavy_tails(shapes: np.ndarray, log_weights: np.ndarray) -> None:
-    with np.errstate(invalid="ignore"):
-        weights = np.exp(log_weights - log_weights.max(axis=1, keepdims=True))
-    evenness = weights.mean(axis=1) ** 2 / (weights**2).mean(axis=1)
-    doubtful = (shapes > _TRUSTED_K) & (evenness.reshape(shapes.shape) < _EVEN)
-    if doubtful.any():
-        warn(
-            f"Pareto k is above {_TRUSTED_K}{checks.for_members(doubtful)}, reaching "
-            f"{shapes[doubtful].max():.2f}: the density has mass that the fit misses. Try full "
-            "covariances, more components or other coordinates."
-        )

@@ -5,19 +5,19 @@
 // the diagonal. A component's gradient is not weighted, and a logit's is its component's ELBO less
 // the mixture's. So nothing depends on units, and near the optimum the curvature is about 1.
 //
-// Launch: a block per member. Reference: normal._reference.adam.
+// Launch: a block per member. Reference: _reparameterised._reference.adam.
 
 #include "common/block.cuh"
 #include "fitting/adam.cuh"
 
 enum Memory {
-#include "gpustats.normal._records:Memory"
+#include "gpustats._reparameterised.records:Memory"
 };
 enum Control {
-#include "gpustats.normal._records:Control"
+#include "gpustats._reparameterised.records:Control"
 };
 enum Report {
-#include "gpustats.normal._records:Report"
+#include "gpustats._reparameterised.records:Report"
 };
 
 // One member's parameters and its optimiser's memory.

@@ -1,7 +1,7 @@
 // Draws and their log densities if `Drawn`, and otherwise the log densities of given points, under
 // a Gaussian or a mixture with Cholesky factors.
 //
-// Launch: a thread group per item. Reference: normal._reference.draws.
+// Launch: a thread group per item. Reference: _reparameterised._reference.draws.
 
 #include "normal/correlated.cuh"
 

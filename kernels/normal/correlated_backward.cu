@@ -2,7 +2,7 @@
 // and v = L^-T u, a log density's slopes are v for the mean, -v for z, and v u^T - diag(1 / L) for
 // L.
 //
-// Launch: a thread group per part of a row. Reference: normal._reference.gradients.
+// Launch: a thread group per part of a row. Reference: _reparameterised._reference.gradients.
 
 #include "normal/correlated.cuh"
 

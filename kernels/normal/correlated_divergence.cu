@@ -6,7 +6,7 @@
 // P.
 //
 // Launch: a thread group per part of a row; a row's thread groups deal out its D + 1 columns as
-// they would draws. Reference: normal._reference.closed_forms.
+// they would draws. Reference: _reparameterised._reference.closed_forms.
 
 #include "normal/factor.cuh"
 

@@ -1,7 +1,7 @@
 // KL(q || p) between diagonal Gaussians, or if `Backward` its gradients. In each dimension it is
 // (r - 1 - log r + u^2) / 2, where r is the ratio of the variances and u the standardised distance.
 //
-// Launch: a thread group per row. Reference: normal._reference.closed_forms.
+// Launch: a thread group per row. Reference: _reparameterised._reference.closed_forms.
 
 #include "normal/rows.cuh"
 

@@ -1,6 +1,6 @@
 // A Gaussian's entropy, log det L + D (1 + log 2 pi) / 2; or given `grad`, its gradient.
 //
-// Launch: a thread group per row. Reference: normal._reference.closed_forms.
+// Launch: a thread group per row. Reference: _reparameterised._reference.closed_forms.
 
 #include "normal/factor.cuh"
 

@@ -33,7 +33,7 @@ struct Source {
 // this folds away.
 template <bool Many>
 struct Items {
-#include "gpustats.normal._records:ITEMS"
+#include "gpustats._reparameterised.records:ITEMS"
 
   __device__ Index n_thread_groups() const { return Many ? n_parts * n_rows : n_rows; }
   __device__ Index row(Index thread_group) const {

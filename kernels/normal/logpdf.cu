@@ -1,6 +1,6 @@
 // The log density of each point under a diagonal Gaussian. NaN in z is marginalised.
 //
-// Launch: a thread group per item. Reference: normal._reference.draws.logpdf.
+// Launch: a thread group per item. Reference: _reparameterised._reference.draws.logpdf.
 
 #include "normal/rows.cuh"
 

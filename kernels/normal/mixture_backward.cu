@@ -4,7 +4,7 @@
 // The components are read twice, for their shares of the density and then for their slopes. If
 // `OnChip`, the thread group first copies them to shared memory, so that they cross the bus once.
 //
-// Launch: a thread group per part of a row. Reference: normal._reference.gradients.
+// Launch: a thread group per part of a row. Reference: _reparameterised._reference.gradients.
 
 #include "common/tensor_cores.cuh"
 #include "common/workspace.cuh"

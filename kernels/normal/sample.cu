@@ -1,6 +1,6 @@
 // z = mean + exp(log_var / 2) * noise, and the log density of that draw.
 //
-// Launch: a thread group per item. Reference: normal._reference.draws.sample.
+// Launch: a thread group per item. Reference: _reparameterised._reference.draws.sample.
 
 #include "normal/rows.cuh"
 

@@ -1,7 +1,7 @@
 // A component by softmax(logits) or in turn, a draw from it, and that draw's log density under the
 // mixture.
 //
-// Launch: a thread group per item. Reference: normal._reference.draws.sample.
+// Launch: a thread group per item. Reference: _reparameterised._reference.draws.sample.
 
 #include "normal/mixture.cuh"
 

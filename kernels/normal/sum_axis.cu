@@ -2,7 +2,7 @@
 // the same order. Part p has every i whose quotient by `depth` leaves p when divided by n_parts.
 //
 // Launch: `width` x `depth` threads, both powers of two, for each run of `width` sums.
-// Reference: normal._reference.sum_axis.
+// Reference: _reparameterised._reference.sum_axis.
 
 #include "normal/items.cuh"
 

@@ -14,19 +14,9 @@
 
 #pragma once
 
-#include "common/philox.cuh"
+#include "distributions/draws.cuh"
 
 constexpr unsigned kInitialStep = 0xffffffffu;
-
-// The random numbers of one particle at one step.
-struct ParticleDraws {
-  Draws draws;
-  unsigned particle, step;
-
-  __device__ Words words(int site, int attempt = 0) const {
-    return draws.words(particle, step, attempt << 16 | (Site::kParticle + site));
-  }
-};
 
 // The number of a member's first step, and how many steps it takes.
 struct StepRange {

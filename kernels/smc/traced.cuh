@@ -9,7 +9,7 @@
 
 #pragma once
 
-#include "smc/samplers.cuh"
+#include "distributions/samplers.cuh"
 
 template <typename Real>
 __device__ double load_count(const Real* state, int high, int low) {

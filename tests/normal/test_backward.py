@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gpustats import NumericalError, NumericalWarning, normal
-from gpustats.normal._records import Sizes
+from gpustats import NumericalError, NumericalWarning, _reparameterised, normal
+from gpustats._reparameterised.records import Sizes
 from tests.accuracy import assert_close
 from tests.normal.problems import (
     DENSITIES,
@@ -90,9 +90,9 @@ def test_rows_that_take_a_whole_block(cupy, rng, name):
 
 @pytest.mark.parametrize("name", ["sample_mixture", "logpdf"])
 def test_factors_whose_vectors_do_not_fit_on_chip(cupy, rng, name, monkeypatch):
-    card = normal._cuda.plans.current_card()._replace(shared_budget=1000)
+    card = _reparameterised._cuda.plans.current_card()._replace(shared_budget=1000)
     monkeypatch.setattr("gpustats._runtime.launch.current_card", lambda: card)
-    assert normal._cuda.scratch_bytes("logpdf", Sizes(1, 7, True), 1) > 0
+    assert _reparameterised._cuda.scratch_bytes("logpdf", Sizes(1, 7, True), 1) > 0
     assert_matches_the_reference(Problem.of(name, rng, True, (40,), 2, 7), np.float64, "cuda")
 
 
@@ -147,7 +147,7 @@ def test_gradients_for_results_broadcast_too(device, rng):
 @pytest.mark.parametrize("shape", [(1, 5000, 1), (3, 700, 37), (300, 3, 2), (2, 1, 5), (2, 0, 3)])
 def test_sums_are_taken_in_float64(cupy, rng, shape):
     values = rng.standard_normal(shape).astype(np.float32) + np.float32(1e4)
-    found = normal._cuda.sum_axis(cupy.asarray(values), np.dtype(float), None).get()
+    found = _reparameterised._cuda.sum_axis(cupy.asarray(values), np.dtype(float), None).get()
     assert_close(found, values.astype(float).sum(axis=1))
 
 

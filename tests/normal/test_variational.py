@@ -5,9 +5,9 @@ import pytest
 from scipy import stats
 from scipy.special import log_softmax, logsumexp
 
-from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, normal
+from gpustats import ConvergenceWarning, NumericalError, NumericalWarning, _reparameterised, normal
 from gpustats._fitting.pareto import pareto_k
-from gpustats.normal._records import Ascent, Memory
+from gpustats._reparameterised.records import Ascent, Memory
 from tests.accuracy import assert_close
 from tests.interruption import fit_so_far
 
@@ -102,10 +102,12 @@ def test_an_inexact_family_ends_within_the_tolerance_of_its_optimum():
 @pytest.mark.parametrize("n_components", [None, 3])
 @pytest.mark.parametrize(("kind", "n_dims"), [("diag", 7), ("full", 3), ("full", 17)])
 def test_the_kernel_follows_the_reference(cupy, rng, monkeypatch, kind, n_dims, n_components):
-    monkeypatch.setattr("gpustats.normal._schedule._FIRST_WINDOW", 4)
-    reports, advance = [], normal._schedule.Schedule.advance
+    monkeypatch.setattr("gpustats._reparameterised.schedule._FIRST_WINDOW", 4)
+    reports, advance = [], _reparameterised.schedule.Schedule.advance
     monkeypatch.setattr(
-        normal._schedule.Schedule, "advance", lambda *a: reports.append(a[1].copy()) or advance(*a)
+        _reparameterised.schedule.Schedule,
+        "advance",
+        lambda *a: reports.append(a[1].copy()) or advance(*a),
     )
     options = {"covariance_type": kind, "n_components": n_components, "max_iter": 10, "tol": 0.1}
     options |= {"n_samples": 2, "n_draws": 25, "rng": 0, "scale": [[1.0], [0.3]]}
@@ -135,10 +137,10 @@ def test_one_step_with_faint_components_and_members_that_must_not_move(cupy, rng
     ]
     arrays[2][1, 0, 0] = np.nan
     on_gpu, before = Ascent._make(map(cupy.asarray, state)), state.mean.copy()
-    found = normal._cuda.ascend(
+    found = _reparameterised._cuda.ascend(
         on_gpu, cupy.asarray(controls), 7, 0.3, *map(cupy.asarray, arrays)
     ).get()
-    expected = normal._reference.ascend(state, controls, 7, 0.3, *arrays)
+    expected = _reparameterised._reference.ascend(state, controls, 7, 0.3, *arrays)
     np.testing.assert_allclose(found, expected, rtol=1e-9)
     for ours, theirs in zip(on_gpu[:3], state, strict=False):
         assert_close(ours.get(), theirs)

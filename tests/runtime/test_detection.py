@@ -14,9 +14,11 @@ def test_the_argument_overrides_the_variable_which_overrides_the_default(cupy, m
         normal.sample([0.0], 0.0, **options)
         return bool(launches and launches.pop())
 
-    launches, sample = [], gpustats.normal._cuda.sample
+    launches, sample = [], gpustats._reparameterised._cuda.sample
     monkeypatch.setattr(
-        gpustats.normal._cuda, "sample", lambda *a, **k: launches.append(1) or sample(*a, **k)
+        gpustats._reparameterised._cuda,
+        "sample",
+        lambda *a, **k: launches.append(1) or sample(*a, **k),
     )
     assert runs_on_gpu() and not runs_on_gpu(device="cpu") and gpustats.default_device() == "cuda"
     monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")

@@ -11,9 +11,9 @@ from tests.results import assert_same
 
 def forget_plans():
     for name in (
-        "normal._passes._demands",
-        "normal._cuda.plans._plan",
-        "normal._cuda.draws._plan_draws",
+        "_reparameterised.passes._demands",
+        "_reparameterised._cuda.plans._plan",
+        "_reparameterised._cuda.draws._plan_draws",
         "hmm._plans.plans_for",
         "gp._plans._kept",
         "smc._cuda.filtering._plan",
@@ -27,7 +27,7 @@ def short_launches(other_card, monkeypatch):
 
     def shorten():
         for name, value in {
-            "normal._passes._MOST_PRODUCTS": 300,
+            "_reparameterised.passes._MOST_PRODUCTS": 300,
             "mixture._cuda.densities.MOST_PRODUCTS": 2000,
             "hmm._streamed.MOST_PRODUCTS": 8000,
             "hmm._streamed.MOST_IN_TURN": 10**5,

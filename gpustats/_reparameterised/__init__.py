@@ -1,0 +1,1 @@
+"""Gaussian draws, their gradients and variational fits, which `normal` and `infer` call."""
