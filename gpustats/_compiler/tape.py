@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from gpustats._compiler import rewrites
 from gpustats._compiler.operations import OPERATIONS, TypeRule
@@ -45,11 +45,12 @@ class Tape:
         self.complaint = ""  # the last, since NumPy replaces some errors with its own
         self._known: dict[Any, int] = {}
 
-    def copy(self) -> "Tape":
-        """One that goes on from here, and leaves this one as it is."""
-        other = Tape(self.axis_length)
-        other.nodes, other._known = self.nodes.copy(), self._known.copy()
-        return other
+    @classmethod
+    def after(cls, earlier: "Tape") -> Self:
+        """One that goes on from that tape, and leaves it as it is."""
+        tape = cls(earlier.axis_length)
+        tape.nodes, tape._known = earlier.nodes.copy(), earlier._known.copy()
+        return tape
 
     def refuse(self, complaint: str) -> Untraceable:
         self.complaint = complaint

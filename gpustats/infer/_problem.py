@@ -40,7 +40,7 @@ class Problem(NamedTuple):
         weighted: bool,
         is_bayesian: bool = False,
     ) -> "Problem":
-        every, tape = outline.parameters, outline.tape.copy()
+        every, tape = outline.parameters, Tape.after(outline.tape)
         every.require(held := checks.as_list(fixed), "fixed")
         variables = Variables({n: own for n, own in every.shapes.items() if n not in held})
         if not variables.size:

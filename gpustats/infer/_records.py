@@ -129,8 +129,8 @@ CHAIN = record(
     log_mean_step=float,
     mean_miss=float,  # of the acceptance rate
     energy=float,  # at the tree's root
-    log_weight=float,  # of the tree before this doubling
-    log_new_weight=float,  # of this doubling
+    weight=float,  # of the tree before this doubling
+    new_weight=float,  # of this doubling
     accepted=float,  # the sum of this tree's acceptance probabilities
     offer_value=float,
     draw_value=float,
@@ -167,6 +167,7 @@ class Tuning:
     FIRST_STEP, SHRINKAGE, DELAY, DECAY = 0.5, 0.05, 10.0, 0.75
     SCATTER = 2.0  # Chains start within so many deviations of the model's values.
     MOST_RETREATS = 64  # towards those, from a start that is not finite
+    MOST_FALL = 600.0  # A larger fall in the energy, as early in a warm-up, counts as this one.
     DIVERGENT = 1000.0  # an error in the energy
     STUCK = 0.01  # the share of a variance that is kept if a window never moved
 

@@ -22,6 +22,23 @@ _LEAST_BEND = 0.2
 _RESIDUAL_SITE = 2**15  # far from those of the draws, so that one seed can serve both
 
 
+class _RowTape(Tape):
+    """It has the rewrites with which a yes or a no takes one logistic function, and not four."""
+
+    def apply(self, name: str, *arguments: int) -> int:
+        first, last = self.nodes[arguments[-2 % len(arguments)]], self.nodes[arguments[-1]]
+        if name == "where" and first.operation == last.operation in ("log_expit", "log_ndtr"):
+            either = self.apply(name, arguments[0], *first.arguments, *last.arguments)
+            return self.apply(first.operation, either)
+        is_certain = (name, self.value_of(arguments[-1])) in (
+            ("greater_equal", 0),
+            ("less_equal", 1),
+        )
+        if is_certain and first.operation in ("expit", "ndtr"):
+            return self.apply("equal", *first.arguments, *first.arguments)
+        return super().apply(name, *arguments)
+
+
 class Tracing:
     """It has a tape of its own, so a stage is the same whichever others were traced before it."""
 
@@ -29,7 +46,7 @@ class Tracing:
         self, outline: Outline, tape: Tape, prior: int | None, free: tuple[int, ...], weighted: bool
     ) -> None:
         self.outline, self.free, self.is_narrow = outline, free, len(free) <= MOST_NARROW
-        self._tape = tape = tape.copy()
+        self._tape = tape = _RowTape.after(tape)
         self._prior = 0.0 if prior is None else Traced(tape, prior)
         self._y = data_on(tape, len(outline.covariates), outline.n_channels)
         self._weight = data_on(tape, len(outline.covariates) + 1, 1)[0] if weighted else 1.0

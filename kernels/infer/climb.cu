@@ -1,6 +1,6 @@
 // Searches for a maximum, each for up to `budget` passes over its member's rows. A later launch
-// goes on from the rows of `runs`. `Model` has the stages Scoring and Newton, kChannels, kHasPrior
-// and is_deviation(i).
+// goes on with those that are left, packed together so that a slow one holds up no warp of others.
+// `Model` has the stages Scoring and Newton, kChannels, kHasPrior and is_deviation(i).
 //
 // Launch: a thread for each run, or a warp whose lanes share the rows and all take the same steps.
 // Reference, where the method is described: infer._reference.search.
@@ -186,16 +186,20 @@ struct Climber {
 };
 
 template <typename Model, int Lanes>
-__global__ void climb(Members members,
-                      const double* __restrict__ survey,  // (members, Survey)
-                      const double* __restrict__ table,   // (2 + n_starts, N): bounds, then kicks
-                      double* runs,                       // (members, n_starts, kWidth)
-                      Search search, Index n_runs, Index is_first, Index budget, int* running) {
+__global__ void climb(
+    Members members,
+    const double* __restrict__ survey,  // (members, Survey)
+    const double* __restrict__ table,   // (2 + n_starts, N): bounds, then kicks
+    double* runs,                       // (members, n_starts, kWidth)
+    Search search,
+    const Uint64* __restrict__ waiting,  // (n_runs,); null at the first launch
+    Uint64* left,  // their number, which starts at 0, and then the runs that go on
+    Index n_runs, Index budget) {
   using Own = Climber<Model>;
-  const Index number = global_thread_index() / Lanes, owner = number / search.n_starts;
-  if (number >= n_runs) return;
+  const Index task = global_thread_index() / Lanes;
+  if (task >= n_runs) return;
+  const Index number = waiting ? waiting[task] : task, owner = number / search.n_starts;
   double* row = runs + number * Own::kWidth;
-  if (!is_first && row[Run::kStop] != Stop::kRunning) return;
   const Member<Model::Newton::kArrays> member(members, owner);
   survey += owner * Survey::kCount;
 
@@ -204,7 +208,7 @@ __global__ void climb(Members members,
   run.start = number % search.n_starts, run.max_iter = search.max_iter;
   run.low = table, run.high = table + Own::N, run.kicks = table + (2 + run.start) * Own::N;
   run.out = threadIdx.x % Lanes == 0 ? row : nullptr;
-  is_first ? run.begin(survey, member.values) : run.load(row);
+  waiting ? run.load(row) : run.begin(survey, member.values);
   sync_lanes<Lanes>();
 
   // The threads of a warp meet again between the two loops, so each pass is the same code for all.
@@ -221,5 +225,5 @@ __global__ void climb(Members members,
     if (run.judge(totals)) run.template step<true>(totals);
   }
   run.store();
-  if (run.head[Run::kStop] == Stop::kRunning) raise_flag(running);
+  if (run.out && run.head[Run::kStop] == Stop::kRunning) left[1 + atomicAdd(left, 1ull)] = number;
 }

@@ -1,9 +1,10 @@
 // One member's rows under a compiled stage. infer/_cuda/source.py writes the stage's struct:
 //
 //   kParameters, kFree, kArrays, kWidth
+//   kChains                                   the products of derivatives in a row
 //   free(i)                                   where free entry i is among the parameters
 //   prepare(parameter, direction)             fills the fields that all rows share
-//   add_row(data, row, draws, totals)         adds a row's terms to kWidth totals
+//   add_row<Careful>(data, row, draws, totals)  adds a row's terms to kWidth totals
 //   add_prior(parameter, direction, totals)
 //
 // Reference: infer._reference.rows.
@@ -35,6 +36,12 @@ __device__ __forceinline__ void for_each(Visit visit) {
   for (int i = 0; i < N; ++i) visit(i);
 }
 
+// The product of two derivatives. Unless it is careful, zero times infinity is NaN.
+template <bool Careful>
+__device__ __forceinline__ double product(double a, double b) {
+  return Careful ? chain(a, b) : a * b;
+}
+
 template <int Arrays>
 struct Member {
   const double* data[Arrays];
@@ -64,14 +71,30 @@ struct Member {
     if constexpr (Stage::kFree > 0) {
       if (point) for_each<Stage::kFree>([&](int i) { parameter[Stage::free(i)] = point[i]; });
     }
-    for_each<Stage::kWidth>([&](int j) { totals[j] = 0; });
-    if (has_prior && lane == 0) Stage::add_prior(parameter, direction, totals);
     Stage stage;
     stage.prepare(parameter, direction);
-#pragma unroll 1
-    for (Index row = start + lane; row < stop; row += Lanes) stage.add_row(data, row, {}, totals);
+    add_rows<false, Lanes>(stage, start + lane, stop, totals);
+    // Careful products double a row's instructions, so a lane takes them only if it must.
+    if constexpr (Stage::kChains > 0) {
+      double check = 0;
+      for_each<Stage::kWidth>([&](int j) { check += totals[j]; });
+      if (isnan(check) && isfinite(totals[0]))
+        add_rows<true, Lanes>(stage, start + lane, stop, totals);
+    }
+    if (has_prior && lane == 0) Stage::add_prior(parameter, direction, totals);
     if constexpr (Lanes > 1) {
       for_each<Stage::kWidth>([&](int j) { totals[j] = warp_reduce(totals[j], Sum()); });
+    }
+  }
+
+ private:
+  template <bool Careful, int Lanes, typename Stage>
+  __device__ __forceinline__ void add_rows(const Stage& stage, Index start, Index stop,
+                                           double (&totals)[Stage::kWidth]) const {
+    for_each<Stage::kWidth>([&](int j) { totals[j] = 0; });
+#pragma unroll 1
+    for (Index row = start; row < stop; row += Lanes) {
+      stage.template add_row<Careful>(data, row, {}, totals);
     }
   }
 };

@@ -77,7 +77,7 @@ struct Sampler : Chain<N, Lanes, Dense> {
     copy_position(Slot::kEnd, Slot::kDraw), copy_position(Slot::kOtherEnd, Slot::kDraw);
     record.energy = total(squared) / 2 - record.draw_value;
     record.phase = ChainPhase::kLeaping, record.n_points = 1;
-    record.log_weight = record.accepted = 0, record.log_new_weight = -infinity<double>();
+    record.weight = 1, record.new_weight = record.accepted = 0;
   }
 
   // Adds the end to the tree. Returns whether a new tree is to begin.
@@ -88,22 +88,22 @@ struct Sampler : Chain<N, Lanes, Dense> {
     });
     const double log_weight = max(record.energy + value - total(squared) / 2, -infinity<double>());
     const Index leaf = record.n_points++;
-    record.accepted += exp(min(log_weight, 0.0));
+    const double weight = exp(min(log_weight, Tuning::kMostFall));
+    record.accepted += min(weight, 1.0);
     const bool diverged = log_weight < -Tuning::kDivergent;
     bool turned = false, is_deepest = false;
     if (!diverged) {
       const Words chance = words(leaf, Site::kTree);
-      record.log_new_weight = log_add_exp(record.log_new_weight, log_weight);
-      if (-exponential<double>(chance[0]) < log_weight - record.log_new_weight) {
+      record.new_weight += weight;
+      if (uniform<double>(chance[0]) * record.new_weight < weight) {
         copy_position(Slot::kOffer, Slot::kEnd), record.offer_value = value;
       }
       const int level = merge(leaf, turned);
       if (leaf + 1 == Index(1) << level) {
-        if (-exponential<double>(chance[1]) < record.log_new_weight - record.log_weight) {
+        if (uniform<double>(chance[1]) * record.weight < record.new_weight) {
           copy_position(Slot::kDraw, Slot::kOffer), record.draw_value = record.offer_value;
         }
-        record.log_weight = log_add_exp(record.log_weight, record.log_new_weight);
-        record.log_new_weight = -infinity<double>();
+        record.weight += record.new_weight, record.new_weight = 0;
         is_deepest = level == sampling.max_depth && !turned;
         if (!turned && !is_deepest && chance[2] % 2 == 1) reverse(level);
       }
@@ -189,18 +189,20 @@ struct Sampler : Chain<N, Lanes, Dense> {
   }
 };
 
+// A step is a long run of dependent instructions, which only other warps can hide. So a small model
+// is held to the 128 registers with which a multiprocessor runs four blocks.
 template <typename Stage, int Lanes, bool Dense, bool Resident>
-__global__ void nuts(
-    Members members, Sampling sampling,
-    const double* __restrict__ bounds,                 // (2, kFree)
-    const double* __restrict__ centres,                // (members, kFree)
-    const double* __restrict__ factors,                // (members, kFree[, kFree])
-    const Index* __restrict__ edges, Record* records,  // (chains,), zeroed
-    double* vectors,  // (chains, n_slots, kFree), zeroed; interleaved if Lanes is 1
-    double* points,   // (chains, kFree)
-    double* totals,   // (chains, 1 + kFree)
-    double* draws,    // (chains, n_draws, kFree + 2)
-    Index n_slots, Index count, Index budget, Uint64 key) {
+__global__ void __launch_bounds__(128, Stage::kFree <= 8 ? 4 : 1)
+    nuts(Members members, Sampling sampling,
+         const double* __restrict__ bounds,                 // (2, kFree)
+         const double* __restrict__ centres,                // (members, kFree)
+         const double* __restrict__ factors,                // (members, kFree[, kFree])
+         const Index* __restrict__ edges, Record* records,  // (chains,), zeroed
+         double* vectors,  // (chains, n_slots, kFree), zeroed; interleaved if Lanes is 1
+         double* points,   // (chains, kFree)
+         double* totals,   // (chains, 1 + kFree)
+         double* draws,    // (chains, n_draws, kFree + 2)
+         Index n_slots, Index count, Index budget, Uint64 key) {
   constexpr int N = Stage::kFree;
   const Index number = global_thread_index() / Lanes, owner = number / sampling.n_chains;
   if (number >= count) return;

@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 from gpustats._runtime.arrays import FLOAT64, Array, to_host, upload
-from gpustats._runtime.launch import Flag, KernelFile, ceil_div, wait
+from gpustats._runtime.launch import KernelFile, ceil_div
 from gpustats._runtime.records import by_value
 from gpustats.infer._bounds import Bounds
 from gpustats.infer._cuda.rows import THREADS, Members, Plan, sum_rows
@@ -14,6 +14,8 @@ from gpustats.infer._records import Rows, Search, Stage, run_width
 from gpustats.infer._reference import search as on_host
 
 CLIMB, _CHOOSE = KernelFile("infer/climb.cu"), KernelFile("infer/choose.cu")
+
+_FIRST_PASSES = 8  # Most runs need no more. Each later launch allows twice as many.
 
 
 def start_runs(
@@ -44,18 +46,19 @@ class _Resident:
         self._runs = cupy.ndarray(
             (rows.count * search.n_starts, run_width(len(density.free))), FLOAT64
         )
-        self._running, self._is_begun = Flag(), False
+        self._waiting: Array | None = None
+        self._budget = _FIRST_PASSES
 
     def advance(self) -> bool:
-        self._running.word[0] = 0
-        self._launch(self._plan.passes_a_launch(self._rows, self._density.newton, len(self._runs)))
-        wait()
-        return bool(self._running.word[0])
+        count = len(self._runs if self._waiting is None else self._waiting)
+        most = self._plan.passes_a_launch(self._rows, self._density.newton, count)
+        self._launch(count, min(self._budget, most))
+        self._budget *= 2
+        return bool(self._waiting is not None and len(self._waiting))
 
     def best(self) -> Array:
-        if not self._is_begun:
-            self._launch(0)
-        wait()  # After Ctrl-C a launch may still be running, and it writes to the flag.
+        if self._waiting is None:
+            self._launch(len(self._runs), 0)
         (count, width), n_starts = (self._rows.count, self._runs.shape[1]), self._search.n_starts
         if n_starts == 1:
             return self._runs
@@ -67,12 +70,12 @@ class _Resident:
         )
         return best
 
-    def _launch(self, budget: int) -> None:
+    def _launch(self, count: int, budget: int) -> None:
+        left = cupy.zeros(1 + count, np.uint64)
         self._kernel(
-            self._plan.blocks(len(self._runs)),
+            self._plan.blocks(count),
             THREADS,
             *(self._members.argument, self._survey, self._table, self._runs),
-            *(by_value(Search, *self._search), len(self._runs), int(not self._is_begun), budget),
-            self._running.address,
+            *(by_value(Search, *self._search), self._waiting, left, count, budget),
         )
-        self._is_begun = True
+        self._waiting = left[1 : 1 + int(left[:1].get()[0])]

@@ -30,6 +30,11 @@ class _StageWriter(Writer):
                 return f"{name}<double>(draws.words({at // 4})[{at % 4}])"
         return f"draw_{name}({', '.join(self.use(i, 'double') for i in arguments)}, draws, {at})"
 
+    def expression(self, index: int) -> str:
+        is_of_a_row = self.nodes[index].operation == "chain" and self.nodes[index].varies
+        spelled = super().expression(index)
+        return spelled.replace("chain(", "product<Careful>(") if is_of_a_row else spelled
+
     def added(self, terms: tuple[Term, ...], varying: bool) -> list[str]:
         def slot(term: Term) -> str:
             shift = (
@@ -53,6 +58,7 @@ def stage_source(stage: Stage, name: str = "Compiled") -> str:
     # Each run of free entries is one shift.
     shifts = {k - i: i for i, k in enumerate(stage.free)}
     place = "".join(f"i <= {last} ? i + {shift} : " for shift, last in shifts.items())
+    sizes["Chains"] = sum("product<" in line for line in row)
     inline = "__device__ __forceinline__"
     members = [
         "using Real = double;",
@@ -60,6 +66,7 @@ def stage_source(stage: Stage, name: str = "Compiled") -> str:
         *(f"{kind} {field};" for kind, field in writer.fields),
         block("__device__ static constexpr int free(int i)", [f"return {place}0;"]),
         block(f"{inline} void prepare({_POINT})", writer.shared_lines()),
+        "template <bool Careful>",
         block(f"{inline} void add_row({_ROW}) const", row),
         block(f"{inline} static void add_prior({_POINT}, double* totals)", prior),
     ]

@@ -4,7 +4,7 @@ Each chain is at its own place in its own tree, so none waits for another. Its p
 whitened coordinates: the parameters are the bounds' map of ``centre + factor @ z``. A tree always
 grows forwards, and to grow it at the other end the chain reverses time. Points are drawn in
 proportion to their density, and each merge of two subtrees has Stan's three tests for a U-turn.
-kernels/infer/nuts.cuh takes the same steps, with the same random numbers.
+kernels/infer/nuts.cu takes the same steps, with the same random numbers.
 """
 
 import time
@@ -101,7 +101,7 @@ class Chains:
         self._subtrees[own, 0] = momentum[:, None]
         c["energy"][own] = (momentum**2).sum(axis=1) / 2 - c["draw_value"][own]
         c["phase"][own], c["n_points"][own] = ChainPhase.LEAPING, 1
-        c["log_weight"][own], c["log_new_weight"][own], c["accepted"][own] = 0, -np.inf, 0
+        c["weight"][own], c["new_weight"][own], c["accepted"][own] = 1, 0, 0
 
     def _leap(self, own: np.ndarray) -> None:
         step = self._c["step"][own, None]
@@ -115,21 +115,21 @@ class Chains:
             self._momentum[own] + c["step"][own, None] / 2 * self._end[own, 1]
         )
         log_weight = np.fmax(c["energy"][own] + value - (momentum**2).sum(axis=1) / 2, -np.inf)
-        c["accepted"][own] += np.exp(np.minimum(log_weight, 0))
+        weight = np.exp(np.minimum(log_weight, Tuning.MOST_FALL))
+        c["accepted"][own] += np.minimum(weight, 1)
         c["n_points"][own] += 1
         words = self._words(own, leaf, Site.TREE)
-        c["log_new_weight"][own] = new_weight = np.logaddexp(c["log_new_weight"][own], log_weight)
-        wins = -philox.exponential(words[0]) < log_weight - new_weight
+        c["new_weight"][own] = new_weight = c["new_weight"][own] + weight
+        wins = philox.uniform(words[0]) * new_weight < weight
         self._offer[own[wins]], c["offer_value"][own[wins]] = self._end[own[wins]], value[wins]
 
         diverged = log_weight < -Tuning.DIVERGENT
         turned, level = self._merge(own, leaf, diverged)
         is_doubled = (leaf + 1 == 1 << level) & ~diverged
-        old_weight = c["log_weight"][own]
-        wins = own[is_doubled & (-philox.exponential(words[1]) < new_weight - old_weight)]
+        wins = own[is_doubled & (philox.uniform(words[1]) * c["weight"][own] < new_weight)]
         self._draw[wins], c["draw_value"][wins] = self._offer[wins], c["offer_value"][wins]
-        c["log_weight"][own[is_doubled]] = np.logaddexp(old_weight, new_weight)[is_doubled]
-        c["log_new_weight"][own[is_doubled]] = -np.inf
+        c["weight"][own[is_doubled]] += new_weight[is_doubled]
+        c["new_weight"][own[is_doubled]] = 0
         is_deepest = is_doubled & (level == self._sampling.max_depth) & ~turned
         is_over = diverged | turned | is_deepest
         if (reverses := is_doubled & ~is_over & (words[2] % 2 == 1)).any():
