@@ -52,7 +52,7 @@ format: $(call installed,lint)
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
 benchmark: $(call installed,$(or $(CUDA),cuda12))
-	$(BIN)/python -m pip install --quiet torch 'jax[$(or $(CUDA),cuda12)]'
+	$(BIN)/python -m pip install --quiet numpyro torch 'jax[$(or $(CUDA),cuda12)]'
 	$(BIN)/python -m benchmarks
 
 # One process, since the sanitizer stalls while pytest-xdist starts its workers. Racecheck is kept to

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
+from scipy.special import expit
 
 from benchmarks import workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
-from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime.arrays import to_host
 
 # Among thousands of filters a few collapse at the first step, where the prior is vague.
 warnings.filterwarnings("ignore", "The weights collapsed")
+# A few spots have a background of zero, whose logarithm has no maximum.
+warnings.filterwarnings("ignore", "The search found no maximum")
 
 CHECKED = 256  # members of a batch
 EXACT = {"device": "cpu", "dtype": np.float64}
@@ -363,6 +366,42 @@ def _kalman(workload: Workload, y: np.ndarray, *matrices: np.ndarray) -> Job:
     return Job(partial(call, cupy.asarray(y), model), error, tolerance=1e-9)
 
 
+def _spots(workload: Workload, counts: np.ndarray) -> Job:
+    def pixel(p: Any) -> distributions.Poisson:
+        squares = (p.row - p.down) ** 2 + (p.column - p.across) ** 2
+        spot = np.exp(p.height - 0.5 * squares * np.exp(-2 * p.width))
+        return distributions.Poisson(spot + np.exp(p.background))
+
+    side, names = round(counts.shape[1] ** 0.5), ("height", "down", "across", "width", "background")
+    pixels = dict(zip(("row", "column"), np.divmod(np.arange(side * side), side), strict=True))
+    model = infer.Model(pixel, dict(zip(names, workloads.spot_start(side), strict=True)), pixels)
+    call = partial(infer.fit, model=model, covariates=pixels, n_init=1, progress=False)
+
+    def error(found: infer.Fit) -> float:
+        expected = call(counts[:CHECKED], device="cpu")
+        kept, totals = expected.converged, to_host(found.log_likelihood[:CHECKED])
+        return _error(totals[kept], expected.log_likelihood[kept], side * side)
+
+    return Job(partial(call, cupy.asarray(counts)), error, tolerance=1e-9)
+
+
+def _nuts(workload: Workload, x: np.ndarray, y: np.ndarray) -> Job:
+    shapes = dict.fromkeys("wx", x.shape[-1])
+    model = infer.Model(
+        lambda p: distributions.Bernoulli(expit(p.x @ p.w)), {"w": 0 * x[0, 0]}, "x", shapes=shapes
+    )
+    options = {"prior": {"w": distributions.Normal()}, "progress": False, **workloads.NUTS}
+    call = partial(infer.nuts, model=model, **options)
+
+    def error(found: infer.Chains) -> float:
+        """Of the means, in posterior deviations, against other chains."""
+        expected = call(y[:8], covariates={"x": x[:8]}, rng=1, device="cpu")
+        return _error(found.mean["w"][:8], expected.mean["w"], expected.sd["w"])
+
+    on_card = {"y": cupy.asarray(y), "covariates": {"x": cupy.asarray(x)}}
+    return Job(partial(call, **on_card, rng=0), error, tolerance=0.15)
+
+
 JOBS: dict[str, Callable[..., Job]] = {
     "sample": partial(_draws, normal.sample),
     "sample_mixture": partial(_draws, normal.sample_mixture),
@@ -387,5 +426,7 @@ JOBS: dict[str, Callable[..., Job]] = {
     "filter": _filter,
     "filter_traced": partial(_filter, traced=True),
     "epidemic": _epidemic,
+    "spots": _spots,
+    "nuts": _nuts,
     **dict.fromkeys(("kalman", "kalman_gradient", "kalman_seasonal", "kalman_long"), _kalman),
 }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from benchmarks import jax_chains, jax_filters, jax_kalman, workloads
+from benchmarks import jax_chains, jax_densities, jax_filters, jax_kalman, workloads
 from benchmarks.timing import median_milliseconds
 from benchmarks.workloads import Workload
 
@@ -21,7 +21,8 @@ LOG_2PI = float(np.log(2 * np.pi))
 
 def measure(workload: Workload) -> dict[str, float]:
     """The milliseconds of each way to write the job."""
-    jax.config.update("jax_enable_x64", workload.job.startswith(("evidence", "tracks", "kalman")))
+    in_float64 = "evidence", "tracks", "kalman", "spots", "nuts"
+    jax.config.update("jax_enable_x64", workload.job.startswith(in_float64))
     key, inputs = jax.random.key(0), workload.inputs()
     if workload.job.startswith("sample"):
         inputs = key, *inputs
@@ -62,6 +63,8 @@ def _variants(workload: Workload) -> dict[str, Callable[..., Any]]:
         "kalman_gradient": jax_kalman.variants(True, 0),
         "kalman_seasonal": jax_kalman.variants(True, None),
         "kalman_long": {", scanned": jax_kalman.by_scan},
+        "spots": jax_densities.spot_variants(),
+        "nuts": {", NumPyro": jax_densities.chains},
         "viterbi": {"": jax_chains.viterbi},
         "posterior": {"": jax.vmap(posterior)},
         "evidence": {"": jax.vmap(evidence)},

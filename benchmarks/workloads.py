@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from gpustats import mixture
 REG_COVAR = 1e-4
 GP_NOISE = 0.01
 SIR = {"population": 763, "beta": 2.0, "gamma": 0.5, "size": 20, "n_substeps": 4}
+NUTS = {"n_chains": 4, "n_warmup": 500, "n_draws": 500}
 SMC_DECAY, SMC_PROCESS_DEVIATION, SMC_OBSERVATION_DEVIATION = 0.9, 0.1, 0.5
 
 
@@ -113,6 +115,10 @@ WORKLOADS = [
         "kalman-seasonal", "kalman_seasonal", 8, {"T": 233, "D": 8}, B=16_384, T=240, D=13
     ),
     *_with_odd_twin("kalman-long", "kalman_long", 15, {"T": 999_983, "D": 5}, B=1, T=10**6, D=4),
+    *_with_odd_twin("density-peaks", "spots", 30, {"B": 500_009, "N": 49}, B=10**6, N=25),
+    *_with_odd_twin(
+        "density-logistic", "nuts", 40, {"B": 1001, "N": 173, "D": 7}, B=1024, N=200, D=5
+    ),
 ]
 
 Inputs = tuple[np.ndarray, ...]
@@ -280,6 +286,32 @@ def _seasonal_models(rng: Generator, count: int, steps: int, states: int) -> Inp
     return y, transition, variances, np.eye(states)[0] + np.eye(states)[2]
 
 
+def spot(side: int, point: Any, xp: Any = np) -> Any:
+    """The mean counts on a square of pixels. The point has the spot's log height, its centre, its
+    log width and the log background."""
+    height, down, across, width, background = (point[..., i, None] for i in range(5))
+    row, column = np.divmod(np.arange(side * side), side)
+    squares = (row - down) ** 2 + (column - across) ** 2
+    return xp.exp(height - 0.5 * squares * xp.exp(-2 * width)) + xp.exp(background)
+
+
+def spot_start(side: int) -> np.ndarray:
+    return np.array([np.log(200), side // 2, side // 2, 0, np.log(10)])
+
+
+def _spots(rng: Generator, count: int, pixels: int) -> Inputs:
+    side = round(pixels**0.5)
+    means = spot(side, spot_start(side) + rng.uniform(-0.3, 0.3, (count, 5)))
+    return (rng.poisson(means).astype(float),)
+
+
+def _outcomes(rng: Generator, count: int, rows: int, dims: int) -> Inputs:
+    """Predictors, and the answers of logistic regressions whose weights are standard normal."""
+    x = rng.standard_normal((count, rows, dims))
+    logits = np.vecdot(x, rng.standard_normal((count, 1, dims)))
+    return x, 1.0 * (logits + rng.logistic(size=logits.shape) > 0)
+
+
 def _kalman_cost(
     passes: int, per_entry: int, count: int, steps: int, states: int
 ) -> tuple[int, int]:
@@ -357,5 +389,7 @@ _JOBS = {
     "kalman_gradient": (_linear_models, lambda B, T, D: _kalman_cost(2, 3 * D + 5, B, T, D)),
     "kalman_seasonal": (_seasonal_models, partial(_kalman_cost, 2, 3)),
     "kalman_long": (_linear_models, lambda B, T, D: _kalman_cost(1, 3 * D + 5, B, T, D)),
+    "spots": (_spots, lambda B, N: (8 * B * (N + 25), 2 * 6 * 250 * B * N)),  # six passes
+    "nuts": (_outcomes, lambda B, N, D: (16_000 * B * D, 2 * 24_000 * B * N * (4 * D + 100))),
     "epidemic": (outbreaks, lambda B, P, T: (20 * B * T, 32 * _PER_NORMAL * B * P * T)),
 }

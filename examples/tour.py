@@ -11,11 +11,11 @@ from scipy import special, stats
 from sklearn import datasets
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.mixture import GaussianMixture
-from statsmodels.datasets import co2, nile
+from statsmodels.datasets import co2, nile, strikes
 from statsmodels.tsa.statespace.structural import UnobservedComponents
 
 import gpustats
-from gpustats import gp, hmm, kalman, mixture, normal, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 
 
 class Stop(NamedTuple):
@@ -133,6 +133,18 @@ def forecast_the_nile() -> Stop:
     return Stop(question, ours, "statsmodels", with_statsmodels, tolerance=0.05)
 
 
+def time_the_strikes() -> Stop:
+    days = np.array(strikes.load_pandas().data["duration"])
+    model = infer.Model(lambda p: distributions.Weibull(p.shape, p.scale), {"shape": 1, "scale": 1})
+    return Stop(
+        "infer: the shape and scale of a Weibull for the lengths of 62 US strikes, in days",
+        lambda: np.array([*infer.fit(days, model).parameters.values()]),
+        "SciPy",
+        lambda: np.array(stats.weibull_min.fit(days, floc=0))[::2],
+        tolerance=1e-3,
+    )
+
+
 def show(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     compute()  # The first call compiles.
     start = time.perf_counter()
@@ -147,14 +159,14 @@ def main() -> int:
     print(f"Device: {device}. These data sets are tiny; docs/performance.md times large ones.")
     agreed = True
     visits = draw_wines, cluster_irises, score_the_seasons, fill_a_gap_in_co2
-    for visit in (*visits, track_the_nile, forecast_the_nile):
+    for visit in (*visits, track_the_nile, forecast_the_nile, time_the_strikes):
         stop = visit()
         print(f"\n{stop.question}")
         difference = show(f"gpustats, {device}", stop.ours) - show(stop.oracle_name, stop.oracle)
         if not (abs(difference) <= stop.tolerance).all():
             print(f"  They differ by more than {stop.tolerance}.")
             agreed = False
-    print("\nAll six agree." if agreed else "\nFAILED: some answers disagree.")
+    print("\nAll seven agree." if agreed else "\nFAILED: some answers disagree.")
     return int(not agreed)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 import gpustats
-from gpustats import gp, hmm, kalman, mixture, normal, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime import detection, device
 
 
@@ -48,6 +48,11 @@ def _kalman() -> bool:
     return np.allclose(kalman.smooth([1, 4], kalman.structural()).mean.ravel(), [2, 3])
 
 
+def _infer() -> bool:
+    fit = infer.fit([1, 5], infer.Model(lambda p: distributions.Poisson(p.rate), {"rate": 1}))
+    return np.allclose([fit.parameters["rate"], fit.standard_errors()["rate"] ** 2], [3, 1.5], 1e-4)
+
+
 CHECKS = {
     "normal": _normal,
     "mixture": _mixture,
@@ -55,6 +60,7 @@ CHECKS = {
     "gp": _gp,
     "smc": _smc,
     "kalman": _kalman,
+    "infer": _infer,
 }
 
 

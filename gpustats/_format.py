@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._latent.outline import Column, Outline
 from gpustats._runtime.arrays import is_on_gpu, to_host
 from gpustats._runtime.batch import Batched
 from gpustats._runtime.labels import Labels
 from gpustats.gp._data import Data
 from gpustats.gp._settings import Settings
+from gpustats.infer._outline import signature_of
 from gpustats.smc import ready_made
 
-VERSION = 7
+VERSION = 8
+
+Lender = smc.Model | kalman.Model | infer.Model  # of the functions that no file holds
 
 _NAMES = {
     normal: "Gradients MixtureSample Sample StratifiedSample VariationalFit",
@@ -31,6 +34,7 @@ _NAMES = {
     smc: "FilterResult IF2Result KalmanResult LinearGaussian Model PMMHResult Simulation "
     "SmoothResult Step",
     kalman: "Filtered Fit Forecast Model Selection Smoothed ValueAndGradient",
+    infer: "Approximation Chains Fit Model",
 }
 RECORDS: dict[str, Any] = {
     f"{family.__name__.rpartition('.')[2]}.{name}": getattr(family, name)
@@ -101,7 +105,7 @@ class Encoder:
 @dataclasses.dataclass
 class Decoder:
     arrays: dict[str, np.ndarray]
-    lender: smc.Model | kalman.Model | None
+    lenders: dict[type, Any]
     classes: dict[str, Any]
     version: int
 
@@ -140,6 +144,8 @@ class Decoder:
             return self._traced_model(**fields)
         if kind is kalman.Model:
             return self._state_space_model(**fields)
+        if kind is infer.Model:
+            return self._model_of_rows(**fields)
         if kind is gp.Posterior:
             return _posterior(**fields)
         if kind is smc.IF2Result and self.version < 2:  # Its convergence was never tested.
@@ -171,7 +177,7 @@ class Decoder:
     def _traced_model(
         self, recipe: dict[str, Any] | None, parameters: dict[str, Any], outline: dict[str, Any]
     ) -> smc.Model:
-        model = self.lender if recipe is None else ready_made.from_recipe(**recipe)
+        model = self.lenders.get(smc.Model) if recipe is None else ready_made.from_recipe(**recipe)
         if not isinstance(model, smc.Model):
             raise _needs_a_lender("an smc.Model")
         for name, own in _outline(model).items():
@@ -182,13 +188,24 @@ class Decoder:
     def _state_space_model(
         self, recipe: dict[str, Any] | None, parameters: dict[str, Any], outline: dict[str, Any]
     ) -> kalman.Model:
-        model = self.lender if recipe is None else kalman.ready_made.from_recipe(**recipe)
+        model = (
+            self.lenders.get(kalman.Model)
+            if recipe is None
+            else kalman.ready_made.from_recipe(**recipe)
+        )
         if not isinstance(model, kalman.Model):
             raise _needs_a_lender("a kalman.Model")
         own = model._outline_with(parameters.get("coefficients", np.zeros(0)).shape[-1])
         if (expected := _state_space_outline(model._replace(_outline=own))) != outline:
             raise MissingModelError(f"holds a model with {outline}, not {expected}.")
         return model._replace(_outline=own, _values=own.variables.joined(parameters))
+
+    def _model_of_rows(self, parameters: dict[str, Any], outline: dict[str, Any]) -> infer.Model:
+        if (model := self.lenders.get(infer.Model)) is None:
+            raise _needs_a_lender("an infer.Model")
+        if (expected := signature_of(model._outline)) != outline:
+            raise MissingModelError(f"holds a model with {outline}, not {expected}.")
+        return model._replace(_values=model._outline.parameters.joined(parameters))
 
 
 def _needs_a_lender(kind: str) -> MissingModelError:
@@ -205,6 +222,8 @@ def _fields(record: Any) -> dict[str, Any]:
     if type(record) is kalman.Model:
         recipe, outline = kalman.ready_made.recipe_of(record), _state_space_outline(record)
         return {"recipe": recipe, "parameters": record.parameters, "outline": outline}
+    if type(record) is infer.Model:
+        return {"parameters": record.parameters, "outline": signature_of(record._outline)}
     if type(record) is gp.Posterior:
         settings = record._settings._asdict()
         settings |= {name: settings[name].name for name in ("dtype", "stored")}

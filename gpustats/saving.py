@@ -6,14 +6,14 @@ import os
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpustats import distributions, gp, kalman, smc
-from gpustats._format import VERSION, Decoder, Encoder, MissingModelError
+from gpustats import distributions, gp
+from gpustats._format import VERSION, Decoder, Encoder, Lender, MissingModelError
 from gpustats._runtime import checks
 from gpustats._version import __version__
 
@@ -64,7 +64,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
 def load(
     path: str | os.PathLike[str],
     *,
-    model: smc.Model | kalman.Model | None = None,
+    model: Lender | Sequence[Lender] | None = None,
     classes: Iterable[type[gp.Covariance | distributions.Distribution]] = (),
 ) -> Any:
     """Read what `save` wrote. All arrays come back as NumPy's, and no code from the file is run.
@@ -72,9 +72,9 @@ def load(
     Parameters
     ----------
     path : str or path
-    model : smc.Model or kalman.Model, optional
+    model : smc.Model, kalman.Model or infer.Model, optional
         A file cannot hold the functions of a model of your own. This one lends them, and the
-        file gives the parameters.
+        file gives the parameters. A list lends one of each kind.
     classes : list of subclasses of gp.Covariance or distributions.Distribution
         Likewise for covariances and distributions of your own. They are matched by name.
 
@@ -95,10 +95,13 @@ def load(
     ...     load(f"{folder}/run.npz")
     {'rates': array([1., 2.]), 'seed': 7}
     """
-    if model is not None:
+    lenders = model if isinstance(model, list | tuple) else [model] * (model is not None)
+    for lender in lenders:
         checks.require_type(
-            model, "model", smc.Model | kalman.Model, "an smc.Model or a kalman.Model"
+            lender, "model", Lender, "an smc.Model, a kalman.Model or an infer.Model"
         )
+    if len(by_kind := {type(lender): lender for lender in lenders}) < len(lenders):
+        raise ValueError("model has two of one kind; save their results in separate files.")
     lent = checks.as_list(classes)
     bases = gp.Covariance, distributions.Distribution
     if not all(isinstance(kind, type) and issubclass(kind, bases) for kind in lent):
@@ -113,7 +116,7 @@ def load(
         )
     try:
         return Decoder(
-            arrays, model, {kind.__name__: kind for kind in lent}, header["format"]
+            arrays, by_kind, {kind.__name__: kind for kind in lent}, header["format"]
         ).decode(header["value"])
     except MissingModelError as error:
         raise ValueError(f"{path} {error}") from None

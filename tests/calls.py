@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 import gpustats
-from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime.arrays import to_host
 
 _BITS = np.random.default_rng(3).integers(2, size=(4, 12, 3)).astype(float)
@@ -50,6 +50,16 @@ def _pushed_level(p):
 @functools.cache
 def _drifting():
     return kalman.Model(_pushed_level, {"noise": 1}, covariates="push").replace(coefficients=PAIR)
+
+
+@functools.cache
+def _sloped():
+    return infer.Model(lambda p: smc.Normal(p.a * p.push, p.s), {"a": 1, "s": 1}, ["push"])
+
+
+def _rows(f, weighted=False):
+    own = {"lengths": f(LENGTHS), "covariates": {"push": f(X[:, 0])}}
+    return own | ({"weights": f(ONES)} if weighted else {})
 
 
 def _driving(f):
@@ -221,6 +231,21 @@ COMPUTED = {
     "kalman.select": lambda f, **o: kalman.select(
         f(COLUMN), p=f(np.array([0])), q=0, d=0, predictors=f(X[:, :1]), lengths=f(LENGTHS), **o
     ),
+    **_each(
+        infer, "fit log_likelihood",
+        lambda g, f, **o: g(f(COLUMN), _sloped(), **_rows(f, True), **o),
+    ),
+    "infer.nuts": lambda f, **o: infer.nuts(
+        f(COLUMN), _sloped(), {"a": smc.Normal()}, fixed="s", n_chains=1, n_warmup=2, n_draws=4,
+        rng=0, **_rows(f, True), **o,
+    ),
+    "infer.variational": lambda f, **o: infer.variational(
+        f(COLUMN), _sloped(), {"a": smc.Normal()}, fixed="s", n_samples=2, max_iter=2, n_draws=30,
+        rng=0, **_rows(f, True), **o,
+    ),
+    "infer.predict": lambda f, **o: infer.predict(_sloped(), **_rows(f), **o),
+    "infer.simulate": lambda f, **o: infer.simulate(_sloped(), **_rows(f), rng=0, **o),
+    "infer.residuals": lambda f, **o: infer.residuals(f(COLUMN), _sloped(), **_rows(f), **o),
     "smc.resample": lambda f, **o: smc.resample(f(X), rng=0, **o),
     "smc.simulate": lambda f, **o: smc.simulate(
         _driven(), 12, covariates={"push": f(COLUMN)}, rng=0, **o
@@ -258,6 +283,7 @@ ON_THE_HOST = {
     "smc.Model": lambda f: _driven().replace(memory=f(HALVES)).parameters,
     "smc.LinearGaussian": lambda f: smc.LinearGaussian(*map(f, [EYE] * 4 + [X[0], EYE])),
     "kalman.Model": lambda f: _drifting().replace(noise=f(PAIR), coefficients=f(ROWS)).parameters,
+    "infer.Model": lambda f: _sloped().replace(a=f(PAIR)),
     "kalman.arima": lambda f: kalman.arima(f(np.array([1, 1, 0]))).parameters,
     "smc.sir": lambda f: smc.sir(f(LENGTHS), beta=f(PAIR)).parameters,
     "smc.stochastic_volatility": lambda f: smc.stochastic_volatility(f(PAIR)).parameters,

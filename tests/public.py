@@ -4,7 +4,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-MODULES = ["", "distributions", "normal", "mixture", "hmm", "gp", "smc", "kalman", "plot"]
+MODULES = ["", "distributions", "normal", "mixture", "hmm", "gp", "smc", "kalman", "infer", "plot"]
 ESTIMATORS = {
     "mixture": ["GaussianMixture"],
     "hmm": ["CategoricalHMM", "GaussianHMM", "GMMHMM", "MultinomialHMM", "PoissonHMM"],

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from gpustats import gp
+from gpustats import gp, infer
 from gpustats._runtime.arrays import to_host
 from tests.accuracy import assert_close
 
@@ -19,6 +19,7 @@ def arrays_in(value, name="result"):
     if dataclasses.is_dataclass(value):
         public = [f.name for f in dataclasses.fields(value) if not f.name.startswith("_")]
         fields = {"class": type(value).__name__} | {f: getattr(value, f) for f in public}
+        fields |= value.parameters if isinstance(value, infer.Model) else {}
         value = fields | (_what_it_knows(value) if isinstance(value, gp.Posterior) else {})
     elif isinstance(value, (tuple, list)):
         value = dict(enumerate(value))

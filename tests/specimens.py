@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import gpustats
-from gpustats import distributions, gp, hmm, kalman, mixture, normal, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 from tests.gp.problems import Wendland
 
 SAVED = Path(__file__).with_name("saved")
@@ -32,12 +32,18 @@ def walk(**parameters):
     )
 
 
+def level():
+    return infer.Model(lambda p: distributions.Normal(p.mu, p.sigma), {"mu": 0, "sigma": 1})
+
+
 def specimens(put=np.asarray):
     rng = np.random.default_rng(0)
     x = put(rng.standard_normal((2, 12, 2)) + 4 * rng.integers(2, size=(2, 12, 1)))
     with warnings.catch_warnings(action="ignore"):
         families = _normal(x) | _mixture(x) | _hmm(x) | _gp(x) | _smc(x[..., :1])
-        return {"x": x} | families | _tables() | _general(x) | _kalman(x[..., :1])
+        return (
+            {"x": x} | families | _tables() | _general(x) | _kalman(x[..., :1]) | _infer(x[..., 0])
+        )
 
 
 def _normal(x):
@@ -191,6 +197,15 @@ def _kalman(y):
     }
 
 
+def _infer(y):
+    prior, few = {"mu": distributions.Normal()}, {"fixed": "sigma", "n_draws": 30, "rng": 0}
+    return {
+        "level fit": infer.fit(y.reshape(-1), level(), by=np.repeat(["north", "south"], 12)),
+        "level chains": infer.nuts(y, level(), prior, n_chains=2, n_warmup=10, **few),
+        "level approximation": infer.variational(y, level(), prior, max_iter=3, **few),
+    }
+
+
 def _tables():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.standard_normal((24, 2)), columns=["size", "glow"])
@@ -214,6 +229,8 @@ def leaves(value, where=""):
         parts = value.parameters | {"source": value.source}
     elif isinstance(value, kalman.Model):
         parts = value.parameters | {"outline": repr(value._outline)}
+    elif isinstance(value, infer.Model):
+        parts = value.parameters | {"outline": value._outline}
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, tuple | list):

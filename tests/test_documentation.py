@@ -43,7 +43,7 @@ def test_pages_run_without_errors_or_warnings(page, monkeypatch, recwarn):
 def test_the_tour_agrees_with_its_oracles(device, monkeypatch, capsys):
     monkeypatch.setenv("GPUSTATS_DEVICE", device)
     assert runpy.run_path(str(ROOT / "examples" / "tour.py"))["main"]() == 0
-    assert capsys.readouterr().out.count(f"gpustats, {device}") == 6
+    assert capsys.readouterr().out.count(f"gpustats, {device}") == 7
 
 
 @pytest.mark.parametrize("wrong", [0.0, np.nan])

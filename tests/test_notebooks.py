@@ -68,3 +68,10 @@ def test_kalman(run):
     )
     assert found["missed"] < -3 and found["fits"].converged.all()
     assert 0.85 < found["inside"].mean() < 0.99
+
+
+def test_infer(run):
+    found = run("infer")
+    assert found["fits"]["unlike"].aic < found["fits"]["alike"].aic - 100
+    assert found["residuals"].std()["alike"] > 1.3 > 1.1 > found["residuals"].std()["unlike"]
+    assert 0.15 < found["chains"].mean["spread"] < 0.25 and 0.9 < found["covered"] < 0.98

@@ -48,4 +48,4 @@ def test_an_installed_copy_finds_its_kernels(checkout, tmp_path, source):
     assert files.split() == sorted(p.relative_to(kernels).as_posix() for p in kernels.glob("*/*"))
     for module in (ROOT / "gpustats").rglob("*.py"):
         assert (site / module.relative_to(ROOT)).exists()
-    assert output_of("-m", "gpustats", cwd=tmp_path, path=site).count(" ok\n") == 6
+    assert output_of("-m", "gpustats", cwd=tmp_path, path=site).count(" ok\n") == 7

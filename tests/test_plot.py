@@ -8,7 +8,7 @@ import pytest
 from matplotlib import pyplot as plt
 from scipy import stats
 
-from gpustats import gp, hmm, kalman, mixture, normal, plot, smc
+from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, plot, smc
 from gpustats._runtime.arrays import to_host
 from tests.accuracy import assert_close
 
@@ -213,6 +213,33 @@ def test_text_is_drawn_as_symbols():
     ax = plot.states(["wet", "dry", None, "dry"], [1, 0, 0, 0])
     assert [label.get_text() for label in ax.get_yticklabels()] == ["dry", "wet"]
     np.testing.assert_array_equal(np.ravel(ax.lines[0].get_ydata()), [1, 0, np.nan, 0])
+
+
+def test_a_curve_lies_in_its_band():
+    model = infer.Model(lambda p: distributions.Normal(p.b * p.x + p.z, 2), {"b": 3}, ["x", "z"])
+    ax = plot.curve([0, 1, 4], pd.Series([1, 2, 9], name="cost in $"), model, at={"z": 1})
+    assert ax.lines[0].get_xydata()[[0, -1]].tolist() == [[0, 1], [4, 13]]
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(13 + 2 * 1.959964)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("x", r"cost in \$")
+    with pytest.raises(ValueError, match="all but one of the covariates"):
+        plot.curve([0], [1], model)
+
+
+@pytest.mark.filterwarnings("ignore::gpustats.ConvergenceWarning")
+def test_a_posterior_is_drawn_as_curves_and_as_traces():
+    model = infer.Model(
+        lambda p: distributions.Poisson(p.w[1] * p.x), {"w": [1, 1]}, "x", shapes={"w": 2}
+    )
+    options = {"n_chains": 3, "n_warmup": 0, "n_draws": 5, "rng": 0, "device": "cpu"}
+    chains = infer.nuts([3, 8], model, {"w": smc.Gamma(2)}, covariates={"x": [1, 2]}, **options)
+    slopes, (_, (left, right)) = chains.draws["w"][..., 1], plt.subplots(1, 2)
+    *curves, _ = plot.curve([1, 2], [3, 8], chains, ax=left).lines
+    assert [own.get_ydata()[0] for own in curves] == slopes.ravel().tolist()
+    *lines, marks = plot.traces(chains, "w[1]", ax=right).lines
+    assert [own.get_ydata().tolist() for own in lines] == slopes.tolist()
+    assert len(marks.get_xdata()) == chains.divergences
+    with pytest.raises(ValueError, match=r"draws of \('w\[0\]', 'w\[1\]'\)"):
+        plot.traces(chains, "w")
 
 
 def test_a_forecast_follows_its_series():

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import gpustats
-from gpustats import _format, gp, hmm, kalman, mixture, normal, smc
+from gpustats import _format, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime.arrays import is_on_gpu, to_host
 from tests.gp.problems import Wendland
 from tests.processes import output_of
-from tests.specimens import SAVED, leaves, specimens, walk, walk_initial, walk_observe
+from tests.specimens import SAVED, leaves, level, specimens, walk, walk_initial, walk_observe
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +39,14 @@ def assert_same(found, expected):
 
 def test_everything_comes_back_as_it_was(everything, path):
     gpustats.save(path, everything)
-    found = gpustats.load(path, model=walk(noise=[7, 8]), classes=[Wendland])
+    found = gpustats.load(path, model=[walk(noise=[7, 8]), level()], classes=[Wendland])
     assert_same(found, everything)
     assert not found["mixture fit"].model.means.flags.writeable
     assert_same(pickle.loads(pickle.dumps(everything)), everything)
 
 
 def test_every_public_record_has_a_specimen_and_a_name_in_the_format(everything):
-    families = normal, mixture, hmm, gp, smc, kalman
+    families = normal, mixture, hmm, gp, smc, kalman, infer
     public = {getattr(family, name) for family in families for name in family.__all__}
     records = {
         kind
@@ -69,16 +69,17 @@ def test_what_a_gpu_saved_or_pickled_opens_without_cupy(cupy, path, monkeypatch)
     kept["x"] = kept["x"].get()
     gpustats.save(path, kept)
     path.with_suffix("").write_bytes(pickled := pickle.dumps(kept))
-    assert_same(gpustats.load(path, model=walk(), classes=[Wendland]), kept)
+    assert_same(gpustats.load(path, model=[walk(), level()], classes=[Wendland]), kept)
     assert_same(pickle.loads(pickled), kept)
     script = f"""
 import pickle, sys
 sys.modules["cupy"] = None
 import gpustats
 from tests.gp.problems import Wendland
-from tests.specimens import walk
+from tests.specimens import level, walk
 with open({str(path.with_suffix(""))!r}, "rb") as file:
-    for found in gpustats.load({str(path)!r}, model=walk(), classes=[Wendland]), pickle.load(file):
+    lent = [walk(), level()]
+    for found in gpustats.load({str(path)!r}, model=lent, classes=[Wendland]), pickle.load(file):
         print(found["insistent"].predict([1.0]).mean.round(3))
 """
     assert output_of("-c", script, GPUSTATS_DEVICE="") == "[2.]\n[2.]\n"
@@ -88,7 +89,7 @@ with open({str(path.with_suffix(""))!r}, "rb") as file:
 def test_the_files_of_every_format_still_work(file, monkeypatch):
     """The statistics and results in a file say what its models must give."""
     monkeypatch.setenv("GPUSTATS_DEVICE", "cpu")
-    found = gpustats.load(file, model=walk(), classes=[Wendland])
+    found = gpustats.load(file, model=[walk(), level()], classes=[Wendland])
     x = found["x"]
     fit = found["mixture fit"]
     np.testing.assert_allclose(mixture.logpdf(x, fit.model).sum(axis=1), fit.log_likelihood)
@@ -128,6 +129,13 @@ def test_the_files_of_every_format_still_work(file, monkeypatch):
         assert found["arima selection"].member("south").best.batch_shape == ()
         smoothed = kalman.smooth(x[..., :1], found["structural"].replace(level=1))
         np.testing.assert_allclose(smoothed.mean, found["kalman results"][1].mean)
+    if "level fit" in found:
+        fit, chains = found["level fit"], found["level chains"]
+        np.testing.assert_allclose(infer.log_likelihood(x[..., 0], fit.model), fit.log_likelihood)
+        error = fit.member("south").standard_errors()["mu"]
+        assert error == pytest.approx(x[1, :, 0].std() / 12**0.5, 1e-4)
+        np.testing.assert_allclose(chains.mean["mu"], chains.draws["mu"].mean(axis=(1, 2)))
+        assert infer.simulate(found["level approximation"], n_rows=3).shape == (30, 2, 3)
     if "gps of dates" in found:
         assert found["mixtures by key"].keys[-1].tolist() == ("south", 1)
         assert found["mixtures by key"].model.column_names == ("size", "glow")
@@ -279,3 +287,13 @@ def test_bad_paths(path):
         gpustats.save(path / "deeper", 1)
     with pytest.raises(FileNotFoundError):
         gpustats.load(path)
+
+
+def test_a_model_of_rows_needs_a_lender_of_its_own_form(path):
+    gpustats.save(path, level().replace(mu=[1, 2]))
+    assert gpustats.load(path, model=level()).parameters["mu"].tolist() == [1, 2]
+    other = infer.Model(lambda p: smc.Normal(p.mu), {"mu": 0})
+    refusals = {"an infer.Model of your own": walk(), "holds a model with": other}
+    for message, lent in (refusals | {"two of one kind": [other, level()]}).items():
+        with pytest.raises(ValueError, match=message):
+            gpustats.load(path, model=lent)

@@ -45,6 +45,14 @@ def work_of(arguments: Arguments) -> Work:
 def _by_name(call: Translation) -> None:
     outline = outline_of(call.arguments["model"])
     narrow(call.arguments, outline.covariates)
+    # The columns of a vector go by name too. Labels keep them as "covariate.column".
+    known, given = call.labels.predictors or (), call.arguments["covariates"]
+    for name in (name for name, shape in outline.covariates.items() if shape and given):
+        wanted = tuple(own.partition(".")[2] for own in known if own.startswith(f"{name}."))
+        given[name] = frames.in_order(given[name], wanted or None, f"covariates[{name!r}]")
+        if not wanted and not frames.is_series(given[name]):
+            known += tuple(f"{name}.{own}" for own in frames.names_of(given[name]) or ())
+    call.remember(predictors=known or None)
 
 
 ROWS = Roles("y", ("covariates", "weights"), after_columns=_by_name)

@@ -107,6 +107,8 @@ class Rules:
     MEMORY = 0.25  # Scoring lets a diagonal fall by no more, so no parameter runs off where flat.
     MOST_DAMPINGS = 64
     SAME = 1e-4  # A later start must win by this much.
+    ON_A_BOUND = 1e-100  # With less than this left to gain, an entry stays where it is.
+    OVERFLOW = 1e290  # Totals beyond this count as infinite, which leaves room to add to them.
     REACH = 0.995  # the most that a step takes of the way to a bound
 
 

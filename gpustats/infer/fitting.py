@@ -22,7 +22,7 @@ from gpustats.infer._records import Rows, Run, Search, Survey, run_width
 from gpustats.infer.model import Model
 from gpustats.infer.results import Fit
 
-_N_STARTS = 8
+_N_STARTS = 5  # the model's values, and an opposite pair of each kind about them
 
 
 @tabular(ROWS, work_of)
@@ -60,8 +60,8 @@ def fit(
     weights : (..., N) array, optional
         A weight of 2 counts a row twice. Error bars belong in the model, as a covariate.
     n_init : int, optional
-        The number of starts, by default 8. The others are scattered about the first, in the same
-        way at every call.
+        The number of starts, by default 5, or 1 for over 16 free entries. The others are scattered
+        about the first, in the same way at every call.
     max_iter : int
     lengths : (B,) integers, optional
         The members' rows then come one after another, on a first axis.
@@ -80,13 +80,14 @@ def fit(
     >>> decay = Model(lambda p: Poisson(p.a * np.exp(-p.rate * p.t)), {"a": 9, "rate": 1}, ["t"])
     >>> found = fit([96, 51, 22, 13], decay, covariates={"t": [0, 1, 2, 3]})
     >>> print(found.parameters["rate"].round(3), found.standard_errors()["rate"].round(3))
-    0.687 0.077
+    0.69 0.08
     """
     batch = Batch.of(y, model, weights, lengths, covariates)
     problem = Problem.of(batch.outline, prior, bounds, fixed, weights is not None)
     problem.require_inside(batch.values, strictly=False)
     max_iter = checks.as_integer(max_iter, "max_iter", 0, 2**31)
-    search, size = Search(checked_n_init(n_init) or _N_STARTS, max_iter), problem.variables.size
+    n_starts = checked_n_init(n_init) or (_N_STARTS if problem.density.is_narrow else 1)
+    search, size = Search(n_starts, max_iter), problem.variables.size
 
     def scratch_bytes(_: int) -> int:
         matrices = 0 if call.on_gpu and problem.density.is_narrow else 8 * size * size

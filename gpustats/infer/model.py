@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from gpustats._compiler.variables import Variables
 from gpustats._runtime import checks, display
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
@@ -78,6 +80,11 @@ class Model(Parameters):
     @property
     def batch_shape(self) -> Shape:
         return self._values.shape[:-1]
+
+    @property
+    def failed(self) -> np.ndarray:
+        """Which members a fit gave up on. Their parameters are NaN."""
+        return np.isnan(to_host(self._values)).any(axis=-1)
 
     def __repr__(self) -> str:
         return display.record(type(self), self._heading() | self.parameters)

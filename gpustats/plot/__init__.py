@@ -11,14 +11,17 @@ except ImportError as error:
 
 from gpustats.plot.curves import convergence, filtered, forecast, prediction
 from gpustats.plot.latent import components, residuals, selection, states
+from gpustats.plot.posteriors import curve, traces
 
 __all__ = [
     "components",
     "convergence",
+    "curve",
     "filtered",
     "forecast",
     "prediction",
     "residuals",
     "selection",
     "states",
+    "traces",
 ]

@@ -7,7 +7,7 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.ticker import AutoLocator, MaxNLocator
 
-from gpustats import gp, hmm, kalman, mixture, normal, smc
+from gpustats import gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime import checks, dates, frames
 from gpustats._runtime.arrays import ArrayLike, as_rows, to_host
 from gpustats.plot._axes import (
@@ -31,6 +31,7 @@ _HISTORIES = {
     hmm.GeneralFit: "Log-likelihood",
     gp.Fit: "Log marginal likelihood",
     normal.VariationalFit: "ELBO",
+    infer.Approximation: "ELBO",
     smc.IF2Result: "Log-likelihood",
     kalman.Fit: "Log-likelihood",
 }
@@ -159,7 +160,7 @@ def convergence(fit: Any, *, ax: Axes | None = None) -> Axes:
 
     Parameters
     ----------
-    fit : the result of any `fit`, of `fit_variational` or of `if2`
+    fit : the result of a variational fit, of `if2`, or of any `fit` but that of `infer`
         A batch gives each member's gain since its start, for an even sample of 200 at most.
 
     Examples
@@ -167,7 +168,9 @@ def convergence(fit: Any, *, ax: Axes | None = None) -> Axes:
     >>> ax = convergence(mixture.fit([0.0, 1, 2, 8, 9, 11], 2, rng=0))
     """
     if type(fit) not in _HISTORIES:
-        raise TypeError(f"fit is of type {type(fit).__name__}; pass what a fit returned.")
+        raise TypeError(
+            f"fit is of type {type(fit).__name__}; pass what a fit returned, with a history."
+        )
     ax, label, history = axes_for(fit, ax), _HISTORIES[type(fit)], to_host(fit.history)
     if fit.batch_shape:
         history = history.reshape(np.prod(fit.batch_shape), history.shape[-1])

@@ -228,7 +228,7 @@ def residuals(values: ArrayLike, *, ax: Axes | None = None) -> Axes:
     Parameters
     ----------
     values : (T,) or (T, D) array
-        From `hmm.residuals`. A data frame names the columns.
+        From `hmm.residuals` or `infer.residuals`. A data frame names the columns.
 
     Examples
     --------

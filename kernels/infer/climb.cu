@@ -51,12 +51,12 @@ struct Climber {
   // Moves to the trial if it is no worse, and says whether it did.
   __device__ __forceinline__ bool judge(const double (&totals)[kTotals]) {
     double sum = 0;
-    for_each<kTotals>([&](int j) { sum += totals[j]; });
+    for_each<kTotals>([&](int j) { sum += fabs(totals[j]); });
     const double rise = totals[0] - head[Run::kValue], gain = head[Run::kGain];
-    const double rounding = 0x1p-46 * (fabs(head[Run::kValue]) + unit);
-    const bool is_trial = gain > 0, kept = isfinite(sum) && (!is_trial || rise >= -rounding);
+    const bool is_trial = gain > 0,
+               kept = sum < Rules::kOverflow && (!is_trial || rise >= -rounding());
     if (is_trial) {
-      const double ratio = gain < rounding ? 1 : rise / gain;
+      const double ratio = gain < rounding() ? 1 : rise / gain;
       const double change = !kept ? 0.25 : ratio < 0.25 ? 0.5 : ratio > 0.6 ? 3 : 1;
       head[Run::kRadius] = change * head[Run::kLength];
       head[Run::kNSlow] += kept && ratio > 1.5 && head[Run::kFullGain] > 0;
@@ -93,7 +93,8 @@ struct Climber {
       damping = found.next_damping(damping, head[Run::kRadius]);
     }
     head[Run::kGain] = found.gain, head[Run::kLength] = found.length;
-    const bool is_stuck = !(found.gain > 1e-12 * min(whole_gain, unit));
+    const bool is_lost = found.gain < rounding() && found.length > 0.8 * head[Run::kRadius];
+    const bool is_stuck = is_lost || !(found.gain > 1e-12 * min(whole_gain, unit));
     for_each<N>([&](int i) { found.move[i] *= scale[i]; });
 
     if constexpr (Exact) {
@@ -112,6 +113,8 @@ struct Climber {
   }
 
  private:
+  __device__ double rounding() const { return 0x1p-46 * (fabs(head[Run::kValue]) + unit); }
+
   // Adds the bounds' pull, and scales by the diagonal. Returns a bit for each entry that is held.
   __device__ __forceinline__ unsigned rescale(double* slopes, double* matrix, double (&scale)[N]) {
     unsigned bound = 0;
@@ -119,7 +122,10 @@ struct Climber {
     for_each<N>([&](int i) {
       double& diagonal = matrix[triangle_index(i, i)];
       const double room = slopes[i] > 0 ? high[i] - point[i] : point[i] - low[i];
-      const double pull = slopes[i] == 0 || isinf(room) ? 0 : min(fabs(slopes[i]) / room, 1e300);
+      double pull = 0;
+      if (slopes[i] != 0 && !isinf(room)) {
+        pull = fabs(slopes[i]) * room < Rules::kOnABound ? 1e300 : fabs(slopes[i]) / room;
+      }
       bend[i] = max(fabs(diagonal), memory * bend[i]);
       diagonal += pull;
       bound |= unsigned(pull > bend[i]) << i;

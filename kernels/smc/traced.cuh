@@ -10,6 +10,7 @@
 #pragma once
 
 #include "distributions/samplers.cuh"
+#include "smc/model.cuh"
 
 template <typename Real>
 __device__ double load_count(const Real* state, int high, int low) {

@@ -21,6 +21,8 @@ from tests.distributions.test_families import EVERY_FAMILY
 from tests.distributions.test_tails import EVERY_TAIL, truncated_model
 from tests.gp.problems import EXPRESSIONS, PARTS
 from tests.gp.test_series import COVARIANCES as SERIES
+from tests.infer.problems import CASES as ROWS
+from tests.infer.problems import HYPERPRIORS, grouped
 from tests.kalman.problems import case, linear
 from tests.latent.problems import CASES, WEIGHTS
 from tests.processes import ROOT
@@ -187,14 +189,56 @@ def series():
             )
 
 
+def densities():
+    """Each kernel that takes a user's model of rows: narrow and wide, with a thread and a warp."""
+    from gpustats.infer._cuda.source import model_source, stage_source
+    from gpustats.infer._problem import Problem
+
+    def of(model, prior=None):
+        return Problem.of(model._outline, prior, None, (), True).density
+
+    narrow, counts = (
+        of(ROWS["hill"].model(), {"a": smc.Gamma(2)}),
+        of(ROWS["overdispersed"].model()),
+    )
+    wide = of(grouped(40), HYPERPRIORS | {"effect": lambda p: smc.Normal(p.mu, p.tau)})
+    for file, source, *arguments in [
+        ("climb", model_source(narrow), 1),
+        ("climb", model_source(counts), 32),
+        ("sum_rows", stage_source(narrow.survey), 1),
+        ("sum_rows", stage_source(wide.newton), 32),
+        ("map_rows", stage_source(counts.draws)),
+        ("map_rows", stage_source(counts.residuals)),
+        ("nuts", stage_source(narrow.slopes), 1, True, True),
+        ("nuts", stage_source(narrow.slopes), 32, True, False),
+        ("nuts", stage_source(wide.slopes), 32, False, True),
+    ]:
+        yield (
+            KernelFile(f"infer/{file}.cu").followed_by(source),
+            instance(file, "Compiled", *arguments),
+        )
+
+
 COMPILED = {
+    "densities": densities,
     "traced": traced,
     "covariances": covariances,
     "formulas": formulas,
     "layouts": layouts,
     "series": series,
 }
-FOLDERS = "common", "fitting", "latent", "statespace", "normal", "mixture", "hmm", "gp", "smc"
+FOLDERS = (
+    "common",
+    "fitting",
+    "latent",
+    "statespace",
+    "normal",
+    "mixture",
+    "hmm",
+    "gp",
+    "smc",
+    "infer",
+)
 
 
 @pytest.fixture(params=ARCHITECTURES)

@@ -364,3 +364,24 @@ def test_ctrl_c_hands_back_the_pieces_so_far(device, rng, monkeypatch, small_pie
     fit = fit_so_far(infer.fit, y, line(), covariates=covariates, device=device)
     assert fit.stop_reason.tolist() == ["converged"] * 2 + ["interrupted"] * 2
     assert np.isnan(fit.parameters["a"]).tolist() == [False, False, True, True]
+
+
+def test_the_columns_of_a_vector_go_by_name(device, rng):
+    table = pd.DataFrame(rng.normal(size=(30, 3)), columns=["a.b", "c", "y"])
+    model = linear(lambda eta, p: dist.Normal(eta, 1), 2)
+    fit = infer.fit(table["y"], model, covariates={"x": table[["a.b", "c"]]}, device=device)
+    found = infer.predict(fit.model, covariates={"x": table[["c", "y", "a.b"]]}, device=device)
+    allclose(found.loc, table[["a.b", "c"]] @ fit.parameters["w"])
+
+
+def test_an_exact_fit_has_its_curve_but_no_maximum(device):
+    with pytest.warns(ConvergenceWarning, match="no maximum for members 0, 1"):
+        fit = infer.fit([[1] * 4, [1, 3, 5, 7]], line(), covariates={"x": range(4)}, device=device)
+    allclose([fit.parameters["a"], fit.parameters["b"]], [[1, 1], [0, 2]], atol=1e-12)
+
+
+def test_a_fit_that_rounding_stops_has_converged(device, rng):
+    """The mean's last bit is a thousandth of its standard error."""
+    y = 1e9 + 1e-3 * rng.normal(size=100)
+    fit = infer.fit(y, line(), covariates={"x": 0 * y}, fixed="b", device=device)
+    assert fit.converged and fit.parameters["sigma"] == pytest.approx((y - 1e9).std(), 1e-4)

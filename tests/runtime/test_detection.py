@@ -102,7 +102,7 @@ def test_a_gpu_on_which_no_kernel_runs_is_not_used(cupy, monkeypatch, probe, pro
 
 def test_the_self_check_says_where_it_ran_and_why():
     printed = output_of("-m", "gpustats", GPUSTATS_DEVICE="cpu")
-    assert "Device: cpu, because GPUSTATS_DEVICE" in printed and printed.count(" ok\n") == 6
+    assert "Device: cpu, because GPUSTATS_DEVICE" in printed and printed.count(" ok\n") == 7
 
 
 def test_the_self_check_runs_the_kernels_and_reports_a_wrong_answer(cupy, capsys, monkeypatch):

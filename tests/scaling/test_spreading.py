@@ -7,9 +7,10 @@ import dask.array as da
 import numpy as np
 import pytest
 
-from gpustats import NumericalError, NumericalWarning, gp, hmm, kalman, mixture, normal, smc
+from gpustats import NumericalError, NumericalWarning, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime import spreading
-from gpustats.distributions import Binomial
+from gpustats.distributions import Binomial, Normal
+from tests.infer.problems import line
 from tests.results import assert_same
 from tests.smc.test_shapes import REGRESSION
 
@@ -27,6 +28,7 @@ CHAIN = hmm.Model(
 )
 WALK = smc.LinearGaussian(np.eye(2), 4 * np.eye(2), np.eye(2), 4 * np.eye(2), [0, 0], np.eye(2))
 LEVELS = kalman.structural().replace(level=EACH, coefficients=[0.1, 0.2])
+LINES, BRIEF = line(a=EACH), {"prior": {"a": Normal()}, "fixed": ["b", "sigma"], "rng": 1}
 SMOOTH = gp.RBF(EACH[:, None]) + gp.White(0.1)
 PARTS, LOGITS = X[:, :3], Y[:, :3]
 
@@ -158,6 +160,22 @@ CALLS = {
         f(TARGETS), kalman.arima((1, 0, 0)), lengths=LENGTHS, **o
     ),
     "kalman.select": lambda f, **o: kalman.select(f(Y[..., None]), p=(0, 1), q=0, d=0, **o),
+    "infer.fit": lambda f, **o: [
+        infer.fit(f(Y), LINES, covariates={"x": f(X[..., 0])}, weights=WEIGHTS, **o).table,
+        infer.fit(f(TARGETS), line(), covariates={"x": ROWS[:, 0]}, lengths=LENGTHS, **o),
+    ],
+    "infer.nuts": lambda f, **o: infer.nuts(
+        f(Y), LINES, covariates={"x": EACH[0] * Y[0]}, n_warmup=3, n_draws=4, **BRIEF, **o
+    ),
+    "infer.variational": lambda f, **o: infer.variational(
+        f(Y), LINES, covariates={"x": Y[0]}, n_samples=2, max_iter=3, n_draws=30, **BRIEF, **o
+    ),
+    "infer.simulate": lambda f, **o: [
+        infer.simulate(LINES, covariates={"x": f(TARGETS)}, lengths=LENGTHS, rng=1, **o),
+        infer.predict(LINES, covariates={"x": f(Y)}, **o),
+        infer.residuals(f(Y), LINES, covariates={"x": Y[0]}, **o),
+        infer.log_likelihood(f(Y), LINES, covariates={"x": Y[0]}, **o),
+    ],
 }
 
 

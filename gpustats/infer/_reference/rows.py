@@ -114,6 +114,8 @@ def _add(totals: np.ndarray, terms: tuple[Term, ...], given: _Inputs, seen: Any)
             places, own = (array.ravel() for array in np.broadcast_arrays(places, own))
             totals += np.bincount(places, own, totals.size).reshape(totals.shape)
         elif own.ndim:
-            totals[:, slot] += own.sum(axis=1) if own.shape[1] == n_rows else n_rows * own[:, 0]
+            totals[:, slot] += (
+                np.einsum("mn->m", own) if own.shape[1] == n_rows else n_rows * own[:, 0]
+            )
         else:
             totals[:, slot] += n_rows * own

@@ -46,7 +46,7 @@ def expand(
     totals = evaluate(stage, points, owners, 1 if density.is_narrow else size).T
     if density.is_narrow:
         rows, columns = np.sort(np.indices((size, size)), axis=0)[::-1]
-        matrices = totals[1 + size + rows * (rows + 1) // 2 + columns, 0]
+        matrices = totals[:, 0].take(1 + size + rows * (rows + 1) // 2 + columns, axis=0)
     else:
         matrices = totals[1 + size :]
     return totals[0, 0], np.ascontiguousarray(totals[1 : 1 + size, 0]), matrices
@@ -87,11 +87,14 @@ def _within(matrices: np.ndarray, slopes: np.ndarray, step: _Step, radius: np.nd
     for _ in range(Rules.MOST_DAMPINGS):
         if not len(own := np.flatnonzero(~(step.length <= 1.2 * radius))):
             break
-        length, whitened = step.length[own], _forward(step.factor[..., own], step.move[:, own])
+        length, whitened = (
+            step.length[own],
+            _forward(step.factor.take(own, -1), step.move.take(own, -1)),
+        )
         more = (length / radius[own] - 1) * length**2 / (whitened**2).sum(axis=0)
         damping[own] = np.where(more > 0, damping[own] + more, np.maximum(4 * damping[own], 1e-6))
         for array, found in zip(
-            step, _Step.of(matrices[..., own], slopes[:, own], damping[own]), strict=True
+            step, _Step.of(matrices.take(own, -1), slopes.take(own, -1), damping[own]), strict=True
         ):
             array[..., own] = found
     return step
@@ -128,23 +131,12 @@ class Runs:
         table[Run.STOP, is_short | np.isnan(table[Run.VALUE])] = Stop.FAILED
 
     def advance(self) -> bool:
-        table = self._table
+        stop, phase = self._table[Run.STOP], self._table[Run.PHASE]
         for is_exact in (False, True):
-            chosen = (table[Run.STOP] == Stop.RUNNING) & (
-                (table[Run.PHASE] == Phase.NEWTON) == is_exact
-            )
+            chosen = (stop == Stop.RUNNING) & ((phase == Phase.NEWTON) == is_exact)
             if len(own := np.flatnonzero(chosen)):
-                runs, stage = (
-                    table[:, own],
-                    getattr(self._density, "newton" if is_exact else "scoring"),
-                )
-                found = self._expand(stage, runs[self._trial].T, own // self._search.n_starts)
-                kept = self._judge(runs, self._unit[own], *found)
-                moved = runs[:, kept]
-                self._step(moved, own[kept], found[1][:, kept], found[2][..., kept], is_exact)
-                runs[:, kept] = moved
-                table[:, own] = runs
-        return bool((table[Run.STOP] == Stop.RUNNING).any())
+                self._pass(own, is_exact)
+        return bool((stop == Stop.RUNNING).any())
 
     def best(self) -> np.ndarray:
         runs = self._table.T.reshape(self._count, self._search.n_starts, len(self._table))
@@ -156,6 +148,17 @@ class Runs:
         best[best[:, Run.STOP] == Stop.FAILED, self._point] = np.nan
         return best
 
+    def _pass(self, own: np.ndarray, is_exact: bool) -> None:
+        runs = self._table.take(own, axis=1)
+        stage = self._density.newton if is_exact else self._density.scoring
+        value, *derivatives = self._expand(stage, runs[self._trial].T, own // self._search.n_starts)
+        if not (kept := self._judge(runs, self._unit[own], value, *derivatives)).all():
+            self._table[:, own[~kept]] = runs[:, ~kept]
+            runs, own, *derivatives = (a.compress(kept, -1) for a in (runs, own, *derivatives))
+        self._step(runs, own, derivatives[0], derivatives[1], is_exact)
+        for row, found in zip(self._table, runs, strict=True):
+            row[own] = found
+
     def _judge(
         self,
         runs: np.ndarray,
@@ -165,9 +168,9 @@ class Runs:
         matrices: np.ndarray,
     ) -> np.ndarray:
         """Moves to each trial that is no worse, and says which. The others are dropped."""
-        is_sound = np.isfinite(value + slopes.sum(axis=0) + matrices.sum(axis=(0, 1)))
+        is_sound = abs(value) + abs(slopes).sum(0) + abs(matrices).sum((0, 1)) < Rules.OVERFLOW
         is_trial, rise = runs[Run.GAIN] > 0, value - runs[Run.VALUE]
-        rounding = 2.0**-46 * (abs(runs[Run.VALUE]) + unit)
+        rounding = _rounding(runs, unit)
         kept = is_sound & (~is_trial | (rise >= -rounding))
         ratio = np.where(runs[Run.GAIN] < rounding, 1, rise / runs[Run.GAIN])
         radius, length = runs[Run.RADIUS], runs[Run.LENGTH]
@@ -180,7 +183,7 @@ class Runs:
         runs[Run.N_ITER] += is_trial
         runs[Run.FULL_GAIN] *= kept
         runs[Run.VALUE, kept], runs[Run.GAIN] = value[kept], 0
-        runs[self._point, kept] = runs[self._trial, kept]
+        np.copyto(runs[self._point], runs[self._trial], where=kept)
         runs[self._trial] = runs[self._point]
         is_begun = runs[Run.PHASE] >= Phase.SCORING
         runs[Run.STOP] = np.where(
@@ -203,7 +206,8 @@ class Runs:
             np.einsum("iin->in", matrices),
         )
         room = np.where(slopes > 0, self._high - point, point - self._low)
-        pull = np.minimum(np.where(slopes == 0, 0, abs(slopes) / room), 1e300)
+        pull = np.where(abs(slopes) * room < Rules.ON_A_BOUND, 1e300, abs(slopes) / room)
+        pull[slopes == 0] = 0
         bend = runs[self._trial.stop : self._trial.stop + len(point)]
         bend[...] = np.maximum(
             abs(diagonal), (runs[Run.PHASE] == Phase.SCORING) * Rules.MEMORY * bend
@@ -220,7 +224,9 @@ class Runs:
         last = runs[Run.FULL_GAIN].copy()
         runs[Run.GAIN], runs[Run.LENGTH], runs[Run.RADIUS] = step.gain, step.length, radius
         runs[Run.FULL_GAIN] = np.where(step.length == whole.length, whole.gain, 0)
-        is_stuck, move = ~(step.gain > 1e-12 * np.fmin(whole.gain, unit)), step.move * scale
+        is_lost = (step.gain < _rounding(runs, unit)) & (step.length > 0.8 * radius)
+        is_stuck = is_lost | ~(step.gain > 1e-12 * np.fmin(whole.gain, unit))
+        move = step.move * scale
         if is_exact:
             runs[Run.STOP] = self._verdict(runs, whole, last / unit, is_stuck, unit)
         else:
@@ -228,7 +234,7 @@ class Runs:
         move = move.clip(Rules.REACH * (self._low - point), Rules.REACH * (self._high - point))
         runs[self._trial] = point + move
         if (ended := runs[Run.STOP] == Stop.CONVERGED).any():
-            found = _errors(whole.factor[..., ended], scale[:, ended], (pull > bend)[:, ended])
+            found = _errors(*(a.compress(ended, -1) for a in (whole.factor, scale, pull > bend)))
             runs[self._trial.start :, ended] = found
 
     def _verdict(
@@ -285,6 +291,11 @@ class Runs:
         jumps = is_new & (is_kicked | alone.any(axis=0))
         move[:, jumps] = np.where(is_kicked, kicks, alone)[:, jumps]
         runs[Run.PHASE, jumps], runs[Run.GAIN, jumps] = Phase.KICKED, 0
+
+
+def _rounding(runs: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """A change in the value that may be no more than that."""
+    return 2.0**-46 * (abs(runs[Run.VALUE]) + unit)
 
 
 def _errors(factor: np.ndarray, scale: np.ndarray, is_bound: np.ndarray) -> np.ndarray:
