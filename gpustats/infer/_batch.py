@@ -26,6 +26,9 @@ from gpustats.infer.model import Model
 Places = slice | np.ndarray  # of some members, in the flattened batch
 
 _SHORT, _RATIO = 32, 8  # Ragged members go together up to this length, and then within this ratio.
+# On a CPU, a step of many members costs little more than one of a few, and a piece takes as many
+# steps as its slowest. So one is as large as this many of the usual size.
+_CPU_PIECES = 16
 
 
 def outline_of(model: Any) -> Outline:
@@ -123,7 +126,8 @@ class Batch:
         for members, longest, n_peers in self._classes():
             count = self.count if members is None else len(members)
             is_copied = call.result_xp is np or members is not None
-            each = Cost(scratch_bytes(longest) + is_copied * row_bytes * longest)
+            n_bytes = scratch_bytes(longest) + is_copied * row_bytes * longest
+            each = Cost(n_bytes if call.on_gpu else n_bytes // _CPU_PIECES)
             for span in executor.cut(call, count, each):
                 parts.append((span if members is None else members[span], longest, n_peers))
         located = self.extent.locate(self.shape) if self.extent.is_ragged else None

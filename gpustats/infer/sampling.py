@@ -117,9 +117,7 @@ def nuts(
         settings = sampling, is_dense, bool(keep_draws), key_from(rng), bar
         work = functools.partial(_sample_piece, call, batch, problem, *settings)
         with np.errstate(all="ignore"):
-            # On a CPU, a step of many chains costs little more than a step of a few.
-            each = n_bytes if call.on_gpu else n_bytes // 16
-            result = _result(model, problem, *batch.collect(call, lambda _: each, work, bar))
+            result = _result(model, problem, *batch.collect(call, lambda _: n_bytes, work, bar))
     bar.raise_if_interrupted(result)
     _report(result, sampling)
     return result
