@@ -9,7 +9,7 @@ import numpy as np
 from gpustats._compiler.tape import Tape
 from gpustats.infer._outline import Outline
 from gpustats.infer._records import MOST_NARROW
-from gpustats.infer._stages import Tracing
+from gpustats.infer._stages import Prior, Tracing
 
 _Traced = TypeVar("_Traced")
 
@@ -25,7 +25,7 @@ def _traced_once(trace: Callable[[Tracing], _Traced]) -> "functools.cached_prope
 class Density:
     """Each stage is traced when it is first asked for. `Tracing` describes them.
 
-    `tape` goes on from the outline's, and has the node `prior` if there is one. Derivatives are by
+    `tape` goes on from the outline's, and has the nodes of any `prior`. Derivatives are by
     the `free` entries of the parameters.
     """
 
@@ -40,9 +40,9 @@ class Density:
     residuals = _traced_once(Tracing.residuals)
 
     def __init__(
-        self, outline: Outline, tape: Tape, prior: int | None, free: tuple[int, ...], weighted: bool
+        self, outline: Outline, tape: Tape, prior: Prior, free: tuple[int, ...], weighted: bool
     ) -> None:
-        self.outline, self.free, self.has_prior = outline, free, prior is not None
+        self.outline, self.free, self.has_prior = outline, free, bool(prior)
         # Whether a stage gives a whole matrix of curvatures, and not one column of it.
         self.is_narrow = len(free) <= MOST_NARROW
         self._inputs = outline, tape, prior, free, weighted
@@ -53,7 +53,7 @@ class Density:
         cls,
         outline: Outline,
         tape: Tape | None = None,
-        prior: int | None = None,
+        prior: Prior = (),
         free: tuple[int, ...] = (),
         weighted: bool = False,
     ) -> "Density":

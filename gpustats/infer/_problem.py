@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpustats._compiler.calling import call_traced
-from gpustats._compiler.tape import Tape
-from gpustats._compiler.values import as_traced_array, index_on, is_traced
+from gpustats._compiler.tape import Kind, Node, Tape
+from gpustats._compiler.values import Traced, as_traced_array, index_on, is_traced
 from gpustats._compiler.variables import Variables
 from gpustats._fitting.priors import shape_under
 from gpustats._runtime import checks
@@ -17,6 +17,7 @@ from gpustats.distributions import Distribution
 from gpustats.infer._bounds import Bounds
 from gpustats.infer._density import Density
 from gpustats.infer._outline import Argument, Namespace, Outline, Sketch
+from gpustats.infer._records import MOST_NARROW
 
 # By a parameter's name, or by a tuple of names.
 Priors = Mapping[Any, Distribution | Callable[[Any], Distribution]]
@@ -46,11 +47,15 @@ class Problem(NamedTuple):
         if not variables.size:
             raise ValueError("fixed holds every parameter; to score them, use log_likelihood.")
         ends = np.tile([[-np.inf], [np.inf]], every.size)
+        is_wide = variables.size > MOST_NARROW
         with np.errstate(all="ignore"):
-            terms = list(_traced_priors(outline, tape, {} if prior is None else prior, ends))
-        names = [name for own, _, _ in terms for name in own]
-        _require_priors(variables, names, is_bayesian)
-        _narrow_to_ranges(tape, [*outline.arguments, *(a for *_, own in terms for a in own)], ends)
+            terms = list(
+                _traced_priors(outline, tape, {} if prior is None else prior, ends, is_wide)
+            )
+        _require_priors(variables, [name for own in terms for name in own.names], is_bayesian)
+        _narrow_to_ranges(
+            tape, outline.arguments + [a for own in terms for a in own.arguments], ends
+        )
         _narrow_to_bounds(every, bounds, ends)
         free = tuple(k for name in variables.names for k in range(every.size)[every.places[name]])
         low, high = ends[:, free]
@@ -59,8 +64,8 @@ class Problem(NamedTuple):
                 f"{variables.labels[index[0]]} is left no room by its bounds, its prior's support "
                 "and the range that a distribution allows it."
             )
-        total = index_on(tape, sum(value for _, value, _ in terms)) if terms else None
-        return cls(Density.of(outline, tape, total, free, weighted), variables, Bounds(low, high))
+        density = Density.of(outline, tape, _by_count(tape, terms), free, weighted)
+        return cls(density, variables, Bounds(low, high))
 
     def require_inside(self, values: Array, strictly: bool) -> None:
         """Of a model's (..., K) values. NaN is left to the search, which fails that member."""
@@ -76,10 +81,18 @@ class Problem(NamedTuple):
             )
 
 
+class _Prior(NamedTuple):
+    names: tuple[str, ...]
+    value: Any  # the log density, which is summed over `n_entries` values of the input "element"
+    n_entries: int
+    arguments: list[Argument]
+
+
 def _traced_priors(
-    outline: Outline, tape: Tape, priors: Priors, ends: np.ndarray
-) -> Iterator[tuple[tuple[str, ...], Any, list[Argument]]]:
-    """The names, log density and traced arguments of each. It narrows `ends` to their supports."""
+    outline: Outline, tape: Tape, priors: Priors, ends: np.ndarray, is_wide: bool
+) -> Iterator[_Prior]:
+    """It narrows `ends` to their supports. In a wide model, one distribution for all the entries
+    of a vector is traced once, and takes them in turn as if they were rows."""
     checks.require_type(priors, "prior", Mapping, "a dict of distributions by parameter")
     every, entries = outline.parameters, outline.traced_parameters(tape)
     for key, given in priors.items():
@@ -98,8 +111,20 @@ def _traced_priors(
             if not is_traced(end):
                 row[places] = tighter(row[places], np.broadcast_to(end, shape).ravel())
         own = as_traced_array([entries[k] for k in places]).reshape(shape)[()]
+        count = len(places) if is_wide and not given.batch_shape + given.event_shape else 1
+        if count > 1:
+            element = Traced(tape, tape.add(Node("element", (), None, Kind.COUNT, False)))
+            own = own.ravel()[element]
         value = np.sum(call_traced(given._checked_logpdf, tape, own))
-        yield names, value, Sketch.of(given, tape).arguments
+        yield _Prior(names, value, count, Sketch.of(given, tape).arguments)
+
+
+def _by_count(tape: Tape, priors: list[_Prior]) -> tuple[tuple[int, int], ...]:
+    """Each number of entries, with the node that is the sum of the priors that have so many."""
+    return tuple(
+        (count, index_on(tape, sum(own.value for own in priors if own.n_entries == count)))
+        for count in sorted({own.n_entries for own in priors})
+    )
 
 
 def _require_priors(variables: Variables, names: list[str], is_bayesian: bool) -> None:

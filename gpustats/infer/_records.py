@@ -30,7 +30,18 @@ class Stage:
     width: int
     seen: int
     of_row: tuple[Term, ...]
-    of_prior: tuple[Term, ...]
+    of_prior: tuple[tuple[int, tuple[Term, ...]], ...]  # each is added for so many "elements"
+
+    @functools.cached_property
+    def tables(self) -> dict[int, slice]:
+        """The nodes that are tables of parameters, and where those are."""
+        nodes, found = self.tape.nodes, {}
+        for index, (operation, entries, stride, *_) in enumerate(nodes):
+            if operation == "table" and nodes[entries[0]].operation == "parameter" and stride > 0:
+                found[index] = slice(
+                    nodes[entries[0]].detail, nodes[entries[-1]].detail + 1, stride
+                )
+        return found
 
     @functools.cached_property
     def size(self) -> int:

@@ -1,7 +1,7 @@
 """Tracing one stage: a log density with its derivatives, or what else a model says of a row."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,10 @@ from gpustats.distributions._formulas import normal_quantile
 from gpustats.distributions._noise import Words
 from gpustats.infer._outline import Argument, Outline, data_on
 from gpustats.infer._records import MOST_NARROW, Stage, Survey, Term
+
+Prior = tuple[
+    tuple[int, int], ...
+]  # nodes, each after the number of values of "element" to sum over
 
 # In a logarithm or a logit, a row's curvature counts as at least this share of its slope. So no
 # step of scoring goes much further than its reciprocal.
@@ -43,11 +47,11 @@ class Tracing:
     """It has a tape of its own, so a stage is the same whichever others were traced before it."""
 
     def __init__(
-        self, outline: Outline, tape: Tape, prior: int | None, free: tuple[int, ...], weighted: bool
+        self, outline: Outline, tape: Tape, prior: Prior, free: tuple[int, ...], weighted: bool
     ) -> None:
         self.outline, self.free, self.is_narrow = outline, free, len(free) <= MOST_NARROW
         self._tape = tape = _RowTape.after(tape)
-        self._prior = 0.0 if prior is None else Traced(tape, prior)
+        self._priors = [(count, Traced(tape, node)) for count, node in prior]
         self._y = data_on(tape, len(outline.covariates), outline.n_channels)
         self._weight = data_on(tape, len(outline.covariates) + 1, 1)[0] if weighted else 1.0
         self._seen: Any = ~np.all(np.isnan(as_traced_array(self._y))) & (self._weight != 0)
@@ -67,12 +71,12 @@ class Tracing:
         """The entries of `Survey`."""
         counts = self._weight, 1.0
         rows = self._in_order([self._weight * self._guarded_value(), *counts])
-        return self._stage(rows, self._in_order([self._prior], Survey.PRIOR), Survey.COUNT)
+        return self._stage(rows, lambda own: self._in_order([own], Survey.PRIOR), Survey.COUNT)
 
     def slopes(self) -> Stage:
         """The value, then the gradient."""
         row = self._first_order(self._weight * self._value())
-        return self._stage(row, self._first_order(self._prior), 1 + len(self.free))
+        return self._stage(row, self._first_order, 1 + len(self.free))
 
     def newton(self) -> Stage:
         """Those, then minus the Hessian: its lower triangle, or its column "direction"."""
@@ -214,10 +218,11 @@ class Tracing:
         return self._scattered(gradient(along, self._leaves, weight=-1.0), 1 + len(self.free))
 
     def _second_order(self, curvature: list[Term]) -> Stage:
-        size, first = len(self.free), self.slopes()
-        width = first.width + (size * (size + 1) // 2 if self.is_narrow else size)
-        of_prior = [*first.of_prior, *self._curvature(self._prior)]
-        return self._stage([*first.of_row, *curvature], of_prior, width)
+        size, row = len(self.free), self._first_order(self._weight * self._value())
+        width = 1 + size + (size * (size + 1) // 2 if self.is_narrow else size)
+        return self._stage(
+            row + curvature, lambda own: self._first_order(own) + self._curvature(own), width
+        )
 
     def _in_order(self, values: Sequence[Any], first: int = 0) -> list[Term]:
         nodes = indices_of(self._tape, values)
@@ -232,13 +237,16 @@ class Tracing:
                 found.append(Term(first, *indices_of(self._tape, [place, slope])))
         return found
 
-    def _stage(self, row: list[Term], prior: list[Term], width: int, seen: Any = None) -> Stage:
+    def _stage(
+        self, row: list[Term], of_prior: Callable[[Any], list[Term]], width: int, seen: Any = None
+    ) -> Stage:
         (mask,) = indices_of(self._tape, [self._seen if seen is None else seen])
+        prior = [(count, tuple(of_prior(value))) for count, value in self._priors]
         sizes = self.outline.parameters.size, self.free, width
         return Stage(self._tape, _widths(self.outline), *sizes, mask, tuple(row), tuple(prior))
 
     def _each_row(self, values: Sequence[Any]) -> Stage:
-        return self._stage(self._in_order(values), [], len(values), seen=1.0)
+        return self._stage(self._in_order(values), lambda _: [], len(values), seen=1.0)
 
 
 def _widths(outline: Outline) -> tuple[int, ...]:

@@ -5,7 +5,7 @@
 //   free(i)                                   where free entry i is among the parameters
 //   prepare(parameter, direction)             fills the fields that all rows share
 //   add_row<Careful>(data, row, draws, totals)  adds a row's terms to kWidth totals
-//   add_prior(parameter, direction, totals)
+//   add_prior(parameter, direction, lane, n_lanes, totals)  adds a lane's share of the prior
 //
 // Reference: infer._reference.rows.
 
@@ -81,7 +81,7 @@ struct Member {
       if (isnan(check) && isfinite(totals[0]))
         add_rows<true, Lanes>(stage, start + lane, stop, totals);
     }
-    if (has_prior && lane == 0) Stage::add_prior(parameter, direction, totals);
+    if (has_prior) Stage::add_prior(parameter, direction, lane, Lanes, totals);
     if constexpr (Lanes > 1) {
       for_each<Stage::kWidth>([&](int j) { totals[j] = warp_reduce(totals[j], Sum()); });
     }

@@ -385,3 +385,18 @@ def test_a_fit_that_rounding_stops_has_converged(device, rng):
     y = 1e9 + 1e-3 * rng.normal(size=100)
     fit = infer.fit(y, line(), covariates={"x": 0 * y}, fixed="b", device=device)
     assert fit.converged and fit.parameters["sigma"] == pytest.approx((y - 1e9).std(), 1e-4)
+
+
+@pytest.mark.parametrize("n_groups", [10, 40])
+def test_a_prior_on_each_effect_shrinks_it_to_a_fitted_mean(n_groups, device, rng):
+    """Two effects beside them are too few for a table, and so are picked by comparisons."""
+    values = {"mu": 0, "tau": 2, "effect": np.zeros(n_groups), "spare": np.zeros(2)}
+    shapes = {"effect": n_groups, "spare": 2}
+    model = infer.Model(lambda p: dist.Normal(p.effect[p.group], 1), values, "group", shapes=shapes)
+    prior = {"effect": lambda p: dist.Normal(p.mu, p.tau), "spare": dist.Normal(3, 5)}
+    y, covariates = rng.normal(size=n_groups), {"group": np.arange(n_groups)}
+    fit = infer.fit(y, model, prior=prior, fixed="tau", covariates=covariates, device=device)
+    allclose(fit.parameters["effect"], effects := 0.8 * y + 0.2 * y.mean(), atol=1e-6)
+    allclose(errors(fit)[[0, 2, -1]] ** 2, [5 / n_groups, 0.8 + 0.2 / n_groups, 25])
+    expected = dist.Normal(y.mean(), 2).logpdf(effects).sum() + 2 * dist.Normal(0, 5).logpdf(0)
+    assert fit.log_posterior - fit.log_likelihood == pytest.approx(expected)

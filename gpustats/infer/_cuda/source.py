@@ -22,7 +22,7 @@ class _StageWriter(Writer):
                 return f"data[{at[0]}][row * {self._widths[at[0]]} + {at[1]}]"
             case "parameter":
                 return f"parameter[{at}]"
-            case "direction":
+            case "direction" | "element":
                 return name
             case "normal":
                 return f"normals<double>(draws.words({at // 4}))[{at % 4}]"
@@ -52,7 +52,13 @@ def stage_source(stage: Stage, name: str = "Compiled") -> str:
     row.append(
         block(f"if ({writer.use(stage.seen, 'double')} != 0)", writer.added(stage.of_row, True))
     )
-    prior = writer.fixed_lines(nodes_of(stage.of_prior)) + writer.added(stage.of_prior, False)
+    prior = [
+        block(
+            f"for (int element = lane; element < {count}; element += n_lanes)",
+            writer.fixed_lines(nodes_of(terms)) + writer.added(terms, False),
+        )
+        for count, terms in stage.of_prior
+    ]
     sizes = {"Parameters": stage.n_parameters, "Free": len(stage.free), "Width": stage.width}
     sizes["Arrays"] = len(stage.array_widths)
     # Each run of free entries is one shift.
@@ -68,7 +74,10 @@ def stage_source(stage: Stage, name: str = "Compiled") -> str:
         block(f"{inline} void prepare({_POINT})", writer.shared_lines()),
         "template <bool Careful>",
         block(f"{inline} void add_row({_ROW}) const", row),
-        block(f"{inline} static void add_prior({_POINT}, double* totals)", prior),
+        block(
+            f"{inline} static void add_prior({_POINT}, int lane, int n_lanes, double* totals)",
+            prior,
+        ),
     ]
     return block(f"struct {name}", members, ";\n")
 

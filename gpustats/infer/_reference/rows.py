@@ -35,8 +35,11 @@ def sum_rows(
         own, directions = np.divmod(np.arange(span.start, span.stop), n_directions)
         members, block = owners[own], totals[span]
         inputs = {"parameter": values[own].T[..., None], "direction": directions[:, None]}
-        if stage.of_prior:
-            _add(block, stage.of_prior, _Inputs(stage, inputs, (), (len(own), 1)), None)
+        for count, terms in stage.of_prior:
+            given = _Inputs(
+                stage, inputs | {"element": np.arange(count)[None]}, (), (len(own), count)
+            )
+            _add(block, terms, given, None)
         for segment in pieces.spans(rows.longest, _IN_CACHE):
             arrays, is_own = _segment(rows, members, segment)
             given = _Inputs(stage, inputs, arrays, (len(own), segment.stop - segment.start))
@@ -69,7 +72,9 @@ class _Inputs:
         self, stage: Stage, inputs: Any, arrays: Any, shape: tuple[int, int], noise: Any = None
     ) -> None:
         self._stage, self._inputs, self._arrays, self._noise = stage, inputs, arrays, noise
-        self.shape, self.playback = shape, Playback(stage.tape, self._read, shape)
+        values = np.moveaxis(inputs["parameter"], 0, -1)
+        tables = {index: values[..., places] for index, places in stage.tables.items()}
+        self.shape, self.playback = shape, Playback(stage.tape, self._read, shape, tables)
 
     def _read(self, node: Node, _: slice | None = None) -> Any:
         match node.operation, node.detail:
@@ -77,8 +82,8 @@ class _Inputs:
                 return self._arrays[array][..., j]
             case "parameter", k:
                 return self._inputs["parameter"][k]
-            case "direction", _:
-                return self._inputs["direction"]
+            case "direction" | "element" as name, _:
+                return self._inputs[name]
         if not node.arguments:
             return self._noise.standard(node.operation, node.detail)
         arguments = Playback(self._stage.tape, self._read, self.shape).of(node.arguments)
