@@ -19,7 +19,10 @@ _NOT_THEIRS = tuple(
 
 # Phrases in the errors of Python and NumPy, and what they mean for a traced function.
 _SIGNS = {
-    "'Traced'": "This is one number. In a model, declare a vector or a matrix with shapes=.",
+    **dict.fromkeys(
+        ("'Traced'", "not have enough dimensions"),
+        "This is one number. In a model, declare a vector or a matrix with shapes=.",
+    ),
     **dict.fromkeys(
         ("ufunc", "dtype('O')", "used as indices"),
         f"This function is not supported. {UNSUPPORTED} {STACK_INSTEAD} {USE_RNG}",

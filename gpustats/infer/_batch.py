@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpustats._runtime import checks, executor, frames, pieces, share, slices
-from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape, as_array, to_host
+from gpustats._runtime.arrays import FLOAT64, Array, ArrayLike, Shape, as_array, as_rows, to_host
 from gpustats._runtime.batch import broadcast_batches, positions
 from gpustats._runtime.covariates import Covariates, columns_of, length_of, narrow
 from gpustats._runtime.device import Device
@@ -85,7 +85,7 @@ class Batch:
         checks.require_type(model, "model", Model, "an infer.Model, such as a fit's .model")
         outline = model._outline
         if y is not None:
-            y = _observations(y, outline)
+            y = _observations(y, outline, lengths is not None)
             n_rows = y.shape[-2]
         elif n_rows is None:
             n_rows = length_of(covariates, outline.covariates)
@@ -164,14 +164,6 @@ class Batch:
         bar.require_a_result(results)
         return tuple(own.reshape(self.shape + own.shape[1:]) for own in results)
 
-    def require_usable(self) -> None:
-        """For a call that makes no survey. A covariate may be NaN only where y is missing too."""
-        *covariates, y, _ = self.arrays
-        for name, own in zip(self.outline.covariates, covariates, strict=True):
-            if own is not None:
-                values = own.reshape(*own.shape[:-1], *self.outline.covariates[name])
-                checks.require_finite(values, f"covariates[{name!r}]", missing=y is not None)
-
     def survey(
         self,
         call: Call,
@@ -211,7 +203,8 @@ class Batch:
         raise ValueError(
             f"{where}, the log density of row {checks.entry('y', (row,))[2:-1]} is {each[index]}. "
             f"That row has {_listed(labels, np.concatenate(data))}. Covariates must be finite, "
-            "weights not negative, and y possible under the model. Set y to NaN to leave a row out."
+            "indices counted from 0, weights not negative, and y possible under the model. Set y "
+            "to NaN to leave a row out."
         )
 
     def _shapes(self) -> list[tuple[str, Shape]]:
@@ -263,24 +256,24 @@ def with_free(call: Call, rows: Rows, density: Density, points: Array) -> Array:
     return values
 
 
-def _observations(y: ArrayLike, outline: Outline) -> Array:
-    is_column = frames.names_of(y) and not frames.is_series(y)
-    y = as_array(y, "y")
+def _observations(y: ArrayLike, outline: Outline, is_ragged: bool) -> Array:
+    """As (..., N, E)."""
+    is_frame = frames.names_of(y) is not None and not frames.is_series(y)
     if outline.row_shape:
-        checks.require_axes(y[..., :1, :] if y.ndim > 1 and y.shape[-2] else y, "y", "E")
-        checks.require_trailing(y, "y", (*y.shape[-2:-1], outline.n_channels), "to match the model")
-        return y if y.ndim > 1 else y[None]
-    if not y.ndim or (is_column and y.shape[-1] > 1):
+        y = as_rows(y, "y")
+        checks.require_trailing(y, "y", (y.shape[-2], outline.n_channels), "to match the model")
+        return y
+    y = as_array(y, "y")
+    problem = f"y has shape {y.shape}, but the model gives one number for each row."
+    if not y.ndim or (is_frame and y.shape[-1] > 1):
+        raise ValueError(f"{problem} Pass one column, or an array whose last axis is the rows.")
+    if y.ndim > 1 and y.shape[-1] == 1 and (is_frame or is_ragged):
+        return y
+    if y.ndim > 1 and y.shape[-1] == 1 and y.shape[-2] > 1:
         raise ValueError(
-            f"y has shape {y.shape}, but the model gives one number for each row. Pass one column, "
-            "or an array with the members first and the rows last."
+            f"{problem} For one data set, pass y[..., 0]. For members of one row each, add lengths."
         )
-    if y.ndim > 1 and y.shape[-1] == 1 and y.shape[-2] > 1 and not is_column:
-        raise ValueError(
-            f"y has shape {y.shape}, but the model gives one number for each row. For one data "
-            "set, pass y[..., 0]. For members of one row each, pass that with lengths."
-        )
-    return y if is_column else y[..., None]
+    return y[..., None]
 
 
 def _blank(shape: Shape) -> np.ndarray:

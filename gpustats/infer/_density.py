@@ -30,6 +30,7 @@ class Density:
     """
 
     deviations = _traced_once(Tracing.deviations)
+    stepwise = _traced_once(Tracing.stepwise)
     survey = _traced_once(Tracing.survey)
     slopes = _traced_once(Tracing.slopes)
     newton = _traced_once(Tracing.newton)

@@ -67,6 +67,15 @@ class Problem(NamedTuple):
         density = Density.of(outline, tape, _by_count(tape, terms), free, weighted)
         return cls(density, variables, Bounds(low, high))
 
+    def require_slopes(self) -> None:
+        """For a method that has nothing else to go by."""
+        for i in self.density.stepwise:
+            raise ValueError(
+                f"The model changes with {self.variables.labels[i]} only in jumps, which no "
+                "gradient can follow. Smooth them, as by expit((x - edge) / width); or name it in "
+                "fixed, and compare a batch of its values."
+            )
+
     def require_inside(self, values: Array, strictly: bool) -> None:
         """Of a model's (..., K) values. NaN is left to the search, which fails that member."""
         values, (low, high) = to_host(values)[..., self.density.free], self.bounds

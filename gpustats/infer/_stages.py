@@ -1,7 +1,7 @@
 """Tracing one stage: a log density with its derivatives, or what else a model says of a row."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,12 +65,21 @@ class Tracing:
         own = {node.detail for node in nodes if node.operation == "parameter"}
         return tuple(i for i, k in enumerate(self.free) if k in own)
 
+    def stepwise(self) -> tuple[int, ...]:
+        """The places of those that the density reads only in comparisons, or after rounding."""
+        (value,) = indices_of(self._tape, [self._value()])
+        slopes, size = gradient(Traced(self._tape, value), self._leaves), len(self.free)
+        read = {*self._tape.needed_for([value], {leaf.index for leaf in self._leaves[size:]})}
+        return tuple(
+            i for i in range(size) if self._leaves[i].index in read and not _counts(slopes[i])
+        )
+
     # The stages that are summed over a member's rows.
 
     def survey(self) -> Stage:
         """The entries of `Survey`."""
         counts = self._weight, 1.0
-        rows = self._in_order([self._weight * self._guarded_value(), *counts])
+        rows = self._in_order([self._weight * self._guarded(self._value()), *counts])
         return self._stage(rows, lambda own: self._in_order([own], Survey.PRIOR), Survey.COUNT)
 
     def slopes(self) -> Stage:
@@ -107,7 +116,7 @@ class Tracing:
 
     def log_densities(self) -> Stage:
         """0 for a row that does not count."""
-        return self._each_row([np.where(self._seen, self._guarded_value(), 0)])
+        return self._each_row([self._value()], self._seen)
 
     def arguments(self) -> Stage:
         """Those of the outline, in order."""
@@ -137,13 +146,13 @@ class Tracing:
             total = total + np.sum(getattr(distribution, method)(y))
         return total
 
-    def _guarded_value(self) -> Any:
+    def _guarded(self, value: Any) -> Any:
         """NaN if any input is unusable. A comparison with a covariate would hide that."""
         is_sound: Any = self._weight >= 0
         for number, shape in enumerate(self.outline.covariates.values()):
             for entry in data_on(self._tape, number, math.prod(shape)):
                 is_sound = is_sound & np.isfinite(entry)
-        return np.where(is_sound, self._value(), np.nan)
+        return np.where(is_sound, value, np.nan)
 
     def _find_leaves(self) -> tuple[list[Traced], list[Any]]:
         """What derivatives are taken by, and each one's place among the free entries.
@@ -245,13 +254,13 @@ class Tracing:
         sizes = self.outline.parameters.size, self.free, width
         return Stage(self._tape, _widths(self.outline), *sizes, mask, tuple(row), tuple(prior))
 
-    def _each_row(self, values: Sequence[Any]) -> Stage:
+    def _each_row(self, values: Sequence[Any], seen: Any = True) -> Stage:
+        values = [np.where(seen, self._guarded(value), 0) for value in values]
         return self._stage(self._in_order(values), lambda _: [], len(values), seen=1.0)
 
 
 def _widths(outline: Outline) -> tuple[int, ...]:
-    shapes: Mapping[str, Any] = outline.covariates
-    return *map(math.prod, shapes.values()), outline.n_channels, 1
+    return *map(math.prod, outline.covariates.values()), outline.n_channels, 1
 
 
 def _link_of(argument: Argument) -> str:

@@ -77,6 +77,7 @@ def variational(
     """
     batch = Batch.of(y, model, weights, lengths, covariates)
     problem = Problem.of(batch.outline, prior, bounds, fixed, weights is not None, is_bayesian=True)
+    problem.require_slopes()
     problem.require_inside(batch.values, strictly=True)
     options = elbo.Options(n_samples, learning_rate, max_iter, tol, n_draws).checked()
     n_gaussians = 1 if n_components is None else checks.as_integer(n_components, "n_components", 1)

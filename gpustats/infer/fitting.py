@@ -84,6 +84,7 @@ def fit(
     """
     batch = Batch.of(y, model, weights, lengths, covariates)
     problem = Problem.of(batch.outline, prior, bounds, fixed, weights is not None)
+    problem.require_slopes()
     problem.require_inside(batch.values, strictly=False)
     max_iter = checks.as_integer(max_iter, "max_iter", 0, 2**31)
     n_starts = checked_n_init(n_init) or (_N_STARTS if problem.density.is_narrow else 1)
@@ -131,14 +132,15 @@ def _fit_piece(
 def _result(model: Model, problem: Problem, runs: Array, values: Array, totals: Array) -> Fit:
     size, has_prior = problem.variables.size, problem.density.has_prior
     stop, value = runs[..., Run.STOP], runs[..., Run.VALUE] + 0 * runs[..., Run.POINT]
+    xp, n_iter = namespace(runs), runs[..., Run.N_ITER]
     return Fit(
         model._replace(_values=values),
         (totals[..., Survey.LIKELIHOOD] + 0 * value if has_prior else value)[()],
         value[()] if has_prior else None,
         totals[..., Survey.WEIGHT][()],
-        runs[..., Run.N_ITER].astype(np.int64)[()],
+        xp.where(n_iter > 0, n_iter, 0).astype(np.int64)[()],
         problem.variables.names,
-        namespace(runs).where(stop > 0, stop, Stop.INTERRUPTED).astype(np.int8)[()],
+        xp.where(stop > 0, stop, Stop.INTERRUPTED).astype(np.int8)[()],
         runs[..., Run.POINT + size : Run.POINT + 2 * size],
         runs[..., Run.POINT + 2 * size :],
     )

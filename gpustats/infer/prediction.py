@@ -100,7 +100,7 @@ def predict(
     n_rows : int, optional
         For a model that has no covariates.
     lengths, by, covariates, device
-        As in `fit`.
+        As in `fit`. A row gets NaN if one of its covariates is missing.
 
     Returns
     -------
@@ -233,7 +233,6 @@ def _each_row(
     stage = getattr(Density.of(batch.outline), name)
     shape = *batch.extent.rows_shape(batch.shape), stage.width
     memory.require_host(8 * np.prod(shape, dtype=float), f"A result of shape {shape}")
-    batch.require_usable()
     with batch.call(device, check=False) as call:
         return _mapped(call, batch, stage, key_from(rng)).reshape(shape)
 

@@ -52,7 +52,8 @@ struct Sorted {
   __device__ double quantile(double share) const {
     const Index below = Index(share * (n - 1));
     const double low = values[below], high = values[min(below + 1, n - 1)];
-    return low + (share * (n - 1) - below) * (high - low);
+    // A fused multiply-add can leave the fraction just below zero.
+    return low + max(share * (n - 1) - below, 0.0) * (high - low);
   }
 
   // How many are below x, plus how many are not above it. That is twice its mean rank, less 1.

@@ -400,3 +400,26 @@ def test_a_prior_on_each_effect_shrinks_it_to_a_fitted_mean(n_groups, device, rn
     allclose(errors(fit)[[0, 2, -1]] ** 2, [5 / n_groups, 0.8 + 0.2 / n_groups, 25])
     expected = dist.Normal(y.mean(), 2).logpdf(effects).sum() + 2 * dist.Normal(0, 5).logpdf(0)
     assert fit.log_posterior - fit.log_likelihood == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("n_groups", [3, 30])
+def test_a_change_point_is_refused_unless_it_is_held(n_groups):
+    def row(p):
+        return dist.Normal(p.effect[p.group] + np.where(p.x > p.edge, p.jump, 0), 1)
+
+    values = {"effect": np.zeros(n_groups), "jump": 0, "edge": np.arange(1, 6) * 10 - 0.5}
+    model = infer.Model(row, values, ["x", "group"], shapes={"effect": n_groups})
+    x = np.arange(60)
+    options = {"covariates": {"x": x, "group": x % n_groups}, "device": "cpu"}
+    with pytest.raises(ValueError, match="changes with edge only in jumps"):
+        infer.fit(5 * (x >= 20), model, **options)
+    assert infer.fit(5 * (x >= 20), model, fixed="edge", **options).log_likelihood.argmax() == 1
+
+
+def test_a_frame_of_one_column_is_one_data_set(device):
+    table = puromycin()
+    options = {"covariates": table, "device": device}
+    assert infer.fit(table[["rate"]], saturating(), **options).batch_shape == ()
+    assert infer.fit(table[["rate"]], saturating(), by=table["state"], **options).converged.all()
+    with pytest.raises(ValueError, match="Pass one column"):
+        infer.fit(table[["rate", "dose"]], saturating(), **options)

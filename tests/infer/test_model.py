@@ -99,6 +99,7 @@ def test_a_model_keeps_no_function_so_it_pickles():
 BAD_MODELS = {
     "Write np.exp for math.exp": lambda p: dist.Normal(math.exp(p.a)),
     "Python cannot branch": lambda p: dist.Normal(1 if p.a > 0 else 0),
+    "declare a vector or a matrix": lambda p: dist.Normal(p.a @ p.a),
     "p has no 'b', only a": lambda p: dist.Normal(p.b),
     "return the distribution of one row": lambda p: p.a,
     "computed something else": lambda p: dist.Normal(p.a + np.random.default_rng().normal()),
@@ -114,3 +115,10 @@ def test_a_function_that_cannot_be_traced_says_why(message):
 def test_too_many_parameters_are_refused_at_once():
     with pytest.raises(ValueError, match=r"513 entries in all; .* to 512"):
         infer.Model(lambda p: dist.Normal(p.w[0]), {"w": np.zeros(513)}, shapes={"w": 513})
+
+
+def test_a_missing_covariate_gives_a_missing_row_though_a_comparison_would_hide_it(device):
+    model = infer.Model(lambda p: dist.Normal(np.where(p.x > 0, p.a, 0), 1), {"a": 1}, ["x"])
+    options = {"covariates": {"x": [1, np.nan]}, "device": device}
+    found = infer.predict(model, **options).loc, infer.simulate(model, **options)
+    assert np.isnan([*found, infer.residuals([0, 0], model, **options)]).tolist() == [[0, 1]] * 3

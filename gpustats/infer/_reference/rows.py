@@ -40,7 +40,7 @@ def sum_rows(
                 stage, inputs | {"element": np.arange(count)[None]}, (), (len(own), count)
             )
             _add(block, terms, given, None)
-        for segment in pieces.spans(rows.longest, _IN_CACHE):
+        for segment in pieces.spans(_longest(rows, members), _IN_CACHE):
             arrays, is_own = _segment(rows, members, segment)
             given = _Inputs(stage, inputs, arrays, (len(own), segment.stop - segment.start))
             seen = (given.playback[stage.seen] != 0) & is_own
@@ -54,9 +54,9 @@ def map_rows(stage: Stage, rows: Rows, key: np.uint64) -> np.ndarray:
     numbers = rows.first + np.arange(rows.count) if rows.numbers is None else rows.numbers
     for span in pieces.spans(rows.count, _IN_CACHE // max(rows.longest, 1)):
         members = np.arange(span.start, span.stop)
-        arrays, is_own = _segment(rows, members, slice(0, rows.longest))
+        arrays, is_own = _segment(rows, members, slice(0, longest := _longest(rows, members)))
         inputs = {"parameter": _of(rows.values, members).T[..., None]}
-        noise = Noise(key, numbers[span], rows.longest, 0, 1)
+        noise = Noise(key, numbers[span], longest, 0, 1)
         given = _Inputs(stage, inputs, arrays, noise.shape, noise)
         found = np.zeros((*noise.shape, stage.width))
         for term, own in zip(stage.of_row, given.playback.of(nodes_of(stage.of_row)), strict=True):
@@ -92,6 +92,10 @@ class _Inputs:
 
 def _of(array: np.ndarray, members: np.ndarray) -> np.ndarray:
     return array if len(array) == 1 else array[members]
+
+
+def _longest(rows: Rows, members: np.ndarray) -> int:
+    return rows.longest if rows.spans is None else int(rows.spans[members, 1].max(initial=0))
 
 
 def _segment(rows: Rows, members: np.ndarray, segment: slice) -> tuple[list[Any], Any]:
