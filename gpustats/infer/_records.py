@@ -87,7 +87,7 @@ class Run:
     or the `Reason` for which that estimate has no standard error.
     """
 
-    VALUE = 0  # at the point
+    VALUE = 0  # at the point, short of some constant terms
     GAIN = 1  # that the trial is predicted to make. It is 0 if the trial is the point.
     LENGTH = 2  # of the step to the trial, in the curvature's own units
     RADIUS = 3  # of the trust region

@@ -23,6 +23,7 @@ Prior = tuple[
 # In a logarithm or a logit, a row's curvature counts as at least this share of its slope. So no
 # step of scoring goes much further than its reciprocal.
 _LEAST_BEND = 0.2
+_DEEPEST_SUM = 8  # in which constant terms are looked for
 _RESIDUAL_SITE = 2**15  # far from those of the draws, so that one seed can serve both
 
 
@@ -227,7 +228,9 @@ class Tracing:
         return self._scattered(gradient(along, self._leaves, weight=-1.0), 1 + len(self.free))
 
     def _second_order(self, curvature: list[Term]) -> Stage:
-        size, row = len(self.free), self._first_order(self._weight * self._value())
+        """Its value lacks the terms that no parameter changes, such as a count's factorial."""
+        (value,) = indices_of(self._tape, [self._value()])
+        size, row = len(self.free), self._first_order(self._weight * _changing(self._tape, value))
         width = 1 + size + (size * (size + 1) // 2 if self.is_narrow else size)
         return self._stage(
             row + curvature, lambda own: self._first_order(own) + self._curvature(own), width
@@ -257,6 +260,32 @@ class Tracing:
     def _each_row(self, values: Sequence[Any], seen: Any = True) -> Stage:
         values = [np.where(seen, self._guarded(value), 0) for value in values]
         return self._stage(self._in_order(values), lambda _: [], len(values), seen=1.0)
+
+
+def _changing(tape: Tape, index: int) -> Any:
+    """A sum without its terms that read no parameter. They are finite, if it ever is."""
+
+    def changes(index: int) -> bool:
+        return any(tape.nodes[i].operation == "parameter" for i in tape.needed_for([index]))
+
+    def is_never_finite(index: int) -> bool:
+        name, arguments, value = tape.nodes[index][:3]
+        if name == "where":
+            return all(map(is_never_finite, arguments[1:]))
+        return name == "constant" and not math.isfinite(value)
+
+    def without(index: int, depth: int) -> Any:
+        name, arguments = tape.nodes[index][:2]
+        if not changes(index):
+            return 0.0
+        if depth and name in ("add", "subtract", "negative"):
+            return apply(name, *(without(own, depth - 1) for own in arguments))
+        if depth and name == "where" and is_never_finite(arguments[2]):
+            condition, _, other = (Traced(tape, own) for own in arguments)
+            return np.where(condition, without(arguments[1], depth - 1), other)
+        return Traced(tape, index)
+
+    return without(index, _DEEPEST_SUM)
 
 
 def _widths(outline: Outline) -> tuple[int, ...]:

@@ -124,19 +124,19 @@ def _fit_piece(
         bar.advance(rows.count)
     best = runs.best()
     points = best[:, Run.POINT : Run.POINT + size]
-    if density.has_prior:
-        survey = call.backend.sum_rows(density.survey, rows, call.put(points))[:, 0]
+    survey = call.backend.sum_rows(density.survey, rows, call.put(points))[:, 0]
     return best, with_free(call, rows, density, points), survey
 
 
 def _result(model: Model, problem: Problem, runs: Array, values: Array, totals: Array) -> Fit:
     size, has_prior = problem.variables.size, problem.density.has_prior
-    stop, value = runs[..., Run.STOP], runs[..., Run.VALUE] + 0 * runs[..., Run.POINT]
+    # A member that failed has NaN for its point, but may have no rows to pass that on.
+    stop, value = runs[..., Run.STOP], totals[..., Survey.LIKELIHOOD] + 0 * runs[..., Run.POINT]
     xp, n_iter = namespace(runs), runs[..., Run.N_ITER]
     return Fit(
         model._replace(_values=values),
-        (totals[..., Survey.LIKELIHOOD] + 0 * value if has_prior else value)[()],
-        value[()] if has_prior else None,
+        value[()],
+        (value + totals[..., Survey.PRIOR])[()] if has_prior else None,
         totals[..., Survey.WEIGHT][()],
         xp.where(n_iter > 0, n_iter, 0).astype(np.int64)[()],
         problem.variables.names,
