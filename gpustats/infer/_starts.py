@@ -17,12 +17,17 @@ _RIDGE = 1e-10  # on a diagonal of 1
 
 @functools.lru_cache(maxsize=16)
 def kicks_for(n_starts: int, size: int) -> np.ndarray:
-    """Evenly spread normals, by Roberts's sequence. Starts come in opposite pairs of each kind."""
+    """Evenly spread normals, by Roberts's sequence, in opposite pairs of each of two kinds.
+
+    An odd start takes them as logarithms of factors. An even one's are twice as large, and count in
+    lengths over which a row's log density changes by about a nat.
+    """
     root, starts = 2.0, np.arange(n_starts)[:, None] - 1
     for _ in range(50):
         root = (1 + root) ** (1 / (size + 1))
     steps = (3 + 2 * (starts // 4) + starts % 2) * 7 * root ** -np.arange(1.0, size + 1)
-    return special.ndtri(0.02 + 0.96 * ((0.5 + steps) % 1)) * np.where(starts // 2 % 2, -1, 1)
+    sizes = np.where(starts // 2 % 2, -1, 1) * (1 + starts % 2)
+    return sizes * special.ndtri(0.02 + 0.96 * ((0.5 + steps) % 1))
 
 
 def gaussians(

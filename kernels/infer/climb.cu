@@ -156,12 +156,12 @@ struct Climber {
                                                 double (&move)[N]) {
     const bool is_spent = head[Run::kNIter] >= max_iter;
     const bool is_new = head[Run::kPhase] < Phase::kScoring && !is_spent;
-    const bool is_kicked = is_new && head[Run::kPhase] == Phase::kNew && start > 0;
     bool settles = false;
     const auto is_far = [&](int i) {
       return Model::is_deviation(i) && slopes[i] * scale[i] > point[i];
     };
     for_each<N>([&](int i) { settles |= is_new && is_far(i); });
+    const bool is_kicked = is_new && !settles && head[Run::kPhase] == Phase::kNew && start > 0;
     if (is_kicked || settles || is_stuck || is_spent) head[Run::kGain] = 0;
     for_each<N>([&](int i) {
       if (is_kicked) {
@@ -176,9 +176,8 @@ struct Climber {
     const bool hands_over = is_late || gain < Rules::kHandOver;
     if (hands_over)
       head[Run::kFullGain] = 0, head[Run::kRadius] = max(head[Run::kRadius], sqrt(unit));
-    head[Run::kPhase] = is_kicked || settles ? Phase::kKicked
-                        : hands_over         ? Phase::kNewton
-                                             : Phase::kScoring;
+    if (settles) return;
+    head[Run::kPhase] = is_kicked ? Phase::kKicked : hands_over ? Phase::kNewton : Phase::kScoring;
   }
 
   __device__ __forceinline__ void report(Step<N>& whole, const double (&scale)[N], unsigned bound) {

@@ -32,18 +32,24 @@ def assert_near(chains, name, mean, sd):
 
 @pytest.mark.long
 def test_the_eight_schools_have_the_means_of_quadrature(device):
-    chains = infer.nuts(EFFECTS, *schools(centred=False), covariates=SCHOOLS, rng=0, device=device)
-    assert_near(chains, "mu", 4.397, 3.32)
-    assert_near(chains, "tau", 3.598, 3.22)
-    assert chains.draws["z"].shape == (4, 1000, 8) and chains.divergences < 20
+    """One run in a hundred sticks far out in tau's tail, and diverges. So it takes the median."""
+    y, options = np.tile(EFFECTS, (5, 1)), {"covariates": SCHOOLS, "rng": 0, "device": device}
+    chains = infer.nuts(y, *schools(centred=False), **options)
+    for name, mean, sd in ("mu", 4.397, 3.32), ("tau", 3.598, 3.22):
+        assert (chains.ess_bulk[name] > 800).all() and (chains.r_hat[name] < 1.05).all()
+        assert (
+            abs(np.median(chains.mean[name]) - mean) < 5 * sd / chains.ess_bulk[name].sum() ** 0.5
+        )
+        assert np.median(chains.sd[name]) == pytest.approx(sd, rel=0.05)
+    assert chains.draws["z"].shape == (5, 4, 1000, 8) and np.median(chains.divergences) < 20
     theirs = arviz_stats.base.array_stats
     allclose(chains.r_hat["tau"], theirs.rhat(chains.draws["tau"]), rtol=1e-6)
     allclose(chains.ess_bulk["tau"], theirs.ess(chains.draws["tau"], method="bulk"), rtol=1e-2)
 
 
 @pytest.mark.long
-def test_the_centred_funnel_is_reported(device):
-    options = {"n_chains": 8, "n_warmup": 100, "n_draws": 100, "rng": 0, "device": device}
+def test_the_centred_funnel_is_reported(real_device):
+    options = {"n_chains": 64, "n_warmup": 100, "n_draws": 100, "rng": 0, "device": real_device}
     with pytest.warns(ConvergenceWarning, match="trajectories diverged"):
         chains = infer.nuts(EFFECTS, *schools(centred=True), covariates=SCHOOLS, **options)
     assert chains.divergences == chains.diverging.sum() > 0

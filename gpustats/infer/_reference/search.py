@@ -276,21 +276,18 @@ class Runs:
         if not (is_new := (phase < Phase.SCORING) & ~is_spent).any():
             return
         point, starts = runs[self._point], numbers % self._search.n_starts
-        # While a deviation is far too small, its gains would hide a bad step of the others.
+        # While a deviation is far too small, its gains would hide a bad step of the others,
+        # and its curvature would misjudge a kick. So it moves first, alone.
         alone, own = np.zeros(move.shape), list(self._density.deviations)
         alone[own] = np.where(slopes * scale > point, slopes * scale, 0)[own]
-        kicks, reach = (
-            self._kicks[starts].T,
-            np.maximum(self._weight[numbers], (slopes**2).sum(axis=0)),
-        )
-        is_relative, is_kicked = (
-            (starts % 2 == 1) & (point != 0),
-            (phase == Phase.NEW) & (starts > 0),
-        )
-        kicks = np.where(is_relative, point * np.expm1(kicks), kicks * scale * np.sqrt(reach))
-        jumps = is_new & (is_kicked | alone.any(axis=0))
-        move[:, jumps] = np.where(is_kicked, kicks, alone)[:, jumps]
-        runs[Run.PHASE, jumps], runs[Run.GAIN, jumps] = Phase.KICKED, 0
+        settles, kicks = is_new & alone.any(axis=0), self._kicks[starts].T
+        is_kicked = is_new & ~settles & (phase == Phase.NEW) & (starts > 0)
+        reach = np.sqrt(np.maximum(self._weight[numbers], (slopes**2).sum(axis=0)))
+        is_relative = (starts % 2 == 1) & (point != 0)
+        kicks = np.where(is_relative, point * np.expm1(kicks), kicks * scale * reach)
+        move[:, settles], move[:, is_kicked] = alone[:, settles], kicks[:, is_kicked]
+        runs[Run.PHASE, settles], runs[Run.PHASE, is_kicked] = phase[settles], Phase.KICKED
+        runs[Run.GAIN, settles | is_kicked] = 0
 
 
 def _rounding(runs: np.ndarray, unit: np.ndarray) -> np.ndarray:
