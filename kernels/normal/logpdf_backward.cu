@@ -1,6 +1,7 @@
 // The gradients for the points, mean and log_var of a diagonal Gaussian's log density.
 //
-// Launch: a thread group per part of a row. Reference: _reparameterised._reference.gradients.logpdf_backward.
+// Launch: a thread group per part of a row.
+// Reference: _reparameterised._reference.gradients.logpdf_backward.
 
 #include "normal/mixture.cuh"
 

@@ -1,7 +1,8 @@
 // The gradients for the mean and log_var of a diagonal Gaussian, from those for its draws and their
 // log densities. The noise is drawn again.
 //
-// Launch: a thread group per part of a row. Reference: _reparameterised._reference.gradients.sample_backward.
+// Launch: a thread group per part of a row.
+// Reference: _reparameterised._reference.gradients.sample_backward.
 
 #include "normal/rows.cuh"
 
