@@ -7,15 +7,17 @@ NaN, or fewer than four draws.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import fft, special
 
-from gpustats._runtime import pieces
+from gpustats._runtime import checks, pieces
+from gpustats._runtime.errors import ConvergenceWarning, warn
 
 _FEWEST_DRAWS = 4
 _TAILS = 0.05, 0.95
+_MOST_R_HAT, _LEAST_ESS = 1.05, 400
 
 _Statistic = Callable[[np.ndarray], np.ndarray]
 
@@ -57,6 +59,27 @@ def ess_tail(draws: np.ndarray) -> np.ndarray:
     """The lesser of the effective sample sizes for the 5% and 95% quantiles."""
     cuts = np.quantile(draws, _TAILS, axis=(1, 2), keepdims=True)
     return np.minimum(*(_effective_size(_split(draws <= cut).astype(float)) for cut in cuts))
+
+
+def report_mixing(
+    names: Sequence[str],
+    r_hat: np.ndarray,
+    ess: np.ndarray,
+    sound: np.ndarray,
+    remedy: Callable[[np.ndarray], str],
+) -> None:
+    """Warns once about the `sound` members whose chains have not mixed. The diagnostics have a name
+    for each place of their last axis, and `remedy` is shown which members are poor."""
+    poor = ((r_hat > _MOST_R_HAT) | ~(ess >= _LEAST_ESS)) & np.asarray(sound)[..., None]
+    if poor.any():
+        listed = dict.fromkeys(name for i, name in enumerate(names) if poor[..., i].any())
+        warn(
+            f"The chains have not mixed well in {', '.join(listed)}"
+            f"{checks.for_members(poor.any(axis=-1))}: R-hat reaches {r_hat[poor].max():.2f} and "
+            f"the effective sample size falls to {ess[poor].min():.0f}, where {_MOST_R_HAT} and "
+            f"{_LEAST_ESS} are wanted. {remedy(poor.any(axis=-1))}",
+            ConvergenceWarning,
+        )
 
 
 def _split(draws: np.ndarray) -> np.ndarray:

@@ -4,6 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from gpustats._compiler.tape import Tape
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.records import record
@@ -197,6 +199,12 @@ class Summary:
     """What is found of each entry's draws."""
 
     MEAN, SD, LOWER, UPPER, R_HAT, ESS_BULK, ESS_TAIL, COUNT = range(8)
+
+
+def triangle_places(size: int) -> np.ndarray:
+    """Where each entry of a symmetric matrix is in its lower triangle, packed by rows."""
+    columns, rows = np.sort(np.indices((size, size)), axis=0)
+    return rows * (rows + 1) // 2 + columns
 
 
 def run_width(size: int) -> int:

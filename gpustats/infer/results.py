@@ -11,7 +11,7 @@ from gpustats._fitting.stopping import Stop
 from gpustats._runtime import summaries
 from gpustats._runtime.arrays import Array, Shape, to_host
 from gpustats._runtime.batch import Batched
-from gpustats.infer._records import Summary
+from gpustats.infer._records import Summary, triangle_places
 from gpustats.infer.model import Model
 
 
@@ -104,8 +104,7 @@ class Fit(_Result):
     def covariance(self) -> np.ndarray:
         """(..., F, F) NumPy: the inverse of the observed information, by `labels`. An entry that
         has no standard error has NaN in its row and its column."""
-        rows, columns = np.sort(np.indices((self.n_parameters,) * 2), axis=0)[::-1]
-        found = to_host(self._covariance)[..., rows * (rows + 1) // 2 + columns]
+        found = to_host(self._covariance)[..., triangle_places(self.n_parameters)]
         lacks = self._all_reasons() != 0
         return np.where(lacks[..., None] | lacks[..., None, :], np.nan, found)
 
@@ -114,10 +113,13 @@ class Fit(_Result):
 
         Under a prior they are from the log posterior's curvature, as in Laplace's approximation.
         """
-        every, places = self.model._outline.parameters, np.arange(self.n_parameters)
+        every, places = (
+            self.model._outline.parameters,
+            triangle_places(self.n_parameters).diagonal(),
+        )
         held = {name: np.full(shape, name not in self.free) for name, shape in every.shapes.items()}
         is_free = ~np.concatenate([own.ravel() for own in held.values()])
-        variances = to_host(self._covariance)[..., places * (places + 3) // 2]
+        variances = to_host(self._covariance)[..., places]
         errors, reasons = np.zeros((2, variances[..., 0].size, every.size))
         errors[:, is_free] = np.sqrt(abs(variances)).reshape(-1, len(places))
         reasons[:, is_free] = self._all_reasons().reshape(-1, len(places))

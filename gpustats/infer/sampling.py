@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
+from gpustats._fitting import diagnostics
 from gpustats._runtime import checks, memory
 from gpustats._runtime.arrays import Array, ArrayLike, namespace, to_host
 from gpustats._runtime.covariates import Covariates
@@ -24,7 +25,6 @@ from gpustats.infer.results import Chains
 
 _MOST_DENSE = 128  # entries
 _EDGES, _SHORTEST_WINDOW = (0.05, 0.1, 0.2, 0.4, 0.9), 15  # The edges are shares of the warm-up.
-_MOST_R_HAT, _LEAST_ESS = 1.05, 400
 _COUNTS = "n_divergent", "n_deepest", "n_steps"
 
 
@@ -210,16 +210,11 @@ def _report(result: Chains, sampling: Sampling) -> None:
             "model, write each effect as mu + tau * z.",
             ConvergenceWarning,
         )
+
+    def remedy(poor: np.ndarray) -> str:
+        deeper = f", or max_depth, as some trajectories reached {sampling.max_depth}"
+        return f"Raise n_draws or n_warmup{deeper * bool(to_host(result.n_deepest)[poor].any())}."
+
     r_hat, ess = summary[..., Summary.R_HAT], summary[..., Summary.ESS_BULK :].min(axis=-1)
-    poor = ((r_hat > _MOST_R_HAT) | ~(ess >= _LEAST_ESS)) & ~failed[..., None]
-    if poor.any():
-        names = [name for name, own in result._variables.split(poor).items() if own.any()]
-        is_cut = bool(to_host(result.n_deepest)[poor.any(axis=-1)].any())
-        warn(
-            f"The chains have not mixed well in {', '.join(names)}"
-            f"{checks.for_members(poor.any(axis=-1))}: R-hat reaches {r_hat[poor].max():.2f} and "
-            f"the effective sample size falls to {ess[poor].min():.0f}, where {_MOST_R_HAT} and "
-            f"{_LEAST_ESS} are wanted. Raise n_draws or n_warmup"
-            f"{f', or max_depth, as some trajectories reached {sampling.max_depth}' * is_cut}.",
-            ConvergenceWarning,
-        )
+    names = [label.partition("[")[0] for label in result._variables.labels]
+    diagnostics.report_mixing(names, r_hat, ess, ~failed, remedy)

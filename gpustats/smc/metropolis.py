@@ -27,7 +27,6 @@ from gpustats.smc._likelihood import Likelihood
 from gpustats.smc.model import Model
 
 _STUCK_BELOW = 0.01  # an acceptance rate
-_MOST_R_HAT, _LEAST_ESS = 1.05, 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,17 +244,10 @@ def _report(result: PMMHResult, n_draws: int) -> None:
 
 def _report_mixing(result: PMMHResult, sound: np.ndarray) -> None:
     def worst(values: dict[str, np.ndarray], pick: Callable[..., np.ndarray]) -> np.ndarray:
-        return np.array([pick(v, tuple(range(sound.ndim, np.ndim(v)))) for v in values.values()])
+        each = [pick(v, tuple(range(sound.ndim, np.ndim(v)))) for v in values.values()]
+        return np.stack(each, axis=-1)
 
     r_hat = worst(result.r_hat, np.max)
     ess = np.minimum(worst(result.ess_bulk, np.min), worst(result.ess_tail, np.min))
-    poor = ((r_hat > _MOST_R_HAT) | ~(ess >= _LEAST_ESS)) & sound
-    if poor.any():
-        names = ", ".join(name for name, own in zip(result.draws, poor, strict=True) if own.any())
-        warn(
-            f"The chains have not mixed well in {names}{checks.for_members(poor.any(axis=0))}: "
-            f"R-hat reaches {r_hat[poor].max():.2f} and the effective sample size falls to "
-            f"{ess[poor].min():.0f}, where {_MOST_R_HAT} and {_LEAST_ESS} are wanted. Raise "
-            "n_draws, n_warmup or n_particles.",
-            ConvergenceWarning,
-        )
+    remedy = "Raise n_draws, n_warmup or n_particles."
+    diagnostics.report_mixing([*result.draws], r_hat, ess, sound, lambda _: remedy)

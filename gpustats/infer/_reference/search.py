@@ -15,7 +15,17 @@ from gpustats._fitting.errors import Reason
 from gpustats._fitting.stopping import Stop
 from gpustats.infer._bounds import Bounds
 from gpustats.infer._density import Density
-from gpustats.infer._records import Phase, Rows, Rules, Run, Search, Stage, Survey, run_width
+from gpustats.infer._records import (
+    Phase,
+    Rows,
+    Rules,
+    Run,
+    Search,
+    Stage,
+    Survey,
+    run_width,
+    triangle_places,
+)
 from gpustats.infer._reference.rows import sum_rows
 
 # The totals of a stage at some points, for their owners, in some directions; all on the host.
@@ -45,8 +55,7 @@ def expand(
     size = len(density.free)
     totals = evaluate(stage, points, owners, 1 if density.is_narrow else size).T
     if density.is_narrow:
-        rows, columns = np.sort(np.indices((size, size)), axis=0)[::-1]
-        matrices = totals[:, 0].take(1 + size + rows * (rows + 1) // 2 + columns, axis=0)
+        matrices = totals[:, 0].take(1 + size + triangle_places(size), axis=0)
     else:
         matrices = totals[1 + size :]
     return totals[0, 0], np.ascontiguousarray(totals[1 : 1 + size, 0]), matrices
