@@ -26,6 +26,14 @@ def is_sum_of_squares(tape: Any, index: int) -> bool:
     return name in ("add", "sum", "capped") and all(is_sum_of_squares(tape, a) for a in arguments)
 
 
+def is_never_finite(tape: Any, index: int) -> bool:
+    """Such a node is what a density gives outside its support, or for a bad argument."""
+    name, arguments, value = tape.nodes[index][:3]
+    if name == "where":
+        return all(is_never_finite(tape, own) for own in arguments[1:])
+    return name == "constant" and not math.isfinite(value)
+
+
 def _with_a_constant(tape: Any, name: str, a: int, b: int) -> int | None:
     match name, tape.value_of(a), tape.value_of(b):
         case ("add" | "subtract", _, 0) | ("multiply" | "divide" | "power", _, 1):

@@ -169,7 +169,7 @@ def for_members(mask: np.ndarray) -> str:
     """' for members 2, 5' from a mask over the batch axes; nothing if there is no batch."""
     if mask.ndim == 0:
         return ""
-    found = np.argwhere(mask)
+    found = np.transpose(np.unravel_index(np.flatnonzero(mask), mask.shape))
     found[:, 0] += own.start if (own := share.current()) else 0
     names = [str(i[0] if len(i) == 1 else tuple(i)) for i in found[:_MEMBERS_NAMED].tolist()]
     if (table := naming.get()) and table.keys is not None and table.keys.shape == mask.shape:

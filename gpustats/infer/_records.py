@@ -33,6 +33,7 @@ class Stage:
     seen: int
     of_row: tuple[Term, ...]
     of_prior: tuple[tuple[int, tuple[Term, ...]], ...]  # each is added for so many "elements"
+    has_slopes: bool = False  # If so, total 0 is a log density, and the rest are its derivatives.
 
     @functools.cached_property
     def tables(self) -> dict[int, slice]:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpustats._compiler.derivatives import gradient, hessian, indices_of
+from gpustats._compiler.rewrites import is_never_finite
 from gpustats._compiler.tape import Kind, Node, Tape
 from gpustats._compiler.values import Traced, apply, as_traced_array
 from gpustats.distributions import Distribution, VonMises, ZeroInflated
@@ -86,7 +88,7 @@ class Tracing:
     def slopes(self) -> Stage:
         """The value, then the gradient."""
         row = self._first_order(self._weight * self._value())
-        return self._stage(row, self._first_order, 1 + len(self.free))
+        return replace(self._stage(row, self._first_order, 1 + len(self.free)), has_slopes=True)
 
     def newton(self) -> Stage:
         """Those, then minus the Hessian: its lower triangle, or its column "direction"."""
@@ -232,9 +234,10 @@ class Tracing:
         (value,) = indices_of(self._tape, [self._value()])
         size, row = len(self.free), self._first_order(self._weight * _changing(self._tape, value))
         width = 1 + size + (size * (size + 1) // 2 if self.is_narrow else size)
-        return self._stage(
+        stage = self._stage(
             row + curvature, lambda own: self._first_order(own) + self._curvature(own), width
         )
+        return replace(stage, has_slopes=True)
 
     def _in_order(self, values: Sequence[Any], first: int = 0) -> list[Term]:
         nodes = indices_of(self._tape, values)
@@ -268,19 +271,13 @@ def _changing(tape: Tape, index: int) -> Any:
     def changes(index: int) -> bool:
         return any(tape.nodes[i].operation == "parameter" for i in tape.needed_for([index]))
 
-    def is_never_finite(index: int) -> bool:
-        name, arguments, value = tape.nodes[index][:3]
-        if name == "where":
-            return all(map(is_never_finite, arguments[1:]))
-        return name == "constant" and not math.isfinite(value)
-
     def without(index: int, depth: int) -> Any:
         name, arguments = tape.nodes[index][:2]
         if not changes(index):
             return 0.0
         if depth and name in ("add", "subtract", "negative"):
             return apply(name, *(without(own, depth - 1) for own in arguments))
-        if depth and name == "where" and is_never_finite(arguments[2]):
+        if depth and name == "where" and is_never_finite(tape, arguments[2]):
             condition, _, other = (Traced(tape, own) for own in arguments)
             return np.where(condition, without(arguments[1], depth - 1), other)
         return Traced(tape, index)

@@ -150,15 +150,16 @@ def _report(result: Fit, limits: Limits) -> None:
     stop = np.asarray(to_host(result._stop))
     if (stop == Stop.CONVERGED).all():
         return
-    count = np.asarray(to_host(result.n_observations))
-    if (count == 0).all() and share.current() is None:
+    is_empty = (stop == Stop.FAILED).all() and not to_host(result.n_observations).any()
+    if is_empty and share.current() is None:
         raise ValueError("y has no values, so there is nothing to fit.")
     checks.report_failures(
         stop == Stop.FAILED,
         "There are too few rows, or no finite derivatives at the start,",
         "Leave out what has fewer values than parameters, or start from other values.",
     )
-    limits.report(np.asarray(result.stop_reason), "The search")
+    if (stop == Stop.MAX_ITER).any():  # The names of a million reasons take longer than the fits.
+        limits.report(np.asarray(result.stop_reason), "The search")
     if (stalled := np.asarray(stop == Stop.STALLED)).any():
         warn(
             f"The search found no maximum{checks.for_members(stalled)}. The likelihood may rise "

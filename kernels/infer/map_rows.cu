@@ -17,6 +17,5 @@ __global__ void map_rows(Members members,
   for_each<Stage::kWidth>([&](int j) { own[j] = 0; });
   Stage stage;
   stage.prepare(member.values, 0);
-  stage.template add_row<true>(member.data, row, {{key, members.number(index)}, unsigned(row), 0},
-                               own);
+  stage.add_row(member.data, row, own, {{key, members.number(index)}, unsigned(row), 0});
 }

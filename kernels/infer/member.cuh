@@ -1,10 +1,10 @@
 // One member's rows under a compiled stage. infer/_cuda/source.py writes the stage's struct:
 //
-//   kParameters, kFree, kArrays, kWidth
-//   kChains                                   the products of derivatives in a row
-//   free(i)                                   where free entry i is among the parameters
-//   prepare(parameter, direction)             fills the fields that all rows share
-//   add_row<Careful>(data, row, draws, totals)  adds a row's terms to kWidth totals
+//   kParameters, kFree, kArrays, kWidth, kIsHasty
+//   free(i)                          where free entry i is among the parameters
+//   prepare(parameter, direction)    fills the fields that all rows share
+//   add_row(data, row, totals, draws)           adds a row's terms to kWidth totals
+//   add_row_hastily(data, row, totals, failed)  the same, as infer._cuda.haste describes
 //   add_prior(parameter, direction, lane, n_lanes, totals)  adds a lane's share of the prior
 //
 // Reference: infer._reference.rows.
@@ -15,6 +15,7 @@
 #include "compiler/integrals.cuh"
 #include "compiler/special.cuh"
 #include "distributions/samplers.cuh"
+#include "infer/haste.cuh"
 
 struct Source {
 #include "gpustats.infer._records:SOURCE"
@@ -34,12 +35,6 @@ template <int N, typename Visit>
 __device__ __forceinline__ void for_each(Visit visit) {
 #pragma unroll(N <= 160 ? N : 1)
   for (int i = 0; i < N; ++i) visit(i);
-}
-
-// The product of two derivatives. Unless it is careful, zero times infinity is NaN.
-template <bool Careful>
-__device__ __forceinline__ double product(double a, double b) {
-  return Careful ? chain(a, b) : a * b;
 }
 
 template <int Arrays>
@@ -73,28 +68,25 @@ struct Member {
     }
     Stage stage;
     stage.prepare(parameter, direction);
-    add_rows<false, Lanes>(stage, start + lane, stop, totals);
-    // Careful products double a row's instructions, so a lane takes them only if it must.
-    if constexpr (Stage::kChains > 0) {
+    bool failed = !Stage::kIsHasty;
+    if constexpr (Stage::kIsHasty) {
+      for_each<Stage::kWidth>([&](int j) { totals[j] = 0; });
+#pragma unroll 1
+      for (Index row = start + lane; row < stop; row += Lanes) {
+        stage.add_row_hastily(data, row, totals, failed);
+      }
       double check = 0;
       for_each<Stage::kWidth>([&](int j) { check += totals[j]; });
-      if (isnan(check) && isfinite(totals[0]))
-        add_rows<true, Lanes>(stage, start + lane, stop, totals);
+      failed |= isnan(check);
+    }
+    if (failed) {
+      for_each<Stage::kWidth>([&](int j) { totals[j] = 0; });
+#pragma unroll 1
+      for (Index row = start + lane; row < stop; row += Lanes) stage.add_row(data, row, totals, {});
     }
     if (has_prior) Stage::add_prior(parameter, direction, lane, Lanes, totals);
     if constexpr (Lanes > 1) {
       for_each<Stage::kWidth>([&](int j) { totals[j] = warp_reduce(totals[j], Sum()); });
-    }
-  }
-
- private:
-  template <bool Careful, int Lanes, typename Stage>
-  __device__ __forceinline__ void add_rows(const Stage& stage, Index start, Index stop,
-                                           double (&totals)[Stage::kWidth]) const {
-    for_each<Stage::kWidth>([&](int j) { totals[j] = 0; });
-#pragma unroll 1
-    for (Index row = start; row < stop; row += Lanes) {
-      stage.template add_row<Careful>(data, row, {}, totals);
     }
   }
 };

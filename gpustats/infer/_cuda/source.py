@@ -3,17 +3,19 @@
 import functools
 
 from gpustats._compiler.source import Writer, block
+from gpustats.infer._cuda.haste import Hasty, hastened
 from gpustats.infer._density import Density
 from gpustats.infer._records import Stage, Term, nodes_of
 
 _POINT = "const double* parameter, int direction"
-_ROW = "const double* const* data, Index row, ParticleDraws draws, double* totals"
+_ROW = "const double* const* data, Index row, double* totals"
 
 
 class _StageWriter(Writer):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage.tape)
         self._widths = stage.array_widths
+        self._hasty_calls: frozenset[int] = frozenset()
 
     def read(self, index: int) -> str:
         name, arguments, at = self.nodes[index][:3]
@@ -31,9 +33,25 @@ class _StageWriter(Writer):
         return f"draw_{name}({', '.join(self.use(i, 'double') for i in arguments)}, draws, {at})"
 
     def expression(self, index: int) -> str:
-        is_of_a_row = self.nodes[index].operation == "chain" and self.nodes[index].varies
-        spelled = super().expression(index)
-        return spelled.replace("chain(", "product<Careful>(") if is_of_a_row else spelled
+        if index not in self._hasty_calls:
+            return super().expression(index)
+        name, arguments = self.nodes[index][:2]
+        return f"haste.{name}({', '.join(self.use(own, 'double') for own in arguments)})"
+
+    def row(self, stage: Stage) -> list[str]:
+        lines = self.varying_lines((stage.seen, *nodes_of(stage.of_row)))
+        return [*lines, block(self._if_seen(stage), self.added(stage.of_row, True))]
+
+    def hasty_row(self, hasty: Hasty) -> list[str]:
+        stage, is_sound, self._hasty_calls = hasty
+        lines = self.varying_lines((stage.seen, is_sound, *nodes_of(stage.of_row)))
+        verdict = f"failed |= haste.failed || !{self.use(is_sound, 'bool')};"
+        ending = block(self._if_seen(stage), [*self.added(stage.of_row, True), verdict])
+        self._hasty_calls = frozenset()
+        return ["Haste haste;", *lines, ending]
+
+    def _if_seen(self, stage: Stage) -> str:
+        return f"if ({self.use(stage.seen, 'double')} != 0)"
 
     def added(self, terms: tuple[Term, ...], varying: bool) -> list[str]:
         def slot(term: Term) -> str:
@@ -47,11 +65,10 @@ class _StageWriter(Writer):
 
 @functools.lru_cache(maxsize=256)
 def stage_source(stage: Stage, name: str = "Compiled") -> str:
-    writer = _StageWriter(stage)
-    row = writer.varying_lines((stage.seen, *nodes_of(stage.of_row)))
-    row.append(
-        block(f"if ({writer.use(stage.seen, 'double')} != 0)", writer.added(stage.of_row, True))
-    )
+    # What only steers a search or a chain is hastened. A likelihood that is reported is not.
+    hasty = hastened(stage) if stage.has_slopes else None
+    writer = _StageWriter(hasty.stage if hasty else stage)  # Its tape goes on from the stage's.
+    row, hasty_row = writer.row(stage), writer.hasty_row(hasty) if hasty else []
     prior = [
         block(
             f"for (int element = lane; element < {count}; element += n_lanes)",
@@ -64,7 +81,7 @@ def stage_source(stage: Stage, name: str = "Compiled") -> str:
     # Each run of free entries is one shift.
     shifts = {k - i: i for i, k in enumerate(stage.free)}
     place = "".join(f"i <= {last} ? i + {shift} : " for shift, last in shifts.items())
-    sizes["Chains"] = sum("product<" in line for line in row)
+    sizes["IsHasty"] = int(stage.has_slopes)
     inline = "__device__ __forceinline__"
     members = [
         "using Real = double;",
@@ -72,8 +89,8 @@ def stage_source(stage: Stage, name: str = "Compiled") -> str:
         *(f"{kind} {field};" for kind, field in writer.fields),
         block("__device__ static constexpr int free(int i)", [f"return {place}0;"]),
         block(f"{inline} void prepare({_POINT})", writer.shared_lines()),
-        "template <bool Careful>",
-        block(f"{inline} void add_row({_ROW}) const", row),
+        block(f"{inline} void add_row({_ROW}, ParticleDraws draws) const", row),
+        block(f"{inline} void add_row_hastily({_ROW}, bool& failed) const", hasty_row),
         block(
             f"{inline} static void add_prior({_POINT}, int lane, int n_lanes, double* totals)",
             prior,
