@@ -164,13 +164,17 @@ def small_card(cupy, monkeypatch):
 
 @pytest.fixture
 def cut(monkeypatch):
-    """Call it to cut an HMM's sequences of more than a few steps into chunks, or none at all."""
+    """Call it to cut an HMM's sequences of more than a few steps into chunks, or none at all.
+    Any `overlap` is tried once."""
     from gpustats.hmm import _plans
     from gpustats.hmm._records import MOST_STATES_CUT
 
-    def set_cutting(longest_whole=5, chunk=3):
+    def set_cutting(longest_whole=5, chunk=3, overlap=0):
         def cutting(lengths, demands):
-            return (longest_whole, chunk) if demands.n_states <= MOST_STATES_CUT else (10**9, 0)
+            if overlap and demands.overlap == _plans._FIRST_OVERLAP:
+                return _plans.Cut(longest_whole, chunk, overlap)
+            is_cut = demands.n_states <= MOST_STATES_CUT
+            return _plans.Cut(longest_whole, chunk) if is_cut else _plans.Cut(10**9, 0)
 
         monkeypatch.setattr(_plans, "cutting", cutting)
         monkeypatch.setattr(_plans, "_FAN_IN", 3)

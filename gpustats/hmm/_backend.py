@@ -17,6 +17,8 @@ class Backend(Protocol):
     # The recursions.
     def initial(self, job: Job) -> Array: ...
 
+    def weighed(self, job: Job, plan: PiecePlan) -> Job: ...
+
     def forward(
         self,
         job: Job,
@@ -30,7 +32,14 @@ class Backend(Protocol):
     ) -> None: ...
 
     def smooth(
-        self, job: Job, plan: PiecePlan, entries: Array, exits: Array, totals: Array, table: Array
+        self,
+        job: Job,
+        plan: PiecePlan,
+        entries: Array,
+        exits: Array,
+        totals: Array,
+        ends: Array,
+        table: Array,
     ) -> object: ...
 
     def count(
@@ -40,6 +49,7 @@ class Backend(Protocol):
         entries: Array,
         exits: Array,
         totals: Array,
+        ends: Array,
         n_matrices: int,
         table: Array = None,
     ) -> Array: ...
@@ -64,6 +74,10 @@ class Backend(Protocol):
         below: Borders,
     ) -> None: ...
 
+    def rows_agree(
+        self, found: Array, found_rows: Array, guessed: Array, guessed_rows: Array, tolerance: float
+    ) -> bool: ...
+
     # Paths. Each back end has its own kind of table.
     def path_table(self, job: Job, plan: PiecePlan) -> Array: ...
 
@@ -82,6 +96,16 @@ class Backend(Protocol):
         draws: range,
         key: np.uint64,
     ) -> None: ...
+
+    def draw(
+        self,
+        model: Model,
+        members: slice,
+        steps: slice,
+        before: np.ndarray | None,
+        trials: np.ndarray | None,
+        key: np.uint64,
+    ) -> tuple[Array, Array]: ...
 
     # Starts.
     def describe_windows(

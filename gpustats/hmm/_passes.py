@@ -1,13 +1,15 @@
 """Whole passes over a batch of sequences, written once for both back ends.
 
-A sequence that is cut takes three stages: the transfer matrix of each segment; their products, up a
-tree and down again, which give each segment its entry and its exit; and the ordinary recursions on
-all the segments at once.
+The segments of a sequence that is cut take the ordinary recursions all at once, each from its entry
+and its exit. Those come from `_overlaps`, or else from the segments' transfer matrices, by their
+products up a tree and down again.
 """
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,10 +19,13 @@ from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats._runtime.executor import Cost
 from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
+from gpustats.hmm._overlaps import Overlapped, SeamsApart
 from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, PathRule, PiecePlan
 from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
+
+_Found = TypeVar("_Found")
 
 
 def row_products(model: Model, sequences: Sequences) -> int:
@@ -57,6 +62,7 @@ class Passes:
             rows = rows.reshape(-1, *sequences.row_shape)
         self.job = Job(model, rows, working_dtype(dtype, array), call.flag, call.place)
         self._entries = None if entries is None else call.send(entries.reshape(-1, model.n_states))
+        self._remembers = 0  # the longest overlap that has proved too short
 
     def _place(self, array: Array) -> Array:
         return self.call.put(array, self._stored)
@@ -92,6 +98,19 @@ class Passes:
     def _paced(self, plans: list[PiecePlan]) -> Iterable[PiecePlan]:
         return plans
 
+    def _each_plan(
+        self, plans: Iterable[PiecePlan], work: Callable[[Job, PiecePlan], _Found]
+    ) -> Iterator[tuple[PiecePlan, _Found]]:
+        """Does the work on each. A plan whose segments do not meet gives way to others."""
+        for plan in plans:
+            if not plan.seams or plan.seams.overlap > self._remembers:
+                with contextlib.suppress(SeamsApart):
+                    yield plan, work(self._backend.weighed(self.job, plan), plan)
+                    continue
+            assert plan.seams is not None
+            self._remembers = max(self._remembers, plan.seams.overlap)
+            yield from self._each_plan(plan.seams.instead(), work)
+
     def _results(self, *own_shape: int, dtype: np.dtype = FLOAT64, rows: bool = False) -> Array:
         shape = self._sequences.rows_shape if rows else self._sequences.batch_shape
         return self._empty((math.prod(shape), *own_shape), dtype)
@@ -101,9 +120,11 @@ class Passes:
         totals, ends = self._results(), self._results(self._n_states) if end else None
         table = self._results(self._n_states, dtype=self.job.dtype, rows=True) if keep else None
         kept = Keep.PROBABILITIES if keep else Keep.NOTHING
-        for plan in self._paced(self._plans(int(keep))):
-            self._forward(plan, PathRule.SUM, kept, totals, ends, table)
+        self._filter(self._paced(self._plans(int(keep))), PathRule.SUM, kept, totals, ends, table)
         return totals, table, ends
+
+    def _filter(self, plans: Iterable[PiecePlan], *settings: Any) -> None:
+        list(self._each_plan(plans, lambda job, plan: self._forward(job, plan, *settings)))
 
     def smooth(self) -> tuple[Array, Array]:
         totals = self._results()
@@ -114,13 +135,16 @@ class Passes:
     def _smooth(
         self, plans: list[PiecePlan], totals: Array, table: Array, beyond: Borders | None = None
     ) -> None:
-        for plan in plans:
-            self._backend.prepare(self.job, plan, "smooth", PathRule.SUM, Keep.PROBABILITIES)
-            self._backend.smooth(self.job, plan, *self._enclose(plan, totals, beyond), table)
+        def work(job: Job, plan: PiecePlan) -> None:
+            self._backend.prepare(job, plan, "smooth", PathRule.SUM, Keep.PROBABILITIES)
+            run = functools.partial(self._backend.smooth, job, plan, table=table)
+            self._backward(job, plan, run, totals, table, beyond)
+
+        list(self._each_plan(plans, work))
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         """What `count` takes to work on these tasks, in place of the sequences' own."""
-        self._n_rows = int(tasks["n_steps"].sum())
+        self._n_rows, self._remembers = int(tasks["n_steps"].sum()), 0
         return _plans.make_plans(tasks, self._demands(3, scratch=True))
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
@@ -137,28 +161,40 @@ class Passes:
         firsts: np.ndarray | None = None,
     ) -> np.ndarray:
         """Adds to any `sums`. `firsts` gets each sequence's first smoothed probabilities."""
-        job, parts, fetch = self.job, [], self.call.fetch
-        for plan in plans:
-            self._backend.prepare(job, plan, "count", PathRule.SUM, Keep.PROBABILITIES, n_matrices)
-            table = (
-                None if firsts is None else self._empty((plan.n_rows, self._n_states), job.dtype)
-            )
-            borders = self._enclose(plan, None, beyond)
-            parts.append((plan.models, self._backend.count(job, plan, *borders, n_matrices, table)))
-            if firsts is not None and table is not None:
-                firsts[plan.sequences["slot"]] = fetch(table[plan.sequences["table_row"]])
+        job, fetch = self.job, self.call.fetch
+        parts = list(self._counts(plans, n_matrices, beyond, firsts))
         if sums is None:
             sums = np.zeros((math.prod(job.model.batch_shape), Counts.width(job.model, n_matrices)))
-        for models, found in parts:
-            sums[models] += fetch(found)
+        for plan, found in parts:
+            sums[plan.models] += fetch(found)
         return sums
+
+    def _counts(
+        self,
+        plans: list[PiecePlan],
+        n_matrices: int,
+        beyond: Borders | None = None,
+        firsts: np.ndarray | None = None,
+    ) -> Iterator[tuple[PiecePlan, Array]]:
+        def work(job: Job, plan: PiecePlan) -> Array:
+            self._backend.prepare(job, plan, "count", PathRule.SUM, Keep.PROBABILITIES, n_matrices)
+            is_read = firsts is not None or plan.seams
+            table = self._empty((plan.n_rows, self._n_states), job.dtype) if is_read else None
+            run = functools.partial(
+                self._backend.count, job, plan, n_matrices=n_matrices, table=table
+            )
+            found = self._backward(job, plan, run, None, table, beyond)
+            if firsts is not None and table is not None:
+                firsts[plan.sequences["slot"]] = self.call.fetch(table[plan.sequences["table_row"]])
+            return found
+
+        return self._each_plan(plans, work)
 
     def count_with(self, tables: Any, plans: list[PiecePlan]) -> Iterator[tuple[PiecePlan, Array]]:
         """Each plan's rows of `Counts` on the back end, under its own `tables` for the models."""
         self.job = self.job._replace(tables=tables)
         try:
-            for plan in plans:
-                yield plan, self._backend.count(self.job, plan, *self._enclose(plan, None), 1)
+            yield from self._counts(plans, 1)
         finally:
             self.use(self.job.model)
 
@@ -211,11 +247,15 @@ class Passes:
         marks: np.ndarray | None = None,
     ) -> None:
         """`marks` (slots, draws, S) are 0 at the states that follow, and -inf at the others."""
-        job, backend, send, draws = self.job, self._backend, self.call.send, range(len(paths))
-        for plan in plans:
+        backend, send, draws = self._backend, self.call.send, range(len(paths))
+
+        def work(job: Job, plan: PiecePlan) -> None:
             backend.prepare(job, plan, "trace", rule, Keep.LOGS)
+            if plan.seams:
+                overlapped = Overlapped(self.call, job, plan, rule, self._starts())
+                return overlapped.trace(totals, paths, key, marks)
             table = backend.path_table(job, plan)
-            self._forward(plan, rule, Keep.LOGS, totals, None, table)
+            self._forward(job, plan, rule, Keep.LOGS, totals, None, table)
             if not plan.levels:
                 own = None if marks is None else send(marks)
                 backend.trace(job, plan, rule, table, own, paths, draws, key)
@@ -225,38 +265,64 @@ class Passes:
                 own = self._sweep(plan, PathRule.BEST, maps, None, None, None, (0, 1), own).messages
                 backend.trace(job, plan, rule, table, own, paths, range(draw, draw + 1), key)
 
+        list(self._each_plan(plans, work))
+
     def _starts(self) -> Array:
         return self._backend.initial(self.job) if self._entries is None else self._entries
 
     def _forward(
-        self, plan: PiecePlan, rule: int, keep: int, totals: Array, ends: Array | None, table: Array
+        self,
+        job: Job,
+        plan: PiecePlan,
+        rule: int,
+        keep: int,
+        totals: Array,
+        ends: Array | None,
+        table: Array,
     ) -> None:
         entries = self._starts()
+        if plan.levels or plan.seams:
+            self._backend.prepare(job, plan, "forward", rule, keep)
+        if plan.seams:
+            return Overlapped(self.call, job, plan, rule, entries).forward(
+                keep, totals, ends, table
+            )
         if plan.levels:
-            self._backend.prepare(self.job, plan, "forward", rule, keep)
-            matrices = self._backend.transfer(self.job, plan, rule)
+            matrices = self._backend.transfer(job, plan, rule)
             entries = self._sweep(plan, rule, matrices, entries, totals, ends, (keep, 0)).entries
             if not keep:
                 return
             totals, ends = self._empty(len(plan.tasks)), None
-        self._backend.forward(self.job, plan, rule, keep, entries, totals, ends, table)
+        self._backend.forward(job, plan, rule, keep, entries, totals, ends, table)
 
-    def _enclose(
-        self, plan: PiecePlan, totals: Array | None, beyond: Borders | None = None
-    ) -> tuple[Array, Array | None, Array]:
-        """The tasks' entries and exits, and the place for their totals. `beyond` is on the host,
+    def _backward(
+        self,
+        job: Job,
+        plan: PiecePlan,
+        run: Callable[..., Array],
+        totals: Array | None,
+        table: Array,
+        beyond: Borders | None,
+    ) -> Array:
+        """Calls `run(entries, exits, totals, ends)` for the plan's tasks. `beyond` is on the host,
         by slot, and tells what follows the sequences that do not end here."""
+        starts, exits = self._starts(), None if beyond is None else beyond.exits
+        if plan.seams:
+            overlapped = Overlapped(self.call, job, plan, PathRule.SUM, starts)
+            found = overlapped.backward(table, exits, run)
+            if totals is not None:
+                overlapped.add_up(totals)
+            return found
         if not plan.levels:
-            exits = None if beyond is None else self.call.put(beyond.exits)
-            return self._starts(), exits, self._empty(plan.n_slots) if totals is None else totals
+            exits = None if exits is None else self.call.put(exits)
+            return run(starts, exits, self._empty(plan.n_slots) if totals is None else totals, None)
         messages = None
         if beyond is not None and beyond.messages is not None:
             messages = self.call.send(beyond.messages[plan.sequences["slot"]])
-        matrices = self._backend.transfer(self.job, plan, PathRule.SUM)
-        borders = self._sweep(
-            plan, PathRule.SUM, matrices, self._starts(), totals, None, (1, 1), messages
-        )
-        return borders.entries, borders.exits, self._empty(plan.n_slots)
+        matrices = self._backend.transfer(job, plan, PathRule.SUM)
+        borders = self._sweep(plan, PathRule.SUM, matrices, starts, totals, None, (1, 1), messages)
+        del matrices
+        return run(borders.entries, borders.exits, self._empty(plan.n_slots), None)
 
     def _sweep(
         self,

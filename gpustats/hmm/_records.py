@@ -4,7 +4,7 @@ A recursion starts from the logs of the predicted probabilities of its first ste
 gives its total and its *end*: the same for the step after its last.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from gpustats._runtime.arrays import Array
 from gpustats._runtime.records import record
 from gpustats.hmm.model import Model
 
-# Only models with at most this many states have their sequences cut into segments.
+# Only models with at most this many states have their segments joined by transfer matrices.
 MOST_STATES_CUT = 32
 LONGEST_SEGMENT = 2048  # steps, on a GPU
 
@@ -73,6 +73,10 @@ GAUSSIAN_RULE = record(
     fixed_covariances=int,
     floor_share=float,  # of the data's variance
     least_variance=float,
+)
+
+DRAWING = record(  # some steps of some members
+    first_member=int, n_members=int, first_step=int, n_steps=int, n_states=int, model_step=int
 )
 
 
@@ -153,8 +157,9 @@ class PiecePlan:
     tasks: np.ndarray
     table: Array  # the same, on the back end
     n_rows: int
-    levels: list[Array]  # If its sequences are cut: the runs by which segments are joined.
+    levels: list[Array]  # the runs by which its segments' transfer matrices are joined, if they are
     sequences: np.ndarray  # the tasks before any cutting
+    seams: "Seams | None" = None  # if its segments overlap instead
     kept: dict[Hashable, Any] = field(default_factory=dict)  # what the back end derives from it
 
     @cached_property
@@ -171,6 +176,29 @@ class PiecePlan:
     def n_slots(self) -> int:
         return int(self.tasks["slot"].max()) + 1
 
+    @cached_property
+    def table_rows(self) -> int:
+        """More than its own rows, if its table is a result that other plans share."""
+        return int((self.tasks["table_row"] + self.tasks["n_steps"]).max())
+
+
+class Seams(NamedTuple):
+    """Where a plan's segments meet, by their numbers. The arrays are on the back end."""
+
+    overlap: int  # steps
+    before: PiecePlan  # so many steps before each seam, with the slot of the segment on its right
+    after: PiecePlan  # and after it
+    left: Array  # each seam's segments
+    right: Array
+    right_rows: Array  # in the table
+    right_results: Array
+    edges: Array  # of each sequence's segments
+    firsts: Array
+    lasts: Array
+    entries: Array  # each sequence's own
+    slots: Array
+    instead: Callable[[], list[PiecePlan]]  # for a chain that remembers for longer
+
 
 class Job(NamedTuple):
     model: Model
@@ -179,6 +207,7 @@ class Job(NamedTuple):
     flag: int | None
     place: Hashable
     tables: Any = None  # the back end's own, if it has taken the model further
+    reader: Any = None  # and if it has worked out the emissions for a pass
 
 
 class Pace(NamedTuple):

@@ -36,7 +36,7 @@ from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.model import Model
 
 # Either takes an H100 a few tenths of a second: the products of all sequences, or those of one that
-# has too many states to be cut. A step of that one costs as if it had _STEP_PRODUCTS more.
+# has many states and cannot be cut. A step of that one costs as if it had _STEP_PRODUCTS more.
 MOST_PRODUCTS, MOST_IN_TURN, _STEP_PRODUCTS = 10**12, 10**9, 10**4
 _LIKELY_CUT = 2**16  # steps
 
@@ -225,8 +225,8 @@ class SegmentedPasses(Passes):
             totals, leads_on = self._empty(len(own)), not segment.last.all()
             ends = self._empty((len(own), n)) if end or leads_on else None
             part = self._empty((int(segment.counts.sum()), n), self.job.dtype) if keep else None
-            for plan in self._plans_of(segment, own, self._demands(keep, False)):
-                self._forward(plan, rule, keep, totals, ends, part)
+            plans = self._plans_of(segment, own, self._demands(keep, False))
+            self._filter(plans, rule, keep, totals, ends, part)
             if keep:
                 executor.store(table, self._places(segment), part)
             if leads_on:

@@ -1,4 +1,4 @@
-"""What a model does by itself: its draws, and its long run. These work on the host."""
+"""What a model does by itself: its draws, and its long run."""
 
 import math
 from typing import Any
@@ -8,21 +8,21 @@ from scipy.special import logsumexp, softmax
 
 from gpustats._latent.rows import Inputs
 from gpustats._latent.rowwise import Rowwise, named_in_order
-from gpustats._runtime import checks, memory, philox, pieces
+from gpustats._runtime import checks, executor, memory, philox, pieces
 from gpustats._runtime.arrays import ArrayLike, Shape
 from gpustats._runtime.batch import broadcast_batches
+from gpustats._runtime.device import Device
 from gpustats._runtime.errors import NumericalError
 from gpustats._runtime.philox import Rng, Site
 from gpustats.hmm import _general
+from gpustats.hmm._backend import BACKENDS, Call
+from gpustats.hmm._reference.drawing import walk
 from gpustats.hmm.emissions import Multinomial, Precomputed
-from gpustats.hmm.emissions.base import draw_index
 from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model, TimeVarying, require_model
 from gpustats.hmm.results import Simulation
 
-_ROWS_AT_ONCE = 2**18
-# Up to this many next states are drawn for a step in the time that Python takes over it.
-_DRAWS_PER_STEP = 512
+_ROWS_AT_ONCE, _MORE_ON_A_GPU = 2**18, 16
 
 
 def simulate(
@@ -36,6 +36,7 @@ def simulate(
     trials: ArrayLike | None = None,
     offset: ArrayLike | None = None,
     rng: Rng = None,
+    device: Device = None,
 ) -> Simulation:
     """Sequences drawn from the model, with their states.
 
@@ -49,8 +50,8 @@ def simulate(
         For `Multinomial` emissions, the sum of each row.
     predictors, transition_predictors, trials, offset
         As for `fit`, with `n_steps` rows.
-    rng
-        The common option; see `gpustats`.
+    rng, device
+        The common options; see `gpustats`. A `GeneralModel` is drawn on the host.
 
     Returns
     -------
@@ -86,15 +87,10 @@ def simulate(
     memory.require_host(16 * math.prod(batch) * n_steps, f"A simulation of {n_steps:,} steps")
     trials = _checked_trials(n_trials, model, (*batch, n_steps))
 
-    model_symbols, model, parts = model.symbols, model._broadcast_to(batch), []
-    member_values = model.n_states * (model.n_states + model.emission._n_entries)
-    for span in pieces.spans(math.prod(batch), _ROWS_AT_ONCE // (n_steps + member_values // 8 + 1)):
-        members = np.arange(span.start, span.stop)
-        own = model[np.unravel_index(members, batch)] if batch else model[None]
-        parts.append(_draw(own, members, n_steps, None if trials is None else trials[span], key))
-    found = pieces.concatenate(parts)
-    if model_symbols is not None:
-        found = found._replace(observations=model_symbols[found.observations])
+    with Call(BACKENDS, device, False) as call:
+        found = _draw(call, model, batch, n_steps, trials, key)
+    if model.symbols is not None:
+        found = found._replace(observations=model.symbols[found.observations])
     return Simulation._make(array.reshape(batch + array.shape[1:]) for array in found)
 
 
@@ -117,7 +113,7 @@ def _draw_general(
     uniforms = philox.uniform(
         philox.words_of(key, np.arange(count), 0, np.arange(n_steps), Site.STATE)[..., 0]
     )
-    states = _walk(chain, np.zeros((count, 0), np.int64), 0, uniforms)
+    states = walk(chain, np.zeros((count, 0), np.int64), 0, uniforms)
     x = rows.draw(states.ravel(), key).reshape(*batch, n_steps, model.n_dims)
     if all(column.kinds[-1].is_discrete for column in model.outline.columns):
         x = x.astype(np.int64)
@@ -139,58 +135,27 @@ def _checked_trials(n_trials: ArrayLike | None, model: Model, shape: Shape) -> n
 
 
 def _draw(
-    model: Model, members: np.ndarray, n_steps: int, trials: np.ndarray | None, key: np.uint64
+    call: Call, model: Model, batch: Shape, n_steps: int, trials: np.ndarray | None, key: np.uint64
 ) -> Simulation:
-    parts, states = [], np.zeros((len(members), 0), np.int64)
-    for span in pieces.spans(n_steps, _ROWS_AT_ONCE):
-        steps = np.arange(span.start, span.stop)
-
-        def words(count: int, steps: np.ndarray = steps) -> np.ndarray:
-            items = np.arange(-(-count // 4))
-            found = philox.words_of(key, members, items, steps[:, None], Site.EMISSION)
-            return found.reshape(len(members), len(steps), 4 * len(items))[..., :count]
-
-        uniforms = philox.uniform(philox.words_of(key, members, 0, steps, Site.STATE)[..., 0])
-        states = _walk(model, states[:, -1:], span.start, uniforms)
-        observations = model.emission._draw(
-            states, words, None if trials is None else trials[:, span]
+    count, most = math.prod(batch), _ROWS_AT_ONCE * (_MORE_ON_A_GPU if call.on_gpu else 1)
+    member_values = model.n_states * (model.n_states + model.emission._n_entries)
+    member_values *= bool(model.batch_shape) or not call.on_gpu
+    most = max(most // (1 + model.emission._n_entries // 32), 1)
+    found: list[np.ndarray] = []
+    for members in pieces.spans(count, most // (n_steps + member_values // 8 + 1)):
+        own = (
+            model._broadcast_to(batch)[np.unravel_index(np.r_[members], batch)]
+            if model.batch_shape
+            else model[None]
         )
-        parts.append(Simulation(observations, states))
-    return pieces.concatenate(parts, axis=1)
-
-
-def _walk(model: Model, before: np.ndarray, first_step: int, uniforms: np.ndarray) -> np.ndarray:
-    """A state for each of the uniforms (B, T), given the one `before` (B, 1), if there is one."""
-    (count, length), n = uniforms.shape, model.n_states
-    if not count or not length:
-        return np.zeros(uniforms.shape, np.int64)
-    if not first_step:
-        first = draw_index(model.initial[:, None], np.zeros((count, 1), int), uniforms[:, :1])
-        return np.hstack([first, _walk(model, first, 1, uniforms[:, 1:])])
-    taken = np.s_[first_step - 1 : first_step - 1 + length] if model._varies else np.s_[:]
-    rows = np.exp(model._log_matrices[:, taken]).reshape(count, -1, n)
-    offsets = np.arange(length) * n * model._varies
-    if count * n > _DRAWS_PER_STEP:
-        cumulative, member, states = rows.cumsum(axis=2), np.arange(count), [before[:, 0]]
-        for offset, own in zip(offsets, uniforms.T, strict=True):
-            row = cumulative[member, offset + states[-1]]
-            states.append((row <= own[:, None] * row[:, -1:]).sum(axis=1))
-        return np.stack(states[1:], axis=1)
-    # Each step maps every state to its successor. `_follow` composes the maps in pairs.
-    maps = [
-        draw_index(rows, np.broadcast_to(offsets + i, uniforms.shape), uniforms) for i in range(n)
-    ]
-    return _follow(np.stack(maps, axis=2), before)
-
-
-def _follow(maps: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """The state after each of the maps (B, T, S), from the state before the first (B, 1)."""
-    states, even, odd = np.empty(maps.shape[:2], np.int64), maps[:, ::2], maps[:, 1::2]
-    if odd.size:
-        states[:, 1::2] = _follow(np.take_along_axis(odd, even[:, : odd.shape[1]], axis=2), before)
-    inputs = np.hstack([before, states[:, 1::2]])[:, : even.shape[1], None]
-    states[:, ::2] = np.take_along_axis(even, inputs, axis=2)[..., 0]
-    return states
+        for steps in pieces.spans(n_steps, most):
+            before = found[1][members, steps.start - 1] if steps.start else None
+            own_trials = None if trials is None else trials[members, steps]
+            parts = call.backend.draw(own, members, steps, before, own_trials, key)
+            found = found or [np.empty((count, n_steps, *a.shape[2:]), a.dtype) for a in parts]
+            for whole, part in zip(found, parts, strict=True):
+                executor.store(whole, (members, steps), part)
+    return Simulation._make(found)
 
 
 def stationary_distribution(model: Model | GeneralModel) -> np.ndarray:

@@ -152,3 +152,25 @@ struct Given {
   __device__ static bool is_far(double) { return false; }
   __device__ void tally(int, Index, int, double, const Sums&) const {}
 };
+
+// What weigh.cu has worked out: a row has its shift, or NaN if it is bad, and then S log densities.
+struct Weighed {
+  using Stored = double;
+  using Entry = double;
+  static constexpr bool kListed = false, kCheap = true;
+  const double* densities;
+  int width;
+
+  __device__ Weighed(const double* densities, const double*, const double*, const Sizes& sizes,
+                     Index)
+      : densities(densities), width(1 + sizes.n_states) {}
+
+  __device__ double fetch(Index row) const { return densities[row * width]; }
+  __device__ Reading read(double shift, Index) const {
+    return {kComplete, shift, isnan(shift), false};
+  }
+  __device__ double log_density(int, Index row, int state) const {
+    return densities[row * width + 1 + state];
+  }
+  __device__ static bool is_far(double) { return false; }
+};

@@ -16,7 +16,7 @@
 // The missing channels of a row, given the others. With P the precision matrix and d the difference
 // from the mean, zero where missing, their covariance is inverse(P_mm) and their mean
 // -inverse(P_mm) (P d)_m.
-template <int Dims>
+template <int Dims, int Unroll>
 struct Completion {
   static constexpr int kMost = Dims < kMostGaps ? Dims : kMostGaps;
   int n_gaps = 0, columns[kMost];
@@ -24,18 +24,21 @@ struct Completion {
 
   template <typename Difference>
   __device__ Completion(const double* whitener, Difference difference) {
-    for (int d = 0; d < Dims && n_gaps < kMost; ++d) {
-      if (isnan(difference(d))) filled[n_gaps] = 0, columns[n_gaps++] = d;
+#pragma unroll(Unroll)
+    for (int d = 0; d < Dims; ++d) {
+      if (isnan(difference(d)) && n_gaps < kMost) filled[n_gaps] = 0, columns[n_gaps++] = d;
     }
     for (int at = 0; at < triangle_index(n_gaps, 0); ++at) factor[at] = 0;
-#pragma unroll 1
+#pragma unroll(Unroll)
     for (int i = 0; i < Dims; ++i) {
       const double* row = whitener + i * Dims;
       double y = 0;
+#pragma unroll(Unroll)
+      for (int j = 0; j <= i; ++j) y += row[j] * (isnan(difference(j)) ? 0 : difference(j));
 #pragma unroll 1
-      for (int j = 0; j <= i; ++j) y += isnan(difference(j)) ? 0 : row[j] * difference(j);
-      for (int a = 0; a < n_gaps; ++a) {
+      for (int a = 0; a < n_gaps && columns[a] <= i; ++a) {
         filled[a] -= row[columns[a]] * y;
+#pragma unroll 1
         for (int b = 0; b <= a; ++b) at(a, b) += row[columns[a]] * row[columns[b]];
       }
     }
@@ -63,6 +66,7 @@ struct Completion {
   }
 
   __device__ double complete(int column, double difference) const {
+#pragma unroll 1
     for (int a = 0; isnan(difference) && a < n_gaps; ++a) {
       if (columns[a] == column) return filled[a];
     }
@@ -77,7 +81,7 @@ struct Gaussians {
   static constexpr bool kListed = false, kCheap = Diagonal && Dims * Mix <= 4;
   static constexpr int kSize = 4 + 4 * Dims + (Diagonal ? 0 : ceil_div(Dims * Dims, 4) * 4);
   static constexpr int kMoments = Diagonal ? 1 + 2 * Dims : triangle_index(Dims + 1, 0);
-  static constexpr int kUnroll = Dims <= (Diagonal ? 8 : 4) ? Dims : 1;
+  static constexpr int kUnroll = Dims <= (Diagonal ? 8 : 16) ? Dims : 1;
   const Value* x;
   const Real* table;
   const double* shifts;
@@ -191,8 +195,22 @@ struct Gaussians {
     }
   }
 
+  // The same function of a channel. If the loops are unrolled, its values stay in registers.
   template <typename Difference>
-  __device__ Real log_correlated(int k, Difference away) const {
+  __device__ static auto held(Difference difference) {
+    if constexpr (kUnroll == Dims) {
+      Vector<decltype(difference(0)), Dims> values;
+#pragma unroll
+      for (int d = 0; d < Dims; ++d) values[d] = difference(d);
+      return [values](int d) { return values[d]; };
+    } else {
+      return difference;
+    }
+  }
+
+  template <typename Difference>
+  __device__ Real log_correlated(int k, Difference difference) const {
+    const auto away = held(difference);
     Real total = 0;
 #pragma unroll(kUnroll)
     for (int i = 0; i < Dims; ++i) {
@@ -206,15 +224,16 @@ struct Gaussians {
 
   // The joint density at the conditional mean, over the conditional density there.
   __device__ __noinline__ double log_density_gapped(Index row, int k) const {
-    Completion<Dims> gaps(whitener(k), [&](int d) { return difference(row, k, d); });
-    double total =
-        log_correlated(k, [&](int d) { return gaps.complete(d, difference(row, k, d)); });
+    const auto away = held([&](int d) { return difference(row, k, d); });
+    Completion<Dims, kUnroll> gaps(whitener(k), away);
+    double total = log_correlated(k, [&](int d) { return gaps.complete(d, away(d)); });
     for (int a = 0; a < gaps.n_gaps; ++a) total += log(gaps.at(a, a)) + kLog2Pi / 2;
     return total;
   }
 
   template <typename Difference>
-  __device__ static void add_products(const Sums& own, double share, Difference away) {
+  __device__ static void add_products(const Sums& own, double share, Difference difference) {
+    const auto away = held(difference);
 #pragma unroll(kUnroll)
     for (int i = 0; i < Dims; ++i) {
       const double weighted = share * away(i);
@@ -225,8 +244,9 @@ struct Gaussians {
   }
 
   __device__ __noinline__ void tally_gapped(Index row, int k, double share, Sums own) const {
-    Completion<Dims> gaps(whitener(k), [&](int d) { return difference(row, k, d); });
-    add_products(own, share, [&](int d) { return gaps.complete(d, difference(row, k, d)); });
+    const auto away = held([&](int d) { return difference(row, k, d); });
+    Completion<Dims, kUnroll> gaps(whitener(k), away);
+    add_products(own, share, [&](int d) { return gaps.complete(d, away(d)); });
     for (int a = 0; a < gaps.n_gaps; ++a) {
       double covariance[gaps.kMost];
       for (int b = 0; b < gaps.n_gaps; ++b) covariance[b] = a == b;

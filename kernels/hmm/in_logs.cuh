@@ -94,6 +94,10 @@ struct LogChain {
   }
 
   __device__ double predict(int j) const {
+    if (Held == 0 && ThreadGroup > kWarpSize && !sources.lists) {  // Many reads must be in flight.
+      return combine<16>(n_states,
+                         [&](int i) { return joint[i] + matrix[Index(i) * n_states + j]; });
+    }
     return combine<4>(sources.count, [&](int w) {
       const int i = sources(w, j);
       return joint[i] + matrix[Index(i) * n_states + j];

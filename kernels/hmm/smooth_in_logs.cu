@@ -57,6 +57,7 @@ __global__ void __launch_bounds__(kThreads)
                    Index by_step, unsigned char* __restrict__ redone,      // (slots,) or null
                    const typename Emission::Stored* __restrict__ observations,
                    const double* __restrict__ log_transitions, const double* __restrict__ entries,
+                   double* __restrict__ ends,  // (slots, S) or null
                    const double* __restrict__ emissions, const double* __restrict__ shifts,
                    const int* __restrict__ sources, Index n_sources,
                    const int* __restrict__ targets, Index n_targets, Index all,
@@ -88,6 +89,9 @@ __global__ void __launch_bounds__(kThreads)
           log_transitions, [&](Index t, int j, double value, bool) { history[t * n + j] = value; });
       if (wanted && chain.rank == 0) totals[task.slot] = total;
       if (wanted && isnan(total)) raise_flag(flag);
+      chain.for_own_states(n_steps > 0 && ends,
+                           [&](int j) { ends[task.slot * n + j] = chain.predict(j); });
+      group_sync<ThreadGroup>();
       go_back<Real, ThreadGroup>(
           chain, task, n_steps, sizes, log_transitions,
           Neighbours(targets, n_targets, n, task.model), history, exits, isfinite(total),

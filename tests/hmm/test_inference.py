@@ -150,4 +150,5 @@ def test_only_sequences_that_would_hold_up_the_rest_are_cut():
     assert longest_whole([5000] * 60_000) == 5000
     assert longest_whole([10**7]) < 10**7
     assert 1000 <= longest_whole([1000] * 60_000 + [10**6]) < 10**6
-    assert longest_whole([10**7], n_states=33) == 10**7
+    assert longest_whole([10**7], n_states=33) < 10**7
+    assert longest_whole([300], n_states=33) == 300

@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from gpustats import hmm
+from gpustats._runtime import philox
 from gpustats.hmm import simulation
 from tests.accuracy import assert_close
 from tests.hmm.problems import KINDS, full_covariances, random_model
@@ -18,14 +19,44 @@ def test_states_follow_the_initial_and_varying_transitions(rng):
 
 
 @pytest.mark.parametrize("n_matrices", [None, 40])
-def test_draws_do_not_depend_on_the_method_or_the_pieces(rng, monkeypatch, n_matrices):
+def test_draws_do_not_depend_on_the_method_or_the_pieces(device, rng, monkeypatch, n_matrices):
     model = random_model(rng, 3, "mixture tied", (2,), n_matrices)
-    expected = hmm.simulate(model, 41, size=(3, 1), rng=5)
+    expected = hmm.simulate(model, 41, size=(3, 1), rng=5, device=device)
     assert expected.observations.shape == (3, 2, 41, 3)
     monkeypatch.setattr(simulation, "_ROWS_AT_ONCE", 7)
-    monkeypatch.setattr(simulation, "_DRAWS_PER_STEP", 0)
-    for found, own in zip(hmm.simulate(model, 41, size=(3, 1), rng=5), expected, strict=True):
+    monkeypatch.setattr(simulation, "_MORE_ON_A_GPU", 1)
+    monkeypatch.setattr("gpustats.hmm._reference.drawing._DRAWS_PER_STEP", 0)
+    for found, own in zip(
+        hmm.simulate(model, 41, size=(3, 1), rng=5, device=device), expected, strict=True
+    ):
         assert (found == own).all()
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "precomputed"])
+@pytest.mark.parametrize(("n_states", "batch", "n_matrices"), [(3, (2,), 69), (37, (), None)])
+def test_the_gpu_draws_the_references_sequences(cupy, rng, kind, n_states, batch, n_matrices):
+    model = random_model(rng, n_states, kind, batch, n_matrices, n_dims=5)
+    options = {"size": (3, 2), "rng": 5, "n_trials": 9 if kind == "multinomial" else None}
+    found, expected = (hmm.simulate(model, 70, device=own, **options) for own in ("cuda", "cpu"))
+    assert (found.states == expected.states).all()
+    assert found.observations.dtype == expected.observations.dtype
+    assert_close(found.observations, expected.observations)
+
+
+@pytest.mark.parametrize("rate", [0, 1e-3, 0.99, 1, 30, 1e6, 1e12])
+def test_counts_are_the_quantiles_of_their_uniforms(device, rate):
+    model = hmm.Model([1], [[1]], hmm.Poisson([[rate]]))
+    counts = hmm.simulate(model, 3000, rng=1, device=device).observations[:, 0]
+    words = philox.words_of(np.uint64(1), np.arange(1), 0, np.arange(3000), philox.Site.EMISSION)
+    shares = philox.uniform(words[0, :, 0])
+    assert (stats.poisson.cdf(counts - 1, rate) < shares).all()
+    assert (stats.poisson.cdf(counts, rate) >= shares).all()
+
+
+@pytest.mark.parametrize(("size", "n_steps"), [(0, 4), (3, 0)])
+def test_nothing_is_drawn_in_the_right_shape(device, rng, size, n_steps):
+    found = hmm.simulate(random_model(rng, 3, "full"), n_steps, size=size, device=device)
+    assert found.observations.shape == (size, n_steps, 3) and found.states.shape == (size, n_steps)
 
 
 def moments(emission):

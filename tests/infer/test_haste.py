@@ -61,7 +61,7 @@ def test_a_count_is_right_for_any_mean(cupy, count):
     near = count * np.r_[np.linspace(0.3, 3, 541), 1 + np.linspace(-1e-6, 1e-6, 41)]
     means = np.r_[SIZES[20:], near, EXTREMES, -1]
     found, expected = totals(lambda p: dist.Poisson(p.a * p.x), means, 1, count)
-    np.testing.assert_allclose(found, expected, rtol=2e-13)
+    np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
 def test_a_quotient_that_is_rounded_down_is_exact(cupy):

@@ -23,15 +23,16 @@ def count(
     entries: Array,
     exits: Array | None,
     totals: Array,
+    ends: Array | None,
     n_matrices: int,
     table: Array | None = None,
 ) -> Array:
     tables, width = tables_of(job), Counts.width(job.model, n_matrices)
     bundles, levels = _bundles(plan, width)
     rows = cupy.zeros((len(bundles), width), np.float64)
-    counting = Counting(bundles, rows, n_matrices, may_tally=table is None)
+    counting = Counting(bundles, rows, n_matrices)
     table = cupy.ndarray((plan.n_rows, tables.n_states), job.dtype) if table is None else table
-    redone = smooth(job, plan, entries, exits, totals, table, counting)
+    redone = smooth(job, plan, entries, exits, totals, ends, table, counting)
 
     n_entries = job.model.emission._n_entries
     kernel, shared_bytes = kernels.tally(tables, n_entries)

@@ -9,7 +9,7 @@
 import functools
 from typing import NamedTuple
 
-from gpustats._runtime.arrays import Array, upload
+from gpustats._runtime.arrays import FLOAT64, Array, upload
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import (
     WARP_SIZE,
@@ -22,6 +22,7 @@ from gpustats._runtime.launch import (
 )
 from gpustats.hmm._cuda.emissions import Listing
 from gpustats.hmm._cuda.tables import Tables, tables_of
+from gpustats.hmm._cuda.weighing import Reader, is_costly, reader_of
 from gpustats.hmm._records import (
     LONGEST_SEGMENT,
     MOST_STATES_CUT,
@@ -48,6 +49,7 @@ COUNT_TRANSITIONS = KernelFile("hmm/count_transitions.cu")
 SUM_RUNS = KernelFile("hmm/sum_runs.cu")
 MULTIPLY = KernelFile("hmm/multiply.cu")
 DESCEND = KernelFile("hmm/descend.cu")
+COMPARE_ROWS = KernelFile("hmm/compare_rows.cu")
 
 THREADS = 128
 # For a lane's columns of the matrix. With a table to write or read, more warps must fit.
@@ -82,6 +84,8 @@ def _rows(n_states: int, itemsize: int) -> int:
 
 def pace(job: Job) -> Pace:
     n_states, itemsize = job.model.n_states, job.dtype.itemsize
+    if n_states > MOST_STATES_CUT:
+        return Pace(16 * current_card().multiprocessors, n_states, 100, LONGEST_SEGMENT)
     # Past eight states a lane has so much to do that few warps fill a multiprocessor.
     threads = current_card().multiprocessors * (384 if n_states <= 8 else 256)
     transfer = n_states if _rows(n_states, itemsize) == 1 else n_states / 2
@@ -92,11 +96,11 @@ def pace(job: Job) -> Pace:
 
 def row_bytes(job: Job) -> int:
     n_tables = 1 if job.model.n_states <= MOST_STATES_CUT else 3
-    return n_tables * job.model.n_states * job.dtype.itemsize
+    return job.model.n_states * (n_tables * job.dtype.itemsize + 8 * is_costly(job))
 
 
 def forward_in_registers(
-    tables: Tables, rule: int, keep: int, units: bool = False
+    tables: Tables, reader: Reader, rule: int, keep: int, units: bool = False
 ) -> tuple[Kernel, int, Listing]:
     """Also its threads for each task, and its emission."""
     n, dtype = tables.n_states, tables.dtype
@@ -104,19 +108,17 @@ def forward_in_registers(
         _lanes(n, dtype.itemsize, _REGISTERS if keep else _SCORING_REGISTERS),
         _rows(n, dtype.itemsize) if units else 1,
     )
-    emission = tables.fast_emission(rule == PathRule.BEST, round_up(n, lanes))
+    emission = reader.fast(rule == PathRule.BEST, round_up(n, lanes))
     sizes = n, lanes, rows, rule, keep, tables.varies
     kernel = _FORWARD_IN_REGISTERS("forward_in_registers", dtype, emission.struct, *sizes)
     return kernel, lanes * (n // rows if units else 1), emission
 
 
-def backward_in_registers(
-    job: Job, counting: bool, may_tally: bool = True
-) -> tuple[Kernel, int, int]:
+def backward_in_registers(job: Job, counting: bool) -> tuple[Kernel, int, int]:
     """Also its lanes, and its shared memory, which is not zero if it tallies the symbols."""
     model, itemsize, shared_bytes = job.model, job.dtype.itemsize, 0
     lanes = _lanes(model.n_states, itemsize, _REGISTERS)
-    if counting and may_tally and isinstance(model.emission, Categorical):
+    if counting and isinstance(model.emission, Categorical):
         bins = (model.emission.n_symbols + 1) * ceil_div(model.n_states, lanes)
         if bins * itemsize * BACKWARD_THREADS <= _HISTOGRAM_BYTES:
             shared_bytes = bins * itemsize * BACKWARD_THREADS
@@ -170,8 +172,10 @@ def tiling(tables: Tables, plan: PiecePlan) -> Tiling:
     return plan.kept[key]
 
 
-def forward_in_tiles(tables: Tables, tiles: Tiling, keep: int) -> tuple[Kernel, Listing]:
-    emission = tables.fast_emission(False, tiles.width)
+def forward_in_tiles(
+    tables: Tables, reader: Reader, tiles: Tiling, keep: int
+) -> tuple[Kernel, Listing]:
+    emission = reader.fast(False, tiles.width)
     sizes = tiles.width, tiles.together, tiles.thread_group, tiles.exact, keep, tiles.on_chip
     return _FORWARD_IN_TILES("forward_in_tiles", tables.dtype, emission.struct, *sizes), emission
 
@@ -194,11 +198,13 @@ def _thread_groups_for(n: int, sources: int, varies: bool, n_vectors: int) -> tu
     return thread_group, held, THREADS // thread_group * (n_vectors * n + thread_group) * 8
 
 
-def forward_in_logs(tables: Tables, rule: int, keep: int) -> tuple[Kernel, int, int]:
+def forward_in_logs(
+    tables: Tables, reader: Reader, rule: int, keep: int
+) -> tuple[Kernel, int, int]:
     """Also its thread group, and the bytes of a block's workspace."""
     thread_group, held, block_bytes = _thread_groups(tables, 2)
     sizes = thread_group, held, rule, keep, not Workspace.global_bytes(block_bytes)
-    struct = tables.careful_emission.struct
+    struct = reader.careful.struct
     return (
         _FORWARD_IN_LOGS("forward_in_logs", tables.dtype, struct, *sizes),
         thread_group,
@@ -206,10 +212,10 @@ def forward_in_logs(tables: Tables, rule: int, keep: int) -> tuple[Kernel, int, 
     )
 
 
-def smooth_in_logs(tables: Tables) -> tuple[Kernel, int, int]:
+def smooth_in_logs(tables: Tables, reader: Reader) -> tuple[Kernel, int, int]:
     thread_group, held, block_bytes = _thread_groups(tables, 4)
     sizes = thread_group, held, not Workspace.global_bytes(block_bytes)
-    struct = tables.careful_emission.struct
+    struct = reader.careful.struct
     return (
         _SMOOTH_IN_LOGS("smooth_in_logs", tables.dtype, struct, *sizes),
         thread_group,
@@ -236,24 +242,28 @@ def prepare(
     job: Job, plan: PiecePlan, goal: str, rule: int, keep: int, n_matrices: int = 0
 ) -> None:
     """Names the kernels that a pass will need, so that they compile side by side."""
-    tables, back = tables_of(job), goal in ("smooth", "count")
-    if (key := (tables.careful_emission.struct, job.dtype, goal, rule, keep)) in plan.kept:
+    tables, reader, back = tables_of(job), reader_of(job), goal in ("smooth", "count")
+    structs = tables.careful_emission.struct, reader.careful.struct
+    if (key := (structs, job.dtype, goal, rule, keep)) in plan.kept:
         return
     plan.kept[key] = True
+    if plan.seams:
+        prepare(job, plan.seams.before, "forward", rule, Keep.NOTHING)
+        COMPARE_ROWS("compare_rows", FLOAT64), COMPARE_ROWS("compare_rows", job.dtype)
+        if goal == "count":
+            prepare(job, plan.seams.after, "smooth", rule, keep)
     if plan.levels:
-        (
-            forward_in_registers(tables, rule, Keep.NOTHING, units=True),
-            forward_in_logs(tables, rule, Keep.NOTHING),
-        )
+        forward_in_registers(tables, reader, rule, Keep.NOTHING, units=True)
+        forward_in_logs(tables, reader, rule, Keep.NOTHING)
         for own in {rule, PathRule.BEST} if goal == "trace" else {rule}:
             MULTIPLY("multiply", own, tables.n_states), DESCEND("descend", own, tables.n_states)
-    smooth_in_logs(tables) if back else forward_in_logs(tables, rule, keep)
+    smooth_in_logs(tables, reader) if back else forward_in_logs(tables, reader, rule, keep)
     if in_registers(tables):
-        forward_in_registers(tables, rule, keep)
+        forward_in_registers(tables, reader, rule, keep)
         if back:
             backward_in_registers(job, n_matrices > 0 and not tables.varies)
     elif in_tiles(tables, rule):
-        forward_in_tiles(tables, tiling(tables, plan), keep)
+        forward_in_tiles(tables, reader, tiling(tables, plan), keep)
         if back:
             backward_in_tiles(tables, tiling(tables, plan))
     if goal == "count":

@@ -12,6 +12,7 @@ from gpustats._runtime.launch import Workspace, ceil_div
 from gpustats.hmm._cuda import kernels
 from gpustats.hmm._cuda.kernels import BACKWARD_THREADS, THREADS
 from gpustats.hmm._cuda.tables import Tables, tables_of
+from gpustats.hmm._cuda.weighing import reader_of
 from gpustats.hmm._records import Job, Keep, PathRule, PiecePlan
 
 
@@ -21,7 +22,6 @@ class Counting(NamedTuple):
     bundles: Array
     rows: Array
     n_matrices: int
-    may_tally: bool  # the emissions too, which leaves the table unwritten
 
 
 def forward(
@@ -35,8 +35,8 @@ def forward(
     table: Array | None,
 ) -> None:
     """Without `entries`, each task has a recursion from each state."""
-    tables = tables_of(job)
-    kernel, thread_group, block_bytes = kernels.forward_in_logs(tables, rule, keep)
+    tables, reader = tables_of(job), reader_of(job)
+    kernel, thread_group, block_bytes = kernels.forward_in_logs(tables, reader, rule, keep)
     tried = _fast_forward(job, tables, plan, rule, keep, entries, totals, ends, table)
     blocks = ceil_div(
         len(plan.tasks) * (tables.n_states if entries is None else 1) * thread_group, THREADS
@@ -45,8 +45,8 @@ def forward(
     kernel(
         blocks,
         THREADS,
-        *(plan.table, len(plan.tasks), int(entries is None), tables.sizes, job.observations),
-        *(tables.log_transitions, entries, totals, ends, table, *tables.careful_emission[1:]),
+        *(reader.tasks(plan), len(plan.tasks), int(entries is None), tables.sizes, reader.rows),
+        *(tables.log_transitions, entries, totals, ends, table, *reader.careful[1:]),
         *(*tables.sources, int(not tried), *workspace, job.flag),
         shared_bytes=workspace.shared_bytes,
     )
@@ -70,14 +70,15 @@ def _fast_forward(
     *results: Array,
 ) -> bool:
     """Whether there is a fast kernel for the job. `results` are the totals, ends and table."""
+    reader = reader_of(job)
     if kernels.in_registers(tables):
         kernel, threads, emission = kernels.forward_in_registers(
-            tables, rule, keep, entries is None
+            tables, reader, rule, keep, entries is None
         )
         kernel(
             ceil_div(len(plan.tasks) * threads, THREADS),
             THREADS,
-            *(plan.table, len(plan.tasks), int(entries is None), tables.sizes, job.observations),
+            *(reader.tasks(plan), len(plan.tasks), int(entries is None), tables.sizes, reader.rows),
             *(tables.log_transitions, entries, *results, *emission[1:]),
             tables.transitions(rule == PathRule.BEST),
         )
@@ -85,11 +86,11 @@ def _fast_forward(
     if not kernels.in_tiles(tables, rule):
         return False
     tiling = kernels.tiling(tables, plan)
-    kernel, emission = kernels.forward_in_tiles(tables, tiling, keep)
+    kernel, emission = kernels.forward_in_tiles(tables, reader, tiling, keep)
     workspace = Workspace.allocate(len(tiling.tiles), tiling.block_bytes)
     kernel(
         *tiling.shape,
-        *(plan.table, tiling.tiles, tables.sizes, job.observations, entries, *results),
+        *(reader.tasks(plan), tiling.tiles, tables.sizes, reader.rows, entries, *results),
         *(*emission[1:], tables.transitions(False, tiling.exact, tiling.width), *workspace),
         shared_bytes=workspace.shared_bytes,
     )
@@ -102,24 +103,26 @@ def smooth(
     entries: Array,
     exits: Array | None,
     totals: Array,
+    ends: Array | None,
     table: Array,
     counting: Counting | None = None,
 ) -> Array | None:
-    """If it has tallied the emissions too, it returns marks on the tasks that it left out."""
-    tables = tables_of(job)
-    bundles, rows, n_matrices, may_tally = counting or (None, None, 0, False)
+    """If it has tallied the emissions too, it writes only each task's first row of the table, and
+    returns marks on the tasks that it left out."""
+    tables, reader = tables_of(job), reader_of(job)
+    bundles, rows, n_matrices = counting or (None, None, 0)
     n_bundles = len(plan.tasks if bundles is None else bundles)
     counts = (rows, rows.shape[1]) if rows is not None and n_matrices else (None, 0)
-    shared = plan.table, bundles, n_bundles, tables.sizes, totals, exits, table, *counts
+    shared = reader.tasks(plan), bundles, n_bundles, tables.sizes, totals, exits, table, *counts
     by_step = tables.varies and n_matrices > 0  # Only the kernel in logs counts those.
     spare = n_matrices > 0 and kernels.in_tiles(tables, PathRule.SUM)
     filtered = cupy.ndarray(table.shape, table.dtype) if spare else table
     tried = not by_step and _fast_forward(
-        job, tables, plan, PathRule.SUM, Keep.PROBABILITIES, entries, totals, None, filtered
+        job, tables, plan, PathRule.SUM, Keep.PROBABILITIES, entries, totals, ends, filtered
     )
     redone = None
     if tried and kernels.in_registers(tables):
-        kernel, lanes, shared_bytes = kernels.backward_in_registers(job, n_matrices > 0, may_tally)
+        kernel, lanes, shared_bytes = kernels.backward_in_registers(job, n_matrices > 0)
         redone = cupy.ndarray(len(totals), np.uint8) if shared_bytes else None
         kernel(
             ceil_div(n_bundles * lanes, BACKWARD_THREADS),
@@ -132,7 +135,7 @@ def smooth(
             tables, plan, totals, exits, filtered, table, counting if spare else None
         )
 
-    kernel, thread_group, block_bytes = kernels.smooth_in_logs(tables)
+    kernel, thread_group, block_bytes = kernels.smooth_in_logs(tables, reader)
     longest = plan.longest
     wanted = min(n_bundles, 1024 * current_card().multiprocessors // thread_group)
     n_thread_groups = memory.how_many(wanted, 8 * tables.n_states * longest, parts=2)
@@ -141,8 +144,8 @@ def smooth(
     kernel(
         blocks,
         THREADS,
-        *(*shared, int(by_step), redone, job.observations, tables.log_transitions, entries),
-        *(*tables.careful_emission[1:], *tables.sources, *tables.targets, int(not tried)),
+        *(*shared, int(by_step), redone, reader.rows, tables.log_transitions, entries, ends),
+        *(*reader.careful[1:], *tables.sources, *tables.targets, int(not tried)),
         *(
             cupy.ndarray((n_thread_groups, longest, tables.n_states), np.float64),
             n_thread_groups,

@@ -5,8 +5,20 @@ import numpy as np
 
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.launch import WARP_SIZE, ceil_div, next_power_of_two, round_up
-from gpustats.hmm._cuda.kernels import DESCEND, MULTIPLY
+from gpustats.hmm._cuda.kernels import COMPARE_ROWS, DESCEND, MULTIPLY, THREADS
 from gpustats.hmm._records import Borders
+
+
+def rows_agree(
+    found: Array, found_rows: Array, guessed: Array, guessed_rows: Array, tolerance: float
+) -> bool:
+    count, n, differ = len(found_rows), found.shape[1], cupy.zeros(1, np.int32)
+    COMPARE_ROWS("compare_rows", found.dtype)(
+        ceil_div(count * n, THREADS),
+        THREADS,
+        *(found, found_rows, guessed, guessed_rows, count, n, tolerance, differ),
+    )
+    return not differ.get()[0]
 
 
 def multiply(rule: int, runs: Array, matrices: Array, scales: Array | None) -> tuple[Array, Array]:

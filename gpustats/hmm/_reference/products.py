@@ -73,3 +73,16 @@ def descend(
     if below.exits is not None:
         both = below.exits + below.messages
         below.exits[...] = np.exp(both - combine(PathRule.SUM, both, 1)[:, None])
+
+
+def rows_agree(
+    found: np.ndarray,
+    found_rows: np.ndarray,
+    guessed: np.ndarray,
+    guessed_rows: np.ndarray,
+    tolerance: float,
+) -> bool:
+    """Large entries are logs, and may differ in proportion. NaN agrees with nothing."""
+    a, b = found[found_rows], guessed[guessed_rows]
+    allowed = tolerance * np.maximum(np.minimum(abs(a), abs(b)) / 4, 1)
+    return bool(((a == b) | (abs(a - b) <= allowed)).all())

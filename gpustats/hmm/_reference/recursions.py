@@ -186,7 +186,12 @@ def _back(
 
 
 def _smoothed(
-    job: Job, plan: PiecePlan, entries: np.ndarray, exits: np.ndarray | None, n_matrices: int
+    job: Job,
+    plan: PiecePlan,
+    entries: np.ndarray,
+    exits: np.ndarray | None,
+    ends: np.ndarray | None,
+    n_matrices: int,
 ) -> Iterator[tuple[Window, np.ndarray, np.ndarray, np.ndarray]]:
     """Windows with their totals, smoothed tables and transition counts."""
     n_states = job.model.n_states
@@ -195,9 +200,11 @@ def _smoothed(
     ):
         logs = whole.log_densities()
         kept = np.empty(logs.shape)
-        total, _, lost = _forward(
+        total, end, lost = _forward(
             whole, PathRule.SUM, logs, entries[whole.tasks["entry"]].T[None], kept
         )
+        if ends is not None:
+            ends[whole.tasks["slot"]] = end[0].T
         for chosen, in_logs in ((~lost, False), (lost, True)):
             if chosen.any():
                 window = whole if chosen.all() else whole.subset(chosen)
@@ -219,9 +226,10 @@ def smooth(
     entries: np.ndarray,
     exits: np.ndarray | None,
     totals: np.ndarray,
+    ends: np.ndarray | None,
     table: np.ndarray,
 ) -> None:
-    for window, total, smoothed, _ in _smoothed(job, plan, entries, exits, 0):
+    for window, total, smoothed, _ in _smoothed(job, plan, entries, exits, ends, 0):
         totals[window.tasks["slot"]] = total
         window.write(table, "table_row", smoothed.mT)
 
@@ -232,19 +240,23 @@ def count(
     entries: np.ndarray,
     exits: np.ndarray | None,
     totals: np.ndarray,
+    ends: np.ndarray | None,
     n_matrices: int,
     table: np.ndarray | None = None,
 ) -> np.ndarray:
-    """A row of `Counts` for each of the plan's models. `totals` is scratch, and any `table` is
-    filled as by `smooth`."""
+    """A row of `Counts` for each of the plan's models. `totals` is scratch, and any `table` gets
+    each task's first smoothed probabilities."""
     rows = np.zeros((len(plan.models), Counts.width(job.model, n_matrices)))
     counts, order = Counts.of(rows, job.model, n_matrices), plan.models.argsort()
-    for window, total, smoothed, transitions in _smoothed(job, plan, entries, exits, n_matrices):
+    for window, total, smoothed, transitions in _smoothed(
+        job, plan, entries, exits, ends, n_matrices
+    ):
         own = order[np.searchsorted(plan.models, window.tasks["model"], sorter=order)]
         np.add.at(counts.log_likelihood, own, total)
-        if table is not None:
-            window.write(table, "table_row", smoothed.mT)
         if window.longest:
+            if table is not None:
+                has_rows = window.lengths > 0
+                table[window.tasks["table_row"][has_rows]] = smoothed[0].T[has_rows]
             np.add.at(counts.initial, own, np.where(window.tasks["first"], smoothed[0], 0).T)
             np.add.at(
                 counts.transition, own[: transitions.shape[3]], np.moveaxis(transitions, 3, 0)

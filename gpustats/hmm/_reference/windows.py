@@ -12,7 +12,7 @@ import numpy as np
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.tables import pick
-from gpustats.hmm._records import Job, Pace
+from gpustats.hmm._records import Job, Pace, PiecePlan
 from gpustats.hmm._reference import emissions
 from gpustats.hmm.emissions import Emission, Precomputed
 
@@ -33,6 +33,11 @@ def row_bytes(job: Job) -> int:
 
 def prepare(*_: object) -> None:
     """There is nothing to compile."""
+
+
+def weighed(job: Job, plan: PiecePlan) -> Job:
+    """The job for one pass over the plan. Each window works out its own log densities."""
+    return job
 
 
 def initial(job: Job) -> np.ndarray:

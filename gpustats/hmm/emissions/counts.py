@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from scipy import special
 
 from gpustats._fitting import coordinates
 from gpustats._runtime import checks, philox
@@ -92,10 +93,18 @@ class Poisson(Emission, Parameters):
         return 2 * np.sqrt(self.rates)
 
     def _draw(self, states: np.ndarray, words: Words, n_trials: np.ndarray | None) -> np.ndarray:
-        from scipy.stats import poisson  # It takes half a second to import.
-
-        uniforms = philox.uniform(words(self.n_dims))
-        return poisson.ppf(uniforms, of_states(self.rates, states)).astype(np.int64)
+        """Each count is a quantile, which is sought from that of a skewed normal."""
+        checks.reject(self.rates > 1e15, self.rates, "rates", "counts past 1e15 cannot be drawn.")
+        shares, rates = philox.uniform(words(self.n_dims)), of_states(self.rates, states)
+        z = special.ndtri(shares)
+        guesses = np.rint(rates + np.sqrt(rates) * z + (z * z - 1) / 6).clip(0)
+        counts = np.where(rates < 1, 0, guesses)
+        for step, is_off in ((1, np.less), (-1, np.greater_equal)):
+            off = np.ones(counts.shape, bool)
+            while off.any():  # Below zero the CDF is NaN, which ends the search.
+                off[off] = is_off(special.pdtr(counts[off] + min(step, 0), rates[off]), shares[off])
+                counts[off] += step
+        return counts.astype(np.int64)
 
     def _first_means(self) -> np.ndarray:
         return self.rates[..., 0]
