@@ -11,6 +11,8 @@ from gpustats._runtime.records import record
 # A component with less weight than this many rows keeps its mean and covariance. Float32 has
 # lost the responsibilities not far below.
 EMPTY_COUNT = 1e-25
+# So a share below this adds to a count, but is lost among any other moment's terms.
+NEGLIGIBLE_SHARE = 1e-60
 # A variance below this part of the second moment it came from is only rounding, and counts as zero.
 LOST_VARIANCE = 4e-15
 # Log joint densities this close share a row equally, when each row goes to its best component.
@@ -20,6 +22,8 @@ TRUSTED_GROWTH = 32.0
 # Diagonal Gaussians are expanded into products while their squared distance from the centre, and
 # the ratios of their variances to the usual ones, are within this.
 TRUSTED_REACH = 64.0
+# Of kernels/mixture/narrow.cuh: a block's warps, and the gaps of a row that shared memory holds.
+NARROW_WARPS, GAPS_ON_CHIP = 4, 5
 
 
 # These two are plain numbers, since NumPy takes microseconds over each enum member it meets.

@@ -1,6 +1,7 @@
 """Maximum likelihood by iterated filtering: IF2 (Ionides and others, 2015)."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,14 @@ from numpy.typing import DTypeLike
 from gpustats._compiler.variables import Variables
 from gpustats._fitting.intervals import Interval, constrain, release
 from gpustats._runtime import checks, summaries
-from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, to_host, working_dtype
+from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
 from gpustats._runtime.batch import Batched, broadcast_batches
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.philox import Rng
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
+from gpustats._runtime.totals import totals
 from gpustats.smc import _diagnosis, _surface
 from gpustats.smc._arguments import (
     SERIES,
@@ -161,6 +163,16 @@ def if2(
             settings.keep_steps = False
             return Filters(call, heated, series, settings, batch, cloud).run()
 
+        def summarise(done: Run) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
+            """Gives the swarm's mean and the pass's log-likelihood, once they have arrived."""
+            swarm = call.put(done.particles[..., model.state_size :], FLOAT64)
+            edges = call.send(swarm.shape[1] * np.arange(len(swarm) + 1))
+            sums = call.start_download(totals(swarm.reshape(-1, variables.size), edges))
+            values, size = call.start_download(done.log_likelihood), swarm.shape[1]
+            return functools.cache(
+                lambda: (sums().reshape(origins.shape) / size, values().reshape(batch).copy())
+            )
+
         origins, counts = release(intervals.values(), starts), np.maximum(n_steps, 1)[..., None]
         if given is None:
             in_steps = np.isin([*intervals], [*model._structure.parameters_of_steps()])
@@ -169,19 +181,19 @@ def if2(
             steps = np.broadcast_to(given, origins.shape)
         walking = walking_model(model, intervals, steps, n_steps)
 
-        cloud, passes, converged = None, [], np.zeros(batch, bool)
+        cloud, queued, estimate, converged = None, [], None, np.zeros(batch, bool)
         with Progress("smc.if2", max_iter, progress) as bar:
             with bar.until_interrupted():
                 for heat in heats:
                     done = one_pass(heat, cloud)
                     cloud = tuple(array.reshape(batch + array.shape[1:]) for array in done[5:7])
-                    swarm = call.fetch(call.put(done.particles[..., model.state_size :]))
-                    estimate = swarm.mean(axis=1, dtype=float).reshape(origins.shape)
-                    passes.append((estimate, to_host(done.log_likelihood).reshape(batch)))
+                    queued.append(summarise(done))
+                    queued[max(len(queued) - 2, 0)]()  # The host plans one pass ahead of the card.
                     bar.advance()
-                guesses = steps / (_STEP * np.sqrt(counts))
-                estimate, converged = _finish(evaluate, estimate, guesses, bounded, generator)
-            bar.require_a_result(passes)
+                guesses, last = steps / (_STEP * np.sqrt(counts)), queued[-1]()[0]
+                estimate, converged = _finish(evaluate, last, guesses, bounded, generator)
+            bar.require_a_result(passes := [own() for own in queued])
+        estimate = passes[-1][0] if estimate is None else estimate
         free, history = np.stack([p[0] for p in passes], -2), np.stack([p[1] for p in passes], -1)
         failed = ~np.isfinite(history[..., -1])
         values = np.where(failed[..., None], starts, constrain(intervals.values(), estimate))

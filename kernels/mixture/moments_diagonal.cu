@@ -26,7 +26,6 @@ struct Panel {
 
   __device__ void add(Real share, const Real* row) {
     const Vector<Real, kPanel> x = load_vector<kPanel>(row);
-    count += share;
 #pragma unroll
     for (int j = 0; j < kPanel; ++j) {
       const bool absent = Gaps && isnan(x[j]);
@@ -106,10 +105,12 @@ __global__ void __launch_bounds__(256)
     for (int row = 0; row < kRows && writes; row += 4) {
       // Clusters too far apart to expand leave most shares zero, and whole warps skip.
       const Vector<Real, 4> four = load_vector<4>(shares[lane_index()] + row);
-      if (!(four[0] + four[1] + four[2] + four[3] > 0)) continue;
+      const Real total = (four[0] + four[1]) + (four[2] + four[3]);
+      if (total > 0) panel.count += total;
+      if (!(total > Real(kNegligibleShare))) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (four[i] > 0) panel.add(four[i], rows[row + i] + own);
+        if (four[i] > Real(kNegligibleShare)) panel.add(four[i], rows[row + i] + own);
       }
     }
     if (writes && (run % kRunsPerFlush == 0 || first + stride >= window.n_rows)) {

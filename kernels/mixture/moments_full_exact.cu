@@ -1,4 +1,4 @@
-// Moments for full covariances of any size, on float64 tensor cores. See window.cuh.
+// Moments for full covariances of many columns, on float64 tensor cores. See window.cuh.
 //
 // Float64 has digits to spare, so these are the moments of x - mean, not whitened.
 //
@@ -42,7 +42,7 @@ __device__ void add_patch(const Stored* __restrict__ x, const Window<double>& wi
        start += window.splits * kWarpSize) {
     const double own_share = window.share(k, start + lane_index());
     count += own_share;
-    if (!__any_sync(kAllLanes, own_share > 0)) continue;
+    if (!__any_sync(kAllLanes, own_share > kNegligibleShare)) continue;
 #pragma unroll 2
     for (int step = lane_column(); step < kWarpSize; step += 8) {
       const Stored* const rows[2] = {x + Index(min(start + step, window.n_rows - 1)) * n,

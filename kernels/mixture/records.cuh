@@ -17,6 +17,7 @@ enum Mode : Index {
 
 #include "gpustats.mixture._records:EMPTY_COUNT"
 #include "gpustats.mixture._records:LOST_VARIANCE"
+#include "gpustats.mixture._records:NEGLIGIBLE_SHARE"
 #include "gpustats.mixture._records:TIED_LOG_JOINTS"
 #include "gpustats.mixture._records:TRUSTED_GROWTH"
 #include "gpustats.mixture._records:TRUSTED_REACH"

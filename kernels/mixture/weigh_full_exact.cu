@@ -1,4 +1,5 @@
-// Log joint densities under full covariances of any size, on float64 tensor cores. See window.cuh.
+// Log joint densities under full covariances of many columns, on float64 tensor cores. See
+// window.cuh.
 //
 // Launch: 128 threads for runs of 128 rows. A block takes every `groups`-th component.
 
@@ -91,8 +92,7 @@ __global__ void __launch_bounds__(kThreads, 3)
           const int j = left + threadIdx.x;
           const double mean = j < n ? mixture.mean(k)[j] : 0;
           __syncthreads();
-          if (n > kPanel || k == window.group)
-            stage.x.fill(rows + left, n, window.n_rows - first, n - left);
+          stage.x.fill(rows + left, n, window.n_rows - first, n - left);
           stage.whitener.fill(mixture.whitener(k) + top * n + left, n, n - top, n - left);
           if (threadIdx.x < kPanel) stage.mean[threadIdx.x] = mean;
           __syncthreads();

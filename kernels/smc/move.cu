@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads)
   log_weights[at] = -log(Real(rules.n_particles));
 }
 
-// Step `i` of the series. A member that has no such step only has its last verdict applied.
+// Step `i` of the series, counted from any `origin`. A member that has no such step only has its
+// last verdict applied.
 //
 // With Own > 0 a block holds a tile in registers, and also does the work of weigh_tiles.
 // With Own = 0 the state may have any size, and a filter any number of blocks.
@@ -46,11 +47,12 @@ __global__ void __launch_bounds__(Own ? kTile / (Own ? Own : 1) : kThreads, Resi
          const int* __restrict__ ancestors,  // (members, P)
          double* __restrict__ partials,      // (members, 3 + 2 D, tiles)
          double* __restrict__ constants,     // (members,): what the log weights leave out
-         const Verdict* verdicts, Index i,
+         const Verdict* verdicts, const Index* origin, Index i,
          const Real* __restrict__ old_particles,    // (members, P, D)
          const Real* __restrict__ old_log_weights,  // (members, P)
          Real* __restrict__ particles, Real* __restrict__ log_weights) {
   constexpr int D = Model::kStateSize;
+  if (origin) i += *origin;
   const Index member = blockIdx.x / unsigned(blocks), first = member * rules.n_particles;
   const int block = blockIdx.x % unsigned(blocks), n_particles = int(rules.n_particles);
   const Model model = Model::of(parameters, exact, member * model_step);

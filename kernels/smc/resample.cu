@@ -19,13 +19,14 @@ __global__ void __launch_bounds__(kThreads)
                const Uint64* __restrict__ tile_sums,  // (members, 2, tiles)
                int* __restrict__ ancestors,           // (members, P)
                const StepRange* step_ranges, Rules rules, Uint64 key, Index n_tiles, Index n_rows,
-               Index i,
+               const Index* origin, Index i,
                const Real* __restrict__ log_weights) {  // (members, P)
   __shared__ Uint64 scratch[kThreads / kWarpSize];
   __shared__ Vector<int, kOwn> shared_ends[kThreads];
   const Index member = blockIdx.x / unsigned(n_tiles);
   const int tile = blockIdx.x % unsigned(n_tiles), n_particles = int(rules.n_particles);
   if (!verdicts[member].resamples) return;
+  if (origin) i += *origin;
   partials += member * n_rows * n_tiles + tile, tile_sums += 2 * member * n_tiles;
   log_weights += member * n_particles, ancestors += member * n_particles;
 
@@ -46,13 +47,13 @@ __global__ void __launch_bounds__(kThreads)
   if (first == last) return;
 
   const Scan<Uint64> sums = block_scan(running[kOwn - 1], Sum(), scratch);
-  const double origin = double(before) * comb.scale + comb.offset;
+  const double base = double(before) * comb.scale + comb.offset;
   const double slope = double(after - before) * comb.scale / double(sums.total);
   Vector<int, kOwn> own_ends;
 #pragma unroll
   for (int u = 0; u < kOwn; ++u) {
     const Uint64 sum = sums.before + running[u];
-    own_ends[u] = sum == sums.total ? last : sum == 0 ? first : int(origin + double(sum) * slope);
+    own_ends[u] = sum == sums.total ? last : sum == 0 ? first : int(base + double(sum) * slope);
   }
   shared_ends[threadIdx.x] = own_ends;
   __syncthreads();
@@ -129,7 +130,9 @@ __global__ void __launch_bounds__(kThreads)
                  const Uint64* __restrict__ running,    // (members, 2, P)
                  const Uint64* __restrict__ tile_sums,  // (members, 2, tiles)
                  int* __restrict__ ancestors,           // (members, P)
-                 const StepRange* step_ranges, Rules rules, Uint64 key, Index n_tiles, Index i) {
+                 const StepRange* step_ranges, Rules rules, Uint64 key, Index n_tiles,
+                 const Index* origin, Index i) {
+  if (origin) i += *origin;
   const int n_particles = int(rules.n_particles), blocks = ceil_div(n_particles, kThreads);
   const Index member = blockIdx.x / blocks;
   const int slot = blockIdx.x % blocks * kThreads + threadIdx.x;

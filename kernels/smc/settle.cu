@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kThreads)
            Real* __restrict__ particles_out,      // (members, T, P, D), written at step i
            Real* __restrict__ log_weights_out,    // (members, T, P)
            int* __restrict__ ancestors_out,       // (members, T, P) for a history, else null
-           Index n_particles, Index n_dims, Index n_steps, Index i) {
+           Index n_particles, Index n_dims, Index n_steps, const Index* origin, Index i) {
+  if (origin) i += *origin;
   __shared__ int parents[kThreads];
   const unsigned blocks = ceil_div(unsigned(n_particles), unsigned(kThreads));
   const Index member = blockIdx.x / blocks, from = member * n_particles;

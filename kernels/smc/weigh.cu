@@ -119,7 +119,9 @@ __global__ void __launch_bounds__(1024)
                 Real* __restrict__ variances,         // (members, T, D)
                 Real* __restrict__ sizes,             // (members, T)
                 const Real* __restrict__ limits, Index model_step, const StepRange* step_ranges,
-                Rules rules, Index n_tiles, Index n_dims, Index blocks, int* flag, Index i) {
+                Rules rules, Index n_tiles, Index n_dims, Index blocks, int* flag,
+                const Index* origin, Index i) {
+  if (origin) i += *origin;
   const Index member = blockIdx.x / blocks, d = blockIdx.x % blocks - 1;
   const Index at = member * rules.step_range.n_steps + i;
   if (i >= StepRange::of(step_ranges, member, rules.step_range).n_steps) {

@@ -54,6 +54,8 @@ class RawKernel:
         self.max_dynamic_shared_size_bytes = _PLAIN_SHARED_BYTES - self.shared_size_bytes
 
     def __call__(self, grid, block, args, *, shared_mem=0):
+        if hasattr(stream := streams.get_current_stream(), "captured"):
+            return stream.captured.append(lambda: self(grid, block, args, shared_mem=shared_mem))
         (blocks,), (threads,) = grid, block
         self._require(0 < blocks < 2**31, f"a grid of {blocks} blocks")
         self._require(0 < threads <= 1024 and threads % 32 == 0, f"a block of {threads} threads")

@@ -43,6 +43,14 @@ class Stream:
     def record(self):
         return self
 
+    def begin_capture(self):
+        assert self is not _null
+        self.captured = []
+
+    def end_capture(self):
+        launches = vars(self).pop("captured")
+        return SimpleNamespace(launch=lambda: [launch() for launch in launches])
+
     def __enter__(self):
         vars(_current).setdefault("stack", []).append(self)
         return self

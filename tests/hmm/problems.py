@@ -68,7 +68,7 @@ def random_rows(rng, model, n_rows, dtype=float, gaps=0.0):
         single = model[(0,) * len(model.batch_shape)].emission
         uniform = np.full((model.n_states,) * 2, 1 / model.n_states)
         rows = hmm.simulate(
-            hmm.Model(uniform[0], uniform, single), n_rows, n_trials=trials, rng=rng
+            hmm.Model(uniform[0], uniform, single), n_rows, n_trials=trials, rng=rng, device="cpu"
         )[0]
     if not gaps:
         return rows.astype(dtype) if rows.dtype.kind == "f" else rows

@@ -76,6 +76,29 @@ def test_a_step_with_gaps_matches_the_textbook(device, dtype, rng, kind, n_dims,
         assert_log_close(total, expected_total)
 
 
+@pytest.mark.parametrize("n_dims", [8, 16, 17, 32, 33])
+def test_rows_may_lack_any_number_of_entries(device, rng, n_dims):
+    """Some runs of 32 rows have no gaps, some a few, and one every number of them."""
+    x, model = random_problem(rng, 300, n_dims, 5, np.float64, 3000)
+    for count in range(n_dims + 1):
+        x[64 + count, rng.permutation(n_dims)[:count]] = np.nan
+    x[200:][rng.random((100, n_dims)) < 0.05] = np.nan
+    found, total = mixture.em_step(x, model, device=device)
+    expected, expected_total = scipy_em_step(x, model)
+    assert_same_model(found, expected)
+    assert_log_close(total, expected_total)
+
+
+def test_columns_that_nearly_repeat_each_other_may_both_be_missing(device, rng):
+    """What is left is well conditioned, so it has all its digits."""
+    root = np.tril(rng.normal(size=(6, 6))) + 3 * np.eye(6)
+    root[3] = root[1] + 1e-6 * np.eye(6)[3]
+    model = mixture.Model([1], np.zeros((1, 6)), [root @ root.T])
+    x = rng.normal(size=(50, 6)) @ root.T
+    x[:, [1, 3]], x[::2, 4] = np.nan, np.nan
+    assert_log_close(mixture.logpdf(x, model, device=device), scipy_log_joint(x, model)[:, 0])
+
+
 def test_em_reaches_the_closed_form_for_a_monotone_gap(device, rng):
     """With y missing for large x, the estimate is the regression on the complete rows."""
     x, y = rng.multivariate_normal([1, 2], [[1, 0.8], [0.8, 1]], 150).T

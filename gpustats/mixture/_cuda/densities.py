@@ -23,7 +23,15 @@ from gpustats._runtime.launch import (
 )
 from gpustats._runtime.records import by_value
 from gpustats.mixture._layout import ParameterLayout
-from gpustats.mixture._records import LAYOUT, WINDOW, Group, PrecisionPath, Rows
+from gpustats.mixture._records import (
+    GAPS_ON_CHIP,
+    LAYOUT,
+    NARROW_WARPS,
+    WINDOW,
+    Group,
+    PrecisionPath,
+    Rows,
+)
 
 _PLAN = np.dtype(LAYOUT.descr + WINDOW.descr)
 
@@ -34,6 +42,9 @@ _WEIGH_FULL_SPLIT = KernelFile("mixture/weigh_full_split.cu")
 _MOMENTS_FULL_SPLIT = KernelFile("mixture/moments_full_split.cu")
 _WEIGH_FULL_EXACT = KernelFile("mixture/weigh_full_exact.cu")
 _MOMENTS_FULL_EXACT = KernelFile("mixture/moments_full_exact.cu")
+_TABULATE_PRECISIONS = KernelFile("mixture/tabulate_precisions.cu")
+_WEIGH_NARROW = KernelFile("mixture/weigh_narrow.cu")
+_MOMENTS_NARROW = KernelFile("mixture/moments_narrow.cu")
 _WEIGH_GAPS = KernelFile("mixture/weigh_gaps.cu")
 _MOMENTS_GAPS = KernelFile("mixture/moments_gaps.cu")
 _IMPUTE = KernelFile("mixture/impute.cu")
@@ -45,6 +56,7 @@ _MOMENTS_DIAGONAL_SPLIT = KernelFile("mixture/moments_diagonal_split.cu")
 
 # The constants of gaussian/tile.cuh and mixture/gaps.cuh.
 _TILE_THREADS, _TILE_ROWS, _PANEL, _GAP_ROWS = 128, 256, 8, 64
+_NARROW_THREADS = NARROW_WARPS * WARP_SIZE
 # The blocks of one launch share up to this much memory for their partial sums, and a few times as
 # much for their workspaces.
 _BLOCKS_BYTES = 2**28
@@ -249,9 +261,7 @@ class _ExactFull(_Density):
         return _MOMENTS_FULL_EXACT("moments_full_exact", self.x.dtype)
 
     def weighing(self) -> Launch:
-        return self._launch(
-            self.weigher(), 128, ceil_div(self.n_components, 8 if self.n_dims <= 32 else 1), 128
-        )
+        return self._launch(self.weigher(), 128, self.n_components, 128)
 
     def summing(self) -> tuple[Launch, Array]:
         across = ceil_div(self.n_dims, 32)
@@ -286,6 +296,62 @@ class _GappedFull(_Density):
         blocks = memory.how_many(wanted, 8 * size, 2, 2 * _BLOCKS_BYTES)
         after = *launch.after, cupy.ndarray(blocks * size, np.float64), most_missing, tasks
         return launch._replace(after=after, blocks=blocks)
+
+
+class _NarrowFull(_Density):
+    """In float64, with or without gaps."""
+
+    whitens = False
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self._gaps = work.group.path == PrecisionPath.GAPS
+        shape = work.n_members, self.n_components, self.n_dims, self.n_dims
+        self._precisions = cupy.ndarray(shape, np.float64) if self._gaps else None
+        self._tabulator = _TABULATE_PRECISIONS("tabulate_precisions") if self._gaps else None
+        stride = round_up(self.n_dims, 16) + 4 + self._gaps * (1 + _gap_values(GAPS_ON_CHIP))
+        self._shared_bytes = 8 * _NARROW_THREADS * stride
+
+    def weigher(self) -> Kernel:
+        return _WEIGH_NARROW("weigh_narrow", self.x.dtype, self.n_dims, self._gaps)
+
+    def summer(self) -> Kernel:
+        return _MOMENTS_NARROW("moments_narrow", self.x.dtype, self.n_dims, self._gaps)
+
+    def tabulate(self) -> None:
+        if self._tabulator:
+            work, layout = self.work, by_value(LAYOUT, *self.work.layout.fields)
+            arguments = work.group.table, work.parameters, self._precisions, layout
+            self._tabulator(work.n_members * self.n_components, 128, *arguments)
+
+    def weighing(self) -> Launch:
+        """A block takes all the components, unless there are too few rows to fill the card."""
+        runs = self.work.n_members * self.work.width // _NARROW_THREADS
+        groups = min(ceil_div(8 * current_card().multiprocessors, runs), self.n_components)
+        return self._taking_turns(self._planned(self.weigher(), groups, _NARROW_THREADS))
+
+    def summing(self) -> tuple[Launch, Array]:
+        launch = self._planned(self.summer(), ceil_div(self.n_components, NARROW_WARPS), 256)
+        launch, partials = self._with_partials(launch)
+        return self._taking_turns(launch), partials
+
+    def _planned(self, kernel: Kernel, groups: int, least_rows: int) -> Launch:
+        return self._launch(kernel, _NARROW_THREADS, groups, least_rows, self._shared_bytes)
+
+    def _taking_turns(self, launch: Launch) -> Launch:
+        blocks = tasks = self.work.n_members * launch.groups * launch.splits
+        most_missing, workspaces = self.work.rows.most_missing * self._gaps, None
+        if most_missing > GAPS_ON_CHIP:
+            size = _NARROW_THREADS * _gap_values(most_missing)
+            wanted = min(tasks, launch.kernel.resident_blocks(_NARROW_THREADS, self._shared_bytes))
+            blocks = memory.how_many(wanted, 8 * size, 2, 2 * _BLOCKS_BYTES)
+            workspaces = cupy.ndarray(blocks * size, np.float64)
+        after = *launch.after, self._precisions, workspaces, most_missing, tasks
+        return launch._replace(after=after, blocks=blocks)
+
+
+def _gap_values(n_gaps: int) -> int:
+    return n_gaps * (n_gaps + 3) // 2
 
 
 def imputing(work: Work, filled: Array) -> Launch:
@@ -353,11 +419,11 @@ def choose(work: Work) -> _Density:
     path = work.group.path
     if work.layout.diagonal:
         return _SplitDiagonal(work) if path == PrecisionPath.SPLIT else _Diagonal(work)
+    card, is_narrow = current_card(), work.layout.n_dims <= WARP_SIZE
     if path == PrecisionPath.GAPS:
-        return _GappedFull(work)
+        return _NarrowFull(work) if is_narrow and card.tensor_cores else _GappedFull(work)
     if path == PrecisionPath.SPLIT:
         return _SplitFull(work)
-    products = (
-        path == PrecisionPath.EXACT and current_card().fast_float64 and work.layout.n_dims >= 8
-    )
-    return _ExactFull(work) if products else _Full(work)
+    if path == PrecisionPath.EXACT and card.fast_float64:
+        return _NarrowFull(work) if is_narrow else _ExactFull(work)
+    return _Full(work)

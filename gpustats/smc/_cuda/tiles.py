@@ -5,8 +5,9 @@ import math
 import cupy
 import numpy as np
 
-from gpustats._runtime import memory
+from gpustats._runtime import graphs, memory
 from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up, step
 from gpustats._runtime.pieces import Piece
 from gpustats.smc._cuda import models
@@ -29,12 +30,14 @@ def particles_per_thread(struct: Struct) -> tuple[int, ...]:
     return (4, 8) if struct.words <= 6 else (4,) if struct.words <= 12 else (2,)
 
 
-def _moving(struct: Struct, n_particles: int) -> tuple[tuple[int, int], int, int]:
+def _moving(struct: Struct, settings: Settings) -> tuple[tuple[int, int], int, int]:
     """The template arguments of `move`, its threads, and its blocks for each filter."""
-    choices = particles_per_thread(struct)
+    choices, n_particles = particles_per_thread(struct), settings.n_particles
     if choices and not struct.workspace_bytes:
-        own = choices[-1]
-        return (own, own // 2), TILE // own, ceil_div(n_particles, TILE)
+        n_tiles = ceil_div(n_particles, TILE)
+        # While each tile has a multiprocessor to itself, more threads finish it sooner.
+        own = 2 if n_tiles * settings.n_members <= current_card().multiprocessors else choices[-1]
+        return (own, own // 2), TILE // own, n_tiles
     # Every block has the model's workspace, so a large one limits them.
     wanted = ceil_div(n_particles, 4 * THREADS)
     return (0, 1), THREADS, memory.how_many(wanted, struct.workspace_bytes, most_bytes=2**28)
@@ -42,7 +45,7 @@ def _moving(struct: Struct, n_particles: int) -> tuple[tuple[int, int], int, int
 
 def scratch_bytes(settings: Settings, struct: Struct) -> int:
     particle_bytes = 2 * (struct.state_size + 1) * settings.dtype.itemsize + 4
-    blocks = _moving(struct, settings.n_particles)[2]
+    blocks = _moving(struct, settings)[2]
     lots = 16 * (settings.method > 0)
     return settings.n_particles * (particle_bytes + lots) + blocks * struct.workspace_bytes
 
@@ -60,7 +63,7 @@ def advance(
     """Fills `run`."""
     count, n_particles, n_steps = piece.count, settings.n_particles, rows.shape[1]
     struct, dtype = models.struct_of(settings.structure, settings.dtype), settings.dtype
-    template, threads, blocks = _moving(struct, n_particles)
+    template, threads, blocks = _moving(struct, settings)
     kernels = models.kernel_file("move", settings.structure)
     move = kernels("move", struct.name, *template)
     tiles = _Tiles(piece, settings, struct.state_size, n_steps, step_ranges)
@@ -93,19 +96,26 @@ def advance(
         *(constants, *run[:5], model.limits, step(model.limits), step_ranges, tiles.rules),
         *(tiles.n_tiles, struct.state_size, parts, piece.flag),
     )
-    for i in range(n_steps):
-        move(*moving, verdicts, i, *cloud, *spare)
-        cloud, spare, verdicts = spare, cloud, tiles.verdicts
+    clouds = cloud, spare
+
+    def take_step(origin: Array | None, i: int) -> None:
+        new = clouds[1 - i % 2]
+        move(*moving, tiles.verdicts if i else verdicts, origin, i, *clouds[i % 2], *new)
         if not template[0]:
-            tiles.weigh(*cloud)
-        tiles.merge(*merging, i)
+            tiles.weigh(*new)
+        tiles.merge(*merging, origin, i)
         if settings.resample_below > 0:
-            tiles.resample(i, cloud[1])
+            tiles.resample(new[1], origin, i)
         if settings.keep_history:
             past = run.past_particles, run.past_log_weights, run.ancestors
-            tiles.settle(verdicts, cloud, past, n_steps, i)
+            tiles.settle(tiles.verdicts, new, past, n_steps, origin, i)
+
+    if n_steps:
+        take_step(None, 0)
+        graphs.repeat(take_step, 1, n_steps)
     if settings.keep_particles:
-        tiles.settle(verdicts, cloud, (run.particles, run.log_weights, None), 1, 0)
+        last = tiles.verdicts if n_steps else verdicts
+        tiles.settle(last, clouds[n_steps % 2], (run.particles, run.log_weights, None), 1)
 
 
 class _Tiles:
@@ -157,24 +167,33 @@ class _Tiles:
         self.weigh(None, log_weights)
         self.merge(
             *(self._piece.count, self.merging_threads, self.partials, self.verdicts, self.sums),
-            *(*[None] * 7, 0, None, rules, self.n_tiles, 0, 1, self._piece.flag, 0),
+            *(*[None] * 7, 0, None, rules, self.n_tiles, 0, 1, self._piece.flag, None, 0),
         )
         return self.verdicts
 
-    def resample(self, i: int, log_weights: Array) -> None:
+    def resample(self, log_weights: Array, origin: Array | None = None, i: int = 0) -> None:
         """Writes the ancestors of the filters whose verdict is to resample."""
         count, n_tiles, verdicts = self._piece.count, self.n_tiles, self.verdicts
         drawing = self.ancestors, self._step_ranges, self.rules, self._settings.key, n_tiles
         if self._running is None:
             tables = verdicts, self.partials, self.sums
             self._scan(
-                count * n_tiles, THREADS, *tables, *drawing, 3 + 2 * self._size, i, log_weights
+                count * n_tiles,
+                THREADS,
+                *tables,
+                *drawing,
+                3 + 2 * self._size,
+                origin,
+                i,
+                log_weights,
             )
             return
         sums = self._running, self.sums
         self._scan(count * n_tiles, THREADS, verdicts, log_weights, *sums, self.rules, n_tiles)
         _RESAMPLE("scan_totals")(2 * count, THREADS, verdicts, self.sums, n_tiles)
-        _RESAMPLE("search_tiles")(self.particle_blocks, THREADS, verdicts, *sums, *drawing, i)
+        _RESAMPLE("search_tiles")(
+            self.particle_blocks, THREADS, verdicts, *sums, *drawing, origin, i
+        )
 
     def settle(
         self,
@@ -182,11 +201,12 @@ class _Tiles:
         cloud: tuple[Array, Array],
         destination: tuple[Array, Array, Array | None],
         n_steps: int,
-        i: int,
+        origin: Array | None = None,
+        i: int = 0,
     ) -> None:
         _SETTLE("settle", self._settings.dtype)(
             *(self.particle_blocks, THREADS, verdicts, *cloud, self.ancestors, *destination),
-            *(self._settings.n_particles, self._size, n_steps, i),
+            *(self._settings.n_particles, self._size, n_steps, origin, i),
         )
 
 
@@ -197,5 +217,5 @@ def resample(piece: Piece, log_weights: Array, method: int, key: np.uint64) -> A
     )
     tiles.ancestors[...] = cupy.arange(n_particles, dtype=np.int32)
     tiles.judge_alone(log_weights, resample_below=math.inf)
-    tiles.resample(0, log_weights)
+    tiles.resample(log_weights)
     return tiles.ancestors.astype(np.int64)
