@@ -3,14 +3,12 @@
 import argparse
 import time
 import warnings
-from functools import partial
 
 import numpy as np
 from scipy.signal import lfilter
 
 from benchmarks import report
-from benchmarks.timing import seconds
-from gpustats import kalman, smc
+from gpustats import kalman
 from gpustats._runtime import device
 
 ORDERS = {"order": (0, 1, 1), "seasonal_order": (0, 1, 1, 12)}
@@ -64,17 +62,6 @@ def survey(count: int, where: str) -> str:
     )
 
 
-def whole_filters() -> str:
-    rng, unit = np.random.default_rng(0), np.eye(4)
-    model = smc.LinearGaussian(0.9 * unit, unit, rng.normal(size=(2, 4)), np.eye(2), [0] * 4, unit)
-    y = np.where(rng.random((10_000, 500, 2)) < 0.05, np.nan, rng.normal(size=(10_000, 500, 2)))
-    times = [seconds(partial(smc.kalman_filter, y, model, device="cuda")) for _ in range(4)]
-    return (
-        f"\n`smc.kalman_filter` takes {np.median(times[1:]):.2g} s for 10,000 series of 500 steps, "
-        "with 4 states and 2 channels.\n"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.beside_statsmodels", description=__doc__
@@ -82,7 +69,7 @@ def main() -> None:
     parser.add_argument("where", choices=["gpu", "cpu"])
     where, text = parser.parse_args().where, f"{report.host_setting('statsmodels')}\n\n"
     if where == "gpu":
-        text = f"{device.current_card().name}, {text}{survey(100_000, 'cuda')}{whole_filters()}"
+        text = f"{device.current_card().name}, {text}{survey(100_000, 'cuda')}"
     else:
         text += survey(1000, "cpu")
     print(text)

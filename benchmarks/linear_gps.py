@@ -16,14 +16,6 @@ from gpustats._runtime import device
 TRUTH, NOISE = gp.Matern(0.05), 0.01
 
 
-def survey(rng: np.random.Generator, count: int, low: int, high: int) -> tuple[str, Callable]:
-    lengths = rng.integers(low, high, count)
-    x = np.concatenate([np.sort(rng.uniform(0, n / 3, n)) for n in lengths])
-    y = np.sin(x) + 0.2 * rng.normal(size=len(x))
-    words = f"{count:,} series of {low:,} to {high:,} points"
-    return words, partial(gp.fit, x, y, gp.Matern(), lengths=lengths)
-
-
 def one_series(rng: np.random.Generator, count: int) -> tuple[str, Callable]:
     x, y = workloads.waves(rng, count)
     return f"One series of {count:,} points", partial(gp.fit, x, y, gp.Matern())
@@ -41,11 +33,6 @@ def one_map(rng: np.random.Generator, count: int) -> tuple[str, Callable]:
 
 # Each job's target in seconds, and its shape.
 JOBS: list[tuple[Any, ...]] = [
-    (survey, 0.1, 10_000, 20, 190),
-    (survey, 0.1, 1000, 200, 600),
-    (survey, 0.1, 16, 2000, 4000),
-    (survey, "", 2003, 37, 701),
-    (survey, "", 100_000, 20, 190),
     (one_series, 3, 10**7),
     (one_map, 10, 10**6),
 ]

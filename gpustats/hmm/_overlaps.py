@@ -91,6 +91,6 @@ class Overlapped:
         self._require(self._ends, self._seams.left, self._entries, self._seams.right)
 
     def _require(self, found: Array, rows: Array, guessed: Array, own_rows: Array) -> None:
-        tolerance = 1e-5 if self._job.dtype == FLOAT32 else 1e-12
+        tolerance = 1e-5 if self._job.dtype == FLOAT32 else 1e-11
         if not self._backend.rows_agree(found, rows, guessed, own_rows, tolerance):
             raise SeamsApart

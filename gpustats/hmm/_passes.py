@@ -40,10 +40,15 @@ def stored_dtype(observations: Array, model: Model) -> np.dtype:
     return np.dtype("d" if stored != "f" and isinstance(model.emission, Gaussians) else stored)
 
 
+class TooLongInTurn(Exception):
+    """A sequence could not be cut, and would take too long for one launch."""
+
+
 class Passes:
     """Some sequences on the call's back end, under a model that a fit may replace."""
 
     counts_on_device = True  # whether all of a model's counts are there at once
+    _most_in_turn = 0  # If it is set, a task with more steps raises `TooLongInTurn`.
 
     def __init__(
         self,
@@ -103,6 +108,8 @@ class Passes:
     ) -> Iterator[tuple[PiecePlan, _Found]]:
         """Does the work on each. A plan whose segments do not meet gives way to others."""
         for plan in plans:
+            if self._most_in_turn and plan.longest > self._most_in_turn:
+                raise TooLongInTurn
             if not plan.seams or plan.seams.overlap > self._remembers:
                 with contextlib.suppress(SeamsApart):
                     yield plan, work(self._backend.weighed(self.job, plan), plan)

@@ -17,7 +17,7 @@ from gpustats.hmm._records import MOST_STATES_CUT, Pace, PiecePlan, Seams, split
 from gpustats.hmm._sequences import Arrangement
 
 _SHORTEST_SEGMENT = 32
-_FIRST_OVERLAP, _LONGER = 128, 8  # steps, and how many times as many the next try has
+_FIRST_OVERLAP, _LONGER = 128, 4  # steps, and how many times as many the next try has
 _RISK = 2  # Overlaps are tried if they would cost so many times less than a sure way.
 # Matrices that are multiplied one after another. Those of few states take less time than the host
 # does over the launches of a level, if the tree must be descended too.

@@ -6,9 +6,10 @@ probabilities. It then takes the segments in reverse, and each learns from the o
 probable the states of the following step are.
 """
 
+import functools
 import math
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,7 +22,7 @@ from gpustats._runtime.slices import Segment
 from gpustats._runtime.tables import pick
 from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
-from gpustats.hmm._passes import Passes, row_products, stored_dtype
+from gpustats.hmm._passes import Passes, TooLongInTurn, row_products, stored_dtype
 from gpustats.hmm._records import (
     LONGEST_SEGMENT,
     MOST_STATES_CUT,
@@ -39,6 +40,8 @@ from gpustats.hmm.model import Model
 # has many states and cannot be cut. A step of that one costs as if it had _STEP_PRODUCTS more.
 MOST_PRODUCTS, MOST_IN_TURN, _STEP_PRODUCTS = 10**12, 10**9, 10**4
 _LIKELY_CUT = 2**16  # steps
+
+_Found = TypeVar("_Found")
 
 
 class Limits(NamedTuple):
@@ -132,6 +135,21 @@ class PacedPasses(Passes):
         return executor.paced(self.call, plans)
 
 
+def _hopefully(method: Callable[..., _Found]) -> Callable[..., _Found]:
+    """A long sequence mostly runs as short parts side by side. If it proves to need its steps in
+    turn, this pass and all later ones take it in shorter segments."""
+
+    @functools.wraps(method)
+    def tried(self: "SegmentedPasses", *arguments: Any, **options: Any) -> _Found:
+        try:
+            return method(self, *arguments, **options)
+        except TooLongInTurn:
+            self._most_in_turn, self._kept = 0, {}
+        return method(self, *arguments, **options)
+
+    return tried
+
+
 class SegmentedPasses(Passes):
     """Works a segment at a time, and writes its results straight to where the user gets them."""
 
@@ -153,6 +171,7 @@ class SegmentedPasses(Passes):
         self._given = None if entries is None else entries.reshape(-1, model.n_states)
         self._kept: dict[Hashable, list[PiecePlan]] = {}
         self._room = 0  # bytes, for more of those
+        self._most_in_turn = limits.steps
 
     def _place(self, array: Array) -> Array:
         return super()._place(array) if self._resident else array
@@ -184,7 +203,9 @@ class SegmentedPasses(Passes):
             yield segment, own
 
     def _segments(self, tasks: np.ndarray) -> list[Segment]:
-        return slices.segments(tasks["n_steps"], *self._limits[:3])
+        most_rows, in_turn, overhead, _ = self._limits
+        in_turn = most_rows if self._most_in_turn else in_turn
+        return slices.segments(tasks["n_steps"], most_rows, in_turn, overhead)
 
     def _first_entries(self, tasks: np.ndarray, segment: Segment) -> np.ndarray:
         n, initial = self._n_states, self.job.model.log_initial
@@ -262,6 +283,7 @@ class SegmentedPasses(Passes):
         shape = math.prod(self._sequences.rows_shape), self._n_states
         return self.call.result_xp.empty(shape, self.job.dtype)
 
+    @_hopefully
     def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
         count, table = len(self._tasks), self._table() if keep else None
         totals, ends = np.zeros(count), np.empty((count * end, self._n_states))
@@ -272,6 +294,7 @@ class SegmentedPasses(Passes):
                 ends[segment.members] = self.call.fetch(last)
         return self.call.hand_over(totals), table, self.call.hand_over(ends) if end else None
 
+    @_hopefully
     def smooth(self) -> tuple[Array, Array]:
         call, totals, table, firsts = self.call, np.zeros(len(self._tasks)), self._table(), None
         for segment, own, following in self._backwards(self._tasks, PathRule.SUM):
@@ -286,12 +309,14 @@ class SegmentedPasses(Passes):
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         self._kept, self._room = {}, memory.room() // 8
-        return tasks, self._segments(tasks)
+        return tasks, functools.cache(lambda _: self._segments(tasks))
 
+    @_hopefully
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
         model, firsts = self.job.model, None
         sums = np.zeros((math.prod(model.batch_shape), Counts.width(model, n_matrices)))
-        tasks, segments = planned or (self._tasks, None)
+        tasks, segments_for = planned or (self._tasks, lambda _: None)
+        segments = segments_for(self._most_in_turn)
         self.call.will_read(self._rows, self._stored)
         for segment, own, following in self._backwards(tasks, PathRule.SUM, segments):
             beyond = _beyond(segment, firsts, following)
@@ -300,6 +325,7 @@ class SegmentedPasses(Passes):
             self._count(plans, n_matrices, sums, beyond, firsts)
         return sums
 
+    @_hopefully
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
         call, totals, firsts = self.call, np.zeros(len(self._tasks)), np.empty((n_draws, 0))
         paths = call.result_xp.empty(

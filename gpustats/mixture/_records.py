@@ -22,8 +22,7 @@ TRUSTED_GROWTH = 32.0
 # Diagonal Gaussians are expanded into products while their squared distance from the centre, and
 # the ratios of their variances to the usual ones, are within this.
 TRUSTED_REACH = 64.0
-# Of kernels/mixture/narrow.cuh: a block's warps, and the gaps of a row that shared memory holds.
-NARROW_WARPS, GAPS_ON_CHIP = 4, 5
+NARROW_WARPS = 4  # in a block of kernels/mixture/narrow.cuh
 
 
 # These two are plain numbers, since NumPy takes microseconds over each enum member it meets.

@@ -98,7 +98,7 @@ struct Tallies {
 
   __device__ double log_density(int, Index row, int state) const {
     double total = 0;
-#pragma unroll(Dims <= 4 ? Dims : 1)
+#pragma unroll(Dims <= 8 ? Dims : 1)
     for (int d = 0; d < Dims; ++d) {
       const double count = counts[row * Dims + d];
       const Vector<double, 2> entry = load_vector<2>(table + (Index(state) * Dims + d) * 2);

@@ -71,7 +71,8 @@ struct Member {
     bool failed = !Stage::kIsHasty;
     if constexpr (Stage::kIsHasty) {
       for_each<Stage::kWidth>([&](int j) { totals[j] = 0; });
-#pragma unroll 1
+      // A lone thread has few warps beside it to hide its waiting, so it takes two rows at once.
+#pragma unroll(Lanes == 1 && Stage::kWidth <= 28 ? 2 : 1)
       for (Index row = start + lane; row < stop; row += Lanes) {
         stage.add_row_hastily(data, row, totals, failed);
       }

@@ -42,21 +42,21 @@ struct Moments {
   }
 
   // The lanes' rows of inverse(L) go through the tile one after another, with no room between.
-  __device__ void add_gaps(const RowTile<Dims, Gaps>& tile, const NarrowRow<Dims>& row,
-                           double share) {
-    const int n_own = share > 0 ? row.n_gaps : 0, end = warp_inclusive_scan(n_own, Sum());
+  __device__ void add_gaps(const RowTile<Dims, Gaps>& tile, NarrowRow<Dims>& row, double share) {
+    const int n_own = share > 0 ? row.n_gaps() : 0, end = warp_inclusive_scan(n_own, Sum());
     const int start = end - n_own, total = __shfl_sync(kAllLanes, end, kWarpSize - 1);
     const double root = sqrt(share);
-    row.invert();
+    row.with_factor([](auto& gaps) { gaps.invert(); });
 #pragma unroll 1
     for (int top = 0; top < total; top += kWarpSize) {
       tile.clear();
-#pragma unroll 1
-      for (int place = max(start, top); place < min(end, top + kWarpSize); ++place) {
-        const int a = place - start;
-        row.for_gaps(
-            a + 1, [&](int b, int column) { tile.row(place - top)[column] = root * row.at(a, b); });
-      }
+      row.with_factor([&](auto& gaps) {
+        gaps.up_to(n_own, [&](int a) {
+          if (unsigned(start + a - top) >= kWarpSize) return;
+          double* own = tile.row(start + a - top);
+          gaps.up_to(a + 1, [&](int b) { own[gaps.column(b)] = root * gaps.at(a, b); });
+        });
+      });
       __syncwarp();
       add<false>(tile, 1, nullptr);
     }
@@ -82,7 +82,7 @@ struct Moments {
 };
 
 template <typename Stored, int Dims, bool Gaps>
-__global__ void __launch_bounds__(kNarrowWarps* kWarpSize)
+__global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
     moments_narrow(const Stored* __restrict__ x, const Member* members, double* parameters,
                    double* tables, WindowPlan plan, double* partials,
                    const double* __restrict__ precisions,  // (members, K, D, D) if there are gaps
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize)
       tile.load(x + (window.first_row + first) * Dims, window.n_rows - first);
       NarrowRow<Dims> row;
       if constexpr (Gaps) row.read(tile, workspaces, most_missing);
-      const bool has_gaps = Gaps && __any_sync(kAllLanes, row.n_gaps);
+      const bool has_gaps = Gaps && __any_sync(kAllLanes, row.n_gaps());
       if (has_gaps) {
         const double* precision =
             precisions + (window.position * mixture.n_components + k) * Dims * Dims;

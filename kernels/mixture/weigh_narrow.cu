@@ -39,7 +39,7 @@ __device__ double distance(const RowTile<Dims, Gaps>& tile, const double* __rest
 }
 
 template <typename Stored, int Dims, bool Gaps>
-__global__ void __launch_bounds__(kNarrowWarps* kWarpSize)
+__global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
     weigh_narrow(const Stored* __restrict__ x, const Member* members, double* parameters,
                  double* tables, WindowPlan plan,
                  const double* __restrict__ precisions,  // (members, K, D, D) if there are gaps
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize)
       tile.load(x + (window.first_row + first) * Dims, window.n_rows - first);
       NarrowRow<Dims> row;
       if constexpr (Gaps) row.read(tile, workspaces, most_missing);
-      const bool has_gaps = Gaps && __any_sync(kAllLanes, row.n_gaps);
+      const bool has_gaps = Gaps && __any_sync(kAllLanes, row.n_gaps());
 #pragma unroll 1
       for (Index k = window.group; k < mixture.n_components; k += plan.groups) {
         double offset = 0;
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize)
           const double* precision =
               precisions + (window.position * mixture.n_components + k) * Dims * Dims;
           __syncwarp();
-          offset = 0.5 * kLog2Pi * row.n_gaps -
+          offset = 0.5 * kLog2Pi * row.n_gaps() -
                    row.complete(mixture, k, precision, tile.row(lane_index()));
           offset = __shfl_sync(kAllLanes, offset, own);
           __syncwarp();

@@ -5,6 +5,7 @@ import pytest
 
 from gpustats import hmm
 from gpustats.hmm import _overlaps
+from gpustats.hmm._backend import BACKENDS
 from tests.accuracy import assert_close
 from tests.hmm.problems import assert_matches_oracle, left_to_right, random_model, random_rows
 
@@ -98,10 +99,23 @@ def test_draws_are_those_of_whole_sequences(device, cut, rng, n_states):
 
 
 def test_a_sequence_that_is_streamed_overlaps_within_each_launch(cupy, outcomes, monkeypatch, rng):
-    monkeypatch.setattr("gpustats.hmm._streamed._launch_limits", lambda *_: (10**6, 100))
+    monkeypatch.setattr("gpustats.hmm._streamed._launch_limits", lambda *_: (100, 100))
     model = forgetful(rng, 33)
     assert_matches_oracle(rng.integers(5, size=370), [300, 70], model, "cuda", np.float64)
     assert outcomes and all(outcomes)
+
+
+def test_a_chain_that_remembers_is_streamed_in_short_launches(cupy, outcomes, monkeypatch, rng):
+    monkeypatch.setattr("gpustats.hmm._streamed._launch_limits", lambda *_: (10**6, 70))
+    model, longest = left_to_right(random_model(rng, 33)), []
+    weighed = BACKENDS.cuda.weighed
+    monkeypatch.setattr(
+        BACKENDS.cuda,
+        "weighed",
+        lambda job, plan: longest.append(plan.longest) or weighed(job, plan),
+    )
+    assert_matches_oracle(rng.integers(5, size=200), [200], model, "cuda", np.float64)
+    assert max(longest) <= 70
 
 
 def test_a_fit_takes_the_same_steps(device, outcomes, cut, rng):

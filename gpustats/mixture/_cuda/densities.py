@@ -24,7 +24,6 @@ from gpustats._runtime.launch import (
 from gpustats._runtime.records import by_value
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
-    GAPS_ON_CHIP,
     LAYOUT,
     NARROW_WARPS,
     WINDOW,
@@ -50,12 +49,14 @@ _MOMENTS_GAPS = KernelFile("mixture/moments_gaps.cu")
 _IMPUTE = KernelFile("mixture/impute.cu")
 _WEIGH_DIAGONAL = KernelFile("mixture/weigh_diagonal.cu")
 _MOMENTS_DIAGONAL = KernelFile("mixture/moments_diagonal.cu")
+_MOMENTS_DIAGONAL_WIDE = KernelFile("mixture/moments_diagonal_wide.cu")
 _TABULATE_DIAGONAL = KernelFile("mixture/tabulate_diagonal.cu")
 _WEIGH_DIAGONAL_SPLIT = KernelFile("mixture/weigh_diagonal_split.cu")
 _MOMENTS_DIAGONAL_SPLIT = KernelFile("mixture/moments_diagonal_split.cu")
 
 # The constants of gaussian/tile.cuh and mixture/gaps.cuh.
 _TILE_THREADS, _TILE_ROWS, _PANEL, _GAP_ROWS = 128, 256, 8, 64
+_MOST_STAGED = 64  # columns, in mixture/moments_diagonal.cu
 _NARROW_THREADS = NARROW_WARPS * WARP_SIZE
 # The blocks of one launch share up to this much memory for their partial sums, and a few times as
 # much for their workspaces.
@@ -309,7 +310,7 @@ class _NarrowFull(_Density):
         shape = work.n_members, self.n_components, self.n_dims, self.n_dims
         self._precisions = cupy.ndarray(shape, np.float64) if self._gaps else None
         self._tabulator = _TABULATE_PRECISIONS("tabulate_precisions") if self._gaps else None
-        stride = round_up(self.n_dims, 16) + 4 + self._gaps * (1 + _gap_values(GAPS_ON_CHIP))
+        stride = round_up(self.n_dims, 16) + 4 + self._gaps
         self._shared_bytes = 8 * _NARROW_THREADS * stride
 
     def weigher(self) -> Kernel:
@@ -341,17 +342,13 @@ class _NarrowFull(_Density):
     def _taking_turns(self, launch: Launch) -> Launch:
         blocks = tasks = self.work.n_members * launch.groups * launch.splits
         most_missing, workspaces = self.work.rows.most_missing * self._gaps, None
-        if most_missing > GAPS_ON_CHIP:
-            size = _NARROW_THREADS * _gap_values(most_missing)
+        if most_missing:
+            size = _NARROW_THREADS * most_missing * (most_missing + 3) // 2
             wanted = min(tasks, launch.kernel.resident_blocks(_NARROW_THREADS, self._shared_bytes))
             blocks = memory.how_many(wanted, 8 * size, 2, 2 * _BLOCKS_BYTES)
             workspaces = cupy.ndarray(blocks * size, np.float64)
         after = *launch.after, self._precisions, workspaces, most_missing, tasks
         return launch._replace(after=after, blocks=blocks)
-
-
-def _gap_values(n_gaps: int) -> int:
-    return n_gaps * (n_gaps + 3) // 2
 
 
 def imputing(work: Work, filled: Array) -> Launch:
@@ -365,14 +362,19 @@ class _Diagonal(_Density):
         return _WEIGH_DIAGONAL("weigh_diagonal", *self._instance())
 
     def summer(self) -> Kernel:
-        return _MOMENTS_DIAGONAL("moments_diagonal", *self._instance())
+        if self.n_dims <= _MOST_STAGED:
+            return _MOMENTS_DIAGONAL("moments_diagonal", *self._instance())
+        return _MOMENTS_DIAGONAL_WIDE("moments_diagonal_wide", *self._instance())
 
     def weighing(self) -> Launch:
         return self._launch(self.weigher(), 128, ceil_div(self.n_components, 32), 128)
 
     def summing(self) -> tuple[Launch, Array]:
         threads = WARP_SIZE * min(ceil_div(self.n_dims, 8), 8)
-        groups = ceil_div(self.n_components, 32) * ceil_div(self.n_dims, 64)
+        groups = ceil_div(self.n_components, 32)
+        if self.n_dims > _MOST_STAGED:
+            across = ceil_div(self.n_dims, 4 * WARP_SIZE)
+            groups = ceil_div(self.n_components, 8) * across
         return self._with_partials(self._launch(self.summer(), threads, groups, 128))
 
     def _instance(self) -> tuple[np.dtype, np.dtype, bool]:
