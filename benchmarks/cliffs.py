@@ -167,7 +167,7 @@ SWEEPS: dict[str, Sweep] = {
     "gp: points, gradient": (lambda f, n: process(f, True, 500, n), ladder(28, 300), FLOAT64),
     "smc: particles of one": (lambda f, n: particles(f, 1, n), ladder(400, 9000), EVERY_FORM),
     "smc: particles of many": (lambda f, n: particles(f, 500, n), ladder(400, 9000), EVERY_FORM),
-    "smc: states": (lambda f, n: particles(f, 200, 1000, n), across(8, 12, 16), EVERY_FORM),
+    "smc: states": (lambda f, n: particles(f, 200, 1000, n), across(8, 12, 16, 64), EVERY_FORM),
     "kalman: states": (
         lambda f, n: exact(f, kalman.log_likelihood, 10_000, 200, n),
         across(6, 8, 16),
@@ -189,7 +189,7 @@ SWEEPS: dict[str, Sweep] = {
         FLOAT64,
     ),
     "infer: rows of many": (lambda f, n: regression(f, 50_000, n, 3), ladder(100, 250), FLOAT64),
-    "infer: rows of one": (lambda f, n: regression(f, 1, n, 3), ladder(3000, 6000), FLOAT64),
+    "infer: rows of one": (lambda f, n: regression(f, 1, n, 3), ladder(3000, 40_000), FLOAT64),
 }
 
 

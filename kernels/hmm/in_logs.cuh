@@ -94,7 +94,7 @@ struct LogChain {
   }
 
   __device__ double predict(int j) const {
-    if (Held == 0 && ThreadGroup > kWarpSize && !sources.lists) {  // Many reads must be in flight.
+    if (Held == 0 && ThreadGroup >= kWarpSize && !sources.lists) {  // Many reads must be in flight.
       return combine<16>(n_states,
                          [&](int i) { return joint[i] + matrix[Index(i) * n_states + j]; });
     }

@@ -9,6 +9,9 @@
 #include "common/linalg.cuh"
 #include "common/warp.cuh"
 
+template <int Dims>
+using ColumnMask = Choose<Dims <= 32, unsigned, Uint64>;
+
 // The Cholesky factor L of P_mm, with its diagonal inverted, and the pull inverse(L) (P d)_m. They
 // are in registers for up to `Most` gaps, or if that is 0 at `spilled`, among those of the warp.
 template <int Dims, int Most>
@@ -17,12 +20,12 @@ struct GapFactor {
   static constexpr double kLeastPivot = 1e-4;
   double held[triangle_index(Most, Most) + 1], *spilled;
   int columns[Most + 1], count;
-  unsigned missing;
+  ColumnMask<Dims> missing;
 
-  __device__ __forceinline__ void mark(unsigned bits) {
+  __device__ __forceinline__ void mark(ColumnMask<Dims> bits) {
     missing = bits, count = __popcll(bits);
 #pragma unroll
-    for (int a = 0; a < Most; ++a, bits &= bits - 1) columns[a] = __ffs(bits) - 1;
+    for (int a = 0; a < Most; ++a, bits &= bits - 1) columns[a] = __ffsll(bits) - 1;
   }
 
   // Returns whether it kept its digits.
@@ -115,9 +118,9 @@ struct GapFactor {
 
   __device__ __forceinline__ int column(int a) const {
     if (Most) return columns[a];
-    unsigned left = missing;
+    auto left = missing;
     for (; a > 0; --a) left &= left - 1;
-    return __ffs(left) - 1;
+    return __ffsll(left) - 1;
   }
 
  private:

@@ -7,11 +7,11 @@
 #include "mixture/panel.cuh"
 #include "mixture/window.cuh"
 
-constexpr int kWarps = 8, kOwn = 4, kAtOnce = 4, kRows = kAtOnce * kWarpSize;
+constexpr int kWarps = 8, kOwn = 4, kAtOnce = 4, kTogether = 3, kRows = kAtOnce * kWarpSize;
 constexpr int kMostSummed = 1024;  // rows, in the working precision
 
 template <typename Stored, typename Real, bool Gaps>
-__global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Real) == 4 ? 4 : 3)
+__global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Real) == 4 ? 3 : 2)
     moments_diagonal_wide(const Stored* __restrict__ x, const Member* members, double* parameters,
                           Real* tables, WindowPlan plan, double* partials) {
   const Window<Real> window(members, parameters, tables, plan);
@@ -40,15 +40,23 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Real) == 4 ? 4 : 3)
       const Real share = falls[i] > kLeast ? window.share(k, top + lane_index()) : 0;
       const bool counts = share > Real(kNegligibleShare);
       faint += counts ? 0 : share;
+      unsigned left = __ballot_sync(kAllLanes, counts);
+      n_summed += __popcll(left);
 #pragma unroll 1
-      for (unsigned left = __ballot_sync(kAllLanes, counts); left; left &= left - 1) {
-        const int lane = __ffs(left) - 1;
-        const Stored* row = x + (window.first_row + top + lane) * n_dims;
-        Vector<Real, kOwn> values;
+      while (left) {  // Several rows are read before any is used. Those past the last repeat it.
+        Vector<Real, kOwn> values[kTogether];
+        Real own[kTogether];
 #pragma unroll
-        for (int j = 0; j < kOwn; ++j) values[j] = row[min(column + j * kWarpSize, n_dims - 1)];
-        const Real own = __shfl_sync(kAllLanes, share, lane);
-        panel.count += own, panel.add(own, values), ++n_summed;
+        for (int r = 0, lane = 0; r < kTogether; ++r, left &= left - 1) {
+          lane = left ? __ffs(left) - 1 : lane;
+          const Stored* row = x + (window.first_row + top + lane) * n_dims;
+#pragma unroll
+          for (int j = 0; j < kOwn; ++j)
+            values[r][j] = row[min(column + j * kWarpSize, n_dims - 1)];
+          own[r] = __shfl_sync(kAllLanes, left ? share : 0, lane);
+        }
+#pragma unroll
+        for (int r = 0; r < kTogether; ++r) panel.count += own[r], panel.add(own[r], values[r]);
       }
     }
     if (n_summed >= kMostSummed)

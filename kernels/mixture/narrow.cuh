@@ -1,4 +1,4 @@
-// Full covariances of up to 32 columns in float64. Each warp works alone, on a tile of 32 rows.
+// Full covariances of few columns in float64. Each warp works alone, on a tile of 32 rows.
 //
 // With `Gaps`, a lane first fills in its row. Such a kernel's blocks have large workspaces, so they
 // take turns at the `n_tasks` of the plan.
@@ -61,10 +61,10 @@ struct NarrowRow {
 
   // `workspaces` has room for `most_missing` gaps for each thread of the launch.
   __device__ void read(const RowTile<Dims, true>& tile, double* workspaces, int most_missing) {
-    unsigned missing = 0;
+    ColumnMask<Dims> missing = 0;
 #pragma unroll
     for (int j = 0; j < Dims; ++j)
-      missing |= unsigned(isnan(x[j] = tile.row(lane_index())[j])) << j;
+      missing |= ColumnMask<Dims>(isnan(x[j] = tile.row(lane_index())[j])) << j;
     few.mark(missing), many.mark(missing);
     const Index first =
         global_thread_index() / kWarpSize * triangle_index(most_missing, most_missing);

@@ -25,9 +25,10 @@ struct LinearGaussian {
   static constexpr int kInitialMean = kInitialFactor + D * D;
   static constexpr int kParameters = kInitialMean + D;
 
-  // Small models live in registers. Unrolling large ones would take minutes to compile.
+  // A state lives in registers if the loops along it are unrolled. Those around them are only for
+  // small models, since large ones would take minutes to compile.
   // Loops over triangles keep constant bounds, or they would not unroll fully.
-  static constexpr int kUnroll = D <= 16 ? 16 : 1;
+  static constexpr int kUnroll = D <= 64 ? 64 : 4, kUnrollOuter = D <= 12 ? 12 : 1;
   static constexpr int kUnrollObserved = E <= kSmallObservation ? E : 1;
 
   const Real* parameters;
@@ -105,7 +106,7 @@ struct LinearGaussian {
  private:
   __device__ void transition(State& state, const ParticleDraws& draws) const {
     Real moved[D];
-#pragma unroll kUnroll
+#pragma unroll kUnrollOuter
     for (int i = 0; i < D; ++i) moved[i] = dot(parameters + kTransition + i * D, state);
 #pragma unroll kUnroll
     for (int i = 0; i < D; ++i) state[i] = moved[i];
@@ -120,7 +121,7 @@ struct LinearGaussian {
   }
 
   __device__ static void add_noise(State& state, const Real* factor, const ParticleDraws& draws) {
-#pragma unroll kUnroll
+#pragma unroll kUnrollOuter
     for (int first = 0; first < D; first += 4) {
       const Vector<Real, 4> noise = normals<Real>(draws.words(first / 4));
 #pragma unroll kUnroll

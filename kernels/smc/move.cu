@@ -8,6 +8,7 @@
 // A large state moves entry by entry; see model.cuh.
 template <typename Real, int D>
 __device__ void copy_state(Real* to, const Real* from) {
+#pragma unroll(D <= 64 ? D : 4)
   for (int d = 0; d < D; ++d) to[d] = from[d];
 }
 

@@ -100,6 +100,7 @@ T __ldg(const T* address) {
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 inline int __clz(unsigned bits) { return __builtin_clz(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }

@@ -162,9 +162,8 @@ def tiling(tables: Tables, plan: PiecePlan) -> Tiling:
             full = (counts // together).sum() >= 0.9 * card.multiprocessors
             if full and together * task_bytes <= card.shared_budget:
                 break
-        thread_group = min(
-            max(next_power_of_two(width // 32), WARP_SIZE // together), 256 // together
-        )
+        # Between the products a thread takes four states at a time.
+        thread_group = min(next_power_of_two(width // 4), 256 // together)
         tiles = upload(runs_of(split_counts(counts, -(-counts // together))))
         plan.kept[key] = Tiling(
             tiles, together, thread_group, width, together * task_bytes, card.fast_float64
@@ -194,7 +193,9 @@ def _thread_groups(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
 def _thread_groups_for(n: int, sources: int, varies: bool, n_vectors: int) -> tuple[int, int, int]:
     held = sources if sources <= _MOST_HELD and n <= _HELD_STATES * THREADS and not varies else 0
     thread_group = next_power_of_two(ceil_div(n, _HELD_STATES) if held else n)
-    thread_group = thread_group if thread_group <= WARP_SIZE else THREADS
+    thread_group = (
+        min(thread_group, WARP_SIZE) if thread_group <= WARP_SIZE * (2 - bool(held)) else THREADS
+    )
     return thread_group, held, THREADS // thread_group * (n_vectors * n + thread_group) * 8
 
 

@@ -31,13 +31,14 @@ class Plan(NamedTuple):
     n_parts: int  # If there are several, each pass over the rows is a launch.
 
     @classmethod
-    def of(cls, rows: Rows, stage: Stage, each: int) -> "Plan":
-        """For so many evaluations of each member at once."""
+    def of(cls, rows: Rows, stage: Stage, each: int, patience: int = 1) -> "Plan":
+        """For so many evaluations of each member at once. The `patience` is how many times a
+        launch's cost it would take to share out a pass."""
         count, processors = rows.n_peers * each, current_card().multiprocessors
         is_small = rows.longest <= _MOST_FOR_A_THREAD and len(stage.free) <= MOST_NARROW
         if is_small and count >= processors * max(THREADS, 2 * rows.longest):
             return cls(1, 1)
-        if rows.longest <= _MOST_FOR_A_LONE_WARP or count >= 8 * processors:
+        if rows.longest <= patience * _MOST_FOR_A_LONE_WARP or count >= 8 * processors:
             return cls(WARP_SIZE, 1)
         return cls(WARP_SIZE, min(ceil_div(64 * processors, count), rows.longest // _LEAST_PART))
 

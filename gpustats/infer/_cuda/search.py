@@ -15,13 +15,14 @@ from gpustats.infer._reference import search as on_host
 
 CLIMB, _CHOOSE = KernelFile("infer/climb.cu"), KernelFile("infer/choose.cu")
 
+_STEERING = 6  # A step on the host takes as long as so many launches.
 _FIRST_PASSES = 8  # Most runs need no more. Each later launch allows twice as many.
 
 
 def start_runs(
     density: Density, rows: Rows, survey: Array, bounds: Bounds, kicks: np.ndarray, search: Search
 ) -> "_Resident | _Steered":
-    plan = Plan.of(rows, density.slopes, search.n_starts)
+    plan = Plan.of(rows, density.slopes, search.n_starts, _STEERING)
     if density.is_narrow and plan.n_parts == 1:
         return _Resident(density, rows, survey, upload(np.vstack([*bounds, kicks])), search, plan)
 

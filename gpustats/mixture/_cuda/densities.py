@@ -421,7 +421,11 @@ def choose(work: Work) -> _Density:
     path = work.group.path
     if work.layout.diagonal:
         return _SplitDiagonal(work) if path == PrecisionPath.SPLIT else _Diagonal(work)
-    card, is_narrow = current_card(), work.layout.n_dims <= WARP_SIZE
+    # Past 32 columns the narrow kernels spill registers, yet with gaps they are still the faster.
+    card, is_narrow = (
+        current_card(),
+        work.layout.n_dims <= (64 if path == PrecisionPath.GAPS else 32),
+    )
     if path == PrecisionPath.GAPS:
         return _NarrowFull(work) if is_narrow and card.tensor_cores else _GappedFull(work)
     if path == PrecisionPath.SPLIT:
