@@ -76,7 +76,7 @@ def test_a_step_with_gaps_matches_the_textbook(device, dtype, rng, kind, n_dims,
         assert_log_close(total, expected_total)
 
 
-@pytest.mark.parametrize("n_dims", [8, 16, 17, 32, 33, 64, 65])
+@pytest.mark.parametrize("n_dims", [8, 16, 17, 32, 33, 48, 64, 65])
 def test_rows_may_lack_any_number_of_entries(device, rng, n_dims):
     """Some runs of 32 rows have no gaps, some a few, and one every number of them."""
     x, model = random_problem(rng, 300, n_dims, 5, np.float64, 3000)

@@ -299,6 +299,11 @@ class _GappedFull(_Density):
         return launch._replace(after=after, blocks=blocks)
 
 
+def _tile_bytes(n_dims: int, gaps: bool) -> int:
+    """Of a block of mixture/narrow.cuh."""
+    return 8 * _NARROW_THREADS * (round_up(n_dims, 16) + 4 + gaps)
+
+
 class _NarrowFull(_Density):
     """In float64, with or without gaps."""
 
@@ -310,8 +315,7 @@ class _NarrowFull(_Density):
         shape = work.n_members, self.n_components, self.n_dims, self.n_dims
         self._precisions = cupy.ndarray(shape, np.float64) if self._gaps else None
         self._tabulator = _TABULATE_PRECISIONS("tabulate_precisions") if self._gaps else None
-        stride = round_up(self.n_dims, 16) + 4 + self._gaps
-        self._shared_bytes = 8 * _NARROW_THREADS * stride
+        self._shared_bytes = _tile_bytes(self.n_dims, self._gaps)
 
     def weigher(self) -> Kernel:
         return _WEIGH_NARROW("weigh_narrow", self.x.dtype, self.n_dims, self._gaps)
@@ -421,15 +425,13 @@ def choose(work: Work) -> _Density:
     path = work.group.path
     if work.layout.diagonal:
         return _SplitDiagonal(work) if path == PrecisionPath.SPLIT else _Diagonal(work)
-    # Past 32 columns the narrow kernels spill registers, yet with gaps they are still the faster.
-    card, is_narrow = (
-        current_card(),
-        work.layout.n_dims <= (64 if path == PrecisionPath.GAPS else 32),
-    )
+    card, n_dims = current_card(), work.layout.n_dims
     if path == PrecisionPath.GAPS:
-        return _NarrowFull(work) if is_narrow and card.tensor_cores else _GappedFull(work)
+        # Past 32 columns the narrow kernels spill registers, yet with gaps they are still faster.
+        fits = n_dims <= 64 and _tile_bytes(n_dims, gaps=True) <= card.shared_bytes
+        return _NarrowFull(work) if fits and card.tensor_cores else _GappedFull(work)
     if path == PrecisionPath.SPLIT:
         return _SplitFull(work)
     if path == PrecisionPath.EXACT and card.fast_float64:
-        return _NarrowFull(work) if is_narrow else _ExactFull(work)
+        return _NarrowFull(work) if n_dims <= 32 else _ExactFull(work)
     return _Full(work)
