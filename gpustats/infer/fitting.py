@@ -155,7 +155,7 @@ def _report(result: Fit, limits: Limits) -> None:
         raise ValueError("y has no values, so there is nothing to fit.")
     checks.report_failures(
         stop == Stop.FAILED,
-        "There are too few rows, or no finite derivatives at the start,",
+        "There are too few rows or no finite derivatives at the start",
         "Leave out what has fewer values than parameters, or start from other values.",
     )
     if (stop == Stop.MAX_ITER).any():  # The names of a million reasons take longer than the fits.

@@ -14,12 +14,16 @@ __global__ void choose_runs(const double* __restrict__ runs,    // (members, n_s
   const double same = Rules::kSame * unit_of(survey + member * Survey::kCount, has_prior);
   const auto score = [&](Index start) {
     const double* run = runs + start * width;
-    if (run[Run::kStop] == Stop::kFailed) return -infinity<double>();
-    return run[Run::kValue] + 2 * same * (run[Run::kStop] == Stop::kConverged);
+    const double value = run[Run::kValue], stop = run[Run::kStop];
+    return stop == Stop::kFailed ? -infinity<double>()
+                                 : value + 2 * same * (stop == Stop::kConverged);
   };
   double highest = score(0);
+  // CUDA 13.0 unrolls this loop wrongly: it reads the stop where the value is meant.
+#pragma unroll 1
   for (Index start = 1; start < n_starts; ++start) highest = max(highest, score(start));
   Index winner = 0;
+#pragma unroll 1
   while (winner + 1 < n_starts && score(winner) < highest - same) ++winner;
   for (Index j = 0; j < width; ++j) best[member * width + j] = runs[winner * width + j];
 }

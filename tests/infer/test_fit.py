@@ -1,5 +1,7 @@
 """Fits against published values, statsmodels and SciPy, and on hard inputs."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -245,6 +247,27 @@ def test_other_starts_find_a_peak_that_the_first_misses(device, rng):
     )
     fit = infer.fit(y, model, covariates={"x": x}, device=device)
     allclose(fit.parameters["centre"], centres[:, 0], atol=0.1)
+
+
+@pytest.mark.parametrize("n_init", [2, 5, 6, 13])
+def test_the_best_start_wins_whichever_it_is(cupy, rng, n_init):
+    """A frequency has many maxima, so each member's starts end at different ones."""
+    model = infer.Model(lambda p: dist.Normal(np.sin(p.speed * p.x), 0.3), {"speed": 3}, ["x"])
+    x = np.linspace(0, 4, 30)
+    y = np.sin(rng.uniform(0.3, 9, (60, 1)) * x) + 0.3 * rng.normal(size=(60, 30))
+    call = functools.partial(infer.fit, y, model, covariates={"x": x})
+    found, expected = (call(n_init=n_init, device=own) for own in ("cuda", "cpu"))
+    allclose(found.log_likelihood, expected.log_likelihood, rtol=1e-9)
+    gains = found.log_likelihood - call(n_init=1, device="cuda").log_likelihood
+    assert gains.min() > -1e-6 and gains.max() > 1
+
+
+def test_a_start_that_fails_leaves_the_others_to_win(device):
+    """The last start's risk is negative."""
+    counties = sm.datasets.cancer.load_pandas().data
+    model = infer.Model(lambda p: dist.Poisson(p.risk * p.population), {"risk": 0.01}, "population")
+    fit = infer.fit(counties["cancer"], model, covariates=counties, device=device)
+    allclose(fit.parameters["risk"], counties["cancer"].sum() / counties["population"].sum())
 
 
 def test_separated_classes_are_not_called_converged(device):
