@@ -28,7 +28,7 @@ def short_launches(other_card, monkeypatch):
     def shorten():
         for name, value in {
             "_reparameterised.passes._MOST_PRODUCTS": 300,
-            "mixture._cuda.densities.MOST_PRODUCTS": 2000,
+            "mixture._cuda.launches.MOST_PRODUCTS": 2000,
             "hmm._streamed.MOST_PRODUCTS": 8000,
             "hmm._streamed.MOST_IN_TURN": 10**5,
             "gp._plans.MOST_PRODUCTS": 1,

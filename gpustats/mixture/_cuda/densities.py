@@ -1,9 +1,6 @@
 """The kernels that weigh a window's rows and sum their moments, for each kind of pass."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -18,21 +15,15 @@ from gpustats._runtime.launch import (
     Workspace,
     ceil_div,
     round_up,
-    splits_for,
-    wait,
 )
 from gpustats._runtime.records import by_value
+from gpustats.mixture._cuda.launches import BLOCKS_BYTES, Density, Launch, Work
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
     LAYOUT,
     NARROW_WARPS,
-    WINDOW,
-    Group,
     PrecisionPath,
-    Rows,
 )
-
-_PLAN = np.dtype(LAYOUT.descr + WINDOW.descr)
 
 _TABULATE_FULL = KernelFile("mixture/tabulate_full.cu")
 _WEIGH_FULL = KernelFile("mixture/weigh_full.cu")
@@ -58,10 +49,6 @@ _MOMENTS_DIAGONAL_SPLIT = KernelFile("mixture/moments_diagonal_split.cu")
 _TILE_THREADS, _TILE_ROWS, _PANEL, _GAP_ROWS = 128, 256, 8, 64
 _MOST_STAGED = 64  # columns, in mixture/moments_diagonal.cu
 _NARROW_THREADS = NARROW_WARPS * WARP_SIZE
-# The blocks of one launch share up to this much memory for their partial sums, and a few times as
-# much for their workspaces.
-_BLOCKS_BYTES = 2**28
-MOST_PRODUCTS = 10**12  # of one window, or between two waits: some tenths of a second on an H100
 
 
 def fastest_for_float32(layout: ParameterLayout) -> int:
@@ -83,107 +70,7 @@ def member_bytes(layout: ParameterLayout) -> int:
     return 32 * math.prod(layout.sums_shape) + 16 * (n_components + 32) * (n_dims + 16) + tiles
 
 
-@dataclass(slots=True)
-class Work:
-    """A group of members, and the table for their windows."""
-
-    rows: Rows
-    group: Group
-    layout: ParameterLayout
-    parameters: Array
-    table: Array  # (B, K + 2, width)
-
-    @property
-    def n_members(self) -> int:
-        return self.table.shape[0]
-
-    @property
-    def width(self) -> int:
-        return self.table.shape[2]
-
-    @property
-    def real(self) -> np.dtype:
-        return self.table.dtype
-
-    def run(self, launches: Sequence["Launch"]) -> None:
-        products = self.n_members * self.width * math.prod(self.layout.sums_shape)
-        between_waits = current_card().scaled(MOST_PRODUCTS, self.real) // products + 1
-        for i, first in enumerate(range(0, self.group.longest, self.width), 1):
-            for launch in launches:
-                launch(first)
-            if i % between_waits == 0:
-                wait()
-
-
-class Launch(NamedTuple):
-    """A kernel whose arguments are `before`, those of every window, and `after`."""
-
-    work: Work
-    kernel: Any
-    threads: int
-    groups: int
-    splits: int
-    before: tuple[Any, ...]
-    after: tuple[Any, ...] = ()
-    shared_bytes: int = 0
-    blocks: int = 0  # if fewer than one for each member, group and split
-
-    def __call__(self, first: int) -> None:
-        work = self.work
-        plan = by_value(_PLAN, *work.layout.fields, first, work.width, self.groups, self.splits)
-        self.kernel(
-            self.blocks or work.n_members * self.groups * self.splits,
-            self.threads,
-            *(*self.before, work.group.table, work.parameters, work.table, plan, *self.after),
-            shared_bytes=self.shared_bytes,
-        )
-
-
-class _Density:
-    """The two kernels for one kind of pass, each compiling from when it is first named."""
-
-    whitens = True  # the rows, before it takes their moments
-
-    def __init__(self, work: Work) -> None:
-        self.work, self.x = work, work.rows.x
-        self.n_components, self.n_dims = work.layout[:2]
-
-    def weigher(self) -> Kernel:
-        raise NotImplementedError
-
-    def summer(self) -> Kernel:
-        raise NotImplementedError
-
-    def tabulate(self) -> None:
-        """Lays out the latest parameters, if the kernels need that."""
-
-    def weighing(self) -> Launch:
-        raise NotImplementedError
-
-    def summing(self) -> tuple[Launch, Array]:
-        """The launch, and the partial sums (B, splits, K, 1 + M) that it adds to."""
-        raise NotImplementedError
-
-    def _launch(
-        self, kernel: Kernel, threads: int, groups: int, least_rows: int, shared_bytes: int = 0
-    ) -> Launch:
-        """With whole waves of blocks, each of at least `least_rows`."""
-        resident = kernel.resident_blocks(threads, shared_bytes)
-        splits = splits_for(resident, self.work.n_members * groups, self.work.width // least_rows)
-        return Launch(self.work, kernel, threads, groups, splits, (self.x,), (), shared_bytes)
-
-    def _affordable_splits(self, wanted: int) -> int:
-        split_bytes = 8 * self.work.n_members * math.prod(self.work.layout.sums_shape)
-        return memory.how_many(wanted, split_bytes, 4, _BLOCKS_BYTES)
-
-    def _with_partials(self, launch: Launch) -> tuple[Launch, Array]:
-        count, shape = self.work.n_members, self.work.layout.sums_shape
-        splits = self._affordable_splits(launch.splits)
-        partials = cupy.ndarray((count, splits, *shape), np.float64)
-        return launch._replace(splits=splits, after=(partials,)), partials
-
-
-class _Full(_Density):
+class _Full(Density):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         shape = work.n_members, self.n_components, self.n_dims + 2, round_up(self.n_dims, _PANEL)
@@ -222,7 +109,7 @@ class _Full(_Density):
         """A block takes as many components as it can, since loading a tile costs about two."""
         spilled, work = Workspace.global_bytes(tile_bytes), self.work
         resident = kernel.resident_blocks(_TILE_THREADS, 0 if spilled else tile_bytes)
-        blocks = max(memory.how_many(resident, spilled, 2, 4 * _BLOCKS_BYTES) // work.n_members, 1)
+        blocks = max(memory.how_many(resident, spilled, 2, 4 * BLOCKS_BYTES) // work.n_members, 1)
         splits = self._affordable_splits(min(blocks, work.width // _TILE_ROWS))
         groups = min(blocks // splits, self.n_components)
         return Launch(work, kernel, _TILE_THREADS, groups, splits, (self.x,))
@@ -234,7 +121,7 @@ class _Full(_Density):
         return launch._replace(after=after, shared_bytes=workspace.shared_bytes)
 
 
-class _SplitFull(_Density):
+class _SplitFull(Density):
     def weigher(self) -> Kernel:
         return _WEIGH_FULL_SPLIT("weigh_full_split", ceil_div(self.n_dims, 16))
 
@@ -252,7 +139,7 @@ class _SplitFull(_Density):
         return self._launch(kernel, WARP_SIZE * ceil_div(self.n_components, groups), groups, 256)
 
 
-class _ExactFull(_Density):
+class _ExactFull(Density):
     whitens = False
 
     def weigher(self) -> Kernel:
@@ -270,7 +157,7 @@ class _ExactFull(_Density):
         return self._with_partials(self._launch(self.summer(), 128, groups, 256))
 
 
-class _GappedFull(_Density):
+class _GappedFull(Density):
     def weigher(self) -> Kernel:
         return _WEIGH_GAPS("weigh_gaps", self.x.dtype)
 
@@ -294,7 +181,7 @@ class _GappedFull(_Density):
         # Past six blocks a multiprocessor, large workspaces only crowd the cache.
         cached = current_card().multiprocessors * max(2**19 // (8 * size), 6)
         wanted = min(tasks, launch.kernel.resident_blocks(_GAP_ROWS), cached)
-        blocks = memory.how_many(wanted, 8 * size, 2, 2 * _BLOCKS_BYTES)
+        blocks = memory.how_many(wanted, 8 * size, 2, 2 * BLOCKS_BYTES)
         after = *launch.after, cupy.ndarray(blocks * size, np.float64), most_missing, tasks
         return launch._replace(after=after, blocks=blocks)
 
@@ -304,7 +191,7 @@ def _tile_bytes(n_dims: int, gaps: bool) -> int:
     return 8 * _NARROW_THREADS * (round_up(n_dims, 16) + 4 + gaps)
 
 
-class _NarrowFull(_Density):
+class _NarrowFull(Density):
     """In float64, with or without gaps."""
 
     whitens = False
@@ -349,7 +236,7 @@ class _NarrowFull(_Density):
         if most_missing:
             size = _NARROW_THREADS * most_missing * (most_missing + 3) // 2
             wanted = min(tasks, launch.kernel.resident_blocks(_NARROW_THREADS, self._shared_bytes))
-            blocks = memory.how_many(wanted, 8 * size, 2, 2 * _BLOCKS_BYTES)
+            blocks = memory.how_many(wanted, 8 * size, 2, 2 * BLOCKS_BYTES)
             workspaces = cupy.ndarray(blocks * size, np.float64)
         after = *launch.after, self._precisions, workspaces, most_missing, tasks
         return launch._replace(after=after, blocks=blocks)
@@ -361,7 +248,7 @@ def imputing(work: Work, filled: Array) -> Launch:
     return gapped.taking_turns(launch, 1 + work.rows.most_missing * (not work.layout.diagonal))
 
 
-class _Diagonal(_Density):
+class _Diagonal(Density):
     def weigher(self) -> Kernel:
         return _WEIGH_DIAGONAL("weigh_diagonal", *self._instance())
 
@@ -385,7 +272,7 @@ class _Diagonal(_Density):
         return self.x.dtype, self.work.real, self.work.group.path == PrecisionPath.GAPS
 
 
-class _SplitDiagonal(_Density):
+class _SplitDiagonal(Density):
     _SHARES_BYTES = 4 * (4096 + 256)  # of moments_diagonal_split.cu
 
     def __init__(self, work: Work) -> None:
@@ -421,7 +308,7 @@ class _SplitDiagonal(_Density):
         return self._with_partials(launch)
 
 
-def choose(work: Work) -> _Density:
+def choose(work: Work) -> Density:
     path = work.group.path
     if work.layout.diagonal:
         return _SplitDiagonal(work) if path == PrecisionPath.SPLIT else _Diagonal(work)

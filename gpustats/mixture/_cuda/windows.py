@@ -13,8 +13,8 @@ from gpustats._runtime import memory
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
-from gpustats.mixture._cuda import densities
-from gpustats.mixture._cuda.densities import Launch, Work
+from gpustats.mixture._cuda import densities, launches
+from gpustats.mixture._cuda.launches import Launch, Work
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
     Group,
@@ -47,7 +47,7 @@ def member_bytes(layout: ParameterLayout, longest: int) -> int:
 def _work(rows: Rows, group: Group, layout: ParameterLayout, parameters: Array) -> Work:
     real = FLOAT32 if group.path < PrecisionPath.EXACT else FLOAT64
     count, row_bytes = len(group.members), (layout.n_components + 2) * real.itemsize
-    most_products = current_card().scaled(densities.MOST_PRODUCTS, real)
+    most_products = current_card().scaled(launches.MOST_PRODUCTS, real)
     longest = round_up(group.longest, _ROW_THREADS)
     table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), count * longest)
     table_rows = min(table_rows, most_products // math.prod(layout.sums_shape))
