@@ -266,9 +266,12 @@ def compile_all(version, pytestconfig, monkeypatch):
 
 @pytest.mark.parametrize("folder", [*FOLDERS, *COMPILED])
 def test_the_kernels_compile(cupy, compile_all, version, folder):
-    jobs = []
+    jobs, seen = [], set()
     for file, name in COMPILED[folder]() if folder in COMPILED else of_folder(folder):
         code, options = file._module.code, file._module.options
+        if "<" not in name and code in seen:  # Any job compiles all of a file's plain kernels.
+            continue
+        seen.add(code)
         count = None if "__CUDA_ARCH__ >=" in code else 1
         jobs += [[code, options, name, own] for own in ARCHITECTURES[version][:count]]
     errors = [
