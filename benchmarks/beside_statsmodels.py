@@ -12,14 +12,14 @@ from gpustats import kalman
 from gpustats._runtime import device
 
 ORDERS = {"order": (0, 1, 1), "seasonal_order": (0, 1, 1, 12)}
-N_MONTHS, N_COMPARED = 144, 300
+N_COMPARED = 300
 
 
-def airlines(count: int) -> np.ndarray:
+def airlines(count: int, months: int) -> np.ndarray:
     """(count, months, 1), each with its own two coefficients between -0.9 and 0.3."""
     rng = np.random.default_rng(0)
     ma, seasonal_ma = rng.uniform(-0.9, 0.3, (2, count, 1))
-    shocks = 0.04 * rng.standard_normal((count, N_MONTHS + 13))
+    shocks = 0.04 * rng.standard_normal((count, months + 13))
     shocks = shocks[:, 1:] + ma * shocks[:, :-1]
     shocks = shocks[:, 12:] + seasonal_ma * shocks[:, :-12]
     return 5 + lfilter([1], np.r_[1, np.zeros(11), -1], shocks.cumsum(axis=1))[..., None]
@@ -42,8 +42,8 @@ def with_statsmodels(y: np.ndarray) -> kalman.Model:
     return kalman.arima(**ORDERS).replace(ma=ma, seasonal_ma=seasonal_ma, variance=variance[:, 0])
 
 
-def survey(count: int, where: str) -> str:
-    y = airlines(count)
+def survey(count: int, months: int, where: str) -> str:
+    y = airlines(count, months)
     fit_and_forecast(y if where == "cuda" else y[:10], where)
     start = time.perf_counter()
     fit = fit_and_forecast(y, where)
@@ -54,8 +54,8 @@ def survey(count: int, where: str) -> str:
         y[:N_COMPARED], models, device=where
     )
     return (
-        f"{count:,} series take {ours:.3g} s, and {fit.converged.sum():,} converge. A loop over "
-        f"statsmodels takes {theirs:.3g} s\nfor {N_COMPARED} of them, "
+        f"{count:,} series of {months} months take {ours:.3g} s, and {fit.converged.sum():,} "
+        f"converge. A loop over statsmodels takes {theirs:.3g} s\nfor {N_COMPARED} of them, "
         f"{theirs / N_COMPARED / (ours / count):,.1f} times as long for each. Of those, "
         f"{(gaps < -0.1).sum()} of ours end more than 0.1 nats below\nits estimates, and "
         f"{(gaps > 0.1).sum()} more than that above.\n"
@@ -69,9 +69,10 @@ def main() -> None:
     parser.add_argument("where", choices=["gpu", "cpu"])
     where, text = parser.parse_args().where, f"{report.host_setting('statsmodels')}\n\n"
     if where == "gpu":
-        text = f"{device.current_card().name}, {text}{survey(100_000, 'cuda')}"
+        text = f"{device.current_card().name}, {text}{survey(100_000, 144, 'cuda')}"
+        text += f"\n{survey(91_711, 157, 'cuda')}"
     else:
-        text += survey(1000, "cpu")
+        text += survey(1000, 144, "cpu")
     print(text)
     report.write(text, f"kalman-{where}")
 

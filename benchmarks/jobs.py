@@ -1,6 +1,6 @@
 """Time whole jobs as users write them on a GPU, and rewrite that table of docs/performance.md.
 
-Each takes float64 NumPy arrays and default options, and gives NumPy arrays back.
+Each takes NumPy arrays and default options, and gives NumPy arrays back.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from benchmarks import report
+from benchmarks import report, workloads
 from benchmarks.timing import seconds
 from gpustats import distributions, gp, hmm, infer, kalman, mixture, normal, smc
 from gpustats._runtime import device
@@ -45,6 +45,12 @@ def twenty_steps(rng: Rng, rows: int, dims: int, count: int, kind: Any, gaps: fl
     missing = ", one entry missing" if gaps == 1 else f", {gaps:.0%} missing" * bool(gaps)
     call = partial(mixture.fit, x, count, covariance_type=kind, max_iter=20, tol=0, **SEEDED)
     return f"20 steps of EM for {count} {kind} Gaussians, on {rows:,} rows of {dims}{missing}", call
+
+
+def long_table(rng: Rng, rows: int, dims: int, count: int) -> Job:
+    x = workloads.clusters(rng, rows, dims, count)[0]
+    words = f"A mixture of {count} for {rows:,} rows of {dims}, in float32"
+    return words, partial(mixture.fit, x, count, **SEEDED)
 
 
 def groups(rng: Rng, n_groups: int, dims: int, count: int) -> Job:
@@ -217,6 +223,7 @@ JOBS: dict[str, tuple[Any, ...]] = {
     "mixture-gaps": (0.25, twenty_steps, 10**6, 16, 20, "full", 0.1),
     "mixture-tied": (0.03, twenty_steps, 10**6, 16, 20, "tied"),
     "mixture-embeddings": (0.15, twenty_steps, 200_000, 384, 256, "diag"),
+    "mixture-default": (0.2, long_table, 10**6, 16, 20),
     "mixture-groups": (1, groups, 20_000, 2, 3),
     "mixture-select": (2, selection, 100_000, 6, 5),
     "hmm-pooled": (0.1, pooled, 2000, 1000, 3, 4),
@@ -243,6 +250,19 @@ JOBS: dict[str, tuple[Any, ...]] = {
     "infer-one-curve": ("", curves, 1, 10**7),
     "infer-nuts": ("", posteriors, 1000),
 }
+# About as much work at sizes that no kernel was tuned for, with the same target.
+ODD_SHAPES = {
+    "mixture-default": (1_100_003, 13, 23),
+    "mixture-groups": (10_007, 3, 4),
+    "mixture-select": (77_003, 7, 6),
+    "hmm-pooled": (1301, 997, 3, 5),
+    "gp-survey-short": (9001, 23, 211),
+    "gp-survey-medium": (907, 211, 677),
+    "gp-survey-long": (13, 2111, 4999),
+    "gp-one-small": (93, 7),
+    "smc-kalman": (7919, 631),
+}
+JOBS |= {f"{name}-odd": (*JOBS[name][:2], *shape) for name, shape in ODD_SHAPES.items()}
 
 
 def made(name: str) -> Job:

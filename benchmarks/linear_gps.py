@@ -34,7 +34,9 @@ def one_map(rng: np.random.Generator, count: int) -> tuple[str, Callable]:
 # Each job's target in seconds, and its shape.
 JOBS: list[tuple[Any, ...]] = [
     (one_series, 3, 10**7),
+    (one_series, 3, 9_999_991),
     (one_map, 10, 10**6),
+    (one_map, 10, 999_983),
 ]
 LARGER: list[tuple[Any, ...]] = [(one_series, "", 10**8), (one_map, "", 10**7)]
 
@@ -42,16 +44,18 @@ LARGER: list[tuple[Any, ...]] = [(one_series, "", 10**8), (one_map, "", 10**7)]
 def timings(jobs: list[tuple[Any, ...]], is_warm: bool) -> Iterator[str]:
     for make, target, *shape in jobs:
         words, call = make(np.random.default_rng(0), *shape)
-        fits: list[gp.Fit] = []
+        (pool := device.cupy.get_default_memory_pool()).free_all_blocks()
+        converged: list[float] = []
         times: list[float] = []
         while len(times) < 2 - is_warm or (len(times) < 6 and sum(times[1:]) < 1 and not is_warm):
-            times.append(
-                seconds(
-                    lambda call=call, fits=fits: fits.append(call(progress=False, device="cuda"))
-                )
-            )  # type: ignore[misc]
-        time, share = np.median(times[not is_warm :]), np.mean(fits[-1].converged)
-        yield f"| {words} | {time:.3g} | {target} | {share:.1%} |\n"
+            times.append(seconds(partial(note_convergence, call, converged)))
+        time, held = np.median(times[not is_warm :]), pool.total_bytes() / 1e9
+        yield f"| {words} | {time:.3g} | {target} | {held:.3g} | {converged[-1]:.1%} |\n"
+
+
+def note_convergence(call: Callable, converged: list[float]) -> None:
+    """The fit is dropped, so that it holds no memory during the next."""
+    converged.append(np.mean(call(progress=False, device="cuda").converged))
 
 
 def errors(count: int = 20_000) -> Iterator[str]:
@@ -83,7 +87,7 @@ def main() -> None:
         rows = errors()
     else:
         text = f"{device.current_card().name}, {report.host_setting('scipy')}\n\n"
-        text += "| Fit | Seconds | Target | Converged |\n|---|--:|--:|--:|\n"
+        text += "| Fit | Seconds | Target | GB in the pool | Converged |\n|---|--:|--:|--:|--:|\n"
         rows = itertools.chain(timings(JOBS, False), timings(LARGER * options.larger, True))
     for row in rows:
         print(row, end="", flush=True)
