@@ -68,11 +68,10 @@ class Overlapped:
         del table
         self.forward(Keep.LOGS, totals, None, table := backend.path_table(job, plan))
         left, following = after.tasks["slot"] - 1, np.zeros((len(plan.tasks), 1, n))
+        lasts = None if marks is None else self._call.fetch(self._seams.lasts)
         for draw, path in enumerate(paths):
             if marks is not None:
-                following[self._call.fetch(self._seams.lasts), 0] = marks[
-                    plan.sequences["slot"], draw
-                ]
+                following[lasts, 0] = marks[plan.sequences["slot"], draw]
             found = self._call.fetch(path[self._seams.right_results])
             for _ in range(_MOST_RETRACINGS):
                 guessed = found.copy()

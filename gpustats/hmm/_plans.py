@@ -49,9 +49,11 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
     if not len(sequences):
         return []
     sequences = _longest_first(sequences)
-    longest_whole, segment, overlap = cutting(sequences["n_steps"], demands)
-    if cut_all:
-        longest_whole, segment = 0, int(_segment_length(sequences["n_steps"].sum(), demands.pace))
+    longest_whole, segment, overlap = (
+        Cut(0, int(_segment_length(sequences["n_steps"].sum(), demands.pace)))
+        if cut_all
+        else cutting(sequences["n_steps"], demands)
+    )
     is_long, plans = sequences["n_steps"] > longest_whole, []
     send = upload if demands.place else np.asarray
     fan_in = _WIDE_FAN_IN if demands.n_passes and demands.n_states <= _FEW_STATES else _FAN_IN
@@ -65,7 +67,7 @@ def make_plans(sequences: np.ndarray, demands: Demands, cut_all: bool = False) -
                 tasks["table_row"] = ends - tasks["n_steps"]
             parts, counts = _segments(tasks, segment) if cut else (tasks, np.zeros(0))
             plan = PiecePlan(parts, send(as_table(parts)), int(ends[-1]), [], tasks)
-            if cut and overlap and not cut_all:
+            if cut and overlap:
                 plan.seams = _seams(plan, counts, demands._replace(overlap=overlap), send)
             elif cut:
                 levels = tree_of(counts, fan_in)

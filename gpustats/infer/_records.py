@@ -46,10 +46,15 @@ class Stage:
                 )
         return found
 
+    @property
+    def row_nodes(self) -> tuple[int, ...]:
+        """The nodes that a row must work out: whether it is seen, and its terms."""
+        return self.seen, *nodes_of(self.of_row)
+
     @functools.cached_property
     def size(self) -> int:
         """About how many operations a row takes."""
-        return len(self.tape.needed_for((self.seen, *nodes_of(self.of_row))))
+        return len(self.tape.needed_for(self.row_nodes))
 
 
 def nodes_of(terms: tuple[Term, ...]) -> tuple[int, ...]:

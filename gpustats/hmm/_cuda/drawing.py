@@ -61,9 +61,8 @@ def draw(
             sizes = own._n_mixed, own.n_dims, int(own._layout.diagonal)
             rows = emitted("draw_gaussians", (own.n_dims,), np.float64, *tables, *sizes)
         case _:
-            return on_host.emit(
-                model, members, steps, found := download(states), trials, key
-            ), found
+            states = download(states)
+            rows = on_host.emit(model, members, steps, states, trials, key)
     return rows, states
 
 

@@ -193,9 +193,8 @@ def _thread_groups(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
 def _thread_groups_for(n: int, sources: int, varies: bool, n_vectors: int) -> tuple[int, int, int]:
     held = sources if sources <= _MOST_HELD and n <= _HELD_STATES * THREADS and not varies else 0
     thread_group = next_power_of_two(ceil_div(n, _HELD_STATES) if held else n)
-    thread_group = (
-        min(thread_group, WARP_SIZE) if thread_group <= WARP_SIZE * (2 - bool(held)) else THREADS
-    )
+    most_for_a_warp = WARP_SIZE if held else 2 * WARP_SIZE
+    thread_group = min(thread_group, WARP_SIZE) if thread_group <= most_for_a_warp else THREADS
     return thread_group, held, THREADS // thread_group * (n_vectors * n + thread_group) * 8
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpustats._compiler.operations import OPERATIONS, TypeRule
 from gpustats._compiler.rewrites import is_never_finite
 from gpustats._compiler.tape import Node, Tape
-from gpustats.infer._records import Stage, Term, nodes_of
+from gpustats.infer._records import Stage, Term
 
 _FUNCTIONS = "reciprocal", "exp", "log", "expit", "log_expit", "deviance"  # of infer/haste.cuh
 _STEPS = {"remainder", "fmod", "floor_divide", "look_up"} | {
@@ -52,9 +52,9 @@ def hastened(stage: Stage) -> Hasty:
         numerator, denominator = node.arguments
         return tape.apply("multiply", numerator, tape.apply("reciprocal", denominator))
 
-    moved = _moved(tape, (is_sound, *_results(stage)), multiplying)
+    moved = _moved(tape, (is_sound, *stage.row_nodes), multiplying)
     stage, is_sound = _on(stage, moved), moved[is_sound]
-    inexact = tape.needed_for((is_sound, *_results(stage)), _before_steps(stage))
+    inexact = tape.needed_for((is_sound, *stage.row_nodes), _before_steps(stage))
     calls = (i for i in inexact if tape.nodes[i].operation in _FUNCTIONS and tape.nodes[i].varies)
     return Hasty(stage, is_sound, frozenset(calls))
 
@@ -87,16 +87,12 @@ def _guards(tape: Tape, value: int) -> Iterator[int]:
 def _before_steps(stage: Stage) -> set[int]:
     """The nodes whose last bit may matter, as that of ``day / 7`` does to its floor."""
     tape = stage.tape
-    steps = (i for i in tape.needed_for(_results(stage)) if tape.nodes[i].operation in _STEPS)
+    steps = (i for i in tape.needed_for(stage.row_nodes) if tape.nodes[i].operation in _STEPS)
     return {*tape.needed_for(steps)}
 
 
-def _results(stage: Stage) -> tuple[int, ...]:
-    return stage.seen, *nodes_of(stage.of_row)
-
-
 def _rewritten(stage: Stage, rule: Callable[[int, Node], int | None]) -> Stage:
-    return _on(stage, _moved(stage.tape, _results(stage), rule))
+    return _on(stage, _moved(stage.tape, stage.row_nodes, rule))
 
 
 def _moved(

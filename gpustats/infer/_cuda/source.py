@@ -39,12 +39,12 @@ class _StageWriter(Writer):
         return f"haste.{name}({', '.join(self.use(own, 'double') for own in arguments)})"
 
     def row(self, stage: Stage) -> list[str]:
-        lines = self.varying_lines((stage.seen, *nodes_of(stage.of_row)))
+        lines = self.varying_lines(stage.row_nodes)
         return [*lines, block(self._if_seen(stage), self.added(stage.of_row, True))]
 
     def hasty_row(self, hasty: Hasty) -> list[str]:
         stage, is_sound, self._hasty_calls = hasty
-        lines = self.varying_lines((stage.seen, is_sound, *nodes_of(stage.of_row)))
+        lines = self.varying_lines((is_sound, *stage.row_nodes))
         verdict = f"failed |= haste.failed || !{self.use(is_sound, 'bool')};"
         ending = block(self._if_seen(stage), [*self.added(stage.of_row, True), verdict])
         self._hasty_calls = frozenset()
@@ -65,7 +65,7 @@ class _StageWriter(Writer):
 
 @functools.lru_cache(maxsize=256)
 def stage_source(stage: Stage, name: str = "Compiled") -> str:
-    # What only steers a search or a chain is hastened. A likelihood that is reported is not.
+    # The stages that steer a search or a chain are hastened. A fit's own likelihood is not.
     hasty = hastened(stage) if stage.has_slopes else None
     writer = _StageWriter(hasty.stage if hasty else stage)  # Its tape goes on from the stage's.
     row, hasty_row = writer.row(stage), writer.hasty_row(hasty) if hasty else []
