@@ -42,12 +42,15 @@ def with_statsmodels(y: np.ndarray) -> kalman.Model:
     return kalman.arima(**ORDERS).replace(ma=ma, seasonal_ma=seasonal_ma, variance=variance[:, 0])
 
 
-def survey(count: int, months: int, where: str) -> str:
+def timed(count: int, months: int, where: str) -> tuple[np.ndarray, kalman.Fit, float]:
     y = airlines(count, months)
     fit_and_forecast(y if where == "cuda" else y[:10], where)
     start = time.perf_counter()
-    fit = fit_and_forecast(y, where)
-    ours, start = time.perf_counter() - start, time.perf_counter()
+    return y, fit_and_forecast(y, where), time.perf_counter() - start
+
+
+def compared(y: np.ndarray, fit: kalman.Fit, ours: float, where: str) -> str:
+    (count, months, _), start = y.shape, time.perf_counter()
     models = with_statsmodels(y[:N_COMPARED])
     theirs = time.perf_counter() - start
     gaps = fit.log_likelihood[:N_COMPARED] - kalman.log_likelihood(
@@ -69,10 +72,12 @@ def main() -> None:
     parser.add_argument("where", choices=["gpu", "cpu"])
     where, text = parser.parse_args().where, f"{report.host_setting('statsmodels')}\n\n"
     if where == "gpu":
-        text = f"{device.current_card().name}, {text}{survey(100_000, 144, 'cuda')}"
-        text += f"\n{survey(91_711, 157, 'cuda')}"
+        fits = [timed(*shape, "cuda") for shape in ((100_000, 144), (91_711, 157))]
+        print("Ours are timed.", flush=True)
+        text = f"{device.current_card().name}, {text}"
+        text += "\n".join(compared(*own, "cuda") for own in fits)
     else:
-        text += survey(1000, 144, "cpu")
+        text += compared(*timed(1000, 144, "cpu"), "cpu")
     print(text)
     report.write(text, f"kalman-{where}")
 

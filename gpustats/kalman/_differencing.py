@@ -1,6 +1,7 @@
 """Deciding how often to difference each series."""
 
 import numpy as np
+from scipy import special
 
 from gpustats.kalman._summary import Rows
 
@@ -29,9 +30,12 @@ def has_unit_root(rows: Rows, values: np.ndarray) -> np.ndarray:
     return kpss(rows, values) > _KPSS_AT_FIVE_PERCENT
 
 
-def seasonal_strength(rows: Rows, values: np.ndarray, season: int) -> np.ndarray:
-    """The share of each series' variance about a moving average over one season that a fixed
-    pattern explains, adjusted for its degrees of freedom. It is 0 short of two whole seasons."""
+def stable_season(rows: Rows, values: np.ndarray, season: int) -> tuple[np.ndarray, np.ndarray]:
+    """The F test for a fixed pattern about a moving average over one season, as in X-11.
+
+    It gives each series' p value, and the *strength*: the share of the variance that the pattern
+    explains, adjusted for its degrees of freedom. Both are NaN short of two whole seasons.
+    """
     values = values - rows.spread(rows.means(values)[0])
     values = values / rows.spread(np.sqrt(rows.means(values**2)[0]))
     is_seen = ~np.isnan(values)
@@ -45,12 +49,16 @@ def seasonal_strength(rows: Rows, values: np.ndarray, season: int) -> np.ndarray
     totals, sizes = (np.bincount(cells, own, len(mean) * season) for own in (rest[is_seen], None))
     explained = (totals**2 / np.maximum(sizes, 1)).reshape(-1, season).sum(axis=1)
     unexplained = 1 - explained / (n_values * rows.means(rest**2)[0])
-    strength = 1 - unexplained * (n_values - 1) / (n_values - season)
-    return np.where(n_values > season + 1, np.nan_to_num(strength), 0)
+    freedom = np.where(n_values > season + 1, n_values - season, np.nan)
+    p_value = special.betainc(freedom / 2, (season - 1) / 2, unexplained.clip(0, 1))
+    return p_value, 1 - unexplained * (n_values - 1) / freedom
 
 
 def has_strong_season(rows: Rows, values: np.ndarray, season: int) -> np.ndarray:
-    return seasonal_strength(rows, values, season) > _STRONG_SEASON
+    """A long series shows the faintest pattern, which seasonal terms fit without differencing. So
+    it must be strong as well as significant."""
+    p_value, strength = stable_season(rows, values, season)
+    return (p_value < 0.05) & (strength > _STRONG_SEASON)
 
 
 def _running_sums(rows: Rows, values: np.ndarray) -> np.ndarray:

@@ -61,7 +61,8 @@ def select(
     d : int, optional
         By default a series is differenced, at most twice, while the KPSS test rejects at 5%.
     seasonal_d : int, optional
-        By default it is 1 if a fixed pattern explains 64% of the variance about a moving average.
+        By default it is 1 if an F test finds a fixed pattern about a moving average at 5%, and
+        the pattern explains 64% of that variance.
     criterion : "aicc", "aic" or "bic"
     progress, device
         The common options; see `gpustats`.

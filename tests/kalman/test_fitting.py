@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import optimize, signal
+from scipy import optimize, signal, stats
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 from statsmodels.tsa.stattools import kpss
 
@@ -388,6 +388,20 @@ def test_only_a_strong_season_is_differenced(rng):
     with np.errstate(all="ignore"):
         found = _differencing.has_strong_season(Rows(lengths, lengths), y, 12)
     assert found.tolist() == [True, True, False, False, False]
+
+
+def test_the_seasonal_test_is_an_analysis_of_variance_about_a_moving_average(rng):
+    y = rng.normal(size=41) + 0.5 * (np.arange(41) % 4 == 0)
+    rest = y[3:-2] - np.convolve(y[1:], np.array([1, 2, 2, 2, 1]) / 8, "valid")
+    lengths = np.array([41])
+    p_value, _ = _differencing.stable_season(Rows(lengths, lengths), y, 4)
+    assert p_value == pytest.approx(stats.f_oneway(*(rest[k::4] for k in range(4))).pvalue)
+
+
+def test_short_noise_is_seldom_differenced_by_season(rng):
+    lengths = np.full(4000, 30)
+    found = _differencing.has_strong_season(Rows(lengths, lengths), rng.normal(size=120_000), 12)
+    assert found.mean() < 0.07  # The strength alone would take 9%.
 
 
 def test_a_model_of_ones_own_is_saved_without_its_function(tmp_path):
