@@ -7,7 +7,7 @@ import numpy as np
 from gpustats._reparameterised._backend import Call
 from gpustats._reparameterised.arguments import Arrays
 from gpustats._reparameterised.passes import compute, layout_of
-from gpustats._reparameterised.records import Ascent, Memory, Noise
+from gpustats._reparameterised.records import Ascent, Memory, Noise, Report
 from gpustats._runtime import executor
 from gpustats._runtime.arrays import FLOAT64, Array, to_host
 
@@ -31,6 +31,7 @@ class Approximation:
         self.n_coordinates = self.n_components * own_coordinates
         self._call, self._dtype, self.count, self.is_mixture = call, dtype, count, is_mixture
         self._state = Ascent(*(call.put(a.copy(), FLOAT64) for a in (means, scale, logits, memory)))
+        self._sound_mean = self._state.mean.copy()  # the last whose draws were all finite
         self._scale_name = "cholesky" if full else "log_var"
         self._minus_one = call.send(np.full((), -1, dtype))
 
@@ -75,13 +76,27 @@ class Approximation:
         upstream = {"grad_z": gradients, "grad_log_q": self._minus_one}
         found = self._compute("sample_backward", upstream, noise=noise, path_only=True)
         state, by_draw = self._state, (noise.n_samples, self.n_components, len(controls))
+        before = state.mean.copy()
         report = self._call.backend.ascend(
             *(state, self._call.send(controls), step, negligible),
             *(log_p.reshape(by_draw), log_q.reshape(by_draw)),
             found["mean"].reshape(state.mean.shape),
             found[self._scale_name].reshape(state.scale.shape),
         )
-        return self._call.fetch(report)
+        report = self._call.fetch(report)
+        if len(rejected := np.flatnonzero(~np.isfinite(report[:, Report.ELBO]))):
+            before[rejected] = self._sound_mean[rejected]
+        self._sound_mean = before
+        return report
+
+    def retreat(self, members: np.ndarray) -> None:
+        """Takes their means half way back to where the draws were last finite, halves their
+        deviations, and stops their momentum."""
+        mean, scale, _, memory = self._state
+        mean[members] = (mean[members] + self._sound_mean[members]) / 2
+        is_full = self._scale_name == "cholesky"
+        scale[members] = scale[members] / 2 if is_full else scale[members] - np.log(4)
+        memory[members, Memory.FIRST], memory[members, Memory.BOOST] = 0, 1
 
     def _compute(self, primitive: str, upstream: Arrays, noise: Noise, **options: Any) -> Arrays:
         arrays = upstream | self.parameters()

@@ -3,6 +3,8 @@
 Steps come in windows. A member has *settled* in a window if no gradient kept its direction by more
 than chance, and their size has stopped falling. Its rate then halves and its window doubles, until
 the noise that the steps leave in the parameters is below the tolerance.
+
+A step whose draws are not all finite is *rejected*, and counts towards no window.
 """
 
 import math
@@ -14,6 +16,8 @@ from gpustats._reparameterised.records import Control, Report
 _FIRST_WINDOW = 50
 _LONGEST_WINDOW = 800
 _EXACT = 1e-7  # Gradients as small as this need no more steps.
+_PATIENCE = 12  # A longer run of rejected steps is not put down to chance.
+_MOST_REJECTED = 500  # A fit that loses more steps is pressing on an edge of its density.
 
 
 class Schedule:
@@ -27,6 +31,7 @@ class Schedule:
         self._chance = 4 + 2 * math.log(n_coordinates)  # about the largest of that many chi-squares
         self._windows = np.full(count, _FIRST_WINDOW)
         self._spreads = np.full(count, np.inf)
+        self._n_rejected, self._n_in_a_row = np.zeros((2, count), np.int64)
 
     @property
     def running(self) -> np.ndarray:
@@ -39,6 +44,14 @@ class Schedule:
         """Stops those that are running, or if none is, takes back the others' success."""
         self.stop(self.running if self.running.any() else self.reasons != "failed", "interrupted")
 
+    def reject(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Says which of those must retreat and begin a new window, and which must give up."""
+        self._n_rejected += members
+        self._n_in_a_row = (self._n_in_a_row + 1) * members
+        retreating = self._n_in_a_row > _PATIENCE
+        self.controls[retreating, Control.AGE] = 0
+        return retreating, members & (self._n_rejected > _MOST_REJECTED)
+
     def advance(self, report: np.ndarray) -> None:
         running, rates, ages = (
             self.running,
@@ -46,7 +59,7 @@ class Schedule:
             self.controls[:, Control.AGE],
         )
         self.n_iter += running
-        ages += running
+        ages += running & np.isfinite(report[:, Report.ELBO])
         due = running & (ages >= self._windows)
         if not due.any():
             return

@@ -20,11 +20,16 @@ from gpustats._runtime.progress import Progress
 
 _MOST_FULL_DIMS, _MOST_FULL_ENTRIES = 100, 2**24  # for full covariances by default
 _TRUSTED_K = 0.7
+_MOST_CUT = 0.1  # the share of a truncated fit's draws that may fall where the density is zero
 _EVEN = 0.95  # Weights whose effective number is this share of the draws need no warning.
 
 
 class Target(Protocol):
     """Its arrays are on the back end, and have the batch on one axis."""
+
+    # Whether a density that is not finite counts as zero, so that the fit is a Gaussian cut off
+    # there. Otherwise it fails the member.
+    is_truncated: bool
 
     def __call__(self, z: Array) -> tuple[Array, Array]:
         """The log densities and their gradients at z, (..., members, D)."""
@@ -114,6 +119,10 @@ def _step(
     controls, negligible = schedule.controls, schedule.negligible
     report = q.ascend(noise, drawn["log_q"], values, gradients, controls, step, negligible)
     failed = schedule.running & ~np.isfinite(report[:, Report.ELBO])
+    if target.is_truncated:
+        retreating, failed = schedule.reject(failed)
+        if retreating.any():
+            q.retreat(np.flatnonzero(retreating))
     if failed.any():
         target.note_fault(f"In step {step}", int(failed.argmax()), drawn["z"], values, gradients)
         schedule.stop(failed, "failed")
@@ -127,16 +136,32 @@ def _weigh(drawn: dict[str, Array], target: Target, schedule: Schedule, at_once:
     log_weights = -to_host(drawn["log_q"]).astype(float)
     if (schedule.reasons == "failed").all():
         return log_weights.T
+    spare = np.full(log_weights.shape[1], target.is_truncated * _MOST_CUT * len(log_weights))
     for span in pieces.spans(len(log_weights), at_once):
         values, gradients = target(drawn["z"][span])
         log_weights[span] += to_host(values)
-        failed = (schedule.reasons != "failed") & ~np.isfinite(log_weights[span]).all(axis=0)
+        spare -= (~np.isfinite(log_weights[span])).sum(axis=0)
+        failed = (schedule.reasons != "failed") & (spare < 0)
         if failed.any():
             member = int(failed.argmax())
             when = f"After step {schedule.n_iter[member]}"
             target.note_fault(when, member, drawn["z"][span], values, gradients)
             schedule.stop(failed, "failed")
+    _truncate(drawn["z"], log_weights, schedule.reasons != "failed")
     return log_weights.T
+
+
+def _truncate(z: Array, log_weights: np.ndarray, is_fitted: np.ndarray) -> None:
+    """Puts a copy of another draw in the place of each that has no density, and gives the weights
+    of a Gaussian that is cut off there."""
+    is_cut = ~np.isfinite(log_weights) & is_fitted
+    if len(members := np.flatnonzero(is_cut.any(axis=0))):
+        is_cut = is_cut[:, members]
+        draws, own = np.nonzero(is_cut)
+        donors = np.argsort(is_cut, axis=0, kind="stable")[is_cut.cumsum(axis=0)[is_cut] - 1, own]
+        for array in (z, log_weights):
+            array[draws, members[own]] = array[donors, members[own]]
+        log_weights[:, members] += np.log1p(-is_cut.mean(axis=0))
 
 
 def _fields(

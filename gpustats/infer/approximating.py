@@ -116,6 +116,8 @@ def variational(
 class _Posterior:
     """The `elbo.Target` that is the log posterior in coordinates without bounds."""
 
+    is_truncated = True
+
     def __init__(self, call: Call, problem: Problem, rows: Rows, batch: Batch) -> None:
         self._call, self._problem, self._rows, self._shape = call, problem, rows, batch.shape
         self.bounds, self.fault = Bounds(*map(call.send, problem.bounds)), ""
@@ -139,6 +141,7 @@ class _Posterior:
         is_bad = ~np.isfinite(to_host(values[..., member]).ravel() + gradients.sum(axis=1))
         point = self._problem.variables.split(self._problem.bounds.constrain(z[is_bad.argmax()])[0])
         self.fault = self.fault or (
-            f"{when}, the log posterior or its gradient was not finite at {display.spell(point)}. "
+            f"{when}, too many draws fell where the log posterior or its gradient is not finite, "
+            f"as at {display.spell(point)}. "
             "Give bounds that keep the model's distributions within their ranges."
         )

@@ -15,6 +15,8 @@ LogDensity = Callable[[Array], tuple[ArrayLike, ArrayLike]]
 class Target:
     """Its arrays have the batch on one axis, and are on the back end unless a method says not."""
 
+    is_truncated = False  # The result is the Gaussian's own parameters.
+
     def __init__(
         self, call: Call, function: LogDensity, batch_shape: Shape, dtype: np.dtype
     ) -> None:

@@ -267,7 +267,32 @@ def test_a_variational_fit_counts_the_bounds_jacobian(options, real_device):
     assert infer.simulate(found, n_rows=3, device=real_device).shape == (1000, 2, 3, 2)
 
 
+@pytest.mark.filterwarnings("ignore:Pareto k")
+@pytest.mark.parametrize("covariance_type", ["full", "diag"])
+def test_a_variational_fit_rejects_steps_beyond_the_models_edge(covariance_type, device):
+    """The posterior is a normal about y, cut off at zero."""
+    model = infer.Model(lambda p: dist.Normal(np.sqrt(p.v) ** 2, 1), {"v": 1})
+    y, prior = np.array([2.0, 9.0]), {"v": dist.Normal(0, 1e4)}
+    options = {"covariance_type": covariance_type, "n_samples": 16, "rng": 0, "device": device}
+    found = infer.variational(y, model, prior, lengths=[1, 1], **options)
+    exact = stats.truncnorm(-y, np.inf, y)
+    assert found.converged.all() and found.draws["v"].min() > 0
+    assert np.isnan(found.history[0, : found.n_iter[0]]).sum() > 10
+    allclose(found.mean["v"], exact.mean(), atol=0.1)
+    allclose(found.sd["v"], exact.std(), rtol=0.06)
+    allclose(found.elbo, stats.norm.logcdf(y) + stats.norm.logpdf(0, 0, 1e4), atol=0.012)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "diag"])
+def test_a_variational_fit_backs_away_from_a_start_at_the_edge(covariance_type, device):
+    model = infer.Model(lambda p: dist.Normal(np.sqrt(p.v) ** 2, 1), {"v": 1e-3})
+    options = {"covariance_type": covariance_type, "n_samples": 8, "rng": 0, "device": device}
+    found = infer.variational([8, 10], model, {"v": dist.Normal(0, 1e4)}, **options)
+    assert found.converged and np.isnan(found.history[:20]).all()
+    allclose([found.mean["v"], found.sd["v"]], [9, 0.5**0.5], atol=0.05)
+
+
 def test_a_variational_fit_says_where_it_left_the_models_range(device):
     model = infer.Model(lambda p: dist.Normal(0, np.sqrt(p.v)), {"v": 1})
-    with pytest.raises(NumericalError, match=r"not finite at \{'v': -"):
+    with pytest.raises(NumericalError, match=r"not finite, as at \{'v': -"):
         infer.variational([1.0], model, {"v": dist.Normal()}, rng=0, device=device)
