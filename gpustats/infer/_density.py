@@ -46,6 +46,7 @@ class Density:
         self.outline, self.free, self.has_prior = outline, free, bool(prior)
         # Whether a stage gives a whole matrix of curvatures, and not one column of it.
         self.is_narrow = len(free) <= MOST_NARROW
+        self.n_directions = 1 if self.is_narrow else len(free)
         self._inputs = outline, tape, prior, free, weighted
         self._key = outline, repr(tape.nodes[len(outline.tape.nodes) :]), prior, free, weighted
 

@@ -136,6 +136,16 @@ class Search(NamedTuple):
     max_iter: int
 
 
+STEERING = record(  # what a step that has a launch of its own is told
+    size=int,  # the free entries
+    n_runs=int,
+    values_step=int,
+    n_channels=int,
+    has_prior=int,
+    is_narrow=int,  # whether the totals have a lower triangle, and not a column each
+    is_exact=int,  # whether they are Newton's
+)
+
 CHAIN = record(
     phase=int,  # a ChainPhase
     iteration=int,

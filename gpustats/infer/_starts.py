@@ -9,7 +9,7 @@ from gpustats._runtime.arrays import to_host
 from gpustats.distributions._gaussian import factors
 from gpustats.infer._backend import Call
 from gpustats.infer._problem import Problem
-from gpustats.infer._records import Rows, Stage
+from gpustats.infer._records import Rows
 from gpustats.infer._reference.search import expand
 
 _RIDGE = 1e-10  # on a diagonal of 1
@@ -41,11 +41,9 @@ def gaussians(
     density, bounds = problem.density, problem.bounds
     values = to_host(rows.values)[:, density.free]
     values = np.broadcast_to(values, (rows.count, len(density.free)))
-
-    def evaluate(stage: Stage, points: np.ndarray, _: np.ndarray, n: int) -> np.ndarray:
-        return call.fetch(call.backend.sum_rows(stage, rows, call.send(points), None, n))
-
-    _, slopes, matrices = expand(density, evaluate, density.scoring, values, np.arange(rows.count))
+    at = call.send(values), None, density.n_directions
+    totals = call.backend.sum_rows(density.scoring, rows, *at)
+    _, slopes, matrices = expand(density, call.fetch(totals))
     centre = bounds.release(values)
     stretch, matrices = bounds.constrain(centre)[1], np.moveaxis(matrices, -1, 0)
     matrices = np.nan_to_num(matrices * stretch[:, None] * stretch[..., None], posinf=0, neginf=0)

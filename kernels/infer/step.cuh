@@ -1,4 +1,5 @@
 // A damped Newton step, from a matrix whose diagonal is about 1. It lives in one thread.
+// See climber.cuh.
 //
 // Reference: infer._reference.search._Step.
 
@@ -9,24 +10,47 @@
 
 template <int N>
 struct Step {
-  static constexpr int kTriangle = N * (N + 1) / 2;
+  static constexpr int kOwn = N, size = N, first = 0, kTriangle = N * (N + 1) / 2;
 
-  double factor[kTriangle];  // Cholesky's, with the reciprocals of its diagonal
+  double totals[1 + N + kTriangle];  // a stage's
+  double factor[kTriangle];          // Cholesky's, with the reciprocals of its diagonal
   double move[N];
   double gain, length;  // NaN if the damped matrix is not positive definite
 
-  __device__ __forceinline__ void solve(const double* matrix, const double* slopes,
-                                        double damping) {
+  template <typename T>
+  __device__ static T sum(T own) {
+    return own;
+  }
+
+  __device__ double value() const { return totals[0]; }
+  __device__ __forceinline__ double& slope(int i) { return totals[1 + i]; }
+  __device__ __forceinline__ double& diagonal(int i) { return matrix(i, i); }
+
+  __device__ __forceinline__ double magnitude() const {
+    double total = 0;
+    for_each<1 + N + kTriangle>([&](int j) { total += fabs(totals[j]); });
+    return total;
+  }
+
+  __device__ __forceinline__ void rescale_matrix(const double (&scale)[N]) {
+    for_each<N>([&](int i) {
+      for_each<N>([&](int j) {
+        if (j <= i) matrix(i, j) = matrix(i, j) * scale[i] * scale[j];
+      });
+    });
+  }
+
+  __device__ __forceinline__ void solve(double damping) {
     for_each<N>([&](int i) {
       for_each<N>([&](int j) {
         if (j > i) return;
-        double entry = matrix[triangle_index(i, j)] + (i == j ? damping : 0);
+        double entry = matrix(i, j) + (i == j ? damping : 0);
         for_each<N>([&](int k) {
           if (k < j) entry -= at(i, k) * at(j, k);
         });
         factor[triangle_index(i, j)] = i == j ? rsqrt(entry) : entry * at(j, j);
       });
-      move[i] = slopes[i];
+      move[i] = slope(i);
     });
     whiten(move);
     double rise = 0, squared = 0;
@@ -36,19 +60,18 @@ struct Step {
         if (k > i) move[i] -= at(k, i) * move[k];
       });
       move[i] *= at(i, i);
-      rise += slopes[i] * move[i], squared += square(move[i]);
+      rise += slope(i) * move[i], squared += square(move[i]);
     });
     gain = (rise + damping * squared) / 2, length = sqrt(squared);
   }
 
-  // The damping that should bring the step to the radius, by Hebden's iteration.
-  __device__ __forceinline__ double next_damping(double damping, double radius) const {
+  // The move's squared length under the inverse of the damped matrix.
+  __device__ __forceinline__ double whitened_square() const {
     double whitened[N], squared = 0;
     for_each<N>([&](int i) { whitened[i] = move[i]; });
     whiten(whitened);
     for_each<N>([&](int i) { squared += square(whitened[i]); });
-    const double more = (length / radius - 1) * square(length) / squared;
-    return more > 0 ? damping + more : max(4 * damping, 1e-6);
+    return squared;
   }
 
   __device__ __forceinline__ double least_pivot() const {
@@ -57,10 +80,10 @@ struct Step {
     return 1 / square(largest);
   }
 
-  // Calls `visit(i, j, entry)` for the lower triangle of the matrix's inverse. It spoils the
-  // factor.
+  // Writes the lower triangle of the inverse, in the parameters' units, unless `out` is null. Calls
+  // `visit(i, entry)` for its diagonal as it is scaled. It spoils the factor.
   template <typename Visit>
-  __device__ __forceinline__ void invert(Visit visit) {
+  __device__ __forceinline__ void invert(const double (&scale)[N], double* out, Visit visit) {
     for_each<N>([&](int j) {
       for_each<N>([&](int i) {
         if (i <= j) return;
@@ -78,12 +101,16 @@ struct Step {
         for_each<N>([&](int k) {
           if (k >= i) total += at(k, i) * at(k, j);
         });
-        visit(i, j, total);
+        if (out) out[triangle_index(i, j)] = total * scale[i] * scale[j];
+        if (i == j) visit(i, total);
       });
     });
   }
 
  private:
+  __device__ __forceinline__ double& matrix(int i, int j) {
+    return totals[1 + N + triangle_index(i, j)];
+  }
   __device__ __forceinline__ double at(int i, int j) const { return factor[triangle_index(i, j)]; }
 
   __device__ __forceinline__ void whiten(double (&vector)[N]) const {

@@ -144,6 +144,29 @@ def test_every_way_of_sharing_the_rows_takes_the_references_steps(plan, rng):
     assert abs(found.n_iter - expected.n_iter).max() <= 1 and found.converged.sum() == 4
 
 
+@pytest.mark.parametrize("n_groups", [17, 70, pytest.param(200, marks=pytest.mark.long)])
+def test_wide_searches_take_the_references_steps(n_groups, cupy, rng):
+    group = np.arange(3 * n_groups) % n_groups
+    y = 50 * np.sin(group) + rng.normal(size=(3, len(group)))
+    y[1], y[2, group == 2] = np.nan, np.nan
+    options = {"covariates": {"group": group}, "fixed": ["mu", "tau"], "n_init": 3}
+    options["bounds"] = {"effect": (-49, np.inf)}
+    with pytest.warns(NumericalWarning, match="too few rows.* for member 1,"):
+        found, expected = (
+            infer.fit(y, grouped(n_groups), **options, device=d) for d in ("cuda", "cpu")
+        )
+    assert found.stop_reason.tolist() == ["converged", "failed", "converged"]
+    allclose(found.log_likelihood, expected.log_likelihood, rtol=1e-10)
+    allclose(found.parameters["effect"], expected.parameters["effect"], atol=1e-5)
+    with pytest.warns(NumericalWarning, match="Standard errors are NaN"):
+        reasons = [own.standard_errors().reasons["effect"] for own in (found, expected)]
+    assert (reasons[0] == reasons[1]).all() and len(
+        {*reasons[0][2]}
+    ) == 3  # one on a bound, one unseen
+    allclose(found.covariance, expected.covariance, rtol=1e-5, atol=1e-9)
+    assert abs(found.n_iter - expected.n_iter).max() <= 1
+
+
 def test_a_member_does_not_depend_on_its_batch_or_its_piece(device, rng, small_pieces):
     y, covariates = noisy_line(rng, 2, 1, 9)
     y, model = y + rng.normal(size=(3, 9)), line(a=[0, 1, 2])

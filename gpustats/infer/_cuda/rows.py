@@ -31,12 +31,17 @@ class Plan(NamedTuple):
     n_parts: int  # If there are several, each pass over the rows is a launch.
 
     @classmethod
-    def of(cls, rows: Rows, stage: Stage, each: int, patience: int = 1) -> "Plan":
+    def of(
+        cls, rows: Rows, stage: Stage, each: int, patience: int = 1, share_rows: bool = False
+    ) -> "Plan":
         """For so many evaluations of each member at once. The `patience` is how many times a
-        launch's cost it would take to share out a pass."""
+        launch's cost it would take to share out a pass. If a warp's threads would `share_rows`, as
+        those of a matrix's columns do, their members may be of any length."""
         count, processors = rows.n_peers * each, current_card().multiprocessors
         is_small = rows.longest <= _MOST_FOR_A_THREAD and len(stage.free) <= MOST_NARROW
         if is_small and count >= processors * max(THREADS, 2 * rows.longest):
+            return cls(1, 1)
+        if share_rows and count >= processors * THREADS:
             return cls(1, 1)
         if rows.longest <= patience * _MOST_FOR_A_LONE_WARP or count >= 8 * processors:
             return cls(WARP_SIZE, 1)
@@ -86,7 +91,7 @@ def sum_rows(
     n_directions: int = 1,
     flag: int | None = None,
 ) -> Array:
-    plan = Plan.of(rows, stage, n_directions)
+    plan = Plan.of(rows, stage, n_directions, 1, n_directions > MOST_NARROW)
     return summed(stage, Members.of(rows), plan, points, owners, rows.count, n_directions, flag)
 
 

@@ -102,14 +102,11 @@ def stage_source(stage: Stage, name: str = "Compiled") -> str:
 @functools.lru_cache(maxsize=64)
 def model_source(density: Density) -> str:
     """What climb.cu takes."""
-    deviations = "".join(f"i == {i} || " for i in density.deviations)
     members = [
         stage_source(density.scoring, "Scoring"),
         stage_source(density.newton, "Newton"),
         f"static constexpr int kChannels = {density.outline.n_channels};",
         f"static constexpr bool kHasPrior = {density.has_prior:d};",
-        block(
-            "__device__ static constexpr bool is_deviation(int i)", [f"return {deviations}false;"]
-        ),
+        f"static constexpr unsigned kDeviations = {sum(1 << i for i in density.deviations)};",
     ]
     return block("struct Compiled", members, ";\n")

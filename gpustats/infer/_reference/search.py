@@ -2,11 +2,9 @@
 
 Every length is in units of the curvature's diagonal, so the parameters' own units never matter. A
 bound that the gradient points to adds to that diagonal (Coleman and Li, 1996), which slows a
-parameter as it comes near and holds it there. kernels/infer/climb.cu takes the same steps.
+parameter as it comes near and holds it there. kernels/infer/climber.cuh takes the same steps.
 """
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,15 +19,11 @@ from gpustats.infer._records import (
     Rules,
     Run,
     Search,
-    Stage,
     Survey,
     run_width,
     triangle_places,
 )
 from gpustats.infer._reference.rows import sum_rows
-
-# The totals of a stage at some points, for their owners, in some directions; all on the host.
-Evaluate = Callable[[Stage, np.ndarray, np.ndarray, int], np.ndarray]
 
 
 def start_runs(
@@ -41,19 +35,12 @@ def start_runs(
     search: Search,
 ) -> "Runs":
     """`kicks` is (starts, F). Each start but the first leaves the model's values by its row."""
-
-    def evaluate(stage: Stage, points: np.ndarray, owners: np.ndarray, n: int) -> np.ndarray:
-        return sum_rows(stage, rows, points, owners, n)
-
-    return Runs(density, evaluate, rows.values, survey, bounds, kicks, search)
+    return Runs(density, rows, survey, bounds, kicks, search)
 
 
-def expand(
-    density: Density, evaluate: Evaluate, stage: Stage, points: np.ndarray, owners: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The values (n,), gradients (F, n) and curvatures (F, F, n) from a second-order stage."""
-    size = len(density.free)
-    totals = evaluate(stage, points, owners, 1 if density.is_narrow else size).T
+def expand(density: Density, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The values (n,), gradients (F, n) and curvatures (F, F, n) from a stage's totals."""
+    size, totals = len(density.free), totals.T
     if density.is_narrow:
         matrices = totals[:, 0].take(1 + size + triangle_places(size), axis=0)
     else:
@@ -110,20 +97,19 @@ def _within(matrices: np.ndarray, slopes: np.ndarray, step: _Step, radius: np.nd
 
 
 class Runs:
-    """Searches that are steered on the host. Their table has a column for each."""
+    """Their table has a column for each."""
 
     def __init__(
         self,
         density: Density,
-        evaluate: Evaluate,
-        values: np.ndarray,
+        rows: Rows,
         survey: np.ndarray,
         bounds: Bounds,
         kicks: np.ndarray,
         search: Search,
     ) -> None:
         size, self._search, self._kicks = len(density.free), search, kicks
-        self._density, self._expand = density, functools.partial(expand, density, evaluate)
+        self._density, self._rows = density, rows
         self._low, self._high = (ends[:, None] for ends in bounds)
         self._point = slice(Run.POINT, Run.POINT + size)
         self._trial = slice(self._point.stop, self._point.stop + size)
@@ -132,7 +118,7 @@ class Runs:
         # Light rows shrink every gain, and so what counts as a small one.
         self._unit = np.where(density.has_prior, 1, np.minimum(self._weight / n_rows, 1))
         self._table = table = np.zeros((run_width(size), len(n_rows)))
-        starts = np.broadcast_to(values[:, density.free], (self._count, size))
+        starts = np.broadcast_to(rows.values[:, density.free], (self._count, size))
         table[self._point] = table[self._trial] = starts.repeat(search.n_starts, axis=0).T
         table[Run.VALUE] = survey[Survey.LIKELIHOOD] + survey[Survey.PRIOR]
         needed = 0 if density.has_prior else size
@@ -160,7 +146,9 @@ class Runs:
     def _pass(self, own: np.ndarray, is_exact: bool) -> None:
         runs = self._table.take(own, axis=1)
         stage = self._density.newton if is_exact else self._density.scoring
-        value, *derivatives = self._expand(stage, runs[self._trial].T, own // self._search.n_starts)
+        at = runs[self._trial].T, own // self._search.n_starts
+        totals = sum_rows(stage, self._rows, *at, self._density.n_directions)
+        value, *derivatives = expand(self._density, totals)
         if not (kept := self._judge(runs, self._unit[own], value, *derivatives)).all():
             self._table[:, own[~kept]] = runs[:, ~kept]
             runs, own, *derivatives = (a.compress(kept, -1) for a in (runs, own, *derivatives))
