@@ -13,14 +13,25 @@ def robust_variances(variances: np.ndarray, sample: np.ndarray) -> np.ndarray:
     The `sample` is (B, rows, D), with NaN for what is missing. An eighth of a normal sample
     typically spans 0.4 deviations, and that span is what is measured.
     """
-    ordered = np.sort(sample.mT.astype(float), axis=2)
-    size = ordered.shape[2]
-    lag = (np.count_nonzero(ordered == ordered, axis=2) // 8).clip(1)[..., None]
-    spans = np.take_along_axis(ordered, (np.arange(size) + lag).clip(max=size - 1), 2) - ordered
-    spans[~(spans > 0) | (np.arange(size) + lag >= size)] = np.inf
-    spans.sort(axis=2)
-    middle = (np.count_nonzero(spans < np.inf, axis=2, keepdims=True) - 1).clip(0) // 2
-    return the_smaller(variances, (np.take_along_axis(spans, middle, 2)[..., 0] / 0.4) ** 2)
+    ordered = np.array(sample.mT, float, order="C").reshape(variances.size, sample.shape[1])
+    ordered.sort(axis=1)
+    lags, local = (_counted(ordered == ordered) // 8).clip(1), np.full(variances.size, np.inf)
+    limits = 0.41 * np.sqrt(variances.reshape(-1, 1) / _INFLATION)
+    for lag in np.unique(lags):
+        own = np.flatnonzero(lags == lag)
+        rows = ordered if len(own) == len(lags) else ordered[own]
+        spans = rows[:, lag:] - rows[:, :-lag]
+        middles = (_counted(is_span := spans > 0) - 1).clip(0) // 2
+        # Few columns have a median span that is short enough to matter.
+        short = np.flatnonzero(_counted(is_span & (spans < limits[own])) > middles)
+        spans = np.sort(np.where(is_span[short], spans[short], np.inf), axis=1)
+        local[own[short]] = (spans[np.arange(len(short)), middles[short]] / 0.4) ** 2
+    return the_smaller(variances, local.reshape(variances.shape))
+
+
+def _counted(marks: np.ndarray) -> np.ndarray:
+    """In each row. This is several times as fast as `count_nonzero`."""
+    return np.einsum("ij->i", marks.view(np.uint8), dtype=np.int16)
 
 
 def the_smaller(variances: np.ndarray, local: np.ndarray) -> np.ndarray:

@@ -115,8 +115,9 @@ class Mixtures:
     def _floor_shares(self, parts: Components, owners: np.ndarray) -> np.ndarray:
         """For each covariance, about how many directions owe their variance to the floor."""
         units = np.ones((1, self._layout.n_dims)) if self._units is None else self._units[owners]
-        form = "bkj,bkj,bj->bk" if self._layout.diagonal else "bkij,bkij,bj->bk"
-        return self._share * np.einsum(form, parts.whiteners, parts.whiteners, units)
+        squares = (parts.whiteners**2).reshape(*parts.whiteners.shape[:2], -1)
+        units = np.tile(units, squares.shape[2] // units.shape[1])
+        return self._share * np.einsum("bke,be->bk", squares, units)
 
     def _flaws(self, parts: Components, owners: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each component's rows, whether those are too few, and whether it has collapsed."""

@@ -79,6 +79,19 @@ __device__ inline double fast_exp(double x) { return exp(x); }
 __device__ inline float fast_divide(float a, float b) { return __fdividef(a, b); }
 __device__ inline double fast_divide(double a, double b) { return a / b; }
 
+// 1 / x with no branch, if both are normal numbers. One step triples the hardware's 20 bits.
+__device__ inline float ordinary_reciprocal(float x) { return fast_divide(1.f, x); }
+__device__ inline double ordinary_reciprocal(double x) {
+  double rough;
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(rough) : "d"(x));
+#else
+  rough = __longlong_as_double(__double_as_longlong(1 / x) & -(1ll << 32));
+#endif
+  const double miss = 1 - x * rough;
+  return rough + rough * (miss + miss * miss);
+}
+
 // The exponent e of a positive, normal x = m * 2^e with 1 <= m < 2.
 __device__ inline int exponent_of(float x) { return (__float_as_int(x) >> 23) - 127; }
 __device__ inline int exponent_of(double x) { return int(__double_as_longlong(x) >> 52) - 1023; }
@@ -107,6 +120,9 @@ __device__ inline double exp2_of_negative(double x) {
   for (int n = 11; n >= 0; --n) series = series * rest + kInverseFactorials[n];
   return series * power_of_two<double>(int(whole));
 }
+
+__device__ inline float exp_of_negative(float x) { return fast_exp(x); }
+__device__ inline double exp_of_negative(double x) { return exp2_of_negative(x * kLog2E); }
 
 // N values that move in accesses of up to 16 bytes. The address must be aligned to match.
 template <typename T, int N>

@@ -22,7 +22,7 @@ struct Haste {
 
   __device__ double reciprocal(double x) {
     require_ordinary(high_word(x) & 0x7fffffff);
-    return inverse(x);
+    return ordinary_reciprocal(x);
   }
 
   __device__ double exp(double x) {
@@ -41,17 +41,17 @@ struct Haste {
     require_ordinary(high_word(x));
     const int power = (high_word(x) - kRootOfHalf) >> 20;
     const double rest = scaled(x, -power);
-    return power * kBases[1] + twice_atanh((rest - 1) * inverse(rest + 1));
+    return power * kBases[1] + twice_atanh((rest - 1) * ordinary_reciprocal(rest + 1));
   }
 
   __device__ double expit(double x) {
     const double odds = exp(-fabs(x));
-    return (x < 0 ? odds : 1) * inverse(1 + odds);
+    return (x < 0 ? odds : 1) * ordinary_reciprocal(1 + odds);
   }
 
   __device__ double log_expit(double x) {
     const double odds = exp(-fabs(x)), halved = odds > 0.4140625;
-    const double ratio = (odds - halved) * inverse(odds + (2 + halved));
+    const double ratio = (odds - halved) * ordinary_reciprocal(odds + (2 + halved));
     return (x < 0 ? x : 0) - (halved * kBases[1] + twice_atanh(ratio));
   }
 
@@ -61,7 +61,7 @@ struct Haste {
     require_ordinary(high_word(mean)), require_ordinary(high_word(is_zero ? 1 : k));
     const int power = (high_word(k) - high_word(mean) + (1 << 19)) >> 20;
     const double near = scaled(mean, power), rest = power == 0 ? gap : k - near;
-    const double ratio = rest * inverse(k + near);
+    const double ratio = rest * ordinary_reciprocal(k + near);
     const double within = ratio * (rest + 2 * k * atanh_excess(ratio));
     return is_zero ? mean : within + (k * power * kBases[1] + (mean - near));
   }
@@ -78,18 +78,6 @@ struct Haste {
   // From 2^-1000 to 2^1000, which rules out negative numbers and NaN.
   __device__ void require_ordinary(int high) {
     failed |= unsigned(high) - (23u << 20) >= 2000u << 20;
-  }
-
-  // The hardware's 20 bits, tripled by one step.
-  __device__ static double inverse(double x) {
-    double rough;
-#ifdef __CUDA_ARCH__
-    asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(rough) : "d"(x));
-#else
-    rough = __longlong_as_double(__double_as_longlong(1 / x) & -(1ll << 32));
-#endif
-    const double miss = 1 - x * rough;
-    return rough + rough * (miss + miss * miss);
   }
 
   // atanh(x) / x - 1, for |x| up to 0.2.

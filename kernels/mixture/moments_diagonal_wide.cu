@@ -7,7 +7,7 @@
 #include "mixture/panel.cuh"
 #include "mixture/window.cuh"
 
-constexpr int kWarps = 8, kOwn = 4, kAtOnce = 4, kTogether = 3, kRows = kAtOnce * kWarpSize;
+constexpr int kWarps = 8, kOwn = 4, kAtOnce = 8, kTogether = 3, kRows = kAtOnce * kWarpSize;
 constexpr int kMostSummed = 1024;  // rows, in the working precision
 
 template <typename Stored, typename Real, bool Gaps>
@@ -24,6 +24,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Real) == 4 ? 3 : 2)
   Panel<Real, Gaps, kOwn, kWarpSize> panel(mixture, k, column);
   // Where float32 underflows, and where float64 does.
   constexpr Real kLeast = sizeof(Real) == 4 ? -88 : -746;
+  // Negligible shares matter only to the count, and only until a row has counted.
+  const Real negligible = max(kLeast, Real(log(kNegligibleShare)));
+  Real least = column < kWarpSize ? kLeast : negligible;
   Real faint = 0;  // this lane's shares that add only to the count
   int n_summed = 0;
 #pragma unroll 1
@@ -37,11 +40,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Real) == 4 ? 3 : 2)
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int top = first + i * kWarpSize;
-      const Real share = falls[i] > kLeast ? window.share(k, top + lane_index()) : 0;
+      const Real share = falls[i] > least ? window.share(k, top + lane_index()) : 0;
       const bool counts = share > Real(kNegligibleShare);
       faint += counts ? 0 : share;
       unsigned left = __ballot_sync(kAllLanes, counts);
       n_summed += __popcll(left);
+      if (left) least = negligible;
 #pragma unroll 1
       while (left) {  // Several rows are read before any is used. Those past the last repeat it.
         Vector<Real, kOwn> values[kTogether];

@@ -1,7 +1,7 @@
 // Full covariances of few columns in float64. Each warp works alone, on a tile of 32 rows.
 //
-// With `Gaps`, a lane first fills in its row. Such a kernel's blocks have large workspaces, so they
-// take turns at the `n_tasks` of the plan.
+// Runs of 32 rows that have gaps go to kernels of their own, in which a lane first fills in its
+// row. Their blocks have large workspaces, so they take turns at the `n_tasks` of the plan.
 
 #pragma once
 
@@ -15,6 +15,32 @@
 // On a multiprocessor. Left alone, the compiler would spend so many registers on gaps that two fit.
 template <int Dims>
 constexpr int kLeastBlocks = Dims <= 16 ? 3 : 1;
+
+// What mark_gaps.cu has found for a window. Without marks, no run has gaps.
+struct GapMarks {
+  const unsigned char* marks;
+  int n_rows;
+
+  __device__ GapMarks(const unsigned char* all, Index n_runs, const Window<double>& window,
+                      const WindowPlan& plan)
+      : marks(all ? all + window.position * n_runs + plan.first / kWarpSize : nullptr),
+        n_rows(window.n_rows) {}
+
+  // Calls `visit(first row)` for the runs from `start` on, `stride` rows apart, that are `gapped`
+  // or else those that are not. The whole warp calls this.
+  template <typename Visit>
+  __device__ __forceinline__ void for_runs(bool gapped, int start, int stride, Visit visit) const {
+#pragma unroll 1
+    for (Index top = start; top < n_rows; top += Index(stride) * kWarpSize) {
+      const Index own = top + Index(stride) * lane_index();
+      const bool is_chosen = own < n_rows && gapped == (marks && marks[own / kWarpSize]);
+#pragma unroll 1
+      for (unsigned left = __ballot_sync(kAllLanes, is_chosen); left; left &= left - 1) {
+        visit(int(top) + stride * (__ffs(left) - 1));
+      }
+    }
+  }
+};
 
 template <int Dims, bool Gaps>
 struct RowTile {

@@ -1,4 +1,5 @@
-// Log joint densities under full covariances of few columns. See narrow.cuh and window.cuh.
+// Log joint densities under full covariances of few columns, for the runs with `Gaps` or else for
+// the others. See narrow.cuh and window.cuh.
 //
 // Launch: kNarrowWarps warps, each for runs of 32 rows. A block takes every `groups`-th component.
 
@@ -41,7 +42,8 @@ __device__ double distance(const RowTile<Dims, Gaps>& tile, const double* __rest
 template <typename Stored, int Dims, bool Gaps>
 __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
     weigh_narrow(const Stored* __restrict__ x, const Member* members, double* parameters,
-                 double* tables, WindowPlan plan,
+                 double* tables, WindowPlan plan, const unsigned char* __restrict__ marks,
+                 Index n_runs,
                  const double* __restrict__ precisions,  // (members, K, D, D) if there are gaps
                  double* workspaces, Index most_missing, Index n_tasks) {
   constexpr int kRun = kNarrowWarps * kWarpSize;
@@ -51,16 +53,17 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
   for (Index task = blockIdx.x; task < n_tasks; task += gridDim.x) {
     const Window<double> window(members, parameters, tables, plan, task);
     const Mixture& mixture = window.mixture;
-    for (int first = window.split * kRun + warp_index() * kWarpSize; first < window.n_rows;
-         first += window.splits * kRun) {
+    const GapMarks gaps(marks, n_runs, window, plan);
+    const int start = window.split * kRun + warp_index() * kWarpSize;
+    gaps.for_runs(Gaps, start, window.splits * kRun, [&](int first) {
       tile.load(x + (window.first_row + first) * Dims, window.n_rows - first);
       NarrowRow<Dims> row;
       if constexpr (Gaps) row.read(tile, workspaces, most_missing);
-      const bool has_gaps = Gaps && __any_sync(kAllLanes, row.n_gaps());
 #pragma unroll 1
       for (Index k = window.group; k < mixture.n_components; k += plan.groups) {
         double offset = 0;
-        if (has_gaps) {  // The density at the completed row, over that of the gaps given the rest.
+        if constexpr (Gaps) {  // The density at the completed row, over that of the gaps given the
+                               // rest.
           const double* precision =
               precisions + (window.position * mixture.n_components + k) * Dims * Dims;
           __syncwarp();
@@ -70,9 +73,9 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
           __syncwarp();
         }
         const double squared =
-            distance(tile, mixture.whitener(k), has_gaps ? nullptr : mixture.mean(k));
+            distance(tile, mixture.whitener(k), Gaps ? nullptr : mixture.mean(k));
         window.log_joints(k)[first + own] = log_joint(mixture.offset(k) + offset, squared);
       }
-    }
+    });
   }
 }

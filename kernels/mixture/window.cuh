@@ -84,9 +84,9 @@ struct Window {
     return row >= n_rows ? 0 : weights ? weights[first_entry + row] / member.weight_unit : 1;
   }
 
-  // This block's moments of component k, in partials (members, splits, K, 1 + M).
-  __device__ double* moments(double* partials, Index k) const {
-    return partials + (position * splits + split) * mixture.sums_size() + k * mixture.sums_width() +
-           1;
+  // This block's moments of component k, in partials (members, n_partials or splits, K, 1 + M).
+  __device__ double* moments(double* partials, Index k, Index n_partials = 0) const {
+    const Index own = position * (n_partials ? n_partials : splits) + split;
+    return partials + own * mixture.sums_size() + k * mixture.sums_width() + 1;
   }
 };

@@ -55,6 +55,35 @@ def test_float64_and_many_columns(
         assert paths_taken == ["EXACT", "EXACT" if has_them else "PLAIN"]
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("n_dims", "n_components", "apart"),
+    [(17, 16, 0), (41, 70, 0), (67, 49, "each"), (19, 33, "halves")],
+)
+def test_expanded_squares_that_cancel_are_worked_out_again(
+    rng, tensor_cores, n_dims, n_components, apart
+):
+    tensor_cores(True)
+    x, model = random_problem(rng, 301, n_dims, n_components, shift=3000, kind="diag")
+    offsets = np.zeros(model.means.shape)
+    if apart:
+        far = 1e4 * rng.standard_normal(offsets.shape)
+        offsets = far if apart == "each" else far[np.arange(n_components) % 2]
+    x = x + offsets[np.arange(len(x)) % n_components]
+    model = mixture.Model(model.weights, model.means + offsets, model.covariances, "diag")
+    expected = logsumexp(scipy_log_joint(x, model), axis=1)
+    assert_log_close(mixture.logpdf(x, model, device="cuda"), expected, np.float64)
+    assert_step_is_right(x, model)
+
+
+@pytest.mark.parametrize(("n_dims", "n_components"), [(3, 23), (19, 9), (35, 2)])
+def test_runs_with_and_without_gaps_add_up(rng, tensor_cores, n_dims, n_components):
+    tensor_cores(True)
+    x, model = random_problem(rng, 1100, n_dims, n_components, shift=3000, kind="full")
+    x[[31, 32, 700, 1099], [0, 1, 2, 0]] = np.nan
+    assert_step_is_right(x, model, rng.random(1100))
+
+
 def test_a_small_fit_is_one_launch(rng, paths_taken, kind):
     x, model = random_problem(rng, 1500, 2, 2, np.float32, 3000, kind)
     options = {"init": model, "tol": 0, "max_iter": 4, "reg_covar": 1e-6}

@@ -8,6 +8,7 @@ from gpustats._runtime import checks
 from gpustats._runtime.arrays import ArrayLike
 
 LOG_2PI = float(np.log(2 * np.pi))
+_CROWD = 16  # matrices for each of their rows, from which NumPy inverts them faster than LAPACK
 _EPSILON = np.finfo(np.float64).eps
 
 
@@ -47,9 +48,21 @@ def whitener(factors: np.ndarray) -> np.ndarray:
         bottom = inverses[..., half:, half:] = whitener(factors[..., half:, half:])
         inverses[..., half:, :half] = -(bottom @ factors[..., half:, :half] @ top)
         return np.where(failed, np.nan, inverses)
+    if factors.size > _CROWD * factors.shape[-1] ** 3:
+        return np.where(failed, np.nan, _substituted(factors))
     # LU swaps no rows of an upper triangle, so this is plain back substitution.
     upper = np.where(failed, np.eye(factors.shape[-1]), factors).swapaxes(-1, -2)
     return np.where(failed, np.nan, np.linalg.inv(upper).swapaxes(-1, -2))
+
+
+def _substituted(factors: np.ndarray) -> np.ndarray:
+    """A row at a time for all the matrices, since LAPACK takes long to begin each."""
+    lower = np.moveaxis(factors, (-2, -1), (0, 1)).copy()
+    inverses = np.zeros(lower.shape)
+    for i, row in enumerate(lower):
+        inverses[i, i] = 1 / row[i]
+        inverses[i, :i] = np.einsum("k...,kj...->j...", row[:i], inverses[:i, :i]) / -row[i]
+    return np.moveaxis(inverses, (0, 1), (-2, -1)).copy()
 
 
 def log_normaliser(whiteners: np.ndarray) -> np.ndarray:

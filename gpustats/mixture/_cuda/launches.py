@@ -77,6 +77,7 @@ class Launch(NamedTuple):
     after: tuple[Any, ...] = ()
     shared_bytes: int = 0
     blocks: int = 0  # if fewer than one for each member, group and split
+    then: "Launch | None" = None  # for the rows that this one leaves out
 
     def __call__(self, first: int) -> None:
         work = self.work
@@ -87,6 +88,8 @@ class Launch(NamedTuple):
             *(*self.before, work.group.table, work.parameters, work.table, plan, *self.after),
             shared_bytes=self.shared_bytes,
         )
+        if self.then:
+            self.then(first)
 
 
 class Density:
@@ -131,3 +134,11 @@ class Density:
         splits = self._affordable_splits(launch.splits)
         partials = cupy.ndarray((count, splits, *shape), np.float64)
         return launch._replace(splits=splits, after=(partials,)), partials
+
+    def _taking_turns(self, launch: Launch, size: int, most_missing: int, most: float) -> Launch:
+        """With a workspace of `size` numbers for each of at `most` so many blocks."""
+        tasks = self.work.n_members * launch.groups * launch.splits
+        resident = launch.kernel.resident_blocks(launch.threads, launch.shared_bytes)
+        blocks = memory.how_many(int(min(tasks, resident, most)), 8 * size, 2, 2 * BLOCKS_BYTES)
+        after = *launch.after, cupy.ndarray(blocks * size, np.float64), most_missing, tasks
+        return launch._replace(after=after, blocks=blocks)

@@ -13,7 +13,7 @@ from gpustats._runtime import memory
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
-from gpustats.mixture._cuda import densities, launches
+from gpustats.mixture._cuda import densities, gaps, launches
 from gpustats.mixture._cuda.launches import Launch, Work
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
@@ -134,7 +134,7 @@ def score(
     work = _work(rows, group, layout, parameters)
     density = densities.choose(work)
     if wanted == "filled":
-        finish = [_normalise(work, None, False), densities.imputing(work, out)]
+        finish = [_normalise(work, None, False), gaps.imputing(work, out)]
     else:
         outs = [
             out if wanted == name else None

@@ -1,0 +1,113 @@
+"""The float64 kernels for few correlated columns. kernels/mixture/narrow.cuh describes them."""
+
+import math
+
+import cupy
+import numpy as np
+
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.device import current_card
+from gpustats._runtime.launch import WARP_SIZE, Kernel, KernelFile, ceil_div, round_up
+from gpustats._runtime.records import by_value
+from gpustats.mixture._cuda.launches import Density, Launch, Work
+from gpustats.mixture._records import LAYOUT, NARROW_WARPS
+
+_WEIGH = KernelFile("mixture/weigh_narrow.cu")
+_MOMENTS = KernelFile("mixture/moments_narrow.cu")
+_MOMENTS_WITH_GAPS = KernelFile("mixture/moments_narrow_gaps.cu")
+_MARK_GAPS = KernelFile("mixture/mark_gaps.cu")
+_TABULATE_PRECISIONS = KernelFile("mixture/tabulate_precisions.cu")
+
+_THREADS = NARROW_WARPS * WARP_SIZE
+_MOST_OWN = 5, 2, 1, 1  # components whose moments fit in a warp's registers, by sixteens of columns
+
+
+def tile_bytes(n_dims: int, gaps: bool) -> int:
+    """Of one block."""
+    return 8 * _THREADS * (round_up(n_dims, 16) + 4 + gaps)
+
+
+class NarrowFull(Density):
+    whitens = False
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        most = NARROW_WARPS * _MOST_OWN[(self.n_dims - 1) // 16]
+        self._groups = ceil_div(self.n_components, most)
+        self._marks: tuple[Array | None, int] = None, 0
+
+    def weigher(self) -> Kernel:
+        return _WEIGH("weigh_narrow", self.x.dtype, self.n_dims, False)
+
+    def summer(self) -> Kernel:
+        own = ceil_div(self.n_components, self._groups * NARROW_WARPS)
+        return _MOMENTS("moments_narrow", self.x.dtype, self.n_dims, own)
+
+    def weighing(self) -> Launch:
+        launch = self._weighing(self.weigher(), False)
+        tasks = self.work.n_members * launch.groups * launch.splits
+        return launch._replace(after=(*launch.after, None, None, 0, tasks))
+
+    def summing(self) -> tuple[Launch, Array]:
+        launch = self._launch(self.summer(), _THREADS, self._groups, 256)
+        launch, partials = self._with_partials(launch)
+        return launch._replace(after=(partials, launch.splits, *self._marks)), partials
+
+    def _weighing(self, kernel: Kernel, gaps: bool) -> Launch:
+        """A block takes all the components, unless there are too few rows to fill the card."""
+        runs = self.work.n_members * self.work.width // _THREADS
+        groups = min(ceil_div(8 * current_card().multiprocessors, runs), self.n_components)
+        launch = self._launch(kernel, _THREADS, groups, _THREADS, tile_bytes(self.n_dims, gaps))
+        return launch._replace(after=self._marks)
+
+
+class NarrowWithGaps(NarrowFull):
+    """Only the runs of rows that have gaps take the slower kernels."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        count, n_runs = work.n_members, ceil_div(work.group.longest, WARP_SIZE)
+        self._marks, self._is_marked = (cupy.ndarray((count, n_runs), np.uint8), n_runs), False
+        shape = count, self.n_components, self.n_dims, self.n_dims
+        self._precisions = cupy.ndarray(shape, np.float64)
+        self._tabulator = _TABULATE_PRECISIONS("tabulate_precisions")
+        self._marker = _MARK_GAPS("mark_gaps", self.x.dtype)
+
+    def weigher(self) -> Kernel:
+        self._gapped_weigher = _WEIGH("weigh_narrow", self.x.dtype, self.n_dims, True)
+        return super().weigher()
+
+    def summer(self) -> Kernel:
+        self._gapped_summer = _MOMENTS_WITH_GAPS("moments_narrow_gaps", self.x.dtype, self.n_dims)
+        return super().summer()
+
+    def tabulate(self) -> None:
+        work, (marks, n_runs) = self.work, self._marks
+        if not self._is_marked:
+            arguments = self.x, work.group.table, marks, work.n_members, n_runs, self.n_dims
+            self._marker(ceil_div(work.n_members * n_runs, 8), 8 * WARP_SIZE, *arguments)
+            self._is_marked = True
+        self._tabulator(
+            work.n_members * self.n_components,
+            128,
+            *(work.group.table, work.parameters, self._precisions),
+            by_value(LAYOUT, *work.layout.fields),
+        )
+
+    def weighing(self) -> Launch:
+        launch = super().weighing()
+        return launch._replace(then=self._filling(self._weighing(self._gapped_weigher, True)))
+
+    def summing(self) -> tuple[Launch, Array]:
+        """Both kernels add to the partial sums, of which there are enough for either."""
+        launch, partials = super().summing()
+        groups, n_bytes = ceil_div(self.n_components, NARROW_WARPS), tile_bytes(self.n_dims, True)
+        gapped = self._launch(self._gapped_summer, _THREADS, groups, 256, n_bytes)
+        gapped = gapped._replace(splits=min(gapped.splits, launch.splits), after=launch.after)
+        return launch._replace(then=self._filling(gapped)), partials
+
+    def _filling(self, launch: Launch) -> Launch:
+        most_missing = self.work.rows.most_missing
+        size = _THREADS * most_missing * (most_missing + 3) // 2
+        launch = launch._replace(after=(*launch.after, self._precisions))
+        return self._taking_turns(launch, size, most_missing, math.inf)
