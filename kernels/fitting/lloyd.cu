@@ -31,13 +31,32 @@ struct Share {
 
   // Labels the points, and returns their potential.
   __device__ double assign() const {
+    __shared__ Candidate<Real, int> by_part[1024];
+    // If there are threads to spare, several share out the centres for one point.
+    const int n_parts = max(min(int(blockDim.x) / n_points, width() / kPanel), 1);
+    const int at_once = blockDim.x / n_parts, part = threadIdx.x / at_once;
+    const int length = ceil_div(width() / kPanel, n_parts) * kPanel;
     double potential = 0;
-    for (int i = threadIdx.x; i < n_points; i += blockDim.x) potential += weights[i] * label(i);
+    for (int first = 0; first < n_points; first += at_once) {
+      const int i = first + threadIdx.x % at_once;
+      Candidate<Real, int> best = {infinity<Real>(), 0};
+      if (i < n_points) best = nearest(i, part * length, min((part + 1) * length, n_centres));
+      if (n_parts > 1) by_part[threadIdx.x] = best, __syncthreads();
+      if (part > 0 || i >= n_points) continue;
+      for (int other = 1; other < n_parts; ++other) challenge(best, by_part[other * at_once + i]);
+      labels[i] = best.index, potential += weights[i] * best.score;
+    }
     return block_reduce(potential, Sum());
   }
 
   // For each centre, the weight of its points and then their weighted sum.
-  __device__ void add_up(double* sums) const {
+  __device__ void add_up(const Real* points, double* sums) const {
+    if (n_dims >= kWarpSize) {
+      for (int k = warp_index(); k < n_centres; k += warp_count()) {
+        add_rows(k, points, sums + k * (1 + n_dims));
+      }
+      return;
+    }
     for (int task = warp_index(); task < n_centres * ceil_div(n_dims, kPanel);
          task += warp_count()) {
       const int k = task % n_centres;
@@ -46,11 +65,14 @@ struct Share {
   }
 
  private:
-  // Returns the squared distance.
-  __device__ Real label(int i) const {
-    Real least = infinity<Real>();
-    int nearest = 0;
-    for (int first = 0; first < n_centres; first += kPanel) {
+  // The score is a squared distance, and the earlier centre wins a tie.
+  __device__ static void challenge(Candidate<Real, int>& best, Candidate<Real, int> later) {
+    if (Real(kTie) * later.score < best.score) best = later;
+  }
+
+  __device__ Candidate<Real, int> nearest(int i, int start, int stop) const {
+    Candidate<Real, int> best = {infinity<Real>(), 0};
+    for (int first = start; first < stop; first += kPanel) {
       Real distances[kPanel] = {};
 #pragma unroll 4
       for (int j = 0; j < n_dims; ++j) {
@@ -61,13 +83,33 @@ struct Share {
       }
 #pragma unroll
       for (int c = 0; c < kPanel; ++c) {
-        if (first + c < n_centres && Real(kTie) * distances[c] < least) {
-          least = distances[c], nearest = first + c;
-        }
+        if (first + c < stop) challenge(best, {distances[c], first + c});
       }
     }
-    labels[i] = nearest;
-    return least;
+    return best;
+  }
+
+  // The whole warp calls this. It reads only the centre's own points, a column to a lane.
+  __device__ void add_rows(int k, const Real* points, double* sums) const {
+    for (int top = 0; top < n_dims; top += kPanel * kWarpSize) {
+      const auto column = [&](int j) { return top + j * kWarpSize + lane_index(); };
+      double panel[kPanel] = {}, weight = 0;
+      for (int first = 0; first < n_points; first += kWarpSize) {
+        const bool is_own = first + lane_index() < n_points && labels[first + lane_index()] == k;
+        for (unsigned left = __ballot_sync(kAllLanes, is_own); left; left &= left - 1) {
+          const Index i = first + __ffs(left) - 1;
+          weight += weights[i];
+#pragma unroll
+          for (int j = 0; j < kPanel; ++j)
+            panel[j] += weights[i] * points[i * n_dims + min(column(j), n_dims - 1)];
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kPanel; ++j) {
+        if (column(j) < n_dims) sums[1 + column(j)] = panel[j];
+      }
+      if (column(0) == 0) sums[0] = weight;
+    }
   }
 
   // The whole warp calls this, for the columns from `top` on.
@@ -142,7 +184,7 @@ __global__ void __launch_bounds__(1024)
     if (phase % 2) {
       const double potential = share.assign();
       if (threadIdx.x == 0) sums[split * width] = potential;
-      if (round < rounds) share.add_up(sums + split * width + 1);
+      if (round < rounds) share.add_up(points + row * n_dims, sums + split * width + 1);
       continue;
     }
     const double potential = over_splits(sums, splits, width);

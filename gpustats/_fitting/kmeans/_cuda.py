@@ -18,6 +18,7 @@ _NOTES_BYTES = 32 * MOST_TRIALS  # of the struct in seed.cu
 _PANEL = 4  # of lloyd.cu
 # One block takes a round with this many in about the time of two launches.
 _VALUES_FOR_ONE_BLOCK, _PRODUCTS_FOR_ONE_BLOCK = 2**16, 2**18
+_SMALL_TABLE = 2**12  # entries of all the centres. With more, fewer points keep a block busy.
 
 
 def prepare(dtype: np.dtype) -> None:
@@ -54,7 +55,8 @@ def lloyd(points: Array, weights: Array, centres: Array, rounds: int) -> tuple[A
     count, width = n_sets * tries, 1 + n_clusters * (1 + n_dims)
     spare, splits = current_card().multiprocessors // count, 1
     if n_points * n_clusters * n_dims > _PRODUCTS_FOR_ONE_BLOCK:
-        splits = memory.how_many(min(spare, ceil_div(n_points, 256)), 8 * count * width, 4)
+        wanted = ceil_div(n_points, 256 if n_clusters * n_dims <= _SMALL_TABLE else 64)
+        splits = memory.how_many(min(spare, wanted), 8 * count * width, 4)
     size = ceil_div(n_points, splits)
     splits = ceil_div(n_points, size)
     threads = 1024 if splits > 1 else min(round_up(size, WARP_SIZE), 1024 if spare else 128)
