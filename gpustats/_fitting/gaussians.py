@@ -109,9 +109,15 @@ def _data_variances(
     """Those of all the Gaussians' rows together. A constant column has only its size to go by."""
     counts, first, second = moments[0][..., None], moments[1], layout.variances(moments[2])
 
+    def total(values: np.ndarray) -> np.ndarray:
+        """Over short axes, `einsum` is several times as fast as `sum`."""
+        found = np.einsum(f"...{'sm'[:n_axes]}d->...d", values)
+        return np.expand_dims(found, tuple(range(-1 - n_axes, -1)))
+
+    rows = total(counts)
+
     def average(values: np.ndarray) -> np.ndarray:
-        axes = tuple(range(-1 - n_axes, -1))
-        return values.sum(axis=axes, keepdims=True) / counts.sum(axis=axes, keepdims=True)
+        return total(values) / rows
 
     centre = average(first + counts * means)
     away = means - centre

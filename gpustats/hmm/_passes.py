@@ -78,21 +78,27 @@ class Passes:
     @property
     def products(self) -> int:
         """About how much arithmetic the planned pass takes."""
-        return self._n_rows * row_products(self.job.model, self._sequences)
+        return self._n_rows * self.row_products
 
-    def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
+    @property
+    def row_products(self) -> int:
+        return row_products(self.job.model, self._sequences)
+
+    def _demands(self, n_passes: int, scratch: bool, rule: int = PathRule.SUM) -> _plans.Demands:
         job, backend = self.job, self._backend
         rows = None
         if scratch:
             rows = max(executor.capacity(self.call, self._n_rows, Cost(backend.row_bytes(job))), 1)
-        return _plans.Demands(self._n_states, backend.pace(job), n_passes, rows, job.place)
+        return _plans.Demands(self._n_states, backend.pace(job, rule), n_passes, rows, job.place)
 
     def refuse_bad_values(self) -> None:
         if self.call.needs_a_look():
             self.job.model.emission._screen(self._sequences.observations)
 
-    def _plans(self, n_passes: int, scratch: bool = False) -> list[PiecePlan]:
-        arrangement, demands = self._sequences.arrangement, self._demands(n_passes, scratch)
+    def _plans(
+        self, n_passes: int, scratch: bool = False, rule: int = PathRule.SUM
+    ) -> list[PiecePlan]:
+        arrangement, demands = self._sequences.arrangement, self._demands(n_passes, scratch, rule)
         n_bytes = TASK.itemsize * math.prod(arrangement.batch_shape)
         if demands.place and n_bytes > memory.TRIFLE and n_bytes > memory.piece_bytes() // 8:
             return _plans.make_plans(
@@ -241,7 +247,7 @@ class Passes:
         """The totals, and paths (draws, rows)."""
         totals = self._results()
         paths = self._empty((n_draws, math.prod(self._sequences.rows_shape)), np.int64)
-        self._trace(self._plans(2, scratch=True), rule, totals, paths, key)
+        self._trace(self._plans(2, scratch=True, rule=rule), rule, totals, paths, key)
         return totals, paths
 
     def _trace(

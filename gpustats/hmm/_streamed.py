@@ -128,8 +128,8 @@ class PacedPasses(Passes):
         super().__init__(call, sequences, model, dtype, entries)
         self._piece_rows = ceil_div(math.prod(sequences.rows_shape), n_pieces)
 
-    def _demands(self, n_passes: int, scratch: bool) -> _plans.Demands:
-        return super()._demands(n_passes, scratch)._replace(scratch_rows=self._piece_rows)
+    def _demands(self, n_passes: int, scratch: bool, rule: int = PathRule.SUM) -> _plans.Demands:
+        return super()._demands(n_passes, scratch, rule)._replace(scratch_rows=self._piece_rows)
 
     def _paced(self, plans: list[PiecePlan]) -> Iterable[PiecePlan]:
         return executor.paced(self.call, plans)

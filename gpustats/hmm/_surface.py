@@ -8,11 +8,14 @@ from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Goal
 from gpustats._fitting.surface import Ascent
 from gpustats._runtime.progress import Progress
-from gpustats.hmm import _em, _points, _update, _variations
+from gpustats.hmm import _bursts, _em, _points, _update, _variations
 from gpustats.hmm._records import Counts
 from gpustats.hmm.model import Model
 
-_PLAIN_STEPS = 4  # before the accelerated ones
+# Plain steps before the accelerated ones, which the host steers. For a crowd of short runs on a GPU
+# it is quicker to let most of them end by plain steps.
+_FEW_PLAIN, _MANY_PLAIN, _CROWD = 4, 48, 256
+_SHORT_PRODUCTS = 2e5  # of one run's pass
 _RACE_GAIN = 1e-3  # A runner rests once a step gains fewer nats.
 
 
@@ -30,7 +33,7 @@ class Chains:
         bar: Progress,
     ) -> None:
         self._count, self._first, self._update, self._bar = count, first, update, bar
-        self._rounding = (1e-6 if single else 1e-13) * n_rows
+        self._n_rows, self._rounding = n_rows, (1e-6 if single else 1e-13) * n_rows
         self._has_prior = any(np.any(values) for values in vars(update.prior).values())
         self._last = np.empty(0), np.empty(0), np.empty(0)  # points, owners and their counts
         self.goal = Goal.of(n_rows, n_rows, first.n_parameters)
@@ -61,7 +64,14 @@ class Chains:
 
     def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
         thresholds = self.goal.step[owners] / 20
-        return self._iterated(points, owners, thresholds, min(max_iter, _PLAIN_STEPS))
+        most = _MANY_PLAIN if len(owners) >= _CROWD and self._is_quick(owners) else _FEW_PLAIN
+        return self._iterated(points, owners, thresholds, min(max_iter, most))
+
+    def _is_quick(self, owners: np.ndarray) -> bool:
+        """Whether plain steps cost these runs less than the host's share of accelerated ones."""
+        if not isinstance(self._count, _em.Counter) or not _bursts.most_steps(self._count.passes):
+            return False
+        return self._n_rows[owners].mean() * self._count.passes.row_products < _SHORT_PRODUCTS
 
     def accelerate(self, start: Ascent, owners: np.ndarray, max_iter: int) -> Ascent:
         return accelerate(self, start.points, owners, max_iter, self._bar)

@@ -68,7 +68,8 @@ struct Smoother : Columns<Real, States, Lanes> {
       for (int j = 0; j < kOwn; ++j) ratios[j] += sources[at] * entries[at][j];
     }
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) ratios[j] = active ? fast_divide(smoothed[j], ratios[j]) : 0;
+    for (int j = 0; j < kOwn; ++j)
+      ratios[j] = active ? smoothed[j] * ordinary_reciprocal(ratios[j]) : 0;
 #pragma unroll
     for (int at = 0; at < kWidth; ++at) {
       Real part = 0;

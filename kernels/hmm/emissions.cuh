@@ -18,7 +18,7 @@ template <typename Symbol, typename Real, int Width>
 struct Symbols {
   using Stored = Symbol;
   using Entry = Real;
-  static constexpr bool kListed = true, kCheap = true;
+  static constexpr bool kListed = true, kCheap = true, kWeighed = false;
   const Symbol* symbols;
   const Real* table;
   const double* shifts;
@@ -70,7 +70,7 @@ template <typename Count, int Dims, bool Multinomial>
 struct Tallies {
   using Stored = Count;
   using Entry = double;
-  static constexpr bool kListed = false, kCheap = false;
+  static constexpr bool kListed = false, kCheap = false, kWeighed = false;
   const Count* counts;
   const double* table;
 
@@ -126,7 +126,7 @@ template <typename Value>
 struct Given {
   using Stored = Value;
   using Entry = double;
-  static constexpr bool kListed = false, kCheap = false;
+  static constexpr bool kListed = false, kCheap = false, kWeighed = false;
   const Value* values;
   int n_states;
 
@@ -157,7 +157,7 @@ struct Given {
 struct Weighed {
   using Stored = double;
   using Entry = double;
-  static constexpr bool kListed = false, kCheap = true;
+  static constexpr bool kListed = false, kCheap = true, kWeighed = true;
   const double* densities;
   int width;
 
@@ -171,6 +171,9 @@ struct Weighed {
   }
   __device__ double log_density(int, Index row, int state) const {
     return densities[row * width + 1 + state];
+  }
+  __device__ void expect(Index row, int state) const {
+    prefetch(densities + row * width + 1 + state);
   }
   __device__ static bool is_far(double) { return false; }
 };

@@ -56,7 +56,7 @@ struct Chain : Columns<Real, States, Lanes> {
       Own result;
 #pragma unroll
       for (int j = 0; j < kOwn; ++j) {
-        result[j] = kInLogs ? Real(logs[j] - best) : fast_exp(Real(logs[j] - best));
+        result[j] = kInLogs ? Real(logs[j] - best) : exp_of_negative(Real(logs[j] - best));
       }
       return result;
     }
@@ -194,6 +194,12 @@ __global__ void __launch_bounds__(128, kLeastBlocks<Real, Emission, States, Keep
 #pragma unroll(kUnrolled)
       for (int reader = 0; reader < Lanes; ++reader) {
         const Index first = t + reader * kRun;
+        if constexpr (Emission::kWeighed) {
+#pragma unroll
+          for (int s = 0; s < kRun; ++s)
+            emission.expect(task.first_row + min(first + kRun + s, in_common - 1),
+                            chain.clamped(chain.state(0)));
+        }
         const auto emitted = [&](int s) {
           const int own = s == 0 ? codes[0] : s == 1 ? codes[1] : s == 2 ? codes[2] : codes[3];
           const int code = Lanes == 1 ? own : __shfl_sync(kAllLanes, own, reader, Lanes);

@@ -78,7 +78,7 @@ template <typename Value, typename Real, int Dims, int Mix, bool Diagonal, bool 
 struct Gaussians {
   using Stored = Value;
   using Entry = Real;
-  static constexpr bool kListed = false, kCheap = Diagonal && Dims * Mix <= 4;
+  static constexpr bool kListed = false, kCheap = Diagonal && Dims * Mix <= 4, kWeighed = false;
   static constexpr int kSize = 4 + 4 * Dims + (Diagonal ? 0 : ceil_div(Dims * Dims, 4) * 4);
   static constexpr int kMoments = Diagonal ? 1 + 2 * Dims : triangle_index(Dims + 1, 0);
   static constexpr int kUnroll = Dims <= (Diagonal ? 8 : 16) ? Dims : 1;

@@ -69,7 +69,7 @@ struct Columns {
   }
 
   __device__ static void normalise(Own& own) {
-    const Real scale = fast_divide(Real(1), reduce(own, Sum()));
+    const Real scale = ordinary_reciprocal(reduce(own, Sum()));
 #pragma unroll
     for (int j = 0; j < kOwn; ++j) own[j] *= scale;
   }

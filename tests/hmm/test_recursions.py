@@ -116,6 +116,20 @@ def test_symbols_are_tallied_whichever_way_each_sequence_went(
     assert_close(found.gradient["probabilities"], expected, np.float32)
 
 
+@pytest.mark.parametrize(
+    ("n_states", "dtype", "shared"), [(33, np.float32, True), (128, np.float64, False)]
+)
+def test_best_paths_of_dense_models_never_need_logs(
+    cupy, monkeypatch, cut, rng, n_states, dtype, shared
+):
+    monkeypatch.setattr(
+        "gpustats.hmm._cuda.kernels._FORWARD_IN_LOGS", lambda *_: lambda *_, **__: 0
+    )
+    cut(10**9)
+    lengths, model = [65, 32, 1], random_model(rng, n_states, batch=() if shared else (3,))
+    assert_matches_oracle(symbols_for(rng, lengths), lengths, model, "cuda", dtype, ["viterbi"])
+
+
 def test_long_runs_of_a_best_path(device, cut, rng):
     cut(10**9)
     lengths = [70, 69, 68]

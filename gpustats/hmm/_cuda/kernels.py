@@ -3,7 +3,7 @@
 | States | The sum over paths | The best path | What those give up on |
 |---|---|---|---|
 | Up to 32 | In registers | In registers | In logs |
-| More | In tiles, or in logs if the transitions vary | In logs | In logs |
+| More | In tiles, or in logs if the transitions vary | In a block, or in logs | In logs |
 """
 
 import functools
@@ -41,6 +41,7 @@ _FORWARD_IN_REGISTERS = KernelFile("hmm/forward_in_registers.cu")
 _BACKWARD_IN_REGISTERS = KernelFile("hmm/backward_in_registers.cu")
 _FORWARD_IN_TILES = KernelFile("hmm/forward_in_tiles.cu")
 _BACKWARD_IN_TILES = KernelFile("hmm/backward_in_tiles.cu")
+_BEST_IN_BLOCK = KernelFile("hmm/best_in_block.cu")
 _FORWARD_IN_LOGS = KernelFile("hmm/forward_in_logs.cu")
 _SMOOTH_IN_LOGS = KernelFile("hmm/smooth_in_logs.cu")
 _TALLY = KernelFile("hmm/tally.cu")
@@ -58,6 +59,7 @@ BACKWARD_THREADS = 64
 _HISTOGRAM_BYTES = 40 * 1024  # of such a block
 # The kernels in logs keep this many sources in registers, for each of a thread's states.
 _MOST_HELD, _HELD_STATES = 4, 4
+_MOST_IN_A_BLOCK = 128  # states, whose matrix takes half of a multiprocessor's registers
 
 
 @functools.cache
@@ -77,15 +79,24 @@ def in_tiles(tables: Tables, rule: int) -> bool:
     return tables.n_states > MOST_STATES_CUT and rule == PathRule.SUM and not tables.varies
 
 
+def in_block(tables: Tables, rule: int) -> bool:
+    """The kernel in logs reads only the transitions that are possible, and so suits sparse ones."""
+    n = tables.n_states
+    suits = rule == PathRule.BEST and MOST_STATES_CUT < n <= _MOST_IN_A_BLOCK and not tables.varies
+    return suits and tables.sources.length > n // 8
+
+
 def _rows(n_states: int, itemsize: int) -> int:
     """How many of a transfer matrix's rows one thread takes. They share each step's emissions."""
     return n_states if n_states**2 * itemsize <= 4 * _REGISTERS else 1
 
 
-def pace(job: Job) -> Pace:
+def pace(job: Job, rule: int) -> Pace:
     n_states, itemsize = job.model.n_states, job.dtype.itemsize
     if n_states > MOST_STATES_CUT:
-        return Pace(16 * current_card().multiprocessors, n_states, 100, LONGEST_SEGMENT)
+        is_held = rule == PathRule.BEST and in_block(tables_of(job), rule)
+        at_once = _MOST_IN_A_BLOCK**2 // round_up(n_states, 16) ** 2 if is_held else 16
+        return Pace(at_once * current_card().multiprocessors, n_states, 100, LONGEST_SEGMENT)
     # Past eight states a lane has so much to do that few warps fill a multiprocessor.
     threads = current_card().multiprocessors * (384 if n_states <= 8 else 256)
     transfer = n_states if _rows(n_states, itemsize) == 1 else n_states / 2
@@ -129,6 +140,13 @@ def backward_in_registers(job: Job, counting: bool) -> tuple[Kernel, int, int]:
         lanes,
         shared_bytes,
     )
+
+
+def best_in_block(tables: Tables, reader: Reader, keep: int) -> tuple[Kernel, int]:
+    """Also its threads."""
+    width = round_up(tables.n_states, 16)
+    kernel = _BEST_IN_BLOCK("best_in_block", tables.dtype, reader.careful.struct, width, keep)
+    return kernel, 2 * width
 
 
 class Tiling(NamedTuple):
@@ -262,6 +280,8 @@ def prepare(
         forward_in_registers(tables, reader, rule, keep)
         if back:
             backward_in_registers(job, n_matrices > 0 and not tables.varies)
+    elif in_block(tables, rule):
+        best_in_block(tables, reader, keep)
     elif in_tiles(tables, rule):
         forward_in_tiles(tables, reader, tiling(tables, plan), keep)
         if back:

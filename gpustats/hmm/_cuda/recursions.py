@@ -83,6 +83,15 @@ def _fast_forward(
             tables.transitions(rule == PathRule.BEST),
         )
         return True
+    if kernels.in_block(tables, rule):
+        kernel, threads = kernels.best_in_block(tables, reader, keep)
+        kernel(
+            len(plan.tasks),
+            threads,
+            *(reader.tasks(plan), tables.sizes, reader.rows, tables.log_transitions),
+            *(entries, *results, *reader.careful[1:]),
+        )
+        return True
     if not kernels.in_tiles(tables, rule):
         return False
     tiling = kernels.tiling(tables, plan)

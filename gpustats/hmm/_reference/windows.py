@@ -21,7 +21,7 @@ _VALUES_PER_STEP = 2048
 _CACHED_VALUES = 2**16
 
 
-def pace(job: Job) -> Pace:
+def pace(job: Job, rule: int) -> Pace:
     n_states = job.model.n_states
     return Pace(_VALUES_PER_STEP / (n_states + n_states**2 / 16), n_states, 100, 400)
 
