@@ -74,7 +74,8 @@ class Backend(Protocol):
     def series_bytes(self, expansion: Expansion, n_steps: int) -> int: ...
 
     # Linear algebra.
-    def factor(self, matrices: Array) -> Array: ...
+    def factor(self, matrices: Array, in_steps: bool = False) -> Array:
+        """`in_steps` lets our own kernel do it, for matrices that `training` has made."""
 
     def invert(self, factors: Array) -> Array: ...
 

@@ -29,7 +29,7 @@ def _attempt(
     call: Call, problem: Problem, group: Group, jitters: Array | None, summary: Array
 ) -> Factored:
     matrices, diagonals, targets = call.backend.training(problem, group, jitters)
-    factors = call.backend.factor(matrices)
+    factors = call.backend.factor(matrices, not problem.by_cusolver)
     del matrices
     whitened = call.backend.whiten(factors, targets)
     call.backend.summarise(problem, group, jitters, factors, diagonals, whitened, summary)

@@ -154,6 +154,7 @@ class Problem(NamedTuple):
     n_targets: int  # the outputs of one task: all of them, or 1
     attempts: int
     flag: int | None
+    by_cusolver: bool = False  # whether the user has asked for its factors
 
 
 class Group(NamedTuple):

@@ -82,4 +82,5 @@ class Settings(NamedTuple):
             data.n_targets(),
             JITTER_ATTEMPTS if self.jitter else 1,
             flag,
+            self.solver == "cusolver",
         )

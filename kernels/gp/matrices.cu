@@ -18,7 +18,7 @@ struct Tile {
   }
 };
 
-// Only the lower triangle is to be read.
+// The tiles above the diagonal are zero.
 template <typename Stored, typename Real, int D, typename Covariance>
 __global__ void training_matrices(GP_PARAMETERS,
                                   const double* __restrict__ jitters,  // (tasks,) or null

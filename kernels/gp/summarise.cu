@@ -1,5 +1,5 @@
-// The log marginal likelihood from cuSOLVER's factor, or NaN where a pivot was lost. cuSOLVER does
-// not report a failure, but leaves a diagonal entry that is not positive.
+// The log marginal likelihood from a factor, or NaN where a pivot was lost. Neither cuSOLVER nor
+// factor.cu reports a failure, but each leaves a diagonal entry that is not positive.
 //
 // Launch: a block per task. Reference: gp._reference.matrices.summarise.
 

@@ -6,6 +6,7 @@ from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from gpustats import NumericalError, NumericalWarning, gp, unpack
+from gpustats._runtime.device import current_card
 from gpustats.gp import _dense, _plans
 from tests.accuracy import assert_close, assert_log_close
 from tests.gp.problems import Oracle, random_data
@@ -68,28 +69,40 @@ def test_one_gp_too_large_for_the_chip(where, dtype, rng, n_points, n_dims):
 
 
 @pytest.mark.parametrize("noise", [1e-2, 1e-4])
-def test_an_ill_conditioned_gp_is_within_four_times_lapacks_float32_error(where, rng, noise):
-    x, y, x_new = random_data(rng, (20,), 64, 64, 1, np.float32)
+@pytest.mark.parametrize("n_points", [64, 150])
+def test_an_ill_conditioned_gp_is_within_four_times_lapacks_float32_error(
+    where, rng, noise, n_points
+):
+    x, y, x_new = random_data(rng, (20,), n_points, 64, 1, np.float32)
     found = gp.predict(x, y, x_new, gp.RBF(), noise=noise, **where).mean
     ours, lapacks = [], []
     for i in range(20):
         exact = scipy_gp(x[i], y[i], x_new[i], noise=noise)[0]
         matrix, cross = (np.exp(-0.5 * (x[i] - b.T) ** 2) for b in (x[i], x_new[i]))
-        factor = scipy.linalg.cho_factor(matrix + np.float32(noise) * np.eye(64, dtype=np.float32))
+        factor = scipy.linalg.cho_factor(
+            matrix + np.float32(noise) * np.eye(n_points, dtype=np.float32)
+        )
         lapack = scipy.linalg.cho_solve(factor, y[i]) @ cross
         ours.append(abs(found[i] - exact).max() / abs(exact).max())
         lapacks.append(abs(lapack - exact).max() / abs(exact).max())
     assert np.max(ours) <= max(1e-4, 4 * max(lapacks))
 
 
-def test_the_two_solvers_agree_and_are_different_paths(cupy, dtype, rng, monkeypatch):
+@pytest.mark.parametrize(("n_points", "size"), [(64, 64), (170, 192)])
+def test_the_two_solvers_agree_and_are_different_paths(
+    cupy, dtype, rng, monkeypatch, n_points, size
+):
+    if n_points > 128 and not current_card().fast_float64:
+        pytest.skip("needs float64 tensor cores")
     calls, cholesky = [], cupy.linalg.cholesky
     monkeypatch.setattr(cupy.linalg, "cholesky", lambda a: calls.append(a.shape) or cholesky(a))
-    data = random_data(rng, (5,), 64, 64, 4, dtype)
+    data = random_data(rng, (5,), n_points, 64, 4, dtype)
     fused = solve(*data, gp.RBF(), device="cuda")
     assert not calls
-    assert_same(fused, solve(*data, gp.RBF(), device="cuda", solver="cusolver"), dtype, rows=64)
-    assert calls == [(5, 64, 64)] * 2
+    assert_same(
+        fused, solve(*data, gp.RBF(), device="cuda", solver="cusolver"), dtype, rows=n_points
+    )
+    assert calls == [(5, size, size)] * 2
 
 
 def test_scikit_learn(where, rng):

@@ -1,7 +1,7 @@
 """Linear algebra on a group's matrices, (tasks, rows, size). The inputs may be used up.
 
-cuSOLVER factors. Our kernels substitute and multiply where the card has fast float64 tensor cores,
-and cuBLAS elsewhere.
+Where the card has fast float64 tensor cores, our kernels substitute and multiply, and factor
+batches. cuSOLVER and cuBLAS do the rest.
 """
 
 import cupy
@@ -15,6 +15,7 @@ from gpustats._runtime.launch import KernelFile, ceil_div, round_up, wait
 from gpustats._runtime.records import by_value
 from gpustats.gp._records import EXTENT, MOST_PRODUCTS
 
+_FACTOR = KernelFile("gp/factor.cu")
 _SUBSTITUTE = KernelFile("gp/substitute.cu")
 _PRODUCTS = KernelFile("gp/products.cu")
 _NORMALS = KernelFile("gp/normals.cu")
@@ -24,6 +25,7 @@ _TILE = 128  # kRows and kTile
 _STAGES_BYTES = 2 * 2 * _TILE * 128
 # Up to this many matrices, or from this size, cuSOLVER's batched routine is the slower.
 _FEW, _LARGE = 4, 4096
+_MANY = 32  # With a block each, so many matrices of over a panel are done as soon as by cuSOLVER.
 
 
 def prepare(dtype: np.dtype, multiplies: bool) -> None:
@@ -33,8 +35,12 @@ def prepare(dtype: np.dtype, multiplies: bool) -> None:
             _PRODUCTS("products", dtype)
 
 
-def factor(matrices: Array) -> Array:
+def factor(matrices: Array, in_steps: bool = False) -> Array:
     count, size, _ = matrices.shape
+    suits = count > 1 and (size <= PANEL or (count >= _MANY and size < _LARGE))
+    if in_steps and suits and current_card().fast_float64:
+        _FACTOR("factor_in_steps", matrices.dtype)(count, _TILE, matrices, size)
+        return matrices
     memory.make_way()
     # A member that fails must not fail the batch, whatever the caller's errstate.
     with cupyx.errstate(linalg="ignore"):

@@ -17,7 +17,7 @@ def _are_many_and_small(matrices: np.ndarray) -> bool:
     return matrices.shape[1] <= min(len(matrices), _SMALL)
 
 
-def factor(matrices: np.ndarray) -> np.ndarray:
+def factor(matrices: np.ndarray, in_steps: bool = False) -> np.ndarray:
     """Lower factors, from lower triangles. One that fails has a diagonal that is not positive."""
     if _are_many_and_small(matrices):
         return small.cholesky(matrices, 0)
