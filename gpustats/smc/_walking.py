@@ -1,6 +1,7 @@
 """The model that IF2 filters: the user's, with parameters taking a random walk in its state."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from gpustats._compiler.values import as_traced_array
 from gpustats._fitting.intervals import Interval
 from gpustats._runtime.arrays import ArrayLike
+from gpustats.smc._tracing.program import Program
 from gpustats.smc.model import Model
 
 HEAT = "if2_heat"  # the parameter that scales all the walk's steps
@@ -22,7 +24,13 @@ def walking_model(
     `intervals` has the labels of the entries that walk, and `step_sizes` is (..., walkers). A pass
     goes on from the last one's particles, so the step t = 0 draws the model's state afresh.
     """
-    program, size = model._structure, model.state_size
+    walking = _traced(model._structure, tuple(intervals.items()))
+    return walking.replace(**model.parameters, if2_steps=n_steps, if2_step_sizes=step_sizes)
+
+
+@functools.lru_cache(maxsize=16)
+def _traced(program: Program, bounds: tuple[tuple[str, Interval], ...]) -> Model:
+    size, intervals = program.state_size, dict(bounds)
     functions, in_steps = program.functions, program.parameters_of_steps()
     variables, layout = program.parameters, program.state
 
@@ -56,8 +64,12 @@ def walking_model(
     def observe(state: Any, p: Any, t: Any) -> Any:
         return functions.observe(layout.assemble(state[:size]), with_walkers(p, state[size:]), t)
 
-    parameters = model.parameters | {HEAT: 1, "if2_steps": n_steps, "if2_step_sizes": step_sizes}
-    shapes = model.shapes | {"if2_step_sizes": (len(intervals),)}
+    shapes = variables.shapes | {HEAT: (), "if2_steps": (), "if2_step_sizes": (len(intervals),)}
+    parameters, covariates = (
+        {name: np.ones(own) for name, own in shapes.items()},
+        program.covariates,
+    )
+    shapes |= covariates.shapes
     return Model(
-        initial, transition, observe, parameters, covariates=model.covariates, shapes=shapes
+        initial, transition, observe, parameters, covariates=covariates.names, shapes=shapes
     )

@@ -48,18 +48,20 @@ def _plan(
 ) -> tuple[Struct, _InBlock | None]:
     """The device is in the key, since a Kernel belongs to one."""
     struct, card, choices = models.struct_of(structure, dtype), current_card(), []
+    is_tiny = struct.is_light and struct.words <= 2  # so that 64 registers a thread will do
     for own in tiles.particles_per_thread(struct):
         threads = round_up(ceil_div(n_particles, own), WARP_SIZE)
         shared_bytes = threads * own * (struct.state_size * dtype.itemsize + (16 if general else 4))
-        if threads <= 512 and shared_bytes <= card.shared_budget - 4096:
+        if threads <= (1024 if is_tiny else 512) and shared_bytes <= card.shared_budget - 4096:
             choices.append((own, threads, shared_bytes))
     if not choices:
         return struct, None
+    choices = [c for c in choices if c[1] <= 512] or choices[-1:]
     # Many particles a thread share the cost of the block's sums; few finish a step sooner.
     busy = [c for c in choices if c[1] * n_members >= _BUSY_THREADS * card.multiprocessors]
     own, threads, shared_bytes = busy[-1] if busy else choices[0]
     small = threads <= 128 and struct.is_light and not general
-    bounds = (128, 4 if struct.words <= 6 else 3) if small else (512, 1)
+    bounds = (128, 4 if struct.words <= 6 else 3) if small else (round_up(threads, 512), 1)
     kernel = models.kernel_file("filter_in_block", structure)(
         "filter_in_block", struct.name, own, *bounds, general
     )
