@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from gpustats._runtime.arrays import Shape
+from gpustats._runtime.reductions import across
 from gpustats.distributions._gaussian.covariances import Covariances
 
 Part = tuple[np.ndarray, np.ndarray]  # a direction, and information that broadcasts to it
@@ -51,7 +52,7 @@ def moved_rates(old: np.ndarray, steps: Reader) -> np.ndarray:
 
 def moved_log_probabilities(old: np.ndarray, steps: Reader) -> np.ndarray:
     logs = old + 2 * np.log1p(steps.take(old.shape) / 2)
-    return logs - np.log(np.exp(logs).sum(axis=-1, keepdims=True))
+    return logs - np.log(across(np.add, np.exp(logs), True))
 
 
 def gaussian_step(

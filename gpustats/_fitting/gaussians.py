@@ -1,9 +1,12 @@
 """The M-step and the gradient of K Gaussians, from moments about their means."""
 
+import math
+
 import numpy as np
 
 from gpustats._fitting.conjugate import UNVISITED, Update
 from gpustats._runtime.arrays import Shape
+from gpustats._runtime.reductions import across
 from gpustats.distributions._gaussian import factors
 from gpustats.distributions._gaussian.covariances import Covariances
 
@@ -109,9 +112,11 @@ def _data_variances(
     """Those of all the Gaussians' rows together. A constant column has only its size to go by."""
     counts, first, second = moments[0][..., None], moments[1], layout.variances(moments[2])
 
+    n_gaussians = math.prod(counts.shape[-1 - n_axes :])
+
     def total(values: np.ndarray) -> np.ndarray:
-        """Over short axes, `einsum` is several times as fast as `sum`."""
-        found = np.einsum(f"...{'sm'[:n_axes]}d->...d", values)
+        flat = values.reshape(*values.shape[: -1 - n_axes], n_gaussians, values.shape[-1])
+        found = across(np.add, flat.mT)
         return np.expand_dims(found, tuple(range(-1 - n_axes, -1)))
 
     rows = total(counts)

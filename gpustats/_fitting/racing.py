@@ -8,6 +8,7 @@ import numpy as np
 from gpustats._fitting.surface import Course
 from gpustats._runtime import checks
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.reductions import across
 
 _SAME_SCORE = 0.01  # nats
 _SAMPLE_MARGIN = _CONTENDING = 5.0  # nats
@@ -36,7 +37,7 @@ class Field(NamedTuple):
 
         If there is room, the best of each of the runners' `kinds` is among those kept.
         """
-        behind = np.rint((self.scores.max(axis=1, keepdims=True) - self.scores) / _SAME_SCORE)
+        behind = np.rint((across(np.maximum, self.scores, True) - self.scores) / _SAME_SCORE)
         order = behind.argsort(axis=1, kind="stable")
         behind = np.take_along_axis(behind, order, 1)
         rank = np.where(np.diff(behind, axis=1, prepend=-1) == 0, 2, 1)
@@ -152,7 +153,7 @@ def race(
 def hopeless(values: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     """Which of (members, runners) would not reach the leader if they kept up their pace since the
     `earlier` values for four times as long. It suits methods that converge fast at the end."""
-    best = np.fmax.reduce(values, axis=1, keepdims=True)
+    best = across(np.fmax, values, True)
     return values + 4 * (values - earlier) < best
 
 
@@ -165,11 +166,18 @@ def discount(
     are on average, and one that has collapsed costs extra. A far outlier still wins its own, since
     to share one would cost far more. All arguments are (runs, Gaussians).
     """
-    flawed = thin | collapsed
+    owed, own = np.zeros(len(rows)), np.flatnonzero(across(np.logical_or, thin | collapsed))
+    rows, log_peaks, collapsed, flawed = (
+        rows[own],
+        log_peaks[own],
+        collapsed[own],
+        (thin | collapsed)[own],
+    )
     sound = np.where(flawed, 0, rows)
     usual = np.vecdot(sound, np.where(flawed, 0, log_peaks)) / sound.sum(axis=1)
     usual = np.where(sound.any(axis=1), usual, log_peaks.min(axis=1))
     excess = np.where(flawed, rows * (log_peaks - usual[:, None]).clip(0), 0).sum(axis=1)
     # If all have collapsed, the likelihood says nothing, and the model is a last resort.
     last_resort = np.where(collapsed.all(axis=1), 1e3 * rows.sum(axis=1), 0)
-    return excess + _COLLAPSE_COST * collapsed.sum(axis=1) + last_resort
+    owed[own] = excess + _COLLAPSE_COST * collapsed.sum(axis=1) + last_resort
+    return owed

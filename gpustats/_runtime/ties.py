@@ -6,6 +6,8 @@ then depends on the device, the chunks and the processor, so the earlier one is 
 
 import numpy as np
 
+from gpustats._runtime.reductions import across
+
 # Scores tie if they differ by less than this share of their size, and by less than so many nats.
 _RELATIVE, _NATS = 1e-6, 0.01
 
@@ -33,7 +35,7 @@ def _first_best(
 ) -> np.ndarray:
     for flawed in (np.isnan(scores), *flaws):
         sound = eligible & ~flawed
-        eligible = np.where(sound.any(axis=-1, keepdims=True), sound, eligible)
-    best = scores.max(axis=-1, keepdims=True, where=eligible, initial=-np.inf)
+        eligible = np.where(across(np.logical_or, sound, True), sound, eligible)
+    best = across(np.maximum, np.where(eligible, scores, -np.inf), True)
     tolerance = np.minimum(_RELATIVE * np.maximum(abs(best), 1), _NATS)
     return (eligible & ~(scores < best - tolerance)).argmax(axis=-1)

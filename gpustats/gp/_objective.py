@@ -42,7 +42,8 @@ class Objective:
             np.add.reduceat(tasks["n_points"], firsts).repeat(copies) * problem.n_targets
         )
         # They are sorted by size before they are copied, while they are still few.
-        order = tasks["n_points"].argsort(kind="stable")
+        sizes = tasks["n_points"]  # NumPy sorts short integers by radix.
+        order = sizes.astype(np.min_scalar_type(sizes.max(initial=0))).argsort(kind="stable")
         owners = np.arange(len(n_tasks)).repeat(n_tasks)[order]
         runs = copies * owners[:, None] + np.arange(copies)
         tasks = pick(tasks, order.repeat(copies))

@@ -7,7 +7,6 @@ import numpy as np
 
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Stop
-from gpustats._runtime import pieces
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.slices import row_numbers
 from gpustats._runtime.tables import largest, pick, smallest
@@ -15,6 +14,8 @@ from gpustats.hmm import _bursts, _update
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import Counts
 from gpustats.hmm.model import Model
+
+_FIRST_HISTORY = 32  # steps; it doubles when it is full
 
 # From some models, and the member whose sequences each is to see: their rows of `Counts`.
 Count = Callable[[Model, np.ndarray], np.ndarray]
@@ -89,17 +90,17 @@ class _Climb:
         self._count, self._owners, self._thresholds = count, owners, thresholds
         self._update, self._max_iter = update, max_iter
         self._may_burst, self._held = True, False
-        self.history = np.full((len(owners), 1), np.nan)
+        self.history = np.full((min(max_iter + 1, _FIRST_HISTORY), len(owners)), np.nan)  # by step
         if isinstance(count, Counter) and max_iter >= _bursts.LEAST_STEPS:
             _bursts.prepare(count.passes)
 
     def _judged(self, runs: np.ndarray, n_iter: np.ndarray, totals: np.ndarray) -> np.ndarray:
         """Why each would stop."""
-        if (width := self.history.shape[1]) <= largest(n_iter):
-            self.history = pieces.widened(self.history, 2 * width)
+        if len(self.history) <= largest(n_iter):
+            self.history = np.concatenate([self.history, np.full(self.history.shape, np.nan)])
         with np.errstate(invalid="ignore"):
-            changes = abs(totals - self.history[runs, n_iter - 1])
-        self.history[runs, n_iter] = totals
+            changes = abs(totals - self.history[n_iter - 1, runs])
+        self.history[n_iter, runs] = totals
         stop = np.where(n_iter == self._max_iter, Stop.MAX_ITER, Stop.INTERRUPTED)
         stop[changes < self._thresholds[runs]] = Stop.CONVERGED
         stop[~np.isfinite(totals)] = Stop.FAILED
@@ -180,7 +181,7 @@ def _assemble(parts: list[_Scored], history: np.ndarray) -> Ran:
         return np.concatenate(arrays)[order]
 
     rows, stop, n_iter = map(joined, *(part[2:] for part in parts))
-    history = history[:, : 1 + largest(n_iter)]
+    history = history[: 1 + largest(n_iter)].T
     history[np.arange(history.shape[1]) > n_iter[:, None]] = np.nan
     model = parts[0].model._map(joined, *(part.model for part in parts[1:]))
     return Ran(model, rows, n_iter, stop, history)

@@ -8,6 +8,7 @@ from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Goal
 from gpustats._fitting.surface import Ascent
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.reductions import across
 from gpustats.hmm import _bursts, _em, _points, _update, _variations
 from gpustats.hmm._records import Counts
 from gpustats.hmm.model import Model
@@ -88,10 +89,10 @@ class Chains:
 
     def step(self, points: np.ndarray, owners: np.ndarray) -> Step:
         old, counts, new, marks = self._maximised(points, owners)
-        n_starts = counts.initial.sum(axis=1, keepdims=True)
+        n_starts = across(np.add, counts.initial, True)
         parts = [coordinates.rate_step(old.initial, new.initial, n_starts)]
         if isinstance(old.transition, np.ndarray):
-            departures = counts.transition[:, 0].sum(axis=2, keepdims=True)
+            departures = across(np.add, counts.transition[:, 0], True)
             parts.append(
                 coordinates.rate_step(old.transition, np.asarray(new.transition), departures)
             )

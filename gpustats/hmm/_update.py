@@ -8,6 +8,7 @@ import numpy as np
 from gpustats._fitting.conjugate import NO_PRIOR, UNVISITED, Prior, Update
 from gpustats._runtime import checks
 from gpustats._runtime.errors import warn
+from gpustats._runtime.reductions import across
 from gpustats.hmm._records import Counts
 from gpustats.hmm.emissions import Emission
 from gpustats.hmm.emissions.base import estimate
@@ -52,7 +53,7 @@ def maximise(model: Model, counts: Counts, update: Update) -> tuple[Model, Marks
         unvisited = (abs(sums) < UNVISITED).all(axis=-1) & (sums.shape[-1] > 0)
     else:
         found = counts.transition[..., 0, :, :]
-        unvisited = found.sum(axis=-1) < UNVISITED
+        unvisited = across(np.add, found) < UNVISITED
         if unvisited.any():  # One row is too little to learn an emission from.
             lone = unvisited & (counts.initial + found.sum(axis=-2) < 1.001)
             sums = np.where(lone[..., None], 0, sums)

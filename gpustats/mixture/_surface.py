@@ -10,6 +10,7 @@ from gpustats._fitting.stopping import Goal
 from gpustats._fitting.surface import Ascent
 from gpustats._runtime.arrays import FLOAT32, Array
 from gpustats._runtime.progress import Progress
+from gpustats._runtime.reductions import across
 from gpustats._runtime.tables import largest, pick
 from gpustats.mixture import _variations
 from gpustats.mixture._data import Data
@@ -124,7 +125,7 @@ class Mixtures:
         layout, rows = self._layout, np.exp(parts.log_weights) * self._rows[owners, None]
         floored = np.rint(self._floor_shares(parts, owners))
         # Constant or collinear columns put every component on the floor, and so tell against none.
-        inherent = floored.min(axis=1, keepdims=True).clip(max=layout.n_dims - 1)
+        inherent = across(np.minimum, floored, True).clip(max=layout.n_dims - 1)
         thin = rows < (4 if layout.diagonal or layout.pooled else 2 * (layout.n_dims + 1))
         return rows, thin, np.broadcast_to(floored > inherent, rows.shape)
 
@@ -136,7 +137,7 @@ class Mixtures:
         layout, parts = self._layout, self._layout.split(points)
         rows, thin, collapsed = self._flaws(parts, owners)
         scores = value * (self._rows / self._weight)[owners]
-        if len(own := np.flatnonzero((thin | collapsed).any(axis=1))):
+        if len(own := np.flatnonzero(across(np.logical_or, thin | collapsed))):
             whiteners = layout.variances(parts.whiteners[own])
             peaks = np.broadcast_to(np.log(whiteners).sum(axis=2), rows[own].shape)
             scores[own] -= racing.discount(rows[own], peaks, thin[own], collapsed[own])

@@ -22,25 +22,36 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
   const Index n_steps = tile.own_task() < run.count && !isnan(totals[task.slot]) ? task.n_steps : 0;
   const Index n_moves = n_steps - task.last, most = block_reduce(n_moves, Max());
   Real *input = tile.own_input(), *output = tile.own_output();
+  // A thread keeps its states' probabilities from step to step, and reads a row ahead of its use.
+  constexpr int kOwn = ceil_div(Width, ThreadGroup);
+  Real later[kOwn] = {}, now[kOwn] = {}, ahead[kOwn] = {};
   const auto for_own_states = [&](Index t, auto visit) {
-    for (int j = tile.rank(); t >= 0 && j < n_states; j += ThreadGroup)
-      visit(j, (task.table_row + t) * n_states + j);
+#pragma unroll(kOwn <= 16 ? kOwn : 4)
+    for (int i = 0; i < kOwn; ++i) {
+      const int j = tile.rank() + i * ThreadGroup;
+      if (t >= 0 && j < n_states) visit(i, j, (task.table_row + t) * n_states + j);
+    }
+  };
+  const auto fetch = [&](Index t) {
+    for_own_states(t, [&](int i, int, Index at) { ahead[i] = filtered[at]; });
   };
 
-  if (task.last) for_own_states(n_moves, [&](int, Index at) { smoothed[at] = filtered[at]; });
+  for_own_states(n_steps - 1, [&](int i, int j, Index at) {
+    later[i] = task.last ? smoothed[at] = filtered[at] : Real(exits[task.slot * n_states + j]);
+  });
+  fetch(n_moves - 1);
   for (Index t = n_moves - 1; t >= n_moves - most; --t) {
-    for_own_states(t, [&](int j, Index at) { input[j] = filtered[at]; });
+    for_own_states(t, [&](int i, int j, Index) { input[j] = now[i] = ahead[i]; });
+    fetch(t - 1);
     tile.multiply(transitions + matrix);
-    for_own_states(t, [&](int j, Index at) {
-      const bool inside = t + 1 < n_steps;
-      const Real later = inside ? smoothed[at + n_states] : Real(exits[task.slot * n_states + j]);
-      input[j] = fast_divide(later, output[j]);
-      if (ratios) ratios[at] = input[j];
+    for_own_states(t, [&](int i, int j, Index at) {
+      const Real ratio = input[j] = later[i] * ordinary_reciprocal(output[j]);
+      if (ratios) ratios[at] = ratio;
     });
     tile.multiply(transposes + matrix);
     Real total = 0;
-    for_own_states(t, [&](int j, Index at) { total += output[j] *= filtered[at]; });
-    total = warp_reduce<ThreadGroup>(total, Sum());
-    for_own_states(t, [&](int j, Index at) { smoothed[at] = fast_divide(output[j], total); });
+    for_own_states(t, [&](int i, int j, Index) { total += later[i] = output[j] * now[i]; });
+    const Real inverse = ordinary_reciprocal(warp_reduce<ThreadGroup>(total, Sum()));
+    for_own_states(t, [&](int i, int, Index at) { smoothed[at] = later[i] *= inverse; });
   }
 }

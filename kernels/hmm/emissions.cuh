@@ -6,7 +6,7 @@
 //   read(first, row)             what all states share
 //   log_density(code, row, s)    less the reading's shift
 //   is_far(best)                 whether differences from that log density have lost digits
-//   tally(code, row, s, weight, sums)   adds to the state's sufficient statistics
+//   tally(first, row, s, weight, sums)  adds to the state's sufficient statistics
 
 #pragma once
 
@@ -59,7 +59,8 @@ struct Symbols {
   __device__ Real log_density(int code, Index, int state) const { return listed(code)[state]; }
   __device__ static bool is_far(Real) { return false; }
 
-  __device__ void tally(int code, Index, int, double weight, const Sums& sums) const {
+  __device__ void tally(Symbol symbol, Index, int, double weight, const Sums& sums) const {
+    const int code = code_of(symbol, n_symbols);
     if (code < n_symbols) sums[code] += weight;
   }
 };
@@ -81,7 +82,7 @@ struct Tallies {
   __device__ Count fetch(Index row) const { return counts[row * Dims]; }
 
   __device__ Reading read(Count first, Index row) const {
-    double shift = 0, trials = 0;
+    double shift = 0, trials = 0, product = 1;  // Small factorials share one logarithm.
     int n_missing = 0;
     bool bad = false;
 #pragma unroll 1
@@ -89,9 +90,13 @@ struct Tallies {
       const double count = d == 0 ? first : counts[row * Dims + d];
       n_missing += isnan(count);
       bad |= count < 0 || isinf(count) || floor(count) < count;
-      if (count > 1) shift -= log_factorial(count);
+      if (count > kMostMultiplied) shift -= log_factorial(count);
+      for (int factor = count <= kMostMultiplied ? int(count) : 0; factor > 1; --factor)
+        product *= factor;
+      if (product > 1e250) shift -= log(product), product = 1;
       if (count > 0) trials += count;
     }
+    shift -= log(product);
     if (Multinomial) shift += log_factorial(trials), bad |= n_missing % Dims != 0;
     return {code_for<Dims>(n_missing), shift, bad, false};
   }
@@ -110,7 +115,8 @@ struct Tallies {
   __device__ static bool is_far(double) { return false; }
 
   // For each channel the weight of the rows that have it, then for each the weighted count.
-  __device__ void tally(int, Index row, int, double weight, const Sums& sums) const {
+  __device__ void tally(Count, Index row, int, double weight, const Sums& sums) const {
+#pragma unroll(Dims <= 8 ? Dims : 4)
     for (int d = 0; d < Dims; ++d) {
       const double count = counts[row * Dims + d];
       if (count >= 0) sums[d] += weight, sums[Dims + d] += weight * count;
@@ -118,6 +124,8 @@ struct Tallies {
   }
 
  private:
+  static constexpr int kMostMultiplied = 32;
+
   __device__ __noinline__ static double log_factorial(double count) { return lgamma(count + 1); }
 };
 
@@ -150,7 +158,7 @@ struct Given {
   }
 
   __device__ static bool is_far(double) { return false; }
-  __device__ void tally(int, Index, int, double, const Sums&) const {}
+  __device__ void tally(Value, Index, int, double, const Sums&) const {}
 };
 
 // What weigh.cu has worked out: a row has its shift, or NaN if it is bad, and then S log densities.

@@ -39,16 +39,31 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
   if (!lost) ahead = emission.fetch(task.first_row);
   for (Index t = 0;; ++t) {
     const bool active = t < task.n_steps && !lost;
-    const Index row = task.first_row + t;
+    const Index row = active ? task.first_row + t : 0;
     Reading reading = {};
     if (active)
       reading = emission.read(ahead, row), ahead = emission.fetch(row + (t + 1 < task.n_steps));
 
+    // A thread takes four states at a time. The log densities of its first four are kept.
+    const auto weigh = [&](int j) {
+      Vector<Entry, 4> logs = {};
+#pragma unroll(Emission::kCheap ? 4 : 1)
+      for (int e = 0; e < 4; ++e) {
+        if (active) logs[e] = emission.log_density(reading.code, row, min(j + e, n_states - 1));
+      }
+      return logs;
+    };
     Entry best = 0;
+    Vector<Entry, 4> first_logs = {};
     if constexpr (!Emission::kListed) {
       best = -infinity<Entry>();
-      for_own_states(active,
-                     [&](int j) { best = max(best, emission.log_density(reading.code, row, j)); });
+#pragma unroll 1
+      for (int j = 4 * tile.rank(); j < n_states; j += 4 * ThreadGroup) {
+        const Vector<Entry, 4> logs = weigh(j);
+        if (j < 4 * ThreadGroup) first_logs = logs;
+        if constexpr (Emission::kWeighed) emission.expect(row + (t + 1 < task.n_steps), j);
+        best = max(best, max(max(logs[0], logs[1]), max(logs[2], logs[3])));
+      }
       best = warp_reduce<ThreadGroup>(best, Max());
     }
     const int shift = exponent_of(total);
@@ -56,13 +71,16 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
 #pragma unroll(Emission::kListed ? 8 : 1)
     for (int j = 4 * tile.rank(); j < n_states; j += 4 * ThreadGroup) {
       Vector<Real, 4> values = load_vector<4>(predicted + j), emitted = {};
-      if constexpr (Emission::kListed) emitted = load_vector<4>(emission.listed(reading.code) + j);
+      if constexpr (Emission::kListed) {
+        emitted = load_vector<4>(emission.listed(reading.code) + j);
+      } else {
+        const Vector<Entry, 4> logs = j < 4 * ThreadGroup ? first_logs : weigh(j);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) emitted[e] = exp_of_negative(Real(logs[e] - best));
+      }
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         if (j + e >= n_states) break;
-        if (!Emission::kListed && active) {
-          emitted[e] = fast_exp(Real(emission.log_density(reading.code, row, j + e) - best));
-        }
         smallest = min(smallest, values[e]);
         sum += values[e] = values[e] * power_of_two<Real>(-shift) * emitted[e];
       }
@@ -77,8 +95,9 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
     }
     if constexpr (Keep != kNothing) {
       __syncwarp();
+      const Real inverse = ordinary_reciprocal(total);
       for_own_states(active, [&](int j) {
-        const Real filtered = fast_divide(joint[j], total);
+        const Real filtered = joint[j] * inverse;
         table[(task.table_row + t) * n_states + j] = Keep == kLogs ? log(filtered) : filtered;
       });
     }

@@ -125,7 +125,8 @@ struct Gaussians {
   }
 
   // For each component, the moments of _gaussian.moments, of the difference from its mean.
-  __device__ void tally(int code, Index row, int state, double weight, const Sums& sums) const {
+  __device__ void tally(Value first, Index row, int state, double weight, const Sums& sums) const {
+    const int code = read(first, row).code;
     if (code == kMissing || weight == 0) return;
     const double total = Mix == 1 ? 0 : log_density(code, row, state);
 #pragma unroll 1

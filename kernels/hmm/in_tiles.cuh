@@ -42,21 +42,23 @@ struct Tile {
   }
 
  private:
-  // A warp takes 32 columns at a time, and lane t the entries 4t to 4t + 3 of every 16 summed.
+  // A warp takes panels of 16 columns, and lane t the entries 4t to 4t + 3 of every 16 summed. A
+  // small matrix is shared among as many warps as can be, since the step waits for the last.
   __device__ void multiply_on_tensor_cores(const Real* __restrict__ transpose) const {
+    constexpr int kPanels = Width <= 128 ? 1 : 2;
     const Real* own_inputs = inputs + lane_row() * kStride + 4 * lane_column();
 #pragma unroll 1
-    for (int left = warp_index() * 32; left < Width; left += kThreads) {
+    for (int left = warp_index() * 16 * kPanels; left < Width; left += kThreads / 2 * kPanels) {
       const Real* columns = transpose + Index(left + lane_row()) * Width + 4 * lane_column();
-      double sums[2][kGroups][4] = {};
-      Vector<Real, 4> ahead[4];
+      double sums[kPanels][kGroups][4] = {};
+      Vector<Real, 4> ahead[2 * kPanels];
 #pragma unroll
-      for (int c = 0; c < 4; ++c) ahead[c] = load_vector<4>(columns + 8 * c * Width);
-#pragma unroll 1
+      for (int c = 0; c < 2 * kPanels; ++c) ahead[c] = load_vector<4>(columns + 8 * c * Width);
+#pragma unroll(kPanels == 1 ? Width / 16 : 1)
       for (int top = 0; top < Width; top += 16) {
-        double entries[2][2][4];
+        double entries[kPanels][2][4];
 #pragma unroll
-        for (int c = 0; c < 4; ++c) {
+        for (int c = 0; c < 2 * kPanels; ++c) {
 #pragma unroll
           for (int e = 0; e < 4; ++e) entries[c / 2][e / 2][e % 2 * 2 + c % 2] = ahead[c][e];
           ahead[c] = load_vector<4>(columns + 8 * c * Width + min(top + 16, Width - 16));
@@ -70,15 +72,16 @@ struct Tile {
 #pragma unroll
           for (int g = 0; g < kGroups; ++g) {
             const double pair[2] = {runs[g][2 * half], runs[g][2 * half + 1]};
-            mma(sums[0][g], entries[0][half], pair), mma(sums[1][g], entries[1][half], pair);
+#pragma unroll
+            for (int p = 0; p < kPanels; ++p) mma(sums[p][g], entries[p][half], pair);
           }
         }
       }
 #pragma unroll
-      for (int at = 0; at < 8 * kGroups; ++at) {
-        const int g = at / 8, task = 8 * g + 2 * lane_column() + at % 2;
-        outputs[task * kStride + left + at % 8 / 2 * 8 + lane_row()] =
-            Real(sums[at % 8 / 4][g][at % 4]);
+      for (int at = 0; at < 4 * kPanels * kGroups; ++at) {
+        const int g = at / (4 * kPanels), own = at % (4 * kPanels);
+        const int task = 8 * g + 2 * lane_column() + at % 2;
+        outputs[task * kStride + left + own / 2 * 8 + lane_row()] = Real(sums[own / 4][g][at % 4]);
       }
     }
   }

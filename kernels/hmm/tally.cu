@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(128)
           double* counts, Index width, Index n_entries, const unsigned char* __restrict__ redone,
           const typename Emission::Stored* __restrict__ observations,
           const double* __restrict__ emissions, const double* __restrict__ shifts) {
-  constexpr int kAhead = Emission::kListed ? 16 : Emission::kCheap ? 4 : 1;  // rows in flight
+  constexpr int kAhead = Emission::kListed ? 16 : Emission::kCheap ? 4 : 2;  // rows in flight
   const Index n = sizes.n_states, index = global_thread_index() / n;
   if (index >= n_bundles) return;
   const int state = global_thread_index() - index * n;
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(128)
 #pragma unroll
       for (int s = 0; s < kAhead; ++s) {
         if (s >= count) break;
-        emission.tally(emission.read(values[s], row + s).code, row + s, state, weights[s], sums);
+        emission.tally(values[s], row + s, state, weights[s], sums);
       }
     }
   }

@@ -52,6 +52,10 @@ struct Run {
       }
       const int next = min(step + 1, steps - 1);
       fetch(next);
+      if (step % 4 == 0) {  // The rows come from further away than the coefficients do.
+        const int coming = min((step + 8) * kStepColumns, n_dims - 1);
+        prefetch(x + min(lane_index(), last) * n_dims + coming);
+      }
 #pragma unroll
       for (int m = 0; m < Tiles; ++m) {
 #pragma unroll

@@ -250,9 +250,8 @@ def tally(tables: Tables, n_entries: int) -> tuple[Kernel, int]:
 
 def trace(tables: Tables, rule: int) -> tuple[Kernel, int]:
     n = tables.n_states
-    states, lanes = (
-        (n, next_power_of_two(ceil_div(n, 4))) if in_registers(tables) else (0, WARP_SIZE)
-    )
+    states = n if n <= 4 * WARP_SIZE else 0
+    lanes = min(next_power_of_two(ceil_div(n, 4)), WARP_SIZE)
     return _TRACE("trace", tables.dtype, states, lanes, rule, tables.varies), lanes
 
 

@@ -11,6 +11,7 @@ from gpustats._runtime import checks, probabilities
 from gpustats._runtime.arrays import Array, ArrayLike, Shape, to_host
 from gpustats._runtime.batch import Parameters
 from gpustats._runtime.pieces import CPU_PIECE_BYTES, spans
+from gpustats._runtime.reductions import across
 
 Words = Callable[[int], np.ndarray]  # that many random words for each row: (B, T, count)
 
@@ -136,7 +137,7 @@ class Proportions(Emission, Parameters):
 def estimate(counts: np.ndarray, old_logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Rows of probabilities in proportion to the counts, and their logs. Zeros stay zero."""
     counts = np.where(old_logs > -np.inf, np.maximum(counts, 0), 0)
-    totals = counts.sum(axis=-1, keepdims=True)
+    totals = across(np.add, counts, True)
     logs = np.where(totals < UNVISITED, old_logs, np.log(counts / totals))
     return np.exp(logs), logs
 

@@ -17,6 +17,7 @@ from gpustats._runtime import checks, philox
 from gpustats._runtime.arrays import Array, ArrayLike, Shape
 from gpustats._runtime.batch import Parameters
 from gpustats._runtime.probabilities import from_probabilities
+from gpustats._runtime.reductions import across
 from gpustats.distributions._gaussian import factors, moments
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES, Covariances
 from gpustats.hmm.emissions.base import (
@@ -126,7 +127,7 @@ class Gaussians(Emission, Parameters):
         rows = self._moments(sums)[0].reshape(flat)
         collapsed = Gaussians._maximise(self, sums, update)[1].reshape(flat)
         # A constant or repeated column puts them all on the floor, and so tells against none.
-        collapsed = collapsed & ~(collapsed | (rows < 1)).all(axis=1, keepdims=True)
+        collapsed = collapsed & ~across(np.logical_and, collapsed | (rows < 1), True)
         thin = rows < (4 if layout.diagonal or layout.pooled else 2 * (layout.n_dims + 1))
         peaks = np.log(layout.variances(self._components().whiteners)).sum(axis=2)
         return racing.discount(rows, peaks, thin, collapsed)
