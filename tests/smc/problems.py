@@ -42,7 +42,7 @@ def gappy_observations(rng, batch, n_observed):
     return observations
 
 
-IN_A_BLOCK, IN_TILES = 300, 4500
+IN_A_BLOCK, IN_TILES = 300, 8300
 
 
 def assert_unbiased(estimates, exact, within=0.01):

@@ -38,6 +38,12 @@ def written_out(linear):
     )
 
 
+def test_a_tiny_state_fills_the_largest_block(cupy, rng):
+    linear, series = random_model(rng, 1, 1), gappy_observations(rng, (2,), 1)
+    options = {"n_particles": 8000, "ess_threshold": 0.9, "rng": 1}
+    assert_same_result(*(smc.filter(series, linear, device=d, **options) for d in ("cuda", "cpu")))
+
+
 def test_a_linear_model_written_out_filters_as_the_built_in_does(device, rng):
     linear, series = random_model(rng, 4, 3), gappy_observations(rng, (2,), 3)
     linear = smc.LinearGaussian(**linear._fields() | {"process_covariance": np.eye(4) + 0.5})

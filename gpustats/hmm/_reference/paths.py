@@ -6,7 +6,7 @@ import numpy as np
 
 from gpustats._runtime import philox, pieces
 from gpustats.hmm._records import Job, PathRule, PiecePlan
-from gpustats.hmm._reference.windows import Window
+from gpustats.hmm._reference.windows import Window, short_buffers
 
 _EARLY = 48  # steps
 _WEIGHTS_AT_ONCE = 2**18
@@ -60,6 +60,7 @@ def map_back(
     return maps
 
 
+@short_buffers()
 def _follow(
     window: Window,
     rule: int,
@@ -89,9 +90,8 @@ def _follow(
             words = philox.words_at(key, members, draws[:, None], steps, philox.Site.PATH)
             cumulative = np.exp(weights - top).cumsum(axis=0)
             chosen = _first(cumulative > philox.uniform(words[..., 0]) * cumulative[-1])
-        states = window.unless_ended(
-            t, np.where((top > -np.inf) & (states >= 0), chosen, -1), states
-        )
+        chosen[~(top > -np.inf) | (states < 0)] = -1
+        states = window.unless_ended(t, chosen, states)
         if found is not None:
             found[t] = states
         if len(states) > 1 and found is None and (states == states[0]).all():

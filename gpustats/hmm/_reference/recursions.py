@@ -12,7 +12,7 @@ import numpy as np
 from gpustats._runtime.arrays import FLOAT64
 from gpustats.hmm._records import Counts, Job, Keep, PathRule, PiecePlan
 from gpustats.hmm._reference.products import combine, level_of
-from gpustats.hmm._reference.windows import Window, windows
+from gpustats.hmm._reference.windows import Window, short_buffers, windows
 
 # Recursions from different states go on as one when their logs are this close.
 _FORGOTTEN = 1e-14
@@ -115,6 +115,7 @@ def _in_probabilities(
     return np.where(trusted, total, np.nan), np.log(predicted)
 
 
+@short_buffers()
 def _in_logs(
     window: Window,
     rule: int,

@@ -3,6 +3,7 @@
 The tasks are every array's last axis, so that NumPy's loops are long however few the states.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -19,6 +20,14 @@ from gpustats.hmm.emissions import Emission, Precomputed
 # One step of the Python loop costs about as much as the arithmetic on this many probabilities.
 _VALUES_PER_STEP = 2048
 _CACHED_VALUES = 2**16
+
+
+@contextlib.contextmanager
+def short_buffers() -> Iterator[None]:
+    """NumPy copies broadcast operands whose rows are shorter than its buffers, which is slow."""
+    with np.errstate():  # It restores their size too.
+        np.setbufsize(128)
+        yield
 
 
 def pace(job: Job, rule: int) -> Pace:
@@ -64,7 +73,7 @@ class Window:
     def write(self, out: np.ndarray, field: str, values: np.ndarray) -> None:
         """`values` are (T, tasks, ...)."""
         places, common = self.places(field), self.shortest
-        out[places[:common]] = values[:common]
+        out[places[:common].T.copy()] = values[:common].swapaxes(0, 1)
         exists = np.arange(common, self.longest)[:, None] < self.lengths
         out[places[common:][exists]] = values[common:][exists]
 
