@@ -171,7 +171,7 @@ def cut(monkeypatch):
 
     def set_cutting(longest_whole=5, chunk=3, overlap=0):
         def cutting(lengths, demands):
-            if overlap and demands.overlap == _plans._FIRST_OVERLAP:
+            if overlap and demands.overlap == _plans.FIRST_OVERLAP:
                 return _plans.Cut(longest_whole, chunk, overlap)
             is_cut = demands.n_states <= MOST_STATES_CUT
             return _plans.Cut(longest_whole, chunk) if is_cut else _plans.Cut(10**9, 0)

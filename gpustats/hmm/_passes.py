@@ -157,7 +157,9 @@ class Passes:
 
     def plan_counts(self, tasks: np.ndarray) -> Any:
         """What `count` takes to work on these tasks, in place of the sequences' own."""
-        self._n_rows, self._remembers = int(tasks["n_steps"].sum()), 0
+        self._n_rows = int(tasks["n_steps"].sum())
+        # Other models may forget sooner, but the shortest overlap is not worth a second try.
+        self._remembers = min(self._remembers, _plans.FIRST_OVERLAP)
         return _plans.make_plans(tasks, self._demands(3, scratch=True))
 
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:

@@ -17,7 +17,7 @@ from gpustats.hmm._records import MOST_STATES_CUT, Pace, PiecePlan, Seams, split
 from gpustats.hmm._sequences import Arrangement
 
 _SHORTEST_SEGMENT = 32
-_FIRST_OVERLAP, _LONGER = 128, 4  # steps, and how many times as many the next try has
+FIRST_OVERLAP, _LONGER = 128, 4  # steps, and how many times as many the next try has
 _RISK = 2  # Overlaps are tried if they would cost so many times less than a sure way.
 # Matrices that are multiplied one after another. Those of few states take less time than the host
 # does over the launches of a level, if the tree must be descended too.
@@ -31,7 +31,7 @@ class Demands(NamedTuple):
     n_passes: int  # over a segment, once its entry is known
     scratch_rows: int | None  # that a piece's table may have; None if the table is the result
     place: Hashable  # false on the CPU
-    overlap: int = _FIRST_OVERLAP  # the steps in which the chain may forget
+    overlap: int = FIRST_OVERLAP  # the steps in which the chain may forget
 
 
 class Cut(NamedTuple):

@@ -339,7 +339,7 @@ class SegmentedPasses(Passes):
                 marks[~segment.last] = np.where(is_next, 0, -np.inf)
             found = self._empty(len(own))
             part = self._empty((n_draws, int(segment.counts.sum())), np.int64)
-            plans = _plans.make_plans(own, self._demands(2, scratch=True))
+            plans = _plans.make_plans(own, self._demands(2, scratch=True, rule=rule))
             self._trace(plans, rule, found, part, key, marks)
             if segment.start:
                 firsts = call.fetch(call.put(part[:, own["result_row"]]))

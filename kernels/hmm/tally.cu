@@ -7,14 +7,16 @@
 #include "common/workspace.cuh"
 #include "hmm/emissions.cuh"
 
+constexpr int kFarAhead = 8;  // rows, for which a thread asks before it reads them
+
 template <typename Real, typename Emission, bool OnChip>
 __global__ void __launch_bounds__(128)
     tally(const Task* __restrict__ tasks, const Run* __restrict__ bundles, Index n_bundles,
           Sizes sizes, const double* __restrict__ totals, const Real* __restrict__ smoothed,
           double* counts, Index width, Index n_entries, const unsigned char* __restrict__ redone,
           const typename Emission::Stored* __restrict__ observations,
-          const double* __restrict__ emissions, const double* __restrict__ shifts) {
-  constexpr int kAhead = Emission::kListed ? 16 : Emission::kCheap ? 4 : 2;  // rows in flight
+          const double* __restrict__ emissions, const double* __restrict__ shifts, Index row_size) {
+  constexpr int kAhead = Emission::kListed ? 16 : Emission::kCheap ? 4 : 1;  // rows in flight
   const Index n = sizes.n_states, index = global_thread_index() / n;
   if (index >= n_bundles) return;
   const int state = global_thread_index() - index * n;
@@ -38,6 +40,11 @@ __global__ void __launch_bounds__(128)
     for (Index first = 0; first < task.n_steps; first += kAhead) {
       const int count = min(task.n_steps - first, Index(kAhead));
       const Index row = task.first_row + first;
+      if constexpr (!Emission::kListed) {
+        const Index coming = min(first + kFarAhead, task.n_steps - 1);
+        prefetch(column + coming * n),
+            prefetch(observations + (task.first_row + coming) * row_size);
+      }
       typename Emission::Stored values[kAhead];
       Real weights[kAhead];
 #pragma unroll

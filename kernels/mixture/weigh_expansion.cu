@@ -1,7 +1,8 @@
 // Log joint densities under diagonal covariances, on float64 tensor cores. Where the terms of a
 // distance cancel, it is worked out again by subtracting first. See expansion.cuh and window.cuh.
 //
-// Launch: 128 threads for 16 `Tiles` components. Each warp works alone, on runs of 32 rows.
+// Launch: 128 threads for one or two `Tiles` of 16 components. Each warp works alone, on runs of 32
+// rows.
 
 #include "mixture/expansion.cuh"
 
@@ -52,10 +53,6 @@ struct Run {
       }
       const int next = min(step + 1, steps - 1);
       fetch(next);
-      if (step % 4 == 0) {  // The rows come from further away than the coefficients do.
-        const int coming = min((step + 8) * kStepColumns, n_dims - 1);
-        prefetch(x + min(lane_index(), last) * n_dims + coming);
-      }
 #pragma unroll
       for (int m = 0; m < Tiles; ++m) {
 #pragma unroll
@@ -70,25 +67,25 @@ struct Run {
   }
 
   // Adds the reaches. Returns a bit for each of the lane's entries that cannot be trusted.
-  __device__ Uint64 complete(const double* __restrict__ reaches, unsigned gapped) {
-    Uint64 doubts = 0;
+  __device__ unsigned complete(const double* __restrict__ reaches, unsigned gapped) {
+    unsigned doubts = 0;
 #pragma unroll
     for (int at = 0; at < 16 * Tiles; ++at) {
       const int k = component(at, lane_index()), own = row(at, lane_index());
       const double reach = reaches[k], found = distance(at) += reach;
       const bool is_sound = found < infinity<double>() && reach <= max(kSafeReach<Real>, 4 * found);
       const bool matters = k < window.mixture.n_components && own <= last && !(gapped >> own & 1);
-      doubts |= Uint64(matters && !is_sound) << at;
+      doubts |= unsigned(matters && !is_sound) << at;
       if (k < window.mixture.n_components) store(k, own, found);
     }
     return doubts;
   }
 
   // The lanes share the columns of one doubtful entry after another.
-  __device__ void mend_each(Uint64 doubts) const {
+  __device__ void mend_each(unsigned doubts) const {
     __syncwarp();
     while (const unsigned lanes = __ballot_sync(kAllLanes, doubts != 0)) {
-      const int lane = __ffs(lanes) - 1, at = __shfl_sync(kAllLanes, __ffsll(doubts) - 1, lane);
+      const int lane = __ffs(lanes) - 1, at = __shfl_sync(kAllLanes, __ffs(doubts) - 1, lane);
       const int k = component(at, lane), own = row(at, lane);
       double total = 0;
 #pragma unroll 4
@@ -131,7 +128,7 @@ struct Run {
 };
 
 template <typename Stored, typename Real, int Tiles>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 3)
     weigh_expansion(const Stored* __restrict__ x, const Member* members, double* parameters,
                     Real* tables, WindowPlan plan,
                     const Coefficients* __restrict__ coefficients,  // from tabulate_expansion
@@ -144,10 +141,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int first = window.split * kThreads + warp_index() * kWarpSize; first < window.n_rows;
        first += window.splits * kThreads) {
     Run<Stored, Real, Tiles> run = {window, x + (window.first_row + first) * n_dims, first};
-    const Uint64 doubts =
+    const unsigned doubts =
         run.complete(reaches + 16 * tile, run.expand(coefficients + lane_index()));
-    // To mend one entry costs about as much as a column of them all.
+    // To mend one entry costs about as much as two columns of them all.
     const int n_doubts = warp_reduce(__popcll(doubts), Sum());
-    n_doubts > min(n_dims, 256) ? run.mend_all() : run.mend_each(doubts);
+    2 * n_doubts > min(n_dims, 256) ? run.mend_all() : run.mend_each(doubts);
   }
 }

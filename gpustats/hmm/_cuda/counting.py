@@ -1,5 +1,7 @@
 """The E-step: a row of expected counts for each bundle of tasks, summed in order for each model."""
 
+import math
+
 import cupy
 import numpy as np
 
@@ -41,6 +43,7 @@ def count(
         THREADS,
         *(plan.table, bundles, len(bundles), tables.sizes, totals, table, rows, width, n_entries),
         *(redone, job.observations, *tables.careful_emission[1:]),
+        math.prod(job.observations.shape[1:]),
         shared_bytes=shared_bytes,
     )
     for runs in levels:

@@ -26,7 +26,7 @@ def member_bytes(layout: ParameterLayout) -> int:
     """For its partial sums, its tabulated components, and any tiles that do not fit on chip."""
     n_components, n_dims = layout[:2]
     tiles = 0 if layout.diagonal else Workspace.global_bytes(8 * full.TILE_ROWS * (2 * n_dims + 2))
-    return 32 * math.prod(layout.sums_shape) + 16 * (n_components + 64) * (n_dims + 16) + tiles
+    return 32 * math.prod(layout.sums_shape) + 16 * (n_components + 32) * (n_dims + 16) + tiles
 
 
 def choose(work: Work) -> Density:

@@ -50,8 +50,8 @@ class ExpandedDiagonal(Diagonal):
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        self._groups = ceil_div(self.n_components, 64)
-        self._tiles = ceil_div(self.n_components, 16 * self._groups)
+        self._groups = ceil_div(self.n_components, 32)
+        self._tiles = 1 + (self.n_components > 16)
         shape = work.n_members, self._groups * self._tiles
         self._coefficients = cupy.ndarray((*shape, ceil_div(self.n_dims, 4), WARP_SIZE, 4), float)
         self._reaches = cupy.ndarray((*shape, 16), float)
