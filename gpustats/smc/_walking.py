@@ -65,11 +65,6 @@ def _traced(program: Program, bounds: tuple[tuple[str, Interval], ...]) -> Model
         return functions.observe(layout.assemble(state[:size]), with_walkers(p, state[size:]), t)
 
     shapes = variables.shapes | {HEAT: (), "if2_steps": (), "if2_step_sizes": (len(intervals),)}
-    parameters, covariates = (
-        {name: np.ones(own) for name, own in shapes.items()},
-        program.covariates,
-    )
-    shapes |= covariates.shapes
-    return Model(
-        initial, transition, observe, parameters, covariates=covariates.names, shapes=shapes
-    )
+    parameters = {name: np.ones(own) for name, own in shapes.items()}
+    shapes, covariates = shapes | program.covariates.shapes, program.covariates.names
+    return Model(initial, transition, observe, parameters, covariates=covariates, shapes=shapes)

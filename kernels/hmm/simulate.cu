@@ -3,6 +3,7 @@
 // Tables begin with an axis of models, and a member's model is its place times `Batch::model_step`.
 
 #include "common/philox.cuh"
+#include "common/search.cuh"
 #include "common/warp.cuh"
 #include "compiler/integrals.cuh"
 
@@ -62,12 +63,7 @@ struct Row {
 };
 
 __device__ inline Index draw_index(const double* cumulative, Index count, double share) {
-  Index low = 0, high = count - 1;
-  while (low < high) {
-    const Index middle = (low + high) / 2;
-    cumulative[middle] <= share* cumulative[count - 1] ? low = middle + 1 : high = middle;
-  }
-  return low;
+  return first_above(cumulative, count, share * cumulative[count - 1]);
 }
 
 __global__ void draw_symbols(Batch batch, const Index* __restrict__ states,

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/philox.cuh"
+#include "common/search.cuh"
 
 enum {
 #include "gpustats.smc._records:Method"
@@ -68,17 +69,3 @@ struct Lottery {
     return {false, min(Uint64(place * double(total.chance)), total.chance - 1)};
   }
 };
-
-// The first of `count` running sums that is above `value`.
-__device__ inline int first_above(const Uint64* sums, int count, Uint64 value) {
-  int low = 0, high = count - 1;
-  while (low < high) {
-    const int middle = (low + high) / 2;
-    if (sums[middle] > value) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
-}

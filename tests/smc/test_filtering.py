@@ -61,12 +61,12 @@ def test_the_back_ends_agree_in_float64(cupy, rng, n_particles, n_states, n_obse
 
 
 @pytest.mark.parametrize("resampling", ["systematic", "residual"])
-@pytest.mark.parametrize(("n_particles", "n_states"), [(IN_TILES, 1), (130, 40)])
+@pytest.mark.parametrize(("n_particles", "n_states"), [(4100, 2), (130, 40)])
 def test_steps_that_are_replayed_from_a_graph_agree(cupy, rng, n_particles, n_states, resampling):
     """After the first step come 16 replays of four, and three steps more."""
     model, series = random_model(rng, n_states, 2), rng.normal(size=(68, 2))
     options = {"n_particles": n_particles, "resampling": resampling, "rng": 5}
-    for function in (smc.filter, smc.smooth)[: 1 + (n_states == 1)]:
+    for function in (smc.filter, smc.smooth)[: 1 + (n_states == 2)]:
         found, expected = (function(series, model, device=d, **options) for d in ("cuda", "cpu"))
         assert_log_close(found.log_likelihood, expected.log_likelihood)
         assert_close(found.mean, expected.mean)

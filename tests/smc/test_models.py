@@ -237,11 +237,11 @@ def test_the_particle_that_is_named_is_a_guilty_one(device, n_particles):
 def test_whole_tiles_may_have_no_weight(device):
     options = {"n_particles": IN_TILES, "covariates": dry(1), "rng": 0, "device": device}
     start = smc.filter([np.nan], LEVEL, **options)
-    start.log_weights[:] = np.where(np.arange(IN_TILES) < 4000, -np.inf, -np.log(500))
+    start.log_weights[:] = np.where(np.arange(IN_TILES) < IN_TILES - 500, -np.inf, -np.log(500))
     found = smc.filter([np.nan], LEVEL.replace(process=0), after=start, **options)
-    assert_close(found.mean[0], start.particles[4000:].mean(axis=0))
-    assert_close(found.variance[0], start.particles[4000:].var(axis=0))
-    assert np.isin(found.particles, start.particles[4000:]).all()
+    assert_close(found.mean[0], start.particles[-500:].mean(axis=0))
+    assert_close(found.variance[0], start.particles[-500:].var(axis=0))
+    assert np.isin(found.particles, start.particles[-500:]).all()
 
 
 def test_a_state_that_becomes_nan_is_named(device):
