@@ -25,7 +25,8 @@ _TILE = 128  # kRows and kTile
 _STAGES_BYTES = 2 * 2 * _TILE * 128
 # Up to this many matrices, or from this size, cuSOLVER's batched routine is the slower.
 _FEW, _LARGE = 4, 4096
-_MANY = 32  # With a block each, so many matrices of over a panel are done as soon as by cuSOLVER.
+# Over a panel, a block each is as fast as cuSOLVER once there is a matrix for so many of the rows.
+_ROWS_PER_MATRIX = 64
 
 
 def prepare(dtype: np.dtype, multiplies: bool) -> None:
@@ -37,7 +38,7 @@ def prepare(dtype: np.dtype, multiplies: bool) -> None:
 
 def factor(matrices: Array, in_steps: bool = False) -> Array:
     count, size, _ = matrices.shape
-    suits = count > 1 and (size <= PANEL or (count >= _MANY and size < _LARGE))
+    suits = count > 1 and (size <= PANEL or size <= min(count * _ROWS_PER_MATRIX, _LARGE - 1))
     if in_steps and suits and current_card().fast_float64:
         _FACTOR("factor_in_steps", matrices.dtype)(count, _TILE, matrices, size)
         return matrices
