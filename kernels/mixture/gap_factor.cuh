@@ -12,12 +12,22 @@
 template <int Dims>
 using ColumnMask = Choose<Dims <= 32, unsigned, Uint64>;
 
+// P is a product of whiteners, so a pivot below this share of its entry has lost too many digits.
+constexpr double kLeastPivot = 1e-4;
+
+struct Rotation {
+  double cosine, sine;
+
+  __device__ void operator()(double& kept, double& other) const {
+    const double turned = cosine * kept + sine * other;
+    other = cosine * other - sine * kept, kept = turned;
+  }
+};
+
 // The Cholesky factor L of P_mm, with its diagonal inverted, and the pull inverse(L) (P d)_m. They
 // are in registers for up to `Most` gaps, or if that is 0 at `spilled`, among those of the warp.
 template <int Dims, int Most>
 struct GapFactor {
-  // P is a product of whiteners, so a pivot below this share of its entry has lost too many digits.
-  static constexpr double kLeastPivot = 1e-4;
   double held[triangle_index(Most, Most) + 1], *spilled;
   int columns[Most + 1], count;
   ColumnMask<Dims> missing;
@@ -63,11 +73,7 @@ struct GapFactor {
       up_to(count, [&](int a) {
         const double arriving = away[column(a)], length = hypot(at(a, a), arriving);
         if (arriving == 0) return;
-        const double cosine = at(a, a) / length, sine = arriving / length;
-        const auto rotate = [&](double& kept, double& other) {
-          const double turned = cosine * kept + sine * other;
-          other = cosine * other - sine * kept, kept = turned;
-        };
+        const Rotation rotate = {at(a, a) / length, arriving / length};
         for (int b = a; b < count; ++b) rotate(at(b, a), away[column(b)]);
         rotate(pull(a), y);
       });

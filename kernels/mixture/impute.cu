@@ -4,42 +4,56 @@
 
 #include "mixture/gaps.cuh"
 
+// The gaps of correlated columns, under each component that has a share in the row.
 template <typename Stored>
-__global__ void __launch_bounds__(kGapRows)
-    impute(const Stored* __restrict__ x, const Member* members, double* parameters, double* tables,
+__device__ void fill_row(GappedRow<Stored> gapped, const Window<double>& window, int row,
+                         const double* precisions, Stored* out) {
+  const Mixture& mixture = window.mixture;
+  gapped.across(0, gapped.count, [&](int a) { gapped.spare[a] = 0; });
+  for (Index k = 0; k < mixture.n_components; ++k) {
+    const double share = window.share(k, row);
+    if (!(share > kNegligibleShare)) continue;
+    gapped.factor(window, k, precisions);
+    gapped.fill([&](int a, double expected) {
+      gapped.spare[a] += share * (mixture.mean(k)[gapped.columns[a]] + expected);
+    });
+  }
+  gapped.across(0, gapped.count, [&](int a) { out[gapped.columns[a]] = gapped.spare[a]; });
+}
+
+template <typename Stored>
+__global__ void __launch_bounds__(kWarpSize, 24)
+    impute(const Stored* __restrict__ x, Member* members, double* parameters, double* tables,
            WindowPlan plan,
-           Stored* __restrict__ filled,  // (entries, D)
-           double* workspaces,           // with room for one more point than the gaps need
-           Index most_missing, Index n_tasks) {
-  const int n_dims = plan.layout.n_dims, sums = most_missing;
-  GappedRow gapped(workspaces, n_dims, most_missing);
+           Stored* __restrict__ filled,            // (entries, D)
+           const double* __restrict__ precisions,  // or null, if the columns are independent
+           double* workspaces, Index most_missing, Index n_tasks) {
+  const int n = plan.layout.n_dims;
   for (Index task = blockIdx.x; task < n_tasks; task += gridDim.x) {
     const Window<double> window(members, parameters, tables, plan, task);
-    const Mixture& mixture = window.mixture;
-    for (int row = window.split * kGapRows + threadIdx.x; row < window.n_rows;
-         row += window.splits * kGapRows) {
-      const Stored* own = x + (window.first_row + row) * n_dims;
-      bool complete = true;
-      for (int j = 0; j < n_dims; ++j) {
-        complete &= !isnan(own[j]);
-        gapped.entry(sums, j) = window.scales()[row] > 0 ? 0 : not_a_number<double>();
-      }
-      for (Index k = 0; k < mixture.n_components && !complete; ++k) {
-        const double share = window.share(k, row);
-        if (!(share > 0)) continue;
-        if (!mixture.diagonal) gapped.whiten(own, mixture, k);
-        for (int j = 0; j < n_dims; ++j) {
-          if (!isnan(own[j])) continue;
-          double expected = mixture.mean(k)[j];
-          for (int i = 0; i <= j && !mixture.diagonal; ++i) {
-            expected += mixture.factor(k)[j * n_dims + i] * gapped.entry(0, i);
-          }
-          gapped.entry(sums, j) += share * expected;
+    const Stored* rows = x + window.first_row * n;
+    Stored* out = filled + window.first_entry * n;
+    for (int first = window.split * kWarpSize; first < window.n_rows;
+         first += window.splits * kWarpSize) {
+      const Index own = first + lane_index();
+      // A row that is too far from every component keeps its gaps.
+      const bool is_lost = own < window.n_rows && !isfinite(window.scales()[own]);
+      if (is_lost) members[window.position].setbacks = 1;
+      bool is_wanted = false;
+      for (int j = 0; j < n && own < window.n_rows; ++j) {
+        double value = rows[own * n + j];
+        if (isnan(value) && !is_lost) {
+          is_wanted = precisions, value = 0;
+          for (Index k = 0; k < plan.layout.n_components && !precisions; ++k)
+            value += window.share(k, own) * window.mixture.mean(k)[j];
         }
+        out[own * n + j] = value;
       }
-      Stored* out = filled + (window.first_entry + row) * n_dims;
-      for (int j = 0; j < n_dims; ++j)
-        out[j] = isnan(own[j]) ? Stored(gapped.entry(sums, j)) : own[j];
+      for (unsigned left = __ballot_sync(kAllLanes, is_wanted); left; left &= left - 1) {
+        const Index row = first + __ffs(left) - 1;
+        const GappedRow<Stored> gapped(rows + row * n, n, workspaces, most_missing);
+        fill_row(gapped, window, row, precisions, out + row * n);
+      }
     }
   }
 }

@@ -6,7 +6,7 @@
 // and the groups run over the components first.
 
 #include "common/tensor_cores64.cuh"
-#include "mixture/window.cuh"
+#include "mixture/window_rows.cuh"
 
 constexpr int kWarps = 4, kPatch = 32;
 
@@ -15,11 +15,12 @@ struct Side {
   int columns[4];
   double means[4];
 
-  __device__ Side(const double* mean, int first, int n_dims) {
+  template <typename Rows>
+  __device__ Side(const Rows& x, int first, int n_dims) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       columns[i] = min(first + 8 * i + lane_row(), n_dims - 1);
-      means[i] = mean[columns[i]];
+      means[i] = x.centre(columns[i]);
     }
   }
 
@@ -31,11 +32,11 @@ struct Side {
 };
 
 // The whole warp calls this. On the diagonal it also takes the count and the first moments.
-template <bool OnDiagonal, typename Stored>
-__device__ void add_patch(const Stored* __restrict__ x, const Window<double>& window, Index k,
-                          int top, int left, double* moments) {
+template <bool OnDiagonal, typename Stored, bool Completed>
+__device__ void add_patch(const WindowRows<Stored, Completed>& x, const Window<double>& window,
+                          Index k, int top, int left, double* moments) {
   const int n = window.mixture.n_dims;
-  const Side down(window.mixture.mean(k), top, n), across(window.mixture.mean(k), left, n);
+  const Side down(x, top, n), across(x, left, n);
   double second[2][4][4] = {}, first[4] = {}, count = 0;
 #pragma unroll 1
   for (int start = window.split * kWarpSize; start < window.n_rows;
@@ -45,8 +46,8 @@ __device__ void add_patch(const Stored* __restrict__ x, const Window<double>& wi
     if (!__any_sync(kAllLanes, own_share > kNegligibleShare)) continue;
 #pragma unroll 2
     for (int step = lane_column(); step < kWarpSize; step += 8) {
-      const Stored* const rows[2] = {x + Index(min(start + step, window.n_rows - 1)) * n,
-                                     x + Index(min(start + step + 4, window.n_rows - 1)) * n};
+      const Stored* const rows[2] = {x.row(min(start + step, window.n_rows - 1)),
+                                     x.row(min(start + step + 4, window.n_rows - 1))};
       double a[2][4], b[4][2];
       down.centre(rows, b);
 #pragma unroll
@@ -85,10 +86,10 @@ __device__ void add_patch(const Stored* __restrict__ x, const Window<double>& wi
   }
 }
 
-template <typename Stored>
+template <typename Stored, bool Completed>
 __global__ void __launch_bounds__(kWarps* kWarpSize, 3)
     moments_full_exact(const Stored* __restrict__ x, const Member* members, double* parameters,
-                       double* tables, WindowPlan plan, double* partials) {
+                       double* tables, WindowPlan plan, double* partials, Index n_partials) {
   const Window<double> window(members, parameters, tables, plan);
   if (!window.needs_moments(kWarpSize)) return;
   const Index task = Index(window.group) * kWarps + warp_index(),
@@ -99,10 +100,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 3)
     left -= top;
   }
   if (top >= plan.layout.n_dims) return;
-  x += window.first_row * plan.layout.n_dims;
+  const WindowRows<Stored, Completed> rows(x, window, k);
+  double* moments = window.moments(partials, k, n_partials);
   if (left == top) {
-    add_patch<true>(x, window, k, top, left, window.moments(partials, k));
+    add_patch<true>(rows, window, k, top, left, moments);
   } else {
-    add_patch<false>(x, window, k, top, left, window.moments(partials, k));
+    add_patch<false>(rows, window, k, top, left, moments);
   }
 }

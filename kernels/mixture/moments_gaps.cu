@@ -1,34 +1,34 @@
-// Expected moments of rows with missing entries, under full covariances. See window.cuh.
+// Adds the covariance of each row's gaps to the moments of the completed rows. See window.cuh.
 //
-// Launch: as gaps.cuh says. A task takes every `groups`-th component.
+// Launch: as gaps.cuh says, with a group for each component.
 
-#include "gaussian/patches.cuh"
 #include "mixture/gaps.cuh"
 
 template <typename Stored>
-__global__ void __launch_bounds__(kGapRows)
+__global__ void __launch_bounds__(kWarpSize, 24)
     moments_gaps(const Stored* __restrict__ x, const Member* members, double* parameters,
-                 double* tables, WindowPlan plan, double* partials, double* workspaces,
-                 Index most_missing, Index n_tasks) {
-  __shared__ __align__(16) double shares[kGapRows];
-  const int n_dims = plan.layout.n_dims;
-  GappedRow gapped(workspaces, n_dims, most_missing);
+                 double* tables, WindowPlan plan, double* partials, Index n_partials,
+                 const double* __restrict__ precisions, double* workspaces, Index most_missing,
+                 Index n_tasks) {
+  const int n = plan.layout.n_dims;
   for (Index task = blockIdx.x; task < n_tasks; task += gridDim.x) {
     const Window<double> window(members, parameters, tables, plan, task);
-    if (!window.needs_moments(kGapRows)) continue;
-    for (int first = window.split * kGapRows; first < window.n_rows;
-         first += window.splits * kGapRows) {
-      const int row = first + threadIdx.x;
-      for (Index k = window.group; k < plan.layout.n_components; k += plan.groups) {
-        const double share = shares[threadIdx.x] = window.share(k, row);
-        if (share > 0) gapped.whiten(x + (window.first_row + row) * n_dims, window.mixture, k);
-        const int n_points = share > 0 ? 1 + gapped.n_missing : 0;
-        for (int point = 0; __syncthreads_or(point < n_points); ++point) {
-          gapped.entry(point, -1) = point == 0;
-          for (int i = 0; i < n_dims && point >= n_points; ++i) gapped.entry(point, i) = 0;
-          __syncthreads();
-          add_moments<kGapRows>(gapped.tile(point), shares, n_dims, window.moments(partials, k));
-        }
+    if (!window.needs_moments(kWarpSize)) continue;
+    double* moments = window.moments(partials, window.group, n_partials);
+    for (int first = window.split * kWarpSize; first < window.n_rows;
+         first += window.splits * kWarpSize) {
+      const double own_share = window.share(window.group, first + lane_index());
+      for (unsigned left = __ballot_sync(kAllLanes, own_share > kNegligibleShare); left;
+           left &= left - 1) {
+        const int lane = __ffs(left) - 1;
+        const double share = __shfl_sync(kAllLanes, own_share, lane);
+        GappedRow<Stored> gapped(x + (window.first_row + first + lane) * n, n, workspaces,
+                                 most_missing);
+        gapped.factor(window, window.group, precisions);
+        // No other warp adds to these, so the order is fixed. An atomic spares the wait for a load.
+        gapped.for_covariances([&](int i, int j, double covariance) {
+          atomicAdd(moments + triangle_index(i + 1, j + 1), share * covariance);
+        });
       }
     }
   }

@@ -4,7 +4,7 @@
 // Launch: 128 threads for runs of 128 rows. A block takes every `groups`-th component.
 
 #include "common/tensor_cores64.cuh"
-#include "mixture/window.cuh"
+#include "mixture/window_rows.cuh"
 
 constexpr int kThreads = 128, kRows = 128;
 constexpr int kPanel = 32;  // entries of y at a time, and columns of x
@@ -70,7 +70,7 @@ struct Stage {
   }
 };
 
-template <typename Stored>
+template <typename Stored, bool Completed>
 __global__ void __launch_bounds__(kThreads, 3)
     weigh_full_exact(const Stored* __restrict__ x, const Member* members, double* parameters,
                      double* tables, WindowPlan plan) {
@@ -80,9 +80,9 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int n = mixture.n_dims;
 
   for (int first = window.split * kRows; first < window.n_rows; first += window.splits * kRows) {
-    const Stored* rows = x + (window.first_row + first) * n;
 #pragma unroll 1
     for (Index k = window.group; k < mixture.n_components; k += plan.groups) {
+      const WindowRows<Stored, Completed> rows(x, window, k);
       double distances[4] = {};
 #pragma unroll 1
       for (int top = 0; top < n; top += kPanel) {
@@ -90,9 +90,9 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll 1
         for (int left = 0; left <= top; left += kPanel) {
           const int j = left + threadIdx.x;
-          const double mean = j < n ? mixture.mean(k)[j] : 0;
+          const double mean = j < n ? rows.centre(j) : 0;
           __syncthreads();
-          stage.x.fill(rows + left, n, window.n_rows - first, n - left);
+          stage.x.fill(rows.row(first) + left, rows.stride, window.n_rows - first, n - left);
           stage.whitener.fill(mixture.whitener(k) + top * n + left, n, n - top, n - left);
           if (threadIdx.x < kPanel) stage.mean[threadIdx.x] = mean;
           __syncthreads();
@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kThreads, 3)
       }
       const int row = first + kWarpSize * warp_index() + 8 * lane_column() + lane_row();
       window.log_joints(k)[row] =
-          log_joint(mixture.offset(k), warp_transposed_sum<4, 1, 4>(distances));
+          log_joint(mixture.offset(k) + rows.correction(min(row, window.n_rows - 1)),
+                    warp_transposed_sum<4, 1, 4>(distances));
     }
   }
 }

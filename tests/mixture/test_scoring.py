@@ -68,6 +68,15 @@ def test_a_row_whose_distances_overflow_is_reported(device):
         assert mixture.predict(x, model, device=device).tolist() == [[0], [-1]]
 
 
+@pytest.mark.parametrize("kind", ["full", "diag"])
+def test_such_a_row_keeps_its_gaps(device, kind):
+    covariance = np.eye(2) if kind == "full" else np.ones(2)
+    model = mixture.Model([0.5, 0.5], [[1, 2], [3, 4]], [covariance] * 2, kind)
+    with pytest.warns(NumericalWarning, match="rows of x are so far"):
+        filled = mixture.impute([[1e200, np.nan], [2, np.nan]], model, device=device)
+    np.testing.assert_allclose(filled, [[1e200, np.nan], [2, 3]])
+
+
 def test_nearly_collinear_columns_in_float32(device, rng):
     covariance = [[1, 3], [3, 9 + 1e-7]]
     x = rng.multivariate_normal([0, 0], covariance, 100).astype(np.float32)

@@ -76,11 +76,14 @@ def test_a_step_with_gaps_matches_the_textbook(device, dtype, rng, kind, n_dims,
         assert_log_close(total, expected_total)
 
 
-@pytest.mark.parametrize("n_dims", [8, 16, 17, 32, 33, 48, 64, 65])
-def test_rows_may_lack_any_number_of_entries(device, rng, n_dims):
-    """Some runs of 32 rows have no gaps, some a few, and one every number of them."""
+@pytest.mark.parametrize(
+    ("n_dims", "most"),
+    [(8, 8), (16, 16), (17, 16), (17, 17), (32, 16), (33, 16), (48, 16), (64, 16), (65, 65)],
+)
+def test_rows_may_lack_any_number_of_entries(device, rng, n_dims, most):
+    """Some runs of 32 rows have no gaps, some a few, and one every number up to `most`."""
     x, model = random_problem(rng, 300, n_dims, 5, np.float64, 3000)
-    for count in range(n_dims + 1):
+    for count in range(most + 1):
         x[64 + count, rng.permutation(n_dims)[:count]] = np.nan
     x[200:][rng.random((100, n_dims)) < 0.05] = np.nan
     found, total = mixture.em_step(x, model, device=device)
@@ -89,12 +92,13 @@ def test_rows_may_lack_any_number_of_entries(device, rng, n_dims):
     assert_log_close(total, expected_total)
 
 
-def test_columns_that_nearly_repeat_each_other_may_both_be_missing(device, rng):
+@pytest.mark.parametrize("n_dims", [6, 67])
+def test_columns_that_nearly_repeat_each_other_may_both_be_missing(device, rng, n_dims):
     """What is left is well conditioned, so it has all its digits."""
-    root = np.tril(rng.normal(size=(6, 6))) + 3 * np.eye(6)
-    root[3] = root[1] + 1e-6 * np.eye(6)[3]
-    model = mixture.Model([1], np.zeros((1, 6)), [root @ root.T])
-    x = rng.normal(size=(50, 6)) @ root.T
+    root = np.tril(rng.normal(size=(n_dims, n_dims))) * 6 / n_dims + 3 * np.eye(n_dims)
+    root[3] = root[1] + 1e-6 * np.eye(n_dims)[3]
+    model = mixture.Model([1], np.zeros((1, n_dims)), [root @ root.T])
+    x = rng.normal(size=(50, n_dims)) @ root.T
     x[:, [1, 3]], x[::2, 4] = np.nan, np.nan
     assert_log_close(mixture.logpdf(x, model, device=device), scipy_log_joint(x, model)[:, 0])
 
@@ -136,8 +140,9 @@ def test_infinity_beside_a_gap_is_still_an_error(device, rng):
             function(x, model, device=device)
 
 
-def test_impute(device, dtype, rng, kind):
-    x, model = random_problem(rng, 140, 5, 3, dtype, 30, kind)
+@pytest.mark.parametrize("n_dims", [5, 70])
+def test_impute(device, dtype, rng, kind, n_dims):
+    x, model = random_problem(rng, 140, n_dims, 3, dtype, 30, kind)
     x = np.stack([with_gaps(rng, x), x])
     found = mixture.impute(x, model, device=device)
     each = [

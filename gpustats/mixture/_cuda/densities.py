@@ -9,6 +9,9 @@ from gpustats.mixture._cuda.launches import Density, Work
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import PrecisionPath
 
+# Up to so many columns, and so many gaps in a row, a lane completes a row sooner than a warp.
+_NARROW_COLUMNS, _NARROW_GAPS = 64, 16
+
 
 def fastest_for_float32(layout: ParameterLayout) -> int:
     """Below the sizes for split operands most of a tile is padding."""
@@ -20,6 +23,14 @@ def fastest_for_float32(layout: ParameterLayout) -> int:
     else:
         suits = n_dims >= 4
     return PrecisionPath.SPLIT if suits and card.tensor_cores else PrecisionPath.PLAIN
+
+
+def completed_size(layout: ParameterLayout, most_missing: int) -> int:
+    """The numbers that a pass with gaps keeps for each row, beside its table."""
+    n_components, n_dims = layout[:2]
+    fits = narrow.tile_bytes(n_dims, gaps=True) <= current_card().shared_bytes
+    is_narrow = fits and n_dims <= _NARROW_COLUMNS and most_missing <= _NARROW_GAPS
+    return 0 if layout.diagonal or is_narrow else n_components * (n_dims + 1)
 
 
 def member_bytes(layout: ParameterLayout) -> int:
@@ -37,9 +48,7 @@ def choose(work: Work) -> Density:
         suits = card.fast_float64 and path != PrecisionPath.GAPS and min(n_components, n_dims) >= 16
         return diagonal.ExpandedDiagonal(work) if suits else diagonal.Diagonal(work)
     if path == PrecisionPath.GAPS:
-        # Past 32 columns the narrow kernels spill registers, yet with gaps they are still faster.
-        fits = n_dims <= 64 and narrow.tile_bytes(n_dims, gaps=True) <= card.shared_bytes
-        return narrow.NarrowWithGaps(work) if fits and card.tensor_cores else gaps.GappedFull(work)
+        return gaps.CompletedFull(work) if work.completed.size else narrow.NarrowWithGaps(work)
     if path == PrecisionPath.SPLIT:
         return full.SplitFull(work)
     if path == PrecisionPath.EXACT and card.fast_float64:

@@ -90,18 +90,27 @@ class SplitFull(Density):
 
 
 class ExactFull(Density):
-    whitens = False
+    whitens = completed = False
+
+    @property
+    def _rows(self) -> Array:
+        return self.x
 
     def weigher(self) -> Kernel:
-        return _WEIGH_FULL_EXACT("weigh_full_exact", self.x.dtype)
+        return _WEIGH_FULL_EXACT("weigh_full_exact", self._rows.dtype, self.completed)
 
     def summer(self) -> Kernel:
-        return _MOMENTS_FULL_EXACT("moments_full_exact", self.x.dtype)
+        return _MOMENTS_FULL_EXACT("moments_full_exact", self._rows.dtype, self.completed)
 
     def weighing(self) -> Launch:
-        return self._launch(self.weigher(), 128, self.n_components, 128)
+        launch = self._launch(self.weigher(), 128, self.n_components, 128)
+        return launch._replace(before=(self._rows,))
 
     def summing(self) -> tuple[Launch, Array]:
+        launch, partials = self._with_partials(self._patches())
+        return launch._replace(after=(partials, launch.splits)), partials
+
+    def _patches(self) -> Launch:
         across = ceil_div(self.n_dims, 32)
         groups = ceil_div(self.n_components * across * (across + 1) // 2, 4)
-        return self._with_partials(self._launch(self.summer(), 128, groups, 256))
+        return self._launch(self.summer(), 128, groups, 256)._replace(before=(self._rows,))

@@ -1,43 +1,81 @@
 """The kernels for gaps in any number of correlated columns, and for filling them in."""
 
-from gpustats._runtime.arrays import Array
-from gpustats._runtime.device import current_card
-from gpustats._runtime.launch import Kernel, KernelFile
-from gpustats.mixture._cuda.launches import Density, Launch, Work
+import cupy
+import numpy as np
 
-_WEIGH_GAPS = KernelFile("mixture/weigh_gaps.cu")
+from gpustats._runtime.arrays import Array
+from gpustats._runtime.launch import WARP_SIZE, Kernel, KernelFile
+from gpustats._runtime.records import by_value
+from gpustats.mixture._cuda import full
+from gpustats.mixture._cuda.launches import Density, Launch, Work
+from gpustats.mixture._records import LAYOUT
+
+_TABULATE_PRECISIONS = KernelFile("mixture/tabulate_precisions.cu")
+_COMPLETE_ROWS = KernelFile("mixture/complete_rows.cu")
 _MOMENTS_GAPS = KernelFile("mixture/moments_gaps.cu")
 _IMPUTE = KernelFile("mixture/impute.cu")
 
-_GAP_ROWS = 64  # of mixture/gaps.cuh
+
+class Precisions:
+    """The inverse of each covariance, from which a row's gaps are worked out."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, (n_components, n_dims) = work, work.layout[:2]
+        self._kernel = _TABULATE_PRECISIONS("tabulate_precisions")
+        self.values = cupy.ndarray((work.n_members, n_components, n_dims, n_dims), np.float64)
+
+    def tabulate(self) -> Array:
+        work, layout = self._work, by_value(LAYOUT, *self._work.layout.fields)
+        blocks = work.n_members * work.layout.n_components
+        self._kernel(blocks, 128, work.group.table, work.parameters, self.values, layout)
+        return self.values
 
 
-class GappedFull(Density):
-    def weigher(self) -> Kernel:
-        return _WEIGH_GAPS("weigh_gaps", self.x.dtype)
+class _ByWarps(Density):
+    """Launches as kernels/mixture/gaps.cuh describes them."""
+
+    def _by_warps(self, launch: Launch, precisions: Array | None) -> Launch:
+        most = 0 if precisions is None else self.work.rows.most_missing
+        launch = launch._replace(after=(*launch.after, precisions))
+        return self._taking_turns(launch, most * (most + 11) // 2, most)
+
+
+class CompletedFull(full.ExactFull, _ByWarps):
+    """Completes each row under each component, and gives that to the kernels for whole rows."""
+
+    completed = True
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self._precisions = Precisions(work)
+        self._completer = _COMPLETE_ROWS("complete_rows", work.rows.x.dtype)
+
+    @property
+    def _rows(self) -> Array:
+        return self.work.completed
 
     def summer(self) -> Kernel:
-        return _MOMENTS_GAPS("moments_gaps", self.x.dtype)
+        self._gap_summer = _MOMENTS_GAPS("moments_gaps", self.x.dtype)
+        return super().summer()
 
-    def weighing(self) -> Launch:
-        return self.taking_turns(self.spread(self.weigher()))
+    def tabulate(self) -> None:
+        self._precisions.tabulate()
+
+    def preparing(self) -> list[Launch]:
+        launch = self._launch(self._completer, WARP_SIZE, self.n_components, 4)
+        return [self._by_warps(launch._replace(after=(self._rows,)), self._precisions.values)]
 
     def summing(self) -> tuple[Launch, Array]:
-        launch, partials = self._with_partials(self.spread(self.summer()))
-        return self.taking_turns(launch), partials
-
-    def spread(self, kernel: Kernel, groups: int = 0) -> Launch:
-        return self._launch(kernel, _GAP_ROWS, groups or self.n_components, _GAP_ROWS)
-
-    def taking_turns(self, launch: Launch, most_missing: int = 0) -> Launch:
-        most_missing = most_missing or self.work.rows.most_missing
-        size = (most_missing + 1) * (self.n_dims + 1) * _GAP_ROWS
-        # Past six blocks a multiprocessor, large workspaces only crowd the cache.
-        cached = current_card().multiprocessors * max(2**19 // (8 * size), 6)
-        return self._taking_turns(launch, size, most_missing, cached)
+        """Both kernels add to the partial sums, of which the gaps need more to fill the card."""
+        gaps = self._launch(self._gap_summer, WARP_SIZE, self.n_components, WARP_SIZE)
+        gaps, partials = self._with_partials(gaps)
+        rows, after = self._patches(), (partials, gaps.splits)
+        then = self._by_warps(gaps._replace(after=after), self._precisions.values)
+        return rows._replace(splits=min(rows.splits, gaps.splits), after=after, then=then), partials
 
 
-def imputing(work: Work, filled: Array) -> Launch:
-    gapped = GappedFull(work)
-    launch = gapped.spread(_IMPUTE("impute", filled.dtype), groups=1)._replace(after=(filled,))
-    return gapped.taking_turns(launch, 1 + work.rows.most_missing * (not work.layout.diagonal))
+class Imputer(_ByWarps):
+    def filling(self, filled: Array) -> Launch:
+        precisions = None if self.work.layout.diagonal else Precisions(self.work).tabulate()
+        launch = self._launch(_IMPUTE("impute", filled.dtype), WARP_SIZE, 1, WARP_SIZE)
+        return self._by_warps(launch._replace(after=(filled,)), precisions)

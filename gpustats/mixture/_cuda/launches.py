@@ -42,6 +42,7 @@ class Work:
     layout: ParameterLayout
     parameters: Array
     table: Array  # (B, K + 2, width)
+    completed: Array  # as in mixture/window_rows.cuh, and empty unless the pass completes rows
 
     @property
     def n_members(self) -> int:
@@ -110,6 +111,10 @@ class Density:
     def tabulate(self) -> None:
         """Lays out the latest parameters, if the kernels need that."""
 
+    def preparing(self) -> list[Launch]:
+        """What a window needs before it is weighed or summed."""
+        return []
+
     def weighing(self) -> Launch:
         raise NotImplementedError
 
@@ -135,10 +140,10 @@ class Density:
         partials = cupy.ndarray((count, splits, *shape), np.float64)
         return launch._replace(splits=splits, after=(partials,)), partials
 
-    def _taking_turns(self, launch: Launch, size: int, most_missing: int, most: float) -> Launch:
-        """With a workspace of `size` numbers for each of at `most` so many blocks."""
+    def _taking_turns(self, launch: Launch, size: int, most_missing: int) -> Launch:
+        """With a workspace of `size` numbers for each block that runs at once."""
         tasks = self.work.n_members * launch.groups * launch.splits
         resident = launch.kernel.resident_blocks(launch.threads, launch.shared_bytes)
-        blocks = memory.how_many(int(min(tasks, resident, most)), 8 * size, 2, 2 * BLOCKS_BYTES)
+        blocks = memory.how_many(min(tasks, resident), 8 * size, 2, 2 * BLOCKS_BYTES)
         after = *launch.after, cupy.ndarray(blocks * size, np.float64), most_missing, tasks
         return launch._replace(after=after, blocks=blocks)

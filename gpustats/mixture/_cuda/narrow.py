@@ -1,22 +1,19 @@
 """The float64 kernels for few correlated columns. kernels/mixture/narrow.cuh describes them."""
 
-import math
-
 import cupy
 import numpy as np
 
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, Kernel, KernelFile, ceil_div, round_up
-from gpustats._runtime.records import by_value
+from gpustats.mixture._cuda.gaps import Precisions
 from gpustats.mixture._cuda.launches import Density, Launch, Work
-from gpustats.mixture._records import LAYOUT, NARROW_WARPS
+from gpustats.mixture._records import NARROW_WARPS
 
 _WEIGH = KernelFile("mixture/weigh_narrow.cu")
 _MOMENTS = KernelFile("mixture/moments_narrow.cu")
 _MOMENTS_WITH_GAPS = KernelFile("mixture/moments_narrow_gaps.cu")
 _MARK_GAPS = KernelFile("mixture/mark_gaps.cu")
-_TABULATE_PRECISIONS = KernelFile("mixture/tabulate_precisions.cu")
 
 _THREADS = NARROW_WARPS * WARP_SIZE
 _MOST_OWN = 5, 2, 1, 1  # components whose moments fit in a warp's registers, by sixteens of columns
@@ -68,9 +65,7 @@ class NarrowWithGaps(NarrowFull):
         super().__init__(work)
         count, n_runs = work.n_members, ceil_div(work.group.longest, WARP_SIZE)
         self._marks, self._is_marked = (cupy.ndarray((count, n_runs), np.uint8), n_runs), False
-        shape = count, self.n_components, self.n_dims, self.n_dims
-        self._precisions = cupy.ndarray(shape, np.float64)
-        self._tabulator = _TABULATE_PRECISIONS("tabulate_precisions")
+        self._precisions = Precisions(work)
         self._marker = _MARK_GAPS("mark_gaps", self.x.dtype)
 
     def weigher(self) -> Kernel:
@@ -87,12 +82,7 @@ class NarrowWithGaps(NarrowFull):
             arguments = self.x, work.group.table, marks, work.n_members, n_runs, self.n_dims
             self._marker(ceil_div(work.n_members * n_runs, 8), 8 * WARP_SIZE, *arguments)
             self._is_marked = True
-        self._tabulator(
-            work.n_members * self.n_components,
-            128,
-            *(work.group.table, work.parameters, self._precisions),
-            by_value(LAYOUT, *work.layout.fields),
-        )
+        self._precisions.tabulate()
 
     def weighing(self) -> Launch:
         launch = super().weighing()
@@ -109,5 +99,5 @@ class NarrowWithGaps(NarrowFull):
     def _filling(self, launch: Launch) -> Launch:
         most_missing = self.work.rows.most_missing
         size = _THREADS * most_missing * (most_missing + 3) // 2
-        launch = launch._replace(after=(*launch.after, self._precisions))
-        return self._taking_turns(launch, size, most_missing, math.inf)
+        launch = launch._replace(after=(*launch.after, self._precisions.values))
+        return self._taking_turns(launch, size, most_missing)

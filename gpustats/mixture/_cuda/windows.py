@@ -41,18 +41,21 @@ _LEAST_WIDTH = 1024
 def member_bytes(layout: ParameterLayout, longest: int) -> int:
     """The memory that one member of a large batch needs here."""
     width = min(round_up(longest, _ROW_THREADS), _LEAST_WIDTH)
-    return 8 * (layout.n_components + 2) * width + densities.member_bytes(layout)
+    completed = 8 * densities.completed_size(layout, layout.n_dims) * _ROW_THREADS
+    return 8 * (layout.n_components + 2) * width + completed + densities.member_bytes(layout)
 
 
 def _work(rows: Rows, group: Group, layout: ParameterLayout, parameters: Array) -> Work:
     real = FLOAT32 if group.path < PrecisionPath.EXACT else FLOAT64
-    count, row_bytes = len(group.members), (layout.n_components + 2) * real.itemsize
+    extra = densities.completed_size(layout, rows.most_missing) * (group.path == PrecisionPath.GAPS)
+    count, row_bytes = len(group.members), (layout.n_components + 2 + extra) * real.itemsize
     most_products = current_card().scaled(launches.MOST_PRODUCTS, real)
     longest = round_up(group.longest, _ROW_THREADS)
     table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), count * longest)
     table_rows = min(table_rows, most_products // math.prod(layout.sums_shape))
     table_rows = memory.how_many(table_rows, row_bytes, 2, _MOST_TABLE_BYTES)
-    widest = max(table_rows // count // _ROW_THREADS * _ROW_THREADS, _LEAST_WIDTH)
+    least = _ROW_THREADS if extra else _LEAST_WIDTH
+    widest = max(table_rows // count // _ROW_THREADS * _ROW_THREADS, least)
     width = round_up(ceil_div(longest, ceil_div(longest, widest)), _ROW_THREADS)
     # CuPy's pool keeps every table that a later one outgrows, so a race may use only a few sizes.
     n_bytes = count * width * row_bytes
@@ -60,7 +63,8 @@ def _work(rows: Rows, group: Group, layout: ParameterLayout, parameters: Array) 
         memory.size_class(n_bytes, 2, _MOST_TABLE_BYTES) if count > 1 else n_bytes
     )
     table = cupy.ndarray((count, layout.n_components + 2, width), real, room)
-    return Work(rows, group, layout, parameters, table)
+    completed = cupy.ndarray(count * width * extra, real, room + table.nbytes)
+    return Work(rows, group, layout, parameters, table, completed)
 
 
 def _by_rows(
@@ -96,7 +100,7 @@ class Accumulator:
         else:
             rest = *state.assignment, rows.first_number
             shares = [_by_rows(work, _ASSIGN("assign"), (rows.weights,), rest)]
-        self._launches = [*shares, summing]
+        self._launches = [*self._density.preparing(), *shares, summing]
 
     @functools.cached_property
     def _sums(self) -> Array:
@@ -134,7 +138,7 @@ def score(
     work = _work(rows, group, layout, parameters)
     density = densities.choose(work)
     if wanted == "filled":
-        finish = [_normalise(work, None, False), gaps.imputing(work, out)]
+        finish = [_normalise(work, None, False), gaps.Imputer(work).filling(out)]
     else:
         outs = [
             out if wanted == name else None
@@ -142,5 +146,5 @@ def score(
         ]
         finish = [_by_rows(work, _SCORE("score", rows.x.dtype, work.real), (), tuple(outs))]
     density.tabulate()
-    work.run([density.weighing(), *finish])
+    work.run([*density.preparing(), density.weighing(), *finish])
     return as_members(group.table.get())["setbacks"] > 0
