@@ -167,7 +167,7 @@ SWEEPS: dict[str, Sweep] = {
     "gp: points, gradient": (lambda f, n: process(f, True, 500, n), ladder(28, 300), FLOAT64),
     "smc: particles of one": (lambda f, n: particles(f, 1, n), ladder(400, 9000), EVERY_FORM),
     "smc: particles of many": (lambda f, n: particles(f, 500, n), ladder(400, 9000), EVERY_FORM),
-    "smc: states": (lambda f, n: particles(f, 200, 1000, n), across(8, 12, 16, 64), EVERY_FORM),
+    "smc: states": (lambda f, n: particles(f, 200, 1000, n), across(8, 12, 16, 24, 64), EVERY_FORM),
     "kalman: states": (
         lambda f, n: exact(f, kalman.log_likelihood, 10_000, 200, n),
         across(6, 8, 16),

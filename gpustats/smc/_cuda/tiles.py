@@ -23,7 +23,7 @@ THREADS, TILE = 128, 1024  # kThreads and kTile of smc/tiles.cuh
 
 def particles_per_thread(struct: Struct) -> tuple[int, ...]:
     """What fits in a thread's registers, and compiles in a second or two."""
-    if struct.state_size > 16 or struct.words > 24:
+    if struct.words > 24:
         return ()
     if not struct.is_light:  # The block's sums matter little, and more warps hide more waiting.
         return (1, 2, 4) if struct.words <= 12 else (1, 2)
