@@ -93,7 +93,7 @@ WORKLOADS = [
     ),
     Workload("gp-small", "posterior", {"B": 16, "N": 64, "M": 32, "D": 4}, 3),
     *_with_odd_twin(
-        "gp-mid", "posterior", 1.3, {"N": 451, "M": 499, "D": 7}, B=256, N=512, M=512, D=8
+        "gp-mid", "posterior", 2.5, {"N": 451, "M": 499, "D": 7}, B=256, N=512, M=512, D=8
     ),
     *_with_odd_twin("gp-fit-many", "evidence", 4, {"N": 109, "D": 7}, B=4096, N=128, D=4),
     *_with_odd_twin("gp-fit-large", "evidence", 1.7, {"N": 15_013, "D": 7}, B=1, N=16_384, D=8),
