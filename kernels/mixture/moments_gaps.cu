@@ -27,7 +27,11 @@ __global__ void __launch_bounds__(kWarpSize, 24)
         gapped.factor(window, window.group, precisions);
         // No other warp adds to these, so the order is fixed. An atomic spares the wait for a load.
         gapped.for_covariances([&](int i, int j, double covariance) {
+#if __CUDA_ARCH__ >= 600
           atomicAdd(moments + triangle_index(i + 1, j + 1), share * covariance);
+#else  // Maxwell has none in float64.
+          moments[triangle_index(i + 1, j + 1)] += share * covariance;
+#endif
         });
       }
     }
