@@ -166,13 +166,9 @@ def discount(
     are on average, and one that has collapsed costs extra. A far outlier still wins its own, since
     to share one would cost far more. All arguments are (runs, Gaussians).
     """
-    owed, own = np.zeros(len(rows)), np.flatnonzero(across(np.logical_or, thin | collapsed))
-    rows, log_peaks, collapsed, flawed = (
-        rows[own],
-        log_peaks[own],
-        collapsed[own],
-        (thin | collapsed)[own],
-    )
+    flawed = thin | collapsed
+    owed, own = np.zeros(len(rows)), np.flatnonzero(across(np.logical_or, flawed))
+    rows, log_peaks, collapsed, flawed = rows[own], log_peaks[own], collapsed[own], flawed[own]
     sound = np.where(flawed, 0, rows)
     usual = np.vecdot(sound, np.where(flawed, 0, log_peaks)) / sound.sum(axis=1)
     usual = np.where(sound.any(axis=1), usual, log_peaks.min(axis=1))

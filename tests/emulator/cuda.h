@@ -168,11 +168,6 @@ inline void __threadfence() {}
 inline unsigned long long atomicAdd(unsigned long long* counter, unsigned long long amount) {
   return (*counter += amount) - amount;
 }
-inline double atomicAdd(double* total, double amount) {
-  const double before = *total;
-  *total += amount;
-  return before;
-}
 inline unsigned atomicAdd(unsigned* counter, unsigned amount) {
   return (*counter += amount) - amount;
 }

@@ -78,7 +78,7 @@ def test_a_step_with_gaps_matches_the_textbook(device, dtype, rng, kind, n_dims,
 
 @pytest.mark.parametrize(
     ("n_dims", "most"),
-    [(8, 8), (16, 16), (17, 16), (17, 17), (32, 16), (33, 16), (48, 16), (64, 16), (65, 65)],
+    [(n, n) for n in (8, 16, 17, 32, 33, 48, 64, 65)] + [(n, 16) for n in (17, 32, 33, 48, 64)],
 )
 def test_rows_may_lack_any_number_of_entries(device, rng, n_dims, most):
     """Some runs of 32 rows have no gaps, some a few, and one every number up to `most`."""
