@@ -84,32 +84,35 @@ class ParameterLayout(Covariances):
         parameters = np.zeros((len(means), self.size))
         parts = self.split(parameters)
         parts.log_weights[...], parts.means[...] = log_weights, means
-        with np.errstate(all="ignore"):
-            offsets = parts.log_weights + self._factor(matrices, parts)
-            weights = np.exp(parts.log_weights)
-            parts.shift[:, 0] = np.vecdot(weights, np.where(weights > 0, offsets, 0))
-            parts.offsets[...] = offsets - parts.shift
-            if self.diagonal:
-                centre = (weights[:, None] @ parts.means)[:, 0]
-                rounded = centre.astype(np.float32)
-                parts.centre[...] = np.where(np.isfinite(rounded), rounded, centre)
-                usual = (weights[:, None] @ parts.covariances)[:, 0]
-                parts.scale[...] = np.exp2(np.floor(-0.5 * np.log2(usual)))
+        targets = parts.covariances, parts.factors, parts.whiteners
+        for target, values in zip(targets, (matrices, *_factored(matrices)), strict=True):
+            (np.einsum("bkii->bki", target) if target.ndim > values.ndim else target)[...] = values
+        self._complete(parts)
         return parameters
 
-    def _factor(self, matrices: np.ndarray, parts: Components) -> np.ndarray:
-        """Fills in the three matrices, and returns the log densities at the means."""
-        targets = parts.covariances, parts.factors, parts.whiteners
-        if matrices.ndim == 4:
-            lower = factors.cholesky(matrices)
-            whiteners = factors.whitener(lower)
-            inverse_deviations = factors.diagonal(whiteners)
-        else:
-            lower = np.sqrt(np.where((matrices > 0) & (matrices < np.inf), matrices, np.nan))
-            whiteners = inverse_deviations = 1 / lower
-        for target, values in zip(targets, (matrices, lower, whiteners), strict=True):
-            (np.einsum("bkii->bki", target) if target.ndim > values.ndim else target)[...] = values
-        return np.log(inverse_deviations).sum(axis=-1) - 0.5 * self.n_dims * factors.LOG_2PI
+    def repack(self, parameters: np.ndarray, changed: np.ndarray) -> None:
+        """Brings them up to date with new weights, means and `changed` covariances (B, n)."""
+        parts, own = self.split(parameters), (np.arange(len(changed))[:, None], changed)
+        if self.covariance_type != "tied":
+            parts.factors[own], parts.whiteners[own] = _factored(parts.covariances[own])
+        self._complete(parts)
+
+    @np.errstate(all="ignore")
+    def _complete(self, parts: Components) -> None:
+        """Fills in all that follows the matrices."""
+        peaks = (
+            np.log(self.variances(parts.whiteners)).sum(axis=-1)
+            - 0.5 * self.n_dims * factors.LOG_2PI
+        )
+        offsets, weights = parts.log_weights + peaks, np.exp(parts.log_weights)
+        parts.shift[:, 0] = np.vecdot(weights, np.where(weights > 0, offsets, 0))
+        parts.offsets[...] = offsets - parts.shift
+        if self.diagonal:
+            centre = (weights[:, None] @ parts.means)[:, 0]
+            rounded = centre.astype(np.float32)
+            parts.centre[...] = np.where(np.isfinite(rounded), rounded, centre)
+            usual = (weights[:, None] @ parts.covariances)[:, 0]
+            parts.scale[...] = np.exp2(np.floor(-0.5 * np.log2(usual)))
 
     def whole_covariance(
         self, weights: np.ndarray, means: np.ndarray, matrices: np.ndarray
@@ -133,6 +136,16 @@ class ParameterLayout(Covariances):
         return np.where(
             reach.max(axis=1) <= TRUSTED_REACH, PrecisionPath.SPLIT, PrecisionPath.PLAIN
         )
+
+
+@np.errstate(all="ignore")
+def _factored(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factors of covariances (B, K, D, D) or of variances (B, K, D), and their inverses."""
+    if matrices.ndim == 4:
+        lower = factors.cholesky(matrices)
+        return lower, factors.whitener(lower)
+    lower = np.sqrt(np.where((matrices > 0) & (matrices < np.inf), matrices, np.nan))
+    return lower, 1 / lower
 
 
 @functools.lru_cache(maxsize=256)

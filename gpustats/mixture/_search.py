@@ -16,7 +16,7 @@ from gpustats.mixture._data import Data
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import Rows
 from gpustats.mixture._start import Starter
-from gpustats.mixture._surface import Mixtures
+from gpustats.mixture._surface import RACE_GAIN, Mixtures
 
 # One step of all the starts may take these products, a millisecond or two on an H100, or else as
 # much as half a pass over the data.
@@ -25,6 +25,7 @@ _RUN_ROWS = 200  # Whatever its length, a run costs as much as so many more rows
 _LEAST_STARTS, _MOST_SWAPS = 6, 32
 _ROWS_A_PARAMETER, _LEAST_SAVING = 16, 4
 _SAMPLE_STEPS = 8, 12
+_IDLE = 0.01  # On a sample, a runner rests once a step gains less than this part of the margin.
 
 
 def race_rows(data: Data, layout: ParameterLayout) -> int:
@@ -78,7 +79,8 @@ class Search:
         """With their scores on all the data."""
         floor = self._layout, self._share, self._units
         kinds, n_swaps = np.resize(_start.TURNS, plan.n_starts), min(plan.n_starts, _MOST_SWAPS)
-        course, starts = Mixtures(self._arena, *floor, bar), self._starts(kinds)
+        least_gain = _IDLE * plan.margin if self.on_sample else RACE_GAIN
+        course, starts = Mixtures(self._arena, *floor, bar, least_gain), self._starts(kinds)
 
         def vary(leaders: np.ndarray, owners: np.ndarray, heat: int) -> np.ndarray:
             members = self._restarts(owners, np.array([heat]))
@@ -125,13 +127,13 @@ class Search:
     def _starts(self, kinds: np.ndarray) -> np.ndarray:
         arena, layout = self._arena, self._layout
         starts = np.empty((len(self._owners), len(kinds), layout.size))
-        for kind in np.unique(kinds):
-            numbers, method = np.flatnonzero(kinds == kind), _start.RACERS[kind]
+        for numbers, method, whitened in _start.racers(kinds):
             n_bytes = len(numbers) * _start.scratch_bytes(arena, layout, tries=1)
             for span in executor.cut(arena.call, len(starts), Cost(n_bytes)):
                 members = self._restarts(self._owners[span], numbers)
                 starter = Starter(arena, members, layout, self._share, self._units, self._key)
-                found = arena.call.fetch(starter.by(method).parameters)
+                runs = starter.by(method, whitened=np.resize(whitened, len(members)))
+                found = arena.call.fetch(runs.parameters)
                 starts[span, numbers] = found.reshape(-1, len(numbers), layout.size)
         return starts
 

@@ -4,6 +4,7 @@ A start from the data clusters a sketch, a weighted sample of bounded size. One 
 row to its nearest centre, and the clusters so formed are the first components.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -33,15 +34,18 @@ _METHODS = {
     "random": None,
 }
 NAMES = tuple(_METHODS)
-# The kinds of start in a race. None depends on the columns' units, unless the model does.
-RACERS = (
-    _Method(20, metric="standardised"),
-    _Method(20, metric="whitened"),
-    _Method(greedy=False, metric="whitened"),
-    None,
-    _Method(greedy=False, metric="standardised"),
+STANDARDISED = _Method(20, metric="standardised")
+THOROUGH = STANDARDISED._replace(tries=0)
+_ANY_ROWS = _Method(greedy=False, metric="standardised")
+# The kinds of start in a race, and whether each is whitened instead. None depends on the columns'
+# units, unless the model does.
+_RACERS = (
+    (STANDARDISED, False),
+    (STANDARDISED, True),
+    (_ANY_ROWS, True),
+    (None, False),
+    (_ANY_ROWS, False),
 )
-THOROUGH = _Method(20, metric="standardised", tries=0)
 # k-means finds much the same clusters each time, so a large field has more starts at random rows.
 TURNS = 0, 1, 2, 3, 4, 2, 4, 2
 # Which centre is nearest does not depend on the variance about them. A wider one than the rows'
@@ -51,6 +55,14 @@ _WIDENING = 4
 # squared distances could overflow float32.
 _LEAST_SPREAD = 1e-24
 _LEAST_WITHIN = 1e-4  # of the same
+
+
+def racers(kinds: np.ndarray) -> Iterator[tuple[np.ndarray, _Method | None, np.ndarray]]:
+    """For each method among some kinds of start: which starts take it, and which are whitened."""
+    methods, whitened = zip(*(_RACERS[kind] for kind in kinds), strict=True)
+    for method in dict.fromkeys(methods):
+        numbers = np.flatnonzero([own == method for own in methods])
+        yield numbers, method, np.array(whitened)[numbers]
 
 
 def _least_sketch(n_components: int) -> int:
@@ -67,6 +79,13 @@ def scratch_bytes(data: Data, layout: ParameterLayout, tries: int = kmeans.MOST_
     longest = data.longest
     size = min(sketch_size(layout.n_components, longest), longest)
     return 8 * size * (layout.n_dims + 3) * (1 + tries) + 64 * layout.n_components * layout.n_dims
+
+
+def _shapes(data: Data) -> np.ndarray:
+    """(B + 1, 3, D, D): the correlations, their factor and its inverse. The last are of none."""
+    correlations = np.concatenate([data.derive(_columns.correlations), np.eye(data.n_dims)[None]])
+    lower = factors.cholesky(correlations)
+    return np.stack([correlations, lower, factors.whitener(lower)], axis=1)
 
 
 class Starter:
@@ -89,27 +108,35 @@ class Starter:
     def named(self, name: str) -> Runs:
         return self.by(_METHODS[name])
 
-    def by(self, method: _Method | None, within: np.ndarray | None = None) -> Runs:
+    def by(
+        self,
+        method: _Method | None,
+        within: np.ndarray | None = None,
+        whitened: np.ndarray | bool = False,
+    ) -> Runs:
         """Without a method, the rows are shared at random. Variances `within` the clusters (B, D)
-        replace the data's in its metric, except where they have collapsed."""
+        replace the data's in its metric, except where they have collapsed. Members that are marked
+        as `whitened` take that metric, whatever the method's."""
         if method is None:
             return self.from_labels()
         variances = self._isotropic() if method.metric == "plain" else self._variances
         variances = self._standard() if method.metric == "standardised" else variances
+        whitened = np.broadcast_to(whitened | (method.metric == "whitened"), len(variances))
+        variances = np.where(whitened[:, None], self._variances, variances)
         if within is not None:
             variances = np.where(within > _LEAST_WITHIN * variances, within, variances)
-        deviations, correlations = np.sqrt(variances), None
-        if method.metric == "whitened" and not self._layout.diagonal:
-            correlations = self._data.derive(_columns.correlations)[self.sources]
-        lower = None if correlations is None else factors.cholesky(correlations)
-        whiteners = None if lower is None else factors.whitener(lower)
-        centres, spread = self._cluster(deviations, whiteners, method)
-        centres = centres if lower is None else centres @ lower.mT
+        deviations, shapes = np.sqrt(variances), None
+        if whitened.any() and not self._layout.diagonal:
+            shapes = self._data.derive(_shapes)[np.where(whitened, self.sources, -1)]
+        centres, spread = self._cluster(
+            deviations, None if shapes is None else shapes[:, 2], method
+        )
+        centres = centres if shapes is None else centres @ shapes[:, 1].mT
         centres = self._means[:, None] + centres * deviations[:, None]
-        if correlations is None:
+        if shapes is None:
             return self._nearest(centres, spread * self._metric(variances))
-        scale = np.sqrt(spread) * deviations
-        return self._nearest(centres, scale[:, :, None] * correlations * scale[:, None])
+        scale = np.sqrt(spread * self._metric(variances))
+        return self._nearest(centres, scale[:, :, None] * shapes[:, 0] * scale[:, None])
 
     def from_means(self, means: np.ndarray) -> Runs:
         """Keeps the means. Their nearest rows give the weights, and the covariances about them."""

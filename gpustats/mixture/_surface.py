@@ -20,13 +20,15 @@ from gpustats.mixture._records import IterationRule
 
 # Plain steps before the accelerated ones. They need no host, which matters in a large batch.
 _FEW_PLAIN, _MANY_PLAIN, _LARGE_BATCH = 8, 250, 256
-_RACE_GAIN = 1e-4  # A runner rests once a step gains fewer nats.
-_FEW_STEPS = 15
+RACE_GAIN = 1e-4
 _MOST_ROWS = 1e9  # that weights may stand for
 
 
 class Mixtures:
-    """The driver's `Surface`. Owners are members of the data, and `units` (B, D) the floors'."""
+    """The driver's `Surface`. Owners are members of the data, and `units` (B, D) the floors'.
+
+    A runner in a race rests once a step gains fewer nats than `least_gain`.
+    """
 
     def __init__(
         self,
@@ -35,8 +37,9 @@ class Mixtures:
         share: float,
         units: np.ndarray | None,
         bar: Progress,
+        least_gain: float = RACE_GAIN,
     ) -> None:
-        self._data, self._layout, self._bar = data, layout, bar
+        self._data, self._layout, self._bar, self._least_gain = data, layout, bar, least_gain
         self._share, self._units, self._weight = share, units, data.total_weight
         rounding = 1e-6 if data.dtype == FLOAT32 else 1e-13
         self._rounding = rounding * self._weight * layout.n_dims
@@ -62,10 +65,7 @@ class Mixtures:
     def run(
         self, points: np.ndarray, owners: np.ndarray, n_steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        # A few steps leave none at rest, and without a `tol` the host looks less often.
-        tol = (
-            _RACE_GAIN / max(self._rows.max(), self._data.longest) if n_steps > _FEW_STEPS else 0.0
-        )
+        tol = self._least_gain / max(self._rows.max(), self._data.longest)
         self._iterate(runs := self._runs(points, owners), owners, tol, n_steps, bar=self._bar)
         ends, value = self._ends(runs)
         return ends, self.scores(ends, owners, value)

@@ -42,7 +42,8 @@ def swaps(
     rank += rank >= np.take_along_axis(wide.argsort(axis=1), given_up, 1)
     ways = np.broadcast_to(np.resize(_SWAPS, n_swaps), (count, n_swaps))
     pairs = given_up, np.take_along_axis(wide, rank, 1)
-    return _varied(layout, points, *pairs, ways, _noise(layout, identities, n_swaps, key), spots)
+    noise = _noise(layout, identities, n_swaps, key)
+    return _varied(layout, points, _usual(layout, points), *pairs, ways, noise, spots)
 
 
 def kicks(layout: ParameterLayout, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,21 +57,32 @@ def kicks(layout: ParameterLayout, points: np.ndarray) -> tuple[np.ndarray, np.n
     ways = np.broadcast_to([_SPLIT, _TILTED_SPLIT, _TILTED_SPLIT, _CORE], shape)
     noise = _noise(layout, np.zeros(len(suspects), int), _N_KICKS, np.uint64(0))
     second, first = np.divmod(closest, layout.n_components)
-    return suspects, _varied(layout, points[suspects], first, second, ways, noise, noise)
+    own = points[suspects]
+    return suspects, _varied(layout, own, _usual(layout, own), first, second, ways, noise, noise)
 
 
 def mended(layout: ParameterLayout, points: np.ndarray, flawed: np.ndarray) -> np.ndarray:
     """Each `flawed` component (B, K) takes half of the heaviest sound one, and moves so little
     from it that the mixture's density hardly changes."""
     points, flawed = points.copy(), flawed & ~flawed.all(axis=1, keepdims=True)
+    usual = _usual(layout, points)
     while len(own := np.flatnonzero(flawed.any(axis=1))):
         given_up = flawed[own].argmax(axis=1)
         host = np.where(flawed[own], -np.inf, layout.split(points[own]).log_weights).argmax(axis=1)
         noise = _noise(layout, given_up, 1, np.uint64(0))
         ways = np.full((len(own), 1), _SPLIT)
-        points[own] = _varied(layout, points[own], given_up, host, ways, noise, noise, 0.3)[:, 0]
+        points[own] = _varied(
+            layout, points[own], usual[own], given_up, host, ways, noise, noise, 0.3
+        )[:, 0]
         flawed[own, given_up] = False
     return points
+
+
+def _usual(layout: ParameterLayout, points: np.ndarray) -> np.ndarray:
+    """The typical variances (B, D) of each point's components."""
+    parts = layout.split(points)
+    variances = np.broadcast_to(layout.variances(parts.covariances), parts.means.shape)
+    return scales.typical(variances, np.exp(parts.log_weights))
 
 
 def _distances(layout: ParameterLayout, parts: Components) -> np.ndarray:
@@ -99,6 +111,7 @@ def _noise(
 def _varied(
     layout: ParameterLayout,
     points: np.ndarray,
+    usual: np.ndarray,
     given_up: np.ndarray,
     host: np.ndarray,
     ways: np.ndarray,
@@ -112,13 +125,13 @@ def _varied(
     """
     shape = (*ways.shape, layout.size)
     k, j, ways = given_up.ravel(), host.ravel(), ways.ravel()
-    parts, each = layout.split(points.repeat(shape[1], axis=0)), np.arange(len(k))
+    points, usual = points.repeat(shape[1], axis=0), usual.repeat(shape[1], axis=0)
+    parts, each = layout.split(points), np.arange(len(k))
     weights, means, matrices = np.exp(parts.log_weights), parts.means, parts.covariances
     tied = layout.covariance_type == "tied"
     ways = np.where(tied & (ways == _CORE), _TILTED_SPLIT, ways)
 
     own = each, j * (not tied)
-    usual = scales.typical(np.broadcast_to(layout.variances(matrices), means.shape), weights)
     axis = _axis(layout, parts.factors[own], usual, noise.reshape(len(k), -1), ways == _SPLIT)
     away, centre = reach * axis * (ways <= _TILTED_SPLIT)[:, None], means[each, j]
     spots = np.where(np.isnan(spots).reshape(centre.shape), centre, spots.reshape(centre.shape))
@@ -132,7 +145,9 @@ def _varied(
         narrower = matrices[own] - (away**2 if layout.diagonal else away[:, None] * away[..., None])
         matrices[own] = narrower
         matrices[each, k] = (np.choose(ways, [1, 1, 1 / 4, 1 / 9]) * narrower.T).T
-    return layout.pack(np.log(weights), means, matrices).reshape(shape)
+    parts.log_weights[...] = np.log(weights)
+    layout.repack(points, np.stack([k, j], axis=1))
+    return points.reshape(shape)
 
 
 def _axis(

@@ -303,7 +303,7 @@ def _amended_start(
     if means is not None:
         runs = starter.from_means(means[None])
     else:
-        runs = starter.by(_start.RACERS[0]) if name is None else starter.named(name)
+        runs = starter.by(_start.STANDARDISED) if name is None else starter.named(name)
     if log_weights is None and covariances is None:
         return runs
     return starter.amend(runs, log_weights, covariances)

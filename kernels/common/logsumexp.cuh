@@ -11,7 +11,7 @@ struct LogSumExp {
   Real total = 0;
 
   __device__ void add(Real term) {
-    const Real ratio = fast_exp(-fabs(term - largest));
+    const Real ratio = exp_of_negative(-fabs(term - largest));
     total = term > largest ? total * ratio + 1 : total + ratio;
     largest = max(largest, term);
   }

@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, Dims <= 16 && Own <= 
   x += window.first_row * Dims;
 
   const int stride = window.splits * kWarpSize, last = window.n_rows - 1;
-  const GapMarks gaps(marks, n_runs, window, plan);
-  gaps.for_runs(false, window.split * kWarpSize, stride, [&](int first) {
+  const RunMarks runs(marks, n_runs, window, plan);
+  runs.for_runs(false, window.split * kWarpSize, stride, [&](int first) {
     // A warp is through its run sooner than memory answers, so it asks for the next one now.
     const int coming = min(first + stride + lane_index(), last);
     prefetch(x + Index(coming) * Dims), prefetch(window.peaks() + coming);

@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
     const double* precision =
         precisions + (window.position * mixture.n_components + k) * Dims * Dims;
     Moments<Dims> moments;
-    const GapMarks gaps(marks, n_runs, window, plan);
-    gaps.for_runs(true, window.split * kWarpSize, window.splits * kWarpSize, [&](int first) {
+    const RunMarks runs(marks, n_runs, window, plan);
+    runs.for_runs(true, window.split * kWarpSize, window.splits * kWarpSize, [&](int first) {
       const double share = window.share(k, first + lane_index());
       moments.count += share;
       if (!__any_sync(kAllLanes, share > kNegligibleShare)) return;

@@ -16,24 +16,25 @@
 template <int Dims>
 constexpr int kLeastBlocks = Dims <= 16 ? 3 : 1;
 
-// What mark_gaps.cu has found for a window. Without marks, no run has gaps.
-struct GapMarks {
+// The runs of a window that mark_gaps or tabulate_tied has set aside for other kernels. Null is
+// none.
+struct RunMarks {
   const unsigned char* marks;
   int n_rows;
 
-  __device__ GapMarks(const unsigned char* all, Index n_runs, const Window<double>& window,
+  __device__ RunMarks(const unsigned char* all, Index n_runs, const Window<double>& window,
                       const WindowPlan& plan)
       : marks(all ? all + window.position * n_runs + plan.first / kWarpSize : nullptr),
         n_rows(window.n_rows) {}
 
-  // Calls `visit(first row)` for the runs from `start` on, `stride` rows apart, that are `gapped`
+  // Calls `visit(first row)` for the runs from `start` on, `stride` rows apart, that are `marked`
   // or else those that are not. The whole warp calls this.
   template <typename Visit>
-  __device__ __forceinline__ void for_runs(bool gapped, int start, int stride, Visit visit) const {
+  __device__ __forceinline__ void for_runs(bool marked, int start, int stride, Visit visit) const {
 #pragma unroll 1
     for (Index top = start; top < n_rows; top += Index(stride) * kWarpSize) {
       const Index own = top + Index(stride) * lane_index();
-      const bool is_chosen = own < n_rows && gapped == (marks && marks[own / kWarpSize]);
+      const bool is_chosen = own < n_rows && marked == (marks && marks[own / kWarpSize]);
 #pragma unroll 1
       for (unsigned left = __ballot_sync(kAllLanes, is_chosen); left; left &= left - 1) {
         visit(int(top) + stride * (__ffs(left) - 1));
@@ -73,6 +74,52 @@ struct RowTile {
       row(place / Dims)[place % Dims] = int(place) <= last ? own[i] : 0;
     }
     __syncwarp();
+  }
+
+  // The lane's two entries of a vector, among the eight from 8 * step on.
+  __device__ static void operand(int step, const double* __restrict__ vector, double (&b)[2]) {
+#pragma unroll
+    for (int s = 0; s < 2; ++s) {
+      const int column = 8 * step + 4 * s + lane_column();
+      b[s] = column < Dims ? vector[column] : 0;
+    }
+  }
+
+  // Those columns of the rows less `mean`, as the left operands of two products. Rows with
+  // gaps have had it taken off already.
+  __device__ void operands(int step, const double* __restrict__ mean, double (&a)[2][4]) const {
+    double centre[2] = {};
+    if constexpr (!Gaps) operand(step, mean, centre);
+#pragma unroll
+    for (int at = 0; at < 8; ++at) {
+      const int i = at / 2, s = at % 2;
+      a[i / 2][2 * s + i % 2] =
+          row(8 * i + lane_row())[8 * step + 4 * s + lane_column()] - centre[s];
+    }
+  }
+
+  // The squared length of W (row - mean) for each row, of which a lane gets row
+  // 8 * lane_column() + lane_row().
+  __device__ double distances(const double* __restrict__ whitener,
+                              const double* __restrict__ mean) const {
+    constexpr int kSteps = ceil_div(Dims, 8);
+    double y[kSteps][2][4] = {}, squares[4] = {};
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      double a[2][4], b[2];
+      operands(step, mean, a);
+#pragma unroll
+      for (int panel = step; panel < kSteps; ++panel) {
+        const int entry = 8 * panel + lane_row();
+        operand(step, whitener + min(entry, Dims - 1) * Dims, b);
+        if (entry >= Dims) b[0] = b[1] = 0;
+        mma(y[panel][0], a[0], b);
+        mma(y[panel][1], a[1], b);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) squares[i / 2] += square(y[step][i / 4][i % 4]);
+    }
+    return warp_transposed_sum<4, 1, 4>(squares);
   }
 };
 

@@ -9,7 +9,7 @@
 template <int Dims>
 struct Moments {
   static constexpr int kPanels = ceil_div(Dims, 16) * 2;
-  // Of eight rows, a lane has those numbered lane_column() and 4 + lane_column().
+  // Of eight rows, a lane has two: usually those numbered lane_column() and 4 + lane_column().
   using Rows = double[kPanels][2];
   double second[kPanels / 2][kPanels][4] = {}, first[kPanels] = {}, count = 0;
 
@@ -17,15 +17,23 @@ struct Moments {
   // covariance are not `Observed`, and have no shares.
   template <bool Observed>
   __device__ __forceinline__ void add(const Rows& away, int top, double own_share) {
+    double shares[2];
+#pragma unroll
+    for (int s = 0; s < 2; ++s)
+      shares[s] = Observed ? __shfl_sync(kAllLanes, own_share, top + 4 * s + lane_column()) : 1;
+    add<Observed>(away, shares);
+  }
+
+  // With the shares of the lane's own rows.
+  template <bool FirstToo>
+  __device__ __forceinline__ void add(const Rows& away, const double (&shares)[2]) {
     double a[kPanels / 2][4];
 #pragma unroll
     for (int s = 0; s < 2; ++s) {
-      const double share =
-          Observed ? __shfl_sync(kAllLanes, own_share, top + 4 * s + lane_column()) : 1;
 #pragma unroll
       for (int i = 0; i < kPanels; ++i) {
-        a[i / 2][2 * s + i % 2] = 8 * i < Dims ? share * away[i][s] : 0;
-        if (Observed && 8 * i < Dims) first[i] += a[i / 2][2 * s + i % 2];
+        a[i / 2][2 * s + i % 2] = 8 * i < Dims ? shares[s] * away[i][s] : 0;
+        if (FirstToo && 8 * i < Dims) first[i] += a[i / 2][2 * s + i % 2];
       }
     }
 #pragma unroll

@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(256)
     return isnan(value) ? 0 : (value - mean[j]) * scale[j];
   };
 
+  const Index n_measured = scale[0] == 0 ? 0 : n_dims;  // Scales of zero draw by weight alone.
   const Draws draws = {key, member.identity};
   Race race;
   const Index first = (point % size + size - first_number % size) % size;
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(256)
     if (!(weight > 0)) continue;
     double distance = 0;
 #pragma unroll 4
-    for (Index j = 0; j < n_dims; ++j) distance += square(standardised(row, j));
+    for (Index j = 0; j < n_measured; ++j) distance += square(standardised(row, j));
     const double importance = 1 + distance / n_dims;
     const Index number = first_number + row;
     const Words words = draws.words(unsigned(number), unsigned(number >> 32), Site::kSketch);

@@ -39,6 +39,14 @@ struct Update {
     return about_mean(second(k, i, j), first(k, i) * share * first(k, j), i == j);
   }
 
+  // That of all the components, any of which may hold the second moments of others.
+  __device__ double pooled(int i, int j) const {
+    const double of_means = over_all([&](Index c) {
+      return count(c) < kEmptyCount ? 0 : first(c, i) * ordinary_reciprocal(count(c)) * first(c, j);
+    });
+    return about_mean(over_all([&](Index c) { return second(c, i, j); }), of_means, i == j);
+  }
+
   // Writes component k of `proposed`, all but its offset. Component 0 writes a tied covariance.
   __device__ void operator()(Index k, Report* report, bool expanded) const {
     double total = 0;
@@ -123,10 +131,7 @@ struct Update {
     // The covariance of y, then L times that, then that times L^T.
     for_entries([&](int at, int row, int column) {
       const int i = max(row, column), j = min(row, column);
-      const double sum = !old.tied() ? central(k, i, j, share) : over_all([&](Index c) {
-        return count(c) < kEmptyCount ? 0 : central(c, i, j, 1 / count(c));
-      });
-      factor[at] = sum * share;
+      factor[at] = (old.tied() ? pooled(i, j) : central(k, i, j, share)) * share;
     });
     if (whitened) {
       for_entries([&](int at, int i, int j) { whitener[j * n + i] = times_lower(i, factor + j); });
@@ -164,7 +169,7 @@ struct Update {
   template <typename Term>
   __device__ double over_all(Term term) const {
     double sum = 0;
-#pragma unroll 2
+#pragma unroll 4
     for (Index c = 0; c < old.n_components; ++c) sum += term(c);
     return sum;
   }

@@ -76,6 +76,35 @@ def test_expanded_squares_that_cancel_are_worked_out_again(
     assert_step_is_right(x, model)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("n_dims", "n_components"), [(1, 41), (13, 12), (19, 35), (37, 17)])
+def test_a_tied_covariance_is_shared_unless_the_means_are_far_apart(
+    rng, paths_taken, tensor_cores, dtype, n_dims, n_components
+):
+    tensor_cores(True)
+    x, model = random_problem(rng, 333, n_dims, n_components, shift=3000, kind="tied")
+    offsets = np.multiply.outer([0, 1e5], np.arange(n_components) % 2)[..., None]
+    x = (x + offsets[:, np.arange(len(x)) % n_components]).astype(dtype)
+    models = mixture.Model(model.weights, model.means + offsets, model.covariances, "tied")
+    weights = rng.random(333) * (rng.random(333) > 0.1)
+    found, totals = mixture.em_step(x, models, sample_weight=weights, device="cuda")
+    densities = mixture.logpdf(x, models, device="cuda")
+    for i in range(2):
+        expected, total = scipy_em_step(x[i], models[i], weights=weights)
+        assert_same_model(found[i], expected, np.float64)
+        assert_log_close(totals[i], total, dtype, len(weights))
+        assert_log_close(densities[i], logsumexp(scipy_log_joint(x[i], models[i]), axis=1), dtype)
+    assert paths_taken == ["EXACT"] * 2
+
+
+def test_wide_moments_keep_a_component_whose_shares_are_all_faint(rng):
+    x, model = random_problem(rng, 1500, 130, 3, kind="diag")
+    logits = np.log(model.weights) - [0, 0, (scipy_log_joint(x, model) @ [-1, 0, 1]).max() + 45]
+    assert_step_is_right(
+        x, mixture.Model.from_logits(logits, model.means, model.covariances, "diag")
+    )
+
+
 @pytest.mark.parametrize(("n_dims", "n_components"), [(3, 23), (19, 9), (35, 2)])
 def test_runs_with_and_without_gaps_add_up(rng, tensor_cores, n_dims, n_components):
     tensor_cores(True)

@@ -17,7 +17,7 @@ _LLOYD = KernelFile("fitting/lloyd.cu")
 _NOTES_BYTES = 32 * MOST_TRIALS  # of the struct in seed.cu
 _PANEL = 4  # of lloyd.cu
 # One block takes a round with this many in about the time of two launches.
-_VALUES_FOR_ONE_BLOCK, _PRODUCTS_FOR_ONE_BLOCK = 2**16, 2**18
+_VALUES_FOR_ONE_BLOCK, _PRODUCTS_FOR_ONE_BLOCK = 2**14, 2**18
 _SMALL_TABLE = 2**12  # entries of all the centres. With more, fewer points keep a block busy.
 
 

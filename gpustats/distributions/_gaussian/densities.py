@@ -17,7 +17,7 @@ import numpy as np
 from gpustats.distributions._gaussian.factors import LOG_2PI
 
 # Expanding a square magnifies float64's rounding by the squared distance from mean to centre.
-_EXPANDED_REACH = 1e4
+EXPANDED_REACH = 1e4
 # Products with a triangle go by blocks of this many rows, to skip most of its zeros.
 _BLOCK = 32
 
@@ -39,7 +39,7 @@ class Correlated:
         self._centre, away = centre[..., None], (means - centre[:, None])[..., None]
         # y = [-W away, W] (1, x - centre). Nothing is squared, so it reaches much further.
         self._affine = None
-        if not gaps and (abs(whiteners) @ abs(away) < _EXPANDED_REACH).all():
+        if not gaps and (abs(whiteners) @ abs(away) < EXPANDED_REACH).all():
             each = np.broadcast_to(whiteners, (*means.shape, means.shape[2]))
             self._affine = np.concatenate([-(whiteners @ away), each], axis=3)
         self._basis: list[np.ndarray] = []
@@ -98,7 +98,7 @@ class Tied:
         self._affine = np.concatenate([np.zeros(self._centre.shape), whitener], axis=2)
         self._away = (means - centre[:, None]) @ whitener.mT
         self._constants = np.vecdot(self._away, self._away)[..., None]
-        self.in_reach = bool((self._constants < _EXPANDED_REACH).all())
+        self.in_reach = bool((self._constants < EXPANDED_REACH).all())
 
     def distances(self, x: np.ndarray) -> np.ndarray:
         self._z = _whiten(self._affine, _points(x, self._centre))
@@ -127,10 +127,10 @@ class Uncorrelated:
     def __init__(
         self, means: np.ndarray, whiteners: np.ndarray, centre: np.ndarray, gaps: bool
     ) -> None:
-        self._centres = ((means * whiteners) ** 2 > _EXPANDED_REACH).any()  # else zero will do
+        self._centres = ((means * whiteners) ** 2 > EXPANDED_REACH).any()  # else zero will do
         self._means, self._centre, self._gaps = means, centre[:, None] * self._centres, gaps
         away = (means - self._centre) * whiteners
-        far = away**2 > _EXPANDED_REACH
+        far = away**2 > EXPANDED_REACH
         self._far = np.nonzero(far)
         self._far_whiteners = whiteners[far][:, None]
         self._away, self._whiteners = np.where(far, 0, away), np.where(far, 0, whiteners)
@@ -183,12 +183,12 @@ class Spherical:
     """
 
     def __init__(self, means: np.ndarray, whiteners: np.ndarray, centre: np.ndarray) -> None:
-        self._centres = (np.vecdot(means, means) * whiteners[..., 0] ** 2 > _EXPANDED_REACH).any()
+        self._centres = (np.vecdot(means, means) * whiteners[..., 0] ** 2 > EXPANDED_REACH).any()
         self._whiteners, self._centre = whiteners, centre[:, None] * self._centres
         self._away = (means - self._centre) * whiteners
         self._slopes = -2 * self._away * whiteners
         self._constants = np.vecdot(self._away, self._away)[..., None]
-        self.in_reach = bool((self._constants < _EXPANDED_REACH).all())
+        self.in_reach = bool((self._constants < EXPANDED_REACH).all())
         self._z: np.ndarray = np.empty(0)
 
     def distances(self, x: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div
+from gpustats._runtime.totals import sum_partials
 from gpustats.gp._cuda.expressions import MOST_HYPERPARAMETERS, arguments, kernel
 from gpustats.gp._records import HYPERPARAMETERS, Group, Moments, Problem
 
@@ -13,7 +14,6 @@ _MATRICES = KernelFile("gp/matrices.cu")
 _SUMMARISE = KernelFile("gp/summarise.cu")
 _POSTERIOR = KernelFile("gp/posterior.cu")
 _CONTRACT = KernelFile("gp/contract.cu")
-_SUM_PARTIALS = KernelFile("common/sum_partials.cu")
 
 _MOST_WARPS = 8
 
@@ -124,18 +124,11 @@ def contract(
     blocks, threads = _blocks(side * (side + 1) // 2)
     blocks = min(blocks, ceil_div(32 * current_card().multiprocessors, count))
     width = problem.priors.shape[1]
-    partials = cupy.ndarray((count * blocks, width), np.float64)
+    partials = cupy.ndarray((count, blocks, width), np.float64)
     kernel(_CONTRACT, "contract", problem)(
         count * blocks,
         threads,
         *(*arguments(problem, group.table), summary, inverses, alphas, partials),
         *(group.size, problem.n_targets, blocks),
     )
-    if blocks == 1:
-        return partials
-    sums = cupy.ndarray((count, width), np.float64)
-    threads = WARP_SIZE * min(ceil_div(blocks, 8), 32)
-    _SUM_PARTIALS("sum_partials")(
-        count * ceil_div(width, WARP_SIZE), threads, partials, sums, blocks, width
-    )
-    return sums
+    return sum_partials(partials)

@@ -9,11 +9,11 @@ from gpustats._runtime.arrays import FLOAT64, Array, to_host, upload
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, step
 from gpustats._runtime.records import by_value
+from gpustats._runtime.totals import sum_partials
 from gpustats.infer._cuda.source import stage_source
 from gpustats.infer._records import MEMBERS, MOST_NARROW, Rows, Stage
 
 SUM_ROWS, MAP_ROWS = KernelFile("infer/sum_rows.cu"), KernelFile("infer/map_rows.cu")
-_SUM_PARTIALS = KernelFile("common/sum_partials.cu")
 
 THREADS = 128
 # A thread takes a member of up to so many rows. Beyond, a warp's members overflow the L1 cache.
@@ -106,18 +106,13 @@ def summed(
     flag: int | None = None,
 ) -> Array:
     count = n_members if owners is None else len(owners)
-    totals = cupy.ndarray((count, n_directions, stage.width), FLOAT64)
-    parts = totals if plan.n_parts == 1 else cupy.ndarray(totals.size * plan.n_parts, FLOAT64)
+    parts = cupy.ndarray((count * n_directions, plan.n_parts, stage.width), FLOAT64)
     SUM_ROWS.followed_by(stage_source(stage))("sum_rows", "Compiled", plan.lanes)(
         plan.blocks(count * n_directions * plan.n_parts),
         THREADS,
         *(members.argument, points, owners, parts, count, n_directions, plan.n_parts, flag),
     )
-    if plan.n_parts > 1:
-        blocks = count * n_directions * ceil_div(stage.width, WARP_SIZE)
-        threads = WARP_SIZE * min(ceil_div(plan.n_parts, 8), 32)
-        _SUM_PARTIALS("sum_partials")(blocks, threads, parts, totals, plan.n_parts, stage.width)
-    return totals
+    return sum_partials(parts).reshape(count, n_directions, stage.width)
 
 
 def map_rows(stage: Stage, rows: Rows, key: np.uint64) -> Array:

@@ -11,6 +11,19 @@ from gpustats.mixture._records import PrecisionPath
 
 # Up to so many columns, and so many gaps in a row, a lane completes a row sooner than a warp.
 _NARROW_COLUMNS, _NARROW_GAPS = 64, 16
+# From so many components, sharing the work on a tied covariance beats float64's other kernels, and
+# from so many those for float32.
+_LEAST_TIED, _LEAST_TIED_FOR_FLOAT32 = 4, 12
+
+
+def _is_narrow(n_dims: int) -> bool:
+    fits = narrow.tile_bytes(n_dims, gaps=True) <= current_card().shared_bytes
+    return fits and n_dims <= _NARROW_COLUMNS
+
+
+def _shares_work(layout: ParameterLayout, least: int) -> bool:
+    suits = layout.covariance_type == "tied" and layout.n_components >= least
+    return suits and current_card().fast_float64 and _is_narrow(layout.n_dims)
 
 
 def fastest_for_float32(layout: ParameterLayout) -> int:
@@ -20,6 +33,8 @@ def fastest_for_float32(layout: ParameterLayout) -> int:
         suits = n_components >= 24 and 12 <= n_dims <= 1024
     elif n_dims > 64:  # A component outgrows a warp's registers.
         return PrecisionPath.EXACT if card.fast_float64 else PrecisionPath.PLAIN
+    elif _shares_work(layout, _LEAST_TIED_FOR_FLOAT32):
+        return PrecisionPath.EXACT
     else:
         suits = n_dims >= 4
     return PrecisionPath.SPLIT if suits and card.tensor_cores else PrecisionPath.PLAIN
@@ -28,8 +43,7 @@ def fastest_for_float32(layout: ParameterLayout) -> int:
 def completed_size(layout: ParameterLayout, most_missing: int) -> int:
     """The numbers that a pass with gaps keeps for each row, beside its table."""
     n_components, n_dims = layout[:2]
-    fits = narrow.tile_bytes(n_dims, gaps=True) <= current_card().shared_bytes
-    is_narrow = fits and n_dims <= _NARROW_COLUMNS and most_missing <= _NARROW_GAPS
+    is_narrow = _is_narrow(n_dims) and most_missing <= _NARROW_GAPS
     return 0 if layout.diagonal or is_narrow else n_components * (n_dims + 1)
 
 
@@ -51,6 +65,8 @@ def choose(work: Work) -> Density:
         return gaps.CompletedFull(work) if work.completed.size else narrow.NarrowWithGaps(work)
     if path == PrecisionPath.SPLIT:
         return full.SplitFull(work)
+    if path == PrecisionPath.EXACT and _shares_work(work.layout, _LEAST_TIED):
+        return narrow.NarrowTied(work)
     if path == PrecisionPath.EXACT and card.fast_float64:
         return narrow.NarrowFull(work) if n_dims <= 32 else full.ExactFull(work)
     return full.Full(work)

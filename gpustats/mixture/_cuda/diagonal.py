@@ -30,10 +30,10 @@ class Diagonal(Density):
             return _MOMENTS_DIAGONAL("moments_diagonal", *self._instance())
         return _MOMENTS_DIAGONAL_WIDE("moments_diagonal_wide", *self._instance())
 
-    def weighing(self) -> Launch:
-        return self._launch(self.weigher(), 128, ceil_div(self.n_components, 32), 128)
+    def weighing(self) -> list[Launch]:
+        return [self._launch(self.weigher(), 128, ceil_div(self.n_components, 32), 128)]
 
-    def summing(self) -> tuple[Launch, Array]:
+    def summing(self) -> tuple[list[Launch], Array]:
         threads = WARP_SIZE * min(ceil_div(self.n_dims, 8), 8)
         groups = ceil_div(self.n_components, 32)
         if self.n_dims > _MOST_STAGED:
@@ -69,9 +69,9 @@ class ExpandedDiagonal(Diagonal):
             *(by_value(LAYOUT, *work.layout.fields), tiles),
         )
 
-    def weighing(self) -> Launch:
+    def weighing(self) -> list[Launch]:
         launch = self._launch(self.weigher(), 128, self._groups, 128)
-        return launch._replace(after=(self._coefficients, self._reaches))
+        return [launch._replace(after=(self._coefficients, self._reaches))]
 
 
 class SplitDiagonal(Density):
@@ -100,11 +100,11 @@ class SplitDiagonal(Density):
             *(by_value(LAYOUT, *work.layout.fields), tiles),
         )
 
-    def weighing(self) -> Launch:
+    def weighing(self) -> list[Launch]:
         launch = self._launch(self.weigher(), 128, ceil_div(self.n_components, 128), 128)
-        return launch._replace(after=(self._coefficients, self._constants))
+        return [launch._replace(after=(self._coefficients, self._constants))]
 
-    def summing(self) -> tuple[Launch, Array]:
+    def summing(self) -> tuple[list[Launch], Array]:
         groups = ceil_div(self.n_components, 128) * ceil_div(self.n_dims, 64)
         launch = self._launch(self.summer(), 128, groups, 256, self._SHARES_BYTES)
         return self._with_partials(launch)

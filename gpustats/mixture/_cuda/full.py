@@ -47,13 +47,13 @@ class Full(Density):
         )
         self._tabulator(work.n_members * self.n_components, 256, *arguments)
 
-    def weighing(self) -> Launch:
+    def weighing(self) -> list[Launch]:
         launch = self._tiled(self.weigher(), self._weighing_bytes)
-        return self._with_workspace(launch, self._weighing_bytes)
+        return [self._with_workspace(launch, self._weighing_bytes)]
 
-    def summing(self) -> tuple[Launch, Array]:
-        launch, partials = self._with_partials(self._tiled(self.summer(), self._summing_bytes))
-        return self._with_workspace(launch, self._summing_bytes), partials
+    def summing(self) -> tuple[list[Launch], Array]:
+        [launch], partials = self._with_partials(self._tiled(self.summer(), self._summing_bytes))
+        return [self._with_workspace(launch, self._summing_bytes)], partials
 
     def _tiled(self, kernel: Kernel, tile_bytes: int) -> Launch:
         """A block takes as many components as it can, since loading a tile costs about two."""
@@ -78,10 +78,10 @@ class SplitFull(Density):
     def summer(self) -> Kernel:
         return _MOMENTS_FULL_SPLIT("moments_full_split", ceil_div(self.n_dims, 16))
 
-    def weighing(self) -> Launch:
-        return self._by_warps(self.weigher())
+    def weighing(self) -> list[Launch]:
+        return [self._by_warps(self.weigher())]
 
-    def summing(self) -> tuple[Launch, Array]:
+    def summing(self) -> tuple[list[Launch], Array]:
         return self._with_partials(self._by_warps(self.summer()))
 
     def _by_warps(self, kernel: Kernel) -> Launch:
@@ -102,13 +102,13 @@ class ExactFull(Density):
     def summer(self) -> Kernel:
         return _MOMENTS_FULL_EXACT("moments_full_exact", self._rows.dtype, self.completed)
 
-    def weighing(self) -> Launch:
+    def weighing(self) -> list[Launch]:
         launch = self._launch(self.weigher(), 128, self.n_components, 128)
-        return launch._replace(before=(self._rows,))
+        return [launch._replace(before=(self._rows,))]
 
-    def summing(self) -> tuple[Launch, Array]:
-        launch, partials = self._with_partials(self._patches())
-        return launch._replace(after=(partials, launch.splits)), partials
+    def summing(self) -> tuple[list[Launch], Array]:
+        [launch], partials = self._with_partials(self._patches())
+        return [launch._replace(after=(partials, launch.splits))], partials
 
     def _patches(self) -> Launch:
         across = ceil_div(self.n_dims, 32)

@@ -65,13 +65,13 @@ class CompletedFull(full.ExactFull, _ByWarps):
         launch = self._launch(self._completer, WARP_SIZE, self.n_components, 4)
         return [self._by_warps(launch._replace(after=(self._rows,)), self._precisions.values)]
 
-    def summing(self) -> tuple[Launch, Array]:
+    def summing(self) -> tuple[list[Launch], Array]:
         """Both kernels add to the partial sums, of which the gaps need more to fill the card."""
         gaps = self._launch(self._gap_summer, WARP_SIZE, self.n_components, WARP_SIZE)
-        gaps, partials = self._with_partials(gaps)
+        [gaps], partials = self._with_partials(gaps)
         rows, after = self._patches(), (partials, gaps.splits)
-        then = self._by_warps(gaps._replace(after=after), self._precisions.values)
-        return rows._replace(splits=min(rows.splits, gaps.splits), after=after, then=then), partials
+        rows = rows._replace(splits=min(rows.splits, gaps.splits), after=after)
+        return [rows, self._by_warps(gaps._replace(after=after), self._precisions.values)], partials
 
 
 class Imputer(_ByWarps):

@@ -9,6 +9,7 @@ from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
 from gpustats._runtime.records import by_value
+from gpustats._runtime.totals import SUM_PARTIALS
 from gpustats.mixture._cuda import densities, fused, windows
 from gpustats.mixture._cuda.drawing import SKETCH
 from gpustats.mixture._cuda.survey import SURVEY
@@ -34,6 +35,7 @@ _MOST_ROUNDS = 3000  # However small, a round takes some microseconds.
 _UPDATE_ROWS = 500  # An M-step costs about as much as these.
 # Once all members stop, the rest of a burst of separate launches is wasted, so those are short.
 _MOST_SEPARATE_ROUNDS, _MOST_ACCELERATED_ROUNDS = 4, 8
+_MOST_STEADY_ROUNDS = 16  # if they are unlikely to stop early
 # The kernels index one matrix with 32 bits.
 _MOST_CORRELATED_DIMS = 2**15
 
@@ -55,7 +57,7 @@ def prepare(rows: Rows, drawing: bool, accelerating: bool) -> None:
     if accelerating:
         _ACCELERATE("accelerate")
     if drawing:
-        SURVEY("survey", rows.x.dtype), SKETCH("sketch", rows.x.dtype)
+        SURVEY("survey", rows.x.dtype), SKETCH("sketch", rows.x.dtype), SUM_PARTIALS("sum_partials")
 
 
 def run_bytes(rows: Rows, layout: ParameterLayout, longest: int) -> int:
@@ -80,7 +82,8 @@ def advance(
         return
     _UPDATE("update"), _CONCLUDE("conclude_pass")  # to compile beside the E-step's kernels
     accumulator = windows.Accumulator(rows, group, layout, state, rule.mode)
-    for _ in range(min(rounds, _MOST_SEPARATE_ROUNDS * (4 if usual and not rule.tol else 1))):
+    goes_on = usual and (not rule.tol or rule.max_iter < _MOST_STEADY_ROUNDS)
+    for _ in range(min(rounds, _MOST_STEADY_ROUNDS if goes_on else _MOST_SEPARATE_ROUNDS)):
         update(accumulator.accumulate(), group, layout, state, rule)
 
 

@@ -78,7 +78,6 @@ class Launch(NamedTuple):
     after: tuple[Any, ...] = ()
     shared_bytes: int = 0
     blocks: int = 0  # if fewer than one for each member, group and split
-    then: "Launch | None" = None  # for the rows that this one leaves out
 
     def __call__(self, first: int) -> None:
         work = self.work
@@ -89,8 +88,6 @@ class Launch(NamedTuple):
             *(*self.before, work.group.table, work.parameters, work.table, plan, *self.after),
             shared_bytes=self.shared_bytes,
         )
-        if self.then:
-            self.then(first)
 
 
 class Density:
@@ -115,11 +112,11 @@ class Density:
         """What a window needs before it is weighed or summed."""
         return []
 
-    def weighing(self) -> Launch:
+    def weighing(self) -> list[Launch]:
         raise NotImplementedError
 
-    def summing(self) -> tuple[Launch, Array]:
-        """The launch, and the partial sums (B, splits, K, 1 + M) that it adds to."""
+    def summing(self) -> tuple[list[Launch], Array]:
+        """The launches, and the partial sums (B, splits, K, 1 + M) that they add to."""
         raise NotImplementedError
 
     def _launch(
@@ -134,11 +131,11 @@ class Density:
         split_bytes = 8 * self.work.n_members * math.prod(self.work.layout.sums_shape)
         return memory.how_many(wanted, split_bytes, 4, BLOCKS_BYTES)
 
-    def _with_partials(self, launch: Launch) -> tuple[Launch, Array]:
+    def _with_partials(self, launch: Launch) -> tuple[list[Launch], Array]:
         count, shape = self.work.n_members, self.work.layout.sums_shape
         splits = self._affordable_splits(launch.splits)
         partials = cupy.ndarray((count, splits, *shape), np.float64)
-        return launch._replace(splits=splits, after=(partials,)), partials
+        return [launch._replace(splits=splits, after=(partials,))], partials
 
     def _taking_turns(self, launch: Launch, size: int, most_missing: int) -> Launch:
         """With a workspace of `size` numbers for each block that runs at once."""

@@ -3,7 +3,6 @@
 kernels/mixture/window.cuh describes the steps, and `densities` chooses the kernels for two of them.
 """
 
-import functools
 import math
 
 import cupy
@@ -12,7 +11,8 @@ import numpy as np
 from gpustats._runtime import memory
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, Array
 from gpustats._runtime.device import current_card
-from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
+from gpustats._runtime.launch import KernelFile, ceil_div, round_up
+from gpustats._runtime.totals import SUM_PARTIALS, sum_partials
 from gpustats.mixture._cuda import densities, gaps, launches
 from gpustats.mixture._cuda.launches import Launch, Work
 from gpustats.mixture._layout import ParameterLayout
@@ -29,7 +29,6 @@ from gpustats.mixture._records import (
 _NORMALISE = KernelFile("mixture/normalise.cu")
 _ASSIGN = KernelFile("mixture/assign.cu")
 _SCORE = KernelFile("mixture/score.cu")
-_SUM_PARTIALS = KernelFile("common/sum_partials.cu")
 
 _ROW_THREADS = 256  # A window's width is a multiple of it.
 # A table has rows enough to fill the card many times, or to fill its cache; and no more than this.
@@ -91,39 +90,26 @@ class Accumulator:
         work = self._work = _work(rows, group, layout, state.parameters)
         self._density = densities.choose(work)
         # Naming the kernels before any is planned lets them compile side by side.
-        self._density.summer(), _SUM_PARTIALS("sum_partials")
+        self._density.summer(), SUM_PARTIALS("sum_partials")
         if state.assignment is None:
             self._density.weigher(), _NORMALISE("normalise", work.real)
         summing, self._partials = self._density.summing()
         if state.assignment is None:
-            shares = [self._density.weighing(), _normalise(work, self._partials, mode != Mode.SOFT)]
+            shares = [
+                *self._density.weighing(),
+                _normalise(work, self._partials, mode != Mode.SOFT),
+            ]
         else:
             rest = *state.assignment, rows.first_number
             shares = [_by_rows(work, _ASSIGN("assign"), (rows.weights,), rest)]
-        self._launches = [*self._density.preparing(), *shares, summing]
-
-    @functools.cached_property
-    def _sums(self) -> Array:
-        return cupy.ndarray((self._work.n_members, *self._work.layout.sums_shape), np.float64)
+        self._launches = [*self._density.preparing(), *shares, *summing]
 
     def accumulate(self) -> Statistics:
         """Valid until the next call."""
         self._partials.data.memset_async(0, self._partials.nbytes)
         self._density.tabulate()
         self._work.run(self._launches)
-        count, n_partials, *shape = self._partials.shape
-        if n_partials == 1:
-            return Statistics(self._partials, self._density.whitens)
-        width, warps = math.prod(shape), min(ceil_div(n_partials, 8), 32)
-        _SUM_PARTIALS("sum_partials")(
-            count * ceil_div(width, WARP_SIZE),
-            warps * WARP_SIZE,
-            self._partials,
-            self._sums,
-            n_partials,
-            width,
-        )
-        return Statistics(self._sums, self._density.whitens)
+        return Statistics(sum_partials(self._partials), self._density.whitens)
 
 
 def accumulate(
@@ -146,5 +132,5 @@ def score(
         ]
         finish = [_by_rows(work, _SCORE("score", rows.x.dtype, work.real), (), tuple(outs))]
     density.tabulate()
-    work.run([*density.preparing(), density.weighing(), *finish])
+    work.run([*density.preparing(), *density.weighing(), *finish])
     return as_members(group.table.get())["setbacks"] > 0
