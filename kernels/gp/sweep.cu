@@ -1,141 +1,204 @@
 // A small GP's log marginal likelihood and its gradient, in one block.
 //
-// The matrix is dealt out cyclically to Side x Side threads, which keep its lower triangle in
-// registers. Sweeping a pivot is a step of Gauss-Jordan elimination: what is not yet swept is the
-// Schur complement that Cholesky's method would meet, and once all is swept the matrix is -K^-1.
+// The warps keep the matrix's lower triangle in registers, as tiles of 16 x 8. Sweeping a pivot is
+// a step of Gauss-Jordan elimination: what is not yet swept is the Schur complement that Cholesky's
+// method would meet, and once all is swept the matrix is -K^-1. Eight pivots are swept within their
+// own *panel* of columns, and then one product brings each tile up to date.
 //
-// Launch: a block per task, of up to Side * Depth points. Reference: gp._dense.differentiate.
+// Launch: a block per task of up to `Capacity` points, with a warp for every 16.
+// Reference: gp._dense.differentiate.
 
+#include "common/tensor_cores64.cuh"
 #include "gp/gradient.cuh"
 
-template <typename Real, int Side, int Depth>
+constexpr int kPanel = 8;
+
+template <typename Real, int Capacity>
 struct Sweep {
-  static constexpr int kThreads = Side * Side, kCapacity = Side * Depth;
+  static constexpr int kBands = Capacity / 16, kSlots = kBands + 1, kThreads = kBands * kWarpSize;
+  using Tile = Vector<Real, 4>;  // a lane's part, laid out as C of common/tensor_cores.cuh
 
   struct Shared {
-    // Registers cannot be indexed, so loops over the covariance pass a row of them through here.
-    Real stage[Depth][kThreads];
-    Real columns[2][kCapacity];
-    Vector<Real, 2> pivots[2];  // the inverse, and the remaining target
-    Real diagonal[kCapacity], alpha[kCapacity];
-    bool seen[kCapacity];
+    Tile stage[kThreads];  // Registers cannot be indexed, so loops pass a tile through here.
+    Vector<Real, kPanel> panel[Capacity], swept[Capacity];  // before, and each column in its turn
+    Vector<Real, kPanel> inverses, targets;                 // of the panel's pivots
+    Real diagonal[Capacity], alpha[Capacity];
+    bool seen[Capacity];
   };
 
   Shared& shared;
-  const int row = threadIdx.x / Side, column = threadIdx.x % Side;
-  Real entries[Depth][Depth];  // [a][b], with b <= a, is at row + Side * a, column + Side * b
-  Real target;                 // of point threadIdx.x
+  Tile tiles[kSlots];
+  // In a panel the first eight lanes of a warp repeat the pivots' rows. Each other has a point.
+  const int point = lane_index() < kPanel
+                        ? Capacity
+                        : warp_index() * (kWarpSize - kPanel) + lane_index() - kPanel;
+  Real target, own_inverse, own_remainder;  // the last two as they were when the point was swept
+
+  // Warp w has the even tiles of band w, and then the odd ones of the band as far from the end.
+  __device__ static int top(int slot) {
+    return 16 * (slot <= warp_index() ? warp_index() : kBands - 1 - warp_index());
+  }
+  __device__ static int left(int slot) {
+    return slot <= warp_index() ? 16 * slot : 16 * (slot - warp_index()) - 8;
+  }
+  __device__ static int row(int slot, int e) { return top(slot) + e / 2 * 8 + lane_row(); }
+  __device__ static int column(int slot, int e) { return left(slot) + 2 * lane_column() + e % 2; }
 
   template <bool ToStage>
-  __device__ __forceinline__ void exchange(int band) {
+  __device__ __forceinline__ void exchange(int chosen) {
 #pragma unroll
-    for (int a = 0; a < Depth; ++a) {
-      if (a != band) continue;
-#pragma unroll
-      for (int b = 0; b <= a; ++b) {
-        Real& staged = shared.stage[b][threadIdx.x];
-        if constexpr (ToStage) staged = entries[a][b];
-        if constexpr (!ToStage) entries[a][b] = staged;
-      }
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (slot != chosen) continue;
+      if constexpr (ToStage) shared.stage[threadIdx.x] = tiles[slot];
+      if constexpr (!ToStage) tiles[slot] = shared.stage[threadIdx.x];
     }
   }
 
   template <typename Data>
   __device__ __forceinline__ void fill(const Data& training) {
 #pragma unroll 1
-    for (int a = 0; a < Depth; ++a) {
-      const int i = row + Side * a;
+    for (int slot = 0; slot < kSlots; ++slot) {
 #pragma unroll 1
-      for (int b = 0; b <= a; ++b) {
-        const int j = column + Side * b;
+      for (int e = 0; e < 4; ++e) {
+        const int i = row(slot, e), j = column(slot, e);
         Real entry = 0;
-        if (shared.seen[i] && shared.seen[j]) {
+        if (j < i && shared.seen[i] && shared.seen[j]) {
           entry = training.covariance.value(training.point(i), training.point(j), false);
         }
-        shared.stage[b][threadIdx.x] = i == j ? shared.diagonal[i] : entry;
+        shared.stage[threadIdx.x][e] = i == j ? shared.diagonal[i] : entry;
       }
-      exchange<false>(a);
+      exchange<false>(slot);
     }
   }
 
-  // Hands column k = place + Side * band to the block. Its entries are left zero, and its pivot is
-  // handed over as -1, so that the same update serves them as serves all the others.
-  __device__ __forceinline__ void publish(int band, int place) {
-    Real* const published = shared.columns[place % 2];
-    if (threadIdx.x == place + Side * band) shared.pivots[place % 2][1] = target, target = 0;
-    if (column == place) {
-      if (row == place) {
-        shared.pivots[place % 2][0] = 1 / entries[band][band];
-        entries[band][band] = -1;
-      }
+  // Hands the columns from `first` on to the block, and leaves their entries zero.
+  __device__ __forceinline__ void publish(int first) {
+    if (unsigned(point - first) < kPanel) shared.targets[point - first] = target;
 #pragma unroll
-      for (int a = 0; a < Depth; ++a) {
-        if (a >= band) published[row + Side * a] = entries[a][band], entries[a][band] = 0;
-      }
-    }
-    if (row == place) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (left(slot) != first && top(slot) != first / 16 * 16) continue;
 #pragma unroll
-      for (int b = 0; b < Depth; ++b) {
-        if (b < band) published[column + Side * b] = entries[band][b];
-        if (b <= band) entries[band][b] = 0;
+      for (int half = 0; half < 2; ++half) {
+        Real* const pair = &tiles[slot][2 * half];
+        const int upper = top(slot) + 8 * half, i = row(slot, 2 * half), j = column(slot, 0);
+        if (left(slot) == first && upper >= first) {
+          store_vector<2>(&shared.panel[i][j - first], {pair[0], pair[1]});
+          pair[0] = pair[1] = 0;
+        } else if (upper == first && left(slot) < first) {
+          shared.panel[j][i - first] = pair[0], shared.panel[j + 1][i - first] = pair[1];
+          pair[0] = pair[1] = 0;
+        }
       }
     }
   }
 
-  __device__ __forceinline__ void update(const Real* published, Vector<Real, 2> pivot) {
-    Real across[Depth];
+  // A pivot's own row starts again from zero, with the pivot as -1, so that the same update serves
+  // it as serves all the others. The whole warp calls this.
+  __device__ __forceinline__ void sweep_panel(int first) {
+    const bool repeats = lane_index() < kPanel;
+    const int i = repeats ? first + lane_index() : min(point, Capacity - 1);
+    Vector<Real, kPanel> entries = shared.panel[i];
+    Real remainder = repeats ? shared.targets[lane_index()] : target;
 #pragma unroll
-    for (int a = 0; a < Depth; ++a) {
-      across[a] = published[column + Side * a];
-      const Real factor = published[row + Side * a] * pivot[0];
+    for (int k = 0; k < kPanel; ++k) {
+      const Real inverse = ordinary_reciprocal(__shfl_sync(kAllLanes, entries[k], k));
+      const Real of_pivot = __shfl_sync(kAllLanes, remainder, k), below = entries[k];
+      if (threadIdx.x == 0) shared.inverses[k] = inverse;
+      if (i == first + k) {
+        own_inverse = inverse, own_remainder = of_pivot;
+        entries = {}, entries[k] = -1, remainder = 0;
+      }
+      const Real factor = entries[k] * inverse;
 #pragma unroll
-      for (int b = 0; b <= a; ++b) entries[a][b] -= factor * across[b];
+      for (int j = k + 1; j < kPanel; ++j) entries[j] -= factor * __shfl_sync(kAllLanes, below, j);
+      remainder -= factor * of_pivot;
     }
-    if (threadIdx.x < kCapacity) target -= published[threadIdx.x] * pivot[0] * pivot[1];
+    if (point < Capacity) shared.swept[i] = entries, target = remainder;
+  }
+
+  // Takes swept diag(inverses) swept' from each tile. The whole warp calls this.
+  __device__ __forceinline__ void update() {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(Real) == 8) {
+      const auto pair = [&](const Vector<Real, kPanel>& own) {
+        return load_vector<2>(own.values + 2 * lane_column());
+      };
+      const auto inverses = pair(shared.inverses);
+      double factors[4];
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+        for (int half = 0; half < 2 && (slot == 0 || slot == warp_index() + 1); ++half) {
+          const auto own = pair(shared.swept[row(slot, 2 * half)]);
+          factors[half] = -own[0] * inverses[0], factors[2 + half] = -own[1] * inverses[1];
+        }
+        mma(tiles[slot].values, factors, pair(shared.swept[left(slot) + lane_row()]).values);
+      }
+      return;
+    }
+#endif
+    constexpr int kRun = 16 / sizeof(Real);
+#pragma unroll 1
+    for (int k = 0; k < kPanel; k += kRun) {
+      const auto inverses = load_vector<kRun>(&shared.inverses[k]);
+      Vector<Real, kRun> factors[2];
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+        for (int half = 0; half < 2 && (slot == 0 || slot == warp_index() + 1); ++half) {
+          factors[half] = load_vector<kRun>(&shared.swept[row(slot, 2 * half)][k]);
+#pragma unroll
+          for (int c = 0; c < kRun; ++c) factors[half][c] *= inverses[c];
+        }
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          const auto across = load_vector<kRun>(&shared.swept[column(slot, e)][k]);
+#pragma unroll
+          for (int c = 0; c < kRun; ++c) tiles[slot][e] -= factors[e / 2][c] * across[c];
+        }
+      }
+    }
   }
 
   // Returns the log marginal likelihood, or NaN if a pivot is lost. The whole block calls this.
   template <typename Data>
   __device__ __forceinline__ double invert(const Data& training, double jitter) {
-    const int i = threadIdx.x, n_points = training.n_points;
-    if (i < kCapacity) shared.diagonal[i] = training.diagonal(i, jitter);
-    target = training.target(i);
+    const int n_points = training.n_points;
+    if (point < Capacity) shared.diagonal[point] = training.diagonal(point, jitter);
     __syncthreads();
     fill(training);
-    Vector<Real, 2> own = {1, 0};
-#pragma unroll
-    for (int band = 0; band < Depth; ++band) {
+    target = training.target(point);
 #pragma unroll 1
-      for (int place = 0; place < min(Side, n_points - Side * band); ++place) {
-        publish(band, place);
-        __syncthreads();
-        const Vector<Real, 2> pivot = shared.pivots[place % 2];
-        if (i == place + Side * band) own = pivot;
-        update(shared.columns[place % 2], pivot);
-      }
+    for (int first = 0; first < n_points; first += kPanel) {
+      publish(first);
+      __syncthreads();
+      if (warp_index() * (kWarpSize - kPanel) < Capacity) sweep_panel(first);
+      __syncthreads();
+      update();
     }
     double term = 0 * training.prior[kScale];
-    if (training.sees(i)) {
-      const double pivot = 1 / double(own[0]), squared = square(double(own[1])) * own[0];
-      term = own[0] < infinity<Real>() && is_sound(Real(pivot), shared.diagonal[i], n_points)
-                 ? log_likelihood_term(pivot, squared, training.prior[kScale])
-                 : not_a_number<double>();
+    if (training.sees(point)) {
+      const double pivot = 1 / double(own_inverse);
+      const double squared = square(double(own_remainder)) * own_inverse;
+      term =
+          own_inverse < infinity<Real>() && is_sound(Real(pivot), shared.diagonal[point], n_points)
+              ? log_likelihood_term(pivot, squared, training.prior[kScale])
+              : not_a_number<double>();
     }
-    if (i < kCapacity) shared.alpha[i] = target;
+    if (point < Capacity) shared.alpha[point] = target;
     return block_reduce(term, Sum());
   }
 
   template <typename Data, typename Sums>
   __device__ __forceinline__ void contract(const Data& training, double jitter, Sums& gradient) {
 #pragma unroll 1
-    for (int a = 0; a < Depth; ++a) {
-      const int i = row + Side * a;
-      if (!shared.seen[i]) continue;
-      exchange<true>(a);
+    for (int slot = 0; slot < kSlots; ++slot) {
+      exchange<true>(slot);
 #pragma unroll 1
-      for (int b = 0, j = column; j <= i; ++b, j += Side) {
-        if (!shared.seen[j]) continue;
-        const Real entry = shared.alpha[i] * shared.alpha[j] + shared.stage[b][threadIdx.x];
+      for (int e = 0; e < 4; ++e) {
+        const int i = row(slot, e), j = column(slot, e);
+        if (j > i || !shared.seen[i] || !shared.seen[j]) continue;
+        const Real entry = shared.alpha[i] * shared.alpha[j] + shared.stage[threadIdx.x][e];
         gradient.add(training.covariance, training.point(i), training.point(j), i == j, entry,
                      jitter);
       }
@@ -144,23 +207,23 @@ struct Sweep {
 };
 
 // Blocks per multiprocessor, if a thread gets registers for its entries and few more.
-template <typename Real, int Side, int Depth>
-constexpr int kSweeping = 65536 / (Side * Side) / (Depth * (Depth + 1) * sizeof(Real) / 8 + 56);
+template <typename Real, int Capacity>
+constexpr int kSweeping = 65536 / (2 * Capacity) / ((Capacity / 16 + 1) * sizeof(Real) + 56);
 
-template <typename Stored, typename Real, int D, typename Covariance, int Side, int Depth>
-__global__ void __launch_bounds__(Side* Side, kSweeping<Real, Side, Depth>)
+template <typename Stored, typename Real, int D, typename Covariance, int Capacity>
+__global__ void __launch_bounds__(2 * Capacity, kSweeping<Real, Capacity>)
     sweep(GP_PARAMETERS,
           double* __restrict__ summary,    // (all tasks, 2)
           double* __restrict__ gradients,  // (all tasks, 3 + kSize)
           Jitter jitter) {
-  __shared__ typename Sweep<Real, Side, Depth>::Shared shared;
+  __shared__ typename Sweep<Real, Capacity>::Shared shared;
   const Task& task = tasks[blockIdx.x];
   const auto training = GP_TRAINING_OF(task);
   const int i = threadIdx.x;
-  if (i < Side * Depth) shared.seen[i] = training.sees(i);
+  if (i < Capacity) shared.seen[i] = training.sees(i);
   if (!training.is_valid(i)) raise_flag(flag);
 
-  Sweep<Real, Side, Depth> matrix = {shared};
+  Sweep<Real, Capacity> matrix = {shared};
   const Vector<double, 2> outcome =
       jitter.until_sound([&](double amount) { return matrix.invert(training, amount); });
   if (i == 0) {

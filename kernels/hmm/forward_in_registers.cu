@@ -174,20 +174,25 @@ __global__ void __launch_bounds__(128, kLeastBlocks<Real, Emission, States, Keep
   Index t = 0;
   bool lost = false;
   if (!Varying && in_common > kChunk) {
+    // Where registers are short, the cache holds the coming rows.
+    constexpr bool kHolds = !kLeastBlocks<Real, Emission, States, Keep, Varying>;
     typename Emission::Stored ahead[kRun];
 #pragma unroll
-    for (int s = 0; s < kRun; ++s) ahead[s] = emission.fetch(task.first_row + rank * kRun + s);
+    for (int s = 0; s < kRun && kHolds; ++s)
+      ahead[s] = emission.fetch(task.first_row + rank * kRun + s);
 #pragma unroll 1
     for (; t + kChunk < in_common && __any_sync(kAllLanes, !lost); t += kChunk) {
-      if constexpr (Emission::kListed && Lanes == 1) {
-        prefetch(observations + task.first_row + min(t + kFarAhead, in_common - 1));
+      if constexpr (Emission::kListed && (Lanes == 1 || !kHolds)) {
+        prefetch(observations + task.first_row +
+                 min(t + rank * kRun + max(kFarAhead, kChunk), in_common - 1));
       }
       int codes[kRun];
 #pragma unroll
       for (int s = 0; s < kRun; ++s) {
         const Index own = t + rank * kRun + s;
+        if (!kHolds) ahead[s] = emission.fetch(task.first_row + own);
         const Reading reading = emission.read(ahead[s], task.first_row + own);
-        ahead[s] = emission.fetch(task.first_row + min(own + kChunk, in_common - 1));
+        if (kHolds) ahead[s] = emission.fetch(task.first_row + min(own + kChunk, in_common - 1));
         codes[s] = reading.code, own_shift += reading.shift;
         chain.doubtful |= reading.bad || reading.hard;
       }

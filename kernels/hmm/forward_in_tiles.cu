@@ -68,8 +68,12 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
     }
     const int shift = exponent_of(total);
     Real sum = 0, smallest = 1;
+    // Listed emissions are padded, so nothing branches and their loads are in flight together.
+    constexpr bool kWhole = Emission::kListed && Width % (4 * ThreadGroup) == 0;
 #pragma unroll(Emission::kListed ? 8 : 1)
-    for (int j = 4 * tile.rank(); j < n_states; j += 4 * ThreadGroup) {
+    for (int first = 0; first < Width; first += 4 * ThreadGroup) {
+      const int j = first + 4 * tile.rank();
+      if (!kWhole && j >= n_states) break;
       Vector<Real, 4> values = load_vector<4>(predicted + j), emitted = {};
       if constexpr (Emission::kListed) {
         emitted = load_vector<4>(emission.listed(reading.code) + j);
@@ -80,9 +84,9 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
       }
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        if (j + e >= n_states) break;
-        smallest = min(smallest, values[e]);
-        sum += values[e] = values[e] * power_of_two<Real>(-shift) * emitted[e];
+        const bool exists = j + e < n_states;
+        smallest = min(smallest, exists ? values[e] : 1);
+        sum += values[e] = exists ? values[e] * power_of_two<Real>(-shift) * emitted[e] : 0;
       }
       if (active) store_vector(joint + j, values);
     }

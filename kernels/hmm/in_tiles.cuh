@@ -13,6 +13,20 @@
 
 constexpr int kRowsPerThread = 8;  // of a product, by four columns
 
+// An operand in float64. A float32's bits are only moved, which is far quicker than converting it:
+// the left operand comes out 2^896 times too small, and the right as much too large. None may be
+// negative, and a zero on the right counts as 2^-127, which the guard against underflow covers.
+template <bool Right>
+__device__ double widened(double x) {
+  return x;
+}
+
+template <bool Right>
+__device__ double widened(float x) {
+  return __longlong_as_double(Uint64(unsigned(__float_as_int(x))) * (1u << 29) +
+                              (Right ? Uint64(2 * 896) << 52 : 0));
+}
+
 template <typename Real, int Width, int Together, int ThreadGroup, bool Exact>
 struct Tile {
   static constexpr int kThreads = Together * ThreadGroup, kGroups = Together / kRowsPerThread;
@@ -60,7 +74,8 @@ struct Tile {
 #pragma unroll
         for (int c = 0; c < 2 * kPanels; ++c) {
 #pragma unroll
-          for (int e = 0; e < 4; ++e) entries[c / 2][e / 2][e % 2 * 2 + c % 2] = ahead[c][e];
+          for (int e = 0; e < 4; ++e)
+            entries[c / 2][e / 2][e % 2 * 2 + c % 2] = widened<false>(ahead[c][e]);
           ahead[c] = load_vector<4>(columns + 8 * c * Width + min(top + 16, Width - 16));
         }
         Vector<Real, 4> runs[kGroups];
@@ -71,7 +86,8 @@ struct Tile {
         for (int half = 0; half < 2; ++half) {
 #pragma unroll
           for (int g = 0; g < kGroups; ++g) {
-            const double pair[2] = {runs[g][2 * half], runs[g][2 * half + 1]};
+            const double pair[2] = {widened<true>(runs[g][2 * half]),
+                                    widened<true>(runs[g][2 * half + 1])};
 #pragma unroll
             for (int p = 0; p < kPanels; ++p) mma(sums[p][g], entries[p][half], pair);
           }

@@ -84,15 +84,14 @@ __global__ void __launch_bounds__(128)
   const int n_steps = index / n_chains < n_tasks ? task.n_steps : 0,
             longest = warp_reduce(n_steps, Max());
   const Index draw = first_draw + (maps ? 0 : chain);
-  const Real* rows = table + task.table_row * n;
+  if (longest == 0) return;
+  const Real* rows = table + (n_steps ? task.table_row * n : 0);
   const Real* matrix = arrivals + sizes.matrix(task.model, 0) * n * n;
   Index* path = paths + draw * n_rows + task.result_row;
   const auto read = [&](const Real* row, int first) {
     return States ? Strip::read(row) : Own{row[min(first + rank, n - 1)]};
   };
-  const auto fetch = [&](int t, int first) {
-    return t >= 0 ? read(rows + Index(t) * n, first) : Own{};
-  };
+  const auto fetch = [&](int t, int first) { return read(rows + Index(max(t, 0)) * n, first); };
 
   int state = maps || task.last ? chain % n : -1;
   for (int j = 0; j < n && !maps && !task.last; ++j) {

@@ -36,7 +36,7 @@ struct alignas(16) Component {
   }
 
   // Whitens `row` into y and returns its log joint density.
-  __device__ Real score(const Real* row, Real (&y)[D]) const {
+  __device__ Real score(const Vector<Real, D>& row, Real (&y)[D]) const {
 #pragma unroll
     for (int i = 0; i < D; ++i) y[i] = sizeof(Real) == 4 ? bias[i] : 0;
     Real distance = 0;
@@ -92,29 +92,34 @@ struct Moments {
 };
 
 // This thread's share of a tile on its way from global to shared memory.
-template <typename Stored, int D, int Rows, int Threads>
+template <typename Stored, typename Real, int D, int Rows, int Threads>
 struct Staging {
-  // An odd stride between rows keeps the lanes that read them in different banks.
-  static constexpr int kStride = D | 1;
-  static constexpr int kShare = ceil_div(Rows * D, Threads);
-  Stored values[kShare];
+  // Rows move in runs of up to 16 bytes. An odd number of those between rows keeps the lanes that
+  // read them in different banks.
+  static constexpr int kRun = D % 4 == 0 && sizeof(Real) == 4 ? 4 : D % 2 == 0 ? 2 : 1;
+  static constexpr int kRuns = D / kRun, kStride = (kRuns | 1) * kRun;
+  static constexpr int kShare = ceil_div(Rows * kRuns, Threads);
+  Vector<Stored, kRun> runs[kShare];
 
-  // Rows that do not exist read as zero.
+  // Rows that do not exist repeat the last.
   __device__ void fetch(const Stored* __restrict__ tile, int rows_left) {
+    const int last = (min(rows_left, Rows) - 1) * kRuns;
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
-      const int at = i * Threads + threadIdx.x;
-      values[i] = at < min(rows_left, Rows) * D ? tile[at] : 0;
+      const unsigned at = i * Threads + threadIdx.x;
+      runs[i] = load_vector<kRun>(tile + kRun * min(int(at), last + int(at % kRuns)));
     }
   }
 
-  template <typename Real>
   __device__ void publish(Real* tile) const {
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
       const unsigned at = i * Threads + threadIdx.x;
-      if ((i + 1) * Threads <= Rows * D || at < Rows * D)
-        tile[at + at / D * (kStride - D)] = values[i];
+      Vector<Real, kRun> run;
+#pragma unroll
+      for (int e = 0; e < kRun; ++e) run[e] = runs[i][e];
+      if ((i + 1) * Threads <= Rows * kRuns || at < Rows * kRuns)
+        store_vector(tile + kRun * at + at / kRuns * (kStride - D), run);
     }
   }
 };
@@ -128,9 +133,9 @@ __device__ void accumulate_in_registers(const Stored* __restrict__ x,
                                         int rows_left, const Mixture& mixture, bool hard,
                                         double* sums) {
   constexpr int kRows = RowsPerLane * kWarpSize;
-  using Stage = Staging<Stored, D, kRows, K * kWarpSize>;
+  using Stage = Staging<Stored, Real, D, kRows, K * kWarpSize>;
   __shared__ Component<Real, D, Diagonal> components[K];
-  __shared__ Real tiles[2][kRows * Stage::kStride];
+  __shared__ __align__(16) Real tiles[2][kRows * Stage::kStride];
   __shared__ Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize];
   const int k = warp_index(), lane = lane_index();
 
@@ -156,7 +161,7 @@ __device__ void accumulate_in_registers(const Stored* __restrict__ x,
     for (int u = 0; u < RowsPerLane; ++u) {
       const int row = u * kWarpSize + lane;
       if constexpr (Weighted) weight[u] = row < rows_left ? Real(weights[row] * weight_scale) : 0;
-      mine[u] = component.score(tiles[side] + row * Stage::kStride, y[u]);
+      mine[u] = component.score(load_vector<D>(tiles[side] + row * Stage::kStride), y[u]);
     }
     weights += kRows;
     log_joints[side][k][lane] = mine;

@@ -28,8 +28,7 @@ struct Piece {
       const int c = i / 2, step = i % 2, tile = 4 * warp_index() + 2 * c;
 #pragma unroll
       for (int e = 0; e < 4; ++e) runs[c][step][e] = standardise[c](runs[c][step][e]);
-      store_features(runs[c][step], features[tile][step][lane_index()],
-                     features[tile + 1][step][lane_index()]);
+      features.set(tile, step, runs[c][step]), features.set(tile + 1, step, squares(runs[c][step]));
     }
   }
 };
@@ -116,7 +115,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   };
   fetch(window.split * kRows);
 
-  float sums[2][kTiles][4] = {}, counts[4] = {};
+  Sums sums;
+  float counts[4] = {};
   const int stride = window.splits * kRows;
 #pragma unroll 1
   for (int first = window.split * kRows, side = 0; first < window.n_rows;
@@ -125,8 +125,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     piece.publish(features[side], standardise);
     shares.take(a, counts);
     if (first + stride < window.n_rows) fetch(first + stride);
-    __syncthreads();
-    if (own < n_components) multiply_stage(a, features[side], n_tiles, sums);
+    sums.add(a, features[side], n_tiles, own < n_components);
   }
 
 #pragma unroll
@@ -136,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     float own_sums[32];
 #pragma unroll
     for (int at = 0; at < 32; ++at)
-      own_sums[at] = sums[i / 2][at % 16 / 2 * 2 + at / 16][i % 2 * 2 + at % 2];
+      own_sums[at] = sums.at(i / 2, at % 16 / 2 * 2 + at / 16, i % 2 * 2 + at % 2);
     if (k < n_components)
       add_moments(window.moments(partials, k), Mixture(mixture), k, first_column, count, own_sums);
   }

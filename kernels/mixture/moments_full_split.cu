@@ -1,7 +1,8 @@
 // Moments for full covariances, on tensor cores. See window.cuh.
 //
 // With u = sqrt(share) y, the second moments are the sum of u u^T, and whitening leaves u in just
-// the lanes that must supply both operands.
+// the lanes that must supply both operands. If all of a block's components are mild, y is only
+// scaled, and whiten_moments does the rest.
 //
 // Launch: a warp for each component of a group, up to kMostWarps.
 
@@ -71,63 +72,80 @@ struct SplitMoments {
   }
 };
 
+// Adds this warp's moments under component k, if it `works`. The whole block calls this.
+template <int Tiles>
+struct Summer {
+  static constexpr int kRows = RowRuns<Tiles>::kRows, kOwnRows = kRows / kWarpSize;
+  const Window<float>& window;
+  RowRuns<Tiles>& rows;
+  float* roots;  // (kRows,), in shared memory
+  Index k;
+  bool works;
+
+  template <typename Whitener>
+  __device__ __forceinline__ void add(const float* x, const Whitener& whitener, double* moments) {
+    // Volatile keeps these in local memory, which leaves the registers to the inner loop.
+    constexpr int kCount = SplitMoments<Tiles>::kCount;
+    volatile float totals[kCount];
+#pragma unroll 1
+    for (int i = 0; i < kCount; ++i) totals[i] = 0;
+    float count = 0;
+    rows.for_each(x, window, [&](int first, const auto& run) {
+      if (!works) return;
+      const int row = first + kOwnRows * lane_index();
+      auto shares = load_vector<kOwnRows>(window.log_joints(k) + row);
+      const auto peaks = load_vector<kOwnRows>(window.peaks() + row);
+      const auto scales = load_vector<kOwnRows>(window.scales() + row);
+      float weight = 0;
+#pragma unroll
+      for (int u = 0; u < kOwnRows; ++u) {
+        const float share = window.share(shares[u], peaks[u], scales[u]);
+        weight += share;
+        shares[u] = share > 0 ? kLift * share * rsqrt(share) : 0;
+      }
+      count += weight;
+      store_vector(roots + kOwnRows * lane_index(), shares);
+      __syncwarp();
+      unsigned lanes_with_weight = __ballot_sync(kAllLanes, weight > 0);
+
+      SplitMoments<Tiles> of_run;
+#pragma unroll 1
+      for (int step = 0; step < kRows; step += kStep, lanes_with_weight >>= kStep / kOwnRows) {
+        if (lanes_with_weight % (1 << kStep / kOwnRows) == 0) continue;
+        float y[Tiles][2][4];
+        whitener.whiten(run, step, y);
+        const auto root = [&](int e) { return roots[step + Whitener::row(e)]; };
+        of_run.add(y, {root(0), root(1), root(2), root(3)});
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) of_run[i] += totals[i];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) totals[i] = of_run[i];
+    });
+    if (!works) return;
+    SplitMoments<Tiles> total;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) total[i] = totals[i];
+    total.add_to(moments, window.mixture.n_dims);
+    count = warp_reduce(count, Sum());
+    if (lane_index() == 0) moments[0] += count;
+  }
+};
+
 template <int Tiles>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, Tiles <= 2 ? 2 : 1)
     moments_full_split(const float* __restrict__ x, const Member* members, double* parameters,
                        float* tables, WindowPlan plan, double* partials) {
-  constexpr int kRows = RowRuns<Tiles>::kRows, kOwnRows = kRows / kWarpSize;
   __shared__ RowRuns<Tiles> rows;
-  __shared__ __align__(16) float all_roots[kMostWarps][kRows];
+  __shared__ __align__(16) float roots[kMostWarps][RowRuns<Tiles>::kRows];
   const Window<float> window(members, parameters, tables, plan);
-  if (!window.needs_moments(kRows)) return;
+  if (!window.needs_moments(rows.kRows)) return;
   const Index own = window.group * warp_count() + warp_index();
   const Index k = min(own, plan.layout.n_components - 1);
-  const SplitWhitener<Tiles> whitener(window.mixture, k);
-  float* roots = all_roots[warp_index()];
-
-  // Volatile keeps these in local memory, which leaves the registers to the inner loop.
-  constexpr int kCount = SplitMoments<Tiles>::kCount;
-  volatile float totals[kCount];
-#pragma unroll 1
-  for (int i = 0; i < kCount; ++i) totals[i] = 0;
-  float count = 0;
-  rows.for_each(x, window, [&](int first, const auto& run) {
-    if (own != k) return;
-    const int row = first + kOwnRows * lane_index();
-    auto shares = load_vector<kOwnRows>(window.log_joints(k) + row);
-    const auto peaks = load_vector<kOwnRows>(window.peaks() + row);
-    const auto scales = load_vector<kOwnRows>(window.scales() + row);
-    float weight = 0;
-#pragma unroll
-    for (int u = 0; u < kOwnRows; ++u) {
-      const float share = window.share(shares[u], peaks[u], scales[u]);
-      weight += share;
-      shares[u] = share > 0 ? kLift * share * rsqrt(share) : 0;
-    }
-    count += weight;
-    store_vector(roots + kOwnRows * lane_index(), shares);
-    __syncwarp();
-    unsigned lanes_with_weight = __ballot_sync(kAllLanes, weight > 0);
-
-    SplitMoments<Tiles> of_run;
-#pragma unroll 1
-    for (int step = 0; step < kRows; step += kStep, lanes_with_weight >>= kStep / kOwnRows) {
-      if (lanes_with_weight % (1 << kStep / kOwnRows) == 0) continue;
-      float y[Tiles][2][4];
-      whitener.whiten(run, step, y);
-      of_run.add(y, load_vector<4>(roots + step + 4 * lane_column()));
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) of_run[i] += totals[i];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) totals[i] = of_run[i];
-  });
-  if (own != k) return;
-  double* moments = window.moments(partials, k);
-  SplitMoments<Tiles> total;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) total[i] = totals[i];
-  total.add_to(moments, plan.layout.n_dims);
-  count = warp_reduce(count, Sum());
-  if (lane_index() == 0) moments[0] += count;
+  Summer<Tiles> summer = {window, rows, roots[warp_index()], k, own == k};
+  if (__syncthreads_or(!is_mild(window.mixture, k))) {
+    summer.add(x, SplitWhitener<Tiles>(window.mixture, k), window.moments(partials, k));
+  } else {
+    summer.add(x, Scaler<Tiles>(window.mixture, k), window.moments(partials, k));
+  }
 }

@@ -79,12 +79,16 @@ struct Mixture : ParameterLayout {
 
   // Whether row i of a full whitener magnifies the errors in a row more than float32 can afford.
   __device__ bool amplifies(Index k, int i) const {
+    return squared_amplification(k, i) > square(2 * kTrustedGrowth);
+  }
+
+  __device__ double squared_amplification(Index k, int i) const {
     const int n = n_dims;
-    double amplified = 0;  // the square of twice the growth
+    double amplified = 0;
 #pragma unroll 8
     for (int j = 0; j < n; ++j)
       amplified += square(whitener(k)[i * n + j]) * covariance(k)[j * n + j];
-    return amplified > square(2 * kTrustedGrowth);
+    return amplified;
   }
 
  private:

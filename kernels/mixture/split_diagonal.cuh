@@ -5,41 +5,49 @@
 
 #pragma once
 
-#include "common/tensor_cores.cuh"
+#include "common/warp_groups.cuh"
 #include "mixture/window.cuh"
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kOwnComponents = 32, kGroup = kWarps * kOwnComponents;
-constexpr int kTiles = 16;
+constexpr int kTiles = 2 * kGroupTiles;
 constexpr int kStageColumns = 16;  // of x, in one stage of the densities' product
 
 // Coefficients are at most 64 within the trusted reach. This lifts the small ones.
 constexpr float kCoefficientLift = 256;
 
 // A stage is two steps along the summed axis.
-using Features = Split<2>[kTiles][2][kWarpSize];
 using Coefficients = Split<4>[2][2];  // by tile of 16 components, and step
 
-// Adds one stage to the first `n_tiles`, rounded up to four, of `sums`. The whole warp calls this.
-__device__ inline void multiply_stage(const Coefficients& a, const Features& features, int n_tiles,
-                                      float (&sums)[2][kTiles][4]) {
-#pragma unroll
-  for (int first = 0; first < kTiles; first += 4) {
-    if (first >= n_tiles) break;
-#pragma unroll
-    for (int tile = first; tile < first + 4; ++tile) {
-      const Split<2> b[2] = {features[tile][0][lane_index()], features[tile][1][lane_index()]};
-#pragma unroll
-      for (int m = 0; m < 2; ++m) {
-        float product[4] = {};
-        multiply_add(product, a[m][0], b[0]);
-        multiply_add(product, a[m][1], b[1]);
-#pragma unroll
-        for (int e = 0; e < 4; ++e) sums[m][tile][e] += product[e];
-      }
-    }
+struct Features {
+  SharedOperand halves[2][2];  // and steps
+
+  __device__ void set(int tile, int step, const Vector<float, 4>& run) {
+    Split<2> split;
+    split.set_run(run);
+    halves[tile / kGroupTiles][step].set(tile % kGroupTiles, split);
   }
-}
+};
+
+struct Sums {
+  GroupProduct halves[2][2] = {};  // and tiles of 16 components
+
+  __device__ float at(int m, int tile, int e) const {
+    return halves[tile / kGroupTiles][m][tile % kGroupTiles][e];
+  }
+
+  // Adds one stage to at least the first `n_tiles`, once the block has set its features. The whole
+  // block calls this.
+  __device__ __forceinline__ void add(const Coefficients& a, const Features& features, int n_tiles,
+                                      bool has_components) {
+    release_operands();
+    __syncthreads();
+    if (!kWarpsGoTogether && !has_components) return;
+    group_multiply_add(halves[0], a, features.halves[0], n_tiles);
+    if (n_tiles > kGroupTiles)
+      group_multiply_add(halves[1], a, features.halves[1], n_tiles - kGroupTiles);
+  }
+};
 
 // z = x * scale + shift for one column. Columns past the last give zero.
 struct Standardiser {
@@ -54,12 +62,6 @@ struct Standardiser {
   __device__ float operator()(float x) const { return x * scale + shift; }
 };
 
-__device__ inline void store_features(Vector<float, 4> z, Split<2>& linear, Split<2>& squared) {
-  Split<2> split;
-  split.set_run(z);
-  linear = split;
-#pragma unroll
-  for (int e = 0; e < 4; ++e) z[e] *= z[e];
-  split.set_run(z);
-  squared = split;
+__device__ inline Vector<float, 4> squares(const Vector<float, 4>& z) {
+  return {square(z[0]), square(z[1]), square(z[2]), square(z[3])};
 }

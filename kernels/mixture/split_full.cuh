@@ -56,8 +56,57 @@ struct alignas(16) RowRuns {
   }
 };
 
-// y = W' (x * scale + shift) + bias. The scales are powers of two, so x less the mean's high part
-// is exact, and near 1 / deviation, so it suits float16.
+// A power of two near a column's deviation. In such units x less the mean's high part is exact, and
+// suits float16.
+__device__ inline double unit_of(const Mixture& mixture, Index k, int column) {
+  const double variance = mixture.covariance(k)[column * (mixture.n_dims + 1)];
+  return power_of_two<double>(exponent_of(variance) >> 1);
+}
+
+// Whether the columns are so little correlated that moments may be summed first and whitened after,
+// which magnifies their errors twice over. The whole warp calls this.
+__device__ inline bool is_mild(const Mixture& mixture, Index k) {
+  const int n = mixture.n_dims;
+  bool amplifies = false;
+  for (int i = lane_index(); i < n; i += kWarpSize)
+    amplifies |= !(mixture.squared_amplification(k, i) <= kTrustedGrowth / 2);
+  return !__any_sync(kAllLanes, amplifies);
+}
+
+// y = (x - mean) / unit, laid out as SplitWhitener's but for the order of the rows.
+template <int Tiles>
+struct Scaler {
+  float scale[Tiles][2], shift[Tiles][2], low[Tiles][2];
+
+  __device__ Scaler(const Mixture& mixture, Index k) {
+#pragma unroll
+    for (int at = 0; at < 2 * Tiles; ++at) {
+      const int column = min(8 * at + lane_row(), int(mixture.n_dims) - 1);
+      const double mean = mixture.mean(k)[column];
+      const double inverse =
+          8 * at + lane_row() < mixture.n_dims ? 1 / unit_of(mixture, k, column) : 0;
+      scale[at / 2][at % 2] = float(inverse);
+      shift[at / 2][at % 2] = -float(mean) * float(inverse);
+      low[at / 2][at % 2] = float((float(mean) - mean) * inverse);
+    }
+  }
+
+  // The place among 16 rows of the lane's row e. Lanes of odd columns differ from the even in the
+  // last bit, and so in their banks.
+  __device__ static int row(int e) { return 4 * lane_column() + (e ^ lane_column() % 2); }
+
+  __device__ void whiten(const typename RowRuns<Tiles>::Run& run, int first,
+                         float (&y)[Tiles][2][4]) const {
+#pragma unroll
+    for (int at = 0; at < 8 * Tiles; ++at) {
+      const int i = at / 8, half = at / 4 % 2, e = at % 4;
+      const float x = run[i][first + row(e)][8 * half + lane_row()];
+      y[i][e / 2][2 * half + e % 2] = x * scale[i][half] + shift[i][half] + low[i][half];
+    }
+  }
+};
+
+// y = W' (x * scale + shift) + bias, where the scales are the inverse units.
 template <int Tiles>
 struct SplitWhitener {
   Vector<float, 4> scale[Tiles], shift[Tiles];
@@ -78,9 +127,9 @@ struct SplitWhitener {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const int column = min(first + e, n - 1);
-        const int exponent = exponent_of(mixture.covariance(k)[column * n + column]) >> 1;
-        const double inverse = power_of_two<double>(-exponent);
-        unit[e] = first + e < n ? power_of_two<double>(exponent) : 0;
+        const double own = unit_of(mixture, k, column);
+        const double inverse = power_of_two<double>(-exponent_of(own));
+        unit[e] = first + e < n ? own : 0;
         scale[j][e] = first + e < n ? float(inverse) : 0;
         shift[j][e] = -float(mean[column]) * scale[j][e];
         low[e] = float((float(mean[column]) - mean[column]) * inverse);
@@ -104,6 +153,8 @@ struct SplitWhitener {
     for (int i = 0; i < 2 * Tiles; ++i)
       bias[i / 2][i % 2] = warp_reduce<4>(bias[i / 2][i % 2], Sum());
   }
+
+  __device__ static int row(int e) { return 4 * lane_column() + e; }
 
   // y[i][p][2 * half + e] is entry 16 i + 8 half + g of row first + 4 t + 2 p + e.
   __device__ void whiten(const typename RowRuns<Tiles>::Run& run, int first,

@@ -36,8 +36,8 @@ struct Piece {
     for (int i = 0; i < kOwnTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < 4; ++e) runs[i][e] = standardise[e](runs[i][e]);
-      auto& tile = features[warp_index() * kOwnTiles + i];
-      store_features(runs[i], tile[0][lane_index()], tile[1][lane_index()]);
+      const int tile = warp_index() * kOwnTiles + i;
+      features.set(tile, 0, runs[i]), features.set(tile, 1, squares(runs[i]));
     }
   }
 };
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   int side = 0;
 #pragma unroll 1
   for (int first = window.split * kRows; first < window.n_rows; first += stride) {
-    float sums[2][kTiles][4] = {};
+    Sums sums;
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage, side ^= 1) {
       Coefficients a;
@@ -84,8 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       piece.publish(features[side], columns + stage * kStageColumns);
       const bool ends = stage + 1 == stages;
       fetch(ends && first + stride < window.n_rows ? first + stride : first, ends ? 0 : stage + 1);
-      __syncthreads();
-      if (works) multiply_stage(a, features[side], kTiles, sums);
+      sums.add(a, features[side], kTiles, works);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -97,7 +96,8 @@ __global__ void __launch_bounds__(kThreads, 2)
         Vector<float, 4> out;
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          out[e] = sums[i / 2][tile + e / 2][i % 2 * 2 + e % 2] * (1 / kCoefficientLift) + constant;
+          out[e] =
+              sums.at(i / 2, tile + e / 2, i % 2 * 2 + e % 2) * (1 / kCoefficientLift) + constant;
         }
         store_vector(window.log_joints(own + k) + first + 8 * tile + 4 * lane_column(), out);
       }

@@ -82,12 +82,17 @@ __global__ void __launch_bounds__(Own ? kTile / (Own ? Own : 1) : kThreads, Resi
     Cloud<Real, D, Own, kTile / Own / kWarpSize> cloud;
     cloud.first = block * kTile + threadIdx.x, cloud.stride = kTile / Own;
     cloud.n_particles = n_particles;
+    // In loops of their own, the loads of each kind are in flight together.
+    Index parents[Own];
+#pragma unroll
+    for (int u = 0; u < Own; ++u) parents[u] = survivors.parent(cloud.particle(u));
 #pragma unroll
     for (int u = 0; u < Own; ++u) {
-      const int p = cloud.particle(u);
-      cloud.states[u] = load_vector<D>(old_particles + survivors.parent(p) * D);
-      cloud.log_weights[u] = cloud.holds(u) ? survivors.log_weight(p) : -infinity<Real>();
+      const Real log_weight = survivors.log_weight(cloud.particle(u));
+      cloud.log_weights[u] = cloud.holds(u) ? log_weight : -infinity<Real>();
     }
+#pragma unroll
+    for (int u = 0; u < Own; ++u) cloud.states[u] = load_vector<D>(old_particles + parents[u] * D);
     if (moving) cloud.move(model, observation, draws, step);
     cloud.store(particles, log_weights);
 

@@ -57,33 +57,44 @@ __global__ void __launch_bounds__(kThreads)
   partials[kSquaresRow * n_tiles] = squares;
 }
 
-// One filter's partials, as a whole block reads them.
+// One filter's partials, as a whole block reads them. A thread has a run of tiles, and takes them
+// four at a time so that their loads and exponentials overlap.
 struct Partials {
+  static constexpr int kAtOnce = 4;
   const double* rows;
-  Index n_tiles;
-  double peak;
+  const int n_tiles, share = ceil_div(n_tiles, int(blockDim.x));
+  const int first = threadIdx.x * share, end = min(first + share, n_tiles);
+  double peak = -infinity<double>();
 
   __device__ Partials(const double* rows, Index n_tiles) : rows(rows), n_tiles(n_tiles) {
-    peak = -infinity<double>();
-    for (Index tile = threadIdx.x; tile < n_tiles; tile += blockDim.x) {
-      peak = max(peak, at(kPeakRow, tile));
-    }
+    for_own([&](int tile, bool) { peak = max(peak, at(kPeakRow, tile)); });
     __shared__ double scratch[kMaxWarps];
     peak = block_max(peak, scratch);
   }
 
-  __device__ double at(Index row, Index tile) const { return rows[row * n_tiles + tile]; }
-  __device__ double scale(Index tile) const { return exp(at(kPeakRow, tile) - peak); }
+  // Calls `visit(tile, is_new)`. A tile that is not new repeats the last.
+  template <typename Visit>
+  __device__ void for_own(Visit visit) const {
+    if (share == 1) return visit(min(first, n_tiles - 1), first < end);
+#pragma unroll 1
+    for (int top = first; top < end; top += kAtOnce) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) visit(min(top + i, end - 1), top + i < end);
+    }
+  }
+
+  __device__ double at(Index row, int tile) const { return rows[row * n_tiles + tile]; }
+  __device__ double scale(int tile) const { return exp_of_negative(at(kPeakRow, tile) - peak); }
 
   // The total weight, and the sum of term(tile, scale, weight) over the tiles that have any.
   template <typename Term>
   __device__ Vector<double, 2> sum(Term term) const {
     double sums[2] = {};
-    for (Index tile = threadIdx.x; tile < n_tiles; tile += blockDim.x) {
-      const double factor = scale(tile), weight = factor * at(kTotalRow, tile);
-      sums[0] += weight;
-      if (weight != 0) sums[1] += term(tile, factor, weight);
-    }
+    for_own([&](int tile, bool is_new) {
+      const double factor = scale(tile), weight = is_new ? factor * at(kTotalRow, tile) : 0;
+      const double own = term(tile, factor, weight);
+      sums[0] += weight, sums[1] += weight != 0 ? own : 0;
+    });
     __shared__ double scratch[kMaxWarps][2];
     const double own = block_transposed_sum(sums, scratch);
     __syncthreads();
@@ -91,16 +102,20 @@ struct Partials {
   }
 
   // The running sums of the tiles' weights, in fixed point.
-  __device__ void scan(double total, Uint64* sums) const {
+  __device__ void scan(double total, Uint64* __restrict__ sums) const {
     __shared__ Uint64 scratch[kMaxWarps];
-    const Index share = ceil_div(n_tiles, Index(blockDim.x));
-    const Index first = threadIdx.x * share, end = min(first + share, n_tiles);
-    Uint64 own = 0;
-    for (Index tile = first; tile < end; ++tile) {
-      sums[tile] = own += fixed_point(scale(tile) * at(kTotalRow, tile), 1 / total);
-    }
-    const Uint64 before = block_scan(own, Sum(), scratch).before;
-    for (Index tile = first; tile < end; ++tile) sums[tile] += before;
+    const double inverse = 1 / total;
+    const auto weight = [&](int tile, bool is_new) {
+      const Uint64 own = fixed_point(scale(tile) * at(kTotalRow, tile), inverse);
+      return is_new ? own : 0;
+    };
+    Uint64 sum = 0;
+    for_own([&](int tile, bool is_new) { sum += weight(tile, is_new); });
+    sum = block_scan(sum, Sum(), scratch).before;
+    for_own([&](int tile, bool is_new) {
+      sum += weight(tile, is_new);
+      if (is_new) sums[tile] = sum;
+    });
   }
 };
 

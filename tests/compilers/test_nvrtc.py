@@ -110,10 +110,10 @@ def covariances():
         ("on_chip", "on_chip", "f", 17, gp.RBF(np.ones(17)), 32),
         ("on_chip", "on_chip", "f", 2, gp.RBF(), 128),
         ("on_chip", "on_chip", "f", 3, first, 16),
-        ("sweep", "sweep", "d", 3, PARTS["rational"], 8, 4),
-        ("sweep", "sweep", "d", 3, gp.RBF(), 16, 12),
-        ("sweep", "sweep", "d", 50, gp.RBF(np.ones(50)), 8, 4),
-        ("sweep", "sweep", "f", 3, first, 8, 4),
+        ("sweep", "sweep", "d", 3, PARTS["rational"], 32),
+        ("sweep", "sweep", "d", 3, gp.RBF(), 192),
+        ("sweep", "sweep", "d", 50, gp.RBF(np.ones(50)), 48),
+        ("sweep", "sweep", "f", 3, first, 32),
     ]:
         dtype = np.dtype(real)
         name, source = spelled(layout_of(covariance, n_dims).structure, dtype, dtype)
@@ -268,12 +268,15 @@ def compile_all(version, pytestconfig, monkeypatch):
 def test_the_kernels_compile(cupy, compile_all, version, folder):
     jobs, seen = [], set()
     for file, name in COMPILED[folder]() if folder in COMPILED else of_folder(folder):
-        code, options = file._module.code, file._module.options
+        code = file._module.code
         if "<" not in name and code in seen:  # Any job compiles all of a file's plain kernels.
             continue
         seen.add(code)
         count = None if "__CUDA_ARCH__ >=" in code else 1
-        jobs += [[code, options, name, own] for own in ARCHITECTURES[version][:count]]
+        jobs += [
+            [code, file.options(divmod(int(own), 10)), name, own]
+            for own in ARCHITECTURES[version][:count]
+        ]
     errors = [
         (*job[2:], error) for job, error in zip(jobs, compile_all(jobs), strict=True) if error
     ]

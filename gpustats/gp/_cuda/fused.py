@@ -59,13 +59,9 @@ def capacities(problem: Problem, gradient: bool) -> tuple[int, ...]:
     return _rows_within(current_card().shared_budget, n_dims * problem.x.dtype.itemsize, itemsize)
 
 
-def _side(capacity: int) -> int:
-    return 8 if capacity <= 64 else 16
-
-
 def kernel_for(problem: Problem, capacity: int, gradient: bool) -> Kernel:
     if gradient:
-        return kernel(_SWEEP, "sweep", problem, _side(capacity), capacity // _side(capacity))
+        return kernel(_SWEEP, "sweep", problem, capacity)
     return kernel(_ON_CHIP, "on_chip", problem, capacity)
 
 
@@ -100,7 +96,7 @@ def on_chip(
 def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> None:
     kernel_for(problem, group.capacity, True)(
         len(group.tasks),
-        _side(group.capacity) ** 2,
+        2 * group.capacity,
         *arguments(problem, group.table),
         *(summary, gradients, _jitter(problem.attempts, problem.dtype)),
     )

@@ -14,6 +14,7 @@ _WEIGH_FULL = KernelFile("mixture/weigh_full.cu")
 _MOMENTS_FULL = KernelFile("mixture/moments_full.cu")
 _WEIGH_FULL_SPLIT = KernelFile("mixture/weigh_full_split.cu")
 _MOMENTS_FULL_SPLIT = KernelFile("mixture/moments_full_split.cu")
+_WHITEN_MOMENTS = KernelFile("mixture/whiten_moments.cu")
 _WEIGH_FULL_EXACT = KernelFile("mixture/weigh_full_exact.cu")
 _MOMENTS_FULL_EXACT = KernelFile("mixture/moments_full_exact.cu")
 
@@ -76,6 +77,7 @@ class SplitFull(Density):
         return _WEIGH_FULL_SPLIT("weigh_full_split", ceil_div(self.n_dims, 16))
 
     def summer(self) -> Kernel:
+        _WHITEN_MOMENTS("whiten_moments")
         return _MOMENTS_FULL_SPLIT("moments_full_split", ceil_div(self.n_dims, 16))
 
     def weighing(self) -> list[Launch]:
@@ -84,9 +86,22 @@ class SplitFull(Density):
     def summing(self) -> tuple[list[Launch], Array]:
         return self._with_partials(self._by_warps(self.summer()))
 
+    def finish(self, sums: Array) -> None:
+        work, entries = self.work, self.n_dims * (self.n_dims + 1)
+        _WHITEN_MOMENTS("whiten_moments")(
+            work.n_members * self.n_components,
+            min(round_up(entries, WARP_SIZE), 512),
+            *(work.group.table, work.parameters, sums, by_value(LAYOUT, *work.layout.fields)),
+            self._warps,
+            shared_bytes=8 * entries,
+        )
+
+    @property
+    def _warps(self) -> int:
+        return ceil_div(self.n_components, ceil_div(self.n_components, 8))
+
     def _by_warps(self, kernel: Kernel) -> Launch:
-        groups = ceil_div(self.n_components, 8)
-        return self._launch(kernel, WARP_SIZE * ceil_div(self.n_components, groups), groups, 256)
+        return self._launch(kernel, WARP_SIZE * self._warps, ceil_div(self.n_components, 8), 256)
 
 
 class ExactFull(Density):

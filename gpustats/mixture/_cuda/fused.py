@@ -30,14 +30,15 @@ def register_plan(layout: ParameterLayout, itemsize: int) -> tuple[int, int] | N
     kept_bytes = 8 * (n_components * width + width + layout.size)
     if n_dims >= WARP_SIZE:  # The M-step needs a lane for each row, and one more.
         return None
-    plans = []
+    run = math.gcd(n_dims, 16 // itemsize)
+    plans, stride = [], (n_dims // run | 1) * run  # as in Staging
     for rows in (1, 2, 3, 4):
         staged = ceil_div(rows * n_dims, n_components)
         values = 2 * (width - 1) + (1 + rows) * n_dims + staged + rows
         registers = round_up(values * itemsize // 4 + _SPARE_REGISTERS, 8)
         # Each of four schedulers has 512 registers a lane. Past ten warps, more rows pay better.
         resident = min(4 * (512 // registers), 32) // n_components
-        tile_bytes = 2 * WARP_SIZE * rows * ((n_dims | 1) + n_components) * itemsize
+        tile_bytes = 2 * WARP_SIZE * rows * (stride + n_components) * itemsize
         shared_bytes = kept_bytes + tile_bytes + n_components * (width + n_dims + 4) * itemsize
         if resident and registers <= 256 and shared_bytes <= _STATIC_SHARED_BYTES:
             resident = min(resident, max(16 // n_components, 1))

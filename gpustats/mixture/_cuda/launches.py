@@ -119,6 +119,9 @@ class Density:
         """The launches, and the partial sums (B, splits, K, 1 + M) that they add to."""
         raise NotImplementedError
 
+    def finish(self, sums: Array) -> None:
+        """Does whatever is left to do to the sums (B, K, 1 + M) of a pass."""
+
     def _launch(
         self, kernel: Kernel, threads: int, groups: int, least_rows: int, shared_bytes: int = 0
     ) -> Launch:

@@ -109,7 +109,8 @@ class Accumulator:
         self._partials.data.memset_async(0, self._partials.nbytes)
         self._density.tabulate()
         self._work.run(self._launches)
-        return Statistics(sum_partials(self._partials), self._density.whitens)
+        self._density.finish(sums := sum_partials(self._partials))
+        return Statistics(sums, self._density.whitens)
 
 
 def accumulate(

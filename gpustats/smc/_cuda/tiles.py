@@ -39,7 +39,7 @@ def _moving(struct: Struct, settings: Settings) -> tuple[tuple[int, int], int, i
         own = 2 if n_tiles * settings.n_members <= current_card().multiprocessors else choices[-1]
         return (own, own // 2), TILE // own, n_tiles
     # Every block has the model's workspace, so a large one limits them.
-    wanted = ceil_div(n_particles, 4 * THREADS)
+    wanted = ceil_div(n_particles, THREADS * (4 if struct.workspace_bytes else 1))
     return (0, 1), THREADS, memory.how_many(wanted, struct.workspace_bytes, most_bytes=2**28)
 
 
