@@ -19,8 +19,9 @@ def pareto_k(log_weights: np.ndarray) -> np.ndarray:
     count, n_draws = log_weights.shape
     n_tail = math.ceil(min(n_draws / 5, 3 * math.sqrt(n_draws)))
     shapes = np.empty(count)
-    for span in pieces.spans(count, pieces.CPU_PIECE_BYTES // (8 * n_draws + 1000 * n_tail)):
-        tail = np.sort(log_weights[span], axis=1)[:, -n_tail - 1 :]
+    for span in pieces.spans(count, pieces.CPU_PIECE_BYTES // (8 * n_draws + 64 * n_tail)):
+        (rows := log_weights[span].copy()).partition(-n_tail - 1, axis=1)
+        tail = np.sort(rows[:, -n_tail - 1 :], axis=1)
         tail = tail - tail[:, -1:]
         with np.errstate(all="ignore"):
             fitted = _shape_of(np.exp(tail[:, 1:]) - np.exp(tail[:, :1]))
@@ -41,7 +42,7 @@ def _shape_of(excesses: np.ndarray) -> np.ndarray:
     quartile = np.maximum(np.where(quartile > 0, quartile, smallest), 1e-300)
     n_grid = 30 + int(math.sqrt(n))
     thetas = 1 / largest + (1 - np.sqrt(n_grid / (np.arange(n_grid) + 0.5))) / (3 * quartile)
-    shapes = np.log1p(-thetas[..., None] * excesses[:, None]).mean(axis=2)
+    shapes = sum(np.log1p(thetas * -column[:, None]) for column in excesses.T) / n
     likelihoods = np.nan_to_num(n * (np.log(-thetas / shapes) - shapes - 1), nan=-np.inf)
     theta = np.vecdot(softmax(likelihoods, axis=1), thetas)
     shape = np.log1p(-theta[:, None] * excesses).mean(axis=1)

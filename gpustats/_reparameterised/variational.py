@@ -99,10 +99,11 @@ def report(fields: dict[str, Any], options: Options) -> None:
     """Warns of the members that ran out of steps, or whose fits miss some of their mass."""
     Limits(options.max_iter, options.tol).report(np.asarray(fields["stop_reason"]), "Adam")
     shapes, log_weights = np.asarray(to_host(fields["pareto_k"])), to_host(fields["log_weights"])
+    log_weights = log_weights[doubtful := np.asarray(shapes > _TRUSTED_K)]
     with np.errstate(invalid="ignore"):
         weights = np.exp(log_weights - log_weights.max(axis=-1, keepdims=True))
-    evenness = weights.mean(axis=-1) ** 2 / (weights**2).mean(axis=-1)
-    if (doubtful := np.asarray((shapes > _TRUSTED_K) & (evenness < _EVEN))).any():
+    doubtful[doubtful.copy()] = weights.mean(axis=-1) ** 2 / (weights**2).mean(axis=-1) < _EVEN
+    if doubtful.any():
         warn(
             f"Pareto k is above {_TRUSTED_K}{checks.for_members(doubtful)}, reaching "
             f"{shapes[doubtful].max():.2f}: the density has mass that the fit misses. Try full "
@@ -174,7 +175,8 @@ def _fields(
     batch_shape: Shape,
 ) -> dict[str, Any]:
     failed = schedule.reasons == "failed"
-    log_weights = np.where(failed[:, None], np.nan, log_weights)
+    log_weights = log_weights.copy()
+    log_weights[failed] = np.nan
     arrays = {name: call.put(array).copy() for name, array in q.parameters().items()}
     arrays["draws"] = namespace(z).ascontiguousarray(z.swapaxes(0, 1))
     if failed.any():

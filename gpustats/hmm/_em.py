@@ -1,6 +1,7 @@
 """Baum-Welch for a flat batch of models, each of which stops on its own and then costs nothing."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,9 +72,8 @@ class _Scored(NamedTuple):
     n_iter: np.ndarray
 
     def only(self, chosen: np.ndarray) -> "_Scored":
-        model = self.model._map(lambda array: array[chosen])
-        rest = (array[chosen] for array in self[2:])
-        return _Scored(self.runs[chosen], model, *rest)
+        own = partial(np.take, indices=np.flatnonzero(chosen), axis=0)
+        return _Scored(own(self.runs), self.model._map(own), *map(own, self[2:]))
 
 
 class _Climb:
@@ -98,9 +98,10 @@ class _Climb:
         """Why each would stop."""
         if len(self.history) <= largest(n_iter):
             self.history = np.concatenate([self.history, np.full(self.history.shape, np.nan)])
+        history, places = self.history.reshape(-1), n_iter * len(self._owners) + runs
         with np.errstate(invalid="ignore"):
-            changes = abs(totals - self.history[n_iter - 1, runs])
-        self.history[n_iter, runs] = totals
+            changes = abs(totals - history.take(places - len(self._owners)))
+        history[places] = totals
         stop = np.where(n_iter == self._max_iter, Stop.MAX_ITER, Stop.INTERRUPTED)
         stop[changes < self._thresholds[runs]] = Stop.CONVERGED
         stop[~np.isfinite(totals)] = Stop.FAILED
@@ -178,7 +179,7 @@ def _assemble(parts: list[_Scored], history: np.ndarray) -> Ran:
     order = np.concatenate([part.runs for part in parts]).argsort()
 
     def joined(*arrays: np.ndarray) -> np.ndarray:
-        return np.concatenate(arrays)[order]
+        return np.concatenate(arrays).take(order, axis=0)
 
     rows, stop, n_iter = map(joined, *(part[2:] for part in parts))
     history = history[: 1 + largest(n_iter)].T

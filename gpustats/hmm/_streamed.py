@@ -49,6 +49,7 @@ class Limits(NamedTuple):
     steps: int
     task_rows: int  # that take as much memory as a task does
     resident: bool  # whether all the observations stay on the back end
+    is_whole: bool  # whether only the steps in turn are too many
 
 
 def passes_for(
@@ -83,7 +84,8 @@ def passes_for(
         staying += 40 * math.prod(model.batch_shape) * Counts.width(model, 1)  # tables and counts
         needed += staying + written * n_rows
     budget = memory.slice_bytes(needed)
-    if not budget and n_rows * n_runs <= most_rows and longest <= in_turn:
+    is_whole = not budget and n_rows * n_runs <= most_rows
+    if is_whole and longest <= in_turn:
         return Passes(call, sequences, model, dtype, entries)
     if not budget and not table and longest <= min(in_turn, most_rows):
         return PacedPasses(call, sequences, model, dtype, entries, ceil_div(n_rows, most_rows))
@@ -95,6 +97,7 @@ def passes_for(
         in_turn,
         ceil_div(task_bytes, row_bytes),
         resident=not memory.slice_bytes(staying + budget),
+        is_whole=is_whole,
     )
     return SegmentedPasses(call, sequences, model, dtype, entries, limits)
 
@@ -141,8 +144,11 @@ def _hopefully(method: Callable[..., _Found]) -> Callable[..., _Found]:
 
     @functools.wraps(method)
     def tried(self: "SegmentedPasses", *arguments: Any, **options: Any) -> _Found:
+        hoped = method
+        if self._most_in_turn and self._limits.is_whole and method.__name__ != "count":
+            hoped = getattr(Passes, method.__name__)  # It keeps its plans between calls.
         try:
-            return method(self, *arguments, **options)
+            return hoped(self, *arguments, **options)
         except TooLongInTurn:
             self._most_in_turn, self._kept = 0, {}
         return method(self, *arguments, **options)
@@ -165,7 +171,7 @@ class SegmentedPasses(Passes):
         limits: Limits,
     ) -> None:
         self._limits, self._resident = limits, limits.resident or not call.streams
-        super().__init__(call, sequences, model, dtype)
+        super().__init__(call, sequences, model, dtype, entries if limits.is_whole else None)
         self._n_rows = 2**62  # Its pieces always follow the free memory.
         self._rows, self._tasks = self.job.observations, sequences.arrangement.tasks()
         self._given = None if entries is None else entries.reshape(-1, model.n_states)
@@ -203,7 +209,7 @@ class SegmentedPasses(Passes):
             yield segment, own
 
     def _segments(self, tasks: np.ndarray) -> list[Segment]:
-        most_rows, in_turn, overhead, _ = self._limits
+        most_rows, in_turn, overhead, *_ = self._limits
         in_turn = most_rows if self._most_in_turn else in_turn
         return slices.segments(tasks["n_steps"], most_rows, in_turn, overhead)
 

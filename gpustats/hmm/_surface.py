@@ -36,7 +36,7 @@ class Chains:
         self._count, self._first, self._update, self._bar = count, first, update, bar
         self._n_rows, self._rounding = n_rows, (1e-6 if single else 1e-13) * n_rows
         self._has_prior = any(np.any(values) for values in vars(update.prior).values())
-        self._last = np.empty(0), np.empty(0), np.empty(0)  # points, owners and their counts
+        self._last = np.empty(0), np.empty(0), first, np.empty(0)  # points, owners, models, counts
         self.goal = Goal.of(n_rows, n_rows, first.n_parameters)
 
     def models(self, points: np.ndarray) -> Model:
@@ -44,9 +44,14 @@ class Chains:
 
     def counted(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """Their rows of `Counts`. The latest are kept, since an ascent's end is often asked for."""
-        if not all(map(np.array_equal, self._last, (points, owners))):
-            self._last = points.copy(), owners, self._count(self.models(points), owners)
-        return self._last[2]
+        if not all(map(np.array_equal, self._last[:2], (points, owners))):
+            models = self.models(points)
+            self._last = points.copy(), owners, models, self._count(models, owners)
+        return self._last[3]
+
+    def _expected(self, points: np.ndarray, owners: np.ndarray) -> tuple[Model, Counts]:
+        rows, models = self.counted(points, owners), self._last[2]
+        return models, Counts.of(rows, models, _update.counted_matrices(models))
 
     def _iterated(
         self, points: np.ndarray, owners: np.ndarray, thresholds: np.ndarray, max_iter: int
@@ -54,7 +59,7 @@ class Chains:
         model, rows, *ascent = _em.iterate(
             self._count, self.models(points), owners, thresholds, self._update, max_iter, self._bar
         )
-        self._last = _points.pack(model), owners, rows
+        self._last = _points.pack(model), owners, model, rows
         return Ascent(self._last[0].copy(), _values(rows), *ascent)
 
     def run(
@@ -80,8 +85,7 @@ class Chains:
     def _maximised(
         self, points: np.ndarray, owners: np.ndarray
     ) -> tuple[Model, Counts, Model, _update.Marks]:
-        old = self.models(points)
-        counts = Counts.of(self.counted(points, owners), old, _update.counted_matrices(old))
+        old, counts = self._expected(points, owners)
         return old, counts, *_update.maximise(old, counts, self._update)
 
     def is_collapsed(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -107,8 +111,7 @@ class Chains:
         return _points.pack(_variations.moved(self.models(points), steps, self._update))
 
     def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
-        old = self.models(points)
-        counts = Counts.of(self.counted(points, owners), old, _update.counted_matrices(old))
+        old, counts = self._expected(points, owners)
         return value - old.emission._discount(counts.emission, self._update)
 
     def kicks(self, points: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

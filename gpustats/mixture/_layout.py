@@ -87,18 +87,15 @@ class ParameterLayout(Covariances):
         targets = parts.covariances, parts.factors, parts.whiteners
         for target, values in zip(targets, (matrices, *_factored(matrices)), strict=True):
             (np.einsum("bkii->bki", target) if target.ndim > values.ndim else target)[...] = values
-        self._complete(parts)
+        self.complete(parts)
         return parameters
 
-    def repack(self, parameters: np.ndarray, changed: np.ndarray) -> None:
-        """Brings them up to date with new weights, means and `changed` covariances (B, n)."""
-        parts, own = self.split(parameters), (np.arange(len(changed))[:, None], changed)
-        if self.covariance_type != "tied":
-            parts.factors[own], parts.whiteners[own] = _factored(parts.covariances[own])
-        self._complete(parts)
+    def refactor(self, parts: Components, changed: tuple[np.ndarray, np.ndarray]) -> None:
+        """Factors the covariances at that index again. `complete` must follow."""
+        parts.factors[changed], parts.whiteners[changed] = _factored(parts.covariances[changed])
 
     @np.errstate(all="ignore")
-    def _complete(self, parts: Components) -> None:
+    def complete(self, parts: Components) -> None:
         """Fills in all that follows the matrices."""
         peaks = (
             np.log(self.variances(parts.whiteners)).sum(axis=-1)

@@ -4,6 +4,8 @@ EM cannot carry a component across the data, so most of its local maxima have tw
 one would do, and one where two are needed.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpustats._fitting import scales
@@ -15,6 +17,17 @@ _TWINS = 0.35
 _N_KICKS = 4
 _SPLIT, _TILTED_SPLIT, _CORE, _SPOT = range(4)
 _SWAPS = _SPLIT, _SPOT, _TILTED_SPLIT, _SPOT, _CORE, _SPOT
+
+
+class _Moves(NamedTuple):
+    """One variation for each of some mixtures."""
+
+    mixtures: np.ndarray
+    given_up: np.ndarray
+    host: np.ndarray
+    ways: np.ndarray
+    noise: np.ndarray  # (moves, D)
+    spots: np.ndarray  # (moves, D)
 
 
 def swaps(
@@ -43,7 +56,7 @@ def swaps(
     ways = np.broadcast_to(np.resize(_SWAPS, n_swaps), (count, n_swaps))
     pairs = given_up, np.take_along_axis(wide, rank, 1)
     noise = _noise(layout, identities, n_swaps, key)
-    return _varied(layout, points, _usual(layout, points), *pairs, ways, noise, spots)
+    return _varied(layout, points, *pairs, ways, noise, spots)
 
 
 def kicks(layout: ParameterLayout, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,24 +70,21 @@ def kicks(layout: ParameterLayout, points: np.ndarray) -> tuple[np.ndarray, np.n
     ways = np.broadcast_to([_SPLIT, _TILTED_SPLIT, _TILTED_SPLIT, _CORE], shape)
     noise = _noise(layout, np.zeros(len(suspects), int), _N_KICKS, np.uint64(0))
     second, first = np.divmod(closest, layout.n_components)
-    own = points[suspects]
-    return suspects, _varied(layout, own, _usual(layout, own), first, second, ways, noise, noise)
+    return suspects, _varied(layout, points[suspects], first, second, ways, noise, noise)
 
 
 def mended(layout: ParameterLayout, points: np.ndarray, flawed: np.ndarray) -> np.ndarray:
     """Each `flawed` component (B, K) takes half of the heaviest sound one, and moves so little
     from it that the mixture's density hardly changes."""
     points, flawed = points.copy(), flawed & ~flawed.all(axis=1, keepdims=True)
-    usual = _usual(layout, points)
+    parts, usual = layout.split(points), _usual(layout, points)
     while len(own := np.flatnonzero(flawed.any(axis=1))):
         given_up = flawed[own].argmax(axis=1)
-        host = np.where(flawed[own], -np.inf, layout.split(points[own]).log_weights).argmax(axis=1)
-        noise = _noise(layout, given_up, 1, np.uint64(0))
-        ways = np.full((len(own), 1), _SPLIT)
-        points[own] = _varied(
-            layout, points[own], usual[own], given_up, host, ways, noise, noise, 0.3
-        )[:, 0]
+        host = np.where(flawed[own], -np.inf, parts.log_weights[own]).argmax(axis=1)
+        noise, ways = _noise(layout, given_up, 1, np.uint64(0))[:, 0], np.full(len(own), _SPLIT)
+        _vary(layout, parts, _Moves(own, given_up, host, ways, noise, noise), usual[own], 0.3)
         flawed[own, given_up] = False
+    layout.complete(parts)
     return points
 
 
@@ -108,46 +118,43 @@ def _noise(
     return philox.normal(words).reshape(len(identities), count, -1)[..., : layout.n_dims]
 
 
-def _varied(
-    layout: ParameterLayout,
-    points: np.ndarray,
-    usual: np.ndarray,
-    given_up: np.ndarray,
-    host: np.ndarray,
-    ways: np.ndarray,
-    noise: np.ndarray,
-    spots: np.ndarray,
-    reach: float = 0.8,
-) -> np.ndarray:
+def _varied(layout: ParameterLayout, points: np.ndarray, *moves: np.ndarray) -> np.ndarray:
+    """(B, S, size), from the fields of `_Moves` after its first, each with the axes (B, S)."""
+    count, n_moves = moves[0].shape
+    varied, usual = (own.repeat(n_moves, axis=0) for own in (points, _usual(layout, points)))
+    parts, flat = layout.split(varied), (own.reshape(-1, *own.shape[2:]) for own in moves)
+    _vary(layout, parts, _Moves(np.arange(len(varied)), *flat), usual, 0.8)
+    layout.complete(parts)
+    return varied.reshape(count, n_moves, layout.size)
+
+
+def _vary(
+    layout: ParameterLayout, parts: Components, moves: _Moves, usual: np.ndarray, reach: float
+) -> None:
     """The one given up takes half of the host, or the host's core, or a narrow spot at a row.
 
     Halves move `reach` deviations from where they were.
     """
-    shape = (*ways.shape, layout.size)
-    k, j, ways = given_up.ravel(), host.ravel(), ways.ravel()
-    points, usual = points.repeat(shape[1], axis=0), usual.repeat(shape[1], axis=0)
-    parts, each = layout.split(points), np.arange(len(k))
-    weights, means, matrices = np.exp(parts.log_weights), parts.means, parts.covariances
+    each, k, j, ways, noise, spots = moves
+    logs, means, matrices = parts[:3]
     tied = layout.covariance_type == "tied"
     ways = np.where(tied & (ways == _CORE), _TILTED_SPLIT, ways)
 
     own = each, j * (not tied)
-    axis = _axis(layout, parts.factors[own], usual, noise.reshape(len(k), -1), ways == _SPLIT)
+    axis = _axis(layout, parts.factors[own], usual, noise, ways == _SPLIT)
     away, centre = reach * axis * (ways <= _TILTED_SPLIT)[:, None], means[each, j]
-    spots = np.where(np.isnan(spots).reshape(centre.shape), centre, spots.reshape(centre.shape))
+    spots = np.where(np.isnan(spots), centre, spots)
     means[each, k] = np.where((ways == _SPOT)[:, None], spots, centre + away)
     means[each, j] = centre - away
 
     share = np.choose(ways, [0.5, 0.5, 0.5, 0.1])
-    together = weights[each, k] + weights[each, j]
-    weights[each, k], weights[each, j] = share * together, (1 - share) * together
+    together = np.exp(logs[each, k]) + np.exp(logs[each, j])
+    logs[each, k], logs[each, j] = np.log(share * together), np.log((1 - share) * together)
     if not tied:
         narrower = matrices[own] - (away**2 if layout.diagonal else away[:, None] * away[..., None])
         matrices[own] = narrower
         matrices[each, k] = (np.choose(ways, [1, 1, 1 / 4, 1 / 9]) * narrower.T).T
-    parts.log_weights[...] = np.log(weights)
-    layout.repack(points, np.stack([k, j], axis=1))
-    return points.reshape(shape)
+        layout.refactor(parts, (each[:, None], np.stack([k, j], axis=1)))
 
 
 def _axis(

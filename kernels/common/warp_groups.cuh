@@ -1,21 +1,19 @@
 // Split products whose right operand is in shared memory, made by a *warp group* of four warps.
 //
-// On Hopper they are asynchronous `wgmma` instructions, which read that operand themselves and
-// leave the warps free. CuPy compiles for sm_90, so launch.py tells the assembler of sm_90a and
+// On Hopper they are `wgmma` instructions, which read that operand themselves and leave the issue
+// slots to other warps. CuPy compiles for sm_90, so launch.py tells the assembler of sm_90a and
 // defines WARP_GROUPS. On other cards each warp makes its own products.
 
 #pragma once
 
 #include "common/tensor_cores.cuh"
 
-constexpr int kGroupTiles = 8;  // of 8 columns, in one product
-using GroupProduct = float[kGroupTiles][4];
+constexpr int kGroupWarps = 4, kGroupTiles = 16;  // of 8 columns, in one product
+using GroupSums = float[kGroupTiles][4];
 
 #if __CUDA_ARCH__ >= 900 && defined(WARP_GROUPS)
 
-constexpr bool kWarpsGoTogether = true;
-
-// B (16 x 64). The hardware wants each register of a tile's 32 lanes in 128 bytes of its own.
+// B (16 x 128). The hardware wants each register of a tile's 32 lanes in 128 bytes of its own.
 struct alignas(128) SharedOperand {
   unsigned high[kGroupTiles][2][kWarpSize], low[kGroupTiles][2][kWarpSize];
 
@@ -26,31 +24,43 @@ struct alignas(128) SharedOperand {
   }
 };
 
-// Each thread that has set operands calls this before the barrier.
+// A thread that has set operands calls this, and then a barrier hands them to the products.
 __device__ inline void release_operands() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 template <bool Adds>
-__device__ void start_mma(GroupProduct& c, const unsigned (&a)[4], const void* b) {
+__device__ void start_mma(GroupSums& c, const unsigned (&a)[4], const void* b) {
   // In units of 16 bytes: the address, the step along the summed axis, and that between tiles.
-  const Uint64 descriptor =
-      Uint64(16) << 32 | (8 << 16) + unsigned(__cvta_generic_to_shared(b)) / 16;
+  const unsigned address = unsigned(__cvta_generic_to_shared(b)) / 16;
+  const Uint64 descriptor = Uint64(16) << 32 | (8 << 16) + address;
 #define TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define TILES(i) TILE(i), TILE(i + 1), TILE(i + 2), TILE(i + 3)
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
-      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-      "{%32, %33, %34, %35}, %36, %37, 1, 1, 0;"
-      : TILE(0), TILE(1), TILE(2), TILE(3), TILE(4), TILE(5), TILE(6), TILE(7)
+      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, "
+      "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
+      "%56, %57, %58, %59, %60, %61, %62, %63}, {%64, %65, %66, %67}, %68, %69, 1, 1, 0;"
+      : TILES(0), TILES(4), TILES(8), TILES(12)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(Adds)));
+#undef TILES
 #undef TILE
 }
 
-// Waits for all but the latest `Pending` products, and adds this one to the sums.
-template <int Pending>
-__device__ void finish_product(GroupProduct& product, GroupProduct& sums) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+// sums += a[0] b[0] + a[1] b[1] in at least the first `n_tiles`, starting afresh as `multiply_add`
+// advises. A warp that is not `wanted` may skip that. The whole warp group calls this.
+__device__ __forceinline__ void group_multiply_add(GroupSums& sums, const Split<4> (&a)[2],
+                                                   const SharedOperand (&b)[2], int /* n_tiles */,
+                                                   bool /* wanted */) {
+  GroupSums product;
+  asm volatile(".target sm_90a");
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  start_mma<false>(product, a[0].low, b[0].high), start_mma<true>(product, a[0].high, b[0].low);
+  start_mma<true>(product, a[1].low, b[1].high), start_mma<true>(product, a[1].high, b[1].low);
+  start_mma<true>(product, a[0].high, b[0].high), start_mma<true>(product, a[1].high, b[1].high);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (int at = 0; at < 4 * kGroupTiles; ++at) {
     asm volatile("" : "+f"(product[at / 4][at % 4])::"memory");  // Nothing may read it earlier.
@@ -58,31 +68,7 @@ __device__ void finish_product(GroupProduct& product, GroupProduct& sums) {
   }
 }
 
-// sums[m] += a[m][0] b[0] + a[m][1] b[1], in at least the first `n_tiles`. Each sum starts afresh,
-// as `multiply_add` advises. The whole warp group calls this.
-__device__ __forceinline__ void group_multiply_add(GroupProduct (&sums)[2],
-                                                   const Split<4> (&a)[2][2],
-                                                   const SharedOperand (&b)[2], int) {
-  asm volatile(".target sm_90a");
-  GroupProduct products[2];
-#pragma unroll
-  for (int m = 0; m < 2; ++m) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    start_mma<false>(products[m], a[m][0].low, b[0].high);
-    start_mma<true>(products[m], a[m][0].high, b[0].low);
-    start_mma<true>(products[m], a[m][1].low, b[1].high);
-    start_mma<true>(products[m], a[m][1].high, b[1].low);
-    start_mma<true>(products[m], a[m][0].high, b[0].high);
-    start_mma<true>(products[m], a[m][1].high, b[1].high);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  }
-  finish_product<1>(products[0], sums[0]);
-  finish_product<0>(products[1], sums[1]);
-}
-
 #else
-
-constexpr bool kWarpsGoTogether = false;
 
 struct SharedOperand {
   Split<2> tiles[kGroupTiles][kWarpSize];
@@ -92,21 +78,18 @@ struct SharedOperand {
 
 __device__ inline void release_operands() {}
 
-__device__ __forceinline__ void group_multiply_add(GroupProduct (&sums)[2],
-                                                   const Split<4> (&a)[2][2],
-                                                   const SharedOperand (&b)[2], int n_tiles) {
+__device__ __forceinline__ void group_multiply_add(GroupSums& sums, const Split<4> (&a)[2],
+                                                   const SharedOperand (&b)[2], int n_tiles,
+                                                   bool wanted) {
 #pragma unroll
   for (int tile = 0; tile < kGroupTiles; ++tile) {
-    if (tile % 4 == 0 && tile >= n_tiles) break;
+    if (tile % 4 == 0 && (tile >= n_tiles || !wanted)) break;
     const Split<2> own[2] = {b[0].tiles[tile][lane_index()], b[1].tiles[tile][lane_index()]};
+    float product[4] = {};
+    multiply_add(product, a[0], own[0]);
+    multiply_add(product, a[1], own[1]);
 #pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      float product[4] = {};
-      multiply_add(product, a[m][0], own[0]);
-      multiply_add(product, a[m][1], own[1]);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) sums[m][tile][e] += product[e];
-    }
+    for (int e = 0; e < 4; ++e) sums[tile][e] += product[e];
   }
 }
 

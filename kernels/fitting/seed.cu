@@ -109,8 +109,8 @@ struct Seeding {
     }
   }
 
-  // Names the round's candidates, and finds this block's share of each one's potential.
-  __device__ void try_candidates() const {
+  // Names the round's candidates, and finds this block's share of each one's potential if `wanted`.
+  __device__ void try_candidates(bool wanted) const {
     __shared__ Index candidates[kMostTrials];
     __shared__ double by_warp[kMaxWarps][kMostTrials];
     for (int t = warp_index(); t < kMostTrials; t += warp_count()) {
@@ -125,11 +125,12 @@ struct Seeding {
     }
     __syncthreads();
     double potentials[kMostTrials] = {};
-    measure<kMostTrials>(candidates, n_trials, [&](int i, const Stored* distance) {
+    if (wanted)
+      measure<kMostTrials>(candidates, n_trials, [&](int i, const Stored* distance) {
 #pragma unroll
-      for (int t = 0; t < kMostTrials; ++t)
-        potentials[t] += weights[i] * min(distances[i], double(distance[t]));
-    });
+        for (int t = 0; t < kMostTrials; ++t)
+          potentials[t] += weights[i] * min(distances[i], double(distance[t]));
+      });
     const double total = block_transposed_sum(potentials, by_warp);
     if (threadIdx.x < kMostTrials) notes[split].potentials[threadIdx.x] = total;
   }
@@ -166,7 +167,7 @@ __global__ void __launch_bounds__(512)
     __syncthreads();
     const int round = phase / 2;
     if (phase % 2) {
-      seeding.try_candidates();
+      seeding.try_candidates(n_trials > 1 || round + 1 == n_clusters);
       continue;
     }
     Index newest = 0;

@@ -20,10 +20,12 @@ struct Sweep {
 
   struct Shared {
     Tile stage[kThreads];  // Registers cannot be indexed, so loops pass a tile through here.
-    Vector<Real, kPanel> panel[Capacity], swept[Capacity];  // before, and each column in its turn
-    Vector<Real, kPanel> inverses, targets;                 // of the panel's pivots
+    Vector<Real, kPanel> panel[Capacity + kPanel];  // and then -I
+    Vector<Real, kPanel> swept[Capacity];           // each column as it was in its turn
+    Vector<Real, kPanel> targets;                   // of the panel's pivots
+    Real inverses[Capacity], remainders[Capacity];  // each pivot's, and what was left of its target
     Real diagonal[Capacity], alpha[Capacity];
-    bool seen[Capacity];
+    int sources[Capacity];  // the point itself if it is seen, and else any that is, or -1
   };
 
   Shared& shared;
@@ -32,7 +34,7 @@ struct Sweep {
   const int point = lane_index() < kPanel
                         ? Capacity
                         : warp_index() * (kWarpSize - kPanel) + lane_index() - kPanel;
-  Real target, own_inverse, own_remainder;  // the last two as they were when the point was swept
+  Real target;
 
   // Warp w has the even tiles of band w, and then the odd ones of the band as far from the end.
   __device__ static int top(int slot) {
@@ -46,11 +48,25 @@ struct Sweep {
 
   template <bool ToStage>
   __device__ __forceinline__ void exchange(int chosen) {
+    __syncwarp();  // These two keep the compiler from choosing among the registers after all.
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       if (slot != chosen) continue;
       if constexpr (ToStage) shared.stage[threadIdx.x] = tiles[slot];
       if constexpr (!ToStage) tiles[slot] = shared.stage[threadIdx.x];
+    }
+    __syncwarp();
+  }
+
+  // Calls `visit(e, i, j, counts, point i, point j)` for a tile's entries. One counts if it is in
+  // the lower triangle and both points are seen. Cheap covariances are worked out four at a time.
+  template <typename Data, typename Visit>
+  __device__ __forceinline__ void for_entries(const Data& training, int slot, Visit visit) const {
+    if (top(slot) >= training.n_points || shared.sources[0] < 0) return;
+#pragma unroll(decltype(training.covariance)::kCost <= 48 ? 4 : 1)
+    for (int e = 0; e < 4; ++e) {
+      const int i = row(slot, e), j = column(slot, e), a = shared.sources[i], b = shared.sources[j];
+      visit(e, i, j, j <= i && a == i && b == j, training.point(a), training.point(b));
     }
   }
 
@@ -58,15 +74,15 @@ struct Sweep {
   __device__ __forceinline__ void fill(const Data& training) {
 #pragma unroll 1
     for (int slot = 0; slot < kSlots; ++slot) {
-#pragma unroll 1
-      for (int e = 0; e < 4; ++e) {
-        const int i = row(slot, e), j = column(slot, e);
-        Real entry = 0;
-        if (j < i && shared.seen[i] && shared.seen[j]) {
-          entry = training.covariance.value(training.point(i), training.point(j), false);
-        }
-        shared.stage[threadIdx.x][e] = i == j ? shared.diagonal[i] : entry;
-      }
+      Tile own;
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        own[e] = row(slot, e) == column(slot, e) ? shared.diagonal[row(slot, e)] : 0;
+      for_entries(training, slot, [&](int e, int i, int j, bool counts, auto a, auto b) {
+        const Real entry = training.covariance.value(a, b, false);
+        own[e] = counts && j < i ? entry : own[e];
+      });
+      shared.stage[threadIdx.x] = own;
       exchange<false>(slot);
     }
   }
@@ -95,35 +111,33 @@ struct Sweep {
   // A pivot's own row starts again from zero, with the pivot as -1, so that the same update serves
   // it as serves all the others. The whole warp calls this.
   __device__ __forceinline__ void sweep_panel(int first) {
-    const bool repeats = lane_index() < kPanel;
-    const int i = repeats ? first + lane_index() : min(point, Capacity - 1);
-    Vector<Real, kPanel> entries = shared.panel[i];
-    Real remainder = repeats ? shared.targets[lane_index()] : target;
+    const bool repeats = lane_index() < kPanel, is_pivot = unsigned(point - first) < kPanel;
+    Vector<Real, kPanel> entries = shared.panel[repeats    ? first + lane_index()
+                                                : is_pivot ? Capacity + point - first
+                                                           : min(point, Capacity - 1)];
+    Real remainder = repeats ? shared.targets[lane_index()] : is_pivot ? 0 : target;
 #pragma unroll
     for (int k = 0; k < kPanel; ++k) {
       const Real inverse = ordinary_reciprocal(__shfl_sync(kAllLanes, entries[k], k));
-      const Real of_pivot = __shfl_sync(kAllLanes, remainder, k), below = entries[k];
-      if (threadIdx.x == 0) shared.inverses[k] = inverse;
-      if (i == first + k) {
-        own_inverse = inverse, own_remainder = of_pivot;
-        entries = {}, entries[k] = -1, remainder = 0;
-      }
-      const Real factor = entries[k] * inverse;
+      const Real of_pivot = __shfl_sync(kAllLanes, remainder, k), factor = entries[k] * inverse;
+      if (threadIdx.x == 0)
+        shared.inverses[first + k] = inverse, shared.remainders[first + k] = of_pivot;
 #pragma unroll
-      for (int j = k + 1; j < kPanel; ++j) entries[j] -= factor * __shfl_sync(kAllLanes, below, j);
+      for (int j = k + 1; j < kPanel; ++j)
+        entries[j] -= factor * __shfl_sync(kAllLanes, entries[k], j);
       remainder -= factor * of_pivot;
     }
-    if (point < Capacity) shared.swept[i] = entries, target = remainder;
+    if (point < Capacity) shared.swept[point] = entries, target = remainder;
   }
 
   // Takes swept diag(inverses) swept' from each tile. The whole warp calls this.
-  __device__ __forceinline__ void update() {
+  __device__ __forceinline__ void update(int first) {
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
     if constexpr (sizeof(Real) == 8) {
       const auto pair = [&](const Vector<Real, kPanel>& own) {
         return load_vector<2>(own.values + 2 * lane_column());
       };
-      const auto inverses = pair(shared.inverses);
+      const auto inverses = load_vector<2>(shared.inverses + first + 2 * lane_column());
       double factors[4];
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
@@ -140,7 +154,7 @@ struct Sweep {
     constexpr int kRun = 16 / sizeof(Real);
 #pragma unroll 1
     for (int k = 0; k < kPanel; k += kRun) {
-      const auto inverses = load_vector<kRun>(&shared.inverses[k]);
+      const auto inverses = load_vector<kRun>(&shared.inverses[first + k]);
       Vector<Real, kRun> factors[2];
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
@@ -174,12 +188,13 @@ struct Sweep {
       __syncthreads();
       if (warp_index() * (kWarpSize - kPanel) < Capacity) sweep_panel(first);
       __syncthreads();
-      update();
+      update(first);
     }
     double term = 0 * training.prior[kScale];
     if (training.sees(point)) {
+      const Real own_inverse = shared.inverses[point];
       const double pivot = 1 / double(own_inverse);
-      const double squared = square(double(own_remainder)) * own_inverse;
+      const double squared = square(double(shared.remainders[point])) * own_inverse;
       term =
           own_inverse < infinity<Real>() && is_sound(Real(pivot), shared.diagonal[point], n_points)
               ? log_likelihood_term(pivot, squared, training.prior[kScale])
@@ -194,14 +209,11 @@ struct Sweep {
 #pragma unroll 1
     for (int slot = 0; slot < kSlots; ++slot) {
       exchange<true>(slot);
-#pragma unroll 1
-      for (int e = 0; e < 4; ++e) {
-        const int i = row(slot, e), j = column(slot, e);
-        if (j > i || !shared.seen[i] || !shared.seen[j]) continue;
-        const Real entry = shared.alpha[i] * shared.alpha[j] + shared.stage[threadIdx.x][e];
-        gradient.add(training.covariance, training.point(i), training.point(j), i == j, entry,
-                     jitter);
-      }
+      const Tile own = shared.stage[threadIdx.x];
+      for_entries(training, slot, [&](int e, int i, int j, bool counts, auto a, auto b) {
+        const Real entry = shared.alpha[i] * shared.alpha[j] + own[e];
+        gradient.add(training.covariance, a, b, i == j, counts ? entry : 0, jitter);
+      });
     }
   }
 };
@@ -220,7 +232,13 @@ __global__ void __launch_bounds__(2 * Capacity, kSweeping<Real, Capacity>)
   const Task& task = tasks[blockIdx.x];
   const auto training = GP_TRAINING_OF(task);
   const int i = threadIdx.x;
-  if (i < Capacity) shared.seen[i] = training.sees(i);
+  int source = i;
+  for (int next = 0; i < Capacity && !training.sees(source); ++next) {
+    if ((source = next < training.n_points ? next : -1) < 0) break;
+  }
+  if (i < Capacity) shared.sources[i] = source;
+  if (i < kPanel * kPanel)
+    shared.panel[Capacity + i / kPanel][i % kPanel] = -(i / kPanel == i % kPanel);
   if (!training.is_valid(i)) raise_flag(flag);
 
   Sweep<Real, Capacity> matrix = {shared};

@@ -91,6 +91,23 @@ struct Moments {
   }
 };
 
+// A joint density is exchanged times 2^kLift, so that each warp makes one exponential for a row. If
+// the row's total is outside [1, 2^(6 kLift / 5)], as it is in a hard pass, the logs decide.
+template <typename Real>
+struct Joint {
+  static constexpr int kLift = sizeof(Real) == 4 ? 100 : 800;
+
+  // Adding the lift to the log would round it.
+  __device__ static Real lifted(Real log2_joint) {
+    const Real root = exp2_of_negative(
+        Real(0.5) * (sizeof(Real) == 4 ? log2_joint : (log2_joint > kLift ? kLift : log2_joint)));
+    return square(root * power_of_two<Real>(kLift / 2));
+  }
+  __device__ static bool holds(Real total) {
+    return total >= 1 && total <= power_of_two<Real>(kLift / 5 * 6);
+  }
+};
+
 // This thread's share of a tile on its way from global to shared memory.
 template <typename Stored, typename Real, int D, int Rows, int Threads>
 struct Staging {
@@ -136,7 +153,7 @@ __device__ void accumulate_in_registers(const Stored* __restrict__ x,
   using Stage = Staging<Stored, Real, D, kRows, K * kWarpSize>;
   __shared__ Component<Real, D, Diagonal> components[K];
   __shared__ __align__(16) Real tiles[2][kRows * Stage::kStride];
-  __shared__ Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize];
+  __shared__ Vector<Real, RowsPerLane> log_joints[2][K][kWarpSize], joints[2][K][kWarpSize];
   const int k = warp_index(), lane = lane_index();
 
   Stage stage;
@@ -156,29 +173,45 @@ __device__ void accumulate_in_registers(const Stored* __restrict__ x,
     stage.fetch(x += kRows * D, rows_left - 2 * kRows);
 
     Real y[RowsPerLane][D], weight[RowsPerLane];
-    Vector<Real, RowsPerLane> mine;
+    Vector<Real, RowsPerLane> logs, mine;
 #pragma unroll
     for (int u = 0; u < RowsPerLane; ++u) {
       const int row = u * kWarpSize + lane;
       if constexpr (Weighted) weight[u] = row < rows_left ? Real(weights[row] * weight_scale) : 0;
-      mine[u] = component.score(load_vector<D>(tiles[side] + row * Stage::kStride), y[u]);
+      logs[u] = component.score(load_vector<D>(tiles[side] + row * Stage::kStride), y[u]);
+      mine[u] = Joint<Real>::lifted(logs[u]);
     }
     weights += kRows;
-    log_joints[side][k][lane] = mine;
+    log_joints[side][k][lane] = logs, joints[side][k][lane] = mine;
     __syncthreads();
 
+    Real totals[RowsPerLane] = {}, levels[RowsPerLane] = {};
+    bool holds = true;
 #pragma unroll
     for (int u = 0; u < RowsPerLane; ++u) {
-      Real largest = mine[u], total = 0;
 #pragma unroll
-      for (int c = 0; c < K; ++c) largest = max(largest, log_joints[side][c][lane][u]);
+      for (int c = 0; c < K; ++c) totals[u] += joints[side][c][lane][u];
+      holds &= Joint<Real>::holds(totals[u]);
+    }
 #pragma unroll
-      for (int c = 0; c < K; ++c) total += exp2_of_negative(log_joints[side][c][lane][u] - largest);
+    for (int u = 0; u < RowsPerLane && !holds; ++u) {
+      levels[u] = log_joints[side][0][lane][u], totals[u] = 0;
+#pragma unroll 1
+      for (int c = 1; c < K; ++c) levels[u] = max(levels[u], log_joints[side][c][lane][u]);
+#pragma unroll 1
+      for (int c = 0; c < K; ++c) {
+        const Real own = Joint<Real>::lifted(log_joints[side][c][lane][u] - levels[u]);
+        totals[u] += own, mine[u] = c == k ? own : mine[u];
+      }
+    }
+#pragma unroll
+    for (int u = 0; u < RowsPerLane; ++u) {
       const Real scale = Weighted ? weight[u] : 1;
       const bool counts = Weighted ? scale > 0 : u * kWarpSize + lane < rows_left;
-      moments.add(counts ? scale * fast_divide(exp2_of_negative(mine[u] - largest), total) : 0,
-                  y[u]);
-      if (k == u % K && counts) log2_likelihood += scale * (largest + fast_log2(total));
+      moments.add(counts ? scale * (mine[u] * ordinary_reciprocal(totals[u])) : 0, y[u]);
+      if (k == u % K && counts)
+        log2_likelihood +=
+            scale * (levels[u] + fast_log2(totals[u] * power_of_two<Real>(-Joint<Real>::kLift)));
     }
   }
 

@@ -4,13 +4,11 @@
 // Launch: kWarps warps, each with one component and 128 columns. The groups run over the
 // columns first.
 
+#include "mixture/expansion.cuh"
 #include "mixture/panel.cuh"
-#include "mixture/window.cuh"
 
 constexpr int kWarps = 8, kOwn = 4, kAtOnce = 8, kTogether = 4, kRows = kAtOnce * kWarpSize;
 constexpr int kMostSummed = 1024;  // rows, in the working precision
-// Beside a count so far, shares of 1e-32 of it are lost in rounding, even in their millions.
-constexpr float kLogOfLostShare = -74;
 
 // A warp's moments, and the rows that wait to be added to them. The whole warp calls these.
 template <typename Stored, typename Real, bool Gaps>
@@ -68,13 +66,16 @@ struct Collector {
 template <typename Stored, typename Real, bool Gaps>
 __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Real) == 4 ? 3 : 2)
     moments_diagonal_wide(const Stored* __restrict__ x, const Member* members, double* parameters,
-                          Real* tables, WindowPlan plan, double* partials) {
+                          Real* tables, WindowPlan plan, double* partials, Index n_partials,
+                          const double* __restrict__ reaches) {  // if moments_expansion helps
+
   __shared__ int waiting[kWarps][kRows + kWarpSize];
   const Window<Real> window(members, parameters, tables, plan);
   const int n_dims = plan.layout.n_dims, across = ceil_div(n_dims, kOwn * kWarpSize);
   const int column = window.group % across * kOwn * kWarpSize + lane_index();
   const Index k = window.group / across * kWarps + warp_index();
   if (!window.needs_moments(kRows) || k >= plan.layout.n_components) return;
+  if (reaches && are_crowded(window, k / 16 * 16, reaches)) return;
 
   Collector<Stored, Real, Gaps> rows = {window, x + window.first_row * n_dims,
                                         waiting[warp_index()], k, column};
@@ -93,6 +94,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Real) == 4 ? 3 : 2)
     for (int i = 0; i < kAtOnce; ++i) rows.offer(first + i * kWarpSize + lane_index(), falls[i]);
 #pragma unroll 1
     while (rows.n_waiting >= (ends ? 1 : kWarpSize)) rows.take();
-    if (ends || rows.n_summed >= kMostSummed) rows.flush(window.moments(partials, k));
+    if (ends || rows.n_summed >= kMostSummed) rows.flush(window.moments(partials, k, n_partials));
   }
 }

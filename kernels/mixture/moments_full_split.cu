@@ -93,6 +93,9 @@ struct Summer {
     rows.for_each(x, window, [&](int first, const auto& run) {
       if (!works) return;
       const int row = first + kOwnRows * lane_index();
+      prefetch(window.log_joints(k) + min(row + window.splits * kRows, window.n_rows - 1));
+      prefetch(window.peaks() + warp_index() % 2 * window.width +
+               min(row + window.splits * kRows, window.n_rows - 1));
       auto shares = load_vector<kOwnRows>(window.log_joints(k) + row);
       const auto peaks = load_vector<kOwnRows>(window.peaks() + row);
       const auto scales = load_vector<kOwnRows>(window.scales() + row);
@@ -109,7 +112,7 @@ struct Summer {
       unsigned lanes_with_weight = __ballot_sync(kAllLanes, weight > 0);
 
       SplitMoments<Tiles> of_run;
-#pragma unroll 1
+#pragma unroll 2
       for (int step = 0; step < kRows; step += kStep, lanes_with_weight >>= kStep / kOwnRows) {
         if (lanes_with_weight % (1 << kStep / kOwnRows) == 0) continue;
         float y[Tiles][2][4];

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, Dims <= 16 && Own <= 
   });
 #pragma unroll
   for (int c = 0; c < Own; ++c) {
-    if (own + c < mixture.n_components)
+    if (own + c < mixture.n_components && __any_sync(kAllLanes, moments[c].count != 0))
       moments[c].flush(window.moments(partials, own + c, n_partials));
   }
 }

@@ -91,7 +91,14 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
   LinearMoments<Dims, Own> linear;
 #pragma unroll 1
   for (int first = window.split * kRun + warp_index() * kWarpSize; first <= last; first += stride) {
-    prefetch(x + Index(min(first + stride + lane_index(), last)) * Dims);
+    const int coming = min(first + stride + lane_index(), last);
+    prefetch(x + Index(coming) * Dims), prefetch(window.peaks() + coming);
+    prefetch(window.scales() + coming);
+#pragma unroll
+    for (int p = 0; p < Own; ++p) {
+      const int row = min(first + stride + 8 * lane_column(), last);
+      prefetch(window.log_joints(top + min(8 * p + lane_row(), n_own - 1)) + row);
+    }
 #pragma unroll(Dims <= 16 ? 4 : 1)
     for (int eight = 0; eight < kWarpSize; eight += 8) {
       const int row = first + eight + 2 * lane_column();

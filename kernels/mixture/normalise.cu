@@ -21,7 +21,7 @@ __device__ Real keep_the_best(const Window<Real>& window, int row, Real peak) {
 }
 
 template <typename Real>
-__global__ void __launch_bounds__(256, sizeof(Real) == 4 ? 4 : 2)
+__global__ void __launch_bounds__(256, 4)
     normalise(const double* __restrict__ weights,  // (entries,) or null
               const Member* members, double* parameters, Real* tables, WindowPlan plan,
               double* partials,  // (members, n_partials, K, 1 + M) or null

@@ -1,53 +1,38 @@
 // Diagonal Gaussians as matrix products on tensor cores. With z = (x - centre) * scale, a log joint
 // density is linear in the features (z, z^2), and the moments are sums of them.
 //
-// Both products have a warp take 32 components (A) and a block share 16 tiles of features (B).
+// Both products have a warp take 16 components (A) and a block share 16 tiles of features (B).
 
 #pragma once
 
 #include "common/warp_groups.cuh"
 #include "mixture/window.cuh"
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
-constexpr int kOwnComponents = 32, kGroup = kWarps * kOwnComponents;
-constexpr int kTiles = 2 * kGroupTiles;
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kGroup = 16 * kWarps;
 constexpr int kStageColumns = 16;  // of x, in one stage of the densities' product
 
 // Coefficients are at most 64 within the trusted reach. This lifts the small ones.
 constexpr float kCoefficientLift = 256;
 
 // A stage is two steps along the summed axis.
-using Coefficients = Split<4>[2][2];  // by tile of 16 components, and step
+using Features = SharedOperand[2];
 
-struct Features {
-  SharedOperand halves[2][2];  // and steps
+__device__ inline Split<2> split(const Vector<float, 4>& run) {
+  Split<2> parts;
+  parts.set_run(run);
+  return parts;
+}
 
-  __device__ void set(int tile, int step, const Vector<float, 4>& run) {
-    Split<2> split;
-    split.set_run(run);
-    halves[tile / kGroupTiles][step].set(tile % kGroupTiles, split);
-  }
-};
-
-struct Sums {
-  GroupProduct halves[2][2] = {};  // and tiles of 16 components
-
-  __device__ float at(int m, int tile, int e) const {
-    return halves[tile / kGroupTiles][m][tile % kGroupTiles][e];
-  }
-
-  // Adds one stage to at least the first `n_tiles`, once the block has set its features. The whole
-  // block calls this.
-  __device__ __forceinline__ void add(const Coefficients& a, const Features& features, int n_tiles,
-                                      bool has_components) {
-    release_operands();
-    __syncthreads();
-    if (!kWarpsGoTogether && !has_components) return;
-    group_multiply_add(halves[0], a, features.halves[0], n_tiles);
-    if (n_tiles > kGroupTiles)
-      group_multiply_add(halves[1], a, features.halves[1], n_tiles - kGroupTiles);
-  }
-};
+// One turn of a block's loop, after which the next stage's features have been set out. The two warp
+// groups take its halves in opposite order, so that one converts while the other multiplies.
+template <typename Multiply, typename SetOut>
+__device__ __forceinline__ void take_turn(Multiply multiply, SetOut set_out) {
+  const bool leads = warp_index() < kGroupWarps;
+  __syncthreads();
+  if (!leads) set_out();
+  multiply();
+  if (leads) set_out();
+}
 
 // z = x * scale + shift for one column. Columns past the last give zero.
 struct Standardiser {

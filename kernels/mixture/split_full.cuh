@@ -73,10 +73,10 @@ __device__ inline bool is_mild(const Mixture& mixture, Index k) {
   return !__any_sync(kAllLanes, amplifies);
 }
 
-// y = (x - mean) / unit, laid out as SplitWhitener's but for the order of the rows.
+// y = (x - the mean's high part) / unit, laid out as SplitWhitener's but for the order of the rows.
 template <int Tiles>
 struct Scaler {
-  float scale[Tiles][2], shift[Tiles][2], low[Tiles][2];
+  float scale[Tiles][2], shift[Tiles][2];
 
   __device__ Scaler(const Mixture& mixture, Index k) {
 #pragma unroll
@@ -87,21 +87,20 @@ struct Scaler {
           8 * at + lane_row() < mixture.n_dims ? 1 / unit_of(mixture, k, column) : 0;
       scale[at / 2][at % 2] = float(inverse);
       shift[at / 2][at % 2] = -float(mean) * float(inverse);
-      low[at / 2][at % 2] = float((float(mean) - mean) * inverse);
     }
   }
 
-  // The place among 16 rows of the lane's row e. Lanes of odd columns differ from the even in the
-  // last bit, and so in their banks.
-  __device__ static int row(int e) { return 4 * lane_column() + (e ^ lane_column() % 2); }
+  // The place among 16 rows of the lane's row e.
+  __device__ static int row(int e) { return lane_column() + 4 * e; }
 
   __device__ void whiten(const typename RowRuns<Tiles>::Run& run, int first,
                          float (&y)[Tiles][2][4]) const {
+    const float* own = &run[0][first + row(0)][lane_row()];
 #pragma unroll
     for (int at = 0; at < 8 * Tiles; ++at) {
       const int i = at / 8, half = at / 4 % 2, e = at % 4;
-      const float x = run[i][first + row(e)][8 * half + lane_row()];
-      y[i][e / 2][2 * half + e % 2] = x * scale[i][half] + shift[i][half] + low[i][half];
+      const float x = own[(i * RowRuns<Tiles>::kRows + 4 * e) * 16 + 8 * half];
+      y[i][e / 2][2 * half + e % 2] = x * scale[i][half] + shift[i][half];
     }
   }
 };

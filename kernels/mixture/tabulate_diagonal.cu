@@ -1,6 +1,6 @@
 // The coefficients of the features (z, z^2) and the constants, as weigh_diagonal_split reads them.
 //
-// Launch: a warp for each tile of 16 components of each member; `n_tiles` is even.
+// Launch: a warp for each tile of 16 components of each member.
 
 #include "mixture/split_diagonal.cuh"
 

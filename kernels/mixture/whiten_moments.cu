@@ -23,16 +23,21 @@ __global__ void __launch_bounds__(1024)
   const double* whitener = mixture.whitener(k);
   double *moments = sums + blockIdx.x * layout.sums_width() + 1, *half = dynamic_shared<double>();
 
-  // Row i of `half` is that of W times the moments of the differences with (1, differences).
+  // Entry c of the row that takes (1, y) to whitened entry i.
+  __shared__ double biases[64];
+  for (int i = threadIdx.x; i < n; i += blockDim.x)
+    biases[i] = whitening_bias<float>(mixture.mean(k), whitener, n, i);
+  const auto weight = [&](int i, int c) {
+    return c ? whitener[i * n + c - 1] * unit_of(mixture, k, c - 1) : biases[i];
+  };
+  __syncthreads();
   for (int at = threadIdx.x; at < n * (n + 1); at += blockDim.x) {
     const int i = at / (n + 1), j = at % (n + 1);
     double sum = 0;
 #pragma unroll 4
-    for (int c = 0; c <= i; ++c) {
-      const double moment = moments[triangle_index(max(c + 1, j), min(c + 1, j))];
-      sum += whitener[i * n + c] * unit_of(mixture, k, c) * moment;
-    }
-    half[at] = j ? sum * unit_of(mixture, k, j - 1) : sum;
+    for (int c = 0; c <= i + 1; ++c)
+      sum += weight(i, c) * moments[triangle_index(max(c, j), min(c, j))];
+    half[at] = sum;
   }
   __syncthreads();
   for (int at = threadIdx.x; at < n * (n + 1); at += blockDim.x) {
@@ -40,7 +45,7 @@ __global__ void __launch_bounds__(1024)
     if (j > i + 1) continue;
     double sum = j ? 0 : half[at];
 #pragma unroll 4
-    for (int c = 0; c < j; ++c) sum += half[i * (n + 1) + 1 + c] * whitener[(j - 1) * n + c];
+    for (int c = 0; j && c <= j; ++c) sum += half[i * (n + 1) + c] * weight(j - 1, c);
     moments[triangle_index(i + 1, j)] = sum;
   }
 }

@@ -51,7 +51,7 @@ struct Window {
   // so each thread must keep many loads in flight.
   template <typename Visit>
   __device__ void for_components(int row, Visit visit) const {
-    constexpr int kAtOnce = 128 / sizeof(Real);
+    constexpr int kAtOnce = sizeof(Real) == 4 ? 32 : 8;
     const Real* entry = table + row;
     Index k = 0;
     for (; k + kAtOnce <= mixture.n_components; k += kAtOnce) {

@@ -5,12 +5,43 @@
 #include "smc/cloud.cuh"
 #include "smc/tiles.cuh"
 
-// A large state moves entry by entry; see model.cuh.
+// A warp's states on their way between its lanes and memory, where it takes 32 entries of one state
+// at a time. The whole warp calls these.
 template <typename Real, int D>
-__device__ void copy_state(Real* to, const Real* from) {
-#pragma unroll(D <= 64 ? D : 4)
-  for (int d = 0; d < D; ++d) to[d] = from[d];
-}
+struct Transposer {
+  static constexpr int kWidth = D < kWarpSize ? D : kWarpSize;
+  Real (&tile)[kWarpSize][kWidth | 1];
+
+  __device__ void load(Real* state, const Real* particles, Index own) const {
+#pragma unroll(D <= 64 ? 2 : 1)
+    for (int left = 0; left < D; left += kWarpSize) {
+      const int d = min(lane_index(), min(kWarpSize, D - left) - 1);
+      __syncwarp();
+#pragma unroll 16
+      for (int lane = 0; lane < kWarpSize; ++lane) {
+        const Real value = particles[__shfl_sync(kAllLanes, own, lane) * D + left + d];
+        if (d == lane_index()) tile[lane][d] = value;
+      }
+      __syncwarp();
+#pragma unroll
+      for (int j = 0; j < kWidth && left + j < D; ++j) state[left + j] = tile[lane_index()][j];
+    }
+  }
+
+  // The first `count` lanes' states go one after another.
+  __device__ void store(const Real* state, Real* particles, int count) const {
+#pragma unroll(D <= 64 ? 2 : 1)
+    for (int left = 0; left < D; left += kWarpSize) {
+      __syncwarp();
+#pragma unroll
+      for (int j = 0; j < kWidth && left + j < D; ++j) tile[lane_index()][j] = state[left + j];
+      __syncwarp();
+#pragma unroll 4
+      for (int lane = 0; lane < count && left + lane_index() < D; ++lane)
+        particles[lane * D + left + lane_index()] = tile[lane][lane_index()];
+    }
+  }
+};
 
 // Launch: a thread per particle, in whole blocks per filter.
 template <typename Model, typename Real = typename Model::Real>
@@ -28,7 +59,8 @@ __global__ void __launch_bounds__(kThreads)
   Model::of(parameters, exact, member * model_step)
       .initial(state, {draws, unsigned(p), kInitialStep});
   const Index at = member * rules.n_particles + p;
-  copy_state<Real, D>(particles + at * D, state.values);
+#pragma unroll(D <= 64 ? D : 4)  // A large state moves entry by entry; see model.cuh.
+  for (int d = 0; d < D; ++d) particles[at * D + d] = state[d];
   log_weights[at] = -log(Real(rules.n_particles));
 }
 
@@ -69,14 +101,19 @@ __global__ void __launch_bounds__(Own ? kTile / (Own ? Own : 1) : kThreads, Resi
   if (block == 0 && threadIdx.x == 0) constants[member] = observation.log_constant;
 
   if constexpr (Own == 0) {
+    __shared__ Real tiles[kThreads / kWarpSize][kWarpSize][Transposer<Real, D>::kWidth | 1];
+    const Transposer<Real, D> transposer = {tiles[warp_index()]};
 #pragma unroll 1
-    for (Index p = block * kThreads + threadIdx.x; p < n_particles; p += blocks * kThreads) {
+    for (Index top = block * kThreads + warp_index() * kWarpSize; top < n_particles;
+         top += blocks * kThreads) {
+      const int count = int(min(n_particles - top, Index(kWarpSize))),
+                p = top + min(lane_index(), count - 1);
       typename Model::State state;
-      copy_state<Real, D>(state.values, old_particles + survivors.parent(p) * D);
+      transposer.load(state.values, old_particles, survivors.parent(p));
       Real log_weight = survivors.log_weight(p);
       if (moving) log_weight += model.advance(state, observation, {draws, unsigned(p), step});
-      copy_state<Real, D>(particles + p * D, state.values);
-      log_weights[p] = log_weight;
+      transposer.store(state.values, particles + top * D, count);
+      if (lane_index() < count) log_weights[p] = log_weight;
     }
   } else {
     Cloud<Real, D, Own, kTile / Own / kWarpSize> cloud;

@@ -16,7 +16,7 @@ from tests.mixture.problems import (
 
 
 def assert_step_is_right(x, model, weights=None):
-    found, total = mixture.em_step(x, model, sample_weight=weights, device="cuda")
+    found, total = mixture.em_step(x, model, sample_weight=weights, reg_covar=0, device="cuda")
     expected, expected_total = scipy_em_step(x, model, weights=weights)
     assert_same_model(found, expected, x.dtype.type)
     assert_log_close(total, expected_total, x.dtype.type, len(x))
@@ -76,8 +76,10 @@ def test_expanded_squares_that_cancel_are_worked_out_again(
     assert_step_is_right(x, model)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(("n_dims", "n_components"), [(1, 41), (13, 12), (19, 35), (37, 17)])
+@pytest.mark.parametrize(
+    ("dtype", "n_dims", "n_components"),
+    [(np.float64, 1, 41), (np.float64, 13, 12), (np.float64, 19, 35), (np.float32, 37, 17)],
+)
 def test_a_tied_covariance_is_shared_unless_the_means_are_far_apart(
     rng, paths_taken, tensor_cores, dtype, n_dims, n_components
 ):
@@ -95,6 +97,32 @@ def test_a_tied_covariance_is_shared_unless_the_means_are_far_apart(
         assert_log_close(totals[i], total, dtype, len(weights))
         assert_log_close(densities[i], logsumexp(scipy_log_joint(x[i], models[i]), axis=1), dtype)
     assert paths_taken == ["EXACT"] * 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_crowded_and_lonely_components_of_many_columns_add_up(rng, tensor_cores, dtype):
+    tensor_cores(True)
+    means = rng.standard_normal((83, 70)) * np.repeat([0.1, 3, 30], [32, 48, 3])[:, None]
+    means[-1] = -means[-3:-1].sum(axis=0)
+    x = 3000 + means[np.arange(581) % 83] + rng.standard_normal((581, 70))
+    model = mixture.Model.from_logits(np.zeros(83), 3000 + means, np.ones(means.shape), "diag")
+    assert_step_is_right(x.astype(dtype), model, 0.5 + rng.random(581))
+
+
+@pytest.mark.parametrize("correlation", [0.5, 0.93, 0.995])
+def test_moments_are_whitened_before_or_after_they_are_summed(
+    rng, paths_taken, tensor_cores, correlation
+):
+    tensor_cores(True)
+    covariances = np.stack([np.eye(21)] * 11)
+    covariances[9, [3, 17], [17, 3]] = correlation
+    units = np.geomspace(1e-3, 1e3, 21)
+    means = units * (3000 + rng.standard_normal((11, 21)))
+    model = mixture.Model.from_logits(np.zeros(11), means, covariances * np.outer(units, units))
+    assert_step_is_right(
+        mixture.sample(model, 900, rng=0, device="cpu")[0].astype(np.float32), model
+    )
+    assert paths_taken == ["SPLIT"]
 
 
 def test_wide_moments_keep_a_component_whose_shares_are_all_faint(rng):

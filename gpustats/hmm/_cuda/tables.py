@@ -80,9 +80,11 @@ class Tables:
 
 def _neighbours(logs: np.ndarray) -> Neighbours:
     """For each state, those that can lead to it at some step, and then others."""
-    impossible = (logs == -np.inf).all(axis=1)
-    n_states = logs.shape[-1]
-    length = n_states - int(impossible.sum(axis=1).min()) if impossible.any() else n_states
+    n_states, never = logs.shape[-1], logs == -np.inf
+    if not never.any():
+        return Neighbours(None, n_states)
+    impossible = never.all(axis=1)
+    length = n_states - int(impossible.sum(axis=1).min())
     if length == n_states:
         return Neighbours(None, length)
     lists = np.argsort(impossible, axis=1, kind="stable")[:, :length]

@@ -11,9 +11,9 @@ from gpustats.mixture._records import PrecisionPath
 
 # Up to so many columns, and so many gaps in a row, a lane completes a row sooner than a warp.
 _NARROW_COLUMNS, _NARROW_GAPS = 64, 16
-# From so many components, sharing the work on a tied covariance beats float64's other kernels, and
-# from so many those for float32.
-_LEAST_TIED, _LEAST_TIED_FOR_FLOAT32 = 4, 12
+# From so many components, sharing the work on a tied covariance beats float64's other kernels. With
+# more of them, and over so many columns, it beats float32's too.
+_LEAST_TIED, _LEAST_TIED_FOR_FLOAT32, _MOST_SPLIT_TIED_COLUMNS = 4, 12, 32
 
 
 def _is_narrow(n_dims: int) -> bool:
@@ -33,7 +33,7 @@ def fastest_for_float32(layout: ParameterLayout) -> int:
         suits = n_components >= 24 and 12 <= n_dims <= 1024
     elif n_dims > 64:  # A component outgrows a warp's registers.
         return PrecisionPath.EXACT if card.fast_float64 else PrecisionPath.PLAIN
-    elif _shares_work(layout, _LEAST_TIED_FOR_FLOAT32):
+    elif n_dims > _MOST_SPLIT_TIED_COLUMNS and _shares_work(layout, _LEAST_TIED_FOR_FLOAT32):
         return PrecisionPath.EXACT
     else:
         suits = n_dims >= 4

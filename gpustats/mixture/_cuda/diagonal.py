@@ -16,6 +16,7 @@ _TABULATE_DIAGONAL = KernelFile("mixture/tabulate_diagonal.cu")
 _WEIGH_DIAGONAL_SPLIT = KernelFile("mixture/weigh_diagonal_split.cu")
 _MOMENTS_DIAGONAL_SPLIT = KernelFile("mixture/moments_diagonal_split.cu")
 _TABULATE_EXPANSION = KernelFile("mixture/tabulate_expansion.cu")
+_MOMENTS_EXPANSION = KernelFile("mixture/moments_expansion.cu")
 _WEIGH_EXPANSION = KernelFile("mixture/weigh_expansion.cu")
 
 _MOST_STAGED = 64  # columns, in mixture/moments_diagonal.cu
@@ -34,12 +35,15 @@ class Diagonal(Density):
         return [self._launch(self.weigher(), 128, ceil_div(self.n_components, 32), 128)]
 
     def summing(self) -> tuple[list[Launch], Array]:
-        threads = WARP_SIZE * min(ceil_div(self.n_dims, 8), 8)
-        groups = ceil_div(self.n_components, 32)
         if self.n_dims > _MOST_STAGED:
-            across = ceil_div(self.n_dims, 4 * WARP_SIZE)
-            groups = ceil_div(self.n_components, 8) * across
+            [launch], partials = self._with_partials(self._sparse_summing())
+            return [launch._replace(after=(partials, launch.splits, None))], partials
+        threads, groups = WARP_SIZE * ceil_div(self.n_dims, 8), ceil_div(self.n_components, 32)
         return self._with_partials(self._launch(self.summer(), threads, groups, 256))
+
+    def _sparse_summing(self) -> Launch:
+        groups = ceil_div(self.n_components, 8) * ceil_div(self.n_dims, 4 * WARP_SIZE)
+        return self._launch(self.summer(), 256, groups, 256)
 
     def _instance(self) -> tuple[np.dtype, np.dtype, bool]:
         return self.x.dtype, self.work.real, self.work.group.path == PrecisionPath.GAPS
@@ -73,13 +77,28 @@ class ExpandedDiagonal(Diagonal):
         launch = self._launch(self.weigher(), 128, self._groups, 128)
         return [launch._replace(after=(self._coefficients, self._reaches))]
 
+    def summer(self) -> Kernel:
+        if self.n_dims > _MOST_STAGED:
+            self._dense = _MOMENTS_EXPANSION("moments_expansion", self.x.dtype, self.work.real)
+        return super().summer()
+
+    def summing(self) -> tuple[list[Launch], Array]:
+        """Of many columns, each tile of components goes to one of two kernels."""
+        if self.n_dims <= _MOST_STAGED:
+            return super().summing()
+        groups = ceil_div(self.n_components, 64) * ceil_div(self.n_dims, 64)
+        both = self._sparse_summing(), self._launch(self._dense, 128, groups, 256)
+        [most], partials = self._with_partials(max(both, key=lambda launch: launch.splits))
+        after = partials, most.splits, self._reaches
+        return [
+            own._replace(splits=min(own.splits, most.splits), after=after) for own in both
+        ], partials
+
 
 class SplitDiagonal(Density):
-    _SHARES_BYTES = 4 * (4096 + 256)  # of moments_diagonal_split.cu
-
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        tiles, stages = 2 * ceil_div(self.n_components, 32), ceil_div(self.n_dims, 16)
+        tiles, stages = ceil_div(self.n_components, 16), ceil_div(self.n_dims, 16)
         shape = work.n_members, tiles, stages, 2, WARP_SIZE, 8
         self._coefficients = cupy.ndarray(shape, np.uint32)
         self._constants = cupy.ndarray((work.n_members, tiles, 16), np.float32)
@@ -101,10 +120,10 @@ class SplitDiagonal(Density):
         )
 
     def weighing(self) -> list[Launch]:
-        launch = self._launch(self.weigher(), 128, ceil_div(self.n_components, 128), 128)
+        launch = self._launch(self.weigher(), 256, ceil_div(self.n_components, 128), 128)
         return [launch._replace(after=(self._coefficients, self._constants))]
 
     def summing(self) -> tuple[list[Launch], Array]:
         groups = ceil_div(self.n_components, 128) * ceil_div(self.n_dims, 64)
-        launch = self._launch(self.summer(), 128, groups, 256, self._SHARES_BYTES)
+        launch = self._launch(self.summer(), 256, groups, 256)
         return self._with_partials(launch)

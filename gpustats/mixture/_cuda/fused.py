@@ -38,7 +38,7 @@ def register_plan(layout: ParameterLayout, itemsize: int) -> tuple[int, int] | N
         registers = round_up(values * itemsize // 4 + _SPARE_REGISTERS, 8)
         # Each of four schedulers has 512 registers a lane. Past ten warps, more rows pay better.
         resident = min(4 * (512 // registers), 32) // n_components
-        tile_bytes = 2 * WARP_SIZE * rows * (stride + n_components) * itemsize
+        tile_bytes = 2 * WARP_SIZE * rows * (stride + 2 * n_components) * itemsize
         shared_bytes = kept_bytes + tile_bytes + n_components * (width + n_dims + 4) * itemsize
         if resident and registers <= 256 and shared_bytes <= _STATIC_SHARED_BYTES:
             resident = min(resident, max(16 // n_components, 1))
