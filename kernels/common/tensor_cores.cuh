@@ -124,10 +124,6 @@ __device__ inline void finish_copies() {}
 
 #endif
 
-__device__ inline void start_copy(float* target, const float* source) {
-  start_copy<1>(target, source, true);
-}
-
 // A lane's part of A (N = 4) or of B (N = 2).
 template <int N>
 struct alignas(16) Split {

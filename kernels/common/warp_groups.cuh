@@ -29,23 +29,9 @@ __device__ inline void release_operands() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-template <bool Adds>
-__device__ void start_mma(GroupSums& c, const unsigned (&a)[4], const void* b) {
-  // In units of 16 bytes: the address, the step along the summed axis, and that between tiles.
-  const unsigned address = unsigned(__cvta_generic_to_shared(b)) / 16;
-  const Uint64 descriptor = Uint64(16) << 32 | (8 << 16) + address;
-#define TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define TILES(i) TILE(i), TILE(i + 1), TILE(i + 2), TILE(i + 3)
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
-      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, "
-      "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
-      "%56, %57, %58, %59, %60, %61, %62, %63}, {%64, %65, %66, %67}, %68, %69, 1, 1, 0;"
-      : TILES(0), TILES(4), TILES(8), TILES(12)
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(Adds)));
-#undef TILES
-#undef TILE
+// In units of 16 bytes: the address, the step along the summed axis, and that between tiles.
+__device__ inline Uint64 descriptor_of(const void* part) {
+  return Uint64(16) << 32 | (8 << 16) + unsigned(__cvta_generic_to_shared(part)) / 16;
 }
 
 // sums += a[0] b[0] + a[1] b[1] in at least the first `n_tiles`, starting afresh as `multiply_add`
@@ -53,19 +39,38 @@ __device__ void start_mma(GroupSums& c, const unsigned (&a)[4], const void* b) {
 __device__ __forceinline__ void group_multiply_add(GroupSums& sums, const Split<4> (&a)[2],
                                                    const SharedOperand (&b)[2], int /* n_tiles */,
                                                    bool /* wanted */) {
-  GroupSums product;
-  asm volatile(".target sm_90a");
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  start_mma<false>(product, a[0].low, b[0].high), start_mma<true>(product, a[0].high, b[0].low);
-  start_mma<true>(product, a[1].low, b[1].high), start_mma<true>(product, a[1].high, b[1].low);
-  start_mma<true>(product, a[0].high, b[0].high), start_mma<true>(product, a[1].high, b[1].high);
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  GroupSums c;
+  // It is one statement, so that the compiler touches none of the registers before the wait.
+  // clang-format off
+#define MMA(a, b, adds) \
+  "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
+  "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, " \
+  "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, " \
+  "%56, %57, %58, %59, %60, %61, %62, %63}, {" a "}, " b ", " adds ", 1, 1, 0;\n"
+#define TILE(i) "=f"(c[i][0]), "=f"(c[i][1]), "=f"(c[i][2]), "=f"(c[i][3])
+#define TILES(i) TILE(i), TILE(i + 1), TILE(i + 2), TILE(i + 3)
+#define PART(own) "r"(own[0]), "r"(own[1]), "r"(own[2]), "r"(own[3])
+  asm volatile(
+      ".target sm_90a\n"
+      "wgmma.fence.sync.aligned;\n"
+      MMA("%68, %69, %70, %71", "%80", "0") MMA("%64, %65, %66, %67", "%81", "1")
+      MMA("%76, %77, %78, %79", "%82", "1") MMA("%72, %73, %74, %75", "%83", "1")
+      MMA("%64, %65, %66, %67", "%80", "1") MMA("%72, %73, %74, %75", "%82", "1")
+      "wgmma.commit_group.sync.aligned;\n"
+      "wgmma.wait_group.sync.aligned 0;"
+      : TILES(0), TILES(4), TILES(8), TILES(12)
+      : PART(a[0].high), PART(a[0].low), PART(a[1].high), PART(a[1].low),
+        "l"(descriptor_of(b[0].high)), "l"(descriptor_of(b[0].low)),
+        "l"(descriptor_of(b[1].high)), "l"(descriptor_of(b[1].low))
+      : "memory");
+#undef PART
+#undef TILES
+#undef TILE
+#undef MMA
+  // clang-format on
 #pragma unroll
-  for (int at = 0; at < 4 * kGroupTiles; ++at) {
-    asm volatile("" : "+f"(product[at / 4][at % 4])::"memory");  // Nothing may read it earlier.
-    sums[at / 4][at % 4] += product[at / 4][at % 4];
-  }
+  for (int at = 0; at < 4 * kGroupTiles; ++at) sums[at / 4][at % 4] += c[at / 4][at % 4];
 }
 
 #else

@@ -30,21 +30,18 @@ struct Sweep {
 
   Shared& shared;
   Tile tiles[kSlots];
+  const int warp =
+      __shfl_sync(kAllLanes, warp_index(), 0);  // Now the compiler knows it is uniform.
   // In a panel the first eight lanes of a warp repeat the pivots' rows. Each other has a point.
-  const int point = lane_index() < kPanel
-                        ? Capacity
-                        : warp_index() * (kWarpSize - kPanel) + lane_index() - kPanel;
+  const int point =
+      lane_index() < kPanel ? Capacity : warp * (kWarpSize - kPanel) + lane_index() - kPanel;
   Real target;
 
   // Warp w has the even tiles of band w, and then the odd ones of the band as far from the end.
-  __device__ static int top(int slot) {
-    return 16 * (slot <= warp_index() ? warp_index() : kBands - 1 - warp_index());
-  }
-  __device__ static int left(int slot) {
-    return slot <= warp_index() ? 16 * slot : 16 * (slot - warp_index()) - 8;
-  }
-  __device__ static int row(int slot, int e) { return top(slot) + e / 2 * 8 + lane_row(); }
-  __device__ static int column(int slot, int e) { return left(slot) + 2 * lane_column() + e % 2; }
+  __device__ int top(int slot) const { return 16 * (slot <= warp ? warp : kBands - 1 - warp); }
+  __device__ int left(int slot) const { return slot <= warp ? 16 * slot : 16 * (slot - warp) - 8; }
+  __device__ int row(int slot, int e) const { return top(slot) + e / 2 * 8 + lane_row(); }
+  __device__ int column(int slot, int e) const { return left(slot) + 2 * lane_column() + e % 2; }
 
   template <bool ToStage>
   __device__ __forceinline__ void exchange(int chosen) {
@@ -112,21 +109,21 @@ struct Sweep {
   // it as serves all the others. The whole warp calls this.
   __device__ __forceinline__ void sweep_panel(int first) {
     const bool repeats = lane_index() < kPanel, is_pivot = unsigned(point - first) < kPanel;
-    Vector<Real, kPanel> entries = shared.panel[repeats    ? first + lane_index()
-                                                : is_pivot ? Capacity + point - first
-                                                           : min(point, Capacity - 1)];
+    const int i = repeats ? first + lane_index() : min(point, Capacity - 1);
+    Vector<Real, kPanel> entries = shared.panel[is_pivot ? Capacity + i - first : i];
     Real remainder = repeats ? shared.targets[lane_index()] : is_pivot ? 0 : target;
+    Vector<Real, 2> own = {};
 #pragma unroll
     for (int k = 0; k < kPanel; ++k) {
       const Real inverse = ordinary_reciprocal(__shfl_sync(kAllLanes, entries[k], k));
       const Real of_pivot = __shfl_sync(kAllLanes, remainder, k), factor = entries[k] * inverse;
-      if (threadIdx.x == 0)
-        shared.inverses[first + k] = inverse, shared.remainders[first + k] = of_pivot;
+      if (lane_index() == k) own = {inverse, of_pivot};
 #pragma unroll
       for (int j = k + 1; j < kPanel; ++j)
         entries[j] -= factor * __shfl_sync(kAllLanes, entries[k], j);
       remainder -= factor * of_pivot;
     }
+    if (threadIdx.x < kPanel) shared.inverses[i] = own[0], shared.remainders[i] = own[1];
     if (point < Capacity) shared.swept[point] = entries, target = remainder;
   }
 
@@ -138,15 +135,20 @@ struct Sweep {
         return load_vector<2>(own.values + 2 * lane_column());
       };
       const auto inverses = load_vector<2>(shared.inverses + first + 2 * lane_column());
-      double factors[4];
+      double factors[2][4];  // by band
+#pragma unroll
+      for (int at = 0; at < 4; ++at) {
+        const int band = at / 2, half = at % 2;
+        const auto own = pair(shared.swept[row(band * kBands, 2 * half)]);
+        factors[band][half] = -own[0] * inverses[0],
+        factors[band][2 + half] = -own[1] * inverses[1];
+      }
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
+        double own[4];
 #pragma unroll
-        for (int half = 0; half < 2 && (slot == 0 || slot == warp_index() + 1); ++half) {
-          const auto own = pair(shared.swept[row(slot, 2 * half)]);
-          factors[half] = -own[0] * inverses[0], factors[2 + half] = -own[1] * inverses[1];
-        }
-        mma(tiles[slot].values, factors, pair(shared.swept[left(slot) + lane_row()]).values);
+        for (int e = 0; e < 4; ++e) own[e] = slot <= warp ? factors[0][e] : factors[1][e];
+        mma(tiles[slot].values, own, pair(shared.swept[left(slot) + lane_row()]).values);
       }
       return;
     }
@@ -159,7 +161,7 @@ struct Sweep {
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
 #pragma unroll
-        for (int half = 0; half < 2 && (slot == 0 || slot == warp_index() + 1); ++half) {
+        for (int half = 0; half < 2 && (slot == 0 || slot == warp + 1); ++half) {
           factors[half] = load_vector<kRun>(&shared.swept[row(slot, 2 * half)][k]);
 #pragma unroll
           for (int c = 0; c < kRun; ++c) factors[half][c] *= inverses[c];
@@ -186,7 +188,7 @@ struct Sweep {
     for (int first = 0; first < n_points; first += kPanel) {
       publish(first);
       __syncthreads();
-      if (warp_index() * (kWarpSize - kPanel) < Capacity) sweep_panel(first);
+      if (warp * (kWarpSize - kPanel) < Capacity) sweep_panel(first);
       __syncthreads();
       update(first);
     }

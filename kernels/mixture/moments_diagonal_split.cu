@@ -6,7 +6,6 @@
 #include "mixture/split_diagonal.cuh"
 
 constexpr int kRows = 32, kColumns = 4 * kGroupTiles;
-constexpr int kFarAhead = 2;         // stages, at which the cache is asked for rows
 constexpr float kShareLift = 32768;  // Shares are at most 1.
 
 // One column of eight rows, a lane's part of one stage.
@@ -15,9 +14,11 @@ struct Piece {
 
   // Rows past the last repeat it.
   __device__ void fetch(const float* __restrict__ column, int n_rows, int n_dims) {
+    const unsigned step = n_dims, first = 4 * lane_column() * step,
+                   last = (min(n_rows, kRows) - 1) * step;
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      runs[i / 4][i % 4] = column[min(i / 4 * 16 + 4 * lane_column() + i % 4, n_rows - 1) * n_dims];
+      runs[i / 4][i % 4] = column[min(first + (i / 4 * 16 + i % 4) * step, last)];
   }
 
   // Each even tile holds z for 8 columns, and the next tile their squares.
@@ -38,10 +39,10 @@ struct Shares {
 
   // The pointers are to the lane's first row.
   __device__ void fetch(const float* const (&of_components)[2], const float* of_peaks, int width,
-                        int first) {
+                        unsigned first) {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      const int row = first + 16 * step;
+      const Index row = Index(first) + 16 * step;
       for (int half = 0; half < 2; ++half)
         log_joints[step][half] = load_vector<4>(of_components[half] + row);
       peaks[step] = load_vector<4>(of_peaks + row),
@@ -110,11 +111,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto fetch = [&](int first) {
     piece.fetch(x + Index(first) * n_dims, window.n_rows - first, n_dims);
     shares.fetch(of_components, in_table(n_components), window.width, first);
-    const int far = first + kFarAhead * stride;
-    if (far + kRows > window.n_rows) return;
-    prefetch_far(of_components[0] + far + 4 * lane_column());
-    prefetch_far(of_components[1] + far + 4 * lane_column());
-    prefetch_far(x + Index(far + lane_index()) * n_dims);
   };
   const auto set_out = [&](int first, Features& own_features) {
     if (first >= window.n_rows) return;

@@ -17,6 +17,23 @@ constexpr float kCoefficientLift = 256;
 // A stage is two steps along the summed axis.
 using Features = SharedOperand[2];
 
+// A warp's left operand for one step of the densities' product.
+struct Coefficients {
+  Vector<unsigned, 4> high[kWarpSize], low[kWarpSize];
+
+  __device__ Split<4> own() const {
+    const Vector<unsigned, 4> parts[2] = {high[lane_index()], low[lane_index()]};
+    Split<4> found;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) found.high[i] = parts[0][i], found.low[i] = parts[1][i];
+    return found;
+  }
+
+  __device__ void set(const Split<4>& own) {
+    high[lane_index()] = load_vector<4>(own.high), low[lane_index()] = load_vector<4>(own.low);
+  }
+};
+
 __device__ inline Split<2> split(const Vector<float, 4>& run) {
   Split<2> parts;
   parts.set_run(run);

@@ -6,8 +6,8 @@
 
 __global__ void __launch_bounds__(kWarpSize)
     tabulate_diagonal(const Member* members, double* parameters,
-                      Split<4>* coefficients,  // (members, n_tiles, stages, 2, lanes)
-                      float* constants,        // (members, n_tiles, 16)
+                      Coefficients* coefficients,  // (members, n_tiles, stages, 2)
+                      float* constants,            // (members, n_tiles, 16)
                       ParameterLayout layout, Index n_tiles) {
   const Member& member = members[blockIdx.x / n_tiles];
   if (!member.waits()) return;
@@ -37,9 +37,8 @@ __global__ void __launch_bounds__(kWarpSize)
       linear.set_run(of_z, half);
       quadratic.set_run(of_square, half);
     }
-    Split<4>* out = coefficients + (Index(blockIdx.x) * stages + stage) * 2 * kWarpSize;
-    out[lane_index()] = linear;
-    out[kWarpSize + lane_index()] = quadratic;
+    Coefficients* out = coefficients + (Index(blockIdx.x) * stages + stage) * 2;
+    out[0].set(linear), out[1].set(quadratic);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

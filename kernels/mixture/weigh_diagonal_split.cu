@@ -68,7 +68,7 @@ __device__ __forceinline__ void store(GroupSums& sums, const Window<float>& wind
 __global__ void __launch_bounds__(kThreads, 1)
     weigh_diagonal_split(const float* __restrict__ x, const Member* members, double* parameters,
                          float* tables, WindowPlan plan,
-                         const Split<4>* __restrict__ coefficients,  // from tabulate_diagonal
+                         const Coefficients* __restrict__ coefficients,  // from tabulate_diagonal
                          const float* __restrict__ all_constants) {
   __shared__ Features features[2];
   __shared__ __align__(16) Standardiser columns[kMostColumns];
@@ -80,36 +80,40 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Index tile = window.position * n_tiles + min(own / 16, n_tiles - 1);
   const float constants[2] = {all_constants[16 * tile + lane_row()],
                               all_constants[16 * tile + 8 + lane_row()]};
-  coefficients += tile * stages * 2 * kWarpSize + lane_index();
+  coefficients += tile * stages * 2;
   x += window.first_row * n_dims;
   for (int j = threadIdx.x; j < stages * kStageColumns; j += kThreads) {
     columns[j] = Standardiser::of(window.mixture, j);
   }
   __syncthreads();
 
-  // While one stage is multiplied, the next is set out and the one after it is fetched.
+  // While one stage is multiplied, the next is set out and the one after it is fetched. All of a
+  // stage is fetched at once, since a wait for some loads is a wait for those made since.
   Piece piece;
+  Split<4> fetched[2], coming[2];
+  const auto fetch = [&](Place place) {
+    piece.fetch(x, window.n_rows, n_dims, place);
+    for (int i = 0; i < 2; ++i) fetched[i] = coefficients[2 * place.stage + i].own();
+    // Each stage asks for a share of the next run, 128 bytes to a thread.
+    const Index far =
+        Index(place.first + stride) * n_dims + 32 * (place.stage * kRows / 2 + threadIdx.x);
+    if (threadIdx.x < kRows / 2 && far < Index(window.n_rows) * n_dims) prefetch_far(x + far);
+  };
   const auto set_out = [&](Place place, Features& own_features) {
     piece.publish(own_features, columns + place.stage * kStageColumns);
+    coming[0] = fetched[0], coming[1] = fetched[1];
     release_operands();
-    piece.fetch(x, window.n_rows, n_dims, place.next(stages, stride));
-    const int far = min(place.first + stride + int(threadIdx.x) / 2, window.n_rows - 1);
-    prefetch_far(x + Index(far) * n_dims +
-                 min(place.stage * kStageColumns + 8 * int(threadIdx.x % 2), n_dims - 1));
+    fetch(place.next(stages, stride));
   };
   Place place = {window.split * kRows, 0};
-  piece.fetch(x, window.n_rows, n_dims, place);
-  set_out(place, features[0]);
+  fetch(place), set_out(place, features[0]);
   GroupSums sums = {};
-  Split<4> a[2] = {coefficients[0], coefficients[kWarpSize]};
 #pragma unroll 1
   for (int side = 0; place.first < window.n_rows; side ^= 1) {
     const Place next = place.next(stages, stride);
+    const Split<4> a[2] = {coming[0], coming[1]};
     const auto multiply = [&] {
-      const Split<4>* coming = coefficients + 2 * next.stage * kWarpSize;
-      const Split<4> next_a[2] = {coming[0], coming[kWarpSize]};
       group_multiply_add(sums, a, features[side], kGroupTiles, own / 16 < n_tiles);
-      a[0] = next_a[0], a[1] = next_a[1];
       if (next.stage == 0) store(sums, window, place.first, own, constants);
     };
     take_turn(multiply, [&] { set_out(next, features[side ^ 1]); });

@@ -11,17 +11,10 @@ constexpr int kThreads = 128;
 template <typename Real>
 constexpr double kSafeReach = sizeof(Real) == 8 ? 1e4 : 1e8;
 
-// Some steps' columns of a run, which are copied while those before them are multiplied. The
-// padding spreads a step over the banks.
-constexpr int kStripSteps = 4, kStripColumns = kStripSteps * kStepColumns;
-template <typename Stored>
-using Strip = Stored[kWarpSize][kStripColumns + kStepColumns];
-
 // One run of rows under a block's components. The whole warp calls these.
 template <typename Stored, typename Real, int Tiles>
 struct Run {
   const Window<Real>& window;
-  Strip<Stored> (&strips)[2];
   const Stored* x;  // the run's first row
   const int first, last = min(window.n_rows - first, kWarpSize) - 1;
   const int n_dims = window.mixture.n_dims;
@@ -38,39 +31,33 @@ struct Run {
   __device__ unsigned expand(const Coefficients* __restrict__ coefficients) {
     const int steps = ceil_div(n_dims, kStepColumns);
     Coefficients a[Tiles];
+    Stored values[4];
     double centre, scale;
+    bool lacks[4] = {};
     const auto fetch = [&](int step) {
       const int j = min(step * kStepColumns + lane_column(), n_dims - 1);
       centre = window.mixture.centre()[j], scale = window.mixture.scale()[j];
+#pragma unroll
+      for (int n = 0; n < 4; ++n) values[n] = x[min(8 * n + lane_row(), last) * n_dims + j];
     };
-    fetch(0), start_copies(0, strips[0]);
+    fetch(0);
 #pragma unroll
     for (int m = 0; m < Tiles; ++m) a[m] = coefficients[m * steps * kWarpSize];
-    bool lacks[4] = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const int strip = step / kStripSteps;
-      if (step % kStripSteps == 0) {
-        finish_copies();
-        __syncwarp();
-        if (step + kStripSteps < steps) start_copies(strip + 1, strips[(strip + 1) % 2]);
-      }
       double features[4][2];
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        const Stored value = strips[strip % 2][8 * n + lane_row()]
-                                   [step % kStripSteps * kStepColumns + lane_column()];
-        features[n][0] = (value - centre) * scale, features[n][1] = square(features[n][0]);
-        lacks[n] |= isnan(value);
+        features[n][0] = (values[n] - centre) * scale, features[n][1] = square(features[n][0]);
+        lacks[n] |= isnan(values[n]);
       }
       const int next = min(step + 1, steps - 1);
       fetch(next);
 #pragma unroll
       for (int m = 0; m < Tiles; ++m) {
-        const Coefficients own = a[m];
-        a[m] = coefficients[(m * steps + next) * kWarpSize];
 #pragma unroll
-        for (int n = 0; n < 4; ++n) mma(distances[m][n], own.values, features[n]);
+        for (int n = 0; n < 4; ++n) mma(distances[m][n], a[m].values, features[n]);
+        a[m] = coefficients[(m * steps + next) * kWarpSize];
       }
     }
     unsigned rows = 0;
@@ -130,16 +117,6 @@ struct Run {
   }
 
  private:
-  __device__ void start_copies(int strip, Strip<Stored>& target) const {
-    const int column = lane_index() % kStripColumns;
-    const Stored* source = x + min(strip * kStripColumns + column, n_dims - 1);
-#pragma unroll
-    for (int top = 0; top < kWarpSize; top += kWarpSize / kStripColumns) {
-      const int row = top + lane_index() / kStripColumns;
-      start_copy(&target[row][column], source + min(row, last) * n_dims);
-    }
-  }
-
   __device__ double term(int k, int own, int j) const {
     return square((x[own * n_dims + j] - window.mixture.mean(k)[j]) *
                   window.mixture.whitener(k)[j]);
@@ -156,7 +133,6 @@ __global__ void __launch_bounds__(kThreads, 3)
                     Real* tables, WindowPlan plan,
                     const Coefficients* __restrict__ coefficients,  // from tabulate_expansion
                     const double* __restrict__ reaches) {
-  __shared__ Strip<Stored> strips[kThreads / kWarpSize][2];
   const Window<Real> window(members, parameters, tables, plan);
   const int n_dims = plan.layout.n_dims;
   const Index tile = window.position * plan.groups * Tiles;
@@ -164,8 +140,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll 1
   for (int first = window.split * kThreads + warp_index() * kWarpSize; first < window.n_rows;
        first += window.splits * kThreads) {
-    Run<Stored, Real, Tiles> run = {window, strips[warp_index()],
-                                    x + (window.first_row + first) * n_dims, first};
+    Run<Stored, Real, Tiles> run = {window, x + (window.first_row + first) * n_dims, first};
     const unsigned doubts =
         run.complete(reaches + 16 * tile, run.expand(coefficients + lane_index()));
     // To mend one entry costs about as much as two columns of them all.

@@ -34,44 +34,23 @@ __global__ void __launch_bounds__(kThreads)
   total = block_reduce(total, Sum());
   squares = block_reduce(squares, Sum());
 
-  // Neighbouring lanes take neighbouring dimensions, and so read whole states.
-  __shared__ Real all_weights[kTile], parts[kThreads];
+  for (Index d = 0; d < n_dims; ++d) {
+    Real values[kOwn], mean = 0, spread = 0;
 #pragma unroll
-  for (int u = 0; u < kOwn; ++u) all_weights[u * kThreads + threadIdx.x] = weights[u];
-  int lanes = 1;
-  while (lanes < min(n_dims, Index(kWarpSize))) lanes *= 2;
-  bool is_finite = true;
-  for (Index left = 0; left < n_dims; left += lanes) {
-    const Index d = min(left + threadIdx.x % lanes, n_dims - 1);
-    const auto average = [&](auto term) {
-      Real sums[kOwn] = {};
-      __syncthreads();
-#pragma unroll 2
-      for (int top = threadIdx.x / lanes; top < size; top += kTile / lanes) {
+    for (int u = 0; u < kOwn; ++u) {
+      const int p = u * kThreads + threadIdx.x;
+      values[u] = p < size ? particles[(first + p) * n_dims + d] : 0;
+      mean += weights[u] * values[u];
+    }
+    mean = block_reduce(mean, Sum()) / max(total, Real(1));
 #pragma unroll
-        for (int u = 0; u < kOwn; ++u) {
-          const int p = top + u * (kThreads / lanes);
-          sums[u] += all_weights[p] * term(particles[(first + min(p, size - 1)) * n_dims + d]);
-        }
-      }
-      Real sum = 0;
-      for (int u = 0; u < kOwn; ++u) sum += sums[u];
-      for (int distance = lanes; distance < kWarpSize; distance *= 2)
-        sum += __shfl_xor_sync(kAllLanes, sum, distance);
-      parts[threadIdx.x] = sum, sum = 0;
-      __syncthreads();
-      for (int at = lane_index(); at < kThreads; at += kWarpSize) sum += parts[at];
-      return sum / max(total, Real(1));
-    };
-    const Real mean = average([](Real value) { return value; });
-    const Real variance = average([&](Real value) { return square(value - mean); });
-    is_finite &= isfinite(mean);
-    if (threadIdx.x != d - left) continue;
+    for (int u = 0; u < kOwn; ++u) spread += weights[u] * square(values[u] - mean);
+    spread = block_reduce(spread, Sum());
+    total += 0 * mean;  // A state that is not finite fails the filter, even if its weight is zero.
+    if (threadIdx.x > 0) continue;
     partials[(kMomentRows + 2 * d) * n_tiles] = mean;
-    partials[(kMomentRows + 2 * d + 1) * n_tiles] = variance;
+    partials[(kMomentRows + 2 * d + 1) * n_tiles] = spread / total;
   }
-  // A state that is not finite fails the filter, even if its weight is zero.
-  if (__syncthreads_or(!is_finite)) total = not_a_number<Real>();
   if (threadIdx.x > 0) return;
   partials[kPeakRow * n_tiles] = peak;
   partials[kTotalRow * n_tiles] = total;

@@ -99,7 +99,7 @@ class SplitDiagonal(Density):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         tiles, stages = ceil_div(self.n_components, 16), ceil_div(self.n_dims, 16)
-        shape = work.n_members, tiles, stages, 2, WARP_SIZE, 8
+        shape = work.n_members, tiles, stages, 2, 8 * WARP_SIZE
         self._coefficients = cupy.ndarray(shape, np.uint32)
         self._constants = cupy.ndarray((work.n_members, tiles, 16), np.float32)
         self._tabulator = _TABULATE_DIAGONAL("tabulate_diagonal")
