@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
     lost |= t > 0 && !(smallest >= underflow_guard<Real>(n_states));
     if (active) {
       total = sum, scale += shift * kLn2 + reading.shift + best;
-      lost |= reading.bad || reading.hard || Emission::is_far(best);
+      lost |= reading.bad || reading.hard || Emission::is_far(best) || !isfinite(sum);
     }
     if constexpr (Keep != kNothing) {
       __syncwarp();

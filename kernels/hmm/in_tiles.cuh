@@ -15,7 +15,8 @@ constexpr int kRowsPerThread = 8;  // of a product, by four columns
 
 // An operand in float64. A float32's bits are only moved, which is far quicker than converting it:
 // the left operand comes out 2^896 times too small, and the right as much too large. None may be
-// negative, and a zero on the right counts as 2^-127, which the guard against underflow covers.
+// negative or NaN, and a zero on the right counts as 2^-127, which the guard against underflow
+// covers.
 template <bool Right>
 __device__ double widened(double x) {
   return x;

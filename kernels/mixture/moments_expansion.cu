@@ -47,17 +47,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
 #pragma unroll
       for (int at = 0; at < 2 * kPanels; ++at)
         values[at / 2][at % 2] = x[Index(min(row + at % 2, last)) * n_dims + column(at / 2)];
+      // A row without weight may hold anything, and its square overflow.
+      const bool has_weight[2] = {window.scales()[row] > 0, window.scales()[row + 1] > 0};
       double shares[4];
 #pragma unroll
       for (int at = 0; at < 4; ++at) {
         const int k = min(top + at % 2 * 8 + lane_row(), n_components - 1), own = row + at / 2;
-        const Real scale = window.scales()[own];
-        const Real share = scale * exp_of_negative(window.log_joints(k)[own] - window.peaks()[own]);
-        counts[at % 2] += shares[at] = scale > 0 ? share : 0;
+        const Real share =
+            window.scales()[own] * exp_of_negative(window.log_joints(k)[own] - window.peaks()[own]);
+        counts[at % 2] += shares[at] = has_weight[at / 2] ? share : 0;
       }
 #pragma unroll
       for (int p = 0; p < kPanels; ++p) {
-        const double away[2] = {values[p][0] - centres[p], values[p][1] - centres[p]};
+        const double away[2] = {has_weight[0] ? values[p][0] - centres[p] : 0,
+                                has_weight[1] ? values[p][1] - centres[p] : 0};
         mma(sums[p][0], shares, away);
         mma(sums[p][1], shares, {square(away[0]), square(away[1])});
       }

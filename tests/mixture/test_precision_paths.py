@@ -125,6 +125,28 @@ def test_moments_are_whitened_before_or_after_they_are_summed(
     assert paths_taken == ["SPLIT"]
 
 
+@pytest.mark.parametrize(("kind", "n_dims"), [("tied", 11), ("diag", 67), ("full", 2)])
+def test_a_row_without_weight_may_hold_anything(rng, tensor_cores, kind, n_dims):
+    tensor_cores(True)
+    x, model = random_problem(rng, 300, n_dims, 17, kind=kind)
+    weights = np.arange(300) % 100 > 0
+    expected, total = scipy_em_step(x[weights], model)
+    x[~weights] = 1e300
+    found = mixture.em_step(x, model, sample_weight=weights, reg_covar=0, device="cuda")
+    assert_same_model(found.model, expected)
+    assert_log_close(found.log_likelihood, total, np.float64)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_small_mixtures_share_out_rows_at_any_distance(rng, dtype):
+    means = np.array([[0, 0], [1e-2, 0], [0, 3]])
+    model = mixture.Model([0.3, 0.3, 0.4], means, [[1, 1], [1, 1], [1e-9, 1e-9]], "diag")
+    x = np.r_[rng.standard_normal((400, 2)) * np.geomspace(1, 60, 400)[:, None], means[[2] * 9]]
+    start = mixture.fit(x.astype(dtype), 3, init=model, tol=0, max_iter=0, device="cuda")
+    expected = logsumexp(scipy_log_joint(x.astype(dtype), model), axis=1).sum()
+    assert_log_close(start.log_likelihood, expected, dtype)
+
+
 def test_wide_moments_keep_a_component_whose_shares_are_all_faint(rng):
     x, model = random_problem(rng, 1500, 130, 3, kind="diag")
     logits = np.log(model.weights) - [0, 0, (scipy_log_joint(x, model) @ [-1, 0, 1]).max() + 45]
