@@ -54,11 +54,11 @@ _HMM_LONG = {"B": 1, "T": 10_000_000, "S": 4, "V": 4}
 _KALMAN_ODD = {"B": 60_001, "T": 251, "D": 5}
 
 WORKLOADS = [
-    *_with_odd_twin("normal-diag", "sample", 1.7, {"D": 251}, B=262_144, D=256),
+    *_with_odd_twin("normal-diag", "sample", 1.8, {"D": 251}, B=262_144, D=256),
     *_with_odd_twin(
-        "normal-mixture", "sample_mixture", 1.5, {"K": 13, "D": 101}, B=32_768, K=10, D=128
+        "normal-mixture", "sample_mixture", 1.6, {"K": 13, "D": 101}, B=32_768, K=10, D=128
     ),
-    Workload("normal-small", "sample_mixture", {"B": 1024, "K": 5, "D": 64}, 1.5),
+    Workload("normal-small", "sample_mixture", {"B": 1024, "K": 5, "D": 64}, 2.5),
     *_with_odd_twin("normal-diag-gradient", "sample_gradient", 1, {"D": 251}, B=262_144, D=256),
     *_with_odd_twin(
         "normal-mixture-gradient",
@@ -69,41 +69,41 @@ WORKLOADS = [
         K=10,
         D=128,
     ),
-    *_with_odd_twin("gmm-tall", "em", 11, {"D": 7, "K": 6}, N=10_000_000, D=8, K=5),
+    *_with_odd_twin("gmm-tall", "em", 14, {"D": 7, "K": 6}, N=10_000_000, D=8, K=5),
     *_with_odd_twin("gmm-small", "em", 4, {"D": 7, "K": 6}, N=4096, D=8, K=5),
     *_with_odd_twin("gmm-many", "em_many", 12, {"N": 997, "D": 5}, B=4096, N=1000, D=4, K=3),
-    *_with_odd_twin("gmm-wide", "em", 3, {"D": 29, "K": 61}, N=1_000_000, D=32, K=64),
+    *_with_odd_twin("gmm-wide", "em", 4, {"D": 29, "K": 61}, N=1_000_000, D=32, K=64),
     *_with_odd_twin(
-        "gmm-diag", "em_diagonal", 2, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
+        "gmm-diag", "em_diagonal", 3.5, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
     ),
-    Workload("gmm-diag-far", "em_diagonal_far", {"N": 1_000_000, "D": 128, "K": 1024}, 0),
+    Workload("gmm-diag-far", "em_diagonal_far", {"N": 1_000_000, "D": 128, "K": 1024}, 1),
     *_with_odd_twin("gmm-student", "em_heavy", 0.67, {"D": 15, "K": 19}, N=1_000_000, D=16, K=20),
-    *_with_odd_twin("hmm-batch", "forward", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
-    Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 4),
-    *_with_odd_twin("hmm-batch-em", "counts", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
-    *_with_odd_twin("hmm-batch-viterbi", "viterbi", 5, {"T": 1001, "S": 13}, **_HMM_BATCH),
-    *_with_odd_twin("hmm-states", "forward", 2, {"B": 4001, "S": 250}, B=4096, T=512, S=256, V=64),
+    *_with_odd_twin("hmm-batch", "forward", 10, {"T": 1001, "S": 13}, **_HMM_BATCH),
+    Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 6),
+    *_with_odd_twin("hmm-batch-em", "counts", 12, {"T": 1001, "S": 13}, **_HMM_BATCH),
+    *_with_odd_twin("hmm-batch-viterbi", "viterbi", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
+    *_with_odd_twin("hmm-states", "forward", 3, {"B": 4001, "S": 250}, B=4096, T=512, S=256, V=64),
     *_with_odd_twin("hmm-long", "forward_long", 8, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
-    *_with_odd_twin("hmm-long-em", "counts_long", 12, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
+    *_with_odd_twin("hmm-long-em", "counts_long", 16, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
     Workload("hmm-left-to-right", "forward_sparse", _HMM_BATCH, 0.25),
     Workload("hmm-ragged", "forward_ragged", {"B": 16_384, "T": 10_000, "S": 4, "D": 4}, 0.5),
     *_with_odd_twin("hmm-tracks", "tracks", 6, {"B": 4001, "T": 1001, "S": 4}, B=4096, T=1024, S=3),
     *_with_odd_twin(
-        "gp-many", "posterior", 7, {"N": 53, "M": 41, "D": 7}, B=16_384, N=64, M=64, D=4
+        "gp-many", "posterior", 9, {"N": 53, "M": 41, "D": 7}, B=16_384, N=64, M=64, D=4
     ),
-    Workload("gp-small", "posterior", {"B": 16, "N": 64, "M": 32, "D": 4}, 3),
+    Workload("gp-small", "posterior", {"B": 16, "N": 64, "M": 32, "D": 4}, 5),
     *_with_odd_twin(
         "gp-mid", "posterior", 2.5, {"N": 451, "M": 499, "D": 7}, B=256, N=512, M=512, D=8
     ),
-    *_with_odd_twin("gp-fit-many", "evidence", 4, {"N": 109, "D": 7}, B=4096, N=128, D=4),
-    *_with_odd_twin("gp-fit-large", "evidence", 1.7, {"N": 15_013, "D": 7}, B=1, N=16_384, D=8),
+    *_with_odd_twin("gp-fit-many", "evidence", 10, {"N": 109, "D": 7}, B=4096, N=128, D=4),
+    *_with_odd_twin("gp-fit-large", "evidence", 2, {"N": 15_013, "D": 7}, B=1, N=16_384, D=8),
     *_with_odd_twin("gp-series", "evidence_series", 20, {"B": 7001, "N": 2503}, B=8192, N=2048),
     *_with_odd_twin(
-        "smc-many", "filter", 7, {"P": 1000, "D": 7, "E": 3}, B=1024, P=1024, T=256, D=4, E=2
+        "smc-many", "filter", 8, {"P": 1000, "D": 7, "E": 3}, B=1024, P=1024, T=256, D=4, E=2
     ),
-    Workload("smc-small", "filter", {"B": 64, "P": 1024, "T": 1, "D": 4, "E": 2}, 2),
+    Workload("smc-small", "filter", {"B": 64, "P": 1024, "T": 1, "D": 4, "E": 2}, 2.5),
     *_with_odd_twin(
-        "smc-large", "filter", 3, {"P": 3_999_971, "D": 7, "E": 3}, B=1, P=2**22, T=64, D=4, E=2
+        "smc-large", "filter", 4, {"P": 3_999_971, "D": 7, "E": 3}, B=1, P=2**22, T=64, D=4, E=2
     ),
     Workload("smc-traced", "filter_traced", {"B": 1024, "P": 1024, "T": 256, "D": 4, "E": 2}, 0.83),
     *_with_odd_twin("smc-sir", "epidemic", 5, {"B": 1001, "P": 900}, B=1024, P=1024, T=14),

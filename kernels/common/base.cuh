@@ -46,13 +46,6 @@ __device__ inline void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
-// The same for what is needed much later, or by other multiprocessors too.
-__device__ inline void prefetch_far([[maybe_unused]] const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
 template <typename Real>
 __device__ Real infinity() {
   return Real(__int_as_float(0x7f800000));

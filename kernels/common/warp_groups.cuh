@@ -8,7 +8,7 @@
 
 #include "common/tensor_cores.cuh"
 
-constexpr int kGroupWarps = 4, kGroupTiles = 16;  // of 8 columns, in one product
+constexpr int kGroupTiles = 16;  // of 8 columns, in one product
 using GroupSums = float[kGroupTiles][4];
 
 #if __CUDA_ARCH__ >= 900 && defined(WARP_GROUPS)
@@ -34,11 +34,8 @@ __device__ inline Uint64 descriptor_of(const void* part) {
   return Uint64(16) << 32 | (8 << 16) + unsigned(__cvta_generic_to_shared(part)) / 16;
 }
 
-// sums += a[0] b[0] + a[1] b[1] in at least the first `n_tiles`, starting afresh as `multiply_add`
-// advises. A warp that is not `wanted` may skip that. The whole warp group calls this.
-__device__ __forceinline__ void group_multiply_add(GroupSums& sums, const Split<4> (&a)[2],
-                                                   const SharedOperand (&b)[2], int /* n_tiles */,
-                                                   bool /* wanted */) {
+__device__ __forceinline__ void add_product(GroupSums& sums, const Split<4> (&a)[2],
+                                            const SharedOperand (&b)[2]) {
   GroupSums c;
   // It is one statement, so that the compiler touches none of the registers before the wait.
   // clang-format off
@@ -73,6 +70,15 @@ __device__ __forceinline__ void group_multiply_add(GroupSums& sums, const Split<
   for (int at = 0; at < 4 * kGroupTiles; ++at) sums[at / 4][at % 4] += c[at / 4][at % 4];
 }
 
+// sums[m] += a[m][0] b[0] + a[m][1] b[1] in at least the first `n_tiles`, starting afresh as
+// `multiply_add` advises. A warp that is not `wanted` may skip that. The whole warp group calls
+// this.
+__device__ __forceinline__ void group_multiply_add(GroupSums (&sums)[2], const Split<4> (&a)[2][2],
+                                                   const SharedOperand (&b)[2], int /* n_tiles */,
+                                                   bool /* wanted */) {
+  add_product(sums[0], a[0], b), add_product(sums[1], a[1], b);
+}
+
 #else
 
 struct SharedOperand {
@@ -83,18 +89,22 @@ struct SharedOperand {
 
 __device__ inline void release_operands() {}
 
-__device__ __forceinline__ void group_multiply_add(GroupSums& sums, const Split<4> (&a)[2],
+__device__ __forceinline__ void group_multiply_add(GroupSums (&sums)[2], const Split<4> (&a)[2][2],
                                                    const SharedOperand (&b)[2], int n_tiles,
                                                    bool wanted) {
+  if (!wanted) return;
 #pragma unroll
   for (int tile = 0; tile < kGroupTiles; ++tile) {
-    if (tile % 4 == 0 && (tile >= n_tiles || !wanted)) break;
+    if (tile % 4 == 0 && tile >= n_tiles) break;
     const Split<2> own[2] = {b[0].tiles[tile][lane_index()], b[1].tiles[tile][lane_index()]};
-    float product[4] = {};
-    multiply_add(product, a[0], own[0]);
-    multiply_add(product, a[1], own[1]);
 #pragma unroll
-    for (int e = 0; e < 4; ++e) sums[tile][e] += product[e];
+    for (int m = 0; m < 2; ++m) {
+      float product[4] = {};
+      multiply_add(product, a[m][0], own[0]);
+      multiply_add(product, a[m][1], own[1]);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) sums[m][tile][e] += product[e];
+    }
   }
 }
 

@@ -1,66 +1,74 @@
 // Moments for diagonal covariances, on tensor cores. See window.cuh.
 //
 // Launch: kThreads threads for kGroup components and 64 columns. The groups run over the columns
-// first.
+// first. Dynamic shared memory holds a Shares for each warp.
 
+#include "common/workspace.cuh"
 #include "mixture/split_diagonal.cuh"
 
-constexpr int kRows = 32, kColumns = 4 * kGroupTiles;
+constexpr int kRows = 32, kColumns = 4 * kTiles;
 constexpr float kShareLift = 32768;  // Shares are at most 1.
 
-// One column of eight rows, a lane's part of one stage.
+// Two columns of eight rows, a lane's part of one stage. They are fetched a stage ahead.
 struct Piece {
-  Vector<float, 4> runs[2];
+  Vector<float, 4> runs[2][2];
 
-  // Rows past the last repeat it.
-  __device__ void fetch(const float* __restrict__ column, int n_rows, int n_dims) {
-    const unsigned step = n_dims, first = 4 * lane_column() * step,
-                   last = (min(n_rows, kRows) - 1) * step;
+  __device__ void fetch(const float* __restrict__ x, int n_rows, int n_dims, int column) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      runs[i / 4][i % 4] = column[min(first + (i / 4 * 16 + i % 4) * step, last)];
+    for (int i = 0; i < 16; ++i) {
+      const int c = i / 8, step = i / 4 % 2, row = 16 * step + 4 * lane_column() + i % 4;
+      runs[c][step][i % 4] = x[min(row, n_rows - 1) * n_dims + min(column + 8 * c, n_dims - 1)];
+    }
   }
 
   // Each even tile holds z for 8 columns, and the next tile their squares.
-  __device__ void publish(Features& features, Standardiser standardise) {
+  __device__ void publish(Features& features, const Standardiser (&standardise)[2]) {
 #pragma unroll
-    for (int step = 0; step < 2; ++step) {
+    for (int i = 0; i < 4; ++i) {
+      const int c = i / 2, step = i % 2, tile = 4 * warp_index() + 2 * c;
 #pragma unroll
-      for (int e = 0; e < 4; ++e) runs[step][e] = standardise(runs[step][e]);
-      features[step].set(2 * warp_index(), split(runs[step]));
-      features[step].set(2 * warp_index() + 1, split(squares(runs[step])));
+      for (int e = 0; e < 4; ++e) runs[c][step][e] = standardise[c](runs[c][step][e]);
+      set_features(runs[c][step], features[step], tile, features[step], tile + 1);
     }
   }
 };
 
-// A lane's part of the table for one stage: eight rows under two components.
-struct Shares {
-  Vector<float, 4> log_joints[2][2], peaks[2], scales[2];  // by step
+// A warp's part of the table for one stage, which is copied a stage ahead.
+struct alignas(16) Shares {
+  float log_joints[4][2][kWarpSize][4];  // by run of 8 components, and step
+  float peaks[kRows], scales[kRows];
 
-  // The pointers are to the lane's first row.
-  __device__ void fetch(const float* const (&of_components)[2], const float* of_peaks, int width,
-                        unsigned first) {
+  // `table` starts at the stage's first row. The whole warp calls this and `take`.
+  __device__ void fetch(const float* table, unsigned width, int own, int n_components) {
 #pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      const Index row = Index(first) + 16 * step;
-      for (int half = 0; half < 2; ++half)
-        log_joints[step][half] = load_vector<4>(of_components[half] + row);
-      peaks[step] = load_vector<4>(of_peaks + row),
-      scales[step] = load_vector<4>(of_peaks + width + row);
+    for (int i = 0; i < 8; ++i) {
+      const unsigned k = min(own + i / 2 * 8 + lane_row(), n_components - 1);
+      start_copy<4>(log_joints[i / 2][i % 2][lane_index()],
+                    table + (k * width + 4 * lane_column()) + i % 2 * 16, true);
     }
+    const unsigned part = lane_index() / 8, row = lane_index() % 8 * 4;
+    if (part < 2)
+      start_copy<4>((part ? scales : peaks) + row, table + ((n_components + part) * width + row),
+                    true);
   }
 
-  __device__ void take(Split<4> (&a)[2], float (&counts)[2]) const {
+  __device__ void take(Coefficients& a, float (&counts)[4]) const {
+    finish_copies();
+    __syncwarp();
 #pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      const int step = at / 2, half = at % 2;
-      auto run = log_joints[step][half];
+    for (int step = 0; step < 2; ++step) {
+      const auto peak = load_vector<4>(peaks + 16 * step + 4 * lane_column());
+      const auto scale = load_vector<4>(scales + 16 * step + 4 * lane_column());
 #pragma unroll
-      for (int e = 0; e < 4; ++e)
-        run[e] = kShareLift * scales[step][e] * fast_exp(run[e] - peaks[step][e]);
-      counts[half] += (run[0] + run[1]) + (run[2] + run[3]);
-      a[step].set_run(run, half);
+      for (int i = 0; i < 4; ++i) {
+        auto run = load_vector<4>(log_joints[i][step][lane_index()]);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) run[e] = kShareLift * scale[e] * fast_exp(run[e] - peak[e]);
+        counts[i] += (run[0] + run[1]) + (run[2] + run[3]);
+        a[i / 2][step].set_run(run, i % 2);
+      }
     }
+    __syncwarp();
   }
 };
 
@@ -69,23 +77,32 @@ __device__ __noinline__ void add_moments(double* moments, const Mixture& mixture
                                          int first_column, double count, const float (&sums)[32]) {
   constexpr double kUnlift = 1 / kShareLift;
   if (first_column == 0 && lane_column() == 0) moments[0] += count * kUnlift;
-#pragma unroll 2
+  // All is read before anything is written, so that the loads are in flight together.
+  const auto column = [&](int at) {
+    return first_column + at / 2 * 8 + 2 * lane_column() + at % 2;
+  };
+  double totals[16][2];
+#pragma unroll
   for (int at = 0; at < 16; ++at) {
-    const int j = first_column + at / 2 * 8 + 2 * lane_column() + at % 2;
-    if (j >= mixture.n_dims) break;
+    const int j = min(column(at), int(mixture.n_dims) - 1);
     // y = z * ratio + bias
     const double whitener = mixture.whitener(k)[j];
     const double ratio = whitener * power_of_two<double>(-exponent_of(mixture.scale()[j]));
     const double bias = (mixture.centre()[j] - mixture.mean(k)[j]) * whitener;
     const double linear = ratio * sums[at], first = linear + bias * count;
     const double second = ratio * ratio * sums[16 + at] + bias * (linear + first);
-    const double before[2] = {moments[1 + j], moments[1 + mixture.n_dims + j]};
-    moments[1 + j] = before[0] + first * kUnlift;
-    moments[1 + mixture.n_dims + j] = before[1] + second * kUnlift;
+    totals[at][0] = moments[1 + j] + first * kUnlift;
+    totals[at][1] = moments[1 + mixture.n_dims + j] + second * kUnlift;
+  }
+#pragma unroll
+  for (int at = 0; at < 16; ++at) {
+    if (column(at) >= mixture.n_dims) break;
+    moments[1 + column(at)] = totals[at][0],
+                moments[1 + mixture.n_dims + column(at)] = totals[at][1];
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 2)
     moments_diagonal_split(const float* __restrict__ x, const Member* members, double* parameters,
                            float* tables, WindowPlan plan, double* partials) {
   __shared__ Features features[2];
@@ -94,48 +111,41 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Mixture& mixture = window.mixture;
   const int n_components = mixture.n_components, n_dims = mixture.n_dims;
   const int across = ceil_div(n_dims, kColumns), first_column = window.group % across * kColumns;
-  const int own = window.group / across * kGroup + 16 * warp_index();
-  const int n_tiles = 2 * ceil_div(n_dims - first_column, 8), stride = window.splits * kRows;
-  const int column = first_column + 8 * warp_index() + lane_row();
-  const Standardiser standardise = Standardiser::of(mixture, column);
-  const auto in_table = [&](int k) { return window.log_joints(k) + 4 * lane_column(); };
-  const float* const of_components[2] = {in_table(min(own + lane_row(), n_components - 1)),
-                                         in_table(min(own + 8 + lane_row(), n_components - 1))};
-  x += window.first_row * n_dims + min(column, n_dims - 1);
-
-  // While one stage is multiplied, the next is set out and the one after it is fetched.
+  const int own = window.group / across * kGroup + warp_index() * kOwnComponents;
+  const int n_tiles = 2 * ceil_div(n_dims - first_column, 8);
+  const int column = first_column + 16 * warp_index() + lane_row();
+  const Standardiser standardise[2] = {Standardiser::of(mixture, column),
+                                       Standardiser::of(mixture, column + 8)};
+  Shares& shares = dynamic_shared<Shares>()[warp_index()];
   Piece piece;
-  Shares shares;
-  Split<4> coming[2];
-  float counts[2] = {};
   const auto fetch = [&](int first) {
-    piece.fetch(x + Index(first) * n_dims, window.n_rows - first, n_dims);
-    shares.fetch(of_components, in_table(n_components), window.width, first);
+    shares.fetch(window.table + first, window.width, own, n_components);
+    piece.fetch(x + (window.first_row + first) * n_dims, window.n_rows - first, n_dims, column);
   };
-  const auto set_out = [&](int first, Features& own_features) {
-    if (first >= window.n_rows) return;
-    piece.publish(own_features, standardise), shares.take(coming, counts);
-    release_operands();
-    fetch(first + stride < window.n_rows ? first + stride : first);
-  };
-  fetch(window.split * kRows), set_out(window.split * kRows, features[0]);
-  GroupSums sums = {};
+  fetch(window.split * kRows);
+
+  float sums[2][kTiles][4] = {}, counts[4] = {};
+  const int stride = window.splits * kRows;
 #pragma unroll 1
   for (int first = window.split * kRows, side = 0; first < window.n_rows;
        first += stride, side ^= 1) {
-    const Split<4> a[2] = {coming[0], coming[1]};
-    take_turn([&] { group_multiply_add(sums, a, features[side], n_tiles, own < n_components); },
-              [&] { set_out(first + stride, features[side ^ 1]); });
+    Coefficients a;
+    piece.publish(features[side], standardise);
+    shares.take(a, counts);
+    release_operands();
+    if (first + stride < window.n_rows) fetch(first + stride);
+    __syncthreads();
+    group_multiply_add(sums, a, features[side], n_tiles, own < n_components);
   }
 
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int k = own + 8 * half + lane_row();
-    const double count = warp_reduce<4>(double(counts[half]), Sum());
+  for (int i = 0; i < 4; ++i) {
+    const int k = own + 8 * i + lane_row();
+    const double count = warp_reduce<4>(double(counts[i]), Sum());
     float own_sums[32];
 #pragma unroll
     for (int at = 0; at < 32; ++at)
-      own_sums[at] = sums[at % 16 / 2 * 2 + at / 16][2 * half + at % 2];
+      own_sums[at] = sums[i / 2][at % 16 / 2 * 2 + at / 16][i % 2 * 2 + at % 2];
     if (k < n_components)
       add_moments(window.moments(partials, k), Mixture(mixture), k, first_column, count, own_sums);
   }

@@ -1,13 +1,13 @@
 // The coefficients of the features (z, z^2) and the constants, as weigh_diagonal_split reads them.
 //
-// Launch: a warp for each tile of 16 components of each member.
+// Launch: a warp for each tile of 16 components of each member; `n_tiles` is even.
 
 #include "mixture/split_diagonal.cuh"
 
 __global__ void __launch_bounds__(kWarpSize)
     tabulate_diagonal(const Member* members, double* parameters,
-                      Coefficients* coefficients,  // (members, n_tiles, stages, 2)
-                      float* constants,            // (members, n_tiles, 16)
+                      Split<4>* coefficients,  // (members, n_tiles, stages, 2, lanes)
+                      float* constants,        // (members, n_tiles, 16)
                       ParameterLayout layout, Index n_tiles) {
   const Member& member = members[blockIdx.x / n_tiles];
   if (!member.waits()) return;
@@ -37,8 +37,9 @@ __global__ void __launch_bounds__(kWarpSize)
       linear.set_run(of_z, half);
       quadratic.set_run(of_square, half);
     }
-    Coefficients* out = coefficients + (Index(blockIdx.x) * stages + stage) * 2;
-    out[0].set(linear), out[1].set(quadratic);
+    Split<4>* out = coefficients + (Index(blockIdx.x) * stages + stage) * 2 * kWarpSize;
+    out[lane_index()] = linear;
+    out[kWarpSize + lane_index()] = quadratic;
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

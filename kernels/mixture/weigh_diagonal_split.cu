@@ -5,118 +5,103 @@
 #include "mixture/split_diagonal.cuh"
 
 constexpr int kMostColumns = 1024;
-constexpr int kRows = 8 * kGroupTiles;
+constexpr int kRows = 8 * kTiles, kOwnTiles = kTiles / kWarps;
 
-// A place in a block's work: a run of rows, and a stage of their columns.
-struct Place {
-  int first, stage;
-
-  __device__ Place next(int stages, int stride) const {
-    return stage + 1 < stages ? Place{first, stage + 1} : Place{first + stride, 0};
-  }
-};
-
-// Four columns of two rows, a lane's part of one stage. A warp has two tiles of rows.
+// Four columns of four rows, a lane's part of one stage. They are fetched a stage ahead.
 struct Piece {
-  Vector<float, 4> runs[2];
+  Vector<float, 4> runs[kOwnTiles];
 
-  // Rows past the last repeat it.
-  __device__ void fetch(const float* __restrict__ x, int n_rows, int n_dims, Place place) {
-    const int column = place.stage * kStageColumns + 4 * lane_column();
+  __device__ void fetch(const float* __restrict__ x, int n_rows, int n_dims, int stage) {
+    const int column = stage * kStageColumns + 4 * lane_column();
+    int starts[kOwnTiles];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float* row =
-          x + Index(min(place.first + 16 * warp_index() + paired_column(i), n_rows - 1)) * n_dims;
-      if (n_dims % 4 == 0) {
-        runs[i] = load_vector<4>(row + min(column, n_dims - 4));
-      } else {
+    for (int i = 0; i < kOwnTiles; ++i) {
+      const int row = (warp_index() * kOwnTiles + i) / 2 * 16 + paired_column(i % 2);
+      starts[i] = min(row, n_rows - 1) * n_dims;
+    }
+    if (n_dims % 4 == 0) {
 #pragma unroll
-        for (int e = 0; e < 4; ++e) runs[i][e] = row[min(column + e, n_dims - 1)];
-      }
+      for (int i = 0; i < kOwnTiles; ++i)
+        runs[i] = load_vector<4>(x + (starts[i] + min(column, n_dims - 4)));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kOwnTiles; ++i)
+        runs[i / 4][i % 4] = x[starts[i / 4] + min(column + i % 4, n_dims - 1)];
     }
   }
 
   __device__ void publish(Features& features, const Standardiser* columns) {
     const Vector<Standardiser, 4> standardise = load_vector<4>(columns + 4 * lane_column());
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kOwnTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < 4; ++e) runs[i][e] = standardise[e](runs[i][e]);
-      features[0].set(2 * warp_index() + i, split(runs[i]));
-      features[1].set(2 * warp_index() + i, split(squares(runs[i])));
+      const int tile = warp_index() * kOwnTiles + i;
+      set_features(runs[i], features[0], tile, features[1], tile);
     }
+    release_operands();
   }
 };
 
-// Writes a run's log joint densities under the lane's two components, and clears the sums.
-__device__ __forceinline__ void store(GroupSums& sums, const Window<float>& window, int first,
-                                      int own, const float (&constants)[2]) {
-#pragma unroll
-  for (int at = 0; at < kGroupTiles; ++at) {
-    const int half = at % 2, tile = at - half, k = own + 8 * half + lane_row();
-    Vector<float, 4> out;
-#pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      float& sum = sums[tile + e / 2][2 * half + e % 2];
-      out[e] = sum * (1 / kCoefficientLift) + constants[half], sum = 0;
-    }
-    if (k < window.mixture.n_components)
-      store_vector(window.log_joints(k) + first + 8 * tile + 4 * lane_column(), out);
-  }
-}
-
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 2)
     weigh_diagonal_split(const float* __restrict__ x, const Member* members, double* parameters,
                          float* tables, WindowPlan plan,
-                         const Coefficients* __restrict__ coefficients,  // from tabulate_diagonal
-                         const float* __restrict__ all_constants) {
+                         const Split<4>* __restrict__ coefficients,  // from tabulate_diagonal
+                         const float* __restrict__ constants) {
   __shared__ Features features[2];
   __shared__ __align__(16) Standardiser columns[kMostColumns];
   const Window<float> window(members, parameters, tables, plan);
+  const int n_components = plan.layout.n_components, n_dims = plan.layout.n_dims;
+  const int stages = ceil_div(n_dims, kStageColumns);
+  const int own = window.group * kGroup + warp_index() * kOwnComponents;
+  const bool works = own < n_components;
+  const Index padded = window.position * ceil_div(n_components, kOwnComponents) * kOwnComponents;
+  constants += padded + own;
+  coefficients += (padded + (works ? own : 0)) / 16 * stages * 2 * kWarpSize + lane_index();
+
   if (window.split * kRows >= window.n_rows) return;
-  const int n_dims = plan.layout.n_dims, stages = ceil_div(n_dims, kStageColumns);
-  const int n_tiles = ceil_div(int(plan.layout.n_components), 16), stride = window.splits * kRows;
-  const int own = window.group * kGroup + 16 * warp_index();
-  const Index tile = window.position * n_tiles + min(own / 16, n_tiles - 1);
-  const float constants[2] = {all_constants[16 * tile + lane_row()],
-                              all_constants[16 * tile + 8 + lane_row()]};
-  coefficients += tile * stages * 2;
-  x += window.first_row * n_dims;
   for (int j = threadIdx.x; j < stages * kStageColumns; j += kThreads) {
     columns[j] = Standardiser::of(window.mixture, j);
   }
   __syncthreads();
 
-  // While one stage is multiplied, the next is set out and the one after it is fetched. All of a
-  // stage is fetched at once, since a wait for some loads is a wait for those made since.
+  const int stride = window.splits * kRows;
   Piece piece;
-  Split<4> fetched[2], coming[2];
-  const auto fetch = [&](Place place) {
-    piece.fetch(x, window.n_rows, n_dims, place);
-    for (int i = 0; i < 2; ++i) fetched[i] = coefficients[2 * place.stage + i].own();
-    // Each stage asks for a share of the next run, 128 bytes to a thread.
-    const Index far =
-        Index(place.first + stride) * n_dims + 32 * (place.stage * kRows / 2 + threadIdx.x);
-    if (threadIdx.x < kRows / 2 && far < Index(window.n_rows) * n_dims) prefetch_far(x + far);
+  const auto fetch = [&](int first, int stage) {
+    piece.fetch(x + (window.first_row + first) * n_dims, window.n_rows - first, n_dims, stage);
   };
-  const auto set_out = [&](Place place, Features& own_features) {
-    piece.publish(own_features, columns + place.stage * kStageColumns);
-    coming[0] = fetched[0], coming[1] = fetched[1];
-    release_operands();
-    fetch(place.next(stages, stride));
-  };
-  Place place = {window.split * kRows, 0};
-  fetch(place), set_out(place, features[0]);
-  GroupSums sums = {};
+  fetch(window.split * kRows, 0);
+  int side = 0;
 #pragma unroll 1
-  for (int side = 0; place.first < window.n_rows; side ^= 1) {
-    const Place next = place.next(stages, stride);
-    const Split<4> a[2] = {coming[0], coming[1]};
-    const auto multiply = [&] {
-      group_multiply_add(sums, a, features[side], kGroupTiles, own / 16 < n_tiles);
-      if (next.stage == 0) store(sums, window, place.first, own, constants);
-    };
-    take_turn(multiply, [&] { set_out(next, features[side ^ 1]); });
-    place = next;
+  for (int first = window.split * kRows; first < window.n_rows; first += stride) {
+    float sums[2][kTiles][4] = {};
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage, side ^= 1) {
+      Coefficients a;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        a[i / 2][i % 2] = coefficients[((i / 2 * stages + stage) * 2 + i % 2) * kWarpSize];
+      }
+      piece.publish(features[side], columns + stage * kStageColumns);
+      const bool ends = stage + 1 == stages;
+      fetch(ends && first + stride < window.n_rows ? first + stride : first, ends ? 0 : stage + 1);
+      __syncthreads();
+      group_multiply_add(sums, a, features[side], kTiles, works);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int k = 8 * i + lane_row();
+      if (own + k >= n_components) break;
+      const float constant = constants[k];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        Vector<float, 4> out;
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          out[e] = sums[i / 2][tile + e / 2][i % 2 * 2 + e % 2] * (1 / kCoefficientLift) + constant;
+        }
+        store_vector(window.log_joints(own + k) + first + 8 * tile + 4 * lane_column(), out);
+      }
+    }
   }
 }

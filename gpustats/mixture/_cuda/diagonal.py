@@ -96,10 +96,12 @@ class ExpandedDiagonal(Diagonal):
 
 
 class SplitDiagonal(Density):
+    _SHARES_BYTES = 4 * (4096 + 256)  # of moments_diagonal_split.cu
+
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        tiles, stages = ceil_div(self.n_components, 16), ceil_div(self.n_dims, 16)
-        shape = work.n_members, tiles, stages, 2, 8 * WARP_SIZE
+        tiles, stages = 2 * ceil_div(self.n_components, 32), ceil_div(self.n_dims, 16)
+        shape = work.n_members, tiles, stages, 2, WARP_SIZE, 8
         self._coefficients = cupy.ndarray(shape, np.uint32)
         self._constants = cupy.ndarray((work.n_members, tiles, 16), np.float32)
         self._tabulator = _TABULATE_DIAGONAL("tabulate_diagonal")
@@ -120,10 +122,10 @@ class SplitDiagonal(Density):
         )
 
     def weighing(self) -> list[Launch]:
-        launch = self._launch(self.weigher(), 256, ceil_div(self.n_components, 128), 128)
+        launch = self._launch(self.weigher(), 128, ceil_div(self.n_components, 128), 128)
         return [launch._replace(after=(self._coefficients, self._constants))]
 
     def summing(self) -> tuple[list[Launch], Array]:
         groups = ceil_div(self.n_components, 128) * ceil_div(self.n_dims, 64)
-        launch = self._launch(self.summer(), 256, groups, 256)
+        launch = self._launch(self.summer(), 128, groups, 256, self._SHARES_BYTES)
         return self._with_partials(launch)
