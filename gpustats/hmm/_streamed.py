@@ -96,7 +96,7 @@ def passes_for(
         max(min(most_rows, budget // row_bytes), 1),
         in_turn,
         ceil_div(task_bytes, row_bytes),
-        resident=not memory.slice_bytes(staying + budget),
+        resident=is_whole or not memory.slice_bytes(staying + budget),
         is_whole=is_whole,
     )
     return SegmentedPasses(call, sequences, model, dtype, entries, limits)

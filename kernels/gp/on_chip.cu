@@ -47,16 +47,14 @@ struct Row {
   }
 
   // Eliminates the first entry. `column` holds the entries below the pivot; what lies past the last
-  // point's is never written, and reaches only entries that are never used. The first `needed`
-  // matter.
+  // point's is never written, and reaches only entries that are never used.
   template <int Width>
-  __device__ void eliminate(const Real* column, Vector<Real, 2> pivot, int needed = Width) {
+  __device__ void eliminate(const Real* column, Vector<Real, 2> pivot) {
     const Real factor = entries[0] * pivot[0];
     diagonal -= factor * entries[0];
     target -= factor * pivot[1];
 #pragma unroll
     for (int first = 0; first < Width; first += 4) {
-      if (first > 0 && first == Width - kWarpSize && first >= needed) return;
       const Vector<Real, 4> below = load_vector<4>(column + first);
 #pragma unroll
       for (int k = first; k < first + 4 && k + 1 < Width; ++k) {
@@ -114,8 +112,7 @@ struct Elimination {
       }
       if (i > j && i < n_points) column[i - j - 1] = row.entries[0];
       __syncthreads();
-      if (j + 1 < width)
-        row.template eliminate<decltype(length)::value>(column, pivots[j], width - j - 1);
+      if (j + 1 < width) row.template eliminate<decltype(length)::value>(column, pivots[j]);
     });
 
     const double scale = training.prior[kScale];

@@ -16,7 +16,7 @@ constexpr int kMostSummed = 1024;  // steps before the counts move to float64
 
 // The counts start at zero, so the first flush need not read them.
 __device__ inline void add(double& count, double more, bool fresh) {
-  count = (fresh ? 0 : *static_cast<volatile double*>(&count)) + more;
+  count = fresh ? more : count + more;
 }
 
 // Each lane's weights for each symbol, and for a gap.

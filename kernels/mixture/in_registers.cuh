@@ -1,6 +1,6 @@
 // The E-step of a small mixture in one pass: the log-likelihood and each component's moments.
 //
-// Warp k keeps component k's parameters and moments in registers. Only rows and their log joint
+// Warp k keeps component k's parameters and moments in registers. Only rows and their joint
 // densities cross between warps, with one barrier per tile of rows.
 
 #pragma once
@@ -99,8 +99,8 @@ struct Joint {
 
   // Adding the lift to the log would round it.
   __device__ static Real lifted(Real log2_joint) {
-    const Real root = exp2_of_negative(
-        Real(0.5) * (sizeof(Real) == 4 ? log2_joint : (log2_joint > kLift ? kLift : log2_joint)));
+    if (sizeof(Real) == 8 && log2_joint > kLift) log2_joint = kLift;  // Its exponential would wrap.
+    const Real root = exp2_of_negative(Real(0.5) * log2_joint);
     return square(root * power_of_two<Real>(kLift / 2));
   }
   __device__ static bool holds(Real total) {

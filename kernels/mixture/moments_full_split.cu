@@ -72,9 +72,9 @@ struct SplitMoments {
   }
 };
 
-// Adds this warp's moments under component k, if it `works`. The whole block calls this.
+// A warp's work on component k. One that has none of its own only helps to fetch the rows.
 template <int Tiles>
-struct Summer {
+struct Summation {
   static constexpr int kRows = RowRuns<Tiles>::kRows, kOwnRows = kRows / kWarpSize;
   const Window<float>& window;
   RowRuns<Tiles>& rows;
@@ -82,6 +82,7 @@ struct Summer {
   Index k;
   bool works;
 
+  // The whole block calls this.
   template <typename Whitener>
   __device__ __forceinline__ void add(const float* x, const Whitener& whitener, double* moments) {
     // Volatile keeps these in local memory, which leaves the registers to the inner loop.
@@ -93,9 +94,6 @@ struct Summer {
     rows.for_each(x, window, [&](int first, const auto& run) {
       if (!works) return;
       const int row = first + kOwnRows * lane_index();
-      prefetch(window.log_joints(k) + min(row + window.splits * kRows, window.n_rows - 1));
-      prefetch(window.peaks() + warp_index() % 2 * window.width +
-               min(row + window.splits * kRows, window.n_rows - 1));
       auto shares = load_vector<kOwnRows>(window.log_joints(k) + row);
       const auto peaks = load_vector<kOwnRows>(window.peaks() + row);
       const auto scales = load_vector<kOwnRows>(window.scales() + row);
@@ -145,10 +143,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, Tiles <= 2 ? 2 : 1)
   if (!window.needs_moments(rows.kRows)) return;
   const Index own = window.group * warp_count() + warp_index();
   const Index k = min(own, plan.layout.n_components - 1);
-  Summer<Tiles> summer = {window, rows, roots[warp_index()], k, own == k};
+  Summation<Tiles> summation = {window, rows, roots[warp_index()], k, own == k};
   if (__syncthreads_or(!is_mild(window.mixture, k))) {
-    summer.add(x, SplitWhitener<Tiles>(window.mixture, k), window.moments(partials, k));
+    summation.add(x, SplitWhitener<Tiles>(window.mixture, k), window.moments(partials, k));
   } else {
-    summer.add(x, Scaler<Tiles>(window.mixture, k), window.moments(partials, k));
+    summation.add(x, Scaler<Tiles>(window.mixture, k), window.moments(partials, k));
   }
 }

@@ -64,7 +64,7 @@ __device__ inline double unit_of(const Mixture& mixture, Index k, int column) {
 }
 
 // Whether the columns are so little correlated that moments may be summed first and whitened after,
-// which magnifies their errors twice over. The whole warp calls this.
+// though that squares the growth of their errors. The whole warp calls this.
 __device__ inline bool is_mild(const Mixture& mixture, Index k) {
   const int n = mixture.n_dims;
   bool amplifies = false;

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarpSize, kLeastBlocks<Dims>)
       tile.load(x + (window.first_row + first) * Dims, window.n_rows - first);
       NarrowRow<Dims> row;
       if constexpr (Gaps) row.read(tile, workspaces, most_missing);
-#pragma unroll(Gaps || Dims > 16 ? 1 : 2)
+#pragma unroll 1
       for (Index k = window.group; k < mixture.n_components; k += plan.groups) {
         double offset = 0;
         if constexpr (Gaps) {  // The density at the completed row, over that of the gaps given the

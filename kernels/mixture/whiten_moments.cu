@@ -10,7 +10,6 @@ __global__ void __launch_bounds__(1024)
                    double* sums,  // (members, K, 1 + M)
                    ParameterLayout layout,
                    Index together) {  // components in a block of moments_full_split
-
   const Member& member = members[blockIdx.x / layout.n_components];
   if (!member.waits() || member.stop != kRunning) return;
   const Mixture mixture(layout, parameters, member.slot);

@@ -30,25 +30,19 @@ __global__ void __launch_bounds__(kThreads)
   partials += member * n_rows * n_tiles + tile, tile_sums += 2 * member * n_tiles;
   log_weights += member * n_particles, ancestors += member * n_particles;
 
-  // No load is conditional, so that they are in flight together.
-  const int own_first = tile * kTile + threadIdx.x * kOwn;
-  Real own_logs[kOwn];
-#pragma unroll
-  for (int u = 0; u < kOwn; ++u) own_logs[u] = log_weights[min(own_first + u, n_particles - 1)];
-  const Uint64 earlier = tile_sums[max(tile - 1, 0)], after = tile_sums[tile],
-               all = tile_sums[n_tiles - 1];
   const Real peak = Real(partials[kPeakRow * n_tiles]);
   const Real inverse_total = 1 / max(Real(partials[kTotalRow * n_tiles]), Real(1));
   Uint64 running[kOwn];
 #pragma unroll
   for (int u = 0; u < kOwn; ++u) {
-    const Real weight = own_first + u < n_particles ? fast_exp(own_logs[u] - peak) : 0;
+    const int p = tile * kTile + threadIdx.x * kOwn + u;
+    const Real weight = p < n_particles ? fast_exp(log_weights[p] - peak) : 0;
     running[u] = fixed_point(weight, inverse_total) + (u > 0 ? running[u - 1] : 0);
   }
   const unsigned step =
       unsigned(StepRange::of(step_ranges, member, rules.step_range).first_step + i);
-  const Comb comb(all, n_particles, {key, rules.first_member + member}, step);
-  const Uint64 before = tile > 0 ? earlier : 0;
+  const Comb comb(tile_sums[n_tiles - 1], n_particles, {key, rules.first_member + member}, step);
+  const Uint64 before = tile > 0 ? tile_sums[tile - 1] : 0, after = tile_sums[tile];
   const int first = comb.offspring(before), last = comb.offspring(after);
   if (first == last) return;
 

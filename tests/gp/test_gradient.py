@@ -37,6 +37,16 @@ def test_each_size_of_kernel_matches_scikit_learn(where, dtype, rng, monkeypatch
         assert_matches(found, i, from_scikit_learn(*rows, scales[i], 3, 0.2), dtype, lengths[i])
 
 
+def test_missing_targets_count_for_nothing_wherever_their_points_are(where, rng):
+    x, y, _ = random_data(rng, (3,), 45, 0, 3)
+    y[0, :19] = y[1, 8:] = y[2] = np.nan
+    x[np.isnan(y)] = 1e200
+    found = differentiate(x, y, gp.RBF([1, 2, 3]), noise=0.2, check=False, **where)
+    for i in range(2):
+        assert_matches(found, i, from_scikit_learn(x[i], y[i], [1, 2, 3], 1, 0.2))
+    assert found.value[2] == 0 and not found.gradient["lengthscale"][2].any()
+
+
 def test_many_tiny_members(where, rng):
     x, y, _ = random_data(rng, (12,), 7, 0, 3)
     found = differentiate(x, y, gp.RBF([1, 2, 3]), **where)

@@ -118,6 +118,20 @@ def test_a_chain_that_remembers_is_streamed_in_short_launches(cupy, outcomes, mo
     assert max(longest) <= 70
 
 
+def test_a_chain_that_forgets_is_one_pass_though_too_long_in_turn(cupy, outcomes, monkeypatch, rng):
+    monkeypatch.setattr("gpustats.hmm._streamed._launch_limits", lambda *_: (10**6, 150))
+    monkeypatch.setattr("gpustats.hmm._streamed.SegmentedPasses._segments", None)
+    model = forgetful(rng, 33)
+    rows = random_rows(rng, model, 200)
+    for function, name in (
+        (hmm.filter, "probabilities"),
+        (hmm.smooth, "probabilities"),
+        (hmm.viterbi, "log_probability"),
+    ):
+        assert_close(*(getattr(function(rows, model, device=d), name) for d in ("cuda", "cpu")))
+    assert outcomes and all(outcomes)
+
+
 def test_a_fit_takes_the_same_steps(device, outcomes, cut, rng):
     model = forgetful(rng, 3, "full")
     rows, options = random_rows(rng, model, 200), {"init": model, "max_iter": 3, "tol": 0}

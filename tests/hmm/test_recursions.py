@@ -307,3 +307,14 @@ def test_a_chromosome_is_decoded_and_fitted(cupy, rng):
     assert float(fit.log_likelihood) == pytest.approx(extended(totals), rel=1e-6)
     expected = hmm.fit(few[1], 4, init=model, tol=0, max_iter=2, device="cpu").model
     np.testing.assert_allclose(fit.model.transition, expected.transition, atol=1e-3)
+
+
+def test_zero_emissions_of_many_states_leave_nothing_behind(device, rng):
+    """Each symbol has one state, so the path is known, however much likelier the others are."""
+    transition = np.where(np.eye(40), 1, 1e-20)
+    model = hmm.Model(np.full(40, 1 / 40), transition, hmm.Categorical(np.eye(40)))
+    symbols = rng.integers(40, size=(3, 30))
+    expected = np.log(transition[symbols[:, :-1], symbols[:, 1:]]).sum(axis=1) - np.log(40)
+    found = hmm.smooth(symbols, model, dtype=np.float32, device=device)
+    np.testing.assert_allclose(found.log_likelihood, expected, rtol=1e-6)
+    np.testing.assert_allclose(found.probabilities, np.eye(40)[symbols], rtol=1e-6, atol=0)

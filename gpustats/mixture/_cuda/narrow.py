@@ -98,11 +98,8 @@ class NarrowTied(NarrowFull):
     def summing(self) -> tuple[list[Launch], Array]:
         [launch], partials = super().summing()
         tied = self._launch(self._tied_summer, _THREADS, self._tied_groups, 256)
-        after = *launch.after, self._table
-        return [
-            launch,
-            tied._replace(splits=min(tied.splits, launch.splits), after=after),
-        ], partials
+        splits, after = min(tied.splits, launch.splits), (*launch.after, self._table)
+        return [launch, tied._replace(splits=splits, after=after)], partials
 
 
 class NarrowWithGaps(NarrowFull):

@@ -105,7 +105,7 @@ class Accumulator:
         self._launches = [*self._density.preparing(), *shares, *summing]
 
     def accumulate(self) -> Statistics:
-        """Valid until the next call."""
+        """It may be overwritten by the next call."""
         self._partials.data.memset_async(0, self._partials.nbytes)
         self._density.tabulate()
         self._work.run(self._launches)
