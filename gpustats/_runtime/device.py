@@ -38,7 +38,6 @@ _HALF_WIDTH = {(6, 0), (7, 0), (7, 2), (7, 5), (8, 0)}  # These have 64 float32 
 
 class Card(NamedTuple):
     name: str
-    capability: tuple[int, int]
     multiprocessors: int
     warps: int  # that one multiprocessor holds at once
     shared_bytes: int  # the most that one block can have
@@ -57,7 +56,6 @@ class Card(NamedTuple):
         rate = count * (64 if capability in _HALF_WIDTH else 128) * attributes["ClockRate"] * 1e3
         return cls(
             name,
-            capability,
             count,
             attributes["MaxThreadsPerMultiProcessor"] // 32,
             shared_bytes,

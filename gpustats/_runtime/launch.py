@@ -24,8 +24,6 @@ KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.
 
 # CuPy adds options of its own, and NVRTC 12.0 to 12.8 refuse one that is given twice.
 _OPTIONS = ("-std=c++17",)
-# For common/warp_groups.cuh. CuPy's own -arch cannot be replaced, but the assembler's can.
-_HOPPER_OPTIONS = ("-DWARP_GROUPS", "--ptxas-options=-arch=sm_90a")
 _INCLUDE = re.compile(r'#include "([^"]+)"')
 _C_TYPES = {
     "float32": "float",
@@ -136,10 +134,6 @@ class KernelFile:
         self._module = cupy.RawModule(code=code, options=_OPTIONS)
         self._kernels: dict[Any, Kernel] = {}
 
-    def options(self, capability: tuple[int, int]) -> tuple[str, ...]:
-        wanted = capability == (9, 0) and "WARP_GROUPS" in self._module.code
-        return _OPTIONS + _HOPPER_OPTIONS * wanted
-
     def followed_by(self, generated: str) -> "KernelFile":
         """The file with a compiled model's code after it. Equal code shares its kernels."""
         return _extended(self, generated)
@@ -150,9 +144,8 @@ class KernelFile:
         if kernel is None:
             # A RawModule's instances are fixed when it is made, so each gets a module of its own.
             name = instance(template, *arguments)
-            options = self.options(current_card().capability)
             module = cupy.RawModule(
-                code=self._module.code, options=options, name_expressions=[name]
+                code=self._module.code, options=self._module.options, name_expressions=[name]
             )
             kernel = self._kernels[key] = Kernel(functools.partial(module.get_function, name))
         return kernel

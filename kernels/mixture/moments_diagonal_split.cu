@@ -28,7 +28,8 @@ struct Piece {
       const int c = i / 2, step = i % 2, tile = 4 * warp_index() + 2 * c;
 #pragma unroll
       for (int e = 0; e < 4; ++e) runs[c][step][e] = standardise[c](runs[c][step][e]);
-      set_features(runs[c][step], features[step], tile, features[step], tile + 1);
+      store_features(runs[c][step], features[tile][step][lane_index()],
+                     features[tile + 1][step][lane_index()]);
     }
   }
 };
@@ -77,28 +78,19 @@ __device__ __noinline__ void add_moments(double* moments, const Mixture& mixture
                                          int first_column, double count, const float (&sums)[32]) {
   constexpr double kUnlift = 1 / kShareLift;
   if (first_column == 0 && lane_column() == 0) moments[0] += count * kUnlift;
-  // All is read before anything is written, so that the loads are in flight together.
-  const auto column = [&](int at) {
-    return first_column + at / 2 * 8 + 2 * lane_column() + at % 2;
-  };
-  double totals[16][2];
-#pragma unroll
+#pragma unroll 2
   for (int at = 0; at < 16; ++at) {
-    const int j = min(column(at), int(mixture.n_dims) - 1);
+    const int j = first_column + at / 2 * 8 + 2 * lane_column() + at % 2;
+    if (j >= mixture.n_dims) break;
     // y = z * ratio + bias
     const double whitener = mixture.whitener(k)[j];
     const double ratio = whitener * power_of_two<double>(-exponent_of(mixture.scale()[j]));
     const double bias = (mixture.centre()[j] - mixture.mean(k)[j]) * whitener;
     const double linear = ratio * sums[at], first = linear + bias * count;
     const double second = ratio * ratio * sums[16 + at] + bias * (linear + first);
-    totals[at][0] = moments[1 + j] + first * kUnlift;
-    totals[at][1] = moments[1 + mixture.n_dims + j] + second * kUnlift;
-  }
-#pragma unroll
-  for (int at = 0; at < 16; ++at) {
-    if (column(at) >= mixture.n_dims) break;
-    moments[1 + column(at)] = totals[at][0],
-                moments[1 + mixture.n_dims + column(at)] = totals[at][1];
+    const double before[2] = {moments[1 + j], moments[1 + mixture.n_dims + j]};
+    moments[1 + j] = before[0] + first * kUnlift;
+    moments[1 + mixture.n_dims + j] = before[1] + second * kUnlift;
   }
 }
 
@@ -132,10 +124,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     Coefficients a;
     piece.publish(features[side], standardise);
     shares.take(a, counts);
-    release_operands();
     if (first + stride < window.n_rows) fetch(first + stride);
     __syncthreads();
-    group_multiply_add(sums, a, features[side], n_tiles, own < n_components);
+    if (own < n_components) multiply_stage(a, features[side], n_tiles, sums);
   }
 
 #pragma unroll

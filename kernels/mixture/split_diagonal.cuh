@@ -5,20 +5,41 @@
 
 #pragma once
 
-#include "common/warp_groups.cuh"
+#include "common/tensor_cores.cuh"
 #include "mixture/window.cuh"
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kOwnComponents = 32, kGroup = kWarps * kOwnComponents;
-constexpr int kTiles = kGroupTiles;
+constexpr int kTiles = 16;
 constexpr int kStageColumns = 16;  // of x, in one stage of the densities' product
 
 // Coefficients are at most 64 within the trusted reach. This lifts the small ones.
 constexpr float kCoefficientLift = 256;
 
 // A stage is two steps along the summed axis.
-using Features = SharedOperand[2];
+using Features = Split<2>[kTiles][2][kWarpSize];
 using Coefficients = Split<4>[2][2];  // by tile of 16 components, and step
+
+// Adds one stage to the first `n_tiles`, rounded up to four, of `sums`. The whole warp calls this.
+__device__ inline void multiply_stage(const Coefficients& a, const Features& features, int n_tiles,
+                                      float (&sums)[2][kTiles][4]) {
+#pragma unroll
+  for (int first = 0; first < kTiles; first += 4) {
+    if (first >= n_tiles) break;
+#pragma unroll
+    for (int tile = first; tile < first + 4; ++tile) {
+      const Split<2> b[2] = {features[tile][0][lane_index()], features[tile][1][lane_index()]};
+#pragma unroll
+      for (int m = 0; m < 2; ++m) {
+        float product[4] = {};
+        multiply_add(product, a[m][0], b[0]);
+        multiply_add(product, a[m][1], b[1]);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) sums[m][tile][e] += product[e];
+      }
+    }
+  }
+}
 
 // z = x * scale + shift for one column. Columns past the last give zero.
 struct Standardiser {
@@ -33,14 +54,12 @@ struct Standardiser {
   __device__ float operator()(float x) const { return x * scale + shift; }
 };
 
-// Sets z in one tile of an operand, and its squares in another.
-__device__ inline void set_features(Vector<float, 4> z, SharedOperand& linear, int linear_tile,
-                                    SharedOperand& squared, int squared_tile) {
+__device__ inline void store_features(Vector<float, 4> z, Split<2>& linear, Split<2>& squared) {
   Split<2> split;
   split.set_run(z);
-  linear.set(linear_tile, split);
+  linear = split;
 #pragma unroll
   for (int e = 0; e < 4; ++e) z[e] *= z[e];
   split.set_run(z);
-  squared.set(squared_tile, split);
+  squared = split;
 }

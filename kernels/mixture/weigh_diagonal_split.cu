@@ -36,10 +36,9 @@ struct Piece {
     for (int i = 0; i < kOwnTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < 4; ++e) runs[i][e] = standardise[e](runs[i][e]);
-      const int tile = warp_index() * kOwnTiles + i;
-      set_features(runs[i], features[0], tile, features[1], tile);
+      auto& tile = features[warp_index() * kOwnTiles + i];
+      store_features(runs[i], tile[0][lane_index()], tile[1][lane_index()]);
     }
-    release_operands();
   }
 };
 
@@ -86,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       const bool ends = stage + 1 == stages;
       fetch(ends && first + stride < window.n_rows ? first + stride : first, ends ? 0 : stage + 1);
       __syncthreads();
-      group_multiply_add(sums, a, features[side], kTiles, works);
+      if (works) multiply_stage(a, features[side], kTiles, sums);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

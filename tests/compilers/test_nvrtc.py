@@ -268,15 +268,12 @@ def compile_all(version, pytestconfig, monkeypatch):
 def test_the_kernels_compile(cupy, compile_all, version, folder):
     jobs, seen = [], set()
     for file, name in COMPILED[folder]() if folder in COMPILED else of_folder(folder):
-        code = file._module.code
+        code, options = file._module.code, file._module.options
         if "<" not in name and code in seen:  # Any job compiles all of a file's plain kernels.
             continue
         seen.add(code)
         count = None if "__CUDA_ARCH__ >=" in code else 1
-        jobs += [
-            [code, file.options(divmod(int(own), 10)), name, own]
-            for own in ARCHITECTURES[version][:count]
-        ]
+        jobs += [[code, options, name, own] for own in ARCHITECTURES[version][:count]]
     errors = [
         (*job[2:], error) for job, error in zip(jobs, compile_all(jobs), strict=True) if error
     ]

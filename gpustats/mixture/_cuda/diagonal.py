@@ -90,9 +90,8 @@ class ExpandedDiagonal(Diagonal):
         both = self._sparse_summing(), self._launch(self._dense, 128, groups, 256)
         [most], partials = self._with_partials(max(both, key=lambda launch: launch.splits))
         after = partials, most.splits, self._reaches
-        return [
-            own._replace(splits=min(own.splits, most.splits), after=after) for own in both
-        ], partials
+        launches = [own._replace(splits=min(own.splits, most.splits), after=after) for own in both]
+        return launches, partials
 
 
 class SplitDiagonal(Density):
