@@ -16,6 +16,8 @@
 #include <cstring>
 #include <string>
 
+extern "C" void* __tls_get_addr(const size_t* module_and_offset);
+
 namespace emulator {
 
 Dimension thread_index, block_index, block_size, grid_size;
@@ -137,13 +139,17 @@ void run_block() {
 // A kernel's static shared memory is the thread-local storage of its library.
 struct StaticShared {
   const void* code;
-  void* bytes;
-  size_t size;
+  size_t module, size;
+
+  // `dlpi_tls_data` would not do: it can be null while another thread loads a library.
+  void* bytes() const {
+    const size_t start[] = {module, 0};
+    return __tls_get_addr(start);
+  }
 };
 
 StaticShared find_static_shared(void (*touch)()) {
-  touch();
-  StaticShared found = {(const void*)touch, nullptr, 0};
+  StaticShared found = {(const void*)touch, 0, 0};
   const auto visit = [](dl_phdr_info* library, size_t, void* data) {
     StaticShared& found = *(StaticShared*)data;
     bool holds_code = false;
@@ -153,7 +159,7 @@ StaticShared find_static_shared(void (*touch)()) {
       if (segment.p_type == PT_LOAD && offset < segment.p_memsz) holds_code = true;
       if (segment.p_type == PT_TLS) found.size = segment.p_memsz;
     }
-    found.bytes = library->dlpi_tls_data;
+    found.module = library->dlpi_tls_modid;
     return int(holds_code);
   };
   dl_iterate_phdr(visit, &found);
@@ -228,7 +234,7 @@ const char* launch(void (*run)(const unsigned long long*), void (*touch)(),
   std::fegetenv(&environment);
   flush_subnormals();
   for (block_index.x = 0; block_index.x < blocks && error.empty(); ++block_index.x) {
-    std::memset(statics.bytes, kPoison, statics.size);
+    std::memset(statics.bytes(), kPoison, statics.size);
     std::memset(shared_bytes, kPoison, kRedZone + dynamic_bytes + kRedZone);
     backwards = !backwards;
     run_block();
