@@ -138,22 +138,28 @@ class PacedPasses(Passes):
         return executor.paced(self.call, plans)
 
 
-def _hopefully(method: Callable[..., _Found]) -> Callable[..., _Found]:
+def _hopefully(
+    whole: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., _Found]], Callable[..., _Found]]:
     """A long sequence mostly runs as short parts side by side. If it proves to need its steps in
-    turn, this pass and all later ones take it in shorter segments."""
+    turn, this pass and all later ones take it in shorter segments.
 
-    @functools.wraps(method)
-    def tried(self: "SegmentedPasses", *arguments: Any, **options: Any) -> _Found:
-        hoped = method
-        if self._most_in_turn and self._limits.is_whole and method.__name__ != "count":
-            hoped = getattr(Passes, method.__name__)  # It keeps its plans between calls.
-        try:
-            return hoped(self, *arguments, **options)
-        except TooLongInTurn:
-            self._most_in_turn, self._kept = 0, {}
-        return method(self, *arguments, **options)
+    Where the rows need no cutting, the first try is by any `whole`, which keeps its plans.
+    """
 
-    return tried
+    def decorate(method: Callable[..., _Found]) -> Callable[..., _Found]:
+        @functools.wraps(method)
+        def tried(self: "SegmentedPasses", *arguments: Any, **options: Any) -> _Found:
+            first = whole if whole and self._most_in_turn and self._limits.is_whole else method
+            try:
+                return first(self, *arguments, **options)
+            except TooLongInTurn:
+                self._most_in_turn, self._kept = 0, {}
+            return method(self, *arguments, **options)
+
+        return tried
+
+    return decorate
 
 
 class SegmentedPasses(Passes):
@@ -289,7 +295,7 @@ class SegmentedPasses(Passes):
         shape = math.prod(self._sequences.rows_shape), self._n_states
         return self.call.result_xp.empty(shape, self.job.dtype)
 
-    @_hopefully
+    @_hopefully(Passes.forward)
     def forward(self, keep: bool, end: bool) -> tuple[Array, Array | None, Array | None]:
         count, table = len(self._tasks), self._table() if keep else None
         totals, ends = np.zeros(count), np.empty((count * end, self._n_states))
@@ -300,7 +306,7 @@ class SegmentedPasses(Passes):
                 ends[segment.members] = self.call.fetch(last)
         return self.call.hand_over(totals), table, self.call.hand_over(ends) if end else None
 
-    @_hopefully
+    @_hopefully(Passes.smooth)
     def smooth(self) -> tuple[Array, Array]:
         call, totals, table, firsts = self.call, np.zeros(len(self._tasks)), self._table(), None
         for segment, own, following in self._backwards(self._tasks, PathRule.SUM):
@@ -317,7 +323,7 @@ class SegmentedPasses(Passes):
         self._kept, self._room = {}, memory.room() // 8
         return tasks, functools.cache(lambda _: self._segments(tasks))
 
-    @_hopefully
+    @_hopefully()
     def count(self, n_matrices: int, planned: Any = None) -> np.ndarray:
         model, firsts = self.job.model, None
         sums = np.zeros((math.prod(model.batch_shape), Counts.width(model, n_matrices)))
@@ -331,7 +337,7 @@ class SegmentedPasses(Passes):
             self._count(plans, n_matrices, sums, beyond, firsts)
         return sums
 
-    @_hopefully
+    @_hopefully(Passes.paths)
     def paths(self, rule: int, n_draws: int, key: np.uint64) -> tuple[Array, Array]:
         call, totals, firsts = self.call, np.zeros(len(self._tasks)), np.empty((n_draws, 0))
         paths = call.result_xp.empty(
