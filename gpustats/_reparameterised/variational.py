@@ -99,10 +99,11 @@ def report(fields: dict[str, Any], options: Options) -> None:
     """Warns of the members that ran out of steps, or whose fits miss some of their mass."""
     Limits(options.max_iter, options.tol).report(np.asarray(fields["stop_reason"]), "Adam")
     shapes, log_weights = np.asarray(to_host(fields["pareto_k"])), to_host(fields["log_weights"])
-    log_weights = log_weights[doubtful := np.asarray(shapes > _TRUSTED_K)]
+    heavy, doubtful = shapes > _TRUSTED_K, np.zeros(shapes.shape, bool)
+    log_weights = log_weights[heavy]
     with np.errstate(invalid="ignore"):
         weights = np.exp(log_weights - log_weights.max(axis=-1, keepdims=True))
-    doubtful[doubtful.copy()] = weights.mean(axis=-1) ** 2 / (weights**2).mean(axis=-1) < _EVEN
+    doubtful[heavy] = weights.mean(axis=-1) ** 2 / (weights**2).mean(axis=-1) < _EVEN
     if doubtful.any():
         warn(
             f"Pareto k is above {_TRUSTED_K}{checks.for_members(doubtful)}, reaching "

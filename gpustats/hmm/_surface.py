@@ -1,5 +1,7 @@
 """A hidden Markov model's likelihood, as the driver climbs it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpustats._fitting import coordinates
@@ -20,6 +22,13 @@ _SHORT_PRODUCTS = 2e5  # of one run's pass
 _RACE_GAIN = 1e-3  # A runner rests once a step gains fewer nats.
 
 
+class _Counted(NamedTuple):
+    points: np.ndarray
+    owners: np.ndarray
+    models: Model
+    rows: np.ndarray  # of their `Counts`
+
+
 class Chains:
     """The driver's `Surface`. By owner, `first` is the start whose zeros must stay, and `n_rows`
     is the length of the data. `single` says whether the passes work in float32."""
@@ -36,7 +45,7 @@ class Chains:
         self._count, self._first, self._update, self._bar = count, first, update, bar
         self._n_rows, self._rounding = n_rows, (1e-6 if single else 1e-13) * n_rows
         self._has_prior = any(np.any(values) for values in vars(update.prior).values())
-        self._last = np.empty(0), np.empty(0), first, np.empty(0)  # points, owners, models, counts
+        self._last = _Counted(np.empty(0), np.empty(0), first, np.empty(0))
         self.goal = Goal.of(n_rows, n_rows, first.n_parameters)
 
     def models(self, points: np.ndarray) -> Model:
@@ -44,13 +53,14 @@ class Chains:
 
     def counted(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """Their rows of `Counts`. The latest are kept, since an ascent's end is often asked for."""
-        if not all(map(np.array_equal, self._last[:2], (points, owners))):
+        last = self._last
+        if not (np.array_equal(last.points, points) and np.array_equal(last.owners, owners)):
             models = self.models(points)
-            self._last = points.copy(), owners, models, self._count(models, owners)
-        return self._last[3]
+            self._last = _Counted(points.copy(), owners, models, self._count(models, owners))
+        return self._last.rows
 
     def _expected(self, points: np.ndarray, owners: np.ndarray) -> tuple[Model, Counts]:
-        rows, models = self.counted(points, owners), self._last[2]
+        rows, models = self.counted(points, owners), self._last.models
         return models, Counts.of(rows, models, _update.counted_matrices(models))
 
     def _iterated(
@@ -59,8 +69,8 @@ class Chains:
         model, rows, *ascent = _em.iterate(
             self._count, self.models(points), owners, thresholds, self._update, max_iter, self._bar
         )
-        self._last = _points.pack(model), owners, model, rows
-        return Ascent(self._last[0].copy(), _values(rows), *ascent)
+        self._last = _Counted(_points.pack(model), owners, model, rows)
+        return Ascent(self._last.points.copy(), _values(rows), *ascent)
 
     def run(
         self, points: np.ndarray, owners: np.ndarray, n_steps: int

@@ -36,8 +36,8 @@ class Diagonal(Density):
 
     def summing(self) -> tuple[list[Launch], Array]:
         if self.n_dims > _MOST_STAGED:
-            [launch], partials = self._with_partials(self._sparse_summing())
-            return [launch._replace(after=(partials, launch.splits, None))], partials
+            launch, partials = self._with_shared_partials(self._sparse_summing(), None)
+            return [launch], partials
         threads, groups = WARP_SIZE * ceil_div(self.n_dims, 8), ceil_div(self.n_components, 32)
         return self._with_partials(self._launch(self.summer(), threads, groups, 256))
 
@@ -88,10 +88,9 @@ class ExpandedDiagonal(Diagonal):
             return super().summing()
         groups = ceil_div(self.n_components, 64) * ceil_div(self.n_dims, 64)
         both = self._sparse_summing(), self._launch(self._dense, 128, groups, 256)
-        [most], partials = self._with_partials(max(both, key=lambda launch: launch.splits))
-        after = partials, most.splits, self._reaches
-        launches = [own._replace(splits=min(own.splits, most.splits), after=after) for own in both]
-        return launches, partials
+        most = max(both, key=lambda launch: launch.splits)
+        most, partials = self._with_shared_partials(most, self._reaches)
+        return [launch.beside(most) for launch in both], partials
 
 
 class SplitDiagonal(Density):

@@ -122,8 +122,8 @@ class ExactFull(Density):
         return [launch._replace(before=(self._rows,))]
 
     def summing(self) -> tuple[list[Launch], Array]:
-        [launch], partials = self._with_partials(self._patches())
-        return [launch._replace(after=(partials, launch.splits))], partials
+        launch, partials = self._with_shared_partials(self._patches())
+        return [launch], partials
 
     def _patches(self) -> Launch:
         across = ceil_div(self.n_dims, 32)

@@ -68,10 +68,9 @@ class CompletedFull(full.ExactFull, _ByWarps):
     def summing(self) -> tuple[list[Launch], Array]:
         """Both kernels add to the partial sums, of which the gaps need more to fill the card."""
         gaps = self._launch(self._gap_summer, WARP_SIZE, self.n_components, WARP_SIZE)
-        [gaps], partials = self._with_partials(gaps)
-        rows, after = self._patches(), (partials, gaps.splits)
-        rows = rows._replace(splits=min(rows.splits, gaps.splits), after=after)
-        return [rows, self._by_warps(gaps._replace(after=after), self._precisions.values)], partials
+        gaps, partials = self._with_shared_partials(gaps)
+        rows = self._patches().beside(gaps)
+        return [rows, self._by_warps(gaps, self._precisions.values)], partials
 
 
 class Imputer(_ByWarps):

@@ -89,6 +89,10 @@ class Launch(NamedTuple):
             shared_bytes=self.shared_bytes,
         )
 
+    def beside(self, other: "Launch", *more: Any) -> "Launch":
+        """Adds to the other's partial sums. It takes the other's last arguments, and any `more`."""
+        return self._replace(splits=min(self.splits, other.splits), after=(*other.after, *more))
+
 
 class Density:
     """The two kernels for one kind of pass, each compiling from when it is first named."""
@@ -139,6 +143,11 @@ class Density:
         splits = self._affordable_splits(launch.splits)
         partials = cupy.ndarray((count, splits, *shape), np.float64)
         return [launch._replace(splits=splits, after=(partials,))], partials
+
+    def _with_shared_partials(self, launch: Launch, *more: Any) -> tuple[Launch, Array]:
+        """For a kernel that is told how many there are, so that another can run `beside` it."""
+        [launch], partials = self._with_partials(launch)
+        return launch._replace(after=(partials, launch.splits, *more)), partials
 
     def _taking_turns(self, launch: Launch, size: int, most_missing: int) -> Launch:
         """With a workspace of `size` numbers for each block that runs at once."""

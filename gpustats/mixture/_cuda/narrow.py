@@ -56,8 +56,8 @@ class NarrowFull(Density):
 
     def summing(self) -> tuple[list[Launch], Array]:
         launch = self._launch(self.summer(), _THREADS, self._groups, 256)
-        [launch], partials = self._with_partials(launch)
-        return [launch._replace(after=(partials, launch.splits, *self._marks))], partials
+        launch, partials = self._with_shared_partials(launch, *self._marks)
+        return [launch], partials
 
     def _weighing(self, kernel: Kernel, gaps: bool, at_once: int = 1) -> Launch:
         """A block takes all the components, unless there are too few rows to fill the card."""
@@ -98,8 +98,7 @@ class NarrowTied(NarrowFull):
     def summing(self) -> tuple[list[Launch], Array]:
         [launch], partials = super().summing()
         tied = self._launch(self._tied_summer, _THREADS, self._tied_groups, 256)
-        splits, after = min(tied.splits, launch.splits), (*launch.after, self._table)
-        return [launch, tied._replace(splits=splits, after=after)], partials
+        return [launch, tied.beside(launch, self._table)], partials
 
 
 class NarrowWithGaps(NarrowFull):
@@ -135,8 +134,7 @@ class NarrowWithGaps(NarrowFull):
         [launch], partials = super().summing()
         groups, n_bytes = ceil_div(self.n_components, NARROW_WARPS), tile_bytes(self.n_dims, True)
         gapped = self._launch(self._gapped_summer, _THREADS, groups, 256, n_bytes)
-        gapped = gapped._replace(splits=min(gapped.splits, launch.splits), after=launch.after)
-        return [launch, self._filling(gapped)], partials
+        return [launch, self._filling(gapped.beside(launch))], partials
 
     def _filling(self, launch: Launch) -> Launch:
         most_missing = self.work.rows.most_missing
