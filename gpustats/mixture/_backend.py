@@ -9,7 +9,7 @@ from gpustats._runtime.arrays import Array
 from gpustats._runtime.pieces import Piece
 from gpustats.mixture import _reference
 from gpustats.mixture._layout import ParameterLayout
-from gpustats.mixture._records import Group, IterationRule, Race, Rows, State, Statistics
+from gpustats.mixture._records import Group, IterationRule, Race, Rows, State, Statistics, Worst
 
 
 class Backend(Protocol):
@@ -33,6 +33,16 @@ class Backend(Protocol):
         key: np.uint64,
         raw: bool = False,
     ) -> tuple[Array, Array]: ...
+
+    def worst_rows(
+        self,
+        rows: Rows,
+        group: Group,
+        layout: ParameterLayout,
+        parameters: Array,
+        blanks: np.ndarray,
+        size: int,
+    ) -> Worst: ...
 
     # EM.
     def accumulate(

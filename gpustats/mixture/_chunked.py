@@ -31,6 +31,7 @@ from gpustats.mixture._records import (
     State,
     Statistics,
     Survey,
+    Worst,
     merge_surveys,
 )
 
@@ -136,6 +137,18 @@ class _Scattered:
         winners = self.chunks.reduce(partial(_race, site, frames, size, key, raw), Race.merge)
         return winners.sketch(whiteners, site.dtype)
 
+    def worst_rows(
+        self,
+        rows: Rows,
+        group: Group,
+        layout: ParameterLayout,
+        parameters: np.ndarray,
+        blanks: np.ndarray,
+        size: int,
+    ) -> Worst:
+        site, own = self._site_of(rows, group), parameters[group.members["slot"]]
+        return self.chunks.reduce(partial(_worst, site, layout, own, blanks, size), Worst.merge)
+
     def accumulate(
         self, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int
     ) -> Statistics:
@@ -194,6 +207,21 @@ def _race(
 ) -> Race:
     with site.open(first, x, weights) as (call, rows, group):
         return call.backend.race(rows, group, call.send(frames), size, key, raw)
+
+
+def _worst(
+    site: _Site,
+    layout: ParameterLayout,
+    parameters: np.ndarray,
+    blanks: np.ndarray,
+    size: int,
+    first: int,
+    x: Array,
+    weights: Array | None,
+    _: Any,
+) -> Worst:
+    with site.open(first, x, weights) as (call, rows, group):
+        return call.backend.worst_rows(rows, group, layout, call.send(parameters), blanks, size)
 
 
 def _accumulate(

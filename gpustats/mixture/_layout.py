@@ -90,7 +90,7 @@ class ParameterLayout(Covariances):
         self.complete(parts)
         return parameters
 
-    def refactor(self, parts: Components, changed: tuple[np.ndarray, np.ndarray]) -> None:
+    def refactor(self, parts: Components, changed: tuple[np.ndarray | slice, ...]) -> None:
         """Factors the covariances at that index again. `complete` must follow."""
         parts.factors[changed], parts.whiteners[changed] = _factored(parts.covariances[changed])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpustats._fitting.acceleration import Climbs
-from gpustats._runtime.arrays import Array
+from gpustats._runtime.arrays import Array, namespace, to_host
 from gpustats._runtime.records import record
 
 # A component with less weight than this many rows keeps its mean and covariance. Float32 has
@@ -145,6 +145,34 @@ class Race(NamedTuple):
     ) -> tuple[np.ndarray, np.ndarray]:
         points = self.points if whiteners is None else self.points @ whiteners.mT
         return points.astype(dtype), self.totals / self.importances
+
+
+class Worst(NamedTuple):
+    """For each of some places, the row that a mixture explains worst. They are on the host."""
+
+    surprises: np.ndarray  # minus the log densities, to float32's precision; -inf without a row
+    points: np.ndarray
+    weights: np.ndarray  # 0 without a row
+
+    @classmethod
+    def of(cls, rows: Rows, group: Group, surprises: np.ndarray, turns: np.ndarray) -> "Worst":
+        """Place i has the member's row i + turns * size, if it has a surprise."""
+        taken, size, xp = surprises > -np.inf, turns.shape[1], namespace(rows.x)
+        numbers = np.where(taken, turns * size + np.arange(size), 0)
+
+        def read(array: Array, first: str) -> np.ndarray:
+            return to_host(array[xp.asarray(group.members[first][:, None] + numbers)])
+
+        found = (
+            np.where(taken, surprises, -np.inf).astype(float),
+            np.where(taken[..., None], read(rows.x, "first_row"), 0).astype(float),
+            taken * (1.0 if rows.weights is None else read(rows.weights, "first_entry")),
+        )
+        return cls._make(np.roll(array, rows.first_number % size, axis=1) for array in found)
+
+    def merge(self, later: "Worst") -> "Worst":
+        wins = later.surprises > self.surprises
+        return Worst._make(np.where(wins.T, b.T, a.T).T for a, b in zip(self, later, strict=True))
 
 
 class Unpacked(NamedTuple):

@@ -14,6 +14,7 @@ from gpustats._runtime.tables import pick
 from gpustats.mixture import _columns, _start, _variations
 from gpustats.mixture._data import Data
 from gpustats.mixture._layout import ParameterLayout
+from gpustats.mixture._rare import RareClusters
 from gpustats.mixture._records import Rows
 from gpustats.mixture._start import Starter
 from gpustats.mixture._surface import RACE_GAIN, Mixtures
@@ -93,7 +94,10 @@ class Search:
             if plan.n_starts > 1 and not bar.interrupted:
                 field = self._with_mended(course, field)
                 field = self._from_all_rows(field.points[:, 0]).beside(field)
-            field = driver.leaders(Mixtures(self._data, *floor, bar), field, self._owners, bar)
+                surface = Mixtures(self._data, *floor, bar)
+                field = driver.leaders(surface, field, self._owners, bar)
+                rare = RareClusters(self._data, self._layout, surface, self._arena.longest)
+                rare.improve(field, self._owners, plan.margin, bar)
         return field
 
     def _with_mended(self, course: Mixtures, field: Field) -> Field:

@@ -24,6 +24,7 @@ from gpustats.mixture._records import (
     Rows,
     State,
     Statistics,
+    Worst,
     merge_surveys,
 )
 
@@ -163,6 +164,12 @@ class _Streaming:
         whiteners = None if whiteners is None else self._call.fetch(whiteners)
         points, weights = winners.sketch(whiteners, rows.x.dtype)
         return self._call.send(points), self._call.send(weights)
+
+    def worst_rows(self, rows: Rows, group: Group, *mixtures: Any) -> Worst:
+        if not isinstance(rows.x, _OnHost):
+            return self._backend.worst_rows(rows, group, *mixtures)
+        parts = (self._backend.worst_rows(*own[:2], *mixtures) for own in self._slices(rows, group))
+        return functools.reduce(Worst.merge, parts)
 
     def accumulate(
         self, rows: Rows, group: Group, layout: ParameterLayout, state: State, mode: int

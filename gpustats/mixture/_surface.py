@@ -27,7 +27,8 @@ _MOST_ROWS = 1e9  # that weights may stand for
 class Mixtures:
     """The driver's `Surface`. Owners are members of the data, and `units` (B, D) the floors'.
 
-    A runner in a race rests once a step gains fewer nats than `least_gain`.
+    A runner in a race rests once a step gains fewer nats than `least_gain`. Scores count the
+    weight of each member as so many `rows`.
     """
 
     def __init__(
@@ -44,9 +45,9 @@ class Mixtures:
         rounding = 1e-6 if data.dtype == FLOAT32 else 1e-13
         self._rounding = rounding * self._weight * layout.n_dims
         self.goal = Goal.of(data.n_counted, self._weight, layout.n_parameters)
-        self._rows = np.maximum(data.n_counted, np.minimum(self._weight, _MOST_ROWS))
+        self.rows = np.maximum(data.n_counted, np.minimum(self._weight, _MOST_ROWS))
         if data.sampled is not None:
-            self._rows = np.where(data.n_counted > data.sampled, data.sampled, self._rows)
+            self.rows = np.where(data.n_counted > data.sampled, data.sampled, self.rows)
 
     def _runs(self, points: np.ndarray, owners: np.ndarray) -> Runs:
         return Runs.packed(self._data, pick(self._data.members, owners), self._layout, points)
@@ -65,7 +66,7 @@ class Mixtures:
     def run(
         self, points: np.ndarray, owners: np.ndarray, n_steps: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        tol = self._least_gain / max(self._rows.max(), self._data.longest)
+        tol = self._least_gain / max(self.rows.max(), self._data.longest)
         self._iterate(runs := self._runs(points, owners), owners, tol, n_steps, bar=self._bar)
         ends, value = self._ends(runs)
         return ends, self.scores(ends, owners, value)
@@ -122,7 +123,7 @@ class Mixtures:
 
     def _flaws(self, parts: Components, owners: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each component's rows, whether those are too few, and whether it has collapsed."""
-        layout, rows = self._layout, np.exp(parts.log_weights) * self._rows[owners, None]
+        layout, rows = self._layout, np.exp(parts.log_weights) * self.rows[owners, None]
         floored = np.rint(self._floor_shares(parts, owners))
         # Constant or collinear columns put every component on the floor, and so tell against none.
         inherent = across(np.minimum, floored, True).clip(max=layout.n_dims - 1)
@@ -136,7 +137,7 @@ class Mixtures:
     def scores(self, points: np.ndarray, owners: np.ndarray, value: np.ndarray) -> np.ndarray:
         layout, parts = self._layout, self._layout.split(points)
         rows, thin, collapsed = self._flaws(parts, owners)
-        scores = value * (self._rows / self._weight)[owners]
+        scores = value * (self.rows / self._weight)[owners]
         if len(own := np.flatnonzero(across(np.logical_or, thin | collapsed))):
             whiteners = layout.variances(parts.whiteners[own])
             peaks = np.broadcast_to(np.log(whiteners).sum(axis=2), rows[own].shape)

@@ -47,8 +47,7 @@ def swaps(
     )
     weights = np.exp(parts.log_weights)
     needed = (weights * _distances(layout, parts).min(axis=2)).argsort(axis=1, kind="stable")
-    widths = np.log(np.broadcast_to(layout.variances(parts.covariances), parts.means.shape))
-    wide = (-parts.log_weights - widths.sum(axis=2) / 2).argsort(axis=1, kind="stable")
+    wide = (-_spreads(layout, parts)).argsort(axis=1, kind="stable")
     bias = max(np.log2(n) - 1, 1)
     given_up = np.take_along_axis(needed, (n * uniforms[..., 0] ** bias).astype(int), 1)
     rank = ((n - 1) * uniforms[..., 1] ** bias).astype(int)
@@ -88,6 +87,90 @@ def mended(layout: ParameterLayout, points: np.ndarray, flawed: np.ndarray) -> n
     return points
 
 
+def for_rare_clusters(
+    layout: ParameterLayout,
+    points: np.ndarray,
+    spots: np.ndarray,
+    shares: np.ndarray,
+    light: np.ndarray,
+    most_splits: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Some variations, and which of each point's possible ones (B, S) they are.
+
+    A spare component merges with its nearest. It then takes a share (B,) at a spot (B, D), unless
+    that is zero, or else half of one of the widest among the `light` (B, K).
+    """
+    parts = layout.split(points)
+    wide = np.where(light, -_spreads(layout, parts), np.inf).argsort(axis=1, kind="stable")
+    hosts = np.c_[parts.log_weights.argmax(axis=1), wide[:, :most_splits]]
+    wanted = np.c_[shares > 0, np.take_along_axis(light, hosts[:, 1:], 1)][:, None]
+    spare, nearest = _spare(layout, parts)
+    at_spot = np.arange(hosts.shape[1]) == 0
+    tried = wanted & (spare >= 0)[..., None] & (at_spot | (spare[..., None] != hosts[:, None]))
+    each, which, place = tried.nonzero()
+    varied, k, at_spot = points[each], spare[each, which], at_spot[place]
+    if len(varied):
+        own, host = layout.split(varied), hosts[each, place]
+        _merge(layout, own, k, nearest[each, k])
+        new, old = (np.flatnonzero(at_spot), k[at_spot]), (each[at_spot], host[at_spot])
+        own.log_weights[at_spot] += np.log1p(-shares[old[0], None])
+        own.log_weights[new], own.means[new] = np.log(shares[old[0]]), spots[old[0]]
+        if layout.covariance_type != "tied":
+            own.covariances[new] = parts.covariances[old]
+        layout.refactor(own, np.s_[:, :])
+        if len(split := np.flatnonzero(~at_spot)):
+            noise, ways = _noise(layout, host[split], 1, np.uint64(0))[:, 0], 0 * split + _SPLIT
+            moves = _Moves(split, k[split], host[split], ways, noise, noise)
+            _vary(layout, own, moves, _usual(layout, points)[each[split]], 0.8)
+        layout.complete(own)
+    return varied, tried.reshape(len(points), -1)
+
+
+def _spare(layout: ParameterLayout, parts: Components) -> tuple[np.ndarray, np.ndarray]:
+    """Two components of each mixture that it may not need, or -1, and every component's nearest.
+
+    The first is the lighter of the closest two. The second is the least by weight times distance,
+    in which to be narrower does not count, as a spike on another is most often noise.
+    """
+    distances, weights = _distances(layout, parts), np.exp(parts.log_weights)
+    nearest, each = distances.argmin(axis=2), np.arange(len(weights))
+    mutual = np.take_along_axis(nearest, nearest, 1) == np.arange(layout.n_components)
+    heavier = mutual & (weights > np.take_along_axis(weights, nearest, 1))
+    costs = np.where(heavier, np.inf, distances.min(axis=2))
+    logs = _log_deviations(layout, parts)
+    narrower = (logs[each[:, None], nearest] - logs).clip(0)
+    first, costs = costs.argmin(axis=1), weights * (costs - np.vecdot(narrower, narrower))
+    costs[each, first] = np.inf
+    return np.c_[first, np.where(costs.min(axis=1) < np.inf, costs.argmin(axis=1), -1)], nearest
+
+
+def _merge(layout: ParameterLayout, parts: Components, k: np.ndarray, j: np.ndarray) -> None:
+    """In each mixture, j gets the moments of j and k together. The factors are left as they are."""
+    (logs, means, matrices), each = parts[:3], np.arange(len(k))
+    together = np.logaddexp(logs[each, k], logs[each, j])
+    share, away = np.exp(logs[each, k] - together), means[each, k] - means[each, j]
+    between = (share * (1 - share) * _squares(layout, away).T).T
+    if layout.covariance_type == "tied":
+        matrices[:, 0] += (np.exp(together) * between.T).T
+    else:
+        matrices[each, j] += (share * (matrices[each, k] - matrices[each, j]).T).T + between
+    means[each, j] += share[:, None] * away
+    logs[each, j], logs[each, k] = together, -np.inf
+
+
+def _squares(layout: ParameterLayout, away: np.ndarray) -> np.ndarray:
+    return away**2 if layout.diagonal else away[:, None] * away[..., None]
+
+
+def _log_deviations(layout: ParameterLayout, parts: Components) -> np.ndarray:
+    return np.log(np.broadcast_to(layout.variances(parts.covariances), parts.means.shape)) / 2
+
+
+def _spreads(layout: ParameterLayout, parts: Components) -> np.ndarray:
+    """(B, K): the logs of each component's weight times its deviations."""
+    return parts.log_weights + _log_deviations(layout, parts).sum(axis=2)
+
+
 def _usual(layout: ParameterLayout, points: np.ndarray) -> np.ndarray:
     """The typical variances (B, D) of each point's components."""
     parts = layout.split(points)
@@ -98,7 +181,7 @@ def _usual(layout: ParameterLayout, points: np.ndarray) -> np.ndarray:
 def _distances(layout: ParameterLayout, parts: Components) -> np.ndarray:
     """(B, K, K), squared and in the usual deviations, and infinite from a component to itself."""
     weights = np.exp(parts.log_weights)[:, None]
-    logs = np.log(np.broadcast_to(layout.variances(parts.covariances), parts.means.shape)) / 2
+    logs = _log_deviations(layout, parts)
     usual = weights @ logs
     features = np.concatenate(
         [(parts.means - weights @ parts.means) / np.exp(usual), logs - usual], 2
@@ -151,7 +234,7 @@ def _vary(
     together = np.exp(logs[each, k]) + np.exp(logs[each, j])
     logs[each, k], logs[each, j] = np.log(share * together), np.log((1 - share) * together)
     if not tied:
-        narrower = matrices[own] - (away**2 if layout.diagonal else away[:, None] * away[..., None])
+        narrower = matrices[own] - _squares(layout, away)
         matrices[own] = narrower
         matrices[each, k] = (np.choose(ways, [1, 1, 1 / 4, 1 / 9]) * narrower.T).T
         layout.refactor(parts, (each[:, None], np.stack([k, j], axis=1)))

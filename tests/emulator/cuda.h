@@ -168,6 +168,9 @@ inline void __threadfence() {}
 inline unsigned long long atomicAdd(unsigned long long* counter, unsigned long long amount) {
   return (*counter += amount) - amount;
 }
+inline void atomicMax(unsigned long long* place, unsigned long long value) {
+  *place = value > *place ? value : *place;
+}
 inline unsigned atomicAdd(unsigned* counter, unsigned amount) {
   return (*counter += amount) - amount;
 }

@@ -3,7 +3,7 @@
 from gpustats.mixture._cuda.drawing import race, sample, sketch
 from gpustats.mixture._cuda.iteration import advance, fastest, prepare, run_bytes, unpack, update
 from gpustats.mixture._cuda.survey import survey_columns, survey_rows
-from gpustats.mixture._cuda.windows import accumulate, score
+from gpustats.mixture._cuda.windows import accumulate, score, worst_rows
 
 __all__ = [
     "accumulate",
@@ -19,4 +19,5 @@ __all__ = [
     "survey_rows",
     "unpack",
     "update",
+    "worst_rows",
 ]

@@ -23,12 +23,14 @@ from gpustats.mixture._records import (
     Rows,
     State,
     Statistics,
+    Worst,
     as_members,
 )
 
 _NORMALISE = KernelFile("mixture/normalise.cu")
 _ASSIGN = KernelFile("mixture/assign.cu")
 _SCORE = KernelFile("mixture/score.cu")
+_WORST_ROWS = KernelFile("mixture/worst_rows.cu")
 
 _ROW_THREADS = 256  # A window's width is a multiple of it.
 # A table has rows enough to fill the card many times, or to fill its cache; and no more than this.
@@ -135,3 +137,22 @@ def score(
     density.tabulate()
     work.run([*density.preparing(), *density.weighing(), *finish])
     return as_members(group.table.get())["setbacks"] > 0
+
+
+def worst_rows(
+    rows: Rows,
+    group: Group,
+    layout: ParameterLayout,
+    parameters: Array,
+    blanks: np.ndarray,
+    size: int,
+) -> Worst:
+    work = _work(rows, group, layout, parameters)
+    density, kernel = densities.choose(work), _WORST_ROWS("worst_rows", rows.x.dtype, work.real)
+    keys = cupy.zeros((work.n_members, size), np.uint64)
+    ranking = _by_rows(work, kernel, (rows.x, rows.weights), (cupy.asarray(blanks), keys, size))
+    density.tabulate()
+    work.run([*density.preparing(), *density.weighing(), ranking])
+    turns, ranks = np.moveaxis(keys.get().view(np.uint32).reshape(-1, size, 2), 2, 0)
+    surprises = np.where(ranks >> 31, ranks ^ 1 << 31, ~ranks).view(np.float32)  # common/keys.cuh
+    return Worst.of(rows, group, surprises, (~turns).astype(np.int64))

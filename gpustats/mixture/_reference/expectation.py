@@ -19,6 +19,7 @@ from gpustats.mixture._records import (
     Rows,
     State,
     Statistics,
+    Worst,
 )
 from gpustats.mixture._reference.rows import Window, windows
 
@@ -50,7 +51,7 @@ def _row_bytes(rows: Rows, layout: ParameterLayout, tied: bool = False) -> int:
     return 16 * n_components * (n_dims + 1) * (3 + rows.most_missing)
 
 
-def _density(
+def density_of(
     layout: ParameterLayout, parts: Components, gaps: bool
 ) -> Correlated | Spherical | Tied | Uncorrelated:
     centre = (np.exp(parts.log_weights)[:, None] @ parts.means)[:, 0]
@@ -77,7 +78,7 @@ class _Pass:
             group.path == PrecisionPath.GAPS,
         )
         self.offsets = (parts.offsets + parts.shift)[..., None]
-        self.density = _density(layout, parts, gaps)
+        self.density = density_of(layout, parts, gaps)
         row_bytes = _row_bytes(rows, layout, isinstance(self.density, Tied))
         least = _LEAST_WINDOW // (1 + rows.most_missing * (not layout.diagonal)) + 1
         self.windows: Iterator[Window] = windows(rows, group, row_bytes, least)
@@ -156,3 +157,29 @@ def score(
             values = np.where(np.isnan(window.x), expected, window.x)
         out[window.entries[window.exists]] = values[window.exists]
     return doubtful
+
+
+def worst_rows(
+    rows: Rows,
+    group: Group,
+    layout: ParameterLayout,
+    parameters: np.ndarray,
+    blanks: np.ndarray,
+    size: int,
+) -> Worst:
+    """Row n of a data set runs for place n % size, and the first of the most surprising wins.
+
+    A missing entry adds its column's surprise in `blanks` (B, D).
+    """
+    over, count = _Pass(rows, group, layout, parameters), len(group.members)
+    surprises = np.full((count, -(-group.longest // size) * size), -np.inf, np.float32)
+    for window in over.windows:
+        values = -over.weigh(window.x)[0]
+        if group.path == PrecisionPath.GAPS:
+            values += (np.isnan(window.x) @ blanks[..., None])[..., 0]
+        values = np.fmin(values, np.finfo(np.float32).max)
+        surprises[:, window.numbers - rows.first_number] = np.where(
+            window.weights > 0, values, -np.inf
+        )
+    by_place = surprises.reshape(count, -1, size)
+    return Worst.of(rows, group, by_place.max(axis=1), by_place.argmax(axis=1))
