@@ -68,6 +68,14 @@ class Field(NamedTuple):
     def beside(self, other: "Field") -> "Field":
         return Field._make(np.concatenate(pair, axis=1) for pair in zip(self, other, strict=True))
 
+    def admit(self, members: np.ndarray, rivals: "Field") -> np.ndarray:
+        """Rivals take the places of worse runners. Returns what those members' leads gain."""
+        before = Field(self.points[members], self.scores[members])
+        self.points[members], self.scores[members] = before.beside(rivals).best(
+            self.scores.shape[1]
+        )
+        return self.scores[members, 0] - before.scores[:, 0]
+
 
 class Schedule(NamedTuple):
     """The size of a race. It follows from the whole job, never from the device or the pieces."""
@@ -141,12 +149,10 @@ def race(
         for number in range(schedule.n_heats):
             if vary is None or bar.interrupted or not len(hopeful):
                 break
-            before, own = Field._make(array[hopeful] for array in field), owners[hopeful]
-            rivals = heat(course, vary(before.points[:, 0], own, number), own, schedule.steps, bar)
+            leaders, own = field.points[hopeful, 0], owners[hopeful]
+            rivals = heat(course, vary(leaders, own, number), own, schedule.steps, bar)
             if not bar.interrupted:
-                after = before.beside(rivals).best(before.scores.shape[1])
-                field.points[hopeful], field.scores[hopeful] = after
-                hopeful = hopeful[after.scores[:, 0] > before.scores[:, 0] + schedule.margin]
+                hopeful = hopeful[field.admit(hopeful, rivals) > schedule.margin]
     return field
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._fitting import driver, racing
+from gpustats._fitting import driver, probing, racing
 from gpustats._fitting.conjugate import Prior
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
 from gpustats._fitting.surface import Ascent
-from gpustats._latent import guesses, marks, packing, screening, stationary
+from gpustats._latent import guesses, marks, packing, probes, screening, stationary
 from gpustats._latent.marks import Marks
 from gpustats._latent.outline import BACKGROUND, Outline, Values
 from gpustats._latent.records import Mode
@@ -207,7 +207,12 @@ class _Fitter:
             field.points.reshape(-1, self._structure.size), owners.repeat(field.scores.shape[1])
         )
         field = field._replace(points=woken.reshape(field.points.shape))
-        return driver.leaders(self._surface, field, owners, bar), 1
+        if schedule.n_starts == 1 or not probes.can_probe(self._structure):
+            return driver.leaders(self._surface, field, owners, bar), 1
+        classes = probes.Classes(course, self._first, self._surface.n_rows)
+        return probing.leaders(
+            field, owners, classes, course, self._surface, schedule.margin, bar
+        ), 1
 
     def _outcome(self, found: Ascent) -> Outcome:
         structure, surface, outline = self._structure, self._surface, self._structure.outline

@@ -104,8 +104,8 @@ def finalists(
     plan: Schedule,
     update: Update,
     bar: Progress,
-) -> tuple[Field, bool]:
-    """And whether they have seen only a sample."""
+) -> tuple[Field, Chains | None]:
+    """And their course, if that was only a sample."""
     chain_given, sampler = "transition" in race.given, job.sampler
     rows, lengths, models, *_ = sampler.stretches(owners, sample_size(first), whole=chain_given)
     n_rows = np.bincount(models, lengths, len(first))
@@ -146,7 +146,7 @@ def finalists(
     field = racing.race(
         course, starts, owners, kinds, plan, bar, vary if first.n_states > 1 else None
     )
-    return field, on_sample
+    return field, course if on_sample else None
 
 
 def _wary(update: Update) -> Update:

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gpustats._fitting import driver
+from gpustats._fitting import driver, probing
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
@@ -13,6 +13,7 @@ from gpustats._runtime import pieces
 from gpustats._runtime.arrays import FLOAT32, working_dtype
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _em, _points, _race, _start, _update
+from gpustats.hmm._probes import States
 from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts
 from gpustats.hmm._surface import Chains
@@ -90,9 +91,13 @@ class _Fitter:
         except ValueError:
             self._refuse_bad_values()
             raise
-        if on_sample:
-            return driver.leaders(self._surface, field.within(4 * plan.margin), owners, bar), 1
-        return field, field.n_contenders() if plan.n_heats > 1 else 1
+        if on_sample is None:
+            return field, field.n_contenders() if plan.n_heats > 1 else 1
+        field = field.within(4 * plan.margin)
+        if self._race.given:
+            return driver.leaders(self._surface, field, owners, bar), 1
+        states = States(on_sample, self._first, self._job.n_rows, self._update)
+        return probing.leaders(field, owners, states, on_sample, self._surface, plan.margin, bar), 1
 
     def winners(self, owners: np.ndarray) -> Model:
         if self._plan.n_starts == 1:

@@ -54,7 +54,7 @@ def revived(model: Model, first: Model, update: Update) -> tuple[Model, np.ndarr
     for name, rows, allowed in _tables(model, first, update):
         dormant |= (allowed & (rows < _DORMANT)).any(axis=tuple(range(1, rows.ndim)))
         found[name] = np.maximum(rows, _PROBE * allowed)
-    return _with_tables(model, found), dormant
+    return with_tables(model, found), dormant
 
 
 def would_grow(before: Model, after: Model) -> np.ndarray:
@@ -72,7 +72,7 @@ def kicks(model: Model, first: Model, update: Update) -> np.ndarray:
     shares, sizes = np.tile(_KICKS, (len(model), 1)).T
     softer = _softened(model[each], first[each], shares, update)
     numbers = np.tile(np.arange(len(_KICKS)), len(model))
-    points = _shaken(softer, sizes, numbers, np.uint64(0), update)
+    points = shaken(softer, sizes, numbers, np.uint64(0), update)
     return points.reshape(len(model), len(_KICKS), points.shape[1])
 
 
@@ -97,16 +97,20 @@ def swaps(
         own = _reordered(n * emission.n_components, uniforms, ways)[0]
         emission = _regrouped(emission, fresh.emission, own, within)
         order[within], host[within] = np.arange(n), -1
-    emission = emission._by_state(lambda *both: _taken(order, *both), fresh.emission)
-    varied = leaders._replace(emission=emission)
+    varied = leaders._replace(emission=regathered(emission, fresh.emission, order))
     if not chain_given:  # The halves of a state each take its transitions, and share its arrivals.
         order = np.where((ways == _SPLIT)[:, None], order, np.arange(n))
         arrivals = of_states(of_states(np.asarray(leaders.transition), order).mT, order).mT
         halves = (order == host[:, None]) & (ways == _SPLIT)[:, None]
-        varied = _with_tables(varied, {"transition": (arrivals + 1e-9) / (1 + halves[:, None])})
+        varied = with_tables(varied, {"transition": (arrivals + 1e-9) / (1 + halves[:, None])})
     varied = _softened(varied, first, np.where(ways == _SHAKE, 0.3, 0.05), update)
     varied = _points.with_parameters(varied, leaders, update.fixed)
-    return _shaken(varied, np.choose(ways, [0.4, 0.1, 0.1, 0.6]), identities, key, update)
+    return shaken(varied, np.choose(ways, [0.4, 0.1, 0.1, 0.6]), identities, key, update)
+
+
+def regathered(own: Any, others: Any, order: np.ndarray) -> Any:
+    """Emissions whose states are in that order among `own` states, followed by the `others`."""
+    return own._by_state(lambda *both: _taken(order, *both), others)
 
 
 def _reordered(n: int, uniforms: np.ndarray, ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -133,7 +137,7 @@ def _regrouped(own: Mixture, fresh: Any, order: np.ndarray, chosen: np.ndarray) 
     return own._replace(**fields)
 
 
-def _shaken(
+def shaken(
     model: Model, sizes: np.ndarray, identities: np.ndarray, key: np.uint64, update: Update
 ) -> np.ndarray:
     n = model.n_states
@@ -149,7 +153,7 @@ def _softened(model: Model, first: Model, shares: np.ndarray, update: Update) ->
     for name, rows, allowed in _tables(model, first, update):
         even = allowed / allowed.sum(axis=-1, keepdims=True)
         found[name] = rows + ((even - rows).T * shares).T
-    return _with_tables(model, found)
+    return with_tables(model, found)
 
 
 def _chain(model: Model) -> tuple[str, ...]:
@@ -175,7 +179,7 @@ def _tables(
             yield name, _table(model, name), _table(first, f"log_{name}") > -np.inf
 
 
-def _with_tables(model: Model, tables: dict[str, np.ndarray]) -> Model:
+def with_tables(model: Model, tables: dict[str, np.ndarray]) -> Model:
     for name, rows in tables.items():
         rows = rows / rows.sum(axis=-1, keepdims=True)
         fields = {name: rows, f"log_{name}": np.log(rows)}

@@ -44,12 +44,9 @@ class RareClusters:
             for _ in range(_MOST_ROUNDS):
                 if bar.interrupted or not len(hopeful):
                     break
-                before = Field._make(array[hopeful] for array in field)
-                rivals = self._rivals(before.points[:, 0], owners[hopeful])
+                rivals = self._rivals(field.points[hopeful, 0], owners[hopeful])
                 if not bar.interrupted:
-                    after = before.beside(rivals).best(before.scores.shape[1])
-                    field.points[hopeful], field.scores[hopeful] = after
-                    hopeful = hopeful[after.scores[:, 0] > before.scores[:, 0] + margin]
+                    hopeful = hopeful[field.admit(hopeful, rivals) > margin]
 
     def _rivals(self, leaders: np.ndarray, owners: np.ndarray) -> Field:
         """The variations that are worth a trial, after it. The others score -inf."""

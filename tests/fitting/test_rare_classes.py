@@ -1,0 +1,82 @@
+"""Regimes and components that a race's sample lacks. The best known fit is from the truth."""
+
+import dask.array as da
+import numpy as np
+import pytest
+
+from gpustats import distributions as dist
+from gpustats import hmm, mixture
+from gpustats._fitting import probing
+from gpustats._latent import search
+from tests.interruption import fit_so_far
+
+MEANS = np.array([[0, 0], [9, 1], [4, -6], [-5, 7]])
+RATES = np.array([[20, 5], [4, 40], [60, 60], [1, 0.2]])
+
+
+def regimes(n_rows=60_000):
+    """Two common states, and two that each come in one burst. Also their counted chain."""
+    rng = np.random.default_rng(0)
+    states = rng.integers(2, size=n_rows // 50).repeat(50)
+    for i, share in enumerate([0.21, 0.93]):
+        states[int(share * n_rows) :][:30] = 2 + i
+    moves = np.full((4, 4), 1e-9)
+    np.add.at(moves, (states[:-1], states[1:]), 1)
+    x, counts = MEANS[states] + rng.standard_normal((n_rows, 2)), rng.poisson(RATES[states])
+    return x, counts, (np.bincount(states) / n_rows, moves / moves.sum(axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("form", ["diag", "full", "odd units and gaps", "poisson"])
+def test_an_hmm_finds_rare_regimes(real_device, rng, form):
+    x, counts, chain = regimes()
+    units, options = np.array([1e-7, 1e5] if "odd" in form else [1, 1]), {"device": real_device}
+    x, truth = x * units, hmm.Gaussian(MEANS * units, np.tile(units**2, (4, 1)))
+    if "gaps" in form:
+        x[rng.random(x.shape) < 0.05] = np.nan
+    elif form == "full":
+        truth, options["covariance_type"] = hmm.Gaussian(MEANS, [np.eye(2)] * 4, "full"), "full"
+    elif form == "poisson":
+        x, truth, options["emission"] = counts, hmm.Poisson(RATES), hmm.Poisson
+    best = hmm.fit(x, 4, init=hmm.Model(*chain, truth), **options).log_likelihood
+    assert hmm.fit(x, 4, rng=0, **options).log_likelihood > best - 1
+
+
+def test_chunks_and_members_find_them_too(real_device):
+    x, _, chain = regimes(30_000)
+    truth = hmm.Model(*chain, hmm.Gaussian(MEANS, np.ones((4, 2))))
+    best, options = hmm.fit(x, 4, init=truth, device="cpu").log_likelihood, {"device": real_device}
+    assert hmm.fit(da.from_array(x, (17_000, 2)), 4, rng=0, **options).log_likelihood > best - 1
+    both = hmm.fit(np.r_[x[:300], x], 4, lengths=[300, len(x)], shared=False, rng=0, **options)
+    assert both.log_likelihood[1] > best - 1
+
+
+@pytest.mark.parametrize("form", ["poisson", "EEV", "chain"])
+def test_a_general_model_finds_rare_classes(real_device, monkeypatch, form):
+    monkeypatch.setattr(search, "_SAMPLE_ROWS", 512)
+    x, counts, (weights, moves) = regimes(20_000)
+    if form == "poisson":
+        family, x, options = mixture, counts, {"component": dist.Poisson}
+        truth = mixture.GeneralModel(weights, tuple(map(dist.Poisson, RATES.T)))
+    elif form == "EEV":
+        family, options = mixture, {"covariance_type": "EEV"}
+        truth = mixture.Model(weights, MEANS, [np.eye(2)] * 4)
+    else:
+        family, options = hmm, {"emission": dist.Normal}
+        truth = hmm.GeneralModel(weights, moves, tuple(dist.Normal(own, 1) for own in MEANS.T))
+    options |= {"device": real_device, "max_iter": 50}
+    best = family.fit(x, 4, init=truth, **options).log_likelihood
+    assert family.fit(x, 4, rng=0, **options).log_likelihood > best - 1
+
+
+def test_no_rows_are_read_for_probes_if_every_state_is_needed(monkeypatch):
+    monkeypatch.setattr(probing, "_trial", lambda *_: pytest.fail("a state was thought spare"))
+    assert hmm.fit(regimes()[0], 2, rng=0, device="cpu").converged
+
+
+def test_ctrl_c_among_the_probes_keeps_the_leader(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(probing, "opened", interrupt)
+    found = fit_so_far(hmm.fit, regimes()[0], 4, rng=0, device="cpu")
+    assert found.stop_reason == "interrupted" and np.isfinite(found.log_likelihood)
