@@ -222,10 +222,11 @@ struct Sweep {
 
 // Blocks per multiprocessor, if a thread gets registers for its entries and few more.
 template <typename Real, int Capacity>
-constexpr int kSweeping = 65536 / (2 * Capacity) / ((Capacity / 16 + 1) * sizeof(Real) + 56);
+constexpr int kRoomFor = 65536 / (2 * Capacity) / ((Capacity / 16 + 1) * sizeof(Real) + 56);
 
 template <typename Stored, typename Real, int D, typename Covariance, int Capacity>
-__global__ void __launch_bounds__(2 * Capacity, kSweeping<Real, Capacity>)
+__global__ void __launch_bounds__(2 * Capacity,
+                                  kRoomFor<Real, Capacity> ? kRoomFor<Real, Capacity> : 1)
     sweep(GP_PARAMETERS,
           double* __restrict__ summary,    // (all tasks, 2)
           double* __restrict__ gradients,  // (all tasks, 3 + kSize)

@@ -111,7 +111,7 @@ def covariances():
         ("on_chip", "on_chip", "f", 2, gp.RBF(), 128),
         ("on_chip", "on_chip", "f", 3, first, 16),
         ("sweep", "sweep", "d", 3, PARTS["rational"], 32),
-        ("sweep", "sweep", "d", 3, gp.RBF(), 192),
+        ("sweep", "sweep", "d", 3, gp.RBF(), 208),
         ("sweep", "sweep", "d", 50, gp.RBF(np.ones(50)), 48),
         ("sweep", "sweep", "f", 3, first, 32),
     ]:

@@ -29,7 +29,7 @@ def assert_matches(found, i, expected, dtype=np.float64, rows=1):
 
 def test_each_size_of_kernel_matches_scikit_learn(where, dtype, rng, monkeypatch):
     monkeypatch.setattr(_plans, "_FEW_TASKS", 0)
-    lengths = [1, 32, 33, 64, 65, 121, 129, 192, 193]
+    lengths = [1, 32, 33, 64, 65, 121, 129, 192, 193, 208, 209]
     x, y, _ = random_data(rng, (), sum(lengths), 0, 3, dtype)
     y[7::29], scales = np.nan, rng.uniform(1, 2, (len(lengths), 3))
     found = differentiate(x, y, gp.RBF(scales, 3), noise=0.2, lengths=lengths, **where)

@@ -33,9 +33,9 @@ _ON_CHIP = KernelFile("gp/on_chip.cu")
 _SCREEN = KernelFile("gp/screen.cu")
 _SWEEP = KernelFile("gp/sweep.cu")
 
-# By item size: on_chip keeps a row of the matrix in a thread's registers, and sweep a share of it.
+# on_chip keeps a row of the matrix in a thread's registers, by item size, and sweep a share of it.
 _ROWS = {4: (16, 32, 48, 64, 96, 128), 8: (16, 32, 48, 64, 96)}
-_SHARES = {4: (32, 48, 64, 96, 128, 192), 8: (32, 48, 64, 96, 128, 192)}
+_SHARES = 32, 48, 64, 96, 128, 192, 208
 _MOST_COLUMNS = 64
 
 
@@ -55,7 +55,7 @@ def capacities(problem: Problem, gradient: bool) -> tuple[int, ...]:
     if problem.n_targets > 1 or max(n_dims, problem.priors.shape[1] - 8) > _MOST_COLUMNS:
         return ()
     if gradient:
-        return _SHARES[itemsize]
+        return _SHARES
     return _rows_within(current_card().shared_budget, n_dims * problem.x.dtype.itemsize, itemsize)
 
 
