@@ -34,22 +34,29 @@ def race(
     count, n_dims = len(group.members), rows.x.shape[1]
     points, importances = np.zeros((count, size, n_dims)), np.ones((count, size))
     totals, best = np.zeros((count, size)), np.zeros((count, size))
-    for span in pieces.spans(group.longest, size):
-        window, n = read(rows, group.members, span), span.stop - span.start
+    turns = min(
+        pieces.CPU_PIECE_BYTES // (count * size * (32 * n_dims + 128)), group.longest // size
+    )
+    whole = group.longest // size * size
+    for span in [*pieces.spans(whole, max(turns, 1) * size), slice(whole, group.longest)]:
+        window, n = read(rows, group.members, span), min(span.stop - span.start, size)
+        if not n:
+            continue
         z = (window.x - frames[:, :1]) * frames[:, 1:]
         z[np.isnan(window.x) | ~(window.weights > 0)[..., None]] = 0
         importance = 1 + np.vecdot(z, z) / n_dims
         counter = window.numbers & 0xFFFFFFFF, window.numbers >> 32, Site.SKETCH
         words = philox.words_of(key, group.members["identity"], *counter)
         scores = window.weights * importance / philox.exponential(words[..., 0])
-        totals[:, :n] += window.weights * importance
-        wins = scores > best[:, :n]
+        totals[:, :n] += (window.weights * importance).reshape(count, -1, n).sum(axis=1)
+        leaders = scores.reshape(count, -1, n).argmax(axis=1) * n + np.arange(n)
+        members, places = np.nonzero(np.take_along_axis(scores, leaders, 1) > best[:, :n])
         for kept, new in (
             (best, scores),
             (importances, importance),
             (points, window.x if raw else z),
         ):
-            kept[:, :n][wins] = new[wins]
+            kept[members, places] = new[members, leaders[members, places]]
     found = best, importances, points, totals
     return Race._make(np.roll(array, rows.first_number % size, axis=1) for array in found)
 
