@@ -35,6 +35,8 @@ _WORST_ROWS = KernelFile("mixture/worst_rows.cu")
 _ROW_THREADS = 256  # A window's width is a multiple of it.
 # A table has rows enough to fill the card many times, or to fill its cache; and no more than this.
 _TABLE_ROWS, _CACHED_BYTES, _MOST_TABLE_BYTES = 2**20, 2**25, 2**29 + 2**21
+# Of each component in a small table, which serves a single pass in a fit that may need no other.
+_SMALL_BYTES = 2**20
 # In a large batch, narrower windows would spend their time on the models.
 _LEAST_WIDTH = 1024
 
@@ -46,13 +48,16 @@ def member_bytes(layout: ParameterLayout, longest: int) -> int:
     return 8 * (layout.n_components + 2) * width + completed + densities.member_bytes(layout)
 
 
-def _work(rows: Rows, group: Group, layout: ParameterLayout, parameters: Array) -> Work:
+def _work(
+    rows: Rows, group: Group, layout: ParameterLayout, parameters: Array, is_small: bool = False
+) -> Work:
     real = FLOAT32 if group.path < PrecisionPath.EXACT else FLOAT64
     extra = densities.completed_size(layout, rows.most_missing) * (group.path == PrecisionPath.GAPS)
     count, row_bytes = len(group.members), (layout.n_components + 2 + extra) * real.itemsize
     most_products = current_card().scaled(launches.MOST_PRODUCTS, real)
     longest = round_up(group.longest, _ROW_THREADS)
     table_rows = min(max(_TABLE_ROWS, _CACHED_BYTES // row_bytes), count * longest)
+    table_rows = min(table_rows, _SMALL_BYTES // real.itemsize) if is_small else table_rows
     table_rows = min(table_rows, most_products // math.prod(layout.sums_shape))
     table_rows = memory.how_many(table_rows, row_bytes, 2, _MOST_TABLE_BYTES)
     least = _ROW_THREADS if extra else _LEAST_WIDTH
@@ -147,7 +152,7 @@ def worst_rows(
     blanks: np.ndarray,
     size: int,
 ) -> Worst:
-    work = _work(rows, group, layout, parameters)
+    work = _work(rows, group, layout, parameters, is_small=True)
     density, kernel = densities.choose(work), _WORST_ROWS("worst_rows", rows.x.dtype, work.real)
     keys = cupy.zeros((work.n_members, size), np.uint64)
     ranking = _by_rows(work, kernel, (rows.x, rows.weights), (cupy.asarray(blanks), keys, size))
