@@ -207,7 +207,8 @@ class _Fitter:
             field.points.reshape(-1, self._structure.size), owners.repeat(field.scores.shape[1])
         )
         field = field._replace(points=woken.reshape(field.points.shape))
-        if schedule.n_starts == 1 or not probes.can_probe(self._structure):
+        is_quick = schedule.n_starts == 1 or self._settings.limits.max_iter < probing.LEAST_MAX_ITER
+        if is_quick or not probes.can_probe(self._structure):
             return driver.leaders(self._surface, field, owners, bar), 1
         classes = probes.Classes(course, self._first, self._surface.n_rows)
         return probing.leaders(

@@ -94,7 +94,7 @@ class _Fitter:
         if on_sample is None:
             return field, field.n_contenders() if plan.n_heats > 1 else 1
         field = field.within(4 * plan.margin)
-        if self._race.given:
+        if self._race.given or self._limits.max_iter < probing.LEAST_MAX_ITER:
             return driver.leaders(self._surface, field, owners, bar), 1
         states = States(on_sample, self._first, self._job.n_rows, self._update)
         return probing.leaders(field, owners, states, on_sample, self._surface, plan.margin, bar), 1

@@ -61,6 +61,7 @@ class RareClusters:
         points, tried = _variations.for_rare_clusters(
             layout, leaders, spots, shares, light, _MOST_SPLITS
         )
+        tried = tried[:, tried.any(axis=0)]
         rivals = Field(np.zeros((*tried.shape, layout.size)), np.full(tried.shape, -np.inf))
         if len(points):
             ends, scores = self._surface.run(points, owners[tried.nonzero()[0]], _N_STEPS)

@@ -68,9 +68,11 @@ def test_a_general_model_finds_rare_classes(real_device, monkeypatch, form):
     assert family.fit(x, 4, rng=0, **options).log_likelihood > best - 1
 
 
-def test_no_rows_are_read_for_probes_if_every_state_is_needed(monkeypatch):
-    monkeypatch.setattr(probing, "_trial", lambda *_: pytest.fail("a state was thought spare"))
-    assert hmm.fit(regimes()[0], 2, rng=0, device="cpu").converged
+@pytest.mark.parametrize(("n_states", "max_iter"), [(2, None), (4, 10)])
+def test_there_is_no_trial_without_a_spare_state_or_in_a_quick_fit(monkeypatch, n_states, max_iter):
+    monkeypatch.setattr(probing, "_trial", lambda *_: pytest.fail("a probe was tried"))
+    fit = hmm.fit(regimes()[0], n_states, max_iter=max_iter, tol=1e-3, rng=0, device="cpu")
+    assert fit.converged
 
 
 def test_ctrl_c_among_the_probes_keeps_the_leader(monkeypatch):
