@@ -90,7 +90,7 @@ def long_calls() -> dict[str, Callable[[], Any]]:
     rng, single = np.random.default_rng(0), np.float32
     rows = cupy.random.default_rng(0).standard_normal((10_000_000, 64), single)
     wide = workloads.unit_mixture(rng.standard_normal((4096, 64)), "full")
-    symbols, initial, transition, emission = workloads.sequences(rng, 1, 3_000_000, 512, 8)
+    symbols, initial, transition, emission = workloads.sequences(rng, 1, 60_000_000, 512, 8)
     chain = hmm.Model(initial, transition, hmm.Categorical(emission))
     x, y = map(cupy.asarray, workloads.regressions(rng, 2000, 2000, 4))
     returns, volatility = rows[:4096, :, None].repeat(64, axis=1), smc.stochastic_volatility()

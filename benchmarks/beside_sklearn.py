@@ -51,13 +51,13 @@ def _score(fitted: GaussianMixture, x: np.ndarray) -> float:
 def _start_cost(rows: np.ndarray) -> str:
     x, count = device.cupy.asarray(rows), FIT_SHAPE[2]
     model = mixture.fit(x, count, rng=0).model
-    start, score, step = (
+    start, score, steps = (
         median_milliseconds(partial(mixture.fit, x, count, init=init, max_iter=n, rng=0, tol=0))
-        for init, n in ((None, 0), (model, 0), (model, 1))
+        for init, n in ((None, 0), (model, 0), (model, 20))
     )
     return (
         f"With the data on the GPU, the race between starts takes {start - score:.1f} ms, and one "
-        f"more iteration {step - score:.1f} ms."
+        f"more iteration {(steps - score) / 20:.1f} ms."
     )
 
 
