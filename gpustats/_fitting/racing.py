@@ -71,10 +71,9 @@ class Field(NamedTuple):
     def admit(self, members: np.ndarray, rivals: "Field") -> np.ndarray:
         """Rivals take the places of worse runners. Returns what those members' leads gain."""
         before = Field(self.points[members], self.scores[members])
-        self.points[members], self.scores[members] = before.beside(rivals).best(
-            self.scores.shape[1]
-        )
-        return self.scores[members, 0] - before.scores[:, 0]
+        after = before.beside(rivals).best(self.scores.shape[1])
+        self.points[members], self.scores[members] = after
+        return after.scores[:, 0] - before.scores[:, 0]
 
 
 class Schedule(NamedTuple):

@@ -53,9 +53,8 @@ class RareClusters:
         layout, rows = self._layout, self._surface.rows[owners, None]
         gains, shares, spots = np.split(self._additions(leaders, owners), [1, 2], axis=1)
         weights = np.exp(layout.split(leaders).log_weights)
-        light = (weights * self._n_sampled < _LIGHT_ROWS) & (
-            weights * rows > 4 * (layout.n_dims + 1)
-        )
+        can_split = weights * rows > 4 * (layout.n_dims + 1)
+        light = can_split & (weights * self._n_sampled < _LIGHT_ROWS)
         worthwhile = gains > _LEAST_GAIN + layout.n_parameters / layout.n_components
         shares = np.where(worthwhile, shares, 0)[:, 0]
         points, tried = _variations.for_rare_clusters(

@@ -113,13 +113,17 @@ def for_rare_clusters(
         own, host = layout.split(varied), hosts[each, place]
         _merge(layout, own, k, nearest[each, k])
         new, old = (np.flatnonzero(at_spot), k[at_spot]), (each[at_spot], host[at_spot])
-        own.log_weights[at_spot] += np.log1p(-shares[old[0], None])
-        own.log_weights[new], own.means[new] = np.log(shares[old[0]]), spots[old[0]]
+        share, own.means[new] = shares[each[at_spot]], spots[each[at_spot]]
+        own.log_weights[at_spot] += np.log1p(-share[:, None])
+        own.log_weights[new] = np.log(share)
         if layout.covariance_type != "tied":
             own.covariances[new] = parts.covariances[old]
         layout.refactor(own, np.s_[:, :])
         if len(split := np.flatnonzero(~at_spot)):
-            noise, ways = _noise(layout, host[split], 1, np.uint64(0))[:, 0], 0 * split + _SPLIT
+            noise, ways = (
+                _noise(layout, host[split], 1, np.uint64(0))[:, 0],
+                np.full(len(split), _SPLIT),
+            )
             moves = _Moves(split, k[split], host[split], ways, noise, noise)
             _vary(layout, own, moves, _usual(layout, points)[each[split]], 0.8)
         layout.complete(own)

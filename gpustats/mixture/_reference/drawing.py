@@ -34,11 +34,10 @@ def race(
     count, n_dims = len(group.members), rows.x.shape[1]
     points, importances = np.zeros((count, size, n_dims)), np.ones((count, size))
     totals, best = np.zeros((count, size)), np.zeros((count, size))
-    turns = min(
-        pieces.CPU_PIECE_BYTES // (count * size * (32 * n_dims + 128)), group.longest // size
-    )
+    # A window has the same number of rows for every place, or else the rows that are left over.
+    turns = max(pieces.CPU_PIECE_BYTES // (count * size * (32 * n_dims + 128)), 1)
     whole = group.longest // size * size
-    for span in [*pieces.spans(whole, max(turns, 1) * size), slice(whole, group.longest)]:
+    for span in [*pieces.spans(whole, turns * size), slice(whole, group.longest)]:
         window, n = read(rows, group.members, span), min(span.stop - span.start, size)
         if not n:
             continue
