@@ -143,16 +143,34 @@ def race(
     if starts.shape[1] == 1:
         return Field(starts, np.zeros((len(starts), 1)))
     field = heat(course, starts, owners, schedule.steps, bar, kinds)
-    hopeful = np.flatnonzero(np.isfinite(field.scores[:, 0]))
-    with bar.until_interrupted():
-        for number in range(schedule.n_heats):
-            if vary is None or bar.interrupted or not len(hopeful):
-                break
-            leaders, own = field.points[hopeful, 0], owners[hopeful]
-            rivals = heat(course, vary(leaders, own, number), own, schedule.steps, bar)
-            if not bar.interrupted:
-                hopeful = hopeful[field.admit(hopeful, rivals) > schedule.margin]
+    if vary is not None:
+
+        def rivals(leaders: np.ndarray, own: np.ndarray, number: int) -> Field:
+            return heat(course, vary(leaders, own, number), own, schedule.steps, bar)
+
+        challenge(field, owners, rivals, schedule.n_heats, schedule.margin, bar)
     return field
+
+
+def challenge(
+    field: Field,
+    owners: np.ndarray,
+    rivals: Callable[[np.ndarray, np.ndarray, int], Field],
+    n_rounds: int,
+    margin: float,
+    bar: Progress,
+    among: np.ndarray | bool = True,
+) -> None:
+    """Rounds in which the field admits the `rivals` of some leaders, their owners and the round's
+    number. Each member `among` those marked goes on while a round raises its lead by the margin."""
+    hopeful = np.flatnonzero(among & np.isfinite(field.scores[:, 0]))
+    with bar.until_interrupted():
+        for number in range(n_rounds):
+            if bar.interrupted or not len(hopeful):
+                break
+            found = rivals(field.points[hopeful, 0], owners[hopeful], number)
+            if not bar.interrupted:
+                hopeful = hopeful[field.admit(hopeful, found) > margin]
 
 
 def hopeless(values: np.ndarray, earlier: np.ndarray) -> np.ndarray:

@@ -111,6 +111,10 @@ class ParameterLayout(Covariances):
             usual = (weights[:, None] @ parts.covariances)[:, 0]
             parts.scale[...] = np.exp2(np.floor(-0.5 * np.log2(usual)))
 
+    def squares(self, away: np.ndarray) -> np.ndarray:
+        """The outer products of (..., D) vectors, shaped like its matrices."""
+        return away**2 if self.diagonal else away[..., None] * away[..., None, :]
+
     def whole_covariance(
         self, weights: np.ndarray, means: np.ndarray, matrices: np.ndarray
     ) -> np.ndarray:

@@ -7,6 +7,7 @@ those rows or split a light one with it. All the rows then judge them.
 
 import numpy as np
 
+from gpustats._fitting import racing
 from gpustats._fitting.racing import Field
 from gpustats._runtime import pieces
 from gpustats._runtime.progress import Progress
@@ -36,19 +37,11 @@ class RareClusters:
         self._n_worst = min(max(data.longest // _ROWS_FOR_A_WORST, _N_SEEDS), _MOST_WORST)
 
     def improve(self, field: Field, owners: np.ndarray, margin: float, bar: Progress) -> None:
-        """Changes finalists that have their scores on all the rows. A member has another round for
-        as long as the last one raised its lead by the `margin`."""
+        """Changes finalists that have their scores on all the rows."""
         sampled = self._data.members["n_rows"][owners] > self._n_sampled
-        hopeful = np.flatnonzero(sampled & np.isfinite(field.scores[:, 0]))
-        with bar.until_interrupted():
-            for _ in range(_MOST_ROUNDS):
-                if bar.interrupted or not len(hopeful):
-                    break
-                rivals = self._rivals(field.points[hopeful, 0], owners[hopeful])
-                if not bar.interrupted:
-                    hopeful = hopeful[field.admit(hopeful, rivals) > margin]
+        racing.challenge(field, owners, self._rivals, _MOST_ROUNDS, margin, bar, sampled)
 
-    def _rivals(self, leaders: np.ndarray, owners: np.ndarray) -> Field:
+    def _rivals(self, leaders: np.ndarray, owners: np.ndarray, _: int) -> Field:
         """The variations that are worth a trial, after it. The others score -inf."""
         layout, rows = self._layout, self._surface.rows[owners, None]
         gains, shares, spots = np.split(self._additions(leaders, owners), [1, 2], axis=1)
@@ -124,7 +117,7 @@ def _best_addition(
     for _ in range(_N_SHIFTS):
         distances = density_of(alike, added._replace(means=means), not seen.all()).distances(x)
         log_odds = np.log(counts / rows)[..., None] + at_peak[:, None] - distances / 2
-        rises = np.maximum(log_odds, 0) + np.log1p(np.exp(-abs(log_odds)))
+        rises = np.logaddexp(0, log_odds)
         gains = np.vecdot(rises, worst.weights[:, None]) - counts
         shares = np.exp(log_odds - rises) * worst.weights[:, None]
         counts, observed = shares.sum(axis=2), shares @ seen

@@ -146,8 +146,7 @@ class Starter:
         weights = np.exp(parts.log_weights)
         weights = np.where(weights > 0, weights, 1 / self._members["n_rows"][:, None])
         weights /= weights.sum(axis=1, keepdims=True)
-        away = parts.means - means
-        extra = away**2 if layout.diagonal else away[..., None] * away[..., None, :]
+        extra = layout.squares(parts.means - means)
         if layout.covariance_type == "tied":
             extra = np.einsum("bk,bkij->bij", weights, extra)[:, None]
         matrices = parts.covariances + extra

@@ -80,8 +80,7 @@ def mended(layout: ParameterLayout, points: np.ndarray, flawed: np.ndarray) -> n
     while len(own := np.flatnonzero(flawed.any(axis=1))):
         given_up = flawed[own].argmax(axis=1)
         host = np.where(flawed[own], -np.inf, parts.log_weights[own]).argmax(axis=1)
-        noise, ways = _noise(layout, given_up, 1, np.uint64(0))[:, 0], np.full(len(own), _SPLIT)
-        _vary(layout, parts, _Moves(own, given_up, host, ways, noise, noise), usual[own], 0.3)
+        _vary(layout, parts, _splits(layout, own, given_up, host, given_up), usual[own], 0.3)
         flawed[own, given_up] = False
     layout.complete(parts)
     return points
@@ -120,11 +119,7 @@ def for_rare_clusters(
             own.covariances[new] = parts.covariances[old]
         layout.refactor(own, np.s_[:, :])
         if len(split := np.flatnonzero(~at_spot)):
-            noise, ways = (
-                _noise(layout, host[split], 1, np.uint64(0))[:, 0],
-                np.full(len(split), _SPLIT),
-            )
-            moves = _Moves(split, k[split], host[split], ways, noise, noise)
+            moves = _splits(layout, split, k[split], host[split], host[split])
             _vary(layout, own, moves, _usual(layout, points)[each[split]], 0.8)
         layout.complete(own)
     return varied, tried.reshape(len(points), -1)
@@ -153,7 +148,7 @@ def _merge(layout: ParameterLayout, parts: Components, k: np.ndarray, j: np.ndar
     (logs, means, matrices), each = parts[:3], np.arange(len(k))
     together = np.logaddexp(logs[each, k], logs[each, j])
     share, away = np.exp(logs[each, k] - together), means[each, k] - means[each, j]
-    between = (share * (1 - share) * _squares(layout, away).T).T
+    between = (share * (1 - share) * layout.squares(away).T).T
     if layout.covariance_type == "tied":
         matrices[:, 0] += (np.exp(together) * between.T).T
     else:
@@ -162,8 +157,16 @@ def _merge(layout: ParameterLayout, parts: Components, k: np.ndarray, j: np.ndar
     logs[each, j], logs[each, k] = together, -np.inf
 
 
-def _squares(layout: ParameterLayout, away: np.ndarray) -> np.ndarray:
-    return away**2 if layout.diagonal else away[:, None] * away[..., None]
+def _splits(
+    layout: ParameterLayout,
+    mixtures: np.ndarray,
+    given_up: np.ndarray,
+    host: np.ndarray,
+    identities: np.ndarray,
+) -> _Moves:
+    """Each host is halved near its longest axis, by noise that no seed changes."""
+    noise = _noise(layout, identities, 1, np.uint64(0))[:, 0]
+    return _Moves(mixtures, given_up, host, np.full(len(host), _SPLIT), noise, noise)
 
 
 def _log_deviations(layout: ParameterLayout, parts: Components) -> np.ndarray:
@@ -238,7 +241,7 @@ def _vary(
     together = np.exp(logs[each, k]) + np.exp(logs[each, j])
     logs[each, k], logs[each, j] = np.log(share * together), np.log((1 - share) * together)
     if not tied:
-        narrower = matrices[own] - _squares(layout, away)
+        narrower = matrices[own] - layout.squares(away)
         matrices[own] = narrower
         matrices[each, k] = (np.choose(ways, [1, 1, 1 / 4, 1 / 9]) * narrower.T).T
         layout.refactor(parts, (each[:, None], np.stack([k, j], axis=1)))

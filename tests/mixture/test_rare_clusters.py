@@ -141,18 +141,18 @@ def in_odd_units(x):
 
 
 FORMS = {
-    "full": (0, "full", lambda x: x),
-    "diag": (0, "diag", lambda x: x),
-    "tied": (0, "tied", lambda x: x),
-    "odd units": (0, "full", in_odd_units),
-    "gaps": (0, "full", lambda x: with_gaps(np.random.default_rng(0), 1e-4 * x, 0.05)),
+    "full": ("full", lambda x: x),
+    "diag": ("diag", lambda x: x),
+    "tied": ("tied", lambda x: x),
+    "odd units": ("full", in_odd_units),
+    "gaps": ("full", lambda x: with_gaps(np.random.default_rng(0), 1e-4 * x, 0.05)),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_default_options_find_clusters_of_one_row_in_thousands(real_device, form):
-    seed, kind, change = FORMS[form]
-    x, labels = clusters(seed, [30, 45, 60, 20_000, 30_000, 50_000], 4, kind)
+    kind, change = FORMS[form]
+    x, labels = clusters(0, [30, 45, 60, 20_000, 30_000, 50_000], 4, kind)
     fit = partial(mixture.fit, change(x), 6, covariance_type=kind, device=real_device)
     assert fit(rng=0).log_likelihood > fit(labels_init=labels).log_likelihood - 1
 
