@@ -18,13 +18,13 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def median_milliseconds(call: Callable[[], object]) -> float:
-    """`call` must wait for its result. It is warmed up, then timed 300 times or for 0.5 s."""
+    """`call` must wait for its result. It is warmed up, then timed 300 times or for 1 s."""
     call()
     warm_until = time.perf_counter() + 0.3  # long enough for BLAS threads to stop spinning
     while time.perf_counter() < warm_until:
         call()
     taken: list[float] = []
-    while len(taken) < 5 or (len(taken) < 300 and sum(taken) < 0.5):
+    while len(taken) < 5 or (len(taken) < 300 and sum(taken) < 1):
         taken.append(seconds(call))
     return 1e3 * statistics.median(taken)
 
