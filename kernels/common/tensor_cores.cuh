@@ -1,5 +1,5 @@
-// Float32 products on tensor cores, from operands split into two float16 parts, and asynchronous
-// copies to feed them. Cards before sm_80 compile plain twins, which are right but slow.
+// Float32 products on tensor cores, from operands split into two float16 parts. Cards before sm_80
+// compile plain twins, which are right but slow.
 //
 // A split value has a relative error of 2^-22 and an absolute one of 2^-25, so operands must be
 // scaled to a size of about 1 or more. One beyond 65,504 makes the product NaN.
@@ -41,30 +41,6 @@ __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], const unsigned
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
-
-// Starts copying N floats, 1 or 4, to shared memory; zeros unless they exist.
-template <int N>
-__device__ void start_copy(float* target, const float* source, bool exists) {
-  const unsigned address = unsigned(__cvta_generic_to_shared(target));
-  const int size = exists ? 4 * N : 0;
-  if constexpr (N == 4) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-                 "r"(size)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
-                 "r"(size)
-                 : "memory");
-  }
-}
-
-__device__ inline void start_copy(double* target, const double* source) {
-  const unsigned address = unsigned(__cvta_generic_to_shared(target));
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(source) : "memory");
-}
-
-// Waits for this thread's copies. Other threads see them after a barrier.
-__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #else
 
@@ -113,14 +89,6 @@ __device__ __noinline__ void mma(float (&c)[4], const unsigned (&a)[4], const un
   for (int i = 0; i < 4; ++i)
     c[i] = float(__longlong_as_double(__double_as_longlong(sums[i]) >> 29 << 29));
 }
-
-template <int N>
-__device__ void start_copy(float* target, const float* source, bool exists) {
-  store_vector(target, exists ? load_vector<N>(source) : Vector<float, N>{});
-}
-
-__device__ inline void start_copy(double* target, const double* source) { *target = *source; }
-__device__ inline void finish_copies() {}
 
 #endif
 

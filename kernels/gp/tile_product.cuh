@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "common/copies.cuh"
 #include "common/tensor_cores64.cuh"
 
 // Each warp has WarpRows x 32 of the Rows x Columns entries.
@@ -61,8 +62,7 @@ struct TileProduct {
     stage += place(own, chunk), source += own * stride + chunk * kChunk;
 #pragma unroll
     for (int row = 0; row < Count; row += kThreads / 8) {
-      start_copy<4>(reinterpret_cast<float*>(stage + row * kDepth),
-                    reinterpret_cast<const float*>(source + row * stride), own + row < n_exist);
+      start_copy<kChunk>(stage + row * kDepth, source + row * stride, own + row < n_exist);
     }
   }
 

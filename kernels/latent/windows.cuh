@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "common/tensor_cores.cuh"
+#include "common/copies.cuh"
 #include "latent/pass.cuh"
 
 constexpr int kWindowSteps = 8, kMostStagedColumns = 8;
@@ -28,7 +28,7 @@ struct Window {
 
   template <typename T>
   __device__ void load(Cells<T> first, int n_steps) const {
-    each(first, n_steps, [](double& own, const double& cell) { start_copy(&own, &cell); });
+    each(first, n_steps, [](double& own, const double& cell) { start_copy<1>(&own, &cell); });
   }
 
   __device__ void store(Cells<double> first, int n_steps) const {

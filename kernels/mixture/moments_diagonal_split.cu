@@ -3,6 +3,7 @@
 // Launch: kThreads threads for kGroup components and 64 columns. The groups run over the columns
 // first. Dynamic shared memory holds a Shares for each warp.
 
+#include "common/copies.cuh"
 #include "common/workspace.cuh"
 #include "mixture/split_diagonal.cuh"
 

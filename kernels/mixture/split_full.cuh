@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "common/copies.cuh"
 #include "common/tensor_cores.cuh"
 #include "mixture/window.cuh"
 

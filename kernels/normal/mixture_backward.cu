@@ -6,20 +6,17 @@
 //
 // Launch: a thread group per part of a row. Reference: _reparameterised._reference.gradients.
 
-#include "common/tensor_cores.cuh"
+#include "common/copies.cuh"
 #include "common/workspace.cuh"
 #include "normal/mixture.cuh"
 
 // Starts copying `count` numbers to the thread group's shared memory.
 template <int Threads, bool Packed, typename Real>
 __device__ const Real* stage(Real* target, const Real* source, int count) {
-  constexpr int kWords = Packed ? 4 : 1;
-  const int n_words = count * int(sizeof(Real) / sizeof(float));
+  constexpr int kRun = Packed ? 16 / sizeof(Real) : 1;
 #pragma unroll 4
-  for (int i = threadIdx.x % Threads * kWords; i < n_words; i += Threads * kWords) {
-    start_copy<kWords>(reinterpret_cast<float*>(target) + i,
-                       reinterpret_cast<const float*>(source) + i, true);
-  }
+  for (int i = threadIdx.x % Threads * kRun; i < count; i += Threads * kRun)
+    start_copy<kRun>(target + i, source + i);
   return target;
 }
 
