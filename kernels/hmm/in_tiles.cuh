@@ -2,30 +2,43 @@
 // matrix product. Between products each task has a thread group, which share its states.
 //
 // The matrices are padded with zeros to `Width`, a multiple of 32. `Exact` makes the products on
-// float64 tensor cores.
+// tensor cores.
 
 #pragma once
 
 #include "common/block.cuh"
-#include "common/tensor_cores64.cuh"
+#include "common/tensor_cores32.cuh"
 #include "common/workspace.cuh"
 #include "hmm/records.cuh"
 
 constexpr int kRowsPerThread = 8;  // of a product, by four columns
 
-// An operand in float64. A float32's bits are only moved, which is far quicker than converting it:
-// the left operand comes out 2^896 times too small, and the right as much too large. None may be
-// negative or NaN, and a zero on the right counts as 2^-127, which the guard against underflow
-// covers.
-template <bool Right>
-__device__ double widened(double x) {
-  return x;
+// A lane's part of an operand on tensor cores.
+template <typename Real, int N>
+struct Operand : SplitTF32<N> {};
+
+template <int N>
+struct Operand<double, N> {
+  double values[N];
+
+  __device__ void set(int i, double value) { values[i] = value; }
+};
+
+// c += a[0] b[0] + a[1] b[1]. The whole warp calls this.
+__device__ inline void add_products(double (&c)[4], const Operand<double, 4> (&a)[2],
+                                    const Operand<double, 2> (&b)[2]) {
+  mma(c, a[0].values, b[0].values), mma(c, a[1].values, b[1].values);
 }
 
-template <bool Right>
-__device__ double widened(float x) {
-  return __longlong_as_double(Uint64(unsigned(__float_as_int(x))) * (1u << 29) +
-                              (Right ? Uint64(2 * 896) << 52 : 0));
+// Tensor cores round towards zero, so the sum starts afresh and takes its small terms first.
+__device__ inline void add_products(float (&c)[4], const Operand<float, 4> (&a)[2],
+                                    const Operand<float, 2> (&b)[2]) {
+  float sum[4] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) mma(sum, a[i].low, b[i].high), mma(sum, a[i].high, b[i].low);
+  mma(sum, a[0].high, b[0].high), mma(sum, a[1].high, b[1].high);
+#pragma unroll
+  for (int e = 0; e < 4; ++e) c[e] += sum[e];
 }
 
 template <typename Real, int Width, int Together, int ThreadGroup, bool Exact>
@@ -65,40 +78,34 @@ struct Tile {
 #pragma unroll 1
     for (int left = warp_index() * 16 * kPanels; left < Width; left += kThreads / 2 * kPanels) {
       const Real* columns = transpose + Index(left + lane_row()) * Width + 4 * lane_column();
-      double sums[kPanels][kGroups][4] = {};
+      Real sums[kPanels][kGroups][4] = {};
       Vector<Real, 4> ahead[2 * kPanels];
 #pragma unroll
       for (int c = 0; c < 2 * kPanels; ++c) ahead[c] = load_vector<4>(columns + 8 * c * Width);
 #pragma unroll(kPanels == 1 ? Width / 16 : 1)
       for (int top = 0; top < Width; top += 16) {
-        double entries[kPanels][2][4];
+        Operand<Real, 4> entries[kPanels][2];
 #pragma unroll
         for (int c = 0; c < 2 * kPanels; ++c) {
 #pragma unroll
-          for (int e = 0; e < 4; ++e)
-            entries[c / 2][e / 2][e % 2 * 2 + c % 2] = widened<false>(ahead[c][e]);
+          for (int e = 0; e < 4; ++e) entries[c / 2][e / 2].set(e % 2 * 2 + c % 2, ahead[c][e]);
           ahead[c] = load_vector<4>(columns + 8 * c * Width + min(top + 16, Width - 16));
         }
-        Vector<Real, 4> runs[kGroups];
 #pragma unroll
-        for (int g = 0; g < kGroups; ++g)
-          runs[g] = load_vector<4>(own_inputs + 8 * g * kStride + top);
+        for (int g = 0; g < kGroups; ++g) {
+          const Vector<Real, 4> run = load_vector<4>(own_inputs + 8 * g * kStride + top);
+          Operand<Real, 2> pairs[2];
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
+          for (int e = 0; e < 4; ++e) pairs[e / 2].set(e % 2, run[e]);
 #pragma unroll
-          for (int g = 0; g < kGroups; ++g) {
-            const double pair[2] = {widened<true>(runs[g][2 * half]),
-                                    widened<true>(runs[g][2 * half + 1])};
-#pragma unroll
-            for (int p = 0; p < kPanels; ++p) mma(sums[p][g], entries[p][half], pair);
-          }
+          for (int p = 0; p < kPanels; ++p) add_products(sums[p][g], entries[p], pairs);
         }
       }
 #pragma unroll
       for (int at = 0; at < 4 * kPanels * kGroups; ++at) {
         const int g = at / (4 * kPanels), own = at % (4 * kPanels);
         const int task = 8 * g + 2 * lane_column() + at % 2;
-        outputs[task * kStride + left + own / 2 * 8 + lane_row()] = Real(sums[own / 4][g][at % 4]);
+        outputs[task * kStride + left + own / 2 * 8 + lane_row()] = sums[own / 4][g][at % 4];
       }
     }
   }

@@ -230,6 +230,14 @@ def test_broadcast_batches_in_pieces(device, regime, rng, small_pieces, n_states
         assert_close(gradient[name], values, np.float32, scale=10)
 
 
+@pytest.mark.parametrize("n_states", [40, pytest.param(256, marks=pytest.mark.gpu)])
+def test_tensor_cores_lose_about_one_rounding_a_step_in_float32(cupy, rng, n_states):
+    model, symbols = random_model(rng, n_states), rng.integers(5, size=(8, 60))
+    found = hmm.log_likelihood(symbols, model, dtype=np.float32, device="cuda")
+    expected = hmm.log_likelihood(symbols, model, device="cpu")
+    assert abs(found - expected).max() < 60 * 2 * np.finfo(np.float32).eps
+
+
 def test_counts_over_thousands_of_steps_and_of_sequences(device, cut, rng):
     cut(10**9)
     model = random_model(rng, 3)

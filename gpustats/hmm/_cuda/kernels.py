@@ -155,7 +155,7 @@ class Tiling(NamedTuple):
     thread_group: int
     width: int  # of the padded matrix
     block_bytes: int
-    exact: bool  # whether the products are on float64 tensor cores, which read the transpose
+    exact: bool  # whether the products are on tensor cores, which read the transpose
 
     @property
     def shape(self) -> tuple[int, int]:
