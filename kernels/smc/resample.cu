@@ -9,6 +9,15 @@
 #include "smc/resampling.cuh"
 #include "smc/tiles.cuh"
 
+// The slots of a tile's offspring, from `first` up to `last`; and their start and span, unrounded.
+struct Brood {
+  int first, last;
+  double start, span;
+};
+
+// Most tiles' offspring fit in one window of slots. An odd share keeps threads in different banks.
+constexpr int kSlots = kOwn + 1, kWindow = kSlots * kThreads;
+
 // merge_tiles has settled which new particles descend from each tile. This shares them out in it.
 //
 // Launch: a block per tile.
@@ -22,7 +31,8 @@ __global__ void __launch_bounds__(kThreads)
                const Index* origin, Index i,
                const Real* __restrict__ log_weights) {  // (members, P)
   __shared__ Uint64 scratch[kThreads / kWarpSize];
-  __shared__ Vector<int, kOwn> shared_ends[kThreads];
+  __shared__ int latest[kThreads / kWarpSize], parents[kWindow];
+  __shared__ Brood shared_brood;
   const Index member = blockIdx.x / unsigned(n_tiles);
   const int tile = blockIdx.x % unsigned(n_tiles), n_particles = int(rules.n_particles);
   if (!verdicts[member].resamples) return;
@@ -39,33 +49,56 @@ __global__ void __launch_bounds__(kThreads)
     const Real weight = p < n_particles ? fast_exp(log_weights[p] - peak) : 0;
     running[u] = fixed_point(weight, inverse_total) + (u > 0 ? running[u - 1] : 0);
   }
-  const unsigned step =
-      unsigned(StepRange::of(step_ranges, member, rules.step_range).first_step + i);
-  const Comb comb(tile_sums[n_tiles - 1], n_particles, {key, rules.first_member + member}, step);
-  const Uint64 before = tile > 0 ? tile_sums[tile - 1] : 0, after = tile_sums[tile];
-  const int first = comb.offspring(before), last = comb.offspring(after);
-  if (first == last) return;
-
-  const Scan<Uint64> sums = block_scan(running[kOwn - 1], Sum(), scratch);
-  const double base = double(before) * comb.scale + comb.offset;
-  const double slope = double(after - before) * comb.scale / double(sums.total);
-  Vector<int, kOwn> own_ends;
-#pragma unroll
-  for (int u = 0; u < kOwn; ++u) {
-    const Uint64 sum = sums.before + running[u];
-    own_ends[u] = sum == sums.total ? last : sum == 0 ? first : int(base + double(sum) * slope);
+  if (warp_index() == 0) {
+    const unsigned step =
+        unsigned(StepRange::of(step_ranges, member, rules.step_range).first_step + i);
+    const Comb comb(tile_sums[n_tiles - 1], n_particles, {key, rules.first_member + member}, step);
+    const Uint64 before = tile > 0 ? tile_sums[tile - 1] : 0, after = tile_sums[tile];
+    if (threadIdx.x == 0) {
+      shared_brood = {comb.offspring(before), comb.offspring(after),
+                      double(before) * comb.scale + comb.offset,
+                      double(after - before) * comb.scale};
+    }
   }
-  shared_ends[threadIdx.x] = own_ends;
-  __syncthreads();
+  const Scan<Uint64> sums = block_scan(running[kOwn - 1], Sum(), scratch);
+  const Brood brood = shared_brood;
+  if (brood.first == brood.last) return;
 
-  const int* ends = reinterpret_cast<const int*>(shared_ends);
-#pragma unroll 4
-  for (int slot = first + threadIdx.x; slot < last; slot += kThreads) {
-    int parent = 0;
+  // Particle u's offspring take the slots from ends[u] up to ends[u + 1].
+  const double slope = brood.span * ordinary_reciprocal(double(sums.total));
+  int ends[kOwn + 1];
 #pragma unroll
-    for (int half = kTile / 2; half > 0; half /= 2)
-      parent += ends[parent + half - 1] <= slot ? half : 0;
-    ancestors[slot] = tile * kTile + parent;
+  for (int u = 0; u <= kOwn; ++u) {
+    const Uint64 sum = sums.before + (u > 0 ? running[u - 1] : 0);
+    const int end = min(int(brood.start + double(sum) * slope), brood.last);
+    ends[u] = sum == sums.total ? brood.last : sum == 0 ? brood.first : max(end, brood.first);
+  }
+
+  // Each particle marks its first slot in the window, and a running maximum fills in the others.
+#pragma unroll 1
+  for (int left = brood.first; left < brood.last; left += kWindow) {
+#pragma unroll
+    for (int at = 0; at < kWindow; at += kThreads) parents[at + threadIdx.x] = 0;
+    __syncthreads();
+#pragma unroll
+    for (int u = 0; u < kOwn; ++u) {
+      const int at = max(ends[u] - left, 0);
+      if (at < min(ends[u + 1] - left, kWindow)) parents[at] = threadIdx.x * kOwn + u;
+    }
+    __syncthreads();
+    int own[kSlots];
+#pragma unroll
+    for (int u = 0; u < kSlots; ++u)
+      own[u] = max(parents[threadIdx.x * kSlots + u], u > 0 ? own[u - 1] : 0);
+    const int earlier = block_scan(own[kSlots - 1], Max(), latest).before;
+#pragma unroll
+    for (int u = 0; u < kSlots; ++u) parents[threadIdx.x * kSlots + u] = max(own[u], earlier);
+    __syncthreads();
+#pragma unroll
+    for (int u = 0; u < kSlots; ++u) {
+      const int at = u * kThreads + threadIdx.x;
+      if (at < brood.last - left) ancestors[left + at] = tile * kTile + parents[at];
+    }
   }
 }
 

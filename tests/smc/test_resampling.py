@@ -28,6 +28,14 @@ def test_counts_are_the_floor_or_the_ceiling(device, dtype, rng, n_particles):
         np.testing.assert_array_equal(ancestors, smc.resample(log_weights, rng=1, device="cpu"))
 
 
+@pytest.mark.parametrize("spread", [2, 6])
+def test_a_few_particles_have_thousands_of_offspring(cupy, rng, spread):
+    log_weights = spread * rng.standard_normal((3, 9001)) + np.linspace(0, 4, 9001)
+    found, expected = (smc.resample(log_weights, rng=1, device=own) for own in ("cuda", "cpu"))
+    assert max(np.bincount(row // 1024).max() for row in expected) > 3000
+    np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize("method", METHODS[1:])
 @pytest.mark.parametrize("n_particles", [1, 1025, pytest.param(2**20, marks=pytest.mark.long)])
 def test_no_ancestor_has_zero_weight(device, dtype, rng, method, n_particles):
