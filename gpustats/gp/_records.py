@@ -15,6 +15,7 @@ JITTER_ATTEMPTS = 4
 JITTER_STEPS = {FLOAT32: (1e-5, 10.0), FLOAT64: (1e-10, 100.0)}
 
 MOST_PRODUCTS = 10**12  # of one launch, which then takes an H100 some tenths of a second
+MOST_SWEPT = 208  # points of a GP whose gradient is taken on the chip
 
 # So many first points are screened for rounding. Neighbours within a few steps have nearly merged.
 POINTS_SCREENED, FEW_STEPS = 256, 8
@@ -47,7 +48,8 @@ EXTENT = record(
     first=int,
     last=int,
     subtracts=int,
-    triangular=int,  # whether a is an upper triangle; if b is a, only out's lower one is made
+    triangular=int,  # whether a is an upper triangle
+    symmetric=int,  # whether only the lower triangle of those columns of out is needed
 )
 
 

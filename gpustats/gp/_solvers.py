@@ -12,7 +12,7 @@ from gpustats.gp._data import Data
 from gpustats.gp._factored import DenseGP
 from gpustats.gp._laplace.posterior import LaplaceGP
 from gpustats.gp._plans import SortedTasks
-from gpustats.gp._records import Group, Priors, Problem, Structure, leaves_of
+from gpustats.gp._records import MOST_SWEPT, Group, Priors, Problem, Structure, leaves_of
 from gpustats.gp._series.likelihood import SeriesSolver
 from gpustats.gp._series.posterior import SeriesGP
 from gpustats.gp._series.terms import expanded
@@ -70,7 +70,7 @@ def for_likelihoods(
         return name
     sizes, longest, states = counts.astype(float), counts.max(initial=0), expansion.size
     if call.on_gpu:
-        dense = 2e-13 * copies * ((sizes + 32) ** 3).sum() + 3e-6 * longest * (longest > 208)
+        dense = 2e-13 * copies * ((sizes + 32) ** 3).sum() + 3e-6 * longest * (longest > MOST_SWEPT)
         step = 2e-13 * expansion.width * (150 + 25 * states**2) * max(states / 4, 1) ** 2
         series = (1e-4 if states <= 8 else 2e-2) + step * (
             copies * sizes.sum() + 1e3 * longest**0.5

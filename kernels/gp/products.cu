@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(256, 1) products(const Real* a,  // (tasks, a_
   const int height = min(kBand, down - band);
   const int top = (band + within % height) * kTile;
   const int left = extent.first_column + within / height * kTile;
-  if (extent.triangular && a == b && left > top) return;
+  if (extent.symmetric && left - extent.first_column > top) return;
 
   TileProduct<Real, kTile, kTile, 64> product = {int(extent.n_rows - top),
                                                  int(extent.last_column - left)};

@@ -135,20 +135,18 @@ struct Sweep {
         return load_vector<2>(own.values + 2 * lane_column());
       };
       const auto inverses = load_vector<2>(shared.inverses + first + 2 * lane_column());
-      double factors[2][4];  // by band
-#pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        const int band = at / 2, half = at % 2;
-        const auto own = pair(shared.swept[row(band * kBands, 2 * half)]);
-        factors[band][half] = -own[0] * inverses[0],
-        factors[band][2 + half] = -own[1] * inverses[1];
-      }
+      double factors[4];
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) {
-        double own[4];
+        if (slot == 0 || slot == warp + 1) {
+          __syncwarp();  // This keeps the branch, where a choice of each entry would cost more.
 #pragma unroll
-        for (int e = 0; e < 4; ++e) own[e] = slot <= warp ? factors[0][e] : factors[1][e];
-        mma(tiles[slot].values, own, pair(shared.swept[left(slot) + lane_row()]).values);
+          for (int half = 0; half < 2; ++half) {
+            const auto own = pair(shared.swept[row(slot, 2 * half)]);
+            factors[half] = -own[0] * inverses[0], factors[2 + half] = -own[1] * inverses[1];
+          }
+        }
+        mma(tiles[slot].values, factors, pair(shared.swept[left(slot) + lane_row()]).values);
       }
       return;
     }

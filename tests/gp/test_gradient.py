@@ -77,6 +77,24 @@ def test_panels_and_cards_without_float64_tensor_cores(
     assert_matches(found, -1, from_scikit_learn(x[-1], y[-1], [1, 1, 2], 1, 0.3), dtype, n_points)
 
 
+@pytest.mark.parametrize("size", [416, pytest.param(5024, marks=pytest.mark.gpu)])
+def test_a_large_matrix_is_factored_by_halves_and_fails_alone(cupy, dtype, rng, monkeypatch, size):
+    from gpustats.gp._cuda import algebra
+
+    if size < algebra.PANEL:
+        monkeypatch.setattr(algebra, "PANEL", 128)
+        monkeypatch.setattr(algebra, "_LEAF", 128)
+    times = np.sort(rng.uniform(0, 50, size))
+    matrix = (np.exp(-abs(times - times[:, None])) + 0.1 * np.eye(size)).astype(dtype)
+    matrices = np.tril([matrix, matrix])
+    matrices[0, 200, 200] = -1
+    failed, found = algebra.factor(cupy.asarray(matrices), in_steps=True).get()
+    expected = np.linalg.cholesky(matrix.astype(float))
+    np.testing.assert_allclose(found, expected, rtol=0, atol=100 * np.finfo(dtype).eps)
+    assert not np.triu(found, 1).any()
+    assert not failed[200, 200] > 0
+
+
 def test_a_length_scale_for_each_of_many_columns(where, rng):
     x, y, _ = random_data(rng, (1,), 20, 0, 50)
     scales = rng.uniform(10, 30, 50)

@@ -1,7 +1,7 @@
 """Linear algebra on a group's matrices, (tasks, rows, size). The inputs may be used up.
 
 Where the card has fast float64 tensor cores, our kernels substitute and multiply, and factor
-batches. cuSOLVER and cuBLAS do the rest.
+batches and most of a large matrix. cuSOLVER and cuBLAS do the rest.
 """
 
 import cupy
@@ -27,6 +27,7 @@ _STAGES_BYTES = 2 * 2 * _TILE * 128
 _FEW, _LARGE = 4, 4096
 # Over a panel, a block each is as fast as cuSOLVER once there is a matrix for so many of the rows.
 _ROWS_PER_MATRIX = 64
+_LEAF = 4096  # A large matrix is halved until cuSOLVER's share is no larger.
 
 
 def prepare(dtype: np.dtype, multiplies: bool) -> None:
@@ -42,6 +43,10 @@ def factor(matrices: Array, in_steps: bool = False) -> Array:
     if in_steps and suits and current_card().fast_float64:
         _FACTOR("factor_in_steps", matrices.dtype)(count, _TILE, matrices, size)
         return matrices
+    if in_steps and size >= 2 * _LEAF and current_card().fast_float64:
+        for i in range(count):
+            _factor_by_halves(matrices[i : i + 1], range(size))
+        return matrices
     memory.make_way()
     # A member that fails must not fail the batch, whatever the caller's errstate.
     with cupyx.errstate(linalg="ignore"):
@@ -52,6 +57,21 @@ def factor(matrices: Array, in_steps: bool = False) -> Array:
         for i in range(count):
             matrices[i] = cupy.linalg.cholesky(matrices[i])
         return matrices
+
+
+def _factor_by_halves(matrix: Array, entries: range) -> None:
+    """One matrix's square of those entries, in place. What is zero above it stays so."""
+    if len(entries) <= _LEAF:
+        own = slice(entries.start, entries.stop)
+        matrix[:, own, own] = factor(matrix[:, own, own])
+        return
+    half = round_up(len(entries) // 2, PANEL)
+    left, right = entries[:half], entries[half:]
+    _factor_by_halves(matrix, left)
+    below = matrix[:, right.start : right.stop]
+    _substitute(matrix, below, left, triangular=False)
+    _multiply(below, matrix, below, len(right), right, left, subtracts=True, symmetric=True)
+    _factor_by_halves(matrix, right)
 
 
 def whiten(factors: Array, rows: Array, triangular: bool = False) -> Array:
@@ -121,6 +141,7 @@ def products(a: Array, b: Array, triangular: bool = False) -> Array:
         range(a.shape[2]),
         subtracts=False,
         triangular=triangular,
+        symmetric=triangular and a is b,
     )
     return out
 
@@ -133,11 +154,12 @@ def _multiply(
     columns: range,
     terms: range,
     subtracts: bool,
-    triangular: bool,
+    triangular: bool = False,
+    symmetric: bool = False,
 ) -> None:
     blocks = ceil_div(n_rows, _TILE) * ceil_div(len(columns), _TILE)
     sizes = a.shape[1], *b.shape[1:], n_rows, columns.start, columns.stop, terms.start, terms.stop
-    extent = by_value(EXTENT, *sizes, subtracts, triangular)
+    extent = by_value(EXTENT, *sizes, subtracts, triangular, symmetric)
     _PRODUCTS("products", a.dtype)(
         len(a) * blocks, 256, a, b, out, extent, blocks, shared_bytes=_STAGES_BYTES
     )

@@ -21,6 +21,7 @@ from gpustats.gp._records import (
     JITTER,
     JITTER_STEPS,
     MOST_PRODUCTS,
+    MOST_SWEPT,
     POINTS_SCREENED,
     Factored,
     Group,
@@ -35,7 +36,7 @@ _SWEEP = KernelFile("gp/sweep.cu")
 
 # on_chip keeps a row of the matrix in a thread's registers, by item size, and sweep a share of it.
 _ROWS = {4: (16, 32, 48, 64, 96, 128), 8: (16, 32, 48, 64, 96)}
-_SHARES = 32, 48, 64, 96, 128, 192, 208
+_SHARES = 32, 48, 64, 96, 128, 192, MOST_SWEPT
 _MOST_COLUMNS = 64
 
 
