@@ -58,7 +58,7 @@ def pmmh() -> None:
     options = {"n_chains": 512, "n_particles": 512, "rng": 0, "device": "cuda", "progress": False}
     series, model = returns(750).astype(np.float32), smc.stochastic_volatility()
     run = partial(smc.pmmh, series, model, prior, **options)
-    run(n_warmup=0, n_draws=1)
+    run(n_warmup=8, n_draws=8)
     drawing, found = seconds(partial(run, n_warmup=0, n_draws=500)), []
     warming = seconds(lambda: found.append(run(n_warmup=250, n_draws=250)))
     for name, draws in found[0].draws.items():

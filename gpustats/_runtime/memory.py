@@ -62,9 +62,11 @@ def make_way() -> None:
 def begin_call() -> None:
     """On a nearly full card, the last call's large blocks go back first. A small array that a model
     or a plan keeps could be cut from one, and would then hold all of it."""
-    if _answer.free is not None:
+    if (free := _answer.free) is not None:
         _answer.free = None
-        make_way()
+        # Asking the driver is slow, and the pool can have filled the card only by growing so far.
+        if cupy.get_default_memory_pool().total_bytes() + 2 * _OUTSIDE_THE_POOL > free:
+            make_way()
 
 
 def room() -> int:

@@ -26,11 +26,20 @@ def _dtype_of(kind: Any) -> np.dtype:
     return kind if isinstance(kind, np.dtype) else record(**typing.get_type_hints(kind))
 
 
+class _Struct(np.ndarray):
+    """CuPy reads the address from this dictionary at each launch. NumPy would build it anew, which
+    takes nearly as long as an empty launch."""
+
+    @functools.cached_property
+    def __array_interface__(self) -> dict[str, Any]:
+        return super().__array_interface__
+
+
 @functools.lru_cache(maxsize=256)
 def by_value(kind: Any, *fields: float) -> np.ndarray:
     """The read-only argument for a struct. `kind` is its dtype, or a named tuple of numbers."""
     dtype = _dtype_of(kind)
-    return np.frombuffer(np.array(fields, dtype).tobytes(), f"V{dtype.itemsize}")
+    return np.frombuffer(np.array(fields, dtype).tobytes(), f"V{dtype.itemsize}").view(_Struct)
 
 
 def declaration(path: str) -> str:
