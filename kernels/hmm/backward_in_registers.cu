@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads)
     rows = table + task.table_row * States, symbols = all_symbols + task.first_row;
     t = task.n_steps - 1 - task.last, first_step = task.step;
     if (task.last) {
-      fetch(0, t + 1), chain.smoothed = ahead[0];
+      fetch(0, t + 1), chain.smoothed = Chain::trimmed(ahead[0]);
       if (Tallying) tally(symbols_ahead[0]);
     }
 #pragma unroll
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kThreads)
       if (!__any_sync(kAllLanes, t >= 0)) break;
 #pragma unroll
       for (int s = 0; s < kAhead; ++s) {
-        const Own filtered = ahead[s];
+        const Own filtered = Chain::trimmed(ahead[s]);
         const Symbol symbol = symbols_ahead[s];
         fetch(s, t - s - kAhead);
         if constexpr (Varying) {

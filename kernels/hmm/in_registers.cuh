@@ -43,7 +43,7 @@ struct Columns {
     return warp_reduce<Lanes>(result, operation);
   }
 
-  // This lane's part of a row of S, with zeros past its end.
+  // This lane's part of a row of S. Past the end it repeats the last.
   __device__ static Own read(const Real* row) {
     Own own;
     if constexpr (kWidth == States) {
@@ -51,9 +51,14 @@ struct Columns {
     } else {
 #pragma unroll
       for (int j = 0; j < kOwn; ++j) own[j] = row[clamped(state(j))];
-#pragma unroll
-      for (int j = 0; j < kOwn; ++j) own[j] = exists(state(j)) ? own[j] : 0;
     }
+    return own;
+  }
+
+  // What was read, if it is `wanted`, with zeros past the row's end. This waits for the read.
+  __device__ static Own trimmed(Own own, bool wanted = true) {
+#pragma unroll
+    for (int j = 0; j < kOwn; ++j) own[j] = wanted && exists(state(j)) ? own[j] : 0;
     return own;
   }
 

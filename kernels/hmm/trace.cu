@@ -104,14 +104,16 @@ __global__ void __launch_bounds__(128)
   int kept = -1;  // Each lane keeps one state in `Lanes`, so that they write a run at a time.
 #pragma unroll 1
   for (int t = n_steps - 1; t >= n_steps - longest;) {
+    // A wait for one load can be a wait for all, so the rows are taken before any is replaced.
+    Own arrived[kAhead];
+#pragma unroll
+    for (int s = 0; s < kAhead; ++s) arrived[s] = ahead[s], ahead[s] = fetch(t - s - kAhead, 0);
 #pragma unroll
     for (int s = 0; s < kAhead; ++s, --t) {
-      const Own here = ahead[s];
-      ahead[s] = fetch(t - kAhead, 0);
       if (Varying) matrix = arrivals + sizes.matrix(task.model, task.step + max(t, 0)) * n * n;
       const auto weights = [&](int first) {
         const Own arriving = read(matrix + Index(max(state, 0)) * n, first);
-        Own own = first ? fetch(t, first) : here;
+        Own own = first ? fetch(t, first) : arrived[s];
 #pragma unroll
         for (int j = 0; j < Strip::kOwn; ++j) {
           if (leads_on) own[j] += arriving[j];
