@@ -77,13 +77,24 @@ def test_panels_and_cards_without_float64_tensor_cores(
     assert_matches(found, -1, from_scikit_learn(x[-1], y[-1], [1, 1, 2], 1, 0.3), dtype, n_points)
 
 
-@pytest.mark.parametrize("size", [416, pytest.param(5024, marks=pytest.mark.gpu)])
-def test_a_large_matrix_is_factored_by_halves_and_fails_alone(cupy, dtype, rng, monkeypatch, size):
+@pytest.fixture
+def small_halves(cupy, monkeypatch):
+    """Call it with a size, to factor by halves any matrix of twice that. It returns `algebra`."""
     from gpustats.gp._cuda import algebra
 
-    if size < algebra.PANEL:
-        monkeypatch.setattr(algebra, "PANEL", 128)
-        monkeypatch.setattr(algebra, "_LEAF", 128)
+    def shrink(leaf):
+        monkeypatch.setattr(algebra, "PANEL", min(leaf, algebra.PANEL))
+        monkeypatch.setattr(algebra, "_LEAF", leaf)
+        return algebra
+
+    return shrink
+
+
+@pytest.mark.parametrize(
+    ("size", "leaf"), [(416, 128), pytest.param(5024, 1024, marks=pytest.mark.gpu)]
+)
+def test_a_matrix_is_factored_by_halves_and_fails_alone(cupy, dtype, rng, small_halves, size, leaf):
+    algebra = small_halves(leaf)
     times = np.sort(rng.uniform(0, 50, size))
     matrix = (np.exp(-abs(times - times[:, None])) + 0.1 * np.eye(size)).astype(dtype)
     matrices = np.tril([matrix, matrix])
@@ -93,6 +104,19 @@ def test_a_large_matrix_is_factored_by_halves_and_fails_alone(cupy, dtype, rng, 
     np.testing.assert_allclose(found, expected, rtol=0, atol=100 * np.finfo(dtype).eps)
     assert not np.triu(found, 1).any()
     assert not failed[200, 200] > 0
+
+
+def test_a_repeated_point_in_the_second_half_gets_jitter(small_halves):
+    small_halves(128)
+    x = 86_400.0 * np.arange(300)
+    x[290] = x[20]
+    y, covariance = 1e6 * np.sin(x / 1e6), gp.RBF(5e4, 1e12)
+    found = []
+    for device in ("cuda", "cpu"):
+        with pytest.warns(NumericalWarning, match="[Jj]itter"):
+            posterior = gp.condition(x, y, covariance, noise=0, device=device)
+        found.append(posterior.predict(x[::7] + 1e4).mean)
+    np.testing.assert_allclose(*found, rtol=0, atol=1e-3)
 
 
 def test_a_length_scale_for_each_of_many_columns(where, rng):
