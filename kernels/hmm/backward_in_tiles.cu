@@ -4,7 +4,7 @@
 
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, int Width, int Together, int ThreadGroup, bool Exact, bool OnChip>
+template <typename Real, int Width, int Together, int ThreadGroup, bool TensorCores, bool OnChip>
 __global__ void __launch_bounds__(Together* ThreadGroup, 1)
     backward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Index n_states,
                       const double* __restrict__ totals,
@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
                       Real* __restrict__ ratios,  // (rows, S) or null
                       const Real* __restrict__ transitions, const Real* __restrict__ transposes,
                       unsigned char* buffer, Index block_bytes) {
-  const Tile<Real, Width, Together, ThreadGroup, Exact> tile(
+  const Tile<Real, Width, Together, ThreadGroup, TensorCores> tile(
       block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Task task = tasks[run.first + min(Index(tile.own_task()), run.count - 1)];

@@ -5,8 +5,8 @@
 #include "hmm/emissions.cuh"
 #include "hmm/in_tiles.cuh"
 
-template <typename Real, typename Emission, int Width, int Together, int ThreadGroup, bool Exact,
-          int Keep, bool OnChip>
+template <typename Real, typename Emission, int Width, int Together, int ThreadGroup,
+          bool TensorCores, int Keep, bool OnChip>
 __global__ void __launch_bounds__(Together* ThreadGroup, 1)
     forward_in_tiles(const Task* __restrict__ tasks, const Run* __restrict__ tiles, Sizes sizes,
                      const typename Emission::Stored* __restrict__ observations,
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(Together* ThreadGroup, 1)
                      unsigned char* buffer, Index block_bytes) {
   using Entry = typename Emission::Entry;
   const int n_states = sizes.n_states;
-  const Tile<Real, Width, Together, ThreadGroup, Exact> tile(
+  const Tile<Real, Width, Together, ThreadGroup, TensorCores> tile(
       block_workspace<Real, OnChip>(buffer, block_bytes));
   const Run run = tiles[blockIdx.x];
   const Recursion task(tasks + run.first, run.count, tile.own_task(), 0, sizes, entries, nullptr);

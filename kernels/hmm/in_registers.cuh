@@ -55,10 +55,10 @@ struct Columns {
     return own;
   }
 
-  // What was read, if it is `wanted`, with zeros past the row's end. This waits for the read.
-  __device__ static Own trimmed(Own own, bool wanted = true) {
+  // What was read, with zeros past the row's end. It waits for the read, so call it late.
+  __device__ static Own trimmed(Own own) {
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) own[j] = wanted && exists(state(j)) ? own[j] : 0;
+    for (int j = 0; j < kOwn; ++j) own[j] = exists(state(j)) ? own[j] : 0;
     return own;
   }
 

@@ -1,8 +1,8 @@
 // Many states: a block takes a tile of up to `Together` tasks that share a model, and a step is a
 // matrix product. Between products each task has a thread group, which share its states.
 //
-// The matrices are padded with zeros to `Width`, a multiple of 32. `Exact` makes the products on
-// tensor cores.
+// The matrices are padded with zeros to `Width`, a multiple of 32. `TensorCores` says where the
+// products are made.
 
 #pragma once
 
@@ -41,7 +41,7 @@ __device__ inline void add_products(float (&c)[4], const Operand<float, 4> (&a)[
   for (int e = 0; e < 4; ++e) c[e] += sum[e];
 }
 
-template <typename Real, int Width, int Together, int ThreadGroup, bool Exact>
+template <typename Real, int Width, int Together, int ThreadGroup, bool TensorCores>
 struct Tile {
   static constexpr int kThreads = Together * ThreadGroup, kGroups = Together / kRowsPerThread;
   static constexpr int kAhead = 64 / sizeof(Real);  // rows of the matrix in flight
@@ -61,7 +61,7 @@ struct Tile {
   // outputs = inputs @ matrix, between two barriers. Tensor cores are handed its transpose.
   __device__ void multiply(const Real* __restrict__ matrix) const {
     __syncthreads();
-    if constexpr (Exact) {
+    if constexpr (TensorCores) {
       multiply_on_tensor_cores(matrix);
     } else {
       multiply_plainly(matrix);

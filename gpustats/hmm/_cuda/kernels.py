@@ -155,7 +155,7 @@ class Tiling(NamedTuple):
     thread_group: int
     width: int  # of the padded matrix
     block_bytes: int
-    exact: bool  # whether the products are on tensor cores, which read the transpose
+    tensor_cores: bool  # whether those make the products, and so read the transpose
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -193,12 +193,12 @@ def forward_in_tiles(
     tables: Tables, reader: Reader, tiles: Tiling, keep: int
 ) -> tuple[Kernel, Listing]:
     emission = reader.fast(False, tiles.width)
-    sizes = tiles.width, tiles.together, tiles.thread_group, tiles.exact, keep, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.thread_group, tiles.tensor_cores, keep, tiles.on_chip
     return _FORWARD_IN_TILES("forward_in_tiles", tables.dtype, emission.struct, *sizes), emission
 
 
 def backward_in_tiles(tables: Tables, tiles: Tiling) -> Kernel:
-    sizes = tiles.width, tiles.together, tiles.thread_group, tiles.exact, tiles.on_chip
+    sizes = tiles.width, tiles.together, tiles.thread_group, tiles.tensor_cores, tiles.on_chip
     return _BACKWARD_IN_TILES("backward_in_tiles", tables.dtype, *sizes)
 
 

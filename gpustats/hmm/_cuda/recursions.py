@@ -100,7 +100,7 @@ def _fast_forward(
     kernel(
         *tiling.shape,
         *(reader.tasks(plan), tiling.tiles, tables.sizes, reader.rows, entries, *results),
-        *(*emission[1:], tables.transitions(False, tiling.exact, tiling.width), *workspace),
+        *(*emission[1:], tables.transitions(False, tiling.tensor_cores, tiling.width), *workspace),
         shared_bytes=workspace.shared_bytes,
     )
     return True
@@ -181,7 +181,10 @@ def _backward_in_tiles(
     kernels.backward_in_tiles(tables, tiling)(
         *tiling.shape,
         *(plan.table, tiling.tiles, n_states, totals, exits, filtered, smoothed, ratios),
-        *(tables.transitions(False, back != tiling.exact, tiling.width) for back in (False, True)),
+        *(
+            tables.transitions(False, back != tiling.tensor_cores, tiling.width)
+            for back in (False, True)
+        ),
         *workspace,
         shared_bytes=workspace.shared_bytes,
     )
