@@ -67,6 +67,10 @@ __device__ __noinline__ void unpack_halves(unsigned pair, float& first, float& s
   first = half_value(pair), second = half_value(pair >> 16);
 }
 
+__device__ inline float towards_zero(double x) {
+  return float(__longlong_as_double(__double_as_longlong(x) >> 29 << 29));
+}
+
 // Like the hardware, this sums exactly and then rounds towards zero.
 __device__ __noinline__ void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
   const auto fetch = [](unsigned low, unsigned high, int lane) {
@@ -86,8 +90,7 @@ __device__ __noinline__ void mma(float (&c)[4], const unsigned (&a)[4], const un
       for (int i = 0; i < 4; ++i) sums[i] += down[i / 2] * across[i % 2];
     }
   }
-  for (int i = 0; i < 4; ++i)
-    c[i] = float(__longlong_as_double(__double_as_longlong(sums[i]) >> 29 << 29));
+  for (int i = 0; i < 4; ++i) c[i] = towards_zero(sums[i]);
 }
 
 #endif

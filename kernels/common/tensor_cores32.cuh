@@ -28,8 +28,7 @@ __device__ __noinline__ void mma(float (&c)[4], const float (&a)[4], const float
   for (int i = 0; i < 4; ++i) sums[i] = c[i], down[i] = cut_to_tf32(__float_as_int(a[i]));
   for (int i = 0; i < 2; ++i) across[i] = cut_to_tf32(__float_as_int(b[i]));
   mma(sums, down, across);
-  for (int i = 0; i < 4; ++i)
-    c[i] = float(__longlong_as_double(__double_as_longlong(sums[i]) >> 29 << 29));
+  for (int i = 0; i < 4; ++i) c[i] = towards_zero(sums[i]);
 }
 
 #endif
