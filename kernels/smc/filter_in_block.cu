@@ -25,8 +25,7 @@ struct WholeCloud : Cloud<Real, D, Own, MaxWarps> {
     return reinterpret_cast<T*>(dynamic_shared<State>() + Own * blockDim.x);
   }
 
-  // Each particle marks where its offspring start, and a running maximum over the marks names the
-  // ancestors.
+  // Each particle marks where its offspring start.
   __device__ void comb(int (&ancestors)[Own], const Draws& draws, unsigned step) const {
     __shared__ Uint64 warp_totals[MaxWarps];
     __shared__ int warp_marks[MaxWarps];
@@ -51,12 +50,8 @@ struct WholeCloud : Cloud<Real, D, Own, MaxWarps> {
     __syncthreads();
 
 #pragma unroll
-    for (int u = 0; u < Own; ++u) {
-      ancestors[u] = max(marks[own_slot(u)], u > 0 ? ancestors[u - 1] : 0);
-    }
-    const int earlier = block_scan(ancestors[Own - 1], Max(), warp_marks).before;
-#pragma unroll
-    for (int u = 0; u < Own; ++u) ancestors[u] = max(earlier, ancestors[u]);
+    for (int u = 0; u < Own; ++u) ancestors[u] = marks[own_slot(u)];
+    spread_marks(ancestors, warp_marks);
   }
 
   // Each new particle searches the running sums.

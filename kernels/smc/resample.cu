@@ -49,16 +49,13 @@ __global__ void __launch_bounds__(kThreads)
     const Real weight = p < n_particles ? fast_exp(log_weights[p] - peak) : 0;
     running[u] = fixed_point(weight, inverse_total) + (u > 0 ? running[u - 1] : 0);
   }
-  if (warp_index() == 0) {
+  if (threadIdx.x == 0) {
     const unsigned step =
         unsigned(StepRange::of(step_ranges, member, rules.step_range).first_step + i);
     const Comb comb(tile_sums[n_tiles - 1], n_particles, {key, rules.first_member + member}, step);
     const Uint64 before = tile > 0 ? tile_sums[tile - 1] : 0, after = tile_sums[tile];
-    if (threadIdx.x == 0) {
-      shared_brood = {comb.offspring(before), comb.offspring(after),
-                      double(before) * comb.scale + comb.offset,
-                      double(after - before) * comb.scale};
-    }
+    shared_brood = {comb.offspring(before), comb.offspring(after),
+                    double(before) * comb.scale + comb.offset, double(after - before) * comb.scale};
   }
   const Scan<Uint64> sums = block_scan(running[kOwn - 1], Sum(), scratch);
   const Brood brood = shared_brood;
@@ -74,7 +71,7 @@ __global__ void __launch_bounds__(kThreads)
     ends[u] = sum == sums.total ? brood.last : sum == 0 ? brood.first : max(end, brood.first);
   }
 
-  // Each particle marks its first slot in the window, and a running maximum fills in the others.
+  // Each particle marks its first slot in the window.
 #pragma unroll 1
   for (int left = brood.first; left < brood.last; left += kWindow) {
 #pragma unroll
@@ -88,11 +85,10 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     int own[kSlots];
 #pragma unroll
-    for (int u = 0; u < kSlots; ++u)
-      own[u] = max(parents[threadIdx.x * kSlots + u], u > 0 ? own[u - 1] : 0);
-    const int earlier = block_scan(own[kSlots - 1], Max(), latest).before;
+    for (int u = 0; u < kSlots; ++u) own[u] = parents[threadIdx.x * kSlots + u];
+    spread_marks(own, latest);
 #pragma unroll
-    for (int u = 0; u < kSlots; ++u) parents[threadIdx.x * kSlots + u] = max(own[u], earlier);
+    for (int u = 0; u < kSlots; ++u) parents[threadIdx.x * kSlots + u] = own[u];
     __syncthreads();
 #pragma unroll
     for (int u = 0; u < kSlots; ++u) {

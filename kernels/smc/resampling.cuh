@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include "common/block.cuh"
 #include "common/philox.cuh"
 #include "common/search.cuh"
 
@@ -34,6 +35,17 @@ struct Comb {
     return min(int(double(running) * scale + offset), n_particles);
   }
 };
+
+// Each thread has some consecutive slots. A slot that starts a particle's offspring is marked with
+// that particle, and the others are zero. A running maximum leaves every slot's ancestor.
+template <int Slots, int MaxWarps>
+__device__ void spread_marks(int (&marks)[Slots], int (&scratch)[MaxWarps]) {
+#pragma unroll
+  for (int u = 1; u < Slots; ++u) marks[u] = max(marks[u], marks[u - 1]);
+  const int earlier = block_scan(marks[Slots - 1], Max(), scratch).before;
+#pragma unroll
+  for (int u = 0; u < Slots; ++u) marks[u] = max(marks[u], earlier);
+}
 
 // What a particle adds to the running sums. Only residual resampling gives copies for certain.
 struct Share {
