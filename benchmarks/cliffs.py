@@ -6,6 +6,7 @@ tenth at a time. Each sweep is made in both precisions, and with and without gap
 
 import argparse
 import itertools
+import math
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable
@@ -221,6 +222,11 @@ def main() -> None:
     table += "| Sweep | Worst step | In | Milliseconds | Ratio |\n|---|---|---|--:|--:|\n"
     for name, (_, steps, forms) in chosen.items():
         times = {point: milliseconds(name, *point) for point in points[name]}
+        steep = [(f, a, b) for f in forms for a, b in steps if times[f, b] > 2 * times[f, a]]
+        # One pause of the host can outlast three short calls.
+        for point in sorted({(f, size) for f, *sizes in steep for size in sizes}, key=str):
+            again = milliseconds(name, *point, repeats=math.ceil(100 / times[point]))
+            times[point] = min(times[point], again)
         ratios = {(f, a, b): times[f, b] / times[f, a] for f in forms for a, b in steps}
         for form, a, b in (ranked := sorted(ratios, key=ratios.__getitem__))[::-1]:
             if ratios[form, a, b] > 2:
