@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpustats._fitting import probing
-from gpustats._latent import stationary
+from gpustats._latent import placing, stationary
 from gpustats._latent._reference.maximisation import set_probabilities
 from gpustats._latent.records import Form, Held, Solver
 from gpustats._latent.structure import Ellipses, Structure
@@ -24,9 +24,9 @@ def can_probe(structure: Structure) -> bool:
 class Classes:
     """The `Probes` of a model whose race was `on_sample`. In `first` the classes are all alike."""
 
-    def __init__(self, on_sample: Likelihood, first: np.ndarray, n_rows: np.ndarray) -> None:
+    def __init__(self, on_sample: Likelihood, first: np.ndarray, on_all: Likelihood) -> None:
         self._course, self._structure, self._first = on_sample, on_sample.structure, first
-        self._n_rows, outline = n_rows, self._structure.outline
+        self._on_all, self._n_rows, outline = on_all, on_all.n_rows, self._structure.outline
         self.n_classes, self.n_parameters = outline.n_classes, outline.n_parameters
 
     def without(self, points: np.ndarray, absent: np.ndarray) -> np.ndarray:
@@ -36,7 +36,7 @@ class Classes:
     def probes(
         self, points: np.ndarray, owners: np.ndarray, spare: np.ndarray, turns: np.ndarray
     ) -> np.ndarray:
-        """One is fitted to the whole sample. The others are on two sides of each other class."""
+        """One is fitted to the whole sample. Others are on two sides of each other class."""
         n, each = self.n_classes, np.arange(len(points))
         points = self._rewired(
             points, lambda rows: probing.opened(rows, spare, self._n_rows[owners])
@@ -51,7 +51,37 @@ class Classes:
         for own, (donor, classes) in zip(found, donors, strict=True):
             for term in self._structure.of_columns:
                 term.units(own)[each, spare] = term.units(donor)[each, classes]
+        if placing.can_place(self._structure):
+            found = np.concatenate([found, self._placed(points, owners, spare)])
         return found.swapaxes(0, 1)
+
+    def _placed(self, points: np.ndarray, owners: np.ndarray, spare: np.ndarray) -> np.ndarray:
+        """One is at the rows that are explained worst, and one is half of the lightest class."""
+        (term,), gate = self._structure.of_columns, self._structure.gates["weights"]
+        each, n_rows = np.arange(len(points)), self._n_rows[owners]
+        counts = n_rows[:, None] * gate.units(points)[:, 0, 0, gate.width :][:, : self.n_classes]
+        counts[each, spare] = 0
+        heaviest = counts.argmax(axis=1)
+        lightest = np.where(counts > 4 * (term.width + 1), counts, np.inf).argmin(axis=1)
+        covariances = Ellipses.of(term, points).covariances
+        usual, light = covariances[each, heaviest], covariances[each, lightest]
+
+        def halved(rows: np.ndarray) -> np.ndarray:
+            rows = rows.copy()
+            rows[each, spare] = rows[each, lightest] = rows[each, lightest] / 2
+            return rows / rows.sum(axis=1, keepdims=True)
+
+        at_spot, split = found = np.stack([points, self._rewired(points, halved)])
+        for own, host in (at_spot, heaviest), (split, lightest):
+            term.units(own)[each, spare] = term.units(points)[each, host]
+        without = self.without(points, spare[:, None] == np.arange(self.n_classes))
+        worst, row = self._on_all.worst(without, owners), self._on_all.goal.row[owners]
+        spot, step = placing.spot(worst, usual, n_rows, row), placing.half_step(light, usual)
+        Ellipses.of(term, at_spot).coefficients[each, spare, 0] = spot
+        halves = Ellipses.of(term, split).coefficients
+        halves[each, spare, 0] += step
+        halves[each, lightest, 0] -= step
+        return found
 
     def _steps(self, points: np.ndarray, broad: np.ndarray) -> np.ndarray:
         """They take every class further from the `broad` one."""

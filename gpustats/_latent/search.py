@@ -210,7 +210,7 @@ class _Fitter:
         is_quick = schedule.n_starts == 1 or self._settings.limits.max_iter < probing.LEAST_MAX_ITER
         if is_quick or not probes.can_probe(self._structure):
             return driver.leaders(self._surface, field, owners, bar), 1
-        classes, margin = probes.Classes(course, self._first, self._surface.n_rows), schedule.margin
+        classes, margin = probes.Classes(course, self._first, self._surface), schedule.margin
         return probing.leaders(field, owners, classes, course, self._surface, margin, bar), 1
 
     def _outcome(self, found: Ascent) -> Outcome:

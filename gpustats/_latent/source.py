@@ -1,7 +1,8 @@
 """A pass over some spans, whether their rows are on the back end, the host or Dask's workers."""
 
 import functools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from gpustats._latent.outline import Outline
 from gpustats._latent.records import Depth, Mode, Table
 from gpustats._latent.rows import Arrays
 from gpustats._latent.structure import Structure, structure_of
+from gpustats._latent.worst import Worst
 from gpustats._runtime import chunks, executor, slices
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import Device
@@ -87,21 +89,11 @@ class Pass:
 
     def sums(self, points: Array, depth: int = Depth.CURVATURE, mode: int = Mode.SOFT) -> Array:
         """Each run's, on the back end as the points are."""
-        source, structure = self._source, self._structure
+        source = self._source
         if source.is_lazy:
-            options = (
-                structure.outline,
-                source.arrays.widths,
-                source.device,
-                self._n_runs,
-                depth,
-                mode,
-            )
-            return source.chunks_for(self._spans).reduce(
-                functools.partial(_of_chunk, options, self._spans, points)
-            )
+            return self._of_chunks(functools.partial(_sums, depth, mode), points, operator.add)
         totals = None
-        for piece, (_, sums) in self._results(points, mode, depth):
+        for piece, (*_, sums) in self._results(points, mode, depth):
             if len(self._pieces) == 1 and len(sums) == self._n_runs:
                 return sums
             if totals is None:
@@ -116,15 +108,37 @@ class Pass:
         found = call.result_xp.empty(
             (int(self._spans["n_rows"].sum()), wanted.stop - wanted.start), dtype
         )
-        for _, (work, _) in self._results(points, mode, Depth.NONE):
+        for _, (table, work, _) in self._results(points, mode, Depth.NONE):
             own = call.xp.ascontiguousarray(work[wanted].T, dtype)
             executor.store(found, slice(first, first := first + len(own)), own)
-            del work, own
+            del table, work, own
         return found
+
+    def worst(self, points: Array) -> Worst:
+        """Of a mixture with an elliptical term."""
+        if self._source.is_lazy:
+            return self._of_chunks(Pass.worst, points, Worst.merged)
+        call, n_dims = self._source.call, self._structure.outline.n_dims
+        found = Worst.none(self._n_runs, n_dims)
+        for piece, (table, work, _) in self._results(points, Mode.SOFT, Depth.NONE):
+            before = Worst._make(array[piece.runs] for array in found)
+            after = before.merged(Worst.of(call, table, piece.spans, work[0], n_dims))
+            for array, own in zip(before, after, strict=True):
+                array[...] = own
+            del table, work
+        return found
+
+    def _of_chunks(
+        self, method: Callable[["Pass", Array], Any], points: Array, merge: Callable[..., Any]
+    ) -> Any:
+        source = self._source
+        options = self._structure.outline, source.arrays.widths, source.device, self._n_runs, method
+        job = functools.partial(_of_chunk, options, self._spans, points)
+        return source.chunks_for(self._spans).reduce(job, merge)
 
     def _results(
         self, points: Array, mode: int, depth: int
-    ) -> Iterator[tuple[_Piece, tuple[Array, Array]]]:
+    ) -> Iterator[tuple[_Piece, tuple[Table, Array, Array]]]:
         source, structure, call = self._source, self._structure, self._source.call
 
         def streamed(piece: _Piece) -> tuple[_Piece, Table]:
@@ -137,7 +151,7 @@ class Pass:
         for piece, table in tables:
             plan = piece.plan or call.backend.plan(structure, piece.spans, _length(piece.runs))
             table, own = table._replace(labels=self._labels), points[piece.points]
-            yield piece, call.backend.expect(structure, table, plan, own, mode, depth)
+            yield piece, (table, *call.backend.expect(structure, table, plan, own, mode, depth))
 
     def _budget(self, wanted: int) -> int:
         return min(executor.piece_bytes(self._source.call, wanted), _MOST_BYTES)
@@ -196,8 +210,8 @@ def _gathered(firsts: np.ndarray, counts: np.ndarray) -> slice | np.ndarray:
 
 def _of_chunk(
     options: tuple[Any, ...], spans: np.ndarray, points: np.ndarray, first: int, *parts: Array
-) -> np.ndarray:
-    outline, widths, device, n_runs, depth, mode = options
+) -> Any:
+    outline, widths, device, n_runs, method = options
     spans = pick(spans)
     starts, stops = (
         (edges - first).clip(0, len(parts[0]))
@@ -207,4 +221,8 @@ def _of_chunk(
     with Call(BACKENDS, device, False, *parts) as call:
         source = Source(call, Arrays(parts[:-1], parts[-1], widths), outline)
         own = Pass(source, structure_of(outline), pick(spans, stops > starts), n_runs)
-        return call.fetch(own.sums(call.send(points), depth, mode)).copy()
+        return method(own, call.send(points))
+
+
+def _sums(depth: int, mode: int, own: Pass, points: Array) -> np.ndarray:
+    return own._source.call.fetch(own.sums(points, depth, mode)).copy()

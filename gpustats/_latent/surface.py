@@ -12,6 +12,7 @@ from gpustats._latent import _reference, charts, marks, repairs, stepping
 from gpustats._latent.source import Pass, Source
 from gpustats._latent.spans import spans_of
 from gpustats._latent.stepping import Maximiser
+from gpustats._latent.worst import Worst
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.progress import Progress
 
@@ -52,6 +53,10 @@ class Likelihood:
             found = call.fetch(self._pass(owners.tobytes())(call.send(points)))
             self._last = points.copy(), owners, found.copy()
         return self._last[2]
+
+    def worst(self, points: np.ndarray, owners: np.ndarray) -> Worst:
+        own = Pass(self._source, self.structure, spans_of(self._spans, owners), len(owners))
+        return own.worst(self._source.call.send(points))
 
     def plain(
         self, points: np.ndarray, owners: np.ndarray, thresholds: np.ndarray, max_iter: int

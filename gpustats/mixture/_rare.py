@@ -7,7 +7,7 @@ those rows or split a light one with it. All the rows then judge them.
 
 import numpy as np
 
-from gpustats._fitting import racing
+from gpustats._fitting import racing, spots
 from gpustats._fitting.racing import Field
 from gpustats._runtime import pieces
 from gpustats._runtime.progress import Progress
@@ -20,8 +20,7 @@ from gpustats.mixture._records import Worst
 from gpustats.mixture._reference.expectation import density_of
 from gpustats.mixture._surface import Mixtures
 
-_MOST_WORST, _ROWS_FOR_A_WORST = 512, 128
-_N_SEEDS, _N_SHIFTS = 16, 3
+_ROWS_FOR_A_WORST, _N_SEEDS = 128, 16
 _LEAST_GAIN = 10  # nats, beyond one for each parameter of a component
 _LIGHT_ROWS, _MOST_SPLITS = 32, 3  # A light component has fewer rows than that in the sample.
 _N_STEPS, _MOST_ROUNDS = 2, 16
@@ -34,7 +33,7 @@ class RareClusters:
         self, data: Data, layout: ParameterLayout, surface: Mixtures, n_sampled: int
     ) -> None:
         self._data, self._layout, self._surface, self._n_sampled = data, layout, surface, n_sampled
-        self._n_worst = min(max(data.longest // _ROWS_FOR_A_WORST, _N_SEEDS), _MOST_WORST)
+        self._n_worst = min(max(data.longest // _ROWS_FOR_A_WORST, _N_SEEDS), spots.MOST_WORST)
 
     def improve(self, field: Field, owners: np.ndarray, margin: float, bar: Progress) -> None:
         """Changes finalists that have their scores on all the rows."""
@@ -44,14 +43,14 @@ class RareClusters:
     def _rivals(self, leaders: np.ndarray, owners: np.ndarray, _: int) -> Field:
         """The variations that are worth a trial, after it. The others score -inf."""
         layout, rows = self._layout, self._surface.rows[owners, None]
-        gains, shares, spots = np.split(self._additions(leaders, owners), [1, 2], axis=1)
+        gains, shares, means = np.split(self._additions(leaders, owners), [1, 2], axis=1)
         weights = np.exp(layout.split(leaders).log_weights)
         can_split = weights * rows > 4 * (layout.n_dims + 1)
         light = can_split & (weights * self._n_sampled < _LIGHT_ROWS)
         worthwhile = gains > _LEAST_GAIN + layout.n_parameters / layout.n_components
         shares = np.where(worthwhile, shares, 0)[:, 0]
         points, tried = _variations.for_rare_clusters(
-            layout, leaders, spots, shares, light, _MOST_SPLITS
+            layout, leaders, means, shares, light, _MOST_SPLITS
         )
         tried = tried[:, tried.any(axis=0)]
         rivals = Field(np.zeros((*tried.shape, layout.size)), np.full(tried.shape, -np.inf))
@@ -91,36 +90,26 @@ def _usual_surprises(layout: ParameterLayout, points: np.ndarray) -> np.ndarray:
 def _best_addition(
     layout: ParameterLayout, leaders: np.ndarray, worst: Worst, blanks: np.ndarray, rows: np.ndarray
 ) -> np.ndarray:
-    """(B, 2 + D): the nats that one more component gains at least, its weight, and its mean.
-
-    It has the covariance of the heaviest, and EM moves it alone from each of some seeds among the
-    `worst` rows. The other rows can lose only the weight that it takes, so they need not be seen.
-    """
+    """`spots.best` for a component with the covariance of the heaviest."""
     parts, each, x = layout.split(leaders), np.arange(len(leaders))[:, None], worst.points
     heaviest, seen = parts.log_weights.argmax(axis=1)[:, None], ~np.isnan(x)
-    ranks = (np.linspace(0, 1, _N_SEEDS) ** 2 * x.shape[1] / 2).astype(int)
+    ranks = spots.ranks(_N_SEEDS, x.shape[1])
     seeds = each, (-worst.surprises).argsort(axis=1, kind="stable")[:, ranks]
     means = np.where(seen[seeds], x[seeds], parts.means[each, heaviest])
-    counts = np.ones(means.shape[:2])
 
     # The seeds' densities are those of a mixture whose components share one covariance.
     alike = ParameterLayout(_N_SEEDS, layout.n_dims, "diag" if layout.diagonal else "tied")
     own = heaviest * (layout.covariance_type != "tied")
     own = own.repeat(_N_SEEDS, axis=1) if layout.diagonal else own
     added = parts._replace(
-        log_weights=np.log(counts / _N_SEEDS),
+        log_weights=np.full(means.shape[:2], np.log(1 / _N_SEEDS)),
         factors=parts.factors[each, own],
         whiteners=parts.whiteners[each, own],
     )
     peak = (parts.offsets + parts.shift - parts.log_weights)[each, heaviest]
     at_peak = peak + worst.surprises - (~seen @ blanks[..., None])[..., 0]
-    for _ in range(_N_SHIFTS):
-        distances = density_of(alike, added._replace(means=means), not seen.all()).distances(x)
-        log_odds = np.log(counts / rows)[..., None] + at_peak[:, None] - distances / 2
-        rises = np.logaddexp(0, log_odds)
-        gains = np.vecdot(rises, worst.weights[:, None]) - counts
-        shares = np.exp(log_odds - rises) * worst.weights[:, None]
-        counts, observed = shares.sum(axis=2), shares @ seen
-        means = np.where(observed > 0, shares @ np.where(seen, x, 0) / observed, means)
-    best = each[:, 0], np.fmax(gains, -np.inf).argmax(axis=1)
-    return np.c_[gains[best], (counts / rows)[best], means[best]]
+
+    def distances(means: np.ndarray) -> np.ndarray:
+        return density_of(alike, added._replace(means=means), not seen.all()).distances(x)
+
+    return spots.best(x, worst.weights, at_peak, means, distances, rows)

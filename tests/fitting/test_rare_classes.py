@@ -82,3 +82,40 @@ def test_ctrl_c_among_the_probes_keeps_the_leader(monkeypatch):
     monkeypatch.setattr(probing, "opened", interrupt)
     found = fit_so_far(hmm.fit, regimes()[0], 4, rng=0, device="cpu")
     assert found.stop_reason == "interrupted" and np.isfinite(found.log_likelihood)
+
+
+def heavy_tailed(seed):
+    """Some t clusters of thousands of rows, and one or two of a few dozen. Also their mixture."""
+    rng = np.random.default_rng(seed)
+    d, common, rare = rng.integers(2, 6), rng.integers(2, 4), rng.integers(1, 3)
+    sizes = np.r_[(rng.dirichlet([5] * common) * 60_000).astype(int), rng.integers(12, 40, rare)]
+    k, df = len(sizes), [4.0, 8.0, 30.0][seed % 3]
+    labels = rng.permutation(np.arange(k).repeat(sizes))
+    means = rng.standard_normal((k, d)) * 14 / d**0.5
+    roots = np.eye(d) * np.exp(0.3 * rng.standard_normal((k, 1, d)))
+    roots += 0.3 * rng.standard_normal((k, d, d))
+    z = np.einsum("nij,nj->ni", roots[labels], rng.standard_normal((len(labels), d)))
+    x = means[labels] + z / np.sqrt(rng.chisquare(df, (len(labels), 1)) / df)
+    return x, sizes / sizes.sum(), (np.full(k, df), means, roots @ roots.mT)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("form", ["in a tail", "two in one", "odd units", "weights", "chunks"])
+def test_t_components_find_rare_clusters(real_device, rng, form):
+    x, weights, (df, means, scales) = heavy_tailed(4 if form == "two in one" else 3)
+    options = {"device": real_device}
+    if form == "odd units":
+        units, origin = np.logspace(-7, 5, 5), np.array([0, 0, 1e6, 0, -1e9])
+        x, means, scales = (
+            x * units + origin,
+            means * units + origin,
+            scales * np.outer(units, units),
+        )
+    elif form == "weights":
+        x = np.r_[x, 100 * rng.standard_normal((1000, 5))]
+        options["sample_weight"] = np.r_[np.ones(len(x) - 1000), np.zeros(1000)]
+    truth = mixture.GeneralModel(weights, dist.MultivariateT(df=df, loc=means, scale=scales))
+    best = mixture.fit(x, len(df), init=truth, **options).log_likelihood
+    x = da.from_array(x, (25_000, -1)) if form == "chunks" else x
+    found = mixture.fit(x, len(df), component=dist.MultivariateT, rng=0, **options)
+    assert found.log_likelihood > best - 1
