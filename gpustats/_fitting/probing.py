@@ -31,6 +31,7 @@ class Probes(Protocol):
 
     n_classes: int
     n_parameters: int  # of the whole model
+    n_placed: int  # the last of the probes, which were fitted to some rows already
 
     def without(self, points: np.ndarray, absent: np.ndarray) -> np.ndarray:
         """The `absent` classes (points, n_classes) are never entered."""
@@ -66,7 +67,7 @@ def leaders(
             fewer = family.without(points, spare[:, None] == np.arange(n))
             fewer, bare = on_all.run(fewer, owners[own], _STEPS_WITHOUT)
             probes = family.probes(fewer, owners[own], spare, turns[own])
-            ends, scores = _trial(points, probes, owners[own], on_all)
+            ends, scores = _trial(points, probes, family.n_placed, owners[own], on_all)
             if not bar.interrupted:
                 field.points[own, 0], field.scores[own, 0] = ends[:, 0], scores[:, 0]
                 found = field.admit(own, Field(ends[:, 1:], scores[:, 1:])) > margin
@@ -120,9 +121,17 @@ def _spare(
     return np.where(at_once.max(axis=1) > -np.inf, at_once.argmax(axis=1), -1)
 
 
-def _trial(leaders: np.ndarray, probes: np.ndarray, owners: np.ndarray, course: Course) -> Field:
-    """Each leader and its best probe, after the same steps. A pass has room for only a few runs."""
+def _trial(
+    leaders: np.ndarray, probes: np.ndarray, n_placed: int, owners: np.ndarray, course: Course
+) -> Field:
+    """Each leader, its placed probes and the best of its others, after the same steps.
+
+    A placed probe would win a first step even on a few outliers, so it does not compete in one.
+    A pass has room for only a few runs.
+    """
+    probes, placed = np.split(probes, [probes.shape[1] - n_placed], axis=1)
     spans = pieces.spans(probes.shape[1], racing.N_FINALISTS)
     laps = (racing.lap(course, probes[:, span], owners, 1) for span in spans)
     best = functools.reduce(Field.beside, laps).best(1)
-    return racing.lap(course, np.hstack([leaders[:, None], best.points]), owners, _STEPS_WITH)
+    finalists = np.hstack([leaders[:, None], best.points, placed])
+    return racing.lap(course, finalists, owners, _STEPS_WITH)

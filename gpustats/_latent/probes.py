@@ -28,6 +28,7 @@ class Classes:
         self._course, self._structure, self._first = on_sample, on_sample.structure, first
         self._on_all, self._n_rows, outline = on_all, on_all.n_rows, self._structure.outline
         self.n_classes, self.n_parameters = outline.n_classes, outline.n_parameters
+        self.n_placed = 2 if placing.can_place(self._structure) else 0
 
     def without(self, points: np.ndarray, absent: np.ndarray) -> np.ndarray:
         absent = np.pad(absent, [(0, 0), (0, self._structure.outline.has_background)])
@@ -51,7 +52,7 @@ class Classes:
         for own, (donor, classes) in zip(found, donors, strict=True):
             for term in self._structure.of_columns:
                 term.units(own)[each, spare] = term.units(donor)[each, classes]
-        if placing.can_place(self._structure):
+        if self.n_placed:
             found = np.concatenate([found, self._placed(points, owners, spare)])
         return found.swapaxes(0, 1)
 

@@ -18,6 +18,8 @@ _SLIGHT = 0.01  # a step in local coordinates, by which to measure that
 class States:
     """The `Probes` of an HMM whose members have `n_rows`, and whose race was `on_sample`."""
 
+    n_placed = 0
+
     def __init__(self, on_sample: Chains, like: Model, n_rows: np.ndarray, update: Update) -> None:
         self._course, self._n_rows, self._update = on_sample, n_rows, update
         self.n_classes, self.n_parameters = like.n_states, like.n_parameters

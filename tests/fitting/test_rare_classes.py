@@ -100,9 +100,13 @@ def heavy_tailed(seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("form", ["in a tail", "two in one", "odd units", "weights", "chunks"])
+@pytest.mark.parametrize(
+    "form", ["in a tail", "two in one", "slow to part", "odd units", "weights", "chunks"]
+)
 def test_t_components_find_rare_clusters(real_device, rng, form):
-    x, weights, (df, means, scales) = heavy_tailed(4 if form == "two in one" else 3)
+    x, weights, (df, means, scales) = heavy_tailed(
+        {"two in one": 4, "slow to part": 127}.get(form, 3)
+    )
     options = {"device": real_device}
     if form == "odd units":
         units, origin = np.logspace(-7, 5, 5), np.array([0, 0, 1e6, 0, -1e9])
