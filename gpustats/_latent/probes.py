@@ -38,7 +38,7 @@ class Classes:
         self, points: np.ndarray, owners: np.ndarray, spare: np.ndarray, turns: np.ndarray
     ) -> np.ndarray:
         """One is fitted to the whole sample. Others are on two sides of each other class."""
-        n, each = self.n_classes, np.arange(len(points))
+        n, each, without = self.n_classes, np.arange(len(points)), points
         points = self._rewired(
             points, lambda rows: probing.opened(rows, spare, self._n_rows[owners])
         )
@@ -53,10 +53,12 @@ class Classes:
             for term in self._structure.of_columns:
                 term.units(own)[each, spare] = term.units(donor)[each, classes]
         if self.n_placed:
-            found = np.concatenate([found, self._placed(points, owners, spare)])
+            found = np.concatenate([found, self._placed(points, without, owners, spare)])
         return found.swapaxes(0, 1)
 
-    def _placed(self, points: np.ndarray, owners: np.ndarray, spare: np.ndarray) -> np.ndarray:
+    def _placed(
+        self, points: np.ndarray, without: np.ndarray, owners: np.ndarray, spare: np.ndarray
+    ) -> np.ndarray:
         """One is at the rows that are explained worst, and one is half of the lightest class."""
         (term,), gate = self._structure.of_columns, self._structure.gates["weights"]
         each, n_rows = np.arange(len(points)), self._n_rows[owners]
@@ -75,7 +77,6 @@ class Classes:
         at_spot, split = found = np.stack([points, self._rewired(points, halved)])
         for own, host in (at_spot, heaviest), (split, lightest):
             term.units(own)[each, spare] = term.units(points)[each, host]
-        without = self.without(points, spare[:, None] == np.arange(self.n_classes))
         worst, row = self._on_all.worst(without, owners), self._on_all.goal.row[owners]
         spot, step = placing.spot(worst, usual, n_rows, row), placing.half_step(light, usual)
         Ellipses.of(term, at_spot).coefficients[each, spare, 0] = spot
