@@ -32,11 +32,12 @@ class Worst(NamedTuple):
         lengths, found = spans["n_rows"], to_host(logs).copy()
         rows, weights = slices.row_numbers(spans["first_row"], lengths), np.ones(len(found))
         if table.weights is not None:
-            weights = to_host(table.weights)[slices.row_numbers(spans["first_weight"], lengths)]
+            weights = to_host(table.weights[slices.index_of(spans["first_weight"], lengths)])
             found /= weights
         found[np.isnan(found) | (weights == 0)] = np.inf
         if table.is_incomplete:
-            found[np.isnan(to_host(table.values[:n_dims].max(axis=0)))[rows]] = np.inf
+            x, firsts = slices.take(table.values[:n_dims].T, spans["first_row"], lengths)
+            found[np.isnan(to_host(x.max(axis=1)))[slices.row_numbers(firsts, lengths)]] = np.inf
         sizes = np.bincount(spans["run"], lengths).astype(np.int64)
         worst = cls.none(len(sizes), n_dims)
         for run, (first, size) in enumerate(zip(sizes.cumsum() - sizes, sizes, strict=True)):

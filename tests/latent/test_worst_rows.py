@@ -47,6 +47,7 @@ def test_only_complete_rows_with_weight_count(device, rng, small_pieces, form):
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_each_member_has_its_own_however_few(device, rng, small_pieces, in_pieces):
     x, lengths = 4 * rng.standard_normal((750, 2)), [30, 700, 20]
+    x[::7, 1] = np.nan
     if in_pieces:
         small_pieces(20_000)
     found = worst_of(device, x=x, lengths=lengths)
