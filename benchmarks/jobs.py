@@ -108,12 +108,14 @@ def scoring(rng: Rng, steps: int, n_states: int) -> Job:
     return words, partial(hmm.log_likelihood, *chain(rng, 1, steps, n_states, 4))
 
 
-def correlated(rng: Rng, gaps: float) -> Job:
-    x, model = chain(rng, 1000, 1000, 8, 12, "full")
+def correlated(rng: Rng, count: int, steps: int, n_states: int, dims: int, gaps: float = 0) -> Job:
+    x, model = chain(rng, count, steps, n_states, dims, "full")
     words = (
-        "10 steps of EM for 8 states with full covariances, on 1,000 sequences of 1,000 rows of 12"
+        f"10 steps of EM for {n_states} states with full covariances, "
+        f"on {count:,} sequences of {steps:,} rows of {dims}"
     )
-    call = partial(hmm.fit, with_gaps(rng, x, gaps), 8, init=model, max_iter=10, tol=0, **QUIET)
+    x = with_gaps(rng, x, gaps)
+    call = partial(hmm.fit, x, n_states, init=model, max_iter=10, tol=0, **QUIET)
     return words + f", {gaps:.0%} missing" * bool(gaps), call
 
 
@@ -233,8 +235,8 @@ JOBS: dict[str, tuple[Any, ...]] = {
     "hmm-viterbi-128": (0.01, decoding, 500, 1000, 128),
     "hmm-long-32": (0.02, scoring, 10**6, 32),
     "hmm-long-33": (0.06, scoring, 10**6, 33),
-    "hmm-full": (0.06, correlated, 0),
-    "hmm-full-gaps": (0.15, correlated, 0.05),
+    "hmm-full": (0.06, correlated, 1000, 1000, 8, 12),
+    "hmm-full-gaps": (0.15, correlated, 1000, 1000, 8, 12, 0.05),
     "hmm-simulate": (0.1, simulation, 10_000, 1000),
     "gp-survey-short": (0.1, survey, 10_000, 20, 190),
     "gp-survey-medium": (0.1, survey, 1000, 200, 600),
@@ -251,16 +253,34 @@ JOBS: dict[str, tuple[Any, ...]] = {
     "infer-nuts": ("", posteriors, 1000),
 }
 # About as much work at sizes that no kernel was tuned for, with the same target.
-ODD_SHAPES = {
+ODD_SHAPES: dict[str, tuple[Any, ...]] = {
+    "mixture-plain": (1_100_003, 13, 23, "full"),
+    "mixture-one-gap": (1_100_003, 13, 23, "full", 1),
+    "mixture-gaps": (1_100_003, 13, 23, "full", 0.1),
+    "mixture-tied": (1_100_003, 13, 23, "tied"),
+    "mixture-embeddings": (210_011, 371, 251, "diag"),
     "mixture-default": (1_100_003, 13, 23),
     "mixture-groups": (10_007, 3, 4),
     "mixture-select": (77_003, 7, 6),
     "hmm-pooled": (1301, 997, 3, 5),
+    "hmm-each": (9001, 557, 3),
+    "hmm-genome": (9_999_991, 13, 7),
+    "hmm-viterbi-32": (547, 1013, 29),
+    "hmm-viterbi-128": (523, 1013, 123),
+    "hmm-long-32": (1_100_003, 29),
+    "hmm-long-33": (900_001, 37),
+    "hmm-full": (997, 1013, 7, 13),
+    "hmm-full-gaps": (997, 1013, 7, 13, 0.05),
+    "hmm-simulate": (9001, 1103),
     "gp-survey-short": (9001, 23, 211),
     "gp-survey-medium": (907, 211, 677),
     "gp-survey-long": (13, 2111, 4999),
     "gp-one-small": (93, 7),
+    "smc-one-filter": (smc.filter, 4999, 9973),
+    "smc-smooth": (smc.smooth, 997, 4111),
+    "smc-if2": (97,),
     "smc-kalman": (7919, 631),
+    "normal-variational": (997,),
 }
 JOBS |= {f"{name}-odd": (*JOBS[name][:2], *shape) for name, shape in ODD_SHAPES.items()}
 

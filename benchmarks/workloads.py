@@ -45,12 +45,16 @@ class Workload:
 
 def _with_odd_twin(name: str, job: str, target: float, odd: dict, **shape: int) -> list[Workload]:
     """At a shape that suits no tile, two thirds of the ratio must remain."""
-    twin = Workload(f"{name}-odd", job, shape | odd, round(target * 2 / 3, 1))
+    twin = Workload(f"{name}-odd", job, shape | odd, round(target * 2 / 3, 1 + (target <= 1)))
     return [Workload(name, job, shape, target), twin]
 
 
 _HMM_BATCH = {"B": 16_384, "T": 1024, "S": 16, "V": 32}
 _HMM_LONG = {"B": 1, "T": 10_000_000, "S": 4, "V": 4}
+_HMM_ODD = {"T": 1001, "S": 13}
+_GP_ODD = {"N": 53, "M": 41, "D": 7}
+_SMC_MANY = {"B": 1024, "P": 1024, "T": 256, "D": 4, "E": 2}
+_SMC_ODD = {"P": 1000, "D": 7, "E": 3}
 _KALMAN_ODD = {"B": 60_001, "T": 251, "D": 5}
 
 WORKLOADS = [
@@ -58,7 +62,7 @@ WORKLOADS = [
     *_with_odd_twin(
         "normal-mixture", "sample_mixture", 1.6, {"K": 13, "D": 101}, B=32_768, K=10, D=128
     ),
-    Workload("normal-small", "sample_mixture", {"B": 1024, "K": 5, "D": 64}, 2.5),
+    *_with_odd_twin("normal-small", "sample_mixture", 2.5, {"K": 7, "D": 53}, B=1024, K=5, D=64),
     *_with_odd_twin("normal-diag-gradient", "sample_gradient", 1, {"D": 251}, B=262_144, D=256),
     *_with_odd_twin(
         "normal-mixture-gradient",
@@ -76,36 +80,36 @@ WORKLOADS = [
     *_with_odd_twin(
         "gmm-diag", "em_diagonal", 3.5, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
     ),
-    Workload("gmm-diag-far", "em_diagonal_far", {"N": 1_000_000, "D": 128, "K": 1024}, 1),
+    *_with_odd_twin(
+        "gmm-diag-far", "em_diagonal_far", 1, {"D": 101, "K": 1000}, N=1_000_000, D=128, K=1024
+    ),
     *_with_odd_twin("gmm-student", "em_heavy", 0.67, {"D": 15, "K": 19}, N=1_000_000, D=16, K=20),
-    *_with_odd_twin("hmm-batch", "forward", 10, {"T": 1001, "S": 13}, **_HMM_BATCH),
-    Workload("hmm-small", "forward", {"B": 64, "T": 128, "S": 16, "V": 32}, 6),
-    *_with_odd_twin("hmm-batch-em", "counts", 12, {"T": 1001, "S": 13}, **_HMM_BATCH),
-    *_with_odd_twin("hmm-batch-viterbi", "viterbi", 8, {"T": 1001, "S": 13}, **_HMM_BATCH),
+    *_with_odd_twin("hmm-batch", "forward", 10, _HMM_ODD, **_HMM_BATCH),
+    *_with_odd_twin("hmm-small", "forward", 6, {"T": 131, "S": 13}, B=64, T=128, S=16, V=32),
+    *_with_odd_twin("hmm-batch-em", "counts", 12, _HMM_ODD, **_HMM_BATCH),
+    *_with_odd_twin("hmm-batch-viterbi", "viterbi", 8, _HMM_ODD, **_HMM_BATCH),
     *_with_odd_twin("hmm-states", "forward", 3, {"B": 4001, "S": 250}, B=4096, T=512, S=256, V=64),
     *_with_odd_twin("hmm-long", "forward_long", 8, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
     *_with_odd_twin("hmm-long-em", "counts_long", 16, {"T": 9_999_991, "S": 5}, **_HMM_LONG),
-    Workload("hmm-left-to-right", "forward_sparse", _HMM_BATCH, 0.25),
-    Workload("hmm-ragged", "forward_ragged", {"B": 16_384, "T": 10_000, "S": 4, "D": 4}, 0.5),
-    *_with_odd_twin("hmm-tracks", "tracks", 6, {"B": 4001, "T": 1001, "S": 4}, B=4096, T=1024, S=3),
+    *_with_odd_twin("hmm-left-to-right", "forward_sparse", 0.25, _HMM_ODD, **_HMM_BATCH),
     *_with_odd_twin(
-        "gp-many", "posterior", 9, {"N": 53, "M": 41, "D": 7}, B=16_384, N=64, M=64, D=4
+        "hmm-ragged", "forward_ragged", 0.5, {"S": 5, "D": 3}, B=16_384, T=10_000, S=4, D=4
     ),
-    Workload("gp-small", "posterior", {"B": 16, "N": 64, "M": 32, "D": 4}, 5),
+    *_with_odd_twin("hmm-tracks", "tracks", 6, {"B": 4001, "T": 1001, "S": 4}, B=4096, T=1024, S=3),
+    *_with_odd_twin("gp-many", "posterior", 9, _GP_ODD, B=16_384, N=64, M=64, D=4),
+    *_with_odd_twin("gp-small", "posterior", 5, _GP_ODD, B=16, N=64, M=32, D=4),
     *_with_odd_twin(
         "gp-mid", "posterior", 2.5, {"N": 451, "M": 499, "D": 7}, B=256, N=512, M=512, D=8
     ),
     *_with_odd_twin("gp-fit-many", "evidence", 10, {"N": 109, "D": 7}, B=4096, N=128, D=4),
     *_with_odd_twin("gp-fit-large", "evidence", 2, {"N": 15_013, "D": 7}, B=1, N=16_384, D=8),
     *_with_odd_twin("gp-series", "evidence_series", 20, {"B": 7001, "N": 2503}, B=8192, N=2048),
-    *_with_odd_twin(
-        "smc-many", "filter", 8, {"P": 1000, "D": 7, "E": 3}, B=1024, P=1024, T=256, D=4, E=2
-    ),
-    Workload("smc-small", "filter", {"B": 64, "P": 1024, "T": 1, "D": 4, "E": 2}, 2.5),
+    *_with_odd_twin("smc-many", "filter", 8, _SMC_ODD, **_SMC_MANY),
+    *_with_odd_twin("smc-small", "filter", 2.5, _SMC_ODD, B=64, P=1024, T=1, D=4, E=2),
     *_with_odd_twin(
         "smc-large", "filter", 4, {"P": 3_999_971, "D": 7, "E": 3}, B=1, P=2**22, T=64, D=4, E=2
     ),
-    Workload("smc-traced", "filter_traced", {"B": 1024, "P": 1024, "T": 256, "D": 4, "E": 2}, 0.83),
+    *_with_odd_twin("smc-traced", "filter_traced", 0.83, _SMC_ODD, **_SMC_MANY),
     *_with_odd_twin("smc-sir", "epidemic", 5, {"B": 1001, "P": 900}, B=1024, P=1024, T=14),
     *_with_odd_twin("kalman-many", "kalman", 15, _KALMAN_ODD, B=65_536, T=256, D=4),
     *_with_odd_twin(
