@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpustats._runtime import checks
+from gpustats._runtime import checks, pieces
 from gpustats._runtime.arrays import FLOAT32, Array, to_host
 from gpustats._runtime.batch import positions
 from gpustats._runtime.errors import warn
@@ -15,6 +15,7 @@ from gpustats.smc.model import Model
 
 _MOST_SHOWN = 12  # entries of a state, or parameters, in a message
 _SPREAD_SHOWS_FROM = 16  # The spread of fewer effective particles says little about rounding.
+_IN_CACHE = 2**16  # entries that are screened at a time
 
 
 def report(filters: Filters, run: Run) -> None:
@@ -61,6 +62,9 @@ class _Steps:
         array, own = self._filters.call.fetch(array), 1 + (self._filters.series.lengths is None)
         return array.reshape(-1, *array.shape[own:])
 
+    def members(self, rows: np.ndarray) -> np.ndarray:
+        return self._ends.searchsorted(rows, "right")
+
     def first(self, marked: np.ndarray, member: int) -> int:
         end = self._ends[member]
         return int(marked[end - self.step_ranges[member, 1] : end].argmax())
@@ -68,7 +72,7 @@ class _Steps:
     def where(self, marked: np.ndarray) -> str:
         """'step 3 for members 2, 5', of those that have not failed; empty if none is marked."""
         members = np.zeros(len(self.failed), bool)
-        members[self._ends.searchsorted(np.flatnonzero(marked), "right")] = True
+        members[self.members(np.flatnonzero(marked))] = True
         members &= ~self.failed
         if not members.any():
             return ""
@@ -113,20 +117,27 @@ def _report_rounding(filters: Filters, run: Run, steps: _Steps, ess: np.ndarray)
     limits = model._limits(dtype).reshape(-1, model.state_size)
     if np.isinf(limits).all():
         return
-    mean = steps.rows(run.mean)
-    # The extremes clear most runs without an array the size of the means. NaN clears none.
-    if max(mean.max(initial=0), -mean.min(initial=0)) <= limits.min():
+    resolution, mean = structure_of(model).resolution(dtype), steps.rows(run.mean).ravel()
+    variance = steps.rows(run.variance).ravel() if resolution else mean
+
+    def sizes(at: slice | np.ndarray) -> np.ndarray:
+        """Of those entries' means, less what their spread excuses."""
+        return abs(mean[at]) - resolution * np.sqrt(variance[at]) if resolution else abs(mean[at])
+
+    is_large, least = np.empty(mean.size, bool), float(limits.min())
+    for span in pieces.spans(mean.size, _IN_CACHE):
+        is_large[span] = sizes(span) > least
+    if not len(at := np.flatnonzero(is_large)):
         return
-    if len(limits) > 1:
-        limits = limits[positions(model.batch_shape, filters.batch)].repeat(
-            steps.step_ranges[:, 1], axis=0
-        )
-    excess = abs(mean) - limits
-    if resolution := structure_of(model).resolution(dtype):
-        excess -= resolution * np.sqrt(steps.rows(run.variance))
-        excess[ess < _SPREAD_SHOWS_FROM] = 0
-    if swamped := steps.where((excess > 0).any(axis=1)):
-        entries = set(np.flatnonzero((excess > 0).any(axis=0)).tolist())
+    row, entry = np.divmod(at, model.state_size)
+    own = positions(model.batch_shape, filters.batch)[steps.members(row)] if len(limits) > 1 else 0
+    is_swamped = sizes(at) > limits[own, entry]
+    if resolution:
+        is_swamped &= ess[row] >= _SPREAD_SHOWS_FROM
+    marked = np.zeros(len(ess), bool)
+    marked[row[is_swamped]] = True
+    if swamped := steps.where(marked):
+        entries = set(np.unique(entry[is_swamped]).tolist())
         harmed = "estimates" if entries - {*structure_of(model).counts} else "counts' variances"
         warn(
             f"From {swamped} the state is so large that rounding to {dtype} swamps its "

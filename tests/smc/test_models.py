@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from gpustats import NumericalError, NumericalWarning, smc
+from gpustats.smc import _diagnosis
 from tests.accuracy import assert_close, assert_log_close
 from tests.smc.problems import (
     IN_A_BLOCK,
@@ -271,6 +272,25 @@ def test_noise_that_float32_rounds_away_is_said_aloud(device, n_particles):
     with pytest.warns(NumericalWarning, match="step 0 for member 1 .* estimates .* dtype=float64"):
         smc.filter(levels[:, None, None], model, **options)
     smc.filter(levels[:, None, None], model, dtype=float, **options)
+
+
+@pytest.mark.parametrize("lengths", [None, [3, 3]])
+def test_rounding_is_found_at_its_step_beside_a_filter_that_collapsed(device, monkeypatch, lengths):
+    monkeypatch.setattr(_diagnosis, "_IN_CACHE", 4)
+    model = smc.Model(
+        lambda rng, p: (0.0, 0.0, 0.0),
+        lambda x, rng, p, t: (1e9, rng.normal(x[1] + p.leap * (t == 2), 0.1), rng.normal(0, 1e-9)),
+        lambda x, p, t: smc.Normal(x[2], 1e-9),
+        {"leap": [0, 1e6]},
+    )
+    y = np.zeros((2, 3, 1), np.float32)
+    y[0, 1] = 1e-3
+    options = {"lengths": lengths, "n_particles": 100, "rng": 0, "device": device}
+    with pytest.warns(NumericalWarning) as caught:
+        smc.filter(y.ravel() if lengths else y, model, **options)
+    collapse, rounding = (str(own.message) for own in caught)
+    assert "collapsed at step 1 for member 0:" in collapse
+    assert rounding.startswith("From step 2 for member 1 the state is so large")
 
 
 def test_three_particles_far_from_zero_in_float32(device):
