@@ -91,7 +91,12 @@ def small_halves(cupy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "leaf"), [(416, 128), pytest.param(5024, 1024, marks=pytest.mark.gpu)]
+    ("size", "leaf"),
+    [
+        (416, 128),
+        pytest.param(1184, 512, marks=pytest.mark.gpu),
+        pytest.param(5024, 1024, marks=[pytest.mark.gpu, pytest.mark.long]),
+    ],
 )
 def test_a_matrix_is_factored_by_halves_and_fails_alone(cupy, dtype, rng, small_halves, size, leaf):
     algebra = small_halves(leaf)

@@ -292,7 +292,12 @@ def test_a_variational_fit_backs_away_from_a_start_at_the_edge(covariance_type, 
     allclose([found.mean["v"], found.sd["v"]], [9, 0.5**0.5], atol=0.05)
 
 
-def test_a_variational_fit_says_where_it_left_the_models_range(device):
+@pytest.mark.parametrize(
+    ("when", "y", "options"),
+    [("After", [0.0] * 4, {"max_iter": 30}), pytest.param("In", [1.0], {}, marks=pytest.mark.long)],
+    ids=["last draws", "steps"],
+)
+def test_a_variational_fit_says_where_it_left_the_models_range(device, when, y, options):
     model = infer.Model(lambda p: dist.Normal(0, np.sqrt(p.v)), {"v": 1})
-    with pytest.raises(NumericalError, match=r"not finite, as at \{'v': -"):
-        infer.variational([1.0], model, {"v": dist.Normal()}, rng=0, device=device)
+    with pytest.raises(NumericalError, match=when + r" step .* not finite, as at \{'v': -"):
+        infer.variational(y, model, {"v": dist.Normal()}, rng=0, device=device, **options)

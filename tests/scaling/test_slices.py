@@ -295,13 +295,17 @@ def test_a_warning_names_its_member_in_the_whole(rng, small_card):
     assert np.flatnonzero(np.isnan(found.mean).any(axis=1)).tolist() == [9]
 
 
-def test_the_drop_ins(rng, same_in_slices, monkeypatch):
+@pytest.mark.parametrize("n_iter", [2, pytest.param(None, marks=pytest.mark.long)])
+def test_the_drop_ins(rng, same_in_slices, monkeypatch, request, n_iter):
+    if n_iter:
+        request.getfixturevalue("small_races")
     x = random_problem(rng, 240, 3, 2)[0]
 
     def fitted(device):
         monkeypatch.setenv("GPUSTATS_DEVICE", device)
         options = {"random_state": 0, "tol": 1e9}
-        clusters, chain = mixture.GaussianMixture(2, **options), hmm.GaussianHMM(2, **options)
+        clusters = mixture.GaussianMixture(2, **options)
+        chain = hmm.GaussianHMM(2, n_iter=n_iter, **options)
         return clusters.fit_predict(x), clusters.means_, chain.fit(x).predict(x), chain.means_
 
     assert max(same_in_slices(fitted, 4000)) < 4000 / 3
