@@ -1,6 +1,7 @@
 """Telling the user which filters failed or cannot be trusted, and from which step."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -112,27 +113,30 @@ def _culprit(filters: Filters, member: int, i: int) -> str:
     return story + f"Look for a distribution's parameter out of range, or an overflow of {dtype}."
 
 
+def _sizes(filters: Filters, run: Run, steps: _Steps) -> Callable[[slice | np.ndarray], np.ndarray]:
+    """For some entries of the flattened means, their sizes less what their spread excuses."""
+    resolution = structure_of(filters.model).resolution(filters.settings.dtype)
+    mean = steps.rows(run.mean).ravel()
+    if not resolution:
+        return lambda at: abs(mean[at])
+    variance = steps.rows(run.variance).ravel()
+    return lambda at: abs(mean[at]) - resolution * np.sqrt(variance[at])
+
+
 def _report_rounding(filters: Filters, run: Run, steps: _Steps, ess: np.ndarray) -> None:
     model, dtype = filters.model, filters.settings.dtype
     limits = model._limits(dtype).reshape(-1, model.state_size)
     if np.isinf(limits).all():
         return
-    resolution, mean = structure_of(model).resolution(dtype), steps.rows(run.mean).ravel()
-    variance = steps.rows(run.variance).ravel() if resolution else mean
-
-    def sizes(at: slice | np.ndarray) -> np.ndarray:
-        """Of those entries' means, less what their spread excuses."""
-        return abs(mean[at]) - resolution * np.sqrt(variance[at]) if resolution else abs(mean[at])
-
-    is_large, least = np.empty(mean.size, bool), float(limits.min())
-    for span in pieces.spans(mean.size, _IN_CACHE):
-        is_large[span] = sizes(span) > least
-    if not len(at := np.flatnonzero(is_large)):
+    sizes, least = _sizes(filters, run, steps), float(limits.min())
+    spans = pieces.spans(len(ess) * model.state_size, _IN_CACHE)
+    at = np.concatenate([span.start + np.flatnonzero(sizes(span) > least) for span in spans])
+    if not len(at):
         return
     row, entry = np.divmod(at, model.state_size)
     own = positions(model.batch_shape, filters.batch)[steps.members(row)] if len(limits) > 1 else 0
     is_swamped = sizes(at) > limits[own, entry]
-    if resolution:
+    if structure_of(model).resolution(dtype):
         is_swamped &= ess[row] >= _SPREAD_SHOWS_FROM
     marked = np.zeros(len(ess), bool)
     marked[row[is_swamped]] = True
