@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.conjugate import Update
 from gpustats._runtime import call
 from gpustats._runtime.arrays import Array
@@ -136,9 +137,22 @@ class Backend(Protocol):
 
 
 class Resident(Protocol):
-    """Models that stay on a GPU between steps of EM. Its reference is `_update.maximise`."""
+    """Models that stay on a GPU between steps of EM. Its references are `_update.maximise` and
+    `acceleration.accelerate`."""
+
+    n_coordinates: int
 
     def maximise(self, moving: Array) -> None: ...
+
+    def accelerate(
+        self, moving: Array, climbs: Climbs, history: Array, most_passes: int
+    ) -> None: ...
+
+    def tabulate(self) -> None: ...
+
+    def points(self) -> np.ndarray: ...
+
+    def models(self, points: np.ndarray) -> Model: ...
 
     def replace_counts(self, parts: Iterable[tuple[PiecePlan, Array]]) -> Array: ...
 
@@ -149,7 +163,7 @@ class GPUBackend(Backend, Protocol):
     @property
     def Resident(self) -> Callable[[Job, np.ndarray, Update], Resident]: ...
 
-    def prepare_resident(self, job: Job) -> None: ...
+    def prepare_resident(self, job: Job, accelerating: bool) -> None: ...
 
 
 BACKENDS = call.Backends[Backend](_reference)

@@ -1,16 +1,22 @@
-"""Several steps of EM whose models stay on the GPU. The host sees only their log-likelihoods."""
+"""Steps of EM whose models stay on the GPU. The host sees only which runs go on."""
 
 import math
 from typing import cast
 
 import numpy as np
 
+from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.conjugate import Update
+from gpustats._fitting.stopping import Goal
+from gpustats._fitting.surface import Ascent
 from gpustats._runtime import executor
 from gpustats._runtime.executor import Cost
+from gpustats._runtime.progress import Progress
+from gpustats.hmm import _points
 from gpustats.hmm._backend import BACKENDS, GPUBackend
+from gpustats.hmm._counter import Counter
 from gpustats.hmm._passes import Passes
-from gpustats.hmm._records import Counts, PiecePlan
+from gpustats.hmm._records import Counts
 from gpustats.hmm.model import Model
 
 _GPU = cast(GPUBackend, BACKENDS.cuda)
@@ -22,41 +28,87 @@ _SHORT_PRODUCTS = 10**8  # A pass with fewer takes less time than its planning.
 _RESIDENT_BYTES = 160  # for each of a model's counts
 
 
-def most_steps(passes: Passes) -> int:
-    """Of one burst for the passes' models, or 0 if they cannot take any."""
+def _can_stay(passes: Passes, accelerating: bool) -> bool:
     call, model = passes.call, passes.job.model
     if not call.on_gpu or not passes.counts_on_device or model._varies:
-        return 0
-    count, cost = math.prod(model.batch_shape), Cost(_RESIDENT_BYTES * Counts.width(model, 1))
-    if executor.capacity(call, count, cost) < count:
+        return False
+    count, width = math.prod(model.batch_shape), Counts.width(model, 1)
+    n_bytes = _RESIDENT_BYTES * width + accelerating * Climbs.run_bytes(6 * width, width)
+    return executor.capacity(call, count, Cost(n_bytes)) >= count
+
+
+def most_steps(passes: Passes) -> int:
+    """Of one burst for the passes' models, or 0 if they cannot take any."""
+    if not _can_stay(passes, False):
         return 0
     cost = Cost(0, _MOST_PRODUCTS // (passes.products + 1), passes.job.dtype)
-    return min(executor.capacity(call, _MOST_STEPS, cost), _MOST_STEPS)
+    return min(executor.capacity(passes.call, _MOST_STEPS, cost), _MOST_STEPS)
 
 
-def prepare(passes: Passes) -> None:
-    if most_steps(passes):
-        _GPU.prepare_resident(passes.job)
+def prepare(passes: Passes, accelerating: bool = False) -> None:
+    if _can_stay(passes, accelerating):
+        _GPU.prepare_resident(passes.job, accelerating)
+
+
+def _fewest(passes: Passes, n_runs: int) -> int:
+    """With so few runs left, to plan a smaller pass costs less than to go on with this one."""
+    return n_runs // 2 if passes.products > _SHORT_PRODUCTS else 0
 
 
 class Burst:
-    """It starts from the passes' models, whose rows of `Counts` are known."""
+    """Plain steps from the counter's models, whose rows of `Counts` are known."""
 
-    def __init__(
-        self, passes: Passes, plans: list[PiecePlan], counts: np.ndarray, update: Update
-    ) -> None:
-        self._passes, self._plans, self._call = passes, plans, passes.call
-        self._resident = _GPU.Resident(passes.job, counts, update)
-        # With so few models left, to plan a smaller pass costs less than to go on with this one.
-        self.fewest = len(counts) // 2 if passes.products > _SHORT_PRODUCTS else 0
+    def __init__(self, counter: Counter, counts: np.ndarray, update: Update) -> None:
+        self._passes, self._plans, self._call = counter.passes, counter.plans, counter.passes.call
+        self._resident = _GPU.Resident(self._passes.job, counts, update)
+        self.fewest = _fewest(self._passes, len(counts))
 
     def step(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of the `wanted` models took the step, and all their log-likelihoods."""
         moving = self._call.send(wanted)
         self._resident.maximise(moving)
+        self._resident.tabulate()
         totals = self._resident.replace_counts(self._passes.count_with(self._resident, self._plans))
         return self._call.fetch(moving), self._call.fetch(totals)
 
     def reached(self) -> tuple[Model, np.ndarray]:
         """The models and their counts."""
         return self._resident.fetched(self._call.fetch)
+
+
+def accelerate(
+    counter: Counter,
+    owners: np.ndarray,
+    values: np.ndarray,
+    goal: Goal,
+    rounding: np.ndarray,
+    update: Update,
+    max_iter: int,
+    bar: Progress,
+) -> Ascent | None:
+    """Accelerated steps from the counter's models, which have those values, if they can stay on the
+    GPU. A run that needs one of the host's M-steps ends as `Stop.RUNNING`."""
+    passes, call, count = counter.passes, counter.passes.call, len(owners)
+    if not _can_stay(passes, True):
+        return None
+    counts = np.zeros((count, Counts.width(passes.job.model, 1)))
+    resident, fewest = _GPU.Resident(passes.job, counts, update), _fewest(passes, count)
+    points = call.send(resident.points())
+    climbs = Climbs.begin(call, points, values, resident.n_coordinates, goal, rounding=rounding)
+    moving, history = call.send(np.ones(count, bool)), call.blank((count, _MOST_STEPS))
+    with bar.until_interrupted():
+        for n_done in range(max_iter + 1):
+            if n_done == history.shape[1]:
+                history = call.xp.concatenate([history, call.blank(history.shape)], axis=1)
+            resident.replace_counts(passes.count_with(resident, counter.plans))
+            resident.maximise(moving)
+            resident.accelerate(moving, climbs, history, max_iter + 1)
+            resident.tabulate()
+            if not len(going := np.flatnonzero(call.fetch(moving))):
+                break
+            if len(going) <= fewest:
+                counter.plan(going, owners[going])
+                fewest = _fewest(passes, len(going))
+            bar.advance()
+    found = climbs.ascent(call, history)
+    return found._replace(points=_points.pack(resident.models(found.points)))

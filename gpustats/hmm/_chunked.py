@@ -18,7 +18,7 @@ from gpustats._runtime.arrays import Array, Shape, to_host
 from gpustats._runtime.device import Device
 from gpustats.hmm import _reference
 from gpustats.hmm._backend import BACKENDS, Call
-from gpustats.hmm._em import Count
+from gpustats.hmm._counter import Count
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, PathRule
 from gpustats.hmm._sequences import Sequences

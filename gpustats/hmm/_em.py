@@ -1,55 +1,20 @@
 """Baum-Welch for a flat batch of models, each of which stops on its own and then costs nothing."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Stop
 from gpustats._runtime.progress import Progress
-from gpustats._runtime.slices import row_numbers
-from gpustats._runtime.tables import largest, pick, smallest
+from gpustats._runtime.tables import largest, smallest
 from gpustats.hmm import _bursts, _update
-from gpustats.hmm._passes import Passes
+from gpustats.hmm._counter import Count, Counter
 from gpustats.hmm._records import Counts
 from gpustats.hmm.model import Model
 
 _FIRST_HISTORY = 32  # steps; it doubles when it is full
-
-# From some models, and the member whose sequences each is to see: their rows of `Counts`.
-Count = Callable[[Model, np.ndarray], np.ndarray]
-
-
-class Counter:
-    """A `Count` for observations that are on the back end. Its first pass checks them."""
-
-    def __init__(self, passes: Passes, tasks: np.ndarray) -> None:
-        self.passes, self._tasks = passes, pick(tasks, tasks["model"].argsort(kind="stable"))
-        self._n_tasks = np.bincount(tasks["model"])
-        self._owners: bytes | None = None
-        self.plans: Any = None
-
-    def __call__(self, model: Model, owners: np.ndarray) -> np.ndarray:
-        is_first = self._owners is None
-        self.use(model, owners)
-        rows = self.passes.count(_update.counted_matrices(model), self.plans)
-        if is_first:
-            self.passes.refuse_bad_values()
-        return rows
-
-    def use(self, model: Model, owners: np.ndarray) -> None:
-        self.passes.use(model)
-        if (key := owners.tobytes()) != self._owners:
-            self.plans, self._owners = self._plans_for(owners), key
-
-    def _plans_for(self, owners: np.ndarray) -> Any:
-        sizes = self._n_tasks[owners]
-        runs = np.arange(len(owners)).repeat(sizes)
-        own = pick(self._tasks, row_numbers(self._n_tasks.cumsum()[owners] - sizes, sizes))
-        own["model"], own["entry"], own["slot"] = runs, runs, np.arange(len(runs))
-        return self.passes.plan_counts(own)
 
 
 class Ran(NamedTuple):
@@ -129,7 +94,7 @@ class _Climb:
     def _burst(self, counter: Counter, scored: _Scored, n_steps: int) -> tuple[_Scored, bool]:
         """Also whether it left any run to the host."""
         runs, stop, n_iter = scored.runs, scored.stop.copy(), scored.n_iter.copy()
-        burst = _bursts.Burst(counter.passes, counter.plans, scored.rows, self._update)
+        burst = _bursts.Burst(counter, scored.rows, self._update)
         wanted = np.ones(len(runs), bool)
         for _ in range(n_steps):
             moved, totals = burst.step(wanted)

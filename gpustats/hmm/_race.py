@@ -14,9 +14,10 @@ from gpustats._fitting.stopping import Limits
 from gpustats._runtime import share
 from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
-from gpustats.hmm import _em, _points, _start, _variations
+from gpustats.hmm import _points, _start, _variations
 from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows
+from gpustats.hmm._counter import Count, Counter
 from gpustats.hmm._passes import row_products
 from gpustats.hmm._sampler import Sampler
 from gpustats.hmm._sequences import Sequences
@@ -54,14 +55,12 @@ class Job:
     def n_rows(self) -> np.ndarray:
         return np.bincount(self.tasks["model"], self.tasks["n_steps"])
 
-    def counter(self, first: Model, n_runs: int) -> _em.Count:
+    def counter(self, first: Model, n_runs: int) -> Count:
         """For up to that many runs of each member."""
         if self.in_chunks:
             return self.in_chunks.counter(self.dtype, self.device, self.check)
         options = self.sequences, first, self.dtype
-        return _em.Counter(
-            passes_for(self.call, *options, table="scratch", n_runs=n_runs), self.tasks
-        )
+        return Counter(passes_for(self.call, *options, table="scratch", n_runs=n_runs), self.tasks)
 
 
 class Race(NamedTuple):

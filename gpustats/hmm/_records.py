@@ -61,7 +61,8 @@ SIZES = record(
 )
 
 # Where the entries of a table of parameters have their counts, in a row of `Counts`.
-PLACES = record(n_rows=int, n_columns=int, first=int, row_step=int, column_step=int)
+# A table of probabilities or rates, and where its entries' counts are in a row of `Counts`.
+PLACES = record(n_rows=int, n_columns=int, first=int, row_step=int, column_step=int, fixed=int)
 GAUSSIAN_RULE = record(
     n_states=int,
     n_mixed=int,  # Gaussians in each state

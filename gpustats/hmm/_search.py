@@ -12,7 +12,8 @@ from gpustats._fitting.stopping import Limits, Stop
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import FLOAT32, working_dtype
 from gpustats._runtime.progress import Progress
-from gpustats.hmm import _em, _points, _race, _start, _update
+from gpustats.hmm import _bursts, _em, _points, _race, _start, _update
+from gpustats.hmm._counter import Counter
 from gpustats.hmm._probes import States
 from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts
@@ -66,6 +67,8 @@ class _Fitter:
         self._limits, self._bar, self._plan = limits, bar, _race.schedule(job, first, race, limits)
         self.spans, races = _spans(job, first, self._plan, limits), self._plan.n_starts > 1
         self._count = job.counter(first, 4 if races or limits.tol is None else 1)
+        if limits.tol is None and isinstance(self._count, Counter):
+            _bursts.prepare(self._count.passes, accelerating=True)
         if len(self.spans) > 1:
             self._refuse_bad_values()
 

@@ -7,18 +7,16 @@ import numpy as np
 from gpustats._fitting import coordinates
 from gpustats._fitting.acceleration import Step, accelerate
 from gpustats._fitting.conjugate import Update
-from gpustats._fitting.stopping import Goal
+from gpustats._fitting.stopping import Goal, Stop
 from gpustats._fitting.surface import Ascent
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.reductions import across
 from gpustats.hmm import _bursts, _em, _points, _update, _variations
+from gpustats.hmm._counter import Count, Counter
 from gpustats.hmm._records import Counts
 from gpustats.hmm.model import Model
 
-# Plain steps before the accelerated ones, which the host steers. For a crowd of short runs on a GPU
-# it is quicker to let most of them end by plain steps.
-_FEW_PLAIN, _MANY_PLAIN, _CROWD = 4, 48, 256
-_SHORT_PRODUCTS = 2e5  # of one run's pass
+_FEW_PLAIN = 4  # steps before the accelerated ones
 _RACE_GAIN = 1e-3  # A runner rests once a step gains fewer nats.
 
 
@@ -35,7 +33,7 @@ class Chains:
 
     def __init__(
         self,
-        count: _em.Count,
+        count: Count,
         first: Model,
         n_rows: np.ndarray,
         single: bool,
@@ -44,7 +42,9 @@ class Chains:
     ) -> None:
         self._count, self._first, self._update, self._bar = count, first, update, bar
         self._n_rows, self._rounding = n_rows, (1e-6 if single else 1e-13) * n_rows
-        self._has_prior = any(np.any(values) for values in vars(update.prior).values())
+        # Under a prior or on a floor, EM's goal is not where the likelihood is highest.
+        if update.least_variance or any(np.any(own) for own in vars(update.prior).values()):
+            self._rounding = np.full(len(n_rows), np.inf)
         self._last = _Counted(np.empty(0), np.empty(0), first, np.empty(0))
         self.goal = Goal.of(n_rows, n_rows, first.n_parameters)
 
@@ -80,17 +80,23 @@ class Chains:
 
     def iterate(self, points: np.ndarray, owners: np.ndarray, max_iter: int) -> Ascent:
         thresholds = self.goal.step[owners] / 20
-        most = _MANY_PLAIN if len(owners) >= _CROWD and self._is_quick(owners) else _FEW_PLAIN
-        return self._iterated(points, owners, thresholds, min(max_iter, most))
-
-    def _is_quick(self, owners: np.ndarray) -> bool:
-        """Whether plain steps cost these runs less than the host's share of accelerated ones."""
-        if not isinstance(self._count, _em.Counter) or not _bursts.most_steps(self._count.passes):
-            return False
-        return self._n_rows[owners].mean() * self._count.passes.row_products < _SHORT_PRODUCTS
+        return self._iterated(points, owners, thresholds, min(max_iter, _FEW_PLAIN))
 
     def accelerate(self, start: Ascent, owners: np.ndarray, max_iter: int) -> Ascent:
-        return accelerate(self, start.points, owners, max_iter, self._bar)
+        """On the GPU if that can be done. The host takes on the runs that it leaves."""
+        found, bar = None, self._bar
+        if isinstance(self._count, Counter):
+            self._count.use(self.models(start.points), owners)
+            aims = self.goal.at(owners), self._rounding[owners], self._update
+            found = _bursts.accelerate(self._count, owners, start.value, *aims, max_iter, bar)
+        if found is None:
+            return accelerate(self, start.points, owners, max_iter, bar)
+        if len(own := np.flatnonzero(found.stop == Stop.RUNNING)) and not bar.interrupted:
+            with bar.until_interrupted():
+                left = max_iter - int(found.n_iter[own].max())
+                sequel = accelerate(self, found.points[own], owners[own], left, bar)
+                return found.continued(own, sequel)
+        return found
 
     def _maximised(
         self, points: np.ndarray, owners: np.ndarray
@@ -112,9 +118,8 @@ class Chains:
             )
         parts += old.emission._step(new.emission, counts.emission, self._update)
         value = np.where(new.failed, np.nan, counts.log_likelihood)
-        # Under a prior or on a floor, EM's goal is not where the likelihood is highest.
-        held = marks.collapsed.any(axis=1) | self._has_prior | (self._update.least_variance > 0)
-        slack = np.where(held, np.inf, self._rounding[owners] + 1e-14 * abs(value))
+        slack = self._rounding[owners] + 1e-14 * abs(value)
+        slack[marks.collapsed.any(axis=1)] = np.inf
         return Step(value, *coordinates.joined(parts), _points.pack(new), slack)
 
     def move(self, points: np.ndarray, steps: np.ndarray) -> np.ndarray:

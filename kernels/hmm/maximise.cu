@@ -5,7 +5,7 @@
 // Reference: hmm._update.maximise.
 
 #include "common/block.cuh"
-#include "common/linalg.cuh"
+#include "hmm/counts.cuh"
 #include "hmm/records.cuh"
 
 #include "gpustats.hmm.emissions.base:UNVISITED"
@@ -21,11 +21,6 @@ __global__ void hold_unvisited(const double* __restrict__ counts,  // (models, w
   if (!(departures >= 2 * kUnvisited)) moving[model] = 0;
 }
 
-// Where a table's entry (row, column) is in a model's counts.
-struct Places {
-#include "gpustats.hmm._records:PLACES"
-};
-
 // Rows of probabilities in proportion to their counts. Launch: a warp for each row of each model.
 __global__ void estimate_rows(const double* __restrict__ counts,
                               const unsigned char* __restrict__ moving, Index n_models, Index width,
@@ -35,7 +30,7 @@ __global__ void estimate_rows(const double* __restrict__ counts,
   const Index at = global_thread_index() / kWarpSize;
   const Index model = at / places.n_rows, row = at % places.n_rows;
   if (model >= n_models || !moving[model]) return;
-  counts += model * width + places.first + row * places.row_step;
+  counts += model * width + places.of(row, 0);
   logs += at * places.n_columns, prior += row * places.n_columns;
   const auto count = [&](Index j) {
     return logs[j] > -infinity<double>() ? max(counts[j * places.column_step] + prior[j], 0.) : 0;
@@ -56,19 +51,14 @@ __global__ void estimate_rates(const double* __restrict__ counts,
                                double* __restrict__ rates,        // (models, S, D)
                                const double* __restrict__ prior,  // (2, S, D): exposures, events
                                Places places) {
-  const Index at = global_thread_index(), size = places.n_rows * places.n_columns;
+  const Index at = global_thread_index(), size = places.size();
   const Index model = at / size, own = at % size;
   if (model >= n_models || !moving[model]) return;
-  counts += model * width + places.first + own / places.n_columns * places.row_step +
-            own % places.n_columns * places.column_step;
+  counts += model * width + places.of(own / places.n_columns, own % places.n_columns);
   const double exposure = counts[0] + prior[own];
   const double events = counts[places.n_columns * places.column_step] + prior[size + own];
   if (!(exposure < kUnvisited) && rates[at] != 0) rates[at] = events / exposure;
 }
-
-struct GaussianRule {
-#include "gpustats.hmm._records:GAUSSIAN_RULE"
-};
 
 struct GaussianPrior {
   const double *means, *means_weight;      // (G, D) and (G,)
@@ -78,19 +68,13 @@ struct GaussianPrior {
 // One model's step. A covariance is one number, a diagonal or a matrix, and `sharing` Gaussians in
 // a row have the same one.
 struct GaussianStep : GaussianRule {
-  const double *sums, *means;
+  const double *counts, *means;
   GaussianPrior prior;
   double *floors, *shifts;  // (D,) and (G, D)
 
-  __device__ Index n_gaussians() const { return n_states * n_mixed; }
-  __device__ Index covariance_size() const {
-    return spherical ? 1 : diagonal ? n_dims : n_dims * n_dims;
-  }
+  __device__ Index covariance_size() const { return spherical ? 1 : matrix_size(); }
 
-  __device__ double moment(Index g, Index entry) const {
-    const Index n_moments = diagonal ? 1 + 2 * n_dims : triangle_index(n_dims + 1, Index(0));
-    return sums[(g % n_mixed * n_moments + entry) * n_states + g / n_mixed];
-  }
+  __device__ double moment(Index g, Index entry) const { return counts[place_of(g, entry)]; }
   __device__ double count(Index g) const { return moment(g, 0); }
   __device__ double first(Index g, Index j) const {
     return moment(g, diagonal ? 1 + j : triangle_index(1 + j, Index(0)));
@@ -106,11 +90,11 @@ struct GaussianStep : GaussianRule {
       rows += count(g), centre += first(g, j) + count(g) * means[g * n_dims + j];
     }
     centre /= rows;
-    const Index own = spherical ? 0 : diagonal ? j : j * n_dims + j;
+    const Index own = diagonal ? j : j * n_dims + j;
     for (Index g = 0; g < n_gaussians(); ++g) {
       const double away = means[g * n_dims + j] - centre;
       variance += second(g, j, j) + away * (2 * first(g, j) + count(g) * away);
-      size += second(g, j, j) + count(g) * covariances[g / sharing * covariance_size() + own];
+      size += second(g, j, j) + count(g) * covariances[g / sharing * matrix_size() + own];
     }
     const bool varies = variance > 1e-11 * size + 1e-27 * rows * square(centre);
     return varies ? max(1.001 * floor_share * variance / rows, least_variance)
@@ -150,22 +134,22 @@ struct GaussianStep : GaussianRule {
 __global__ void estimate_gaussians(const double* __restrict__ counts, unsigned char* moving,
                                    Index n_models, Index width,
                                    double* means,        // (models, G, D)
-                                   double* covariances,  // (models, G / sharing, their size)
-                                   double* whiteners,    // (models, G, D), or with (D, D)
+                                   double* covariances,  // (models, G / sharing, D), or with (D, D)
+                                   double* factors, double* whiteners,  // likewise
                                    const double* prior_means, const double* means_weight,
                                    const double* scatter, const double* scatter_weight,
                                    double* scratch, Index scratch_size, GaussianRule rule) {
   const Index model = blockIdx.x, n = rule.n_dims, n_means = rule.n_states * rule.n_mixed * n;
   if (!moving[model]) return;
   means += model * n_means, scratch += model * scratch_size;
-  const GaussianStep step = {
-      rule,    counts + model * width + 1 + rule.n_states * (1 + rule.n_states),
-      means,   {prior_means, means_weight, scatter, scatter_weight},
-      scratch, scratch + n};
-  const Index size = step.covariance_size(), n_covariances = step.n_gaussians() / rule.sharing;
+  const GaussianStep step = {rule,    counts + model * width,
+                             means,   {prior_means, means_weight, scatter, scatter_weight},
+                             scratch, scratch + n};
+  const Index size = step.covariance_size(), n_covariances = rule.n_matrices();
   const Index n_entries = rule.fixed_covariances ? 0 : n_covariances * size;
   double *found = step.shifts + n_means, *work = found + n_covariances * size;
-  covariances += model * n_covariances * size;
+  const Index before = model * n_covariances * rule.matrix_size();
+  covariances += before, factors += before, whiteners += before;
 
   int irregular = 0;
   for (Index j = threadIdx.x; j < n; j += blockDim.x)
@@ -181,34 +165,28 @@ __global__ void estimate_gaussians(const double* __restrict__ counts, unsigned c
     if (rule.diagonal && !rule.spherical) irregular |= !(entry > step.floors[at % n]);
     for (Index j = 0; rule.spherical && j < n; ++j) irregular |= !(entry > step.floors[j]);
   }
-  const auto factor = [&](Index first, bool less_floors) {
+  for (Index first = 0; !rule.diagonal && first < n_entries; first += size) {
     __syncthreads();
     for (Index at = threadIdx.x; at < size; at += blockDim.x) {
-      work[at] = found[first + at] - (less_floors && at % (n + 1) == 0 ? step.floors[at % n] : 0);
+      work[at] = found[first + at] - (at % (n + 1) == 0 ? step.floors[at % n] : 0);
     }
     block_cholesky(work, n);
     irregular |= !(work[size - 1] > 0);
-  };
-  for (Index first = 0; !rule.diagonal && first < n_entries; first += size) factor(first, true);
+  }
   if (block_reduce(irregular, Max())) {
     if (threadIdx.x == 0) moving[model] = 0;
     return;
   }
 
   for (Index at = threadIdx.x; at < n_means; at += blockDim.x) means[at] += step.shifts[at];
-  for (Index at = threadIdx.x; at < n_entries; at += blockDim.x) covariances[at] = found[at];
-  if (rule.diagonal) {
-    for (Index at = threadIdx.x; n_entries && at < n_means; at += blockDim.x) {
-      whiteners[model * n_means + at] = 1 / sqrt(found[rule.spherical ? at / n : at]);
-    }
-    return;
+  if (rule.fixed_covariances) return;
+  for (Index at = threadIdx.x; at < n_covariances * rule.matrix_size(); at += blockDim.x) {
+    const double entry = covariances[at] = found[rule.spherical ? at / n : at];
+    factors[at] = rule.diagonal ? sqrt(entry) : entry;
+    if (rule.diagonal) whiteners[at] = 1 / factors[at];
   }
-  for (Index first = 0; first < n_entries; first += size) {
-    double* own = whiteners + model * n_means * n + first * rule.sharing;
-    factor(first, false);
-    block_invert_lower(work, own, n);
-    for (Index at = size + threadIdx.x; at < rule.sharing * size; at += blockDim.x) {
-      own[at] = own[at % size];
-    }
+  for (Index first = 0; !rule.diagonal && first < n_entries; first += size) {
+    block_cholesky(factors + first, n);
+    block_invert_lower(factors + first, whiteners + first, n);
   }
 }

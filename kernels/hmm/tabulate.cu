@@ -64,7 +64,7 @@ __global__ void list_gaussians(Real* __restrict__ table,  // (models, G, width),
                                Index n_dims, Index diagonal, Index sharing, Index width) {
   const Index first = blockIdx.x * n_gaussians, end = first + n_gaussians, n = n_dims;
   const auto inverse = [&](Index g, Index j) {
-    return whiteners[diagonal ? g * n + j : (g * n + j) * n + j];
+    return whiteners[diagonal ? g * n + j : (g / sharing * n + j) * n + j];
   };
   int distrusted = 0;
   if (shifts) shifts += blockIdx.x * n;
@@ -86,7 +86,7 @@ __global__ void list_gaussians(Real* __restrict__ table,  // (models, G, width),
       normalisers += fabs(normaliser);
       double growth = 0;
       for (Index k = 0; !diagonal && k < n; ++k) {
-        const double entry = whiteners[(g * n + j) * n + k];
+        const double entry = whiteners[(g / sharing * n + j) * n + k];
         row[4 + 4 * n + j * n + k] = entry;
         growth += square(entry) * covariances[(g / sharing * n + k) * n + k];
       }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpustats import hmm
-from gpustats.hmm import _bursts, _em, _surface
+from gpustats.hmm import _bursts, _em
 from gpustats.hmm._records import Counts, Job
 from gpustats.hmm.emissions.base import Update
 from tests.hmm.problems import KINDS, left_to_right, random_model, random_rows
@@ -153,14 +153,3 @@ def test_the_tables_are_the_hosts(cupy, rng, kind, dtype):
         for own in (Resident(job, counts, update), Tables(model, job.dtype, job.dtype, True))
     )
     assert_same(found, expected, dtype)
-
-
-def test_a_crowd_takes_more_plain_steps_to_the_same_maxima(monkeypatch):
-    model = hmm.Model([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], hmm.Gaussian([0, 2], [1, 1]))
-    x = hmm.simulate(model, 120, size=5, rng=0, device="cpu").observations
-    options = {"init": model, "shared": False, "device": "cuda"}
-    few = hmm.fit(x, 2, **options)
-    monkeypatch.setattr(_surface, "_CROWD", len(x))
-    crowd = hmm.fit(x, 2, **options)
-    assert crowd.converged.all() and crowd.n_iter.sum() > few.n_iter.sum()
-    np.testing.assert_allclose(crowd.log_likelihood, few.log_likelihood, atol=1e-5, rtol=0)

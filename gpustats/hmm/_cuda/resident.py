@@ -8,12 +8,14 @@ from typing import Any
 import cupy
 import numpy as np
 
+from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.gaussians import VARIANCE_FLOOR
 from gpustats._runtime.arrays import FLOAT64, Array, Shape, upload
 from gpustats._runtime.launch import WARP_SIZE, KernelFile, ceil_div, round_up
 from gpustats._runtime.records import by_value
 from gpustats.hmm._cuda.emissions import Form, Listing, listing
+from gpustats.hmm._cuda.sections import Sections
 from gpustats.hmm._cuda.tables import Tables
 from gpustats.hmm._records import GAUSSIAN_RULE, PLACES, Job, PiecePlan
 from gpustats.hmm.emissions import Categorical, Mixture, Poisson
@@ -21,6 +23,7 @@ from gpustats.hmm.emissions.base import Proportions
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
 
+_ACCELERATE = KernelFile("hmm/accelerate.cu")
 _MAXIMISE = KernelFile("hmm/maximise.cu")
 _TABULATE = KernelFile("hmm/tabulate.cu")
 _ADD_COUNTS = KernelFile("hmm/add_counts.cu")
@@ -28,11 +31,13 @@ _ADD_COUNTS = KernelFile("hmm/add_counts.cu")
 _THREADS = 128
 
 
-def prepare_resident(job: Job) -> None:
+def prepare_resident(job: Job, accelerating: bool) -> None:
     """Names its kernels, so that they compile beside those of the first pass."""
     emission = job.model.emission
     _ADD_COUNTS("add_counts"), _MAXIMISE("hold_unvisited"), _MAXIMISE("estimate_rows")
     _TABULATE("list_transitions", job.dtype)
+    if accelerating:
+        _ACCELERATE("accelerate")
     if isinstance(emission, Gaussians):
         _MAXIMISE("estimate_gaussians")
     if isinstance(emission, Gaussians | Categorical):
@@ -45,18 +50,20 @@ def prepare_resident(job: Job) -> None:
 class Resident(Tables):
     """A flat batch of models with constant transitions, and their latest rows of `Counts`.
 
-    Each table that a pass asks for is filled by a kernel, and filled again after every M-step.
+    Each table that a pass asks for is filled by a kernel, and filled again by `tabulate`.
     """
 
     def __init__(self, job: Job, counts: np.ndarray, update: Update) -> None:
         super().__init__(job.model, job.observations.dtype, job.dtype, job.place)
-        self._model, self._update, self._counts = job.model, update, upload(counts)
-        self._arrays = {"log_initial": self.initial, "log_transition": self.log_transitions}
-        for name, array in vars(self._emission).items():
-            if isinstance(array, np.ndarray) and not hasattr(self._emission, f"log_{name}"):
-                self._arrays[name] = upload(array)
+        self._update, self._counts, self._sections = update, upload(counts), Sections(job.model)
+        self._parameters = upload(self._sections.joined())
+        self._arrays = self._sections.of_joined(self._parameters)
+        self.initial = self._arrays["log_initial"]
+        self.log_transitions = self._arrays["log_transition"]
+        self.n_coordinates = self._sections.n_coordinates
+        self._places = dict.fromkeys(("initial", "transition", "table"), _zeros(PLACES))
+        self._rule = _zeros(GAUSSIAN_RULE)
         self._estimates: list[Callable[[Array], None]] = []
-        self._estimated: set[str] = set()
         self._fills: list[Callable[[], None]] = []
         self._plan_estimates()
 
@@ -65,6 +72,20 @@ class Resident(Tables):
         those that have an unvisited state or that come near a floor."""
         for estimate in self._estimates:
             estimate(moving)
+
+    def accelerate(self, moving: Array, climbs: Climbs, history: Array, most_passes: int) -> None:
+        """Follows `maximise`. It puts trial points in place of the models, and unmarks the runs
+        that end."""
+        _ACCELERATE("accelerate")(
+            len(self._counts),
+            min(round_up(self.n_coordinates, WARP_SIZE), 512),
+            *(self._counts, moving, *self._counts.shape, self._parameters, history, *climbs),
+            *(history.shape[1], self.n_coordinates, most_passes, *self._places.values()),
+            *(int(isinstance(self._emission, Poisson)), self._rule),
+        )
+
+    def tabulate(self) -> None:
+        """Fills the tables again, after the models have changed."""
         for fill in self._fills:
             fill()
 
@@ -81,16 +102,15 @@ class Resident(Tables):
 
     def fetched(self, fetch: Callable[[Array], np.ndarray]) -> tuple[Model, np.ndarray]:
         """The models and their counts, on the host."""
+        views = self._sections.of_joined(fetch(self._parameters))
+        return self._sections.model(views, self._update.fixed), fetch(self._counts).copy()
 
-        def renewed(old: Any, **fields: Any) -> Any:
-            for name in self._estimated.intersection(old._fields()):
-                fields[name] = fetch(self._arrays[name]).reshape(getattr(old, name).shape).copy()
-                if name.startswith("log_"):
-                    fields[name.removeprefix("log_")] = np.exp(fields[name])
-            return old._replace(**fields)
+    def points(self) -> np.ndarray:
+        """The first models, as `Climbs` holds them."""
+        return self._sections.rows()
 
-        emission = renewed(self._emission) if self._emission._NAMES else self._emission
-        return renewed(self._model, emission=emission), fetch(self._counts).copy()
+    def models(self, points: np.ndarray) -> Model:
+        return self._sections.model(self._sections.of_rows(points), self._update.fixed)
 
     def _plan_estimates(self) -> None:
         """Those that can unmark a model come first."""
@@ -105,12 +125,8 @@ class Resident(Tables):
         elif isinstance(emission, Proportions):
             first = sums + n * (emission._n_entries - emission.n_symbols)
             self._plan_rows("probabilities", (n, emission.n_symbols), first, 1, n)
-        elif isinstance(emission, Poisson) and "rates" not in self._update.fixed:
-            shape = n, emission.n_dims
-            prior = upload(np.stack([self._prior(name, shape) for name in ("exposure", "events")]))
-            places = by_value(PLACES, *shape, sums, 1, n)
-            self._estimate("estimate_rates", math.prod(shape), self._arrays["rates"], prior, places)
-            self._estimated.add("rates")
+        elif isinstance(emission, Poisson):
+            self._plan_rates((n, emission.n_dims), sums, 1, n)
         self._plan_rows("initial", (n,), 1, 0, 1)
         self._plan_rows("transition", (n, n), 1 + n, n, 1)
 
@@ -125,12 +141,22 @@ class Resident(Tables):
             lambda moving: kernel(blocks, block, counts, moving, *counts.shape, *arguments)
         )
 
-    def _plan_rows(self, name: str, shape: Shape, *places: int) -> None:
+    def _place(self, name: str, shape: Shape, *places: int) -> np.ndarray:
+        fields = math.prod(shape[:-1]), shape[-1], *places, name in self._update.fixed
+        found = self._places[name if name in self._places else "table"] = by_value(PLACES, *fields)
+        return found
+
+    def _plan_rows(self, name: str, shape: Shape, *steps: int) -> None:
+        places, logs = self._place(name, shape, *steps), self._arrays[f"log_{name}"]
         if name not in self._update.fixed:
-            n_rows, logs = math.prod(shape[:-1]), self._arrays[f"log_{name}"]
-            rest = upload(self._prior(name, shape)), by_value(PLACES, n_rows, shape[-1], *places)
-            self._estimate("estimate_rows", WARP_SIZE * n_rows, logs, *rest)
-            self._estimated.add(f"log_{name}")
+            threads = WARP_SIZE * math.prod(shape[:-1])
+            self._estimate("estimate_rows", threads, logs, upload(self._prior(name, shape)), places)
+
+    def _plan_rates(self, shape: Shape, *steps: int) -> None:
+        places = self._place("rates", shape, *steps)
+        if "rates" not in self._update.fixed:
+            prior = upload(np.stack([self._prior(name, shape) for name in ("exposure", "events")]))
+            self._estimate("estimate_rates", math.prod(shape), self._arrays["rates"], prior, places)
 
     def _plan_gaussians(self, emission: Gaussians) -> None:
         update, layout, own_shape = self._update, emission._layout, emission._own_shape
@@ -147,7 +173,7 @@ class Resident(Tables):
             scatter,
             weight.repeat(scatter.size // weight.size),
         )
-        rule = by_value(
+        self._rule = by_value(
             GAUSSIAN_RULE,
             *(self.n_states, emission._n_mixed, n_dims, layout.diagonal),
             *(layout.covariance_type == "spherical", _sharing(emission)),
@@ -155,20 +181,19 @@ class Resident(Tables):
             VARIANCE_FLOOR if update.variance_floor is None else update.variance_floor,
             update.least_variance,
         )
-        self._arrays["whiteners"] = upload(emission._components().whiteners)
         size = n_dims + priors[0].size + scatter.size + n_dims**2 * (not layout.diagonal)
         threads = min(round_up(max(priors[0].size, scatter.size), WARP_SIZE), 256)
         self._estimate(
             "estimate_gaussians",
             threads,
-            *(self._arrays[name] for name in ("means", "covariances", "whiteners")),
-            *(*map(upload, priors), cupy.ndarray((len(self._counts), size), FLOAT64), size, rule),
+            *(self._arrays[name] for name in ("means", "covariances", "factors", "whiteners")),
+            *(*map(upload, priors), cupy.ndarray((len(self._counts), size), FLOAT64)),
+            *(size, self._rule),
             block=threads,
         )
-        self._estimated |= {"means", "covariances"}
 
     def _fill(self, kernel: Any, threads: int, *arguments: Any, block: int = _THREADS) -> None:
-        """Launches it now and after every M-step, with that many threads for each model."""
+        """Launches it now and in every `tabulate`, with that many threads for each model."""
         blocks = ceil_div(len(self._counts) * threads, block)
         self._fills.append(functools.partial(kernel, blocks, block, *arguments))
         self._fills[-1]()
@@ -209,6 +234,10 @@ class Resident(Tables):
             rest = table, values, values.size, int(are_rates)
             self._fill(_TABULATE("list_tallies"), values.size // count, *rest)
         return Listing(struct, table, shifts)
+
+
+def _zeros(kind: np.dtype) -> np.ndarray:
+    return by_value(kind, *[0] * len(kind.descr))
 
 
 def _sharing(emission: Gaussians) -> int:

@@ -87,6 +87,10 @@ class Gaussians(Emission, Parameters):
     def _components(self) -> Components:
         return self._derive(_components)
 
+    def _triangles(self) -> tuple[np.ndarray, np.ndarray]:
+        """The Cholesky factors of the covariances' matrices, and their inverses."""
+        return self._derive(_factors)
+
     def _moments(self, sums: np.ndarray) -> tuple[np.ndarray, ...]:
         diagonal = self._layout.diagonal
         each = sums.reshape(*self.means.shape[:-1], moments.n_moments(self.n_dims, diagonal))
@@ -106,14 +110,14 @@ class Gaussians(Emission, Parameters):
         means, (spread, information) = coordinates.gaussian_step(
             layout,
             counts,
-            self._derive(_factors)[1],
+            self._triangles()[1],
             new.means - self.means,
             layout.as_matrices(new.covariances),
         )
         return [means, (spread * ("covariances" not in update.fixed), information)]
 
     def _moved(self, steps: coordinates.Reader, update: Update) -> Self:
-        layout, lower = self._layout, self._derive(_factors)[0]
+        layout, lower = self._layout, self._triangles()[0]
         means, matrices = coordinates.moved_gaussians(layout, self.means, lower, steps)
         covariances = layout.as_covariances(matrices)
         if update.least_variance:
@@ -149,7 +153,6 @@ class Gaussians(Emission, Parameters):
 
 
 def _factors(emission: Gaussians) -> tuple[np.ndarray, np.ndarray]:
-    """The Cholesky factors of the covariances' matrices, and their inverses."""
     layout = emission._layout
     matrices = layout.as_matrices(emission.covariances)
     lower = np.sqrt(matrices) if layout.diagonal else factors.cholesky(matrices)
@@ -159,7 +162,7 @@ def _factors(emission: Gaussians) -> tuple[np.ndarray, np.ndarray]:
 def _components(emission: Gaussians) -> Components:
     layout, shape = emission._layout, emission.means.shape
     flat = math.prod(emission.batch_shape), math.prod(emission._own_shape)
-    lower, whiteners = emission._derive(_factors)
+    lower, whiteners = emission._triangles()
     own = shape[-1:] * (1 if layout.diagonal else 2)
     return Components(
         emission.log_weights.reshape(flat) if isinstance(emission, Mixture) else np.zeros(flat),
