@@ -187,25 +187,13 @@ class Pass:
             plan = source.call.backend.plan(self._structure, spans, _length(ranges[0]))
             return _Piece(spans, ranges[0], ranges[1], (None, None), plan)
         for name in _STARTS[:2]:
-            rows.append(_gathered(spans[name], spans["n_rows"]))
+            index, spans[name] = slices.covering(spans[name], spans["n_rows"])
+            rows.append(index)
         return _Piece(spans, ranges[0], ranges[1], (rows[0], rows[1]), None)
 
 
 def _length(span: slice) -> int:
     return span.stop - span.start
-
-
-def _gathered(firsts: np.ndarray, counts: np.ndarray) -> slice | np.ndarray:
-    """An index of rows that hold those runs of them. `firsts` are changed to count among these."""
-    if not len(firsts):
-        return slice(0, 0)
-    start, stop = int(firsts.min()), int((firsts + counts).max())
-    if stop - start <= counts.sum():
-        firsts -= start
-        return slice(start, stop)
-    rows = slices.row_numbers(firsts, counts)
-    firsts[...] = counts.cumsum() - counts
-    return rows
 
 
 def _of_chunk(

@@ -36,7 +36,8 @@ class Worst(NamedTuple):
             found /= weights
         found[np.isnan(found) | (weights == 0)] = np.inf
         if table.is_incomplete:
-            x, firsts = slices.take(table.values[:n_dims].T, spans["first_row"], lengths)
+            index, firsts = slices.covering(spans["first_row"], lengths)
+            x = table.values[:n_dims].T[index]
             found[np.isnan(to_host(x.max(axis=1)))[slices.row_numbers(firsts, lengths)]] = np.inf
         sizes = np.bincount(spans["run"], lengths).astype(np.int64)
         worst = cls.none(len(sizes), n_dims)

@@ -5,6 +5,7 @@ cuts the items into parts, uploads each part while the one before it runs, pause
 that Ctrl-C is heard, and puts the results together. `spreading` does the same across Dask's chunks.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ from gpustats._runtime.pieces import Operand, Piece
 
 _Part = TypeVar("_Part")
 _Fed = TypeVar("_Fed")
+_Found = TypeVar("_Found")
 
 
 class Cost(NamedTuple):
@@ -85,6 +87,23 @@ def fed(call: Call, parts: Iterable[_Part], feed: Callable[[_Part], _Fed]) -> It
     if not call.on_gpu or (isinstance(parts, Sized) and len(parts) == 1):
         return map(feed, parts)
     return call.closing(transfers.ahead(feed, parts))
+
+
+def put_runs(
+    call: Call, rows: Array, firsts: np.ndarray, counts: np.ndarray, dtype: np.dtype
+) -> tuple[Array, np.ndarray]:
+    """Those runs of the rows on the back end, and where each starts there."""
+    index, firsts = slices.covering(firsts, counts)
+    return call.put(rows[index], dtype), firsts
+
+
+def reduce(
+    parts: Iterable[_Part],
+    work: Callable[[_Part], _Found],
+    merge: Callable[[_Found, _Found], _Found],
+) -> _Found:
+    """The work on each of one or more parts, merged in order."""
+    return functools.reduce(np.errstate(all="ignore")(merge), map(work, parts))
 
 
 def store(result: Array, index: Any, part: Array) -> None:

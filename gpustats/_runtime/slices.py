@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._runtime.arrays import Array
-
 
 def spans_within(costs: np.ndarray, budget: int) -> list[slice]:
     """Consecutive members whose costs add up to no more than the budget, or else one alone."""
@@ -58,8 +56,9 @@ def index_of(firsts: np.ndarray, counts: np.ndarray) -> slice | np.ndarray:
     return row_numbers(firsts, counts)
 
 
-def take(rows: Array, firsts: np.ndarray, counts: np.ndarray) -> tuple[Array, np.ndarray]:
-    """Rows that hold those runs and are no more than they, and where in them each run starts."""
+def covering(firsts: np.ndarray, counts: np.ndarray) -> tuple[slice | np.ndarray, np.ndarray]:
+    """An index of rows that hold those runs and are no more than they, and where among them each
+    run starts."""
     if len(firsts) and (stop := (firsts + counts).max()) - (start := firsts.min()) <= counts.sum():
-        return rows[int(start) : int(stop)], firsts - start
-    return rows[row_numbers(firsts, counts)], counts.cumsum() - counts
+        return slice(int(start), int(stop)), firsts - start
+    return row_numbers(firsts, counts), counts.cumsum() - counts

@@ -59,11 +59,11 @@ class Series(NamedTuple):
 
     def part(self, call: Call, runs: Runs) -> tuple[Runs, Array, Array | None]:
         """What `Passes` takes for some runs, with their rows on the back end."""
-        observations, first_row = slices.take(self.observations, *runs[:2])
+        observations, first_row = executor.put_runs(call, self.observations, *runs[:2], FLOAT64)
         covariates = self.covariates
         if covariates is not None:
-            covariates = call.put(slices.take(covariates, *runs[:2])[0], FLOAT64)
-        return runs._replace(first_row=first_row), call.put(observations, FLOAT64), covariates
+            covariates = executor.put_runs(call, covariates, *runs[:2], FLOAT64)[0]
+        return runs._replace(first_row=first_row), observations, covariates
 
 
 class Words(NamedTuple):

@@ -47,16 +47,18 @@ def placed(
     def points(array: Array | None, first: str, count: str) -> Array | None:
         if array is None:
             return None
-        rows, tasks[first] = slices.take(array.reshape(-1, n_dims), tasks[first], tasks[count])
-        return call.put(rows, stored)
+        rows = array.reshape(-1, n_dims)
+        rows, tasks[first] = executor.put_runs(call, rows, tasks[first], tasks[count], stored)
+        return rows
 
     def entries(array: Array | None, first: str, dtype: np.dtype) -> Array | None:
         if array is None:
             return None
         row, output = np.divmod(tasks[first], problem.n_outputs)
-        rows, row = slices.take(array.reshape(-1, problem.n_outputs), row, tasks["n_points"])
+        rows = array.reshape(-1, problem.n_outputs)
+        rows, row = executor.put_runs(call, rows, row, tasks["n_points"], dtype)
         tasks[first] = row * problem.n_outputs + output
-        return call.put(rows, dtype)
+        return rows
 
     problem = problem._replace(
         x=points(problem.x, "first_point", "n_points"),

@@ -206,8 +206,8 @@ class SegmentedPasses(Passes):
             own["entry"] = own["slot"] if segment.start else own["entry"] - own["entry"].min()
             own["table_row"] = own["result_row"] = segment.counts.cumsum() - segment.counts
             if not self._resident:
-                rows, own["first_row"] = slices.take(rows, own["first_row"], segment.counts)
-                rows = self.call.put(rows, self._stored)
+                runs = own["first_row"], segment.counts
+                rows, own["first_row"] = executor.put_runs(self.call, rows, *runs, self._stored)
             return segment, own, rows
 
         for segment, own, rows in executor.fed(self.call, segments, fetched):

@@ -207,5 +207,4 @@ SURVEY_MAXIMA = [name in ("heaviest", "most_missing") for name in Survey._fields
 
 
 def merge_surveys(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.where(SURVEY_MAXIMA, np.maximum(a, b), a + b)
+    return np.where(SURVEY_MAXIMA, np.maximum(a, b), a + b)

@@ -274,13 +274,10 @@ def _in_slices(
     unresolved, places = np.zeros(len(members), bool), counts.cumsum() - counts
 
     def fetched(segment: slices.Segment) -> tuple[slices.Segment, Data]:
-        x, firsts = slices.take(
-            rows, members["first_row"][segment.members] + segment.start, segment.counts
-        )
-        extent = Extent.ragged(segment.counts)
-        data = Data(
-            call, Sample(call.put(x, dtype), extent, None, None, firsts.shape), dtype, check
-        )
+        firsts = members["first_row"][segment.members] + segment.start
+        x, firsts = executor.put_runs(call, rows, firsts, segment.counts, dtype)
+        own = Sample(x, Extent.ragged(segment.counts), None, None, firsts.shape)
+        data = Data(call, own, dtype, check)
         data.members["first_row"] = firsts  # Members that broadcast share their rows.
         return segment, data
 

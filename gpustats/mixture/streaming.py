@@ -18,10 +18,10 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.statistics import Additive
 from gpustats._runtime.tabular import Roles, tabular
 from gpustats.mixture import _adapting, _diagnosis, _general, _records
-from gpustats.mixture._chunked import whitened_sums
 from gpustats.mixture._columns import Floor, with_default_floor
 from gpustats.mixture._data import ROWS, Data, Sample, groups, work_of
 from gpustats.mixture._em import Runs, spans
+from gpustats.mixture._merging import whitened_sums
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import Mode, PrecisionPath, State
 from gpustats.mixture._reference.maximisation import propose

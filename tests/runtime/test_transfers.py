@@ -112,7 +112,8 @@ def test_segments_cover_every_row_once_and_in_order(rng, most_rows, longest):
 @pytest.mark.parametrize("firsts", [[0, 3, 5], [5, 5, 5], [40, 0, 17]])
 def test_runs_are_taken_without_the_rows_between(firsts):
     firsts, counts = np.array(firsts), np.array([3, 2, 4])
-    rows, starts = slices.take(np.arange(50), firsts, counts)
+    index, starts = slices.covering(firsts, counts)
+    rows = np.arange(50)[index]
     assert len(rows) <= 9
     assert rows[slices.row_numbers(starts, counts)].tolist() == [
         first + i for first, count in zip(firsts, counts, strict=True) for i in range(count)
