@@ -16,9 +16,9 @@ from gpustats._runtime.tables import pick
 from gpustats.gp import _plans, _priors, _solvers, _streamed
 from gpustats.gp._backend import Call
 from gpustats.gp._laplace.objective import LaplaceObjective
-from gpustats.gp._objective import InSlices, Objective
 from gpustats.gp._records import JITTER_ATTEMPTS, Priors, Problem
 from gpustats.gp._scales import Owners
+from gpustats.gp._surface import InSlices, Objective
 from gpustats.gp._vecchia import neighbours
 from gpustats.gp._vecchia.likelihood import VecchiaObjective
 from gpustats.gp._vecchia.sets import Memo, OnCard, Sets

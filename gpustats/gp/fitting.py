@@ -25,9 +25,9 @@ from gpustats.gp._priors import (
     short_name,
 )
 from gpustats.gp._scales import Owners
-from gpustats.gp._search import Search, for_members
 from gpustats.gp._settings import Settings
 from gpustats.gp._tables import POINTS
+from gpustats.gp._turns import Search, for_members
 from gpustats.gp.fitted import Fit
 from gpustats.gp.model import Covariance, Pair, Sum
 from gpustats.gp.posterior import Posterior

@@ -19,10 +19,10 @@ from gpustats._runtime.device import Device
 from gpustats.hmm import _reference
 from gpustats.hmm._backend import BACKENDS, Call
 from gpustats.hmm._counter import Count
+from gpustats.hmm._data import Sequences
+from gpustats.hmm._opening import passes_for
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import MOST_STATES_CUT, Borders, Counts, PathRule
-from gpustats.hmm._sequences import Sequences
-from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._update import counted_matrices
 from gpustats.hmm.model import Model
 

@@ -17,7 +17,7 @@ from gpustats._runtime.arrays import as_array, namespace, to_host
 from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
 from gpustats.distributions import Distribution, Family
-from gpustats.hmm._sequences import Pooled, refuse_a_column
+from gpustats.hmm._data import Pooled, refuse_a_column
 from gpustats.hmm.emissions import Categorical, Gaussian
 from gpustats.hmm.general import CLASSIC, GeneralModel, require_classic, with_classic
 from gpustats.hmm.model import Model, require_model

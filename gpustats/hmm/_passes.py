@@ -19,9 +19,9 @@ from gpustats._runtime.arrays import FLOAT64, Array, working_dtype
 from gpustats._runtime.executor import Cost
 from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
+from gpustats.hmm._data import Sequences
 from gpustats.hmm._overlaps import Overlapped, SeamsApart
 from gpustats.hmm._records import TASK, Borders, Counts, Job, Keep, PathRule, PiecePlan
-from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions.gaussian import Gaussians
 from gpustats.hmm.model import Model
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from gpustats._runtime.arrays import Array, upload
 from gpustats._runtime.tables import as_table, pick
+from gpustats.hmm._data import Arrangement
 from gpustats.hmm._records import MOST_STATES_CUT, Pace, PiecePlan, Seams, split_counts, tree_of
-from gpustats.hmm._sequences import Arrangement
 
 _SHORTEST_SEGMENT = 32
 FIRST_OVERLAP, _LONGER = 128, 4  # steps, and how many times as many the next try has

@@ -14,14 +14,14 @@ from gpustats._fitting.stopping import Limits
 from gpustats._runtime import share
 from gpustats._runtime.device import Device
 from gpustats._runtime.progress import Progress
-from gpustats.hmm import _points, _start, _variations
+from gpustats.hmm import _points, _starts, _variations
 from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows
 from gpustats.hmm._counter import Count, Counter
+from gpustats.hmm._data import Sequences
+from gpustats.hmm._opening import passes_for
 from gpustats.hmm._passes import row_products
 from gpustats.hmm._sampler import Sampler
-from gpustats.hmm._sequences import Sequences
-from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._surface import Chains
 from gpustats.hmm.model import Model
 
@@ -64,7 +64,7 @@ class Job:
 
 
 class Race(NamedTuple):
-    shape: _start.Shape
+    shape: _starts.Shape
     n_init: int | None
     given: frozenset[str]  # the parameters that all starts take from the first
     key: np.uint64
@@ -119,8 +119,8 @@ def finalists(
     )
     course = Chains(count, first, n_rows, False, update, bar)
 
-    def made(members: np.ndarray, recipes: list[_start.Recipe], number: int) -> Model:
-        starts = _start.starts(job.call, sampler, members, race.shape, recipes, number, race.key)
+    def made(members: np.ndarray, recipes: list[_starts.Recipe], number: int) -> Model:
+        starts = _starts.starts(job.call, sampler, members, race.shape, recipes, number, race.key)
         return _points.with_parameters(starts, first[members.repeat(len(recipes))], race.given)
 
     def vary(leaders: np.ndarray, members: np.ndarray, heat: int) -> np.ndarray:
@@ -130,7 +130,7 @@ def finalists(
             each, np.tile(number + np.arange(size), len(members)), len(first)
         )
         fresh, own = (
-            made(members, _start.seeded(size), number),
+            made(members, _starts.seeded(size), number),
             course.models(leaders.repeat(size, 0)),
         )
         points = _variations.swaps(
@@ -138,7 +138,7 @@ def finalists(
         )
         return points.reshape(len(members), size, -1)
 
-    recipes = _start.recipes(race.shape.kind, plan.n_starts)
+    recipes = _starts.recipes(race.shape.kind, plan.n_starts)
     others = _points.pack(made(owners, recipes[1:], 1)).reshape(len(owners), plan.n_starts - 1, -1)
     starts = np.concatenate([_points.pack(first[owners])[:, None], others], axis=1)
     kinds = np.unique([recipe.chain for recipe in recipes], return_inverse=True)[1]

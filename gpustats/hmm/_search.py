@@ -12,7 +12,7 @@ from gpustats._fitting.stopping import Limits, Stop
 from gpustats._runtime import pieces
 from gpustats._runtime.arrays import FLOAT32, working_dtype
 from gpustats._runtime.progress import Progress
-from gpustats.hmm import _bursts, _em, _points, _race, _start, _update
+from gpustats.hmm import _bursts, _em, _points, _race, _starts, _update
 from gpustats.hmm._counter import Counter
 from gpustats.hmm._probes import States
 from gpustats.hmm._race import Job, Race
@@ -37,7 +37,7 @@ def fit(
     found = _joined(fits)
     if race is None or not race.orders_states:
         return found
-    model, order = _start.in_order(found.model)
+    model, order = _starts.in_order(found.model)
     marks = {name: of_states(getattr(found, name), order) for name in _update.Marks._fields}
     return replace(found, model=model, **marks)
 
@@ -50,7 +50,7 @@ def winner(
         return first
     with np.errstate(all="ignore"):
         found = _Fitter(job, first, race, update, limits, bar).winners(np.arange(len(first)))
-    return _start.in_order(found)[0] if race.orders_states else found
+    return _starts.in_order(found)[0] if race.orders_states else found
 
 
 class _Fitter:

@@ -9,7 +9,7 @@ import numpy as np
 from gpustats._runtime import frames, keys
 from gpustats._runtime.arrays import as_array, namespace
 from gpustats._runtime.tabular import Roles, Translation
-from gpustats.hmm._sequences import Pooled, has_matrix_for_each_row
+from gpustats.hmm._data import Pooled, has_matrix_for_each_row
 from gpustats.hmm.emissions import Categorical
 from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model

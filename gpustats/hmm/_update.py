@@ -1,4 +1,4 @@
-"""The M-step, on the host for both back ends, and what to say when it goes wrong."""
+"""The M-step on the host, for both back ends."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,7 +7,6 @@ import numpy as np
 
 from gpustats._fitting.conjugate import NO_PRIOR, UNVISITED, Prior, Update
 from gpustats._runtime import checks
-from gpustats._runtime.errors import warn
 from gpustats._runtime.reductions import across
 from gpustats.hmm._records import Counts
 from gpustats.hmm.emissions import Emission
@@ -75,34 +74,3 @@ def with_failures(model: Model, failed: np.ndarray) -> Model:
     if not failed.any():
         return model
     return model._map(lambda array: np.where(failed.T, np.nan, array.T).T)
-
-
-def report_failures(failed: np.ndarray, unusable: np.ndarray | np.bool = np.False_) -> None:
-    what = "observations has fewer rows than states, or a channel that is missing throughout,"
-    checks.report_failures(
-        checks.besides_unusable(failed, unusable, what),
-        "EM failed",
-        "The model cannot produce one of its sequences, or a covariance became singular: start "
-        "from a model without those zeros, or raise variance_floor.",
-    )
-
-
-def report_marks(marks: Marks) -> None:
-    """One warning, with the details of the first member that has any."""
-    problems = (
-        "are visited by no row, or only by last rows, and keep their parameters",
-        "have a variance on the floor: they have collapsed onto a few or repeated values, or are "
-        "narrower than a variance_floor that was passed",
-    )
-    members = np.asarray((marks.unvisited | marks.collapsed).any(axis=-1))
-    first = checks.first_index(members)
-    if first is not None:
-        details = "; ".join(
-            f"states {np.flatnonzero(marked[first]).tolist()} {problem}"
-            for marked, problem in zip(marks, problems, strict=True)
-            if marked[first].any()
-        )
-        warn(
-            f"The model is degenerate{checks.for_members(members)}."
-            f"{' In the first,' if members.sum() > 1 else ' Its'} {details}. Try fewer states."
-        )

@@ -17,7 +17,7 @@ from gpustats._runtime.tabular import Translation, tabular
 from gpustats.distributions import Distribution
 from gpustats.distributions._formulas import normal_quantile
 from gpustats.hmm import _general
-from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._data import Sequences
 from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.emissions import Categorical, Multinomial, Poisson, Precomputed
 from gpustats.hmm.general import GeneralModel

@@ -12,7 +12,7 @@ from gpustats._runtime.arrays import Array, ArrayLike, is_on_gpu, namespace, to_
 from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
 from gpustats.hmm import _general
-from gpustats.hmm._sequences import Sequences
+from gpustats.hmm._data import Sequences
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions import Precomputed
 from gpustats.hmm.general import GeneralModel

@@ -16,8 +16,8 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
 from gpustats.hmm import _general, _points, _update
 from gpustats.hmm._chunked import call_for, chunked
+from gpustats.hmm._data import Sequences, pooled_work_of
 from gpustats.hmm._race import Job
-from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm._surface import Chains
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.general import GeneralModel

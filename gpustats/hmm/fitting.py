@@ -21,11 +21,11 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import tabular
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
-from gpustats.hmm import _general, _search, _start, _update, errors
+from gpustats.hmm import _diagnosis, _general, _search, _starts, _update, errors
 from gpustats.hmm._backend import Call
 from gpustats.hmm._chunked import ChunkedRows, call_for, chunked, expected_counts
+from gpustats.hmm._data import Sequences, axes_of, pooled_work_of, refuse_a_column, work_of
 from gpustats.hmm._race import Job, Race
-from gpustats.hmm._sequences import Sequences, axes_of, pooled_work_of, refuse_a_column, work_of
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions import Categorical, Gaussian, Mixture, Multinomial, Poisson
 from gpustats.hmm.general import GeneralModel
@@ -105,8 +105,8 @@ def em_step(
     with call_for(sequences, device, check) as call:
         counts = expected_counts(call, sequences, model, dtype, device, check)
         updated, marks = _update.maximise(model, counts, update)
-        _update.report_failures(updated.failed & ~model.failed)
-        _update.report_marks(marks)
+        _diagnosis.report_failures(updated.failed & ~model.failed)
+        _diagnosis.report_marks(marks)
         return EMStep(updated, *call.hand_over_all(counts.log_likelihood.copy()))
 
 
@@ -288,7 +288,7 @@ def fit(
                 _checked_shape(sequences, in_chunks, kind, n_states, options),
                 key_from(rng),
             )
-            start = _start.first_starts(call, job.sampler, shape, key)
+            start = _starts.first_starts(call, job.sampler, shape, key)
             unusable.flat[job.sampler.lacking] = True
             race = Race(shape, n_init, update.fixed, key, orders_states=True)
             result = _search.fit(job, start, race, update, limits, bar)
@@ -297,9 +297,9 @@ def fit(
         result = _handed_over(call, _failed_for(result, unusable.reshape(-1)), batch)
 
     bar.raise_if_interrupted(result)
-    _update.report_failures(result.model.failed & ~start_failed, unusable)
+    _diagnosis.report_failures(result.model.failed & ~start_failed, unusable)
     limits.report(np.asarray(result.stop_reason))
-    _update.report_marks(_update.Marks(result.unvisited, result.collapsed))
+    _diagnosis.report_marks(_update.Marks(result.unvisited, result.collapsed))
     return result
 
 
@@ -335,14 +335,14 @@ def _checked_shape(
     kind: type,
     n_states: int,
     options: dict[str, Any],
-) -> _start.Shape:
+) -> _starts.Shape:
     if kind is Categorical:
         missing, count = options.get("missing"), options.get("n_symbols")
         if count is None and in_chunks:
             count = _count_symbols_in(in_chunks.chunks, missing)
         elif count is None:
             count = count_symbols(sequences.observations, missing)
-        return _start.Shape(
+        return _starts.Shape(
             kind, n_states, checks.as_integer(count, "n_symbols", 1), missing=missing
         )
     covariance_type = options.get("covariance_type", "diag")
@@ -350,7 +350,7 @@ def _checked_shape(
     n_components = checks.as_integer(
         options.get("n_components", 1 + (kind is Mixture)), "n_components", 1
     )
-    return _start.Shape(kind, n_states, sequences.row_shape[0], covariance_type, n_components)
+    return _starts.Shape(kind, n_states, sequences.row_shape[0], covariance_type, n_components)
 
 
 def _count_symbols_in(parts: chunks.Chunks, missing: Any) -> int:

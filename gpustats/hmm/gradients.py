@@ -11,9 +11,9 @@ from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import tabular
 from gpustats.hmm import _general
 from gpustats.hmm._backend import BACKENDS, Call
+from gpustats.hmm._data import Sequences, pooled_work_of
+from gpustats.hmm._opening import passes_for
 from gpustats.hmm._records import Counts
-from gpustats.hmm._sequences import Sequences, pooled_work_of
-from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.emissions.base import logit_gradient
 from gpustats.hmm.general import GeneralModel

@@ -17,9 +17,9 @@ from gpustats._runtime.device import Device
 from gpustats._runtime.tabular import tabular
 from gpustats.hmm import _general
 from gpustats.hmm._backend import BACKENDS, Call
+from gpustats.hmm._data import Sequences, work_by_rows, work_of
+from gpustats.hmm._opening import passes_for
 from gpustats.hmm._precomputed import Lowered
-from gpustats.hmm._sequences import Sequences, work_by_rows, work_of
-from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model, require_model

@@ -13,10 +13,10 @@ from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.tabular import tabular
 from gpustats.hmm import _general
 from gpustats.hmm._backend import BACKENDS, Call
+from gpustats.hmm._data import Sequences, work_by_rows
+from gpustats.hmm._opening import passes_for
 from gpustats.hmm._precomputed import Lowered
 from gpustats.hmm._records import PathRule
-from gpustats.hmm._sequences import Sequences, work_by_rows
-from gpustats.hmm._streamed import passes_for
 from gpustats.hmm._tables import SEQUENCES
 from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model, require_model

@@ -15,10 +15,10 @@ from gpustats._runtime.arrays import ArrayLike
 from gpustats._runtime.device import Device
 from gpustats._runtime.statistics import Additive
 from gpustats._runtime.tabular import Roles, tabular
-from gpustats.hmm import _general, _update
+from gpustats.hmm import _diagnosis, _general, _update
 from gpustats.hmm._chunked import call_for, expected_counts
+from gpustats.hmm._data import Sequences, pooled_work_of
 from gpustats.hmm._records import Counts
-from gpustats.hmm._sequences import Sequences, pooled_work_of
 from gpustats.hmm._tables import POOLED
 from gpustats.hmm.general import GeneralModel
 from gpustats.hmm.model import Model, require_model
@@ -136,6 +136,6 @@ def update(
     transition = statistics.transition[..., None, :, :]
     counts = Counts(total, statistics.initial, transition, statistics.emission)
     updated, marks = _update.maximise(model, counts, options)
-    _update.report_failures(updated.failed & ~model.failed)
-    _update.report_marks(marks)
+    _diagnosis.report_failures(updated.failed & ~model.failed)
+    _diagnosis.report_marks(marks)
     return updated

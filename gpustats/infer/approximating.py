@@ -17,8 +17,8 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
 from gpustats.infer import _starts
 from gpustats.infer._backend import Call
-from gpustats.infer._batch import ROWS, Batch, with_free, work_of
 from gpustats.infer._bounds import Bounds
+from gpustats.infer._data import ROWS, Batch, with_free, work_of
 from gpustats.infer._problem import Intervals, Priors, Problem
 from gpustats.infer._records import Rows, Summary
 from gpustats.infer.model import Model

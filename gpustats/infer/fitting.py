@@ -16,7 +16,7 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
 from gpustats.infer import _starts
 from gpustats.infer._backend import Call
-from gpustats.infer._batch import ROWS, Batch, Places, with_free, work_of
+from gpustats.infer._data import ROWS, Batch, Places, with_free, work_of
 from gpustats.infer._problem import Intervals, Priors, Problem
 from gpustats.infer._records import Rows, Run, Search, Survey, run_width
 from gpustats.infer.model import Model

@@ -15,7 +15,7 @@ from gpustats._runtime.spreading import Arguments, Work
 from gpustats._runtime.tabular import Translation, tabular
 from gpustats.distributions import Distribution
 from gpustats.infer._backend import Call
-from gpustats.infer._batch import ROWS, Batch, Places, outline_of, work_of
+from gpustats.infer._data import ROWS, Batch, Places, outline_of, work_of
 from gpustats.infer._density import Density
 from gpustats.infer._records import Rows, Stage, Survey
 from gpustats.infer.model import Model

@@ -22,11 +22,11 @@ from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import key_from
 from gpustats._runtime.progress import Progress
 from gpustats.distributions._gaussian import factors
-from gpustats.mixture import _diagnosis, _restarts, _start, criteria, sampling, scoring
+from gpustats.mixture import _diagnosis, _search, _starts, criteria, sampling, scoring
 from gpustats.mixture._data import Sample
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._opening import opened
-from gpustats.mixture._restarts import Settings, Start
+from gpustats.mixture._search import Settings, Start
 from gpustats.mixture.fitting import checked_layout
 from gpustats.mixture.model import Model, packed
 from gpustats.mixture.results import Fit
@@ -116,7 +116,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         layout = checked_layout(self.n_components, sample, self.covariance_type)
         settings = Settings.checked(self.n_init, self.max_iter, self.tol, self.reg_covar, False)
         if self.init_params is not None:
-            checks.require_choice(self.init_params, "init_params", *_start.NAMES)
+            checks.require_choice(self.init_params, "init_params", *_starts.NAMES)
         checks.as_integer(self.verbose_interval, "verbose_interval", 1)
         start = self._warm_model(layout) if warm else self._start(layout)
         n_init = settings.n_init if not warm and self.means_init is None else 1
@@ -132,7 +132,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
                 tol = settings.rule.tol or FINE_GAIN / weight
                 if settled := bool(abs(bound - self.lower_bound_) < tol):
                     settings = settings._replace(limits=settings.limits._replace(max_iter=1))
-            result = _restarts.fit(
+            result = _search.fit(
                 data, layout, start, settings, key_from(rng_from(self.random_state)), bar
             )
 
@@ -298,18 +298,18 @@ def _amended_start(
     log_weights: np.ndarray | None,
     means: np.ndarray | None,
     covariances: np.ndarray | None,
-    starter: _start.Starter,
+    starter: _starts.Starter,
 ) -> Any:
     if means is not None:
         runs = starter.from_means(means[None])
     else:
-        runs = starter.by(_start.STANDARDISED) if name is None else starter.named(name)
+        runs = starter.by(_starts.STANDARDISED) if name is None else starter.named(name)
     if log_weights is None and covariances is None:
         return runs
     return starter.amend(runs, log_weights, covariances)
 
 
-def _lower_bounds(outcome: _restarts.Outcome) -> tuple[np.ndarray, np.ndarray]:
+def _lower_bounds(outcome: _search.Outcome) -> tuple[np.ndarray, np.ndarray]:
     """scikit-learn chooses among restarts by the likelihood before the last update alone."""
     runs, steps = np.arange(len(outcome.n_iter)), np.maximum(outcome.n_iter - 1, 0)
     return outcome.history[runs, steps], np.isnan(outcome.log_likelihood)

@@ -17,14 +17,14 @@ from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import Translation, tabular
 from gpustats.distributions import MultivariateNormal
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
-from gpustats.mixture import _adapting, _diagnosis, _general, _restarts, _start, errors, streaming
+from gpustats.mixture import _adapting, _diagnosis, _general, _search, _starts, errors, streaming
 from gpustats.mixture._columns import Floor, with_default_floor
 from gpustats.mixture._data import ROWS, Data, Sample, work_of
 from gpustats.mixture._em import Runs, iterate, spans, unpack
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._opening import opened
 from gpustats.mixture._records import IterationRule
-from gpustats.mixture._restarts import Settings, Start
+from gpustats.mixture._search import Settings, Start
 from gpustats.mixture.general import GeneralModel
 from gpustats.mixture.model import Model, require_model
 from gpustats.mixture.results import EMStep, Fit
@@ -278,7 +278,7 @@ def fit(
     key = key_from(0 if rng is None and isinstance(start, Model) else rng)  # It draws nothing.
     bar = Progress("mixture.fit", settings.n_steps(start), progress)
     with bar, opened(sample, dtype, device, check) as data:
-        result = _restarts.fit(data, layout, start, settings, key, bar)
+        result = _search.fit(data, layout, start, settings, key, bar)
 
     bar.raise_if_interrupted(result)
     reasons = np.asarray(result.stop_reason)
@@ -306,7 +306,7 @@ def checked_start(
 ) -> tuple[Sample, Start]:
     """The start, and the sample broadcast against it."""
     if isinstance(init, str):
-        checks.require_choice(init, "init", *_start.NAMES)
+        checks.require_choice(init, "init", *_starts.NAMES)
     elif init is not None and not isinstance(init, Model):
         raise TypeError(
             f"init is of type {type(init).__name__}; pass the name of a start or a mixture.Model. "

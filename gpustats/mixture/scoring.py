@@ -14,7 +14,7 @@ from gpustats._runtime.errors import warn
 from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
 from gpustats._runtime.tabular import tabular
-from gpustats.mixture import _general, _restarts
+from gpustats.mixture import _general, _search
 from gpustats.mixture._backend import Call
 from gpustats.mixture._data import ROWS, Data, Sample, groups, refuse_bad_values, work_of
 from gpustats.mixture._records import PrecisionPath
@@ -240,7 +240,7 @@ def _scores(
         data.survey()
     data.members["first_entry"] = ends - data.members["n_rows"]
     unresolved = np.zeros(len(ends), bool)
-    for span in _restarts.spans(data, layout):
+    for span in _search.spans(data, layout):
         members = pick(data.members, span)
         fastest = PrecisionPath.EXACT if wanted == "filled" else model._derive(paths)[models[span]]
         data.plan(members, layout, fastest, scoring=True)

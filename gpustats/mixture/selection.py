@@ -21,10 +21,10 @@ from gpustats._runtime.philox import Rng, key_from
 from gpustats._runtime.progress import Progress
 from gpustats._runtime.tabular import tabular
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
-from gpustats.mixture import _diagnosis, _general, _restarts, _start, criteria, errors, fitting
+from gpustats.mixture import _diagnosis, _general, _search, _starts, criteria, errors, fitting
 from gpustats.mixture._data import ROWS, Data, Sample, work_of
 from gpustats.mixture._opening import opened
-from gpustats.mixture._restarts import Settings
+from gpustats.mixture._search import Settings
 from gpustats.mixture.results import Fit
 
 # Below this many values in all restarts, compiling a kernel for each size costs more than it saves.
@@ -121,7 +121,7 @@ def select(
     ]
     candidates = list(dict.fromkeys(itertools.product(counts, _types(covariance_type, component))))
     if init is not None:
-        checks.require_choice(init, "init", *_start.NAMES)
+        checks.require_choice(init, "init", *_starts.NAMES)
     settings, key = Settings.checked(n_init, max_iter, tol, reg_covar, reg_relative), key_from(rng)
     inputs = Inputs(
         x, lengths, predictors, weight_predictors, trials, offset, sample_weight, point_noise
@@ -186,7 +186,7 @@ def _of_gaussians(
     layouts = [fitting.checked_layout(count, sample, kind) for count, kind in candidates]
 
     def fit_one(layout: Any) -> tuple[Fit, list[np.ndarray]]:
-        fit = _restarts.fit(data, layout, init, settings, key, bar)
+        fit = _search.fit(data, layout, init, settings, key, bar)
         return fit, _criteria_of(data, fit)
 
     bar = Progress("mixture.select", len(layouts) * settings.n_steps(init), progress)

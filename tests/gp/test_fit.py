@@ -5,7 +5,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from gpustats import ConvergenceWarning, NumericalWarning, gp, unpack
 from gpustats._runtime.progress import Progress
-from gpustats.gp._objective import Objective
+from gpustats.gp._surface import Objective
 from tests.accuracy import assert_close, assert_log_close
 from tests.gp.problems import Oracle, co2, matrix
 from tests.interruption import fit_so_far

@@ -99,14 +99,14 @@ def test_draws_are_those_of_whole_sequences(device, cut, rng, n_states):
 
 
 def test_a_sequence_that_is_streamed_overlaps_within_each_launch(cupy, outcomes, monkeypatch, rng):
-    monkeypatch.setattr("gpustats.hmm._streamed._launch_limits", lambda *_: (100, 100))
+    monkeypatch.setattr("gpustats.hmm._opening._launch_limits", lambda *_: (100, 100))
     model = forgetful(rng, 33)
     assert_matches_oracle(rng.integers(5, size=370), [300, 70], model, "cuda", np.float64)
     assert outcomes and all(outcomes)
 
 
 def test_a_chain_that_remembers_is_streamed_in_short_launches(cupy, outcomes, monkeypatch, rng):
-    monkeypatch.setattr("gpustats.hmm._streamed._launch_limits", lambda *_: (10**6, 70))
+    monkeypatch.setattr("gpustats.hmm._opening._launch_limits", lambda *_: (10**6, 70))
     model, longest = left_to_right(random_model(rng, 33)), []
     weighed = BACKENDS.cuda.weighed
     monkeypatch.setattr(
@@ -119,7 +119,7 @@ def test_a_chain_that_remembers_is_streamed_in_short_launches(cupy, outcomes, mo
 
 
 def test_a_chain_that_forgets_is_one_pass_though_too_long_in_turn(cupy, outcomes, monkeypatch, rng):
-    monkeypatch.setattr("gpustats.hmm._streamed._launch_limits", lambda *_: (10**6, 150))
+    monkeypatch.setattr("gpustats.hmm._opening._launch_limits", lambda *_: (10**6, 150))
     monkeypatch.setattr("gpustats.hmm._streamed.SegmentedPasses._segments", None)
     model = forgetful(rng, 33)
     rows = random_rows(rng, model, 200)

@@ -5,22 +5,22 @@ import pytest
 
 from gpustats import hmm
 from gpustats._runtime.call import Call
-from gpustats.hmm import _start
+from gpustats.hmm import _starts
 from gpustats.hmm._backend import BACKENDS
+from gpustats.hmm._data import Sequences
 from gpustats.hmm._records import Sharing
 from gpustats.hmm._reference import emissions, starts
 from gpustats.hmm._sampler import Sampler
-from gpustats.hmm._sequences import Sequences
 from tests.accuracy import assert_close
 from tests.results import assert_same
 
 SHAPES = {
-    "diag": _start.Shape(hmm.Gaussian, 3, 2),
-    "full": _start.Shape(hmm.Gaussian, 2, 9, "full"),
-    "mixture": _start.Shape(hmm.Mixture, 2, 2, "tied", 3),
-    "symbols": _start.Shape(hmm.Categorical, 3, 70),
-    "rates": _start.Shape(hmm.Poisson, 3, 2),
-    "shares": _start.Shape(hmm.Multinomial, 2, 3),
+    "diag": _starts.Shape(hmm.Gaussian, 3, 2),
+    "full": _starts.Shape(hmm.Gaussian, 2, 9, "full"),
+    "mixture": _starts.Shape(hmm.Mixture, 2, 2, "tied", 3),
+    "symbols": _starts.Shape(hmm.Categorical, 3, 70),
+    "rates": _starts.Shape(hmm.Poisson, 3, 2),
+    "shares": _starts.Shape(hmm.Multinomial, 2, 3),
 }
 KEY = np.uint64(5)
 
@@ -38,7 +38,7 @@ def rows_for(rng, shape, n_rows):
 def test_the_statistics_are_those_of_an_e_step(rng, name):
     shape = SHAPES[name]
     rows, table = rows_for(rng, shape, 900), np.array([[100, 800, 7]])
-    plan = shape.plan(_start.Recipe(Sharing.CLUSTERS, 8, "sticky"))
+    plan = shape.plan(_starts.Recipe(Sharing.CLUSTERS, 8, "sticky"))
     windows = starts.describe_windows(rows, table, plan, KEY)
     labels = np.arange(plan.n_windows)[None] % shape.n_states
     found = starts.sum_windows(rows, None, table, windows, labels, plan, KEY)
@@ -48,7 +48,7 @@ def test_the_statistics_are_those_of_an_e_step(rng, name):
     weights = weights.repeat(8, axis=1) * (places >= 0)
     taken = rows[places, 0] if name == "symbols" else rows[places]
     assert_close(
-        found, emissions.tally(_start._blank(shape, windows.frames), taken[None], weights[None])
+        found, emissions.tally(_starts._blank(shape, windows.frames), taken[None], weights[None])
     )
 
 
@@ -61,6 +61,6 @@ def test_every_kind_of_start_is_the_same_on_both_back_ends(cupy, rng, name):
     sampler, found = Sampler(sequences.observations, tasks), []
     for device in ("cuda", "cpu"):
         with Call(BACKENDS, device, False) as call:
-            wanted = _start.recipes(shape.kind, 11)
-            found.append(_start.starts(call, sampler, np.arange(3), shape, wanted, 1, KEY))
+            wanted = _starts.recipes(shape.kind, 11)
+            found.append(_starts.starts(call, sampler, np.arange(3), shape, wanted, 1, KEY))
     assert_same(*found)

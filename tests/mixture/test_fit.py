@@ -7,7 +7,7 @@ from gpustats import ConvergenceWarning, NumericalWarning, mixture, pack
 from gpustats._runtime import progress
 from gpustats.mixture import _em
 from gpustats.mixture._backend import BACKENDS
-from gpustats.mixture._start import Starter
+from gpustats.mixture._starts import Starter
 from tests.accuracy import assert_close, assert_log_close
 from tests.interruption import fit_so_far
 from tests.mixture.problems import assert_same_model, of_type, random_problem, two_clusters

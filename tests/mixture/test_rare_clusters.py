@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 from gpustats import mixture
 from gpustats._fitting import racing
-from gpustats.mixture import _rare, _variations
+from gpustats.mixture import _probes, _variations
 from gpustats.mixture._data import Data, Sample, groups
 from gpustats.mixture._em import Runs
 from gpustats.mixture._layout import ParameterLayout
@@ -74,16 +74,16 @@ def after_a_poor_race(monkeypatch):
     start = mixture.Model([0.25, 0.25, 0.5], [[-0.5, 0], [0.5, 0], [10, 0]], [np.eye(2)] * 3)
     points = start._layout.pack(start.log_weights, start.means[None], start.covariances[None])
     field, seen = racing.Field(points[None], np.ones((1, 1))), []
-    best_addition = _rare._best_addition
+    best_addition = _probes._best_addition
 
     def recorded(layout, leaders, worst, *rest):
         seen.append(worst)
         return best_addition(layout, leaders, worst, *rest)
 
     monkeypatch.setattr(racing, "race", lambda *_: field)
-    monkeypatch.setattr("gpustats.mixture._search.Search._starts", lambda *_: None)
-    monkeypatch.setattr("gpustats.mixture._search.Search._from_all_rows", lambda *_: field)
-    monkeypatch.setattr(_rare, "_best_addition", recorded)
+    monkeypatch.setattr("gpustats.mixture._race.Search._starts", lambda *_: None)
+    monkeypatch.setattr("gpustats.mixture._race.Search._from_all_rows", lambda *_: field)
+    monkeypatch.setattr(_probes, "_best_addition", recorded)
     return x, partial(mixture.fit, n_components=3, tol=0, max_iter=1, rng=0), seen
 
 
@@ -108,7 +108,7 @@ def test_ctrl_c_in_the_search_keeps_the_leader(after_a_poor_race, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_rare, "_best_addition", interrupt)
+    monkeypatch.setattr(_probes, "_best_addition", interrupt)
     found = fit_so_far(fit, x, device="cpu")
     assert found.stop_reason == "interrupted" and found.model.weights.min() > 0.2
 

@@ -5,7 +5,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from gpustats import mixture
 from gpustats._fitting import racing
-from gpustats.mixture import _start, _variations
+from gpustats.mixture import _starts, _variations
 from tests.accuracy import assert_close
 from tests.mixture.problems import (
     assert_same_model,
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The fit is degenerate")
 
 @pytest.fixture
 def small_sketches(monkeypatch):
-    monkeypatch.setattr(_start, "sketch_size", lambda n_components, longest: 40)
+    monkeypatch.setattr(_starts, "sketch_size", lambda n_components, longest: 40)
 
 
 @pytest.mark.parametrize("init", STARTS)

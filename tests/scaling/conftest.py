@@ -29,8 +29,8 @@ def short_launches(other_card, monkeypatch):
         for name, value in {
             "_reparameterised.passes._MOST_PRODUCTS": 300,
             "mixture._cuda.launches.MOST_PRODUCTS": 2000,
-            "hmm._streamed.MOST_PRODUCTS": 8000,
-            "hmm._streamed.MOST_IN_TURN": 10**5,
+            "hmm._opening.MOST_PRODUCTS": 8000,
+            "hmm._opening.MOST_IN_TURN": 10**5,
             "gp._plans.MOST_PRODUCTS": 1,
             "smc._filters.SURELY_SHORT": 0,
             "smc._filters._PARTICLES_CARRIED": 200,

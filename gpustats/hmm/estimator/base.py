@@ -14,11 +14,20 @@ from gpustats._runtime.arrays import Array, ArrayLike, as_array, as_parameter, t
 from gpustats._runtime.estimators import by_name, rng_from
 from gpustats._runtime.philox import key_from
 from gpustats._runtime.progress import Progress
-from gpustats.hmm import _search, _start, _update, criteria, inference, paths, simulation
+from gpustats.hmm import (
+    _diagnosis,
+    _search,
+    _starts,
+    _update,
+    criteria,
+    inference,
+    paths,
+    simulation,
+)
 from gpustats.hmm._backend import BACKENDS, Call
+from gpustats.hmm._data import Sequences
 from gpustats.hmm._race import Job, Race
 from gpustats.hmm._records import Counts
-from gpustats.hmm._sequences import Sequences
 from gpustats.hmm.emissions import Categorical, Emission, Precomputed
 from gpustats.hmm.estimator.monitor import ConvergenceMonitor
 from gpustats.hmm.model import Model
@@ -71,12 +80,12 @@ class BaseHMM(BaseEstimator):
     def _emission_prior(self) -> dict[str, ArrayLike]:
         return {}
 
-    def _shape(self, x: Array) -> _start.Shape:
+    def _shape(self, x: Array) -> _starts.Shape:
         """Also notes what the data says of the model's sizes."""
         known = getattr(self, "n_features", x.shape[1])
         checks.require_trailing(x, "X", (known,), "to match n_features")
         self.n_features = known
-        return _start.Shape(self._KIND, self.n_components, known)
+        return _starts.Shape(self._KIND, self.n_components, known)
 
     @property
     def model_(self) -> Model:
@@ -131,13 +140,13 @@ class BaseHMM(BaseEstimator):
                 f"X has {n_rows} rows, which is too few for {self.n_components} states."
             )
         self._adopt_start(
-            lambda own: _start.first_starts(job.call, job.sampler, own, key)[0], shape, wanted
+            lambda own: _starts.first_starts(job.call, job.sampler, own, key)[0], shape, wanted
         )
         given, prior = self._other_than(wanted), vars(self._options().prior)
         alike = not given and not any(np.ptp(values) for values in prior.values())
         return Race(shape, None, given | self._other_than(self.params), key, alike)
 
-    def _adopt_start(self, make: Any, shape: _start.Shape, letters: str) -> None:
+    def _adopt_start(self, make: Any, shape: _starts.Shape, letters: str) -> None:
         self._adopt(make(shape), letters)
 
     def _other_than(self, letters: str) -> frozenset[str]:
@@ -184,11 +193,11 @@ class BaseHMM(BaseEstimator):
         if self.tol is None and self.n_iter is None and own_monitor:
             limits.report(np.array("converged" if self.monitor_.settled else "max_iter"))
         if marks is not None:
-            _update.report_marks(marks)
+            _diagnosis.report_marks(marks)
         return self
 
     def _keep(self, found: Fit) -> _update.Marks | None:
-        _update.report_failures(found.model.failed)
+        _diagnosis.report_failures(found.model.failed)
         self._adopt(found.model, self.params)
         for value in found.history[: found.n_iter]:
             self.monitor_.report(float(value))
@@ -205,7 +214,7 @@ class BaseHMM(BaseEstimator):
             for _ in range(0 if bar.interrupted else n_iter):
                 counts = Counts.of(count(model, np.zeros(1, int))[0], model, 1)
                 model, marks = _update.maximise(model, counts, update)
-                _update.report_failures(model.failed)
+                _diagnosis.report_failures(model.failed)
                 self._adopt(model, self.params)
                 self.monitor_.report(float(counts.log_likelihood))
                 bar.advance()

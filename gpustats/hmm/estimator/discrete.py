@@ -6,7 +6,7 @@ import numpy as np
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, to_host
-from gpustats.hmm import _start
+from gpustats.hmm import _starts
 from gpustats.hmm.emissions import Categorical, Multinomial, Poisson
 from gpustats.hmm.estimator.base import BaseHMM
 from gpustats.hmm.fitting import count_symbols
@@ -52,11 +52,11 @@ class CategoricalHMM(BaseHMM):
             checks.require_trailing(x, "X", (1,), "with a symbol in each row")
         return x.reshape(-1)
 
-    def _shape(self, x: Array) -> _start.Shape:
+    def _shape(self, x: Array) -> _starts.Shape:
         if self.n_features is None:
             given = hasattr(self, "emissionprob_") and "e" not in self.init_params
             self.n_features = np.shape(self.emissionprob_)[-1] if given else count_symbols(x, None)
-        return _start.Shape(
+        return _starts.Shape(
             Categorical, self.n_components, checks.as_integer(self.n_features, "n_features", 1)
         )
 
@@ -105,7 +105,7 @@ class MultinomialHMM(BaseHMM):
     ) -> None:
         self._store(locals())
 
-    def _shape(self, x: Array) -> _start.Shape:
+    def _shape(self, x: Array) -> _starts.Shape:
         sums = to_host(x).sum(axis=1)
         if self.n_trials is None:
             self.n_trials = sums

@@ -7,7 +7,7 @@ import numpy as np
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, as_parameter
 from gpustats.distributions._gaussian.covariances import COVARIANCE_AXES
-from gpustats.hmm import _start
+from gpustats.hmm import _starts
 from gpustats.hmm.emissions import Gaussian, Mixture
 from gpustats.hmm.estimator.base import BaseHMM
 
@@ -21,11 +21,11 @@ class _GaussianBase(BaseHMM):
     covars_weight: ArrayLike
     means_: np.ndarray
 
-    def _shape(self, x: Array) -> _start.Shape:
+    def _shape(self, x: Array) -> _starts.Shape:
         checks.require_choice(self.covariance_type, "covariance_type", *COVARIANCE_AXES)
         return super()._shape(x)._replace(covariance_type=self.covariance_type)
 
-    def _adopt_start(self, make: Any, shape: _start.Shape, letters: str) -> None:
+    def _adopt_start(self, make: Any, shape: _starts.Shape, letters: str) -> None:
         start = make(shape)
         covariances = start.emission.covariances
         if "m" not in letters:  # The clusters' covariances would not be those of the user's means.
@@ -166,7 +166,7 @@ class GMMHMM(_GaussianBase):
     ) -> None:
         self._store(locals())
 
-    def _shape(self, x: Array) -> _start.Shape:
+    def _shape(self, x: Array) -> _starts.Shape:
         return super()._shape(x)._replace(n_components=checks.as_integer(self.n_mix, "n_mix", 1))
 
     def _emission(self) -> Mixture:
