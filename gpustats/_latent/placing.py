@@ -26,8 +26,9 @@ def can_place(structure: Structure) -> bool:
 def spot(worst: Worst, covariances: np.ndarray, n_rows: np.ndarray, row: np.ndarray) -> np.ndarray:
     """(points, D): the best place for one more class with those covariances."""
     lower = factors.cholesky(covariances)
-    whiteners, origins = factors.whitener(lower), worst.x[:, :1]
-    whitened, weights = (worst.x - origins) @ whiteners.mT, worst.weights / row[:, None]
+    rows = worst.values[..., : lower.shape[-1]]
+    whiteners, origins = factors.whitener(lower), rows[:, :1]
+    whitened, weights = (rows - origins) @ whiteners.mT, worst.weights / row[:, None]
     at_peak = factors.log_normaliser(whiteners)[:, None] - worst.log_densities
     at_peak = np.minimum(at_peak, _MOST_ODDS + np.log(n_rows[:, None]))
 

@@ -1,5 +1,6 @@
 """Some of each member's rows on the host, from which come its scales and its starts."""
 
+import copy
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,9 @@ from gpustats._latent.newton import Factors
 from gpustats._latent.packing import DEFAULT_FLOOR, Frame
 from gpustats._latent.records import SPAN, Term
 from gpustats._latent.rows import Arrays, Rows
+from gpustats._latent.worst import Worst
 from gpustats._runtime import slices
+from gpustats._runtime.tables import pick
 
 WINDOW = 256  # consecutive rows of a sequence
 # A class has collapsed once it is this much narrower than the least gap between distinct values.
@@ -54,12 +57,42 @@ class Sample:
         self.spans["point"] = members[opens]
         self.spans["n_rows"] = np.diff([*np.flatnonzero(opens), len(opens)])
         self.spans["first_row"] = self.spans["first_weight"] = cells[opens]
-        parts = (self.values.reshape(len(self.values), -1).T,)
+        self._rows = rows
+        self._settle()
+
+    def _settle(self) -> None:
+        rows, parts = self._rows, (self.values.reshape(len(self.values), -1).T,)
         self.arrays = Arrays(parts, self.weights.reshape(-1), rows.arrays.widths)
         self.named = rows.split(
             np.where((self.weights > 0) & np.isfinite(self.values), self.values, np.nan)
         )
         self.x = self.named[rows.name]
+
+    def with_worst(self, worst: Worst, members: np.ndarray, weight: np.ndarray) -> "Sample":
+        """A mixture's, in which those members have all their worst rows. These are weighted as
+        their share of the members' total `weight`. The centres and scales stay as they were."""
+        _ = self.medians, self.variances
+        found, room = copy.copy(self), [(0, 0), (0, worst.weights.shape[1])]
+        found.values, found.weights = (
+            np.pad(self.values, [(0, 0), *room]),
+            np.pad(self.weights, room),
+        )
+        found.counts, worst = self.counts.copy(), worst.without_ties()
+        for member, total, values, weights in zip(
+            members, weight, worst.values, worst.weights, strict=True
+        ):
+            values, weights, count = values[weights > 0], weights[weights > 0], self.counts[member]
+            own = found.weights[member]
+            own[:count] *= ~np.isin(_as_bytes(self.values[:, member, :count].T), _as_bytes(values))
+            own[count : count + len(weights)] = weights * own.sum() / (total - weights.sum())
+            found.values[:, member, count : count + len(weights)] = values.T
+            found.counts[member] += len(weights)
+        found.spans = pick(self.spans)
+        owners = found.spans["point"]
+        found.spans["first_row"] = found.spans["first_weight"] = owners * found.weights.shape[1]
+        found.spans["n_rows"] = found.counts[owners]
+        found._settle()
+        return found
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Over the last axis, which is kept, and without NaN."""
@@ -113,6 +146,10 @@ class Sample:
         design = self.design(term)
         shares = self.weights / self.weights.sum(axis=1, keepdims=True)
         return Factors.of((design * shares[:, None]) @ design.mT)
+
+
+def _as_bytes(rows: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(rows).view(f"V{rows.itemsize * rows.shape[1]}")[:, 0]
 
 
 def middle(ordered: np.ndarray) -> np.ndarray:

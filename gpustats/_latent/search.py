@@ -22,6 +22,7 @@ from gpustats._latent.starts import Starter
 from gpustats._latent.stepping import Maximiser
 from gpustats._latent.structure import Structure, structure_of
 from gpustats._latent.surface import Likelihood
+from gpustats._latent.worst import Worst
 from gpustats._runtime import pieces, share
 from gpustats._runtime.arrays import FLOAT64, to_host
 from gpustats._runtime.joining import joined
@@ -32,6 +33,7 @@ _SAMPLE_ROWS, _ROWS_A_PARAMETER = 8192, 16
 # The sums that one step of all the starts may add to. A run costs as much as so many more rows.
 _SUMS, _RUN_ROWS, _LEAST_STARTS = 3e8, 100, 6
 _STEPS, _SAMPLE_STEPS = (10, 20), (10, 15)
+_MOST_RACES, _STEPS_ON_ALL = 2, 8  # on samples with outliers, and of their finalists
 
 
 class Settings(NamedTuple):
@@ -187,31 +189,74 @@ class _Fitter:
 
     def _race(self, schedule: Schedule, members: tuple[np.ndarray, int]) -> tuple[Field, int]:
         """The finalists, and how many of them are worth finishing at once."""
-        sample, owners, bar = self._sample, self._owners, self._bar
-        starter = Starter(
-            self._on_sample, self._structure, sample, self._first, members, self._settings.key, bar
-        )
+        owners, bar, surface = self._owners, self._bar, self._surface
+        field, course = self._finalists(self._sample, self._on_sample, owners, schedule, members)
+        if self._sample.is_whole:
+            return field, field.n_contenders() if schedule.n_heats > 1 else 1
+        if schedule.n_starts == 1 or self._settings.limits.max_iter < probing.LEAST_MAX_ITER:
+            return driver.leaders(surface, field, owners, bar), 1
+        if probes.can_probe(self._structure):
+            classes = probes.Classes(course, self._first, surface)
+            field = probing.leaders(field, owners, classes, course, surface, schedule.margin, bar)
+        else:
+            field = driver.leaders(surface, field, owners, bar)
+        if not self._structure.outline.is_chain and not bar.interrupted:
+            with bar.until_interrupted():
+                self._race_with_outliers(field, schedule, members)
+        return field, 1
+
+    def _finalists(
+        self,
+        sample: Sample,
+        source: Source,
+        owners: np.ndarray,
+        schedule: Schedule,
+        members: tuple[np.ndarray, int],
+    ) -> tuple[Field, Likelihood]:
+        """Of a race on that sample, and its course."""
+        first, key, bar = self._first, self._settings.key, self._bar
+        starter = Starter(source, self._structure, sample, first, members, key, bar)
         totals = (sample.weights > 0).sum(axis=1), sample.weights.sum(axis=1)
-        course = Likelihood(
-            self._on_sample, sample.spans, self._maximiser, self._first, totals, bar
-        )
+        course = Likelihood(source, sample.spans, self._maximiser, first, totals, bar)
         starts = starter.starts(owners, schedule.n_starts)
         kinds = np.arange(schedule.n_starts) % len(starter.kinds)
         vary = functools.partial(starter.variations, n_starts=schedule.n_starts)
         field = racing.race(course, starts, owners, kinds, schedule, bar, vary)
         if sample.is_whole:
-            return field, field.n_contenders() if schedule.n_heats > 1 else 1
+            return field, course
         field = field.within(4 * schedule.margin)
         # What the sample happens to lack must stay possible.
         woken = course.woken(
             field.points.reshape(-1, self._structure.size), owners.repeat(field.scores.shape[1])
         )
-        field = field._replace(points=woken.reshape(field.points.shape))
-        is_quick = schedule.n_starts == 1 or self._settings.limits.max_iter < probing.LEAST_MAX_ITER
-        if is_quick or not probes.can_probe(self._structure):
-            return driver.leaders(self._surface, field, owners, bar), 1
-        classes, margin = probes.Classes(course, self._first, self._surface), schedule.margin
-        return probing.leaders(field, owners, classes, course, self._surface, margin, bar), 1
+        return field._replace(points=woken.reshape(field.points.shape)), course
+
+    def _race_with_outliers(
+        self, field: Field, schedule: Schedule, members: tuple[np.ndarray, int]
+    ) -> None:
+        """A few gross outliers can decide which maximum is highest, and a sample lacks most.
+        So their members race again on a sample that has them all. The field admits the best."""
+        surface, outline, bar = self._surface, self._structure.outline, self._bar
+        own = np.flatnonzero(
+            (self._job.sizes > self._sample.counts) & np.isfinite(field.scores[:, 0])
+        )
+        for _ in range(_MOST_RACES):
+            if not len(own):
+                break
+            worst = surface.worst(field.points[own, 0], own)
+            matter = worst.outweigh(surface.weight[own], outline.n_dims)
+            if not len(own := own[matter]):
+                break
+            worst = Worst._make(array[matter] for array in worst)
+            sample = self._sample.with_worst(worst, own, surface.weight[own])
+            source = Source(self._job.source.call, sample.arrays, outline)
+            rivals = self._finalists(sample, source, own, schedule, members)[0]
+            runners = np.hstack([field.points[own, :1], rivals.points])
+            points, scores = racing.lap(surface, runners, own, _STEPS_ON_ALL)
+            if bar.interrupted:
+                break
+            field.points[own, 0], field.scores[own, 0] = points[:, 0], scores[:, 0]
+            own = own[field.admit(own, Field(points[:, 1:], scores[:, 1:])) > schedule.margin]
 
     def _outcome(self, found: Ascent) -> Outcome:
         structure, surface, outline = self._structure, self._surface, self._structure.outline

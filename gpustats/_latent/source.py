@@ -115,14 +115,14 @@ class Pass:
         return found
 
     def worst(self, points: Array) -> Worst:
-        """Of a mixture with an elliptical term."""
+        """Of a mixture."""
         if self._source.is_lazy:
             return self._of_chunks(Pass.worst, points, Worst.merged)
-        call, n_dims = self._source.call, self._structure.outline.n_dims
-        found = Worst.none(self._n_runs, n_dims)
+        call, outline = self._source.call, self._structure.outline
+        found = Worst.none(self._n_runs, self._source.arrays.n_columns)
         for piece, (table, work, _) in self._results(points, Mode.SOFT, Depth.NONE):
             before = Worst._make(array[piece.runs] for array in found)
-            after = before.merged(Worst.of(call, table, piece.spans, work[0], n_dims))
+            after = before.merged(Worst.of(call, table, piece.spans, work[0], outline))
             for array, own in zip(before, after, strict=True):
                 array[...] = own
             del table, work

@@ -27,7 +27,7 @@ def assert_are_worst(found, member, x, weights):
     counted = np.flatnonzero(~np.isnan(x).any(axis=1) & (weights > 0))
     rows = counted[logs[counted].argsort()[:MOST_WORST]]
     n = len(rows)
-    np.testing.assert_array_equal(found.x[member, :n], x[rows])
+    np.testing.assert_array_equal(found.values[member, :n], x[rows])
     np.testing.assert_allclose(found.log_densities[member, :n], logs[rows], rtol=1e-12)
     np.testing.assert_array_equal(
         found.weights[member], np.r_[weights[rows], [0] * (MOST_WORST - n)]
