@@ -35,27 +35,31 @@ __device__ void substitute_row(const Real (&factor)[kStep][kStep], Real* row) {
   for (int j = 0; j < kStep; ++j) row[j] = solved[j];
 }
 
+// Columns `First` to `First` + 7 of the corner. A lane's `row` starts at the column in hand, and
+// moves down by one with each, so that the loop need not be unrolled.
+template <int First, typename Real>
+__device__ __forceinline__ void factor_columns(Room<Real>& room, Real (&row)[kStep]) {
+#pragma unroll 1
+  for (int j = First; j < First + 8; ++j) {
+    const Real root = sqrt(__shfl_sync(kAllLanes, row[0], j)), inverse = 1 / root;
+    const Real entry = lane_index() < j ? 0 : lane_index() == j ? root : row[0] * inverse;
+    room.step.rows[lane_index()][j] = entry;
+    room.step.factor[lane_index()][j] = lane_index() == j ? inverse : entry;
+#pragma unroll
+    for (int k = 1; k < kStep - First; ++k) {
+      row[k - 1] = row[k] - entry * __shfl_sync(kAllLanes, entry, (j + k) % kStep);
+    }
+  }
+}
+
 // Cholesky's method on the first 32 rows, by one warp. A pivot that is not positive leaves NaN.
 template <typename Real>
 __device__ void factor_corner(Room<Real>& room) {
-  Real row[kStep], own_inverse = 0;
+  Real row[kStep];
 #pragma unroll
   for (int j = 0; j < kStep; ++j) row[j] = room.step.rows[lane_index()][j];
-#pragma unroll
-  for (int j = 0; j < kStep; ++j) {
-    const Real root = sqrt(__shfl_sync(kAllLanes, row[j], j)), inverse = 1 / root;
-    row[j] = lane_index() < j ? 0 : lane_index() == j ? root : row[j] * inverse;
-    if (lane_index() == j) own_inverse = inverse;
-#pragma unroll
-    for (int k = 0; k < kStep; ++k) {
-      if (k > j) row[k] -= row[j] * __shfl_sync(kAllLanes, row[j], k);
-    }
-  }
-#pragma unroll
-  for (int j = 0; j < kStep; ++j) {
-    room.step.rows[lane_index()][j] = row[j];
-    room.step.factor[lane_index()][j] = lane_index() == j ? own_inverse : row[j];
-  }
+  factor_columns<0>(room, row), factor_columns<8>(room, row);
+  factor_columns<16>(room, row), factor_columns<24>(room, row);
 }
 
 // Solves for the entries from j on, given those from `start` up to j. If it `opens` a column of

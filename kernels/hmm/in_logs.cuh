@@ -93,12 +93,14 @@ struct LogChain {
     }
   }
 
+  // At every step, a dense chain needs many reads in flight. That is slow to compile.
+  template <bool AtEveryStep = false>
   __device__ double predict(int j) const {
-    if (Held == 0 && ThreadGroup >= kWarpSize && !sources.lists) {  // Many reads must be in flight.
+    if (AtEveryStep && Held == 0 && ThreadGroup >= kWarpSize && !sources.lists) {
       return combine<16>(n_states,
                          [&](int i) { return joint[i] + matrix[Index(i) * n_states + j]; });
     }
-    return combine<4>(sources.count, [&](int w) {
+    return combine<AtEveryStep ? 4 : 1>(sources.count, [&](int w) {
       const int i = sources(w, j);
       return joint[i] + matrix[Index(i) * n_states + j];
     });
@@ -110,7 +112,7 @@ struct LogChain {
     bool bad = false;
     if (Held == 0 || entry) {
       for_own_states(true, [&](int j) {
-        bad |= isnan(next[j] = (entry ? entry[j] : predict(j)) + emitted(j));
+        bad |= isnan(next[j] = (entry ? entry[j] : predict<true>(j)) + emitted(j));
       });
       return bad;
     }

@@ -24,7 +24,8 @@ __device__ void go_back(Chain& chain, const Task& task, Index n_steps, const Siz
     chain.matrix = log_transitions + sizes.matrix(task.model, task.step + max(t, Index(0))) * n * n;
     chain.for_own_states(active, [&](int j) { chain.joint[j] = history[t * n + j]; });
     group_sync<ThreadGroup>();
-    chain.for_own_states(leads_on, [&](int j) { predicted[j] = level_of(chain.predict(j)); });
+    chain.for_own_states(leads_on,
+                         [&](int j) { predicted[j] = level_of(chain.template predict<true>(j)); });
     group_sync<ThreadGroup>();
     double total = 0;
     chain.for_own_states(active, [&](int i) {

@@ -49,4 +49,5 @@ def prepare(problem: Problem, groups: list[Group], gradient: bool) -> None:
             fused.kernel_for(problem, group.capacity, gradient)
         else:
             matrices.prepare(problem, gradient)
-            algebra.prepare(problem.dtype, gradient or group.size > algebra.PANEL)
+            shape = len(group.tasks), group.size
+            algebra.prepare(problem.dtype, *shape, not problem.by_cusolver, gradient)

@@ -30,17 +30,23 @@ _ROWS_PER_MATRIX = 64
 _LEAF = 4096  # A large matrix is halved until cuSOLVER's share is no larger.
 
 
-def prepare(dtype: np.dtype, multiplies: bool) -> None:
+def prepare(dtype: np.dtype, count: int, size: int, in_steps: bool, inverts: bool) -> None:
+    if in_steps and _takes_a_block_each(count, size):
+        _FACTOR("factor_in_steps", dtype)
     if current_card().fast_float64:
         _SUBSTITUTE("substitute", dtype)
-        if multiplies:
+        if inverts or size > PANEL:
             _PRODUCTS("products", dtype)
+
+
+def _takes_a_block_each(count: int, size: int) -> bool:
+    suits = count > 1 and (size <= PANEL or size <= min(count * _ROWS_PER_MATRIX, _LARGE - 1))
+    return suits and current_card().fast_float64
 
 
 def factor(matrices: Array, in_steps: bool = False) -> Array:
     count, size, _ = matrices.shape
-    suits = count > 1 and (size <= PANEL or size <= min(count * _ROWS_PER_MATRIX, _LARGE - 1))
-    if in_steps and suits and current_card().fast_float64:
+    if in_steps and _takes_a_block_each(count, size):
         _FACTOR("factor_in_steps", matrices.dtype)(count, _TILE, matrices, size)
         return matrices
     if in_steps and size >= 2 * _LEAF and current_card().fast_float64:
