@@ -1,7 +1,7 @@
 """The primitives of `hmm` that both back ends have. The reference describes each."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -137,8 +137,17 @@ class Backend(Protocol):
 
 
 class Resident(Protocol):
-    """Models that stay on a GPU between steps of EM. Its references are `_update.maximise` and
-    `acceleration.accelerate`."""
+    """Models that stay on a GPU, with the tables that its passes read."""
+
+    counts: Array
+
+    def tabulate(self) -> None: ...
+
+    def replace_counts(self, parts: Iterable[tuple[PiecePlan, Array]]) -> Array: ...
+
+
+class Stepper(Protocol):
+    """Their steps of EM. The references are `_update.maximise` and `acceleration.accelerate`."""
 
     n_coordinates: int
 
@@ -148,22 +157,21 @@ class Resident(Protocol):
         self, moving: Array, climbs: Climbs, history: Array, most_passes: int
     ) -> None: ...
 
-    def tabulate(self) -> None: ...
+    def fetched(self, fetch: Callable[[Array], np.ndarray]) -> tuple[Model, np.ndarray]: ...
 
     def points(self) -> np.ndarray: ...
 
     def models(self, points: np.ndarray) -> Model: ...
 
-    def replace_counts(self, parts: Iterable[tuple[PiecePlan, Array]]) -> Array: ...
-
-    def fetched(self, fetch: Callable[[Array], np.ndarray]) -> tuple[Model, np.ndarray]: ...
-
 
 class GPUBackend(Backend, Protocol):
     @property
-    def Resident(self) -> Callable[[Job, np.ndarray, Update], Resident]: ...
+    def Resident(self) -> Callable[[Job, np.ndarray | None], Resident]: ...
 
-    def prepare_resident(self, job: Job, accelerating: bool) -> None: ...
+    @property
+    def Stepper(self) -> Callable[[Any, Update], Stepper]: ...
+
+    def prepare_steps(self, job: Job, accelerating: bool) -> None: ...
 
 
 BACKENDS = call.Backends[Backend](_reference)

@@ -1,8 +1,5 @@
 """Steps of EM whose models stay on the GPU. The host sees only which runs go on."""
 
-import math
-from typing import cast
-
 import numpy as np
 
 from gpustats._fitting.acceleration import Climbs
@@ -13,41 +10,29 @@ from gpustats._runtime import executor
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _points
-from gpustats.hmm._backend import BACKENDS, GPUBackend
-from gpustats.hmm._counter import Counter
+from gpustats.hmm._counter import GPU, Counter
 from gpustats.hmm._passes import Passes
 from gpustats.hmm._records import Counts
 from gpustats.hmm.model import Model
-
-_GPU = cast(GPUBackend, BACKENDS.cuda)
 
 LEAST_STEPS = 3  # Fewer would not repay moving the models to the device and back.
 # Ctrl-C loses the steps of a burst, so those are few, and take an H100 some tens of milliseconds.
 _MOST_STEPS, _MOST_PRODUCTS = 32, 10**11
 _SHORT_PRODUCTS = 10**8  # A pass with fewer takes less time than its planning.
-_RESIDENT_BYTES = 160  # for each of a model's counts
 
 
-def _can_stay(passes: Passes, accelerating: bool) -> bool:
-    call, model = passes.call, passes.job.model
-    if not call.on_gpu or not passes.counts_on_device or model._varies:
-        return False
-    count, width = math.prod(model.batch_shape), Counts.width(model, 1)
-    n_bytes = _RESIDENT_BYTES * width + accelerating * Climbs.run_bytes(6 * width, width)
-    return executor.capacity(call, count, Cost(n_bytes)) >= count
-
-
-def most_steps(passes: Passes) -> int:
-    """Of one burst for the passes' models, or 0 if they cannot take any."""
-    if not _can_stay(passes, False):
+def most_steps(counter: Counter) -> int:
+    """Of one burst for the counter's models, or 0 if they cannot take any."""
+    if not counter.can_stay():
         return 0
+    passes = counter.passes
     cost = Cost(0, _MOST_PRODUCTS // (passes.products + 1), passes.job.dtype)
     return min(executor.capacity(passes.call, _MOST_STEPS, cost), _MOST_STEPS)
 
 
-def prepare(passes: Passes, accelerating: bool = False) -> None:
-    if _can_stay(passes, accelerating):
-        _GPU.prepare_resident(passes.job, accelerating)
+def prepare(counter: Counter, accelerating: bool = False) -> None:
+    if counter.can_stay():
+        GPU.prepare_steps(counter.passes.job, accelerating)
 
 
 def _fewest(passes: Passes, n_runs: int) -> int:
@@ -59,21 +44,22 @@ class Burst:
     """Plain steps from the counter's models, whose rows of `Counts` are known."""
 
     def __init__(self, counter: Counter, counts: np.ndarray, update: Update) -> None:
-        self._passes, self._plans, self._call = counter.passes, counter.plans, counter.passes.call
-        self._resident = _GPU.Resident(self._passes.job, counts, update)
-        self.fewest = _fewest(self._passes, len(counts))
+        self._counter, self._call = counter, counter.passes.call
+        self._resident = GPU.Resident(counter.passes.job, counts)
+        self._stepper = GPU.Stepper(self._resident, update)
+        self.fewest = _fewest(counter.passes, len(counts))
 
     def step(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of the `wanted` models took the step, and all their log-likelihoods."""
         moving = self._call.send(wanted)
-        self._resident.maximise(moving)
+        self._stepper.maximise(moving)
         self._resident.tabulate()
-        totals = self._resident.replace_counts(self._passes.count_with(self._resident, self._plans))
+        totals = self._counter.recount(self._resident)
         return self._call.fetch(moving), self._call.fetch(totals)
 
     def reached(self) -> tuple[Model, np.ndarray]:
         """The models and their counts."""
-        return self._resident.fetched(self._call.fetch)
+        return self._stepper.fetched(self._call.fetch)
 
 
 def accelerate(
@@ -89,20 +75,21 @@ def accelerate(
     """Accelerated steps from the counter's models, which have those values, if they can stay on the
     GPU. A run that needs one of the host's M-steps ends as `Stop.RUNNING`."""
     passes, call, count = counter.passes, counter.passes.call, len(owners)
-    if not _can_stay(passes, True):
+    width = Counts.width(passes.job.model, 1)  # It bounds the coordinates, and a point's sixth.
+    if not counter.can_stay(Climbs.run_bytes(6 * width, width)):
         return None
-    counts = np.zeros((count, Counts.width(passes.job.model, 1)))
-    resident, fewest = _GPU.Resident(passes.job, counts, update), _fewest(passes, count)
-    points = call.send(resident.points())
-    climbs = Climbs.begin(call, points, values, resident.n_coordinates, goal, rounding=rounding)
+    resident, fewest = GPU.Resident(passes.job, None), _fewest(passes, count)
+    stepper = GPU.Stepper(resident, update)
+    points = call.send(stepper.points())
+    climbs = Climbs.begin(call, points, values, stepper.n_coordinates, goal, rounding=rounding)
     moving, history = call.send(np.ones(count, bool)), call.blank((count, _MOST_STEPS))
     with bar.until_interrupted():
         for n_done in range(max_iter + 1):
             if n_done == history.shape[1]:
                 history = call.xp.concatenate([history, call.blank(history.shape)], axis=1)
-            resident.replace_counts(passes.count_with(resident, counter.plans))
-            resident.maximise(moving)
-            resident.accelerate(moving, climbs, history, max_iter + 1)
+            counter.recount(resident)
+            stepper.maximise(moving)
+            stepper.accelerate(moving, climbs, history, max_iter + 1)
             resident.tabulate()
             if not len(going := np.flatnonzero(call.fetch(moving))):
                 break
@@ -111,4 +98,4 @@ def accelerate(
                 fewest = _fewest(passes, len(going))
             bar.advance()
     found = climbs.ascent(call, history)
-    return found._replace(points=_points.pack(resident.models(found.points)))
+    return found._replace(points=_points.pack(stepper.models(found.points)))

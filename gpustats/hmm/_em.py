@@ -57,7 +57,7 @@ class _Climb:
         self._may_burst, self._held = True, False
         self.history = np.full((min(max_iter + 1, _FIRST_HISTORY), len(owners)), np.nan)  # by step
         if isinstance(count, Counter) and max_iter >= _bursts.LEAST_STEPS:
-            _bursts.prepare(count.passes)
+            _bursts.prepare(count)
 
     def _judged(self, runs: np.ndarray, n_iter: np.ndarray, totals: np.ndarray) -> np.ndarray:
         """Why each would stop."""
@@ -82,7 +82,7 @@ class _Climb:
         held, self._held = self._held, False
         if self._may_burst and not held and isinstance(self._count, Counter):
             self._count.use(model, self._owners[runs])
-            n_steps = min(_bursts.most_steps(self._count.passes), self._max_iter - smallest(n_iter))
+            n_steps = min(_bursts.most_steps(self._count), self._max_iter - smallest(n_iter))
             if n_steps >= _bursts.LEAST_STEPS:
                 scored, self._held = self._burst(self._count, scored, n_steps)
                 # Runs that lie on a floor stay there, and need the host for every step.

@@ -68,7 +68,7 @@ class _Fitter:
         self.spans, races = _spans(job, first, self._plan, limits), self._plan.n_starts > 1
         self._count = job.counter(first, 4 if races or limits.tol is None else 1)
         if limits.tol is None and isinstance(self._count, Counter):
-            _bursts.prepare(self._count.passes, accelerating=True)
+            _bursts.prepare(self._count, accelerating=True)
         if len(self.spans) > 1:
             self._refuse_bad_values()
 

@@ -129,9 +129,9 @@ def test_a_run_that_meets_a_floor_goes_on_on_the_host(both, on_the_host):
 
 @pytest.mark.parametrize("n_launches", [0, 1, 5])
 def test_ctrl_c_leaves_the_best_point_so_far(monkeypatch, n_launches):
-    from gpustats.hmm._cuda import Resident
+    from gpustats.hmm._cuda import Stepper
 
-    (x, model), launch, done = regimes(), Resident.accelerate, []
+    (x, model), launch, done = regimes(), Stepper.accelerate, []
 
     def interrupting(*arguments):
         done.append(1)
@@ -139,7 +139,7 @@ def test_ctrl_c_leaves_the_best_point_so_far(monkeypatch, n_launches):
             raise KeyboardInterrupt
         launch(*arguments)
 
-    monkeypatch.setattr(Resident, "accelerate", interrupting)
+    monkeypatch.setattr(Stepper, "accelerate", interrupting)
     found = fit_so_far(hmm.fit, x, 2, init=model, device="cuda")
     assert found.stop_reason == "interrupted" and found.n_iter == max(n_launches, 1)
     score = hmm.log_likelihood(x, found.model, device="cpu").sum()

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from gpustats import hmm
-from gpustats.hmm import _bursts, _em
-from gpustats.hmm._records import Counts, Job
-from gpustats.hmm.emissions.base import Update
+from gpustats.hmm import _bursts, _counter, _em
+from gpustats.hmm._records import Job
 from tests.hmm.problems import KINDS, left_to_right, random_model, random_rows
 from tests.results import arrays_in, assert_same
 
@@ -126,6 +125,18 @@ def test_an_unvisited_state_is_left_to_the_host(host_steps, rng):
     assert host_steps(random_rows(rng, start, 40), start, lengths=[4] * 10) > 0
 
 
+@pytest.mark.parametrize("kind", ["categorical", "poisson", "full", "mixture diag"])
+def test_many_models_have_their_first_tables_made_on_the_gpu(host_steps, rng, monkeypatch, kind):
+    monkeypatch.setattr(_counter, "_MANY_MODELS", 2)
+    start = random_model(rng, 2, kind, (3,))
+    x = random_rows(rng, start, 300).astype(float)
+    options = {"lengths": [100] * 3, "shared": False}
+    assert host_steps(x, start, **options) == 0
+    x[150] = np.inf
+    with pytest.raises(ValueError, match=r"observations\[150"):
+        hmm.fit(x, 2, init=start, **options, device="cuda")
+
+
 def test_the_users_start_keeps_its_tables(rng):
     start = random_model(rng, 3, "diag")
     x = random_rows(rng, start, 100)
@@ -147,9 +158,8 @@ def test_the_tables_are_the_hosts(cupy, rng, kind, dtype):
         emission = hmm.Gaussian(model.emission.means, covariances, kind)
         model = hmm.Model(model.initial, model.transition, emission)
     job = Job(model, cupy.ndarray(1, dtype), np.dtype(dtype), None, True)
-    counts, update = np.zeros((2, Counts.width(model, 1))), Update(frozenset(), hmm.Prior())
     found, expected = (
         (own.fast_emission(False, 4), own.careful_emission, own.transitions(False, True, 4))
-        for own in (Resident(job, counts, update), Tables(model, job.dtype, job.dtype, True))
+        for own in (Resident(job), Tables(model, job.dtype, job.dtype, True))
     )
     assert_same(found, expected, dtype)

@@ -22,7 +22,7 @@ class Neighbours(NamedTuple):
 class Tables:
     def __init__(self, model: Model, stored: np.dtype, dtype: np.dtype, place: Hashable) -> None:
         self.n_states, self.varies, self.dtype = model.n_states, model._varies, dtype
-        self._emission, self._logs, self._stored = model.emission, model._log_matrices, stored
+        self.emission, self._logs, self._stored = model.emission, model._log_matrices, stored
         self._log_initial = model.log_initial.reshape(-1, model.n_states)
         self._made: dict[Hashable, Listing | Array] = {}
         symbols = 0, 0
@@ -74,7 +74,7 @@ class Tables:
         return self._made[form]
 
     def _make_listing(self, form: Form) -> Listing:
-        struct, *arrays = listing(self._emission, form)
+        struct, *arrays = listing(self.emission, form)
         return Listing(struct, *(a if a is None else upload(a) for a in arrays))
 
 
