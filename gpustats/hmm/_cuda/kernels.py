@@ -7,7 +7,8 @@
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from gpustats._runtime.arrays import FLOAT64, Array, upload
 from gpustats._runtime.device import current_card
@@ -61,6 +62,19 @@ _HISTOGRAM_BYTES = 40 * 1024  # of such a block
 _MOST_HELD, _HELD_STATES = 4, 4
 _MOST_IN_A_BLOCK = 128  # states, whose matrix takes half of a multiprocessor's registers
 
+_Choose = TypeVar("_Choose", bound=Callable[..., Any])
+
+
+def _remembered(choose: _Choose) -> _Choose:
+    """The tables keep the choice, which would otherwise take longer than the launch."""
+
+    @functools.wraps(choose)
+    def chosen(tables: Tables, reader: Reader, *options: int) -> Any:
+        key, known = (choose, type(reader), options), tables.chosen
+        return known.get(key) or known.setdefault(key, choose(tables, reader, *options))
+
+    return cast(_Choose, chosen)
+
 
 @functools.cache
 def _lanes(n_states: int, itemsize: int, registers: int) -> int:
@@ -110,6 +124,7 @@ def row_bytes(job: Job) -> int:
     return job.model.n_states * (n_tables * job.dtype.itemsize + 8 * is_costly(job))
 
 
+@_remembered
 def forward_in_registers(
     tables: Tables, reader: Reader, rule: int, keep: int, units: bool = False
 ) -> tuple[Kernel, int, Listing]:
@@ -204,11 +219,7 @@ def backward_in_tiles(tables: Tables, tiles: Tiling) -> Kernel:
 
 def _thread_groups(tables: Tables, n_vectors: int) -> tuple[int, int, int]:
     """For the kernels in logs: a group's threads, the sources it holds, and a block's bytes."""
-    return _thread_groups_for(tables.n_states, tables.sources.length, tables.varies, n_vectors)
-
-
-@functools.lru_cache(maxsize=256)
-def _thread_groups_for(n: int, sources: int, varies: bool, n_vectors: int) -> tuple[int, int, int]:
+    n, sources, varies = tables.n_states, tables.sources.length, tables.varies
     held = sources if sources <= _MOST_HELD and n <= _HELD_STATES * THREADS and not varies else 0
     thread_group = next_power_of_two(ceil_div(n, _HELD_STATES) if held else n)
     most_for_a_warp = WARP_SIZE if held else 2 * WARP_SIZE
@@ -216,6 +227,7 @@ def _thread_groups_for(n: int, sources: int, varies: bool, n_vectors: int) -> tu
     return thread_group, held, THREADS // thread_group * (n_vectors * n + thread_group) * 8
 
 
+@_remembered
 def forward_in_logs(
     tables: Tables, reader: Reader, rule: int, keep: int
 ) -> tuple[Kernel, int, int]:
@@ -230,6 +242,7 @@ def forward_in_logs(
     )
 
 
+@_remembered
 def smooth_in_logs(tables: Tables, reader: Reader) -> tuple[Kernel, int, int]:
     thread_group, held, block_bytes = _thread_groups(tables, 4)
     sizes = thread_group, held, not Workspace.global_bytes(block_bytes)
@@ -259,7 +272,8 @@ def prepare(
     job: Job, plan: PiecePlan, goal: str, rule: int, keep: int, n_matrices: int = 0
 ) -> None:
     """Names the kernels that a pass will need, so that they compile side by side."""
-    tables, reader, back = tables_of(job), reader_of(job), goal in ("smooth", "count")
+    reader, back = reader_of(job), goal in ("smooth", "count")
+    tables = reader.tables
     structs = tables.careful_emission.struct, reader.careful.struct
     if (key := (structs, job.dtype, goal, rule, keep)) in plan.kept:
         return
@@ -270,7 +284,7 @@ def prepare(
         if goal == "count":
             prepare(job, plan.seams.after, "smooth", rule, keep)
     if plan.levels:
-        forward_in_registers(tables, reader, rule, Keep.NOTHING, units=True)
+        forward_in_registers(tables, reader, rule, Keep.NOTHING, True)
         forward_in_logs(tables, reader, rule, Keep.NOTHING)
         for own in {rule, PathRule.BEST} if goal == "trace" else {rule}:
             MULTIPLY("multiply", own, tables.n_states), DESCEND("descend", own, tables.n_states)

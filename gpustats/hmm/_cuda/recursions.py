@@ -11,8 +11,8 @@ from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import Workspace, ceil_div
 from gpustats.hmm._cuda import kernels
 from gpustats.hmm._cuda.kernels import BACKWARD_THREADS, THREADS
-from gpustats.hmm._cuda.tables import Tables, tables_of
-from gpustats.hmm._cuda.weighing import reader_of
+from gpustats.hmm._cuda.tables import Tables
+from gpustats.hmm._cuda.weighing import Reader, reader_of
 from gpustats.hmm._records import Job, Keep, PathRule, PiecePlan
 
 
@@ -35,9 +35,10 @@ def forward(
     table: Array | None,
 ) -> None:
     """Without `entries`, each task has a recursion from each state."""
-    tables, reader = tables_of(job), reader_of(job)
+    reader = reader_of(job)
+    tables = reader.tables
     kernel, thread_group, block_bytes = kernels.forward_in_logs(tables, reader, rule, keep)
-    tried = _fast_forward(job, tables, plan, rule, keep, entries, totals, ends, table)
+    tried = _fast_forward(reader, plan, rule, keep, entries, totals, ends, table)
     blocks = ceil_div(
         len(plan.tasks) * (tables.n_states if entries is None else 1) * thread_group, THREADS
     )
@@ -61,16 +62,10 @@ def transfer(job: Job, plan: PiecePlan, rule: int) -> Array:
 
 
 def _fast_forward(
-    job: Job,
-    tables: Tables,
-    plan: PiecePlan,
-    rule: int,
-    keep: int,
-    entries: Array | None,
-    *results: Array,
+    reader: Reader, plan: PiecePlan, rule: int, keep: int, entries: Array | None, *results: Array
 ) -> bool:
     """Whether there is a fast kernel for the job. `results` are the totals, ends and table."""
-    reader = reader_of(job)
+    tables = reader.tables
     if kernels.in_registers(tables):
         kernel, threads, emission = kernels.forward_in_registers(
             tables, reader, rule, keep, entries is None
@@ -118,7 +113,8 @@ def smooth(
 ) -> Array | None:
     """If it has tallied the emissions too, it writes only each task's first row of the table, and
     returns marks on the tasks that it left out."""
-    tables, reader = tables_of(job), reader_of(job)
+    reader = reader_of(job)
+    tables = reader.tables
     bundles, rows, n_matrices = counting or (None, None, 0)
     n_bundles = len(plan.tasks if bundles is None else bundles)
     counts = (rows, rows.shape[1]) if rows is not None and n_matrices else (None, 0)
@@ -127,7 +123,7 @@ def smooth(
     spare = n_matrices > 0 and kernels.in_tiles(tables, PathRule.SUM)
     filtered = cupy.ndarray(table.shape, table.dtype) if spare else table
     tried = not by_step and _fast_forward(
-        job, tables, plan, PathRule.SUM, Keep.PROBABILITIES, entries, totals, ends, filtered
+        reader, plan, PathRule.SUM, Keep.PROBABILITIES, entries, totals, ends, filtered
     )
     redone = None
     if tried and kernels.in_registers(tables):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Tables:
         self.emission, self._logs, self._stored = model.emission, model._log_matrices, stored
         self._log_initial = model.log_initial.reshape(-1, model.n_states)
         self._made: dict[Hashable, Listing | Array] = {}
+        self.chosen: dict[Any, Any] = {}  # kernels, with the shapes of their launches
         symbols = 0, 0
         if isinstance(model.emission, Categorical):
             symbols = model.emission.n_symbols, model.emission.missing or 0

@@ -23,7 +23,7 @@ _MOST_CHEAP = 9  # statistics of a state, which is four channels with no correla
 def is_costly(job: Job) -> bool:
     """The work is in float64, which a float32 job on some cards could not afford."""
     emission = job.model.emission
-    is_large = emission._n_entries > _MOST_CHEAP and not isinstance(emission, Categorical)
+    is_large = not isinstance(emission, Categorical) and emission._n_entries > _MOST_CHEAP
     return is_large and (job.dtype == FLOAT64 or current_card().fast_float64)
 
 
@@ -39,7 +39,7 @@ class Reader:
     """Where the recursions of a job find their emissions: in the observations themselves."""
 
     def __init__(self, job: Job) -> None:
-        self._tables, self._observations = tables_of(job), job.observations
+        self.tables, self._observations = tables_of(job), job.observations
 
     @property
     def rows(self) -> Array:
@@ -47,10 +47,10 @@ class Reader:
 
     @property
     def careful(self) -> Listing:
-        return self._tables.careful_emission
+        return self.tables.careful_emission
 
     def fast(self, as_logs: bool, width: int) -> Listing:
-        return self._tables.fast_emission(as_logs, width)
+        return self.tables.fast_emission(as_logs, width)
 
     def tasks(self, plan: PiecePlan) -> Array:
         return plan.table
@@ -65,7 +65,7 @@ class _Weighed(Reader):
 
     def __init__(self, job: Job, plan: PiecePlan) -> None:
         super().__init__(job)
-        self._plan, self._kernel = plan, _WEIGH("weigh", self._tables.careful_emission.struct)
+        self._plan, self._kernel = plan, _WEIGH("weigh", self.tables.careful_emission.struct)
 
     @property
     def rows(self) -> Array:
@@ -88,13 +88,13 @@ class _Weighed(Reader):
     @functools.cached_property
     def _densities(self) -> Array:
         plan, count = self._plan, len(self._plan.tasks)
-        densities = cupy.ndarray((plan.table_rows, 1 + self._tables.n_states), FLOAT64)
+        densities = cupy.ndarray((plan.table_rows, 1 + self.tables.n_states), FLOAT64)
         filling = ceil_div(256 * current_card().multiprocessors, count)
         n_warps = min(filling, ceil_div(plan.longest, WARP_SIZE))
         self._kernel(
             ceil_div(count * n_warps * WARP_SIZE, _THREADS),
             _THREADS,
-            *(plan.table, count, n_warps, self._tables.sizes, self._observations),
-            *(*self._tables.careful_emission[1:], densities),
+            *(plan.table, count, n_warps, self.tables.sizes, self._observations),
+            *(*self.tables.careful_emission[1:], densities),
         )
         return densities
