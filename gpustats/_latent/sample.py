@@ -72,21 +72,17 @@ class Sample:
         """A mixture's, in which those members have all their worst rows. These are weighted as
         their share of the members' total `weight`. The centres and scales stay as they were."""
         _ = self.medians, self.variances
-        found, room = copy.copy(self), [(0, 0), (0, worst.weights.shape[1])]
-        found.values, found.weights = (
-            np.pad(self.values, [(0, 0), *room]),
-            np.pad(self.weights, room),
-        )
-        found.counts, worst = self.counts.copy(), worst.without_ties()
-        for member, total, values, weights in zip(
-            members, weight, worst.values, worst.weights, strict=True
-        ):
-            values, weights, count = values[weights > 0], weights[weights > 0], self.counts[member]
-            own = found.weights[member]
+        found, room = copy.copy(self), (0, worst.weights.shape[1])
+        found.values = np.pad(self.values, [(0, 0), (0, 0), room])
+        found.weights, found.counts = np.pad(self.weights, [(0, 0), room]), self.counts.copy()
+        all_shares = worst.without_ties().weights / weight[:, None]
+        for member, values, shares in zip(members, worst.values, all_shares, strict=True):
+            values, shares, count = values[shares > 0], shares[shares > 0], self.counts[member]
+            own, added = found.weights[member], slice(count, count + len(shares))
             own[:count] *= ~np.isin(_as_bytes(self.values[:, member, :count].T), _as_bytes(values))
-            own[count : count + len(weights)] = weights * own.sum() / (total - weights.sum())
-            found.values[:, member, count : count + len(weights)] = values.T
-            found.counts[member] += len(weights)
+            own *= count * max(1 - shares.sum(), 0) / max(own.sum(), 1)
+            own[added], found.values[:, member, added] = count * shares, values.T
+            found.counts[member] = added.stop
         found.spans = pick(self.spans)
         owners = found.spans["point"]
         found.spans["first_row"] = found.spans["first_weight"] = owners * found.weights.shape[1]

@@ -75,7 +75,8 @@ def accelerate(
     """Accelerated steps from the counter's models, which have those values, if they can stay on the
     GPU. A run that needs one of the host's M-steps ends as `Stop.RUNNING`."""
     passes, call, count = counter.passes, counter.passes.call, len(owners)
-    width = Counts.width(passes.job.model, 1)  # It bounds the coordinates, and a point's sixth.
+    # For each count, a model has at most one coordinate and six numbers.
+    width = Counts.width(passes.job.model, 1)
     if not counter.can_stay(Climbs.run_bytes(6 * width, width)):
         return None
     resident, fewest = GPU.Resident(passes.job, None), _fewest(passes, count)

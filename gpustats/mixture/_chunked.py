@@ -32,12 +32,10 @@ class ChunkedData(Data):
         super().__init__(call, sample, dtype, check)
 
     def _place(self) -> None:
-        x = (
-            _InChunks(self._chunks, self._device, self.dtype)
-            if len(self.sample.x)
-            else self.sample.x
+        x, weights, self.labels = self.sample.x, self.sample.weights, self.sample.labels
+        self.rows = Rows(
+            _InChunks(self._chunks, self._device, self.dtype) if len(x) else x, weights
         )
-        self.rows, self.labels = Rows(x, self.sample.weights), self.sample.labels
         self.survey()
 
     def _refuse_bad_values(self) -> None:

@@ -66,6 +66,18 @@ def test_the_second_sample_has_the_outliers_at_their_weight(device, rng, second_
 
 
 @pytest.mark.usefixtures("small_samples")
+def test_the_worst_rows_may_be_all_that_have_weight(rng, second_samples):
+    x, weights = two_clusters(rng), np.zeros(3000)
+    x[:12], weights[:400] = 300 * rng.normal(size=(12, 2)), 1e-3
+    weights[400:440] = 1
+    options = {"covariance_type": "EEI", "rng": 0, "device": "cpu"}
+    found = mixture.fit(x, 2, sample_weight=weights, **options)
+    assert second_samples[0][0].weights.sum() == pytest.approx(300, rel=0.05)
+    alone = mixture.fit(x[:440], 2, sample_weight=weights[:440], **options)
+    assert found.log_likelihood == pytest.approx(alone.log_likelihood)
+
+
+@pytest.mark.usefixtures("small_samples")
 def test_only_long_members_with_outliers_race_again(rng, second_samples):
     sets = [two_clusters(rng, *sizes) for sizes in [(3000, 0), (200, 12), (2000, 12)]]
     options = {"lengths": [len(x) for x in sets], "covariance_type": "EEI", "device": "cpu"}
