@@ -79,11 +79,23 @@ def _ascend(
 ) -> Ascent:
     """Plain steps, which are cheap, and then accelerated ones for the runs that are left."""
     found = surface.iterate(points, owners, 0 if bar.interrupted else max_iter)
-    slow = np.flatnonzero((found.stop == Stop.MAX_ITER) & (found.n_iter < max_iter))
-    if len(slow) and not bar.interrupted:
+    slow = (found.stop == Stop.MAX_ITER) & (found.n_iter < max_iter)
+    return carried_on(found, slow, surface.accelerate, owners, max_iter, bar)
+
+
+def carried_on(
+    found: Ascent,
+    marked: np.ndarray,
+    climb: Callable[[Ascent, np.ndarray, int], Ascent],
+    owners: np.ndarray,
+    max_iter: int,
+    bar: Progress,
+) -> Ascent:
+    """The marked runs `climb` on, for the iterations that they all have left or until Ctrl-C."""
+    if len(runs := np.flatnonzero(marked)) and not bar.interrupted:
         with bar.until_interrupted():
-            left = max_iter - int(found.n_iter[slow].max())
-            found = found.continued(slow, surface.accelerate(found.at(slow), owners[slow], left))
+            left = max_iter - int(found.n_iter[runs].max())
+            return found.continued(runs, climb(found.at(runs), owners[runs], left))
     return found
 
 

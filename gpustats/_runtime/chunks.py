@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from gpustats._runtime import executor
 from gpustats._runtime.arrays import as_array, to_host
 
 _FAN_IN = 8  # results that one task merges
@@ -136,5 +137,4 @@ def _on_chunk(function: Callable[..., Any], n_arrays: int, first: int, *parts: A
 
 
 def _fold(merge: Callable[[Any, Any], Any], *results: Any) -> Any:
-    with np.errstate(all="ignore"):
-        return functools.reduce(merge, results)
+    return executor.merged(merge, results)

@@ -97,13 +97,9 @@ def put_runs(
     return call.put(rows[index], dtype), firsts
 
 
-def reduce(
-    parts: Iterable[_Part],
-    work: Callable[[_Part], _Found],
-    merge: Callable[[_Found, _Found], _Found],
-) -> _Found:
-    """The work on each of one or more parts, merged in order."""
-    return functools.reduce(np.errstate(all="ignore")(merge), map(work, parts))
+def merged(merge: Callable[[_Found, _Found], _Found], results: Iterable[_Found]) -> _Found:
+    """The results of one or more parts, merged in order."""
+    return functools.reduce(np.errstate(all="ignore")(merge), results)
 
 
 def store(result: Array, index: Any, part: Array) -> None:

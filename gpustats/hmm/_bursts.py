@@ -1,4 +1,4 @@
-"""Steps of EM whose models stay on the GPU. The host sees only which runs go on."""
+"""Steps of EM whose models stay on the GPU. The host reads at most their scores and marks."""
 
 import numpy as np
 

@@ -32,7 +32,7 @@ class Counter:
         self.passes, self._tasks = passes, pick(tasks, tasks["model"].argsort(kind="stable"))
         self._n_tasks = np.bincount(tasks["model"])
         self._planned: tuple[bytes, bytes] | None = None
-        self.plans: Any = None
+        self._plans: Any = None
 
     def __call__(self, model: Model, owners: np.ndarray) -> np.ndarray:
         is_first = self._planned is None
@@ -41,7 +41,7 @@ class Counter:
             self.recount(resident := GPU.Resident(self.passes.job, None))
             rows = self.passes.call.fetch(resident.counts).copy()
         else:
-            rows = self.passes.count(counted_matrices(model), self.plans)
+            rows = self.passes.count(counted_matrices(model), self._plans)
         if is_first:
             self.passes.refuse_bad_values()
         return rows
@@ -56,7 +56,7 @@ class Counter:
 
     def recount(self, resident: Resident) -> Array:
         """Makes the planned pass under its models, and returns their log-likelihoods."""
-        return resident.replace_counts(self.passes.count_with(resident, self.plans))
+        return resident.replace_counts(self.passes.count_with(resident, self._plans))
 
     def use(self, model: Model, owners: np.ndarray) -> None:
         self.passes.use(model)
@@ -70,4 +70,4 @@ class Counter:
         own = pick(self._tasks, row_numbers(self._n_tasks.cumsum()[owners] - sizes, sizes))
         own["model"] = own["entry"] = runs.repeat(sizes)
         own["slot"] = np.arange(len(own))
-        self.plans, self._planned = self.passes.plan_counts(own), key
+        self._plans, self._planned = self.passes.plan_counts(own), key

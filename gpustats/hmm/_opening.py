@@ -12,12 +12,7 @@ from gpustats._runtime.launch import ceil_div
 from gpustats.hmm._backend import Call
 from gpustats.hmm._data import Sequences
 from gpustats.hmm._passes import Passes, row_products, stored_dtype
-from gpustats.hmm._records import (
-    LONGEST_SEGMENT,
-    MOST_STATES_CUT,
-    TASK,
-    Counts,
-)
+from gpustats.hmm._records import LONGEST_SEGMENT, MOST_STATES_CUT, TASK, Counts
 from gpustats.hmm._streamed import Limits, PacedPasses, SegmentedPasses
 from gpustats.hmm.model import Model
 

@@ -78,11 +78,7 @@ class Passes:
     @property
     def products(self) -> int:
         """About how much arithmetic the planned pass takes."""
-        return self._n_rows * self.row_products
-
-    @property
-    def row_products(self) -> int:
-        return row_products(self.job.model, self._sequences)
+        return self._n_rows * row_products(self.job.model, self._sequences)
 
     def _demands(self, n_passes: int, scratch: bool, rule: int = PathRule.SUM) -> _plans.Demands:
         job, backend = self.job, self._backend

@@ -60,7 +60,6 @@ SIZES = record(
     marker=int,  # the symbol that means missing, unless it is a valid one
 )
 
-# Where the entries of a table of parameters have their counts, in a row of `Counts`.
 # A table of probabilities or rates, and where its entries' counts are in a row of `Counts`.
 PLACES = record(n_rows=int, n_columns=int, first=int, row_step=int, column_step=int, fixed=int)
 GAUSSIAN_RULE = record(

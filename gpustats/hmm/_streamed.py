@@ -23,13 +23,7 @@ from gpustats.hmm import _plans
 from gpustats.hmm._backend import Call
 from gpustats.hmm._data import Sequences
 from gpustats.hmm._passes import Passes, TooLongInTurn
-from gpustats.hmm._records import (
-    Borders,
-    Counts,
-    Keep,
-    PathRule,
-    PiecePlan,
-)
+from gpustats.hmm._records import Borders, Counts, Keep, PathRule, PiecePlan
 from gpustats.hmm.model import Model
 
 _Found = TypeVar("_Found")

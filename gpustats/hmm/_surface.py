@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpustats._fitting import coordinates
+from gpustats._fitting import coordinates, driver
 from gpustats._fitting.acceleration import Step, accelerate
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Goal, Stop
@@ -41,10 +41,10 @@ class Chains:
         bar: Progress,
     ) -> None:
         self._count, self._first, self._update, self._bar = count, first, update, bar
-        self._n_rows, self._rounding = n_rows, (1e-6 if single else 1e-13) * n_rows
+        self._slack = (1e-6 if single else 1e-13) * n_rows
         # Under a prior or on a floor, EM's goal is not where the likelihood is highest.
         if update.least_variance or any(np.any(own) for own in vars(update.prior).values()):
-            self._rounding = np.full(len(n_rows), np.inf)
+            self._slack = np.full(len(n_rows), np.inf)
         self._last = _Counted(np.empty(0), np.empty(0), first, np.empty(0))
         self.goal = Goal.of(n_rows, n_rows, first.n_parameters)
 
@@ -87,16 +87,15 @@ class Chains:
         found, bar = None, self._bar
         if isinstance(self._count, Counter):
             self._count.use(self.models(start.points), owners)
-            aims = self.goal.at(owners), self._rounding[owners], self._update
+            aims = self.goal.at(owners), self._slack[owners], self._update
             found = _bursts.accelerate(self._count, owners, start.value, *aims, max_iter, bar)
         if found is None:
-            return accelerate(self, start.points, owners, max_iter, bar)
-        if len(own := np.flatnonzero(found.stop == Stop.RUNNING)) and not bar.interrupted:
-            with bar.until_interrupted():
-                left = max_iter - int(found.n_iter[own].max())
-                sequel = accelerate(self, found.points[own], owners[own], left, bar)
-                return found.continued(own, sequel)
-        return found
+            return self._on_host(start, owners, max_iter)
+        declined = found.stop == Stop.RUNNING
+        return driver.carried_on(found, declined, self._on_host, owners, max_iter, bar)
+
+    def _on_host(self, start: Ascent, owners: np.ndarray, max_iter: int) -> Ascent:
+        return accelerate(self, start.points, owners, max_iter, self._bar)
 
     def _maximised(
         self, points: np.ndarray, owners: np.ndarray
@@ -118,7 +117,7 @@ class Chains:
             )
         parts += old.emission._step(new.emission, counts.emission, self._update)
         value = np.where(new.failed, np.nan, counts.log_likelihood)
-        slack = self._rounding[owners] + 1e-14 * abs(value)
+        slack = self._slack[owners] + 1e-14 * abs(value)
         slack[marks.collapsed.any(axis=1)] = np.inf
         return Step(value, *coordinates.joined(parts), _points.pack(new), slack)
 

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from gpustats._runtime.arrays import Array
-from gpustats._runtime.tables import as_table, pick
+from gpustats._runtime.tables import pick
 from gpustats.distributions._gaussian import moments
 from gpustats.mixture._backend import Call
+from gpustats.mixture._data import groups
 from gpustats.mixture._layout import ParameterLayout
 from gpustats.mixture._records import (
     Assignment,
@@ -46,8 +47,8 @@ class Part(NamedTuple):
     ) -> Self:
         members = pick(members)
         members["first_row"], members["first_entry"], members["n_rows"] = 0, 0, len(rows.x)
-        members["path"] = members["launched"] = path
-        group = Group(members, call.send(as_table(members)), path, len(rows.x))
+        members["path"] = path
+        [(_, group)] = groups(call, members)
         return cls(call, rows, group, labels)
 
 

@@ -111,4 +111,4 @@ class _InSlices(InParts):
 
         call.will_read(data.x, data.dtype)
         spans = pieces.spans(group.longest, data.most_rows)
-        return executor.reduce(executor.fed(call, spans, fetched), work, merge)
+        return executor.merged(merge, map(work, executor.fed(call, spans, fetched)))
