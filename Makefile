@@ -44,12 +44,12 @@ lint: $(call installed,lint)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
 
 format: $(call installed,lint)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CUDA_SOURCES)
+	@$(BIN)/clang-format -i $(CUDA_SOURCES)
 
 benchmark: $(call installed,$(or $(CUDA),cuda12))
 	$(BIN)/python -m pip install --quiet numpyro torch 'jax[$(or $(CUDA),cuda12)]'

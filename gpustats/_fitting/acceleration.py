@@ -9,6 +9,7 @@ taken, and after a few of those the run takes EM's own, which cannot lose.
 the device, where `Climbs` is its state.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -24,12 +25,15 @@ from gpustats._runtime.tables import as_table
 MEMORY = 10  # pairs of steps and changes of gradient
 STRETCH = 12  # iterations over which a run's gains are added up
 SHORTEST = 1 / 50  # of a full step
+_FIRST_HISTORY = 32  # entries; it doubles when it is full
 
 CLIMB = record(
     value=float,  # at the point reached
     n_passes=int,
     stop=int,  # It is INTERRUPTED for as long as the run goes on.
     plain=int,  # whether the trial point is EM's own
+    may_lose=int,  # whether that can be worse than the point reached
+    share=float,  # of EM's step, which is cut after it has lost
     calm=int,
     ratio=float,
     length=float,
@@ -83,15 +87,29 @@ class Climbs(NamedTuple):
         values: np.ndarray,
         n_coordinates: int,
         goal: Goal,
-        **fields: np.ndarray,
+        **fields: np.ndarray | bool,
     ) -> Self:
         """From points on the device, and their values. `fields` are the others of CLIMB."""
         scalars = np.zeros(len(points), CLIMB)
-        first = {"value": values, "stop": Stop.INTERRUPTED, "plain": 1, "length": 1}
+        first = {"value": values, "stop": Stop.INTERRUPTED, "plain": 1, "share": 1, "length": 1}
         for name, own in (first | goal._asdict() | fields).items():
             scalars[name] = own
         vectors = call.xp.empty((len(points), _vectors_width(n_coordinates)))
         return cls(call.send(as_table(scalars)), vectors, *map(duplicate, [points] * 3))
+
+    def finish(
+        self, call: Call, step: Callable[[Array], bool], max_iter: int, bar: Progress
+    ) -> Ascent:
+        """Repeats `step`, which adds to a history and says if any run goes on, or until Ctrl-C."""
+        history = call.blank((len(self.scalars), _FIRST_HISTORY))
+        with bar.until_interrupted():
+            for n_done in range(max_iter + 1):
+                if n_done == history.shape[1]:
+                    history = call.xp.concatenate([history, call.blank(history.shape)], axis=1)
+                if not step(history):
+                    break
+                bar.advance()
+        return self.ascent(call, history)
 
     def ascent(self, call: Call, history: Array) -> Ascent:
         scalars = call.fetch(self.scalars).view(CLIMB)[:, 0]

@@ -1,9 +1,11 @@
 """The primitives that both back ends have. The reference describes each."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from gpustats._fitting.acceleration import Climbs
 from gpustats._latent import _reference
 from gpustats._latent.records import Table
 from gpustats._latent.structure import Structure
@@ -23,12 +25,29 @@ class Backend(Protocol):
     def costs(self, structure: Structure) -> tuple[int, int]: ...
 
 
+class Climber(Protocol):
+    def step(
+        self, trials: Array, sums: Array, runs: Array, going: Array, history: Array
+    ) -> None: ...
+
+
+class GPUBackend(Backend, Protocol):
+    """A GPU also steers accelerated steps. Their reference is `_fitting.acceleration`."""
+
+    @property
+    def Climber(self) -> Callable[[Structure, Climbs, int], Climber]: ...
+
+    def climb_bytes(self, structure: Structure) -> int: ...
+
+    def prepare_climbs(self) -> None: ...
+
+
 BACKENDS = call.Backends[Backend](_reference)
 
 if TYPE_CHECKING:
     from gpustats._latent import _cuda
 
-    _CHECKED: Backend = _cuda
+    _CHECKED: GPUBackend = _cuda
     Call = call.Call[Backend]
 else:
     Call = call.Call

@@ -21,14 +21,10 @@ from gpustats.distributions._gaussian import factors
 _NUDGE = 1e-3
 
 
-def free_terms(structure: Structure) -> list[Term]:
-    return [t for t in structure.terms if t.unit_sums and not (t.form == Form.CHOICE and t.held)]
-
-
 def directions(structure: Structure, points: np.ndarray, sums: np.ndarray) -> Part:
     """The direction and the information, (runs, coordinates)."""
     parts: list[Part] = [(np.zeros((len(points), 1)), np.zeros(1))]  # All may be held.
-    for term in free_terms(structure):
+    for term in structure.free_terms:
         units, own = term.units(points), term.sums(sums)
         if term.form == Form.ELLIPTICAL:
             parts += _of_ellipses(structure, term, Ellipses.of(term, points), own[:, :, 0])
@@ -46,7 +42,7 @@ def moved(
     structure: Structure, points: np.ndarray, sums: np.ndarray, steps: np.ndarray
 ) -> np.ndarray:
     points, reader = points.copy(), Reader(steps[:, 1:])
-    for term in free_terms(structure):
+    for term in structure.free_terms:
         units, own = term.units(points), term.sums(sums)
         if term.form == Form.ELLIPTICAL:
             _move_ellipses(structure, term, Ellipses.of(term, points), own[:, :, 0], reader)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpustats._fitting import errors
 from gpustats._fitting.errors import Reason, StandardErrors
-from gpustats._latent import charts, marks, packing, screening
+from gpustats._latent import marks, packing, screening
 from gpustats._latent.newton import DEGREES, Quadratic
 from gpustats._latent.outline import Values
 from gpustats._latent.records import Form, Held, Solver
@@ -63,7 +63,7 @@ def _weak(
     """Which of the chart's coordinates are logs or logits that have all but reached infinity."""
     count = len(points)
     parts: list[np.ndarray] = [np.zeros((count, 1), bool)]
-    for term in charts.free_terms(structure):
+    for term in structure.free_terms:
         own = term.sums(sums)
         if term.solver == Solver.COUNTS:
             parts.append(np.zeros(own.shape, bool))
@@ -72,10 +72,7 @@ def _weak(
                 marks.information(term, Quadratic(term, own), sample, row) < errors.LEAST_ROWS
             )
         else:
-            n = term.width
-            others = (1 + term.n_predictors) * n * (not term.held & Held.LOCATION) + n * (
-                n + 1
-            ) // 2 * (not term.held & Held.COVARIANCE)
+            others = term.unit_directions - (not term.held & Held.DF)
             parts.append(np.zeros((count, term.n_classes * others), bool))
             if not term.held & Held.DF:
                 parts.append(

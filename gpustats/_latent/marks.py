@@ -7,7 +7,6 @@ import numpy as np
 
 from gpustats._fitting import racing
 from gpustats._latent._reference.maximisation import Moments, is_on_floor
-from gpustats._latent.charts import free_terms
 from gpustats._latent.newton import Quadratic
 from gpustats._latent.records import Form, Held, Solver, Term
 from gpustats._latent.sample import Sample
@@ -31,7 +30,7 @@ def _heights(
     structure: Structure, points: np.ndarray, sums: np.ndarray, row: np.ndarray
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """The arguments of `racing.discount`, for each column that has a density."""
-    for term in free_terms(structure):
+    for term in structure.free_terms:
         own = term.sums(sums)
         if term.form == Form.ELLIPTICAL and not term.held & Held.COVARIANCE:
             ellipses, rows = Ellipses.of(term, points), own[:, :, 0, -4] / row[:, None]
@@ -89,7 +88,7 @@ def information(term: Term, found: Quadratic, sample: Sample, row: np.ndarray) -
 
 def _lost_pivots(structure: Structure, sums: np.ndarray) -> Iterator[tuple[Term, np.ndarray]]:
     """Each regression, and the coefficients (runs, 1 + P) on which no class has information."""
-    for term in free_terms(structure):
+    for term in structure.free_terms:
         if term.n_predictors and not term.held & Held.LOCATION:
             if term.form == Form.ELLIPTICAL:
                 pivots = Moments(term, term.sums(sums)[:, :, 0]).design.pivots[:, :, None]

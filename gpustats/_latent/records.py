@@ -14,6 +14,7 @@ STEEPEST_FALL = 1e-6  # of a rate or a scale, in one step
 # A shape such as the degrees of freedom stops on its way to infinity once a row has so little
 # slope and curvature by its logarithm. Further on, both are lost in rounding.
 FLAT = 1e-7
+SLACK = 1e-13  # A good step may seem to lose that share of the value and the rows' weight.
 ROUNDING = 1e-14  # of a sum of squares. It is left in a covariance, which it keeps regular.
 
 
@@ -125,6 +126,8 @@ class Term(NamedTuple):
     unit_sums: int = 0
     first_prepared: int = 0  # among what the kernels derive from a point
     unit_prepared: int = 0
+    first_direction: int = 0  # among the local coordinates of `charts`
+    unit_directions: int = 0
 
     @property
     def n_units(self) -> int:

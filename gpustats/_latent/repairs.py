@@ -6,7 +6,6 @@ import numpy as np
 
 from gpustats._latent import eigenmodels, stationary
 from gpustats._latent._reference.maximisation import proportions, set_probabilities
-from gpustats._latent.charts import free_terms
 from gpustats._latent.newton import Quadratic
 from gpustats._latent.records import Form, Held, Solver, Term
 from gpustats._latent.structure import Ellipses, Structure
@@ -27,7 +26,7 @@ def _linked(
     structure: Structure, points: np.ndarray, sums: np.ndarray, first: np.ndarray
 ) -> Iterator[tuple[Quadratic, np.ndarray, np.ndarray]]:
     """The sums of each term that has logs or logits, with its coordinates and those of `first`."""
-    for term in free_terms(structure):
+    for term in structure.free_terms:
         if term.is_newton:
             own, home = (term.units(each)[..., : term.n_coordinates] for each in (points, first))
             yield Quadratic(term, term.sums(sums)), own, home
@@ -49,7 +48,7 @@ def _information(found: Quadratic) -> np.ndarray:
 
 
 def _choices(structure: Structure) -> list[Term]:
-    return [term for term in free_terms(structure) if term.solver == Solver.COUNTS]
+    return [term for term in structure.free_terms if term.solver == Solver.COUNTS]
 
 
 def woken(

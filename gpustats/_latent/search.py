@@ -19,7 +19,7 @@ from gpustats._latent.sample import WINDOW, Sample
 from gpustats._latent.source import Pass, Source
 from gpustats._latent.spans import spans_of
 from gpustats._latent.starts import Starter
-from gpustats._latent.stepping import Maximiser
+from gpustats._latent.stepping import Maximiser, prepare_to_accelerate
 from gpustats._latent.structure import Structure, structure_of
 from gpustats._latent.surface import Likelihood
 from gpustats._latent.worst import Worst
@@ -148,6 +148,9 @@ class _Fitter:
     ) -> None:
         self._job, self._structure, self._values, self._bar = job, structure, values, bar
         self._schedule, self._settings, self._owners = schedule, settings, np.arange(job.count)
+        self._maximiser = Maximiser(structure, settings.prior)
+        if settings.limits.tol is None:
+            prepare_to_accelerate(job.source.call, self._maximiser)
         self._sample = sample = job.sample(most)
         self._first = first = packing.pack(structure, values, sample.frame(*settings[-2:]))
         self._totals = job.totals()
@@ -156,7 +159,6 @@ class _Fitter:
             self._unusable |= sample.lacks_rows(structure.outline.n_classes)
             guesses.fill(structure, first, sample)
         stationary.settle(structure, first)
-        self._maximiser = Maximiser(structure, settings.prior)
         self._surface = Likelihood(job.source, job.spans, self._maximiser, first, self._totals, bar)
 
     @functools.cached_property

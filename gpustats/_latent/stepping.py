@@ -1,20 +1,27 @@
-"""Plain EM. The points stay on the back end, and only their values come to the host."""
+"""Steps of EM whose points stay on the back end. The host reads only their values or marks."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.conjugate import Prior
-from gpustats._fitting.stopping import Stop
+from gpustats._fitting.stopping import Goal, Stop
 from gpustats._fitting.surface import Ascent
 from gpustats._latent import _reference, priors, stationary
-from gpustats._latent._backend import Call
+from gpustats._latent._backend import BACKENDS, Call, GPUBackend
+from gpustats._latent.records import SLACK
 from gpustats._latent.structure import Structure
+from gpustats._runtime import executor
 from gpustats._runtime.arrays import Array
+from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
 
+_GPU = cast(GPUBackend, BACKENDS.cuda)
+
 _MOST_LOSSES = 8  # in a row, each of which leaves a quarter of the step
+_FEWER = 0.75  # With that share of a pass's runs left, a smaller one is planned.
 
 
 class Maximiser(NamedTuple):
@@ -33,14 +40,18 @@ class Maximiser(NamedTuple):
     def on_host(self, points: np.ndarray, sums: np.ndarray) -> np.ndarray:
         return _reference.maximise(self.structure, points, self.completed(points, sums))
 
+    @property
+    def needs_the_host(self) -> bool:
+        return self.prior is not None or self.structure.is_solved_on_host
+
     def following(self, call: Call, points: Array, sums: Array) -> Array:
-        if self.prior is None and not self.structure.is_solved_on_host:
+        if not self.needs_the_host:
             return call.backend.maximise(self.structure, points, sums)
         return call.send(self.on_host(call.fetch(points), call.fetch(sums)))
 
     def slack(self, value: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """By how much a good step may seem to lose. Under a prior it may really do so."""
-        return 1e-13 * (weight + abs(value)) + (0 if self.prior is None else np.inf)
+        return SLACK * (weight + abs(value)) + (0 if self.prior is None else np.inf)
 
     def shortened(self, call: Call, best: Array, trial: Array) -> Array:
         """The M-step is a sum over the units, so those that were exact may stay."""
@@ -109,7 +120,7 @@ def iterate(
                 index = call.send(np.flatnonzero(lost))
                 following[index] = maximiser.shortened(call, best[index], trial[index])
             trial = following
-            if len(kept) <= 0.75 * len(runs):
+            if len(kept) <= _FEWER * len(runs):
                 index = call.send(kept)
                 runs, best, trial = runs[kept], best[index], trial[index]
                 sums_of = sums_for(runs)
@@ -119,3 +130,42 @@ def iterate(
     if (left := stop[runs] == Stop.INTERRUPTED).any():
         ends[runs[left]] = call.fetch(best)[left]
     return Ascent(ends, value, n_iter, stop, np.stack(history, axis=1)), last_sums
+
+
+def prepare_to_accelerate(call: Call, maximiser: Maximiser) -> None:
+    """Starts to compile what `accelerate` will need."""
+    if call.on_gpu and not maximiser.needs_the_host:
+        _GPU.prepare_climbs()
+
+
+def accelerate(
+    call: Call,
+    maximiser: Maximiser,
+    sums_for: Callable[[np.ndarray], Callable[[Array], Array]],
+    start: Ascent,
+    weights: np.ndarray,
+    goal: Goal,
+    max_iter: int,
+    bar: Progress,
+) -> Ascent | None:
+    """Accelerated steps from where those runs ended, if they can stay on a GPU."""
+    structure, count = maximiser.structure, len(weights)
+    if not call.on_gpu or maximiser.needs_the_host:
+        return None
+    if executor.capacity(call, count, Cost(_GPU.climb_bytes(structure))) < count:
+        return None
+    points, width = call.send(start.points), structure.n_directions
+    climbs = Climbs.begin(call, points, start.value, width, goal, weight=weights, may_lose=True)
+    climber = _GPU.Climber(structure, climbs, max_iter + 1)
+    runs, trials = np.arange(count), climbs.tried
+    sums_of, slots, going = sums_for(runs), call.send(runs), call.send(np.ones(count, bool))
+
+    def step(history: Array) -> bool:
+        nonlocal runs, trials, sums_of, slots, going
+        climber.step(trials, sums_of(trials), slots, going, history)
+        if 0 < len(kept := np.flatnonzero(call.fetch(going))) <= _FEWER * len(runs):
+            runs, trials, going = runs[kept], trials[call.send(kept)], call.send(kept >= 0)
+            sums_of, slots = sums_for(runs), call.send(runs)
+        return len(kept) > 0
+
+    return climbs.finish(call, step, max_iter, bar)

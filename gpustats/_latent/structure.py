@@ -30,6 +30,7 @@ class Structure:
     def __init__(self, outline: Outline) -> None:
         _require_limits(outline)
         self.outline, self.size, self.n_sums, self.n_prepared = outline, 0, 1, 0
+        self.n_directions = 1  # The first is never used, since all may be held.
         self.terms: list[Term] = []
         self.formulas: dict[int, Formula] = {}
         first = 0
@@ -45,6 +46,7 @@ class Structure:
         self.emissions = self.terms.copy()
         self.gates = {name: self._add_gate(name) for name in outline.gates}
         self.gate = self.terms[-1]
+        self.free_terms = [term for term in self.terms if term.unit_directions]
 
     @property
     def is_exact(self) -> bool:
@@ -87,6 +89,8 @@ class Structure:
             )
         places = {"first_value": self.size, "first_sum": self.n_sums}
         term = term._replace(number=len(self.terms), first_prepared=self.n_prepared, **places)
+        term = term._replace(first_direction=self.n_directions, unit_directions=_directions(term))
+        self.n_directions += term.n_units * term.unit_directions
         self.size += term.n_units * term.unit_size
         self.n_sums += term.n_units * term.unit_sums
         self.n_prepared += term.n_units * term.unit_prepared
@@ -161,6 +165,17 @@ def _bits(flags: Iterable[bool]) -> int:
 def _even(count: int) -> int:
     """Kernels read prepared numbers in pairs."""
     return count + count % 2
+
+
+def _directions(term: Term) -> int:
+    """In how many a unit can move."""
+    if term.form == Form.ELLIPTICAL:
+        n = term.width
+        sizes = {Held.LOCATION: (1 + term.n_predictors) * n, Held.COVARIANCE: n * (n + 1) // 2}
+        return sum(size for bit, size in (sizes | {Held.DF: 1}).items() if not term.held & bit)
+    if term.form == Form.CHOICE and term.held:
+        return 0
+    return term.width if term.solver == Solver.COUNTS else term.n_coordinates
 
 
 def _with_coordinates(term: Term, n_unfitted: int) -> Term:

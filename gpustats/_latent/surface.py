@@ -58,13 +58,16 @@ class Likelihood:
         own = Pass(self._source, self.structure, spans_of(self._spans, owners), len(owners))
         return own.worst(self._source.call.send(points))
 
+    def _sums_for(self, owners: np.ndarray) -> Callable[[np.ndarray], Callable[[Array], Array]]:
+        return lambda runs: self._pass(owners[runs].tobytes())
+
     def plain(
         self, points: np.ndarray, owners: np.ndarray, thresholds: np.ndarray, max_iter: int
     ) -> Ascent:
         found, sums = stepping.iterate(
             self._source.call,
             self._maximiser,
-            lambda runs: self._pass(owners[runs].tobytes()),
+            self._sums_for(owners),
             *(points, self.weight[owners], thresholds, max_iter, self._bar),
         )
         if sums is not None:
@@ -85,7 +88,11 @@ class Likelihood:
         return found
 
     def accelerate(self, start: Ascent, owners: np.ndarray, max_iter: int) -> Ascent:
-        return accelerate(self, start.points, owners, max_iter, self._bar)
+        found = stepping.accelerate(
+            *(self._source.call, self._maximiser, self._sums_for(owners), start),
+            *(self.weight[owners], self.goal.at(owners), max_iter, self._bar),
+        )
+        return found or accelerate(self, start.points, owners, max_iter, self._bar)
 
     def step(self, points: np.ndarray, owners: np.ndarray) -> Step:
         sums = self._maximiser.completed(points, self.sums(points, owners))

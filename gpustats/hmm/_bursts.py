@@ -7,6 +7,7 @@ from gpustats._fitting.conjugate import Update
 from gpustats._fitting.stopping import Goal
 from gpustats._fitting.surface import Ascent
 from gpustats._runtime import executor
+from gpustats._runtime.arrays import Array
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
 from gpustats.hmm import _points
@@ -83,20 +84,18 @@ def accelerate(
     stepper = GPU.Stepper(resident, update)
     points = call.send(stepper.points())
     climbs = Climbs.begin(call, points, values, stepper.n_coordinates, goal, rounding=rounding)
-    moving, history = call.send(np.ones(count, bool)), call.blank((count, _MOST_STEPS))
-    with bar.until_interrupted():
-        for n_done in range(max_iter + 1):
-            if n_done == history.shape[1]:
-                history = call.xp.concatenate([history, call.blank(history.shape)], axis=1)
-            counter.recount(resident)
-            stepper.maximise(moving)
-            stepper.accelerate(moving, climbs, history, max_iter + 1)
-            resident.tabulate()
-            if not len(going := np.flatnonzero(call.fetch(moving))):
-                break
-            if len(going) <= fewest:
-                counter.plan(going, owners[going])
-                fewest = _fewest(passes, len(going))
-            bar.advance()
-    found = climbs.ascent(call, history)
+    moving = call.send(np.ones(count, bool))
+
+    def step(history: Array) -> bool:
+        nonlocal fewest
+        counter.recount(resident)
+        stepper.maximise(moving)
+        stepper.accelerate(moving, climbs, history, max_iter + 1)
+        resident.tabulate()
+        if 0 < len(going := np.flatnonzero(call.fetch(moving))) <= fewest:
+            counter.plan(going, owners[going])
+            fewest = _fewest(passes, len(going))
+        return len(going) > 0
+
+    found = climbs.finish(call, step, max_iter, bar)
     return found._replace(points=_points.pack(stepper.models(found.points)))

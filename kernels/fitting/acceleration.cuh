@@ -82,7 +82,10 @@ struct Climber : Climb {
     plain = largest(direction) > 0.5 || length < kShortest || n_passes == 1;
     const double longest = largest(move);
     length = plain ? 1 : min(length, 1 / longest);
-    each([&](Index i) { move[i] = min(max(plain ? direction[i] : length * move[i], -1.0), 1.0); });
+    const auto clipped = [](double value) { return min(max(value, -1.0), 1.0); };
+    each([&](Index i) {
+      move[i] = plain ? share * clipped(direction[i]) : clipped(length * move[i]);
+    });
     __syncthreads();
   }
 
@@ -134,8 +137,11 @@ struct Climber : Climb {
     });
     block_reduce(totals, Sum(), scratch);
     const double curvature = totals[0];
+    const bool has_lost = may_lose && !(gain >= -slack);
     gain = fabs(gain) <= slack ? totals[3] : gain;
-    const bool taken = plain || gain > 0, curved = curvature > 1e-8 * sqrt(totals[1] * totals[2]);
+    const bool taken = (plain || gain > 0) && !has_lost;
+    const bool curved = curvature > 1e-8 * sqrt(totals[1] * totals[2]);
+    share = taken ? 1 : plain ? share / 4 : share;
     if (curved) ratio = min(max(curvature / totals[1], 1.0), 1e3);
     length = !taken ? length / 4 : curved ? min(4 * length, 1.0) : 4 * length;
     if (threadIdx.x == 0) {

@@ -8,6 +8,12 @@
 #include "gpustats._latent.records:LONGEST_STEP"
 #include "latent/pass.cuh"
 
+struct Form {
+  enum {
+#include "gpustats._latent.records:Form"
+  };
+};
+
 // What a pivot becomes: it may be lost in rounding, and is positive where the density curves
 // upwards.
 __device__ inline double usable_pivot(double pivot, double diagonal, double squares,

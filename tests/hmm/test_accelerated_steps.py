@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpustats import hmm
+from gpustats._fitting import acceleration
 from gpustats.hmm import _bursts, _surface
 from tests.hmm.problems import KINDS, left_to_right, random_model, random_rows
 from tests.hmm.test_bursts import MIXED, PRIOR
@@ -102,7 +103,7 @@ def regimes(count=5):
 @pytest.mark.parametrize("short", [0, 10**8], ids=["in smaller and smaller passes", "in one plan"])
 def test_each_member_stops_when_it_would_on_the_host(both, monkeypatch, short):
     monkeypatch.setattr(_bursts, "_SHORT_PRODUCTS", short)
-    monkeypatch.setattr(_bursts, "_MOST_STEPS", 3)  # The history must grow.
+    monkeypatch.setattr(acceleration, "_FIRST_HISTORY", 3)  # The history must grow.
     found, expected = both(*regimes(), shared=False)
     assert found.converged.all() and len(set(found.n_iter)) > 2
     assert_same_steps(found, expected, 1e-7)

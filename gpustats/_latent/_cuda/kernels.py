@@ -11,8 +11,9 @@ from gpustats._latent.structure import TOTAL, Structure
 from gpustats._runtime.launch import Kernel, KernelFile, ceil_div, instance, next_power_of_two
 
 _NAMES = (
-    "accumulate classify join maximise_ellipses maximise_units merge moments prepare_ellipses "
-    "prepare_formulas smooth tally transfer weigh_ellipses weigh_formulas weigh_symbols"
+    "accelerate accumulate classify join maximise_ellipses maximise_units merge moments "
+    "prepare_ellipses prepare_formulas smooth tally transfer weigh_ellipses weigh_formulas "
+    "weigh_symbols"
 )
 FILES = {name: KernelFile(f"latent/{name}.cu") for name in _NAMES.split()}
 

@@ -189,12 +189,12 @@ def _smooth(
 
 def maximise(structure: Structure, points: Array, sums: Array) -> Array:
     points, sizes = duplicate(points), (structure.size, structure.n_sums)
-    for term in structure.terms:
+    for term in structure.free_terms:
         own = by_value(Term, *term)
         if term.form == Form.ELLIPTICAL:
             threads = WARP_SIZE * min(term.n_classes, 32)
             kernel("maximise_ellipses")(len(points), threads, points, sums, *sizes, own)
-        elif term.unit_sums and not (term.form == Form.CHOICE and term.held):
+        else:
             _launch(
                 kernel("maximise_units"),
                 len(points) * term.n_units,
