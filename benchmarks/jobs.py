@@ -60,6 +60,18 @@ def groups(rng: Rng, n_groups: int, dims: int, count: int) -> Job:
     return words, partial(mixture.fit, x, count, lengths=lengths, **SEEDED)
 
 
+def skewed_groups(rng: Rng, n_groups: int, rows: int) -> Job:
+    x = rng.gamma(rng.choice([2.0, 6.0, 20.0], (n_groups, rows, 1)))
+    words = f"A mixture of 3 gammas for each of {n_groups:,} groups of {rows} rows"
+    return words, partial(mixture.fit, x, 3, component=distributions.Gamma, **SEEDED)
+
+
+def heavy_tails(rng: Rng, rows: int, dims: int, count: int) -> Job:
+    x = rng.standard_t(6, (rows, dims)) + clusters(rng, rows, dims, count, 2)
+    words = f"A mixture of {count} multivariate t's for {rows:,} rows of {dims}"
+    return words, partial(mixture.fit, x, count, component=distributions.MultivariateT, **SEEDED)
+
+
 def selection(rng: Rng, rows: int, dims: int, count: int) -> Job:
     words = f"`select` among 36 mixtures, for {rows:,} rows of {dims}"
     return words, partial(mixture.select, clusters(rng, rows, dims, count, 2), **SEEDED)
@@ -228,6 +240,8 @@ JOBS: dict[str, tuple[Any, ...]] = {
     "mixture-default": (0.2, long_table, 10**6, 16, 20),
     "mixture-groups": (1, groups, 20_000, 2, 3),
     "mixture-select": (2, selection, 100_000, 6, 5),
+    "mixture-gammas": ("", skewed_groups, 2000, 300),
+    "mixture-heavy": ("", heavy_tails, 10**6, 6, 5),
     "hmm-pooled": (0.1, pooled, 2000, 1000, 3, 4),
     "hmm-each": (0.5, separate, 10_000, 500, 3),
     "hmm-genome": (0.25, genome, 10**7, 15, 6),

@@ -148,7 +148,7 @@ class Batched:
         raise NotImplementedError
 
     def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in _field_names(type(self))}
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
@@ -203,6 +203,11 @@ class Batched:
         return True
 
 
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
 def _unlabelled(value: Any) -> Any:
     """A record inside another's repr does not repeat its heading."""
     is_record = isinstance(value, Batched) and type(value).__repr__ is Batched.__repr__
@@ -217,7 +222,7 @@ class Parameters(Batched):
     def __setstate__(self, fields: dict[str, Any]) -> None:
         for value in fields.values():
             if isinstance(value, np.ndarray):
-                value.flags.writeable = False
+                value.setflags(write=False)
         self.__dict__.update(fields, _derived={})
 
     def _derive(self, build: Callable[..., Any], *options: Any) -> Any:
@@ -233,7 +238,7 @@ class Parameters(Batched):
 
     def _replace(self, **fields: Any) -> Self:
         """A copy with some fields that are known to be valid."""
-        return self._unchecked(**self._fields() | fields)
+        return self._from_fields(self._fields() | fields)
 
     def _map(self, function: Callable[..., np.ndarray], *others: Self) -> Self:
         """The model whose arrays are `function` of this one's, and of the same in `others`."""

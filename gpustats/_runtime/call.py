@@ -204,7 +204,9 @@ class Call(Generic[_Backend]):
 
     def hand_over(self, array: Array) -> Array:
         """A finished result from anywhere, as CuPy if the data was on a GPU."""
-        return transfers.download(array)[()] if self._home is None else cupy.asarray(array)
+        if self._home is None:
+            return transfers.download(array)[()]
+        return array if type(array) is GPU_ARRAY else cupy.asarray(array)
 
     def hand_over_all(self, *arrays: np.ndarray) -> list[Array]:
         """`hand_over` for host arrays in order of falling item size, with only one upload."""
@@ -283,9 +285,8 @@ class Call(Generic[_Backend]):
         return self._flag.address + self._flag.word.itemsize
 
     def is_hinted(self) -> bool:
-        """Whether a kernel raised that flag; waits for the kernels to finish."""
+        """Whether a kernel raised that flag. Ask after `needs_a_look`, which waits for them."""
         assert self._flag is not None
-        cupy.cuda.get_current_stream().synchronize()
         return bool(self._flag.word[1])
 
     def needs_a_look(self) -> bool:

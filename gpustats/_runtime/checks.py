@@ -32,7 +32,7 @@ _MEMBERS_NAMED, _MOST_SETTINGS = 8, 10**6
 
 def first_index(mask: np.ndarray | np.bool) -> tuple[int, ...] | None:
     """Where `mask` is first true, or None."""
-    if not mask.any():
+    if not np.count_nonzero(mask):
         return None
     return tuple(int(i) for i in np.unravel_index(int(mask.argmax()), mask.shape))
 
@@ -181,7 +181,7 @@ def for_members(mask: np.ndarray) -> str:
 def besides_unusable(failed: np.ndarray, unusable: np.ndarray | np.bool, what: str) -> np.ndarray:
     """Warns of the members whose data could not be fitted. Returns the failures left to report,
     which are all of them if there is no result."""
-    if not unusable.any() or (failed.all() and not share.current()):
+    if not np.count_nonzero(unusable) or (failed.all() and not share.current()):
         return failed
     unusable = np.reshape(unusable, failed.shape)
     report_failures(unusable, what, "The other members are not affected.")
@@ -190,7 +190,7 @@ def besides_unusable(failed: np.ndarray, unusable: np.ndarray | np.bool, what: s
 
 def report_failures(failed: np.ndarray, what: str, remedy: str) -> None:
     """Warn once about the members marked `failed`, or raise if that is all of them."""
-    if not failed.any() or is_silenced.get():
+    if not np.count_nonzero(failed) or is_silenced.get():
         return
     if failed.all():
         message = f"{what}{' for every member' * (failed.ndim > 0)}. {remedy}"

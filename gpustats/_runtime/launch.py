@@ -162,8 +162,8 @@ class Flag:
     """Two words of pinned host memory that kernels write to, so that reading copies nothing."""
 
     def __init__(self) -> None:
-        self.word = np.frombuffer(cupy.cuda.alloc_pinned_memory(8), np.int32, 2)
-        self.address = self.word.ctypes.data
+        words = np.frombuffer(cupy.cuda.alloc_pinned_memory(8), np.int32, 2)
+        self.word, self.address = words.data, words.ctypes.data
         self.word[0] = 0
 
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from gpustats._runtime import call
-from gpustats._runtime.arrays import Array, Shape
+from gpustats._runtime.arrays import Array
 from gpustats.gp import _reference
-from gpustats.gp._records import Factored, Group, Moments, Outcome, Problem
+from gpustats.gp._records import Factored, Group, Moments, Outcome, Problem, Screening
 from gpustats.gp._series.terms import Expansion
 
 
@@ -104,9 +104,7 @@ class GPUBackend(Backend, Protocol):
         self, problem: Problem, group: Group, summary: Array, out: Moments | None, keep: bool
     ) -> Factored: ...
 
-    def screen(
-        self, problem: Problem, n_points: int, y_shape: Shape, limit: float, flag: int
-    ) -> None: ...
+    def screen(self, problem: Problem, wanted: Screening, flag: int) -> None: ...
 
 
 BACKENDS = call.Backends[Backend](_reference)

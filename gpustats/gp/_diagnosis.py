@@ -1,19 +1,21 @@
 """Telling the user which GPs were hard to factor, and why."""
 
+import functools
 import math
 from typing import cast
 
 import numpy as np
 
 from gpustats._runtime import checks
-from gpustats._runtime.arrays import FLOAT32, Array, Shape, is_on_gpu, to_host
+from gpustats._runtime.arrays import FLOAT32, GPU_ARRAY, Array, Shape, to_host
 from gpustats._runtime.errors import warn
 from gpustats.gp import _priors
-from gpustats.gp._backend import Call, GPUBackend
+from gpustats.gp._backend import BACKENDS, Call, GPUBackend
 from gpustats.gp._data import Data
-from gpustats.gp._records import FEW_STEPS, POINTS_SCREENED, SCALE, Problem
+from gpustats.gp._records import FEW_STEPS, POINTS_SCREENED, SCALE, Problem, Screening
 from gpustats.gp.model import Covariance
 
+_GPU = cast(GPUBackend, BACKENDS.cuda)
 _LOOKED_AT = 4096  # values
 _FAR = 4.5  # deviations
 
@@ -53,25 +55,39 @@ def report_overflow(gradients: Array, batch_shape: Shape, dtype: np.dtype) -> No
     )
 
 
-def report_misreadings(
-    call: Call, data: Data, problem: Problem, prior: _priors.Prior | None
-) -> None:
-    """Warns of rounded points, and of a far level if there is a `prior` with the default mean.
-
-    Reading data back would delay the call, so a kernel first screens data that is on the GPU.
-    """
+def screen(call: Call, data: Data, problem: Problem, prior: _priors.Prior | None) -> bool:
+    """Whether a kernel looks for the signs of `report_misreadings`, and leaves the call a hint.
+    Reading data back from the GPU would take longer."""
     x, y = data[:2]
-    if is_on_gpu(x) and is_on_gpu(y) and call.on_gpu and x.dtype == y.dtype == problem.x.dtype:
-        n_points = min(_first_length(data), POINTS_SCREENED) * (x.dtype == FLOAT32 and x.size > 0)
-        y_shape, limit = (0, 0, 1), np.inf
-        if prior is not None:
-            y_shape = _first_values(data)
-            limit = _FAR * prior[0]._derive(_widest, x.shape[-1]) ** 0.5
-        if not n_points + y_shape[0]:
-            return
-        cast(GPUBackend, call.backend).screen(problem, n_points, y_shape, limit, call.lower_hint())
-        if not call.is_hinted():
-            return
+    if not (type(x) is type(y) is GPU_ARRAY and call.on_gpu):
+        return False
+    if not x.dtype == y.dtype == problem.x.dtype:
+        return False
+    variance = None if prior is None else prior[0]._derive(_widest, x.shape[-1])
+    sizes = _first_length(data), x.size, y.size, data.n_outputs, data.lengths is None
+    _GPU.screen(problem, _screening(*sizes, x.dtype, variance), call.lower_hint())
+    return True
+
+
+@functools.lru_cache(maxsize=64)
+def _screening(
+    length: int,
+    x_size: int,
+    y_size: int,
+    n_outputs: int,
+    is_regular: bool,
+    dtype: np.dtype,
+    variance: float | None,
+) -> Screening:
+    n_points = min(length, POINTS_SCREENED) if dtype == FLOAT32 and x_size else 0
+    if variance is None:
+        return Screening(n_points)
+    y_shape = _first_values(length, y_size, n_outputs, is_regular)
+    return Screening(n_points, *y_shape, _FAR * variance**0.5)
+
+
+def report_misreadings(data: Data, prior: _priors.Prior | None) -> None:
+    """Warns of rounded points, and of a far level if there is a `prior` with the default mean."""
     report_rounded_points(data)
     if prior is not None:
         report_far_level(data, prior)
@@ -81,13 +97,13 @@ def _first_length(data: Data) -> int:
     return data.x.shape[-2] if data.lengths is None else int(data.lengths.flat[:1].sum())
 
 
-def _first_values(data: Data) -> tuple[int, int, int]:
+def _first_values(length: int, size: int, n_outputs: int, is_regular: bool) -> tuple[int, int, int]:
     """The members, rows and outputs at the start of y whose level is judged."""
-    n_rows = min(_first_length(data), _LOOKED_AT)
-    if not n_rows or not data.y.size:
+    n_rows = min(length, _LOOKED_AT)
+    if not n_rows or not size:
         return 0, 0, 1
-    count = min(_LOOKED_AT, data.y.size) // (n_rows * data.n_outputs)
-    return max(count, 1) if data.lengths is None else 1, n_rows, data.n_outputs
+    count = min(_LOOKED_AT, size) // (n_rows * n_outputs)
+    return max(count, 1) if is_regular else 1, n_rows, n_outputs
 
 
 def report_far_level(data: Data, prior: _priors.Prior) -> None:
@@ -96,7 +112,7 @@ def report_far_level(data: Data, prior: _priors.Prior) -> None:
     A mean is forgotten for a whole batch, so only the first members' first values are read.
     """
     covariance, noise, _ = prior
-    shape = _first_values(data)
+    shape = _first_values(_first_length(data), data.y.size, data.n_outputs, data.lengths is None)
     y = to_host(data.y.reshape(-1)[: math.prod(shape)]).reshape(shape)
     variance = covariance._derive(_widest, data.x.shape[-1])
     if not (abs(y) > _FAR * variance**0.5).any():

@@ -63,6 +63,16 @@ def products(size: int, n_new: int) -> int:
     return size * (size + 32) * (size + n_new)
 
 
+class Screening(NamedTuple):
+    """What `screen` reads: the first points of x, and the first members, rows and outputs of y."""
+
+    n_points: int
+    n_members: int = 0
+    n_rows: int = 0
+    n_outputs: int = 1
+    limit: float = 0.0  # of y's level
+
+
 class Leaf(NamedTuple):
     """The structure of a covariance that is no sum or product.
 

@@ -90,6 +90,8 @@ class Regression:
         self.summary = (call.xp if self._tasks is None else np).ndarray((n_tasks, 2), FLOAT64)
 
     def _most_rows(self, batch: Shape, queries: Queries, layout: _priors.PriorLayout) -> int:
+        if not self._call.streams:
+            return 0
         data, width = self._data, len(layout.powers) * self._gradient
         n_results = 2 * math.prod(queries.shape) * data.n_outputs
         return _streamed.most_rows(
@@ -207,9 +209,12 @@ class Regression:
 
     def report(self, gradients: Array | None = None, doubted: _priors.Prior | None = None) -> None:
         """A prior is `doubted` if its mean was left at the default."""
-        if self._call.checks:
-            _diagnosis.report_misreadings(self._call, self._data, self.problem, doubted)
-        if self._call.needs_a_look():
+        call = self._call
+        is_screened = call.checks and _diagnosis.screen(call, self._data, self.problem, doubted)
+        needs_a_look = call.needs_a_look()
+        if call.is_hinted() if is_screened else call.checks:
+            _diagnosis.report_misreadings(self._data, doubted)
+        if needs_a_look:
             dtype = self.problem.dtype
             self._data.require_valid(dtype)
             if self._x_new is not None:

@@ -111,7 +111,7 @@ class Sequences(NamedTuple):
         """If they `go_on` from earlier ones, there is no doubt of their form."""
         require_model(model, name)
         row_shape = model.emission._row_shape(model.n_states)
-        array, _, arrangement, _ = cls.of(observations, lengths, not row_shape)
+        array, _, arrangement, _ = found = cls.of(observations, lengths, not row_shape)
         if row_shape:
             checks.require_trailing(array, "observations", row_shape, "to match the emissions")
         elif lengths is None and array.shape[1:] == (1,) and not (go_on or model.batch_shape):
@@ -130,7 +130,7 @@ class Sequences(NamedTuple):
             arrangement = arrangement._replace(model_shape=shape)
         elif shape:
             arrangement = _joined(arrangement, name, shape)._replace(model_shape=shape)
-        return cls(array, row_shape, arrangement)
+        return found if arrangement is found.arrangement else cls(array, row_shape, arrangement)
 
     def entered(self, name: str, shape: Shape) -> "Sequences":
         """With entries of that batch shape in place of the model's."""

@@ -19,6 +19,8 @@ def report_failures(failed: np.ndarray, unusable: np.ndarray | np.bool = np.Fals
 
 def report_marks(marks: Marks) -> None:
     """One warning, with the details of the first member that has any."""
+    if not any(map(np.count_nonzero, marks)):
+        return
     problems = (
         "are visited by no row, or only by last rows, and keep their parameters",
         "have a variance on the floor: they have collapsed onto a few or repeated values, or are "
@@ -26,13 +28,12 @@ def report_marks(marks: Marks) -> None:
     )
     members = np.asarray((marks.unvisited | marks.collapsed).any(axis=-1))
     first = checks.first_index(members)
-    if first is not None:
-        details = "; ".join(
-            f"states {np.flatnonzero(marked[first]).tolist()} {problem}"
-            for marked, problem in zip(marks, problems, strict=True)
-            if marked[first].any()
-        )
-        warn(
-            f"The model is degenerate{checks.for_members(members)}."
-            f"{' In the first,' if members.sum() > 1 else ' Its'} {details}. Try fewer states."
-        )
+    details = "; ".join(
+        f"states {np.flatnonzero(marked[first]).tolist()} {problem}"
+        for marked, problem in zip(marks, problems, strict=True)
+        if marked[first].any()
+    )
+    warn(
+        f"The model is degenerate{checks.for_members(members)}."
+        f"{' In the first,' if members.sum() > 1 else ' Its'} {details}. Try fewer states."
+    )

@@ -5,7 +5,6 @@ and its exit. Those come from `_overlaps`, or else from the segments' transfer m
 products up a tree and down again.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -36,8 +35,13 @@ def row_products(model: Model, sequences: Sequences) -> int:
 
 def stored_dtype(observations: Array, model: Model) -> np.dtype:
     """Kernels read the observations in their own dtype, so that no cast loses their digits."""
-    stored = {"?": "B", "e": "f", "g": "d"}.get(observations.dtype.char, observations.dtype.char)
-    return np.dtype("d" if stored != "f" and isinstance(model.emission, Gaussians) else stored)
+    return _stored(observations.dtype.char, isinstance(model.emission, Gaussians))
+
+
+@functools.cache
+def _stored(code: str, is_real: bool) -> np.dtype:
+    code = {"?": "B", "e": "f", "g": "d"}.get(code, code)
+    return np.dtype("d" if code != "f" and is_real else code)
 
 
 class TooLongInTurn(Exception):
@@ -113,9 +117,11 @@ class Passes:
             if self._most_in_turn and plan.longest > self._most_in_turn:
                 raise TooLongInTurn
             if not plan.seams or plan.seams.overlap > self._remembers:
-                with contextlib.suppress(SeamsApart):
+                try:
                     yield plan, work(self._backend.weighed(self.job, plan), plan)
                     continue
+                except SeamsApart:
+                    pass
             assert plan.seams is not None
             self._remembers = max(self._remembers, plan.seams.overlap)
             yield from self._each_plan(plan.seams.instead(), work)

@@ -53,7 +53,7 @@ def maximise(model: Model, counts: Counts, update: Update) -> tuple[Model, Marks
     else:
         found = counts.transition[..., 0, :, :]
         unvisited = across(np.add, found) < UNVISITED
-        if unvisited.any():  # One row is too little to learn an emission from.
+        if np.count_nonzero(unvisited):  # One row is too little to learn an emission from.
             lone = unvisited & (counts.initial + found.sum(axis=-2) < 1.001)
             sums = np.where(lone[..., None], 0, sums)
         if "transition" not in update.fixed:
@@ -71,6 +71,6 @@ def maximise(model: Model, counts: Counts, update: Update) -> tuple[Model, Marks
 
 
 def with_failures(model: Model, failed: np.ndarray) -> Model:
-    if not failed.any():
+    if not np.count_nonzero(failed):
         return model
     return model._map(lambda array: np.where(failed.T, np.nan, array.T).T)

@@ -78,9 +78,9 @@ def log_likelihood(
     sequences = Sequences.under(observations, lengths, model)
     with Call(BACKENDS, device, check, sequences.observations) as call:
         passes = passes_for(call, sequences, model, dtype)
-        totals, _, _ = passes.forward(keep=False, end=False)
+        totals = call.give(passes.forward(keep=False, end=False)[0], sequences.batch_shape)
         passes.refuse_bad_values()
-        return call.give(totals, sequences.batch_shape)
+        return totals
 
 
 def _totals(scope: Scope, device: Device, check: bool) -> Array:

@@ -125,7 +125,7 @@ class Sample(NamedTuple):
 
     def members(self) -> np.ndarray:
         members = np.zeros(math.prod(self.batch_shape), MEMBER)
-        members["identity"] = share.first_member() + np.arange(len(members))
+        members["identity"] = np.arange(first := share.first_member(), first + len(members))
         members["log_likelihood"], members["weight_unit"] = np.nan, 1
         members["first_row"], members["n_rows"] = self.extent.locate(self.batch_shape)
         entries = self.labels if self.weights is None else self.weights

@@ -97,6 +97,8 @@ def spans(
     data: Data, layout: ParameterLayout, n_runs: int = 1, other_bytes: int = 0
 ) -> list[slice]:
     """The pieces of the batch, if each member has that many runs, and each run those bytes more."""
+    if len(data.members) == 1:
+        return [slice(0, 1)]
     run_bytes = data.call.backend.run_bytes(data.rows, layout, data.longest) + other_bytes
     return data.spans(n_runs * run_bytes)
 

@@ -131,6 +131,8 @@ def as_series(
 def with_covariates(observations: Array, model: AnyModel, covariates: Covariates) -> Array:
     """The covariates as columns in front of the (..., T, E) observations."""
     shapes = structure_of(model).covariates.shapes
+    if not shapes and covariates is None:
+        return observations
     columns = columns_of(covariates, shapes, observations.shape[-2])
     return side_by_side(columns | {"the observations": observations}) if columns else observations
 

@@ -122,12 +122,12 @@ def filter(
     with Call(BACKENDS, device, check, series.data) as call:
         filters = Filters(call, model, series, settings, batch, cloud, first_steps)
         run = filters.run(levels)
+        fields = given(call, run, batch, ragged)
         if call.needs_a_look():
             # A bad observation spoils the likelihood, and most flags are for something else.
             if not np.isfinite(to_host(run.log_likelihood)).all():
                 checks.require_finite(series.observations, "observations", dtype, missing=True)
             _diagnosis.report(filters, run)
-        fields = given(call, run, batch, ragged)
         if after is not None:
             fields["log_likelihood"] += call.hand_over(np.asarray(to_host(after.log_likelihood)))
         next_step = first_steps + (series.lengths if ragged else series.data.shape[-2])

@@ -10,6 +10,10 @@
 #include "gpustats.gp._records:FEW_STEPS"
 #include "gpustats.gp._records:POINTS_SCREENED"
 
+struct Screening {
+#include "gpustats.gp._records:Screening"
+};
+
 template <typename Stored>
 __device__ bool is_coarse(const Stored* column, Index n_points, Index n_dims) {
   __shared__ Stored points[kPointsScreened];
@@ -44,8 +48,8 @@ __device__ double mean_of_finite(const Stored* column, Index n_rows, Index n_out
 template <typename Stored>
 __global__ void screen(const Stored* __restrict__ x,  // (n_points or more, n_dims)
                        const Stored* __restrict__ y,  // (n_members or more, n_rows, n_outputs)
-                       Index n_points, Index n_dims, Index n_members, Index n_rows, Index n_outputs,
-                       double limit, int* flag) {
+                       Index n_dims, Screening wanted, int* flag) {
+  const auto [n_points, n_members, n_rows, n_outputs, limit] = wanted;
   const Index member = blockIdx.x / n_outputs, output = blockIdx.x % n_outputs;
   const bool is_odd = member < n_members
                           ? fabs(mean_of_finite(y + member * n_rows * n_outputs + output, n_rows,

@@ -5,7 +5,7 @@ import functools
 import cupy
 import numpy as np
 
-from gpustats._runtime.arrays import Array, Shape
+from gpustats._runtime.arrays import Array
 from gpustats._runtime.device import current_card
 from gpustats._runtime.launch import (
     WARP_SIZE,
@@ -27,6 +27,7 @@ from gpustats.gp._records import (
     Group,
     Moments,
     Problem,
+    Screening,
     products,
 )
 
@@ -71,6 +72,17 @@ def _jitter(attempts: int, dtype: np.dtype) -> np.ndarray:
     return by_value(JITTER, attempts, *JITTER_STEPS[dtype])
 
 
+@functools.lru_cache(maxsize=256)
+def _shape(
+    count: int, capacity: int, most_new: int, multiprocessors: int, *sizes: int
+) -> tuple[int, int, int]:
+    """The blocks of one task of `on_chip`, their threads and their shared bytes."""
+    threads = round_up(capacity, WARP_SIZE)
+    # If the GPs are too few to fill the card, several blocks factor each and share its new points.
+    blocks = min(ceil_div(most_new, threads), ceil_div(16 * multiprocessors, count))
+    return max(blocks, 1), threads, _shared_bytes(capacity, *sizes)
+
+
 def on_chip(
     problem: Problem, group: Group, summary: Array, out: Moments | None, keep: bool
 ) -> Factored:
@@ -78,17 +90,16 @@ def on_chip(
     count, size, dtype, x = len(group.tasks), group.size, problem.dtype, problem.x
     factors = cupy.ndarray((count, size, size), dtype) if keep else None
     whitened = cupy.ndarray((count, 1, size), dtype) if keep else None
-    threads = round_up(group.capacity, WARP_SIZE)
-    # If the GPs are too few to fill the card, several blocks factor each and share its new points.
-    spare = ceil_div(16 * current_card().multiprocessors, count)
-    blocks = max(min(ceil_div(group.most_new, threads), spare), 1)
-    point_bytes = x.shape[-1] * x.dtype.itemsize
-    kernel_for(problem, group.capacity, False)(
+    blocks, threads, shared_bytes = _shape(
+        *(count, group.capacity, group.most_new, current_card().multiprocessors),
+        *(group.longest, x.shape[-1] * x.dtype.itemsize, dtype.itemsize),
+    )
+    kernel(_ON_CHIP, "on_chip", problem, group.capacity)(
         count * blocks,
         threads,
         *(*arguments(problem, group.table), problem.x_new, *(out or (None, None))),
         *(factors, whitened, summary, size, blocks, _jitter(problem.attempts, dtype)),
-        shared_bytes=_shared_bytes(group.capacity, group.longest, point_bytes, dtype.itemsize),
+        shared_bytes=shared_bytes,
     )
     _pace(group, dtype)
     return Factored(group, factors, whitened)
@@ -104,13 +115,11 @@ def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> N
     _pace(group, problem.dtype)
 
 
-def screen(problem: Problem, n_points: int, y_shape: Shape, limit: float, flag: int) -> None:
+def screen(problem: Problem, wanted: Screening, flag: int) -> None:
     x, n_dims = problem.x, problem.x.shape[-1]
-    _SCREEN("screen", x.dtype)(
-        y_shape[0] * y_shape[2] + n_dims * (n_points > 0),
-        POINTS_SCREENED,
-        *(x, problem.y, n_points, n_dims, *y_shape, limit, flag),
-    )
+    if blocks := wanted.n_members * wanted.n_outputs + n_dims * (wanted.n_points > 0):
+        own = x, problem.y, n_dims, by_value(Screening, *wanted), flag
+        _SCREEN("screen", x.dtype)(blocks, POINTS_SCREENED, *own)
 
 
 def _pace(group: Group, dtype: np.dtype) -> None:

@@ -96,7 +96,7 @@ def series(
     data, blocks = (*arguments(problem, group.table), order, jitter), ceil_div(n_threads, _THREADS)
 
     starts, totals, troubles = None, cupy.empty((n_threads, 2)), Flag()
-    troubles.word[...] = 0
+    troubles.word[0] = troubles.word[1] = 0
     if n_segments > 1:
         condense, join = file("condense_segments", x.dtype, "Model"), _SERIES("join_segments", size)
         effects = cupy.empty((n_threads, 2 * size * (3 * size + 2)))

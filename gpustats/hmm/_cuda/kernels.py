@@ -111,8 +111,13 @@ def pace(job: Job, rule: int) -> Pace:
         is_held = rule == PathRule.BEST and in_block(tables_of(job), rule)
         at_once = _MOST_IN_A_BLOCK**2 // round_up(n_states, 16) ** 2 if is_held else 16
         return Pace(at_once * current_card().multiprocessors, n_states, 100, LONGEST_SEGMENT)
+    return _pace_in_registers(n_states, itemsize, current_card().multiprocessors)
+
+
+@functools.cache
+def _pace_in_registers(n_states: int, itemsize: int, multiprocessors: int) -> Pace:
     # Past eight states a lane has so much to do that few warps fill a multiprocessor.
-    threads = current_card().multiprocessors * (384 if n_states <= 8 else 256)
+    threads = multiprocessors * (384 if n_states <= 8 else 256)
     transfer = n_states if _rows(n_states, itemsize) == 1 else n_states / 2
     return Pace(
         threads / _lanes(n_states, itemsize, _SCORING_REGISTERS), transfer, 600, LONGEST_SEGMENT
