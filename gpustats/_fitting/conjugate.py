@@ -61,7 +61,8 @@ class Prior:
         return display.record(type(self), {k: v for k, v in vars(self).items() if np.any(v)})
 
     def _for(self, name: str, shape: Shape) -> np.ndarray:
-        values = getattr(self, name)
+        if not (values := getattr(self, name)).ndim:
+            return values
         sizes = zip(values.shape[::-1], shape[::-1], strict=False)
         if values.ndim > len(shape) or any(own not in (1, size) for own, size in sizes):
             raise ValueError(

@@ -148,7 +148,12 @@ class Batched:
         raise NotImplementedError
 
     def _fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _field_names(type(self))}
+        return {name: getattr(self, name) for name in self._field_names()}
+
+    @classmethod
+    @functools.cache
+    def _field_names(cls) -> tuple[str, ...]:
+        return tuple(field.name for field in dataclasses.fields(cls))
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
@@ -201,11 +206,6 @@ class Batched:
 
     def __bool__(self) -> bool:
         return True
-
-
-@functools.cache
-def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def _unlabelled(value: Any) -> Any:

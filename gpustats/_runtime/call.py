@@ -212,6 +212,8 @@ class Call(Generic[_Backend]):
         """`hand_over` for host arrays in order of falling item size, with only one upload."""
         if self._home is None:
             return [array[()] for array in arrays]
+        if len(arrays) == 1:
+            return [upload(arrays[0])]
         joined = upload(np.frombuffer(b"".join([array.tobytes() for array in arrays]), np.uint8))
         starts = itertools.accumulate([array.nbytes for array in arrays], initial=0)
         return [

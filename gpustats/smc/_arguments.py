@@ -106,6 +106,11 @@ class Series(NamedTuple):
     batch_shape: Shape
     lengths: np.ndarray | None = None  # of a ragged batch, in its shape
 
+    def batch_under(self, model: AnyModel) -> Shape:
+        if not (own := model.batch_shape):
+            return self.batch_shape
+        return broadcast_batches(observations=self.batch_shape, model=own)
+
 
 def as_series(
     observations: ArrayLike, model: AnyModel, lengths: ArrayLike | None, covariates: Covariates

@@ -106,7 +106,7 @@ def filter(
     checks.require_choice(keep, "keep", "last", "all", "none")
     levels = None if quantiles is None else _as_levels(quantiles)
     dtype, ragged = working_dtype(dtype, series.observations), series.lengths is not None
-    batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
+    batch = series.batch_under(model)
     cloud: tuple[Array, Array] | None = None
     first_steps: Any = 0
     if after is not None:

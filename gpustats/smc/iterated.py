@@ -12,7 +12,7 @@ from gpustats._compiler.variables import Variables
 from gpustats._fitting.intervals import Interval, constrain, release
 from gpustats._runtime import checks, summaries
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
-from gpustats._runtime.batch import Batched, broadcast_batches
+from gpustats._runtime.batch import Batched
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.philox import Rng
@@ -142,7 +142,7 @@ def if2(
     heats = checks.as_number(cooling, "cooling", 0, 1) ** np.linspace(0, 1, max_iter)
     dtype = working_dtype(dtype, series.observations)
     checks.require_finite(series.observations, "observations", dtype, missing=True)
-    batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
+    batch = series.batch_under(model)
     generator = generator_for(rng)
     n_steps = series.data.shape[-2] if series.lengths is None else series.lengths
     given = _given_steps(step_size, variables)

@@ -11,10 +11,14 @@ from gpustats.distributions._gaussian import factors
 from gpustats.smc._records import Structure
 
 
+def _structure_of_linear(model: LinearGaussian) -> Structure:
+    return linear_structure(model.state_size, model.observation_size)
+
+
 def structure_of(model: Any) -> Structure:
     """Of a model of either kind."""
     if isinstance(model, LinearGaussian):
-        return linear_structure(model.state_size, model.observation_size)
+        return model._derive(_structure_of_linear)
     return model._structure
 
 

@@ -14,7 +14,7 @@ from gpustats._fitting.chains import Chains
 from gpustats._fitting.priors import Prior, Priors
 from gpustats._runtime import checks, memory, summaries
 from gpustats._runtime.arrays import FLOAT32, FLOAT64, ArrayLike, Shape, working_dtype
-from gpustats._runtime.batch import Batched, broadcast_batches
+from gpustats._runtime.batch import Batched
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import ConvergenceWarning, warn
 from gpustats._runtime.philox import Rng
@@ -158,7 +158,7 @@ def pmmh(
     checks.require_choice(init, "init", "model", "prior")
     dtype = working_dtype(dtype, series.observations)
     checks.require_finite(series.observations, "observations", dtype, missing=True)
-    batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
+    batch = series.batch_under(model)
     n_entries = math.prod(batch) * n_chains * (n_draws + n_warmup) * (1 + joint.variables.size)
     memory.require_host(
         8 * n_entries, f"A run of {n_chains:,} chains of {n_warmup + n_draws:,} draws"

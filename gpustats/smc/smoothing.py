@@ -7,7 +7,6 @@ from numpy.typing import DTypeLike
 
 from gpustats._runtime import checks
 from gpustats._runtime.arrays import Array, ArrayLike, to_host, working_dtype
-from gpustats._runtime.batch import broadcast_batches
 from gpustats._runtime.device import Device
 from gpustats._runtime.errors import warn
 from gpustats._runtime.philox import Rng
@@ -78,7 +77,7 @@ def smooth(
     n_paths = checks.as_integer(n_paths, "n_paths", 1, MAX_PARTICLES)
     backward = _samples_backwards(method, model)
     dtype = working_dtype(dtype, series.observations)
-    batch = broadcast_batches(observations=series.batch_shape, model=model.batch_shape)
+    batch = series.batch_under(model)
     settings = settings_for(model, batch, dtype, n_particles, ess_threshold, resampling, rng)
     settings.keep_particles, settings.keep_history = False, True
     with Call(BACKENDS, device, True, series.data) as call:
