@@ -209,10 +209,11 @@ class Regression:
 
     def report(self, gradients: Array | None = None, doubted: _priors.Prior | None = None) -> None:
         """A prior is `doubted` if its mean was left at the default."""
-        call = self._call
-        is_screened = call.checks and _diagnosis.screen(call, self._data, self.problem, doubted)
+        if not (call := self._call).checks:
+            return
+        is_screened = _diagnosis.screen(call, self._data, self.problem, doubted)
         needs_a_look = call.needs_a_look()
-        if call.is_hinted() if is_screened else call.checks:
+        if not is_screened or call.is_hinted():
             _diagnosis.report_misreadings(self._data, doubted)
         if needs_a_look:
             dtype = self.problem.dtype

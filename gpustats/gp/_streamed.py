@@ -26,8 +26,6 @@ def most_rows(
 ) -> int:
     """How many points to send at a time, or 0 if all fit. A task has `width` gradients, and
     `n_results` counts the entries of the predictions."""
-    if not call.streams:
-        return 0
     arrays = [array for array in (*data[:3], x_new) if array is not None]
     itemsize = 4 if all(array.dtype.char in "fe" for array in arrays) else 8
     n_tasks = n_members * data.n_outputs  # At most. Only a scan of y tells if outputs share one.
