@@ -5,6 +5,7 @@ needs to say nothing of how to start.
 """
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gpustats._latent.structure import Ellipses, Structure
 
 _ROWS = 24
 _USUAL_SHAPE = 8.0  # such as the degrees of freedom
+_ONE = 1  # its place among a positive parameter's candidates. Those after it have units.
 _NEARLY_AS_GOOD = 0.15  # nats a row, by which an earlier candidate may lose
 
 
@@ -58,7 +60,8 @@ def _search(structure: Structure, term: Term, units: np.ndarray, sample: Sample)
     def score(own: np.ndarray) -> np.ndarray:
         (values,) = formula.evaluate((formula.value,), inputs | {"unit": own}, rows.shape)
         found = np.broadcast_to(values, rows.shape).mean(axis=-1, keepdims=True)
-        return np.where(np.isfinite(found), found, -np.inf)
+        # A density above the unit's ceiling has collapsed, or else is made of rounding errors.
+        return np.where(np.isfinite(found) & (found <= own[-1]), found, -np.inf)
 
     candidates = {}
     for c, ((_, entry), link) in enumerate(zip(formula.entries, formula.links, strict=False)):
@@ -69,12 +72,13 @@ def _search(structure: Structure, term: Term, units: np.ndarray, sample: Sample)
                 own - (0 if c else inputs["rise"].mean(axis=-1, keepdims=True)),
             )
 
-    # First all parameters with one link alike, and then each by itself.
-    sizes, best, trial = {link: len(own) for link, own in candidates.values()}, -np.inf, unit.copy()
-    for choices in itertools.product(*map(range, sizes.values())):
-        for place, (link, own) in candidates.items():
-            trial[place] = own[choices[[*sizes].index(link)]]
+    best = np.full(unit.shape[1:], -np.inf)
+    for choices in _combinations(candidates):
+        trial = unit.copy()
+        for place, choice in choices.items():
+            trial[place] = candidates[place][1][choice]
         unit, best = np.where((found := score(trial)) > best, trial, unit), np.maximum(found, best)
+    # Then each parameter by itself.
     for place, (_, own) in [*candidates.items()][::-1]:
         options = np.concatenate([own, unit[place, None]])
         scores = np.stack(
@@ -85,6 +89,21 @@ def _search(structure: Structure, term: Term, units: np.ndarray, sample: Sample)
     units[...] = unit[..., 0].T[:, None]
 
 
+def _combinations(candidates: dict[int, tuple[str, np.ndarray]]) -> Iterator[dict[int, int]]:
+    """Which candidate each place takes, or else it keeps the best so far.
+
+    First all parameters with one link are alike. Then each positive one in turn carries the data's
+    units, as a scale does, while the others are 1, as shapes.
+    """
+    sizes = {link: len(own) for link, own in candidates.values()}
+    for choices in itertools.product(*map(range, sizes.values())):
+        yield {place: choices[[*sizes].index(link)] for place, (link, _) in candidates.items()}
+    positive = [place for place, (link, _) in candidates.items() if link == "log"]
+    if len(positive) > 1:
+        for place, choice in itertools.product(positive, range(_ONE + 1, sizes["log"])):
+            yield dict.fromkeys(positive, _ONE) | {place: choice}
+
+
 def _candidates(x: np.ndarray, link: str) -> np.ndarray:
     """On the link's scale, from some values in order."""
     median, ones = x[..., _ROWS // 2, None], np.ones((*x.shape[:-1], 1))
@@ -92,5 +111,7 @@ def _candidates(x: np.ndarray, link: str) -> np.ndarray:
         return np.stack([0 * ones, -3 * ones, 3 * ones])
     if link == "identity":
         return np.stack([median, np.log(abs(median)), 0 * ones])
-    spread, size = x.std(axis=-1, keepdims=True), abs(x).mean(axis=-1, keepdims=True)
-    return np.log([_USUAL_SHAPE * ones, ones, spread, size, 1 / spread, 1 / size])
+    least = abs(x).min(axis=-1, keepdims=True, where=x != 0, initial=np.inf)
+    spread, size, least = np.log([x.std(-1, keepdims=True), abs(x).mean(-1, keepdims=True), least])
+    with_units = spread, size, -spread, -size, 2 * spread, -2 * spread, least
+    return np.stack([np.log(_USUAL_SHAPE) * ones, 0 * ones, *with_units])
