@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
+from scipy.special import logit
 
 from gpustats._latent.newton import Factors
 from gpustats._latent.outline import Column
 from gpustats._latent.sample import Sample, middle
 from gpustats._latent.structure import Structure
 from gpustats._runtime import philox
-from gpustats.distributions import VonMises
+from gpustats.distributions import Beta, VonMises
 from gpustats.distributions.positive import _FromZero
 
 _MOST_DUMMIES = 16
@@ -57,7 +58,9 @@ class Features:
         elif kind.is_discrete or issubclass(kind, _FromZero):
             x = x if offset is None else x / np.exp(offset)
             usual = middle(np.sort(np.where(x > 0, x, np.nan)))
-            yield np.log(x / usual + (0.1 if kind.is_discrete else 1e-6))
+            yield np.log(x / usual + (0.1 if kind.is_discrete else 1e-6 * (x == 0)))
+        elif issubclass(kind, Beta):
+            yield logit(x)
         else:
             yield from sample.x[number : number + column.width] - (0 if offset is None else offset)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpustats._fitting import kmeans
+from gpustats._fitting.surface import Ascent
 from gpustats._latent import repairs, stepping
 from gpustats._latent._reference.maximisation import set_probabilities
 from gpustats._latent.features import Features
@@ -21,7 +22,9 @@ from gpustats._runtime import share
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.progress import Progress
 
-_STEPS_ON_LABELS = 12  # at most
+# A fit to labels goes on while a step gains so many nats a row, for at most so many steps. Those
+# are damped, so a class that is many powers of ten from the guess is then still far, and gets more.
+_NEAR, _FAR = (1e-3, 12), (0.05, 48)
 _STAYING = 0.9, 0.5, 0.9, 0.0  # how a chain starts, by turns
 _MOST_VARIATIONS = 16
 _HEAT_IDENTITIES = 2**17  # more than any race has starts
@@ -122,8 +125,19 @@ class Starter:
 
         first, weights = self._plain_first[each], self._sample.weights.sum(axis=1)[each]
         repairs.constrain(self._plain, first)
-        arguments = first, weights, 1e-3 * weights, _STEPS_ON_LABELS, self._bar
-        found, sums = stepping.iterate(call, Maximiser(self._plain), sums_for, *arguments)
+
+        def climbed(
+            points: np.ndarray, runs: np.ndarray, gain: float, n_steps: int
+        ) -> tuple[Ascent, np.ndarray | None]:
+            return stepping.iterate(
+                *(call, Maximiser(self._plain), lambda some: sums_for(runs[some]), points[runs]),
+                *(weights[runs], gain * weights[runs], n_steps, self._bar),
+            )
+
+        found, sums = climbed(first, np.arange(len(each)), *_NEAR)
+        last_gains = np.diff(found.history[:, _NEAR[1] - 1 :]).sum(axis=1)
+        if len(far := np.flatnonzero(last_gains > _FAR[0] * weights)):
+            found.points[far], sums = climbed(found.points, far, *_FAR)[0].points, None
         if sums is None:
             sums = call.fetch(sums_for(np.arange(len(each)))(call.send(found.points)))
         return repairs.woken(self._plain, found.points, sums, first)

@@ -61,3 +61,19 @@ def test_a_variance_in_large_units_is_the_samples(rng):
     x = rng.normal(5e12, 1e12, 100)
     found = mixture.fit(x, 1, component=ByVariance, device="cpu").model.parameters
     assert_allclose([found["centre"].item(), found["variance"].item()], [x.mean(), x.var()], 1e-5)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        dist.Gamma(2, [1e-12, 1, 1e12]),
+        dist.Weibull(0.2, [1e-12, 1, 1e12]),
+        dist.LogNormal([-300, 0, 300], 10),
+        dist.Beta(0.3, [1e12, 1e4, 1]),
+    ],
+    ids=lambda part: type(part).__name__,
+)
+def test_classes_many_powers_of_ten_apart_are_found(part, small_races):
+    truth = mixture.Model([1 / 3] * 3, part)
+    x = mixture.sample(truth, 600, rng=0, device="cpu").x
+    assert score(x, 1, 3, component=type(part)) > mixture.logpdf(x, truth, device="cpu").sum()
