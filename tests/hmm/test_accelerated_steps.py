@@ -6,6 +6,7 @@ import pytest
 from gpustats import hmm
 from gpustats._fitting import acceleration
 from gpustats.hmm import _bursts, _surface
+from tests.fitting.steps import runs_on_the_host
 from tests.hmm.problems import KINDS, left_to_right, random_model, random_rows
 from tests.hmm.test_bursts import MIXED, PRIOR
 from tests.interruption import fit_so_far
@@ -15,16 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:EM did not converge")
 
 @pytest.fixture(autouse=True)
 def on_the_host(cupy, monkeypatch):
-    """How many runs each call of the host's acceleration was given."""
-    counts, accelerate = [], _surface.accelerate
-
-    def noted(surface, points, *rest):
-        counts.append(len(points))
-        return accelerate(surface, points, *rest)
-
-    monkeypatch.setattr(_surface, "accelerate", noted)
     monkeypatch.setattr(_surface, "_FEW_PLAIN", 1)
-    return counts
+    return runs_on_the_host(monkeypatch, _surface)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from gpustats._latent import charts, surface
 from gpustats._latent.structure import structure_of
 from gpustats._runtime import pieces
 from gpustats._runtime.errors import NumericalWarning
+from tests.fitting.steps import runs_on_the_host
 from tests.interruption import fit_so_far
 from tests.latent.problems import CASES, FEW, WEIGHTS, assert_same_model, chained, mixed
 
@@ -19,16 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:EM did not converge")
 
 @pytest.fixture(autouse=True)
 def on_the_host(cupy, monkeypatch):
-    """How many runs each call of the host's acceleration was given."""
-    counts, accelerate = [], surface.accelerate
-
-    def noted(own, points, *rest):
-        counts.append(len(points))
-        return accelerate(own, points, *rest)
-
-    monkeypatch.setattr(surface, "accelerate", noted)
     monkeypatch.setattr(surface, "_PLAIN_STEPS", 1)
-    return counts
+    return runs_on_the_host(monkeypatch, surface)
 
 
 @pytest.fixture
