@@ -157,15 +157,19 @@ def accelerate(
     points, width = call.send(start.points), structure.n_directions
     climbs = Climbs.begin(call, points, start.value, width, goal, weight=weights, may_lose=True)
     climber = _GPU.Climber(structure, climbs, max_iter + 1)
+
+    def pass_for(runs: np.ndarray) -> tuple[Callable[[Array], Array], Array, Array]:
+        return sums_for(runs), call.send(runs), call.send(np.ones(len(runs), bool))
+
     runs, trials = np.arange(count), climbs.tried
-    sums_of, slots, going = sums_for(runs), call.send(runs), call.send(np.ones(count, bool))
+    sums_of, slots, going = pass_for(runs)
 
     def step(history: Array) -> bool:
         nonlocal runs, trials, sums_of, slots, going
         climber.step(trials, sums_of(trials), slots, going, history)
         if 0 < len(kept := np.flatnonzero(call.fetch(going))) <= _FEWER * len(runs):
-            runs, trials, going = runs[kept], trials[call.send(kept)], call.send(kept >= 0)
-            sums_of, slots = sums_for(runs), call.send(runs)
+            runs, trials = runs[kept], trials[call.send(kept)]
+            sums_of, slots, going = pass_for(runs)
         return len(kept) > 0
 
     return climbs.finish(call, step, max_iter, bar)

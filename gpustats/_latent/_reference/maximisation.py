@@ -13,15 +13,13 @@ from gpustats.distributions._gaussian import factors
 def maximise(structure: Structure, points: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """The points that follow. A GPU may overwrite the sums."""
     points = points.copy()
-    for term in structure.terms:
+    for term in structure.free_terms:
         units, own = term.units(points), term.sums(sums)
         if term.form == Form.ELLIPTICAL:
             _maximise_ellipses(structure, term, Ellipses.of(term, points), own[:, :, 0])
-        elif term.form == Form.CHOICE and term.held:
-            continue
         elif term.solver == Solver.COUNTS:
             set_probabilities(units, proportions(units, own))
-        elif term.is_newton:
+        else:
             units[..., : term.n_coordinates] += _step(Quadratic(term, own, units[..., -1]), units)
     stationary.settle(structure, points)
     return points

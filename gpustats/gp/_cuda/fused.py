@@ -94,7 +94,7 @@ def on_chip(
         *(count, group.capacity, group.most_new, current_card().multiprocessors),
         *(group.longest, x.shape[-1] * x.dtype.itemsize, dtype.itemsize),
     )
-    kernel(_ON_CHIP, "on_chip", problem, group.capacity)(
+    kernel_for(problem, group.capacity, False)(
         count * blocks,
         threads,
         *(*arguments(problem, group.table), problem.x_new, *(out or (None, None))),
