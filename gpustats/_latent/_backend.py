@@ -7,6 +7,7 @@ import numpy as np
 
 from gpustats._fitting.acceleration import Climbs
 from gpustats._latent import _reference
+from gpustats._latent.priors import ImaginaryRows
 from gpustats._latent.records import Table
 from gpustats._latent.structure import Structure
 from gpustats._runtime import call
@@ -19,6 +20,10 @@ class Backend(Protocol):
     def expect(
         self, structure: Structure, table: Table, plan: Any, points: Array, mode: int, depth: int
     ) -> tuple[Array, Array]: ...
+
+    def complete(
+        self, structure: Structure, prior: ImaginaryRows | None, points: Array, sums: Array
+    ) -> Array: ...
 
     def maximise(self, structure: Structure, points: Array, sums: Array) -> Array: ...
 
@@ -35,11 +40,13 @@ class GPUBackend(Backend, Protocol):
     """A GPU also steers accelerated steps. Their reference is `_fitting.acceleration`."""
 
     @property
-    def Climber(self) -> Callable[[Structure, Climbs, int], Climber]: ...
+    def Climber(self) -> Callable[[Structure, Climbs, int, float], Climber]: ...
 
     def climb_bytes(self, structure: Structure) -> int: ...
 
-    def prepare_climbs(self) -> None: ...
+    def prepare_climbs(self, structure: Structure) -> None: ...
+
+    def prepare_updates(self, structure: Structure, has_prior: bool) -> None: ...
 
 
 BACKENDS = call.Backends[Backend](_reference)

@@ -18,7 +18,7 @@ from gpustats._latent.structure import Ellipses, Structure
 from gpustats.distributions._gaussian import factors
 
 # Under a constraint, a small part of the M-step for the covariances points along the gradient.
-_NUDGE = 1e-3
+NUDGE = 1e-3
 
 
 def directions(structure: Structure, points: np.ndarray, sums: np.ndarray) -> Part:
@@ -81,9 +81,9 @@ def _of_ellipses(
         rise = np.where(found.is_used[..., None, None], spreads - own.covariances, 0)
         if term.pooling != Pooling.FULL:
             rise = (
-                _constrained(structure, own, own.covariances + _NUDGE * rise, found)
+                _constrained(structure, own, own.covariances + NUDGE * rise, found)
                 - own.covariances
-            ) / _NUDGE
+            ) / NUDGE
         lower = np.tri(term.width, dtype=bool)
         yield (whiteners @ rise @ whiteners.mT)[..., lower], counts * (1 - identity[lower] / 2)
     if not term.held & Held.DF:

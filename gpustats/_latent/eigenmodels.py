@@ -7,6 +7,7 @@ The three letters say whether each is Equal among the classes, Varies, or is the
 from typing import Any
 
 import numpy as np
+from scipy.linalg import lapack
 
 from gpustats._runtime import checks
 
@@ -15,7 +16,8 @@ OTHERS = "EII", "EEI", "VEI", "EVI", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV"
 
 # Five of the models have no closed form. Each round raises the likelihood, and EM goes on from
 # where the last round ended.
-_MOST_ROUNDS, _SETTLED = 30, 1e-12
+MOST_ROUNDS, SETTLED = 30, 1e-12
+_GRADED = 0.01  # A column's deviation is so small a part of another's.
 
 
 def checked(covariance_type: Any) -> str:
@@ -54,11 +56,24 @@ def likeliest(
     if orientation == "E":
         axes, variances = _common_axes(volume + shape, spreads, shares, before)
     else:
-        axes = identity if orientation == "I" else np.linalg.eigh(spreads)[1]
-        old = _along(identity, before) if orientation == "I" else np.linalg.eigvalsh(before)
-        variances = _variances(volume + shape, _along(axes, spreads), shares, old)
+        axes = identity if orientation == "I" else _principal_axes(spreads)
+        variances = _variances(volume + shape, _along(axes, spreads), shares, _along(axes, before))
     found = (axes * variances[..., None, :]) @ axes.mT
     return np.where(sound, (found + found.mT) / 2, np.nan)
+
+
+def _principal_axes(matrices: np.ndarray) -> np.ndarray:
+    """Eigenvectors as columns, by rising variance. `eigh` loses the small ones where columns are in
+    very different units, and Jacobi's singular value decomposition of a root does not."""
+    axes, scales = np.linalg.eigh(matrices)[1], np.sqrt(np.einsum("...ii->...i", matrices))
+    least = scales.min(axis=-1)
+    is_graded = (least > 0) & (least < _GRADED * scales.max(axis=-1))
+    own = scales[is_graded][:, None]
+    values, vectors = np.linalg.eigh(matrices[is_graded] / own / own.mT)
+    roots = np.sqrt(values.clip(0))[..., None] * vectors.mT * own
+    for index, root in zip(np.argwhere(is_graded), roots, strict=True):
+        axes[*index] = lapack.dgejsv(root, joba=0, jobu=3, jobv=0, jobr=0, jobp=0)[2][:, ::-1]
+    return axes
 
 
 def _along(axes: np.ndarray, matrices: np.ndarray) -> np.ndarray:
@@ -85,11 +100,11 @@ def _variances(name: str, spreads: np.ndarray, shares: np.ndarray, old: np.ndarr
     if name != "VE":
         return spreads
     volumes = _volumes(old)
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         shape = pooled(spreads / volumes)
         shape /= _volumes(shape)
         volumes, earlier = (spreads / shape).mean(axis=-1, keepdims=True), volumes
-        if not (abs(volumes - earlier) > _SETTLED * volumes).any():
+        if not (abs(volumes - earlier) > SETTLED * volumes).any():
             break
     return volumes * shape
 
@@ -101,9 +116,9 @@ def _common_axes(
     # Matrices that share their axes share them with any sum. Unequal weights break ties.
     weights = np.sqrt(2 + np.arange(before.shape[1]))[:, None, None]
     weights = weights / np.trace(before, axis1=-2, axis2=-1)[..., None, None]
-    axes = np.linalg.eigh((weights * before).sum(axis=1, keepdims=True))[1]
+    axes = _principal_axes((weights * before).sum(axis=1, keepdims=True))
     variances = _variances(name, _along(axes, spreads), shares, _along(axes, before))
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         largest = 0.0
         for i, j in _pairings(spreads.shape[-1]):
             turned = axes.mT @ spreads @ axes
@@ -115,7 +130,7 @@ def _common_axes(
             axes[..., i], axes[..., j] = cos * first + sin * second, cos * second - sin * first
             largest = max(largest, abs(angles).max(initial=0))
         variances = _variances(name, _along(axes, spreads), shares, variances)
-        if largest < _SETTLED:
+        if largest < SETTLED:
             break
     return axes, variances
 

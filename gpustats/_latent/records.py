@@ -53,7 +53,7 @@ class Pooling:
     TIED = 1
     DIAG = 2
     SPHERICAL = 3
-    OTHER = 4  # one of mclust's, whose M-step is on the host
+    EIGENMODEL = 4  # another of mclust's
 
 
 class Held:
@@ -115,6 +115,9 @@ class Term(NamedTuple):
     solver: int = Solver.NEWTON
     counted: int = Counted.SYMBOLS
     pooling: int = Pooling.FULL
+    volumes: int = 0  # the codes of an eigenmodel's three letters
+    shapes: int = 0
+    orientations: int = 0
     log_links: int = 0  # a bit for each local
     logit_links: int = 0
     held: int = 0  # likewise, or those of `Held`

@@ -19,7 +19,7 @@ from gpustats._latent.sample import WINDOW, Sample
 from gpustats._latent.source import Pass, Source
 from gpustats._latent.spans import spans_of
 from gpustats._latent.starts import Starter
-from gpustats._latent.stepping import Maximiser, prepare_to_accelerate
+from gpustats._latent.stepping import Maximiser
 from gpustats._latent.structure import Structure, structure_of
 from gpustats._latent.surface import Likelihood
 from gpustats._latent.worst import Worst
@@ -149,8 +149,7 @@ class _Fitter:
         self._job, self._structure, self._values, self._bar = job, structure, values, bar
         self._schedule, self._settings, self._owners = schedule, settings, np.arange(job.count)
         self._maximiser = Maximiser(structure, settings.prior)
-        if settings.limits.tol is None:
-            prepare_to_accelerate(job.source.call, self._maximiser)
+        self._maximiser.prepare(job.source.call, accelerates=settings.limits.tol is None)
         self._sample = sample = job.sample(most)
         self._first = first = packing.pack(structure, values, sample.frame(*settings[-2:]))
         self._totals = job.totals()

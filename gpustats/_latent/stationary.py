@@ -4,14 +4,14 @@ import numpy as np
 
 from gpustats._latent.structure import Structure
 
-_LEAK = 1e-13  # into every state, which makes the distribution unique
+LEAK = 1e-13  # into every state, which makes the distribution unique
 
 
 def distribution(transitions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The stationary probabilities p, and the matrix F such that ``dp = p dA F``."""
     n = transitions.shape[-1]
     is_sound = np.isfinite(transitions).all(axis=(-2, -1), keepdims=True)
-    moves = (np.where(is_sound, transitions, 1 / n) + _LEAK / n) * (1 - np.eye(n))
+    moves = (np.where(is_sound, transitions, 1 / n) + LEAK / n) * (1 - np.eye(n))
     fundamental = np.linalg.inv(moves.sum(axis=-1, keepdims=True) * np.eye(n) - moves + 1)
     shares = fundamental.sum(axis=-2).clip(1e-300)
     return np.where(

@@ -1,7 +1,7 @@
 """Steps of EM whose points stay on the back end. The host reads only their values or marks."""
 
-from collections.abc import Callable
-from typing import NamedTuple, cast
+from collections.abc import Callable, Hashable
+from typing import cast
 
 import numpy as np
 
@@ -9,11 +9,12 @@ from gpustats._fitting.acceleration import Climbs
 from gpustats._fitting.conjugate import Prior
 from gpustats._fitting.stopping import Goal, Stop
 from gpustats._fitting.surface import Ascent
-from gpustats._latent import _reference, priors, stationary
+from gpustats._latent import _reference, stationary
 from gpustats._latent._backend import BACKENDS, Call, GPUBackend
+from gpustats._latent.priors import ImaginaryRows
 from gpustats._latent.records import SLACK
 from gpustats._latent.structure import Structure
-from gpustats._runtime import executor
+from gpustats._runtime import executor, pieces
 from gpustats._runtime.arrays import Array
 from gpustats._runtime.executor import Cost
 from gpustats._runtime.progress import Progress
@@ -24,34 +25,40 @@ _MOST_LOSSES = 8  # in a row, each of which leaves a quarter of the step
 _FEWER = 0.75  # With that share of a pass's runs left, a smaller one is planned.
 
 
-class Maximiser(NamedTuple):
-    structure: Structure
-    prior: Prior | None = None
+class Maximiser:
+    """The M-step of one call."""
 
-    @np.errstate(all="ignore")
+    def __init__(self, structure: Structure, prior: Prior | None = None) -> None:
+        self.structure = structure
+        self._prior = None if prior is None else ImaginaryRows.of(prior, structure)
+        self._placed: dict[Hashable, ImaginaryRows | None] = {}
+        # A good step may seem to lose this share of the value. Under a prior it may really lose.
+        self.slack_share = SLACK if prior is None else np.inf
+
+    def prepare(self, call: Call, accelerates: bool) -> None:
+        """Starts to compile what the steps will need."""
+        if call.on_gpu:
+            _GPU.prepare_updates(self.structure, self._prior is not None)
+            if accelerates:
+                _GPU.prepare_climbs(self.structure)
+
     def completed(self, points: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """The data's sums, with those of a stationary start and of the prior."""
-        sums = sums.copy()
-        stationary.add_openings(self.structure, points, sums)
-        if self.prior is not None:
-            priors.add(self.prior, self.structure, points, sums)
-        return sums
+        return _reference.complete(self.structure, self._prior, points, sums)
 
     def on_host(self, points: np.ndarray, sums: np.ndarray) -> np.ndarray:
         return _reference.maximise(self.structure, points, self.completed(points, sums))
 
-    @property
-    def needs_the_host(self) -> bool:
-        return self.prior is not None or self.structure.is_solved_on_host
+    def complete(self, call: Call, points: Array, sums: Array) -> Array:
+        """`completed`, on the back end."""
+        if (place := call.place) not in self._placed:
+            self._placed[place] = pieces.apply(call.send, self._prior)
+        return call.backend.complete(self.structure, self._placed[place], points, sums)
 
     def following(self, call: Call, points: Array, sums: Array) -> Array:
-        if not self.needs_the_host:
-            return call.backend.maximise(self.structure, points, sums)
-        return call.send(self.on_host(call.fetch(points), call.fetch(sums)))
+        return call.backend.maximise(self.structure, points, self.complete(call, points, sums))
 
     def slack(self, value: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """By how much a good step may seem to lose. Under a prior it may really do so."""
-        return SLACK * (weight + abs(value)) + (0 if self.prior is None else np.inf)
+        return self.slack_share * (weight + abs(value))
 
     def shortened(self, call: Call, best: Array, trial: Array) -> Array:
         """The M-step is a sum over the units, so those that were exact may stay."""
@@ -132,12 +139,6 @@ def iterate(
     return Ascent(ends, value, n_iter, stop, np.stack(history, axis=1)), last_sums
 
 
-def prepare_to_accelerate(call: Call, maximiser: Maximiser) -> None:
-    """Starts to compile what `accelerate` will need."""
-    if call.on_gpu and not maximiser.needs_the_host:
-        _GPU.prepare_climbs()
-
-
 def accelerate(
     call: Call,
     maximiser: Maximiser,
@@ -150,13 +151,13 @@ def accelerate(
 ) -> Ascent | None:
     """Accelerated steps from where those runs ended, if they can stay on a GPU."""
     structure, count = maximiser.structure, len(weights)
-    if not call.on_gpu or maximiser.needs_the_host:
+    if not call.on_gpu:
         return None
     if executor.capacity(call, count, Cost(_GPU.climb_bytes(structure))) < count:
         return None
     points, width = call.send(start.points), structure.n_directions
     climbs = Climbs.begin(call, points, start.value, width, goal, weight=weights, may_lose=True)
-    climber = _GPU.Climber(structure, climbs, max_iter + 1)
+    climber = _GPU.Climber(structure, climbs, max_iter + 1, maximiser.slack_share)
 
     def pass_for(runs: np.ndarray) -> tuple[Callable[[Array], Array], Array, Array]:
         return sums_for(runs), call.send(runs), call.send(np.ones(len(runs), bool))
@@ -166,7 +167,8 @@ def accelerate(
 
     def step(history: Array) -> bool:
         nonlocal runs, trials, sums_of, slots, going
-        climber.step(trials, sums_of(trials), slots, going, history)
+        sums = maximiser.complete(call, trials, sums_of(trials))
+        climber.step(trials, sums, slots, going, history)
         if 0 < len(kept := np.flatnonzero(call.fetch(going))) <= _FEWER * len(runs):
             runs, trials = runs[kept], trials[call.send(kept)]
             sums_of, slots, going = pass_for(runs)

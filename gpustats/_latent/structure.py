@@ -67,8 +67,10 @@ class Structure:
         return marks[0]
 
     @property
-    def is_solved_on_host(self) -> bool:
-        return self.outline.is_stationary or self.terms[0].pooling == Pooling.OTHER
+    def is_constrained(self) -> bool:
+        """Whether covariances are fitted under one of mclust's rarer models."""
+        first = self.terms[0]
+        return first.pooling == Pooling.EIGENMODEL and not first.held & Held.COVARIANCE
 
     @property
     def first_distance(self) -> int:
@@ -197,9 +199,13 @@ def _choice(term: Term, has_logits: bool) -> Term:
 def _elliptical(outline: Outline, column: Column, term: Term) -> Term:
     n, rows = column.size, 1 + term.n_predictors
     names = outline.linked(column), column.matrix_name, "df"
+    volumes, shapes, orientations = eigenmodels.letters(outline.covariance_type).encode()
     return term._replace(
         form=Form.ELLIPTICAL,
-        pooling=getattr(Pooling, outline.covariance_type.upper(), Pooling.OTHER),
+        pooling=getattr(Pooling, outline.covariance_type.upper(), Pooling.EIGENMODEL),
+        volumes=volumes,
+        shapes=shapes,
+        orientations=orientations,
         held=_bits(name in column.held for name in names) | Held.DF * (not column.is_heavy),
         is_heavy=column.is_heavy,
         first_centre=(rows + n) * n + 1,

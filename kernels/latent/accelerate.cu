@@ -5,7 +5,6 @@
 // _latent.surface.
 
 #include "fitting/acceleration.cuh"
-#include "gpustats._latent.records:SLACK"
 #include "latent/charts.cuh"
 
 enum Stop : Index {
@@ -16,6 +15,7 @@ __device__ void copy(const double* source, double* target, Index size) {
   for_entries(size, 1, [&](Index at, Index) { target[at] = source[at]; });
 }
 
+template <bool Constrained>
 __global__ void __launch_bounds__(256)
     accelerate(double* trials,                    // (points, size)
                double* all_sums,                  // (points, n_sums), at the trial points
@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(256)
                double* anchors,                   // (runs, n_sums), at the points reached
                Climb* climbs, double* vectors, double* points_reached, double* points_following,
                const Term* __restrict__ terms, Index n_terms, Index size, Index n_sums,
-               Index n_scratch, Index n_directions, Index history_width, Index most_passes) {
+               Index n_scratch, Index n_directions, Index history_width, Index most_passes,
+               double slack_share) {
   const Index point = blockIdx.x, slot = slots[point];
   Climber run(climbs[slot], vectors, slot, n_directions);
   if (run.stop != kInterrupted) return;
@@ -40,14 +41,14 @@ __global__ void __launch_bounds__(256)
 #pragma unroll 1
   for (const Term* term = terms; term < terms + n_terms; ++term) {
     if (term->form == Form::kElliptical) {
-      EllipticalChart{{*term, trial, sums}, room}.find_step(run.found_direction,
-                                                            run.found_information);
+      EllipticalChart<Constrained>{{*term, trial, sums}, room}.find_step(run.found_direction,
+                                                                         run.found_information);
     } else {
       UnitChart{*term, trial, sums}.find_step(next, run.found_direction, run.found_information);
     }
   }
   const double value = isfinite(sums[0]) ? sums[0] : not_a_number<double>();
-  if (run.judge(value, kSlack * (run.weight + fabs(value)))) {
+  if (run.judge(value, slack_share * (run.weight + fabs(value)))) {
     copy(trial, reached, size);
     copy(next, following, size);
     copy(sums, anchor, n_sums);
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(256)
 #pragma unroll 1
     for (const Term* term = terms; term < terms + n_terms && !is_whole; ++term) {
       if (term->form == Form::kElliptical) {
-        EllipticalChart{{*term, trial, anchor}, room}.go(run.move, run.information);
+        EllipticalChart<Constrained>{{*term, trial, anchor}, room}.go(run.move, run.information);
       } else {
         UnitChart{*term, trial, anchor}.go(run.move, run.information);
       }

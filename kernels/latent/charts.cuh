@@ -7,7 +7,8 @@
 #pragma once
 
 #include "fitting/coordinates.cuh"
-#include "latent/elliptical_units.cuh"
+#include "gpustats._latent.charts:NUDGE"
+#include "latent/eigenmodel.cuh"
 #include "latent/units.cuh"
 
 // A direction with that pivot is measured in the deviations of one row.
@@ -73,8 +74,9 @@ struct UnitChart {
 };
 
 // A unit's coordinates are its coefficients', its covariance's and its df's, less those held.
+template <bool Constrained>
 struct EllipticalChart : EllipticalUnits {
-  double* scratch;  // (2, classes, n, n)
+  double* scratch;  // (2, classes, n, n), and an Eigenmodel's if the covariances are `Constrained`
 
   __device__ void find_step(double* direction, double* information) const {
     find_roots();
@@ -94,7 +96,15 @@ struct EllipticalChart : EllipticalUnits {
       const auto rise = [&](Index k, int i, int j) {
         return is_used(k) ? spread(k, i, j) - covariance(k, i, j) : 0;
       };
-      for_matrices([&](Index k, int i, int j) { work(k, i, j) = pooled(k, i, j, rise); });
+      if constexpr (Constrained) {
+        const double* found = eigenmodel().likeliest(
+            [&](Index k, int i, int j) { return covariance(k, i, j) + kNudge * rise(k, i, j); });
+        for_matrices([&](Index k, int i, int j) {
+          work(k, i, j) = (found[(k * n + i) * n + j] - covariance(k, i, j)) / kNudge;
+        });
+      } else {
+        for_matrices([&](Index k, int i, int j) { work(k, i, j) = pooled(k, i, j, rise); });
+      }
       for_entries(term.n_classes, n, [&](Index k, int j) { whiten(k, &work(k, 0, j), n); });
       for_entries(term.n_classes, n, [&](Index k, int i) {
         whiten(k, &work(k, i, 0), 1);
@@ -126,6 +136,7 @@ struct EllipticalChart : EllipticalUnits {
   __device__ double& at(Index k, int a, int b) const { return products(k)[a * size + b]; }
   __device__ double& root(Index k, int i, int j) const { return scratch[(k * n + i) * n + j]; }
   __device__ double& work(Index k, int i, int j) const { return root(term.n_classes + k, i, j); }
+  __device__ Eigenmodel eigenmodel() const { return {*this, &work(term.n_classes, 0, 0)}; }
 
   __device__ Index of_coefficient(Index k, int a) const {
     return term.first_direction + k * term.unit_directions + a * n;
@@ -211,6 +222,12 @@ struct EllipticalChart : EllipticalUnits {
           sum_of(0, min(i, j) + 1, [&](Index c) { return work(k, i, c) * work(k, j, c); });
     });
     const auto moved = [&](Index k, int i, int j) { return root(k, i, j); };
-    for_matrices([&](Index k, int i, int j) { covariance(k, i, j) = pooled(k, i, j, moved); });
+    if constexpr (Constrained) {
+      const double* found = eigenmodel().likeliest(moved);
+      for_matrices(
+          [&](Index k, int i, int j) { covariance(k, i, j) = found[(k * n + i) * n + j]; });
+    } else {
+      for_matrices([&](Index k, int i, int j) { covariance(k, i, j) = pooled(k, i, j, moved); });
+    }
   }
 };

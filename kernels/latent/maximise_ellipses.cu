@@ -1,5 +1,5 @@
-// The M-step of the multivariate normal and t, under the four usual covariance types. It works in
-// place on the points and on the sums.
+// The M-step of the multivariate normal and t. It works in place on the points and on the sums, and
+// leaves the covariances of mclust's rarer models to `constrain`.
 //
 // Launch: a block for each run, whose warps take its classes. Reference: _reference.maximisation.
 
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(1024)
     }
   }
   __syncthreads();
-  if (term.held & Held::kCovariance) return;
+  if (term.held & Held::kCovariance || term.pooling == Pooling::kEigenmodel) return;
   const int n = own.n;
   const auto spread = [&](Index k, int i, int j) { return own.spread(k, i, j); };
   for (Index place = threadIdx.x; place < term.n_classes * n * n; place += blockDim.x) {

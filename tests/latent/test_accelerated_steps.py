@@ -7,13 +7,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpustats import distributions as dist
 from gpustats import hmm, mixture
 from gpustats._fitting import acceleration
-from gpustats._latent import charts, surface
+from gpustats._latent import charts, eigenmodels, surface
 from gpustats._latent.structure import structure_of
 from gpustats._runtime import pieces
 from gpustats._runtime.errors import NumericalWarning
 from tests.fitting.steps import runs_on_the_host
 from tests.interruption import fit_so_far
-from tests.latent.problems import CASES, FEW, WEIGHTS, assert_same_model, chained, mixed
+from tests.latent.problems import CASES, FEW, MOVES, WEIGHTS, assert_same_model, chained, mixed
 
 pytestmark = pytest.mark.filterwarnings("ignore:EM did not converge")
 
@@ -59,6 +59,41 @@ def test_covariances_stay_of_their_type(compare, rng, covariance_type):
     options = {"component": dist.MultivariateT, "covariance_type": covariance_type}
     start = mixture.fit(x, 3, **options, **own, n_init=1, max_iter=1, rng=0, device="cpu").model
     compare(mixture.fit, x, start, **own, max_iter=9)
+
+
+@pytest.mark.parametrize("covariance_type", eigenmodels.OTHERS)
+@pytest.mark.parametrize("name", ["gaussians", "heavy planes"])
+def test_mclusts_constraints(compare, rng, name, covariance_type):
+    _, x, own = mixed(name, rng, 400)
+    options = {"component": CASES[name].family, "covariance_type": covariance_type}
+    start = mixture.fit(x, 3, **options, **own, n_init=1, max_iter=1, rng=0, device="cpu").model
+    compare(mixture.fit, x, start, **own, max_iter=6)
+
+
+@pytest.mark.parametrize("fixed", [(), "transition"])
+@pytest.mark.parametrize("moves", [MOVES, [[0.8, 0.2, 0], [0, 0.7, 0.3], [0.4, 0, 0.6]]])
+def test_a_stationary_start(compare, rng, moves, fixed):
+    model, x, _ = chained("tracks", rng, 12, size=(30,))
+    start = hmm.Model("stationary", moves, model.emission)
+    found = compare(hmm.fit, x, start, fixed=fixed, max_iter=8).model
+    assert_allclose(found.initial, hmm.stationary_distribution(found), rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("name", "prior"),
+    [
+        ("heavy", {"means": [[1], [2], [-3]], "means_weight": [4, 0, 9], "scatter": 3}),
+        ("heavy planes", {"scatter": 2, "scatter_weight": [5, 1, 0]}),
+        ("exposures", {"events": [[3], [40], [0]], "exposure": 7}),
+        ("answers", {"probabilities": 2.5}),
+    ],
+)
+def test_a_prior(compare, rng, name, prior):
+    start, x, own = chained(name, rng, 100, size=(2,))
+    prior = hmm.Prior(initial=[1, 2, 0], transition=1 + 5 * np.eye(3), **prior)
+    found = compare(hmm.fit, x, start, **own, prior=prior, max_iter=7)
+    plain = hmm.fit(x, 3, init=start, **own, max_iter=7, device="cpu")
+    assert found.log_likelihood < plain.log_likelihood - 0.1
 
 
 @pytest.mark.parametrize("name", ["heavy", "tracks"])

@@ -5,20 +5,20 @@ import numpy as np
 
 from gpustats._fitting.acceleration import Climbs
 from gpustats._latent._cuda.kernels import kernel
-from gpustats._latent._cuda.passes import maximise
+from gpustats._latent._cuda.updates import block_for, eigenmodel_scratch, maximise, settle
 from gpustats._latent.records import Form
 from gpustats._latent.structure import Structure
 from gpustats._runtime.arrays import Array, duplicate, upload
-from gpustats._runtime.launch import WARP_SIZE, round_up
 
 
-def prepare_climbs() -> None:
-    kernel("accelerate")
+def prepare_climbs(structure: Structure) -> None:
+    kernel("accelerate", structure.is_constrained)
 
 
 def _n_scratch(structure: Structure) -> int:
     first = structure.terms[0]
-    return 2 * first.n_classes * first.width**2 * (first.form == Form.ELLIPTICAL)
+    roots = 2 * first.n_classes * first.width**2 * (first.form == Form.ELLIPTICAL)
+    return roots + eigenmodel_scratch(first) * structure.is_constrained
 
 
 def climb_bytes(structure: Structure) -> int:
@@ -30,9 +30,11 @@ def climb_bytes(structure: Structure) -> int:
 class Climber:
     """Steers those runs, whose sums at the points reached it keeps."""
 
-    def __init__(self, structure: Structure, climbs: Climbs, most_passes: int) -> None:
+    def __init__(
+        self, structure: Structure, climbs: Climbs, most_passes: int, slack: float
+    ) -> None:
         self._structure, self._climbs, self._most_passes = structure, climbs, most_passes
-        self._terms = upload(np.array(structure.free_terms, np.int64))
+        self._terms, self._slack = upload(np.array(structure.free_terms, np.int64)), slack
         self._anchors = cupy.empty((len(climbs.scalars), structure.n_sums))
 
     def step(self, trials: Array, sums: Array, runs: Array, going: Array, history: Array) -> None:
@@ -40,11 +42,12 @@ class Climber:
         unmarks in `going` the runs that end."""
         structure, n_scratch = self._structure, _n_scratch(self._structure)
         following = maximise(structure, trials, duplicate(sums))
-        kernel("accelerate")(
+        kernel("accelerate", structure.is_constrained)(
             len(trials),
-            min(round_up(structure.n_directions, WARP_SIZE), 256),
+            block_for(structure.n_directions),
             *(trials, sums, following, runs, going, cupy.empty((len(trials), n_scratch))),
             *(history, self._anchors, *self._climbs[:4], self._terms, len(self._terms)),
             *(structure.size, structure.n_sums, n_scratch, structure.n_directions),
-            *(history.shape[1], self._most_passes),
+            *(history.shape[1], self._most_passes, self._slack),
         )
+        settle(structure, trials)

@@ -1,19 +1,26 @@
 """Which kernels serve a structure. They are all asked for at once, and so compile side by side."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cupy
 
 from gpustats._latent._cuda.source import source_of
 from gpustats._latent.records import Counted, Depth, Form, Solver, Term
 from gpustats._latent.structure import TOTAL, Structure
-from gpustats._runtime.launch import Kernel, KernelFile, ceil_div, instance, next_power_of_two
+from gpustats._runtime.launch import (
+    WARP_SIZE,
+    Kernel,
+    KernelFile,
+    ceil_div,
+    instance,
+    next_power_of_two,
+)
 
 _NAMES = (
-    "accelerate accumulate classify join maximise_ellipses maximise_units merge moments "
-    "prepare_ellipses prepare_formulas smooth tally transfer weigh_ellipses weigh_formulas "
-    "weigh_symbols"
+    "accelerate accumulate add_openings add_prior classify constrain join maximise_ellipses "
+    "maximise_units merge moments prepare_ellipses prepare_formulas settle smooth tally transfer "
+    "weigh_ellipses weigh_formulas weigh_symbols"
 )
 FILES = {name: KernelFile(f"latent/{name}.cu") for name in _NAMES.split()}
 
@@ -25,6 +32,10 @@ _STARTS_TOGETHER = 4  # Up to so many states, one thread follows a segment from 
 
 def kernel(name: str, *arguments: object) -> Kernel:
     return FILES[name](name, *arguments)
+
+
+def launch(own: Kernel, n_threads: int, *arguments: Any, threads: int = WARPS * WARP_SIZE) -> None:
+    own(ceil_div(n_threads, threads), threads, *arguments)
 
 
 class Adder(NamedTuple):

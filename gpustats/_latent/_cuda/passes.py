@@ -1,4 +1,4 @@
-"""The launches of an E-step and an M-step."""
+"""The launches of an E-step."""
 
 from typing import Any, NamedTuple
 
@@ -6,20 +6,19 @@ import cupy
 import numpy as np
 
 from gpustats._latent._cuda.kernels import (
-    WARPS,
     kernel,
     kernels_for,
     lanes_a_join,
+    launch,
     threads_a_transfer,
 )
 from gpustats._latent.records import Depth, Form, Layout, Mode, Table, Term
 from gpustats._latent.structure import Structure
-from gpustats._runtime.arrays import Array, duplicate, upload
-from gpustats._runtime.launch import WARP_SIZE, Kernel, ceil_div
+from gpustats._runtime.arrays import Array, upload
+from gpustats._runtime.launch import WARP_SIZE, Kernel
 from gpustats._runtime.records import by_value
 from gpustats._runtime.tables import as_table, pick
 
-_THREADS = WARPS * WARP_SIZE
 # A warp adds up that many rows, or four times as many of a span that fills the card by itself.
 _PART_ROWS, _LONG_SPAN = 256, 2**17
 _SEGMENT_ROWS, _SEGMENT_ROWS_A_STATE = 32, 8  # at least
@@ -88,10 +87,6 @@ def _layout(structure: Structure, table: Table, plan: Plan, n_sums: int) -> np.n
     )
 
 
-def _launch(own: Kernel, n_threads: int, *arguments: Any, threads: int = _THREADS) -> None:
-    own(ceil_div(n_threads, threads), threads, *arguments)
-
-
 def _zero(array: Array) -> None:
     array.data.memset_async(0, array.nbytes)
 
@@ -114,11 +109,11 @@ def expect(
     for own, term in kernels.preparing:
         count, last = len(points) * term.n_units, (layout, by_value(Term, *term))
         if term.form == Form.FORMULA:
-            _launch(own, count, points, prepared, len(points), *last)
+            launch(own, count, points, prepared, len(points), *last)
         else:
             own(count, WARP_SIZE * (1 + (term.width >= WARP_SIZE)), points, prepared, *last)
     for own, term in kernels.weighing:
-        _launch(own, plan.n_rows, *arguments(plan.rows, term))
+        launch(own, plan.n_rows, *arguments(plan.rows, term))
     if mode != Mode.DENSITIES and plan.segments:
         _smooth(
             kernels.classing(),
@@ -128,7 +123,7 @@ def expect(
             arguments(plan.segments, structure.gate),
         )
     elif mode != Mode.DENSITIES:
-        _launch(
+        launch(
             kernels.classing()[0],
             plan.n_rows,
             *arguments(plan.rows, structure.gate),
@@ -143,7 +138,7 @@ def expect(
         _zero(partials)
     for own, term, warps_a_part, warps in kernels.adding:
         n_threads = plan.rows.size * warps_a_part * WARP_SIZE
-        _launch(
+        launch(
             own,
             n_threads,
             *arguments(plan.rows, term),
@@ -155,7 +150,7 @@ def expect(
         return work, partials
     sums = cupy.empty((n_runs, n_sums))
     lanes = WARP_SIZE if plan.most_parts > _PARTS_FOR_A_THREAD else 1
-    _launch(kernel("merge", lanes), sums.size * lanes, partials, plan.ends, sums, n_runs, n_sums)
+    launch(kernel("merge", lanes), sums.size * lanes, partials, plan.ends, sums, n_runs, n_sums)
     return work, sums
 
 
@@ -172,10 +167,10 @@ def _smooth(
     borders = cupy.empty((count, 2, n))
     if count > len(spans):
         transfers = cupy.empty((count, n, n))
-        _launch(
+        launch(
             transfer, count * threads_a_transfer(n), *arguments, transfers, count, threads=WARP_SIZE
         )
-        _launch(
+        launch(
             join,
             2 * len(spans) * lanes_a_join(n),
             spans,
@@ -184,24 +179,4 @@ def _smooth(
             borders,
             threads=WARP_SIZE,
         )
-    _launch(smooth, count, *arguments, borders, count, threads=WARP_SIZE)
-
-
-def maximise(structure: Structure, points: Array, sums: Array) -> Array:
-    points, sizes = duplicate(points), (structure.size, structure.n_sums)
-    for term in structure.free_terms:
-        own = by_value(Term, *term)
-        if term.form == Form.ELLIPTICAL:
-            threads = WARP_SIZE * min(term.n_classes, 32)
-            kernel("maximise_ellipses")(len(points), threads, points, sums, *sizes, own)
-        else:
-            _launch(
-                kernel("maximise_units"),
-                len(points) * term.n_units,
-                points,
-                sums,
-                len(points),
-                *sizes,
-                own,
-            )
-    return points
+    launch(smooth, count, *arguments, borders, count, threads=WARP_SIZE)

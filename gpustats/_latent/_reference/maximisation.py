@@ -2,11 +2,23 @@
 
 import numpy as np
 
-from gpustats._latent import eigenmodels, stationary
+from gpustats._latent import eigenmodels, priors, stationary
 from gpustats._latent.newton import Factors, Quadratic
 from gpustats._latent.records import LEAST_COUNT, ROUNDING, STEEPEST_FALL, Form, Held, Solver, Term
 from gpustats._latent.structure import Ellipses, Structure
 from gpustats.distributions._gaussian import factors
+
+
+@np.errstate(all="ignore")
+def complete(
+    structure: Structure, prior: priors.ImaginaryRows | None, points: np.ndarray, sums: np.ndarray
+) -> np.ndarray:
+    """The data's sums, with those of a stationary start and of the prior. A GPU adds in place."""
+    sums = sums.copy()
+    stationary.add_openings(structure, points, sums)
+    if prior is not None:
+        priors.add(prior, structure, points, sums)
+    return sums
 
 
 @np.errstate(all="ignore")
