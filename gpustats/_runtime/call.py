@@ -52,8 +52,9 @@ _thread = threading.local()
 def _lowered_flag() -> Flag:
     if not hasattr(_thread, "flag"):
         _thread.flag = Flag()
-    _thread.flag.word[0] = 0
-    return _thread.flag
+    flag = _thread.flag
+    flag.word[0] = flag.word[1] = 0
+    return flag
 
 
 _shortages: list[weakref.ref] = []  # CuPy's errors, since the last call began
@@ -75,6 +76,7 @@ def _explain(error: MemoryError, trace: Any, streams: bool) -> None:
     if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
         _shortages.append(weakref.ref(error))
         needed = held - pool.used_bytes() + getattr(error, "_size", 0)
+        memory.forget_plans()
         remedy = "Delete some CuPy arrays, or pass NumPy arrays, which are sent in slices."
         if streams:
             remedy = (
@@ -280,14 +282,9 @@ class Call(Generic[_Backend]):
         if self._flag is not None:
             self._flag.word[0] = 1
 
-    def lower_hint(self) -> int:
-        """The address of a second flag, for doubts that need no search of all the data."""
-        assert self._flag is not None
-        self._flag.word[1] = 0
-        return self._flag.address + self._flag.word.itemsize
-
     def is_hinted(self) -> bool:
-        """Whether a kernel raised that flag. Ask after `needs_a_look`, which waits for them."""
+        """Whether a kernel raised the word after the flag, which is for doubts that need no search
+        of all the data. Ask after `needs_a_look`, which waits for the kernels."""
         assert self._flag is not None
         return bool(self._flag.word[1])
 

@@ -11,9 +11,12 @@ of that answer, so no budget depends on how the call's own uploads happen to be 
 """
 
 import contextlib
+import functools
 import math
 import os
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from gpustats._runtime.device import cupy
 
@@ -29,6 +32,8 @@ class _Answer(threading.local):
 
 
 _answer = _Answer()
+_plan_caches: list[Any] = []
+_Plan = TypeVar("_Plan")
 
 
 def host_bytes() -> float:
@@ -51,6 +56,23 @@ def free_bytes() -> int:
     pool = cupy.get_default_memory_pool()
     free, limit = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes(), pool.get_limit()
     return min(free, max(limit - pool.used_bytes(), 0)) if limit else free
+
+
+def kept_plans(
+    most: int,
+) -> Callable[[Callable[..., _Plan]], "functools._lru_cache_wrapper[_Plan]"]:
+    """A cache of so many plans, whose tables are on the card. Running out of memory empties it."""
+
+    def decorate(build: Callable[..., _Plan]) -> "functools._lru_cache_wrapper[_Plan]":
+        _plan_caches.append(cache := functools.lru_cache(most)(build))
+        return cache
+
+    return decorate
+
+
+def forget_plans() -> None:
+    for cache in _plan_caches:
+        cache.cache_clear()
 
 
 def make_way() -> None:

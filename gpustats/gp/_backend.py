@@ -101,10 +101,16 @@ class GPUBackend(Backend, Protocol):
     """Only a GPU has `capacities` for more than the gradient."""
 
     def on_chip(
-        self, problem: Problem, group: Group, summary: Array, out: Moments | None, keep: bool
+        self,
+        problem: Problem,
+        group: Group,
+        summary: Array,
+        out: Moments | None,
+        keep: bool,
+        screening: Screening = ...,
     ) -> Factored: ...
 
-    def screen(self, problem: Problem, wanted: Screening, flag: int) -> None: ...
+    def screen(self, problem: Problem, wanted: Screening) -> None: ...
 
 
 BACKENDS = call.Backends[Backend](_reference)

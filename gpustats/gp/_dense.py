@@ -11,7 +11,16 @@ from gpustats._runtime.executor import Cost
 from gpustats._runtime.tables import pick
 from gpustats.gp._backend import BACKENDS, Call, GPUBackend
 from gpustats.gp._plans import group_of
-from gpustats.gp._records import MOST_PRODUCTS, Factored, Group, Moments, Problem, jitter_at
+from gpustats.gp._records import (
+    MOST_PRODUCTS,
+    NO_SCREENING,
+    Factored,
+    Group,
+    Moments,
+    Problem,
+    Screening,
+    jitter_at,
+)
 
 _GPU = cast(GPUBackend, BACKENDS.cuda)
 _LEAST_ROWS = 256  # Fewer new points at a time would spend their time on reading the factor.
@@ -55,11 +64,16 @@ def mend(call: Call, problem: Problem, found: Factored, summary: Array) -> Facto
 
 
 def evaluate(
-    call: Call, problem: Problem, group: Group, summary: Array, out: Moments | None = None
+    call: Call,
+    problem: Problem,
+    group: Group,
+    summary: Array,
+    out: Moments | None = None,
+    screening: Screening = NO_SCREENING,
 ) -> None:
-    """Writes the summary, and any predictions."""
+    """Writes the summary, and any predictions. A group on chip also does any screening."""
     if group.capacity:
-        _GPU.on_chip(problem, group, summary, out, keep=False)
+        _GPU.on_chip(problem, group, summary, out, False, screening)
         return
     found = factor(call, problem, group, summary)
     if out is not None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import cast
 
 import numpy as np
 
@@ -10,12 +9,10 @@ from gpustats._runtime import checks
 from gpustats._runtime.arrays import FLOAT32, GPU_ARRAY, Array, Shape, to_host
 from gpustats._runtime.errors import warn
 from gpustats.gp import _priors
-from gpustats.gp._backend import BACKENDS, Call, GPUBackend
 from gpustats.gp._data import Data
 from gpustats.gp._records import FEW_STEPS, POINTS_SCREENED, SCALE, Problem, Screening
 from gpustats.gp.model import Covariance
 
-_GPU = cast(GPUBackend, BACKENDS.cuda)
 _LOOKED_AT = 4096  # values
 _FAR = 4.5  # deviations
 
@@ -55,18 +52,17 @@ def report_overflow(gradients: Array, batch_shape: Shape, dtype: np.dtype) -> No
     )
 
 
-def screen(call: Call, data: Data, problem: Problem, prior: _priors.Prior | None) -> bool:
-    """Whether a kernel looks for the signs of `report_misreadings`, and leaves the call a hint.
-    Reading data back from the GPU would take longer."""
+def screening_for(data: Data, problem: Problem, prior: _priors.Prior | None) -> Screening | None:
+    """What a kernel must read to look for the signs of `report_misreadings`, if the data is on the
+    GPU as it was given. Reading it back would take longer."""
     x, y = data[:2]
-    if not (type(x) is type(y) is GPU_ARRAY and call.on_gpu):
-        return False
+    if not (problem.flag and type(x) is type(y) is GPU_ARRAY):
+        return None
     if not x.dtype == y.dtype == problem.x.dtype:
-        return False
+        return None
     variance = None if prior is None else prior[0]._derive(_widest, x.shape[-1])
     sizes = _first_length(data), x.size, y.size, data.n_outputs, data.lengths is None
-    _GPU.screen(problem, _screening(*sizes, x.dtype, variance), call.lower_hint())
-    return True
+    return _screening(*sizes, x.dtype, variance)
 
 
 @functools.lru_cache(maxsize=64)

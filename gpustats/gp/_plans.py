@@ -4,7 +4,6 @@ A task is one matrix. Broadcasting, ragged batches, outputs and restarts are all
 table of tasks, and copy no data.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Hashable
@@ -149,8 +148,8 @@ def _build(extents: tuple[Extent, ...], new: Extent, priors: Shape, *rest: Any) 
     return SortedTasks(with_new_points(tasks, new_points(new, *rest)))
 
 
-_kept = functools.lru_cache(maxsize=16)(_build)
-_kept_alone = functools.lru_cache(maxsize=1)(_build)
+_kept = memory.kept_plans(16)(_build)
+_kept_alone = memory.kept_plans(1)(_build)
 
 
 def plan_for(

@@ -64,13 +64,16 @@ def products(size: int, n_new: int) -> int:
 
 
 class Screening(NamedTuple):
-    """What `screen` reads: the first points of x, and the first members, rows and outputs of y."""
+    """What is screened: the first points of x, and the first members, rows and outputs of y."""
 
-    n_points: int
+    n_points: int = 0
     n_members: int = 0
     n_rows: int = 0
     n_outputs: int = 1
     limit: float = 0.0  # of y's level
+
+
+NO_SCREENING = Screening()
 
 
 class Leaf(NamedTuple):

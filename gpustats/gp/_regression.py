@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,13 +13,14 @@ from gpustats._runtime.members import Extent
 from gpustats._runtime.tables import pick
 from gpustats._runtime.totals import totals
 from gpustats.gp import _dense, _diagnosis, _priors, _solvers, _streamed
-from gpustats.gp._backend import Call
+from gpustats.gp._backend import BACKENDS, Call, GPUBackend
 from gpustats.gp._data import Data, Queries
 from gpustats.gp._plans import MOST_KEPT, SortedTasks, plan_for
-from gpustats.gp._records import Group, Moments, Problem
+from gpustats.gp._records import NO_SCREENING, Group, Moments, Problem
 from gpustats.gp._settings import Settings
 from gpustats.gp._solvers import Solver
 
+_GPU = cast(GPUBackend, BACKENDS.cuda)
 _BYTE = Cost(1)
 
 
@@ -57,7 +58,9 @@ class Regression:
         x_new: Array | None = None,
         lengths_new: ArrayLike | None = None,
         gradient: bool = False,
+        doubted: bool = False,
     ) -> None:
+        """The prior is `doubted` if its mean was left at the default."""
         covariance, noise, mean = prior
         _priors.require_covariance(covariance)
         self._call, self._data, self._covariance, self._x_new = call, data, covariance, x_new
@@ -88,6 +91,8 @@ class Regression:
                 covariance._remember(key, found)
         self.layout, _, self.batch, self.queries, self.groups, n_tasks, self._solver = found
         self.summary = (call.xp if self._tasks is None else np).ndarray((n_tasks, 2), FLOAT64)
+        self._doubted, self._is_screened = prior if doubted else None, False
+        self._screening = _diagnosis.screening_for(data, self.problem, self._doubted)
 
     def _most_rows(self, batch: Shape, queries: Queries, layout: _priors.PriorLayout) -> int:
         if not self._call.streams:
@@ -195,7 +200,8 @@ class Regression:
         ) -> Moments:
             out = Moments(call.xp.ndarray(shape, dtype), call.xp.ndarray(shape, dtype))
             for group in groups:
-                _dense.evaluate(call, problem, group, summary, out)
+                _dense.evaluate(call, problem, group, summary, out, self._screening or NO_SCREENING)
+                self._is_screened |= group.capacity > 0
             return out
 
         if self._tasks is None:
@@ -207,14 +213,14 @@ class Regression:
             np,
         )
 
-    def report(self, gradients: Array | None = None, doubted: _priors.Prior | None = None) -> None:
-        """A prior is `doubted` if its mean was left at the default."""
+    def report(self, gradients: Array | None = None) -> None:
         if not (call := self._call).checks:
             return
-        is_screened = _diagnosis.screen(call, self._data, self.problem, doubted)
+        if self._screening and not self._is_screened:
+            _GPU.screen(self.problem, self._screening)
         needs_a_look = call.needs_a_look()
-        if not is_screened or call.is_hinted():
-            _diagnosis.report_misreadings(self._data, doubted)
+        if not self._screening or call.is_hinted():
+            _diagnosis.report_misreadings(self._data, self._doubted)
         if needs_a_look:
             dtype = self.problem.dtype
             self._data.require_valid(dtype)

@@ -97,10 +97,10 @@ def predict(
         posterior = conditioned(data, prior, settings, device, check, mean is None)
         return posterior.predict(x_new, lengths_new=lengths_new, check=check)
     with Call(BACKENDS, device, check, *data[:3], x_new) as call:
-        work = Regression(call, data, prior, settings, x_new, lengths_new)
-        out = work.predictions()
-        work.report(doubted=prior if mean is None else None)
-        return Prediction(*[call.hand_over(work.queries.unfold(a, data.outputs)) for a in out])
+        work = Regression(call, data, prior, settings, x_new, lengths_new, False, mean is None)
+        out = [call.hand_over(work.queries.unfold(a, data.outputs)) for a in work.predictions()]
+        work.report()
+        return Prediction(*out)
 
 
 @tabular(POINTS, work_of)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpustats._runtime import memory
 from gpustats._runtime.arrays import Array, upload
 from gpustats._runtime.tables import as_table, pick
 from gpustats.hmm._data import Arrangement
@@ -40,7 +41,7 @@ class Cut(NamedTuple):
     overlap: int = 0  # which overlap by so many steps, or else have transfer matrices.
 
 
-@functools.lru_cache(maxsize=8)
+@memory.kept_plans(8)
 def plans_for(arrangement: Arrangement, demands: Demands) -> list[PiecePlan]:
     return make_plans(arrangement.tasks(), demands)
 

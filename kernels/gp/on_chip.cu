@@ -4,12 +4,14 @@
 // one, so a short loop serves every column although registers cannot be indexed. The columns stay
 // in shared memory, where each new point's row then meets them without any barrier.
 //
-// Launch: `blocks_per_task` blocks a task, with a thread per point of the capacity.
+// Launch: any blocks that screen the call's data, which spares a small call a launch. Then
+// `blocks_per_task` blocks a task, with a thread per point of the capacity.
 // Reference: gp._dense.factor and gp._dense.predict.
 
 #include "common/block.cuh"
 #include "common/workspace.cuh"
 #include "gp/covariances.cuh"
+#include "gp/screening.cuh"
 
 // Rows shorten by this many entries at a time. Each length has a loop of its own, and a long row
 // with many of them is slow to compile.
@@ -176,10 +178,11 @@ __global__ void __launch_bounds__(kThreads<Capacity>, kResident<Real, Capacity>)
             Real* factors,                     // (tasks, size, size) or null
             Real* __restrict__ whitened,       // (tasks, 1, size) or null
             double* __restrict__ summary,      // (all tasks, 2)
-            Index size, Index blocks_per_task, Jitter jitter) {
+            Index size, Index blocks_per_task, Jitter jitter, Screening screening) {
   __shared__ Vector<Real, 2> pivots[Capacity];
-  const Index position = blockIdx.x / unsigned(blocks_per_task);
-  const Index part = blockIdx.x % unsigned(blocks_per_task);
+  if (blockIdx.x < screening.n_blocks(D)) return screening.run(x, y, D, flag);
+  const Index position = (blockIdx.x - screening.n_blocks(D)) / unsigned(blocks_per_task);
+  const Index part = (blockIdx.x - screening.n_blocks(D)) % unsigned(blocks_per_task);
   const Task& task = tasks[position];
   if (part > 0 && part * blockDim.x >= task.n_new) return;
   const auto training = GP_TRAINING_OF(task);

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from gpustats import gp, hmm, mixture, normal, smc
-from gpustats._runtime import launch
-from gpustats.gp import _plans as gp_plans
+from gpustats._runtime import launch, memory
 from tests import hardware
 from tests.gp.problems import random_data
 from tests.hmm.problems import random_model, random_rows
@@ -104,12 +103,13 @@ def test_running_out_of_memory_says_how_much_is_needed_and_keeps_none(
         partial(mixture.responsibilities, model=MIXTURE) if family == "mixture" else CALLS[family]
     )
     on_card, expected = cupy.asarray(x), call(x[:4], device="cuda")
-    gp_plans._kept_alone.cache_clear()  # An earlier test's plan would make room for this one's.
+    memory.forget_plans()  # An earlier test's plan would make room for this one's.
     leave_free(x.nbytes // 2)
     before = pool.used_bytes()
     with pytest.raises(MemoryError, match=r"needs at least [\d,]+ MiB .* [\d,]+ MiB free") as kept:
         call(on_card)
     assert pool.used_bytes() - before < x.nbytes // 8, kept
+    assert not any(cache.cache_info().currsize for cache in memory._plan_caches)
     if not hardware.REAL_GPU:
         leave_free(2**20)
     assert_same(call(x[:4], device="cuda"), expected)

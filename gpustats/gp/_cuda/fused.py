@@ -22,6 +22,7 @@ from gpustats.gp._records import (
     JITTER_STEPS,
     MOST_PRODUCTS,
     MOST_SWEPT,
+    NO_SCREENING,
     POINTS_SCREENED,
     Factored,
     Group,
@@ -83,8 +84,20 @@ def _shape(
     return max(blocks, 1), threads, _shared_bytes(capacity, *sizes)
 
 
+@functools.lru_cache(maxsize=64)
+def _screening(wanted: Screening, n_dims: int) -> tuple[int, np.ndarray]:
+    """Its blocks, and the kernel's argument."""
+    blocks = wanted.n_members * wanted.n_outputs + n_dims * (wanted.n_points > 0)
+    return blocks, by_value(Screening, *wanted)
+
+
 def on_chip(
-    problem: Problem, group: Group, summary: Array, out: Moments | None, keep: bool
+    problem: Problem,
+    group: Group,
+    summary: Array,
+    out: Moments | None,
+    keep: bool,
+    screening: Screening = NO_SCREENING,
 ) -> Factored:
     """Writes the summary and any predictions. The factors are None unless they are to be kept."""
     count, size, dtype, x = len(group.tasks), group.size, problem.dtype, problem.x
@@ -94,11 +107,12 @@ def on_chip(
         *(count, group.capacity, group.most_new, current_card().multiprocessors),
         *(group.longest, x.shape[-1] * x.dtype.itemsize, dtype.itemsize),
     )
+    first_blocks, screened = _screening(screening, x.shape[-1])
     kernel_for(problem, group.capacity, False)(
-        count * blocks,
+        first_blocks + count * blocks,
         threads,
         *(*arguments(problem, group.table), problem.x_new, *(out or (None, None))),
-        *(factors, whitened, summary, size, blocks, _jitter(problem.attempts, dtype)),
+        *(factors, whitened, summary, size, blocks, _jitter(problem.attempts, dtype), screened),
         shared_bytes=shared_bytes,
     )
     _pace(group, dtype)
@@ -115,11 +129,13 @@ def sweep(problem: Problem, group: Group, summary: Array, gradients: Array) -> N
     _pace(group, problem.dtype)
 
 
-def screen(problem: Problem, wanted: Screening, flag: int) -> None:
+def screen(problem: Problem, wanted: Screening) -> None:
     x, n_dims = problem.x, problem.x.shape[-1]
-    if blocks := wanted.n_members * wanted.n_outputs + n_dims * (wanted.n_points > 0):
-        own = x, problem.y, n_dims, by_value(Screening, *wanted), flag
-        _SCREEN("screen", x.dtype)(blocks, POINTS_SCREENED, *own)
+    blocks, screened = _screening(wanted, n_dims)
+    if blocks:
+        _SCREEN("screen", x.dtype)(
+            blocks, POINTS_SCREENED, x, problem.y, n_dims, screened, problem.flag
+        )
 
 
 def _pace(group: Group, dtype: np.dtype) -> None:
