@@ -130,15 +130,17 @@ class _Vecchia(Likelihoods):
     def __init__(self, call: Call, start: Posterior, owners: Owners, memo: Memo) -> None:
         super().__init__(call, start, owners)
         self._on_card, self._memo, self._is_thin = OnCard.of(call, self._data), memo, False
-        self._metrics = neighbours.metrics(start._rows(), start._n_dims)[owners.firsts]
+        self._ranges = neighbours.ranges_of(self._data)
+        self._metrics = neighbours.metrics(start._rows(), start._n_dims, self._ranges)  # by member
         set_bytes = 8 * (self._settings.n_neighbours + 1) * (start._n_dims + 3) + 256
         self._most_rows = executor.capacity(call, len(self._data.x), Cost(set_bytes)) or 1
         self._last: dict[bytes, VecchiaObjective] = {}
 
     def follow(self, owners: np.ndarray, priors: np.ndarray) -> np.ndarray:
-        before, n_dims = self._metrics[owners], self._metrics.shape[1]
-        self._metrics[owners] = neighbours.metrics(Priors(priors, self._layout.structure), n_dims)
-        return np.flatnonzero((before != self._metrics[owners]).any(axis=(1, 2)))
+        members, numbers = self._members(owners)
+        before, own = self._metrics[members], Priors(priors[numbers], self._layout.structure)
+        self._metrics[members] = neighbours.metrics(own, before.shape[1], self._ranges[members])
+        return np.unique(numbers[(before != self._metrics[members]).any(axis=(1, 2))])
 
     def thinned(self, longest: int) -> Self | None:
         if longest <= 2 * _TRIAL_SETS + self._settings.n_neighbours:
@@ -149,9 +151,9 @@ class _Vecchia(Likelihoods):
 
     def objective(self, owners: np.ndarray, copies: int) -> Runs:
         (members, numbers), settings = self._members(owners), self._settings
-        if (key := owners.tobytes() + self._metrics[owners].tobytes()) not in self._last:
+        if (key := owners.tobytes() + self._metrics[members].tobytes()) not in self._last:
             self._last.clear()
-            metrics, count = self._metrics[owners][numbers], settings.n_neighbours
+            metrics, count = self._metrics[members], settings.n_neighbours
             sets = Sets.of(self._call, self._data, members, metrics, count, self._memo)
             self._last[key] = VecchiaObjective(
                 self._call,

@@ -79,14 +79,33 @@ def test_with_every_neighbour_it_is_exact(device, rng):
 
 
 def test_predictions_are_from_the_nearest_in_length_scales(device, rng):
-    covariance, (x, y), x_new = gp.Matern([0.1, 0.8]), field(rng, 80), rng.uniform(size=(3, 2))
+    covariance, (x, y), x_new = gp.Matern([0.1, 0.67]), field(rng, 80), rng.uniform(size=(3, 2))
     found = gp.predict(
         x, y, x_new, covariance, noise=0.02, solver="vecchia", n_neighbours=6, device=device
     )
-    for i, near in enumerate(cdist(x_new * [8, 1], x * [8, 1]).argsort()[:, :6]):
+    for i, near in enumerate(cdist(x_new * [6.7, 1], x * [6.7, 1]).argsort()[:, :6]):
         assert_near(
             np.array(found)[:, [i]], Oracle(x[near], y[near], covariance, 0.02).predict(x_new[[i]])
         )
+
+
+@pytest.mark.parametrize(
+    "covariance_in",
+    [
+        lambda units: gp.Matern([0.1, 0.5] * units),
+        lambda units: gp.Matern(0.1 * units[0], columns=0) * gp.RBF(0.5 * units[1], columns=1),
+    ],
+)
+def test_the_columns_units_change_no_neighbour(rng, covariance_in):
+    (x, y), x_new = field(rng, 300), rng.uniform(size=(20, 2))
+
+    def answers(*units):
+        options = {"noise": 0.02, "solver": "vecchia", "n_neighbours": 5, "device": "cpu"}
+        posterior = gp.condition(x * units, y, covariance_in(np.array(units)), **options)
+        return np.r_[posterior.log_marginal_likelihood, *posterior.predict(x_new * units)]
+
+    for units in (1, 1.2), (3e-7, 1609.344):
+        assert_near(answers(*units), answers(1, 1))
 
 
 @pytest.mark.long

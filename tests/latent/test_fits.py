@@ -177,6 +177,15 @@ def test_each_covariance_model_is_a_general_optimisers(name, rng):
     assert_allclose(fit.log_likelihood, -best, atol=1e-4)
 
 
+@pytest.mark.parametrize(("name", "best"), [("EVV", -205.5359), ("VEE", -237.5602)])
+def test_a_model_that_no_units_can_change_has_one_maximum(real_device, name, best):
+    """Those are the maxima in centimetres."""
+    units = np.array([1e4, 1e-7, 1, 1e8])
+    fit = mixture.fit(load_iris().data * units, 3, covariance_type=name, rng=0, device=real_device)
+    assert fit.converged
+    assert_allclose(fit.log_likelihood + 150 * np.log(units).sum(), best, atol=1e-4)
+
+
 @pytest.mark.long
 def test_heavy_tails_keep_a_small_population_and_bic_finds_the_count(real_device, rng):
     centres = np.array([[0, 0, 0], [9, 0, 2], [0, 10, -3], [8, 9, 7], [-7, -6, 9]])

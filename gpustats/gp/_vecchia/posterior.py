@@ -44,8 +44,9 @@ class VecchiaGP:
         self._totals: tuple[np.ndarray, np.ndarray] | None = None
 
     def _sets(self, call: Call) -> Sets:
-        members = np.arange(len(self._metrics))
-        return Sets.of(call, self._data, members, self._metrics, self._count, self._memo)
+        data, members = self._data, np.arange(len(self._metrics))
+        rounded = neighbours.metrics(self._priors, data.x.shape[1], neighbours.ranges_of(data))
+        return Sets.of(call, data, members, rounded, self._count, self._memo)
 
     def totals(self, call: Call) -> tuple[np.ndarray, np.ndarray]:
         """The summary, and each member's row of its value and its gradient."""
