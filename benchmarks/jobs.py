@@ -77,6 +77,20 @@ def selection(rng: Rng, rows: int, dims: int, count: int) -> Job:
     return words, partial(mixture.select, clusters(rng, rows, dims, count, 2), **SEEDED)
 
 
+def mclust(rng: Rng, rows: int, dims: int, count: int) -> Job:
+    x = clusters(rng, rows, dims, count, 2) @ rng.normal(size=(dims, dims))
+    words = f"`select` among mclust's 14 mixtures of {count}, for {rows:,} rows of {dims}"
+    return words, partial(mixture.select, x, [count], covariance_type="all", **SEEDED)
+
+
+def stationary_tracks(rng: Rng, count: int, steps: int) -> Job:
+    moving = regimes(rng, count, steps, 2)
+    x = np.stack([rng.gamma(2, 1 + 2 * moving), rng.vonmises(0, 0.3 + 3 * moving)], axis=-1)
+    words = f"A stationary HMM of steps and turns for each of {count:,} tracks of {steps}"
+    options = {"emission": (distributions.Gamma, distributions.VonMises), "initial": "stationary"}
+    return words, partial(hmm.fit, x, 2, shared=False, **options, **SEEDED)
+
+
 def pooled(rng: Rng, count: int, steps: int, dims: int, n_states: int) -> Job:
     x = regimes(rng, count, steps, n_states)[..., None] + rng.normal(size=(count, steps, dims))
     words = f"One HMM of {n_states} states for {count:,} sequences of {steps:,} rows of {dims}"
@@ -242,8 +256,10 @@ JOBS: dict[str, tuple[Any, ...]] = {
     "mixture-select": (2, selection, 100_000, 6, 5),
     "mixture-gammas": ("", skewed_groups, 2000, 300),
     "mixture-heavy": ("", heavy_tails, 10**6, 6, 5),
+    "mixture-mclust": ("", mclust, 10_000, 6, 5),
     "hmm-pooled": (0.1, pooled, 2000, 1000, 3, 4),
     "hmm-each": (0.5, separate, 10_000, 500, 3),
+    "hmm-stationary": ("", stationary_tracks, 1000, 500),
     "hmm-genome": (0.25, genome, 10**7, 15, 6),
     "hmm-viterbi-32": (0.005, decoding, 500, 1000, 32),
     "hmm-viterbi-128": (0.01, decoding, 500, 1000, 128),

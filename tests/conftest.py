@@ -85,13 +85,14 @@ def pytest_runtest_setup(item):
 def cupy(request):
     """CuPy or its stand-in. A test that runs kernels, and does not take `device`, takes this.
 
-    The emulator is too slow for a default race.
+    The emulator and the sanitizers are too slow for a default race.
     """
     if hardware.NO_KERNELS:
         pytest.skip(hardware.NO_KERNELS)
     import cupy
 
-    if not hardware.REAL_GPU:
+    is_sanitized = request.config.getoption("--sanitizer")
+    if not hardware.REAL_GPU or (is_sanitized and not request.node.get_closest_marker("gpu")):
         request.getfixturevalue("small_races")
     return cupy
 
