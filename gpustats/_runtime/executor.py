@@ -2,13 +2,14 @@
 
 A family says what one item costs, where an item is a member, a row, a step or a draw. The executor
 cuts the items into parts, uploads each part while the one before it runs, pauses between parts so
-that Ctrl-C is heard, and puts the results together. `spreading` does the same across Dask's chunks.
+that Ctrl-C is heard, carries any state through cuts in time, and puts the results together.
+`spreading` does the same across Dask's chunks.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from gpustats._runtime.call import Call
 from gpustats._runtime.device import cupy, current_card
 from gpustats._runtime.launch import wait
 from gpustats._runtime.pieces import Operand, Piece
+from gpustats._runtime.slices import Segment
 
 _Part = TypeVar("_Part")
 _Fed = TypeVar("_Fed")
@@ -87,6 +89,41 @@ def fed(call: Call, parts: Iterable[_Part], feed: Callable[[_Part], _Fed]) -> It
     if not call.on_gpu or (isinstance(parts, Sized) and len(parts) == 1):
         return map(feed, parts)
     return call.closing(transfers.ahead(feed, parts))
+
+
+class Recursion(NamedTuple, Generic[_Fed, _Found]):
+    """Work whose members carry a row of state from each segment to the next."""
+
+    feed: Callable[[Segment], _Fed]  # uploads a segment
+    opening: Callable[[Segment], np.ndarray]  # the state with which its members begin
+    # From a state to any results and the next state. That may be None if no member goes on.
+    advance: Callable[[Segment, _Fed, np.ndarray], tuple[_Found, Array]]
+
+
+def onwards(
+    call: Call, segments: list[Segment], recursion: Recursion[_Fed, _Found]
+) -> Iterator[tuple[Segment, _Found, np.ndarray]]:
+    """Each segment, its results, and the state of the members that go on from it."""
+    state = np.empty(0)
+    for segment, own in zip(segments, fed(call, segments, recursion.feed), strict=True):
+        entry = state if segment.start else recursion.opening(segment)
+        found, ends = recursion.advance(segment, own, entry)
+        state = np.empty(0) if segment.last.all() else call.fetch(ends)[~segment.last]
+        yield segment, found, state
+
+
+def backwards(
+    call: Call, segments: list[Segment], recursion: Recursion[_Fed, Any]
+) -> Iterator[tuple[Segment, _Fed, np.ndarray, np.ndarray | None]]:
+    """The segments in reverse, each uploaded, with the state at its start and that at the start of
+    any segment which goes on from it. A pass `onwards` finds those, and keeps nothing else."""
+    leading = [segment for segment in segments if not segment.last.all()]
+    borders = [state for *_, state in onwards(call, leading, recursion)]
+    following, segments = None, segments[::-1]
+    for segment, own in zip(segments, fed(call, segments, recursion.feed), strict=True):
+        state = borders.pop() if segment.start else recursion.opening(segment)
+        yield segment, own, state, following
+        following = state if segment.start else None
 
 
 def put_runs(

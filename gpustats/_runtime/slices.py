@@ -25,6 +25,10 @@ class Segment(NamedTuple):
     counts: np.ndarray
     last: np.ndarray  # whether each member ends here
 
+    def among(self, firsts: np.ndarray) -> slice | np.ndarray:
+        """An index of its rows, in an array where all the members' runs start at `firsts`."""
+        return index_of(firsts[self.members] + self.start, self.counts)
+
 
 def segments(
     counts: np.ndarray, most_rows: int, longest: int = 2**62, overhead: int | np.ndarray = 1

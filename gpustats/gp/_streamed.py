@@ -74,6 +74,7 @@ def in_segments(
     where the results for those points belong, and how many the points are."""
     n_outputs, each = problem.n_outputs, problem.n_outputs // problem.n_targets
     members = tasks[::each]
+    firsts = members["first_result"] // n_outputs
 
     def fetched(segment: slices.Segment) -> tuple[Problem, np.ndarray, slice | np.ndarray, int]:
         own = pick(tasks, (segment.members[:, None] * each + np.arange(each)).ravel())
@@ -81,9 +82,7 @@ def in_segments(
         own["n_new"] = segment.counts.repeat(each)
         before = n_outputs * (segment.counts.cumsum() - segment.counts)
         own["first_result"] = (before[:, None] + np.arange(each)).ravel()
-        firsts = members["first_result"][segment.members] // n_outputs + segment.start
-        places = slices.index_of(firsts, segment.counts)
-        return *placed(call, problem, stored, own), places, int(segment.counts.sum())
+        return *placed(call, problem, stored, own), segment.among(firsts), int(segment.counts.sum())
 
     segments = slices.segments(members["n_new"], most, most, members["n_points"] + 1)
     return executor.fed(call, segments, fetched)
@@ -111,11 +110,9 @@ def by_points(
     def fetched(segment: slices.Segment) -> tuple[Queries, slice | np.ndarray]:
         lengths = np.zeros_like(counts)
         lengths[segment.members] = segment.counts
-        part = call.put(
-            rows[slices.index_of(firsts[segment.members] + segment.start, segment.counts)], stored
-        )
+        part = call.put(rows[segment.among(firsts)], stored)
         own = Queries(part, Extent.ragged(lengths.reshape(batch)), (len(part),), ())
-        return own, slices.index_of(places[segment.members] + segment.start, segment.counts)
+        return own, segment.among(places)
 
     parts = executor.fed(call, slices.segments(counts, 2**62, longest), fetched)
     return executor.gather(parts, lambda part: (part[1], tuple(answer(part[0]))), n_rows, np)

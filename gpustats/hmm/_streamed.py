@@ -27,6 +27,7 @@ from gpustats.hmm._records import Borders, Counts, Keep, PathRule, PiecePlan
 from gpustats.hmm.model import Model
 
 _Found = TypeVar("_Found")
+_Fetched = tuple[np.ndarray, Array]  # a segment's tasks, and the rows that they index
 
 
 class Limits(NamedTuple):
@@ -109,31 +110,26 @@ class SegmentedPasses(Passes):
     def _place(self, array: Array) -> Array:
         return super()._place(array) if self._resident else array
 
-    def _each(
-        self, tasks: np.ndarray, segments: list[Segment]
-    ) -> Iterator[tuple[Segment, np.ndarray]]:
-        """Uploads each segment's rows for the job, and yields it with tasks that index them."""
+    def _fetched(self, tasks: np.ndarray, segment: Segment) -> _Fetched:
+        own, rows = pick(tasks, segment.members), self._rows
+        own["first_row"] += segment.start
+        own["step"] += segment.start
+        own["n_steps"], own["first"], own["last"] = segment.counts, not segment.start, segment.last
+        own["slot"] = np.arange(len(own))
+        own["entry"] = own["slot"] if segment.start else own["entry"] - own["entry"].min()
+        own["table_row"] = own["result_row"] = segment.counts.cumsum() - segment.counts
+        if not self._resident:
+            runs = own["first_row"], segment.counts
+            rows, own["first_row"] = executor.put_runs(self.call, rows, *runs, self._stored)
+        return own, rows
 
-        def fetched(segment: Segment) -> tuple[Segment, np.ndarray, Array]:
-            own, rows = pick(tasks, segment.members), self._rows
-            own["first_row"] += segment.start
-            own["step"] += segment.start
-            own["n_steps"], own["first"], own["last"] = (
-                segment.counts,
-                not segment.start,
-                segment.last,
-            )
-            own["slot"] = np.arange(len(own))
-            own["entry"] = own["slot"] if segment.start else own["entry"] - own["entry"].min()
-            own["table_row"] = own["result_row"] = segment.counts.cumsum() - segment.counts
-            if not self._resident:
-                runs = own["first_row"], segment.counts
-                rows, own["first_row"] = executor.put_runs(self.call, rows, *runs, self._stored)
-            return segment, own, rows
-
-        for segment, own, rows in executor.fed(self.call, segments, fetched):
-            self.job = self.job._replace(observations=rows)
-            yield segment, own
+    def _enter(self, fetched: _Fetched, entries: np.ndarray) -> np.ndarray:
+        """Makes that segment the job, from those starting probabilities, and returns its tasks."""
+        self.job, self._entries = (
+            self.job._replace(observations=fetched[1]),
+            self.call.send(entries),
+        )
+        return fetched[0]
 
     def _segments(self, tasks: np.ndarray) -> list[Segment]:
         most_rows, in_turn, overhead, *_ = self._limits
@@ -158,59 +154,35 @@ class SegmentedPasses(Passes):
                 self._kept[key] = plans
         return plans
 
-    def _onwards(
-        self,
-        tasks: np.ndarray,
-        segments: list[Segment],
-        rule: int,
-        table: Array | None = None,
-        end: bool = False,
-    ) -> Iterator[tuple[Segment, np.ndarray, Array]]:
-        """Yields each segment, its totals, and its final state probabilities.
+    def _filtering(
+        self, tasks: np.ndarray, rule: int, table: Array | None = None, end: bool = False
+    ) -> executor.Recursion[_Fetched, tuple[Array, Array | None]]:
+        """Its results are a segment's totals, and if `end` is set its final state probabilities.
+        Any `table` is filled."""
+        n, keep = self._n_states, Keep.PROBABILITIES * (table is not None)
 
-        Those are None unless another segment follows or `end` is set. Any `table` is filled.
-        """
-        call, n, keep = self.call, self._n_states, Keep.PROBABILITIES * (table is not None)
-        going_on = np.empty((0, n))
-        for segment, own in self._each(tasks, segments):
-            self._entries = call.send(
-                going_on if segment.start else self._first_entries(tasks, segment)
-            )
-            totals, leads_on = self._empty(len(own)), not segment.last.all()
-            ends = self._empty((len(own), n)) if end or leads_on else None
+        def advance(segment: Segment, fetched: _Fetched, entries: np.ndarray) -> tuple[Any, Array]:
+            own = self._enter(fetched, entries)
+            totals = self._empty(len(own))
+            ends = self._empty((len(own), n)) if end or not segment.last.all() else None
             part = self._empty((int(segment.counts.sum()), n), self.job.dtype) if keep else None
             plans = self._plans_of(segment, own, self._demands(keep, False))
             self._filter(plans, rule, keep, totals, ends, part)
             if keep:
-                executor.store(table, self._places(segment), part)
-            if leads_on:
-                going_on = call.fetch(ends)[~segment.last]
-            yield segment, call.fetch(totals), ends
+                executor.store(table, segment.among(self._tasks["result_row"]), part)
+            return (totals, ends), ends
+
+        feed = functools.partial(self._fetched, tasks)
+        return executor.Recursion(feed, functools.partial(self._first_entries, tasks), advance)
 
     def _backwards(
         self, tasks: np.ndarray, rule: int, segments: list[Segment] | None = None
     ) -> Iterator[tuple[Segment, np.ndarray, np.ndarray | None]]:
-        """Yields the segments in reverse, each with its tasks and its starting probabilities set.
-
-        The third item is the starting probabilities of the segment that follows, if any does.
-        """
-        segments = segments or self._segments(tasks)
-        leading = [segment for segment in segments if not segment.last.all()]
-        fetch = self.call.fetch
-        borders = [
-            fetch(ends)[~segment.last] for segment, _, ends in self._onwards(tasks, leading, rule)
-        ]
-        following = None
-        for segment, own in self._each(tasks, segments[::-1]):
-            entries = borders.pop() if segment.start else self._first_entries(tasks, segment)
-            self._entries = self.call.send(entries)
-            yield segment, own, following
-            following = entries if segment.start else None
-
-    def _places(self, segment: Segment) -> slice | np.ndarray:
-        return slices.index_of(
-            self._tasks["result_row"][segment.members] + segment.start, segment.counts
-        )
+        """Makes each segment the job, in reverse. Yields it, its tasks, and the starting
+        probabilities of any segment that follows."""
+        segments, filtering = segments or self._segments(tasks), self._filtering(tasks, rule)
+        for segment, own, entries, following in executor.backwards(self.call, segments, filtering):
+            yield segment, self._enter(own, entries), following
 
     def _table(self) -> Array:
         shape = math.prod(self._sequences.rows_shape), self._n_states
@@ -221,8 +193,9 @@ class SegmentedPasses(Passes):
         count, table = len(self._tasks), self._table() if keep else None
         totals, ends = np.zeros(count), np.empty((count * end, self._n_states))
         segments = self._segments(self._tasks)
-        for segment, own, last in self._onwards(self._tasks, segments, PathRule.SUM, table, end):
-            _add(totals, segment, own)
+        filtering = self._filtering(self._tasks, PathRule.SUM, table, end)
+        for segment, (own, last), _ in executor.onwards(self.call, segments, filtering):
+            _add(totals, segment, self.call.fetch(own))
             if end:
                 ends[segment.members] = self.call.fetch(last)
         return self.call.hand_over(totals), table, self.call.hand_over(ends) if end else None
@@ -236,7 +209,7 @@ class SegmentedPasses(Passes):
             plans = _plans.make_plans(own, self._demands(2, False))
             self._smooth(plans, found, part, _beyond(segment, firsts, following))
             firsts = call.fetch(part[own["table_row"]]) if segment.start else None
-            executor.store(table, self._places(segment), part)
+            executor.store(table, segment.among(self._tasks["result_row"]), part)
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), table
 
@@ -276,7 +249,7 @@ class SegmentedPasses(Passes):
             self._trace(plans, rule, found, part, key, marks)
             if segment.start:
                 firsts = call.fetch(call.put(part[:, own["result_row"]]))
-            executor.store(paths, (slice(None), self._places(segment)), part)
+            executor.store(paths, (slice(None), segment.among(self._tasks["result_row"])), part)
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), paths
 

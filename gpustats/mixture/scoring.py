@@ -282,7 +282,8 @@ def _in_slices(
         return segment, data
 
     def scored(part: tuple[slices.Segment, Data]) -> tuple[slice | np.ndarray, Array]:
-        (chosen, start, n_rows, _), data = part
+        segment, data = part
+        chosen = segment.members
         used, data.members["slot"] = np.unique(models[chosen], return_inverse=True)
         try:
             found, lost = _scores(wanted, data, model, call.send(parameters[used]), models[chosen])
@@ -290,7 +291,7 @@ def _in_slices(
             refuse_bad_values(sample.x, None, dtype, check)  # with its place in the whole
             raise
         unresolved[chosen] |= lost
-        return slices.index_of(places[chosen] + start, n_rows), found
+        return segment.among(places), found
 
     segments = slices.segments(counts, most_rows, overhead=1 + model._layout.size // model.n_dims)
     parts = executor.fed(call, segments, fetched)
