@@ -114,7 +114,7 @@ class GeneralModel(LatentModel):
                     "from."
                 )
         first = (
-            stationary.distribution(moves)[0]
+            stationary.distribution(moves)
             if is_stationary
             else from_probabilities(initial, "initial", "S")[0]
         )

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from gpustats import distributions as dist
 from gpustats import hmm, mixture
-from gpustats._latent import _reference, eigenmodels
+from gpustats._latent import _reference, eigenmodels, stationary
 from gpustats._latent.structure import Ellipses, structure_of
 
 
@@ -103,3 +104,30 @@ def test_a_stationary_start(kernels, rng, n_states):
     shares = structure.gates["initial"].units(following)[..., n_states:]
     assert_allclose(first[..., n_states:], shares, atol=1e-12)
     assert_allclose(np.exp(first[..., :n_states]), shares, atol=1e-12)
+
+
+@pytest.mark.parametrize("rare_first", [False, True])
+def test_a_state_that_is_seldom_visited_keeps_its_digits(kernels, rng, rare_first):
+    """The shares fall by a factor of about 1e5 from each state to the next, down to the leak."""
+    moves = np.eye(5) + np.eye(5, k=-1) + 1e-5 * np.eye(5, k=1)
+    moves = (moves / moves.sum(axis=1, keepdims=True))[:: 1 - 2 * rare_first, :: 1 - 2 * rare_first]
+    model = hmm.Model("stationary", moves, dist.Gamma(2.0, 1.0 + np.arange(5)))
+    structure, points = structure_of(model.outline), model._points()
+    sums, openings = np.zeros((1, structure.n_sums)), model.initial * rng.uniform(1, 9, 5)
+    structure.gates["initial"].sums(sums)[:] = openings
+
+    with mpmath.workdps(60):
+        rates = mpmath.matrix(((moves + stationary.LEAK / 5) * (1 - np.eye(5))).tolist())
+        inverse = (mpmath.diag(rates * mpmath.ones(5, 1)) - rates + mpmath.ones(5)) ** -1
+        shares = mpmath.ones(1, 5) * inverse
+        worth = inverse * mpmath.matrix([openings[k] / shares[k] for k in range(5)])
+        shares, worth = np.array([*shares], float), np.array([*worth], float)
+    assert_allclose(model.initial, shares, rtol=1e-12)
+    slopes = moves * shares[:, None] * (worth - moves @ worth[:, None])
+
+    for found in (
+        _reference.complete(structure, None, points, sums),
+        kernels("complete", structure, None, points, sums),
+    ):
+        counts = structure.gate.sums(found)[0, :, 0]
+        assert_allclose(counts - moves * counts.sum(axis=1, keepdims=True), slopes, 1e-6, 1e-12)
