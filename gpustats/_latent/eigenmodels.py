@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from gpustats._runtime import checks
+from gpustats.distributions._gaussian import factors
 
 USUAL = {"VVV": "full", "EEE": "tied", "VVI": "diag", "VII": "spherical"}
 OTHERS = "EII", "EEI", "VEI", "EVI", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV"
@@ -65,12 +66,10 @@ def likeliest(
 def _principal_axes(matrices: np.ndarray) -> np.ndarray:
     """Eigenvectors as columns, by rising variance. `eigh` loses the small ones where columns are in
     very different units, and Jacobi's singular value decomposition of a root does not."""
-    axes, scales = np.linalg.eigh(matrices)[1], np.sqrt(np.einsum("...ii->...i", matrices))
+    axes, scales = np.linalg.eigh(matrices)[1], np.sqrt(factors.diagonal(matrices))
     least = scales.min(axis=-1)
     is_graded = (least > 0) & (least < _GRADED * scales.max(axis=-1))
-    own = scales[is_graded][:, None]
-    values, vectors = np.linalg.eigh(matrices[is_graded] / own / own.mT)
-    roots = np.sqrt(values.clip(0))[..., None] * vectors.mT * own
+    roots = factors.semidefinite_factor(matrices[is_graded]).mT
     for index, root in zip(np.argwhere(is_graded), roots, strict=True):
         axes[*index] = lapack.dgejsv(root, joba=0, jobu=3, jobv=0, jobr=0, jobp=0)[2][:, ::-1]
     return axes

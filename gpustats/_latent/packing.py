@@ -220,7 +220,7 @@ def _shift_intercepts(structure: Structure, points: np.ndarray, sign: int) -> No
 
 def _elliptical_gradient(term: Term, own: Ellipses, sums: np.ndarray) -> tuple[np.ndarray, ...]:
     rows = 1 + term.n_predictors
-    products = sums[..., :-4].reshape(*sums.shape[:2], rows + term.width, rows + term.width)
+    products = term.products(sums)
     whiteners = factors.whitener(factors.cholesky(own.covariances))
     precisions = whiteners.mT @ whiteners
     outer = precisions @ products[..., rows:, rows:] @ precisions

@@ -77,7 +77,7 @@ def add(prior: ImaginaryRows, structure: Structure, points: np.ndarray, sums: np
     for term in prior.terms(structure):
         own = term.sums(sums)
         if term.form == Form.ELLIPTICAL:
-            products = _products(term, own[:, :, 0])
+            products = term.products(own[:, :, 0])
             vectors = np.zeros(products.shape[:-1])
             vectors[..., 0] = 1
             vectors[..., -term.width :] = (
@@ -93,11 +93,6 @@ def add(prior: ImaginaryRows, structure: Structure, points: np.ndarray, sums: np
             own[..., 1] -= expected
 
 
-def _products(term: Term, sums: np.ndarray) -> np.ndarray:
-    size = 1 + term.n_predictors + term.width
-    return sums[..., :-4].reshape(*sums.shape[:-1], size, size)
-
-
 def _add_scatter(prior: Prior, structure: Structure, term: Term, sums: np.ndarray) -> None:
     count, n, kind = term.n_classes, term.width, structure.outline.covariance_type
     layout = Covariances(count, n, kind if kind in COVARIANCE_AXES else "full")
@@ -106,7 +101,7 @@ def _add_scatter(prior: Prior, structure: Structure, term: Term, sums: np.ndarra
         scatter = scatter * np.eye(n)
     scatter = layout.as_matrices(np.broadcast_to(scatter, layout.covariance_shape))
     share = 1 / count if kind == "tied" else 1
-    _products(term, sums)[..., -n:, -n:] += share * (
+    term.products(sums)[..., -n:, -n:] += share * (
         scatter[..., None] * np.eye(n) if layout.diagonal else scatter
     )
     sums[..., -4] += share * prior._for("scatter_weight", () if kind == "tied" else (count,))

@@ -162,6 +162,11 @@ class Term(NamedTuple):
     def sums(self, sums: np.ndarray) -> np.ndarray:
         return self._view(sums, self.first_sum, self.unit_sums)
 
+    def products(self, sums: np.ndarray) -> np.ndarray:
+        """A view of the square matrices among some elliptical units' sums."""
+        size = 1 + self.n_predictors + self.width
+        return sums[..., :-4].reshape(*sums.shape[:-1], size, size)
+
     def centres(self, units: np.ndarray) -> np.ndarray:
         return units[..., self.first_centre : self.first_centre + self.n_predictors]
 

@@ -159,14 +159,12 @@ class Rows:
 
     def on_host(self, spans: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Some of the rows that have weight at a time: their spans, numbers and (columns, rows)."""
-        for own, start, counts, _ in slices.segments(spans["n_rows"], _ROWS_AT_ONCE):
-            firsts = spans["first_row"][own] + start
-            owners = np.arange(len(spans))[own].repeat(counts)
-            values = self.arrays.on_host(slices.index_of(firsts, counts))
+        for segment in slices.segments(spans["n_rows"], _ROWS_AT_ONCE):
+            rows, owners = segment.among(spans["first_row"]), segment.members.repeat(segment.counts)
             kept: Any = np.s_[:]
             if self.weights is not None:
-                kept = self.weights[slices.index_of(spans["first_weight"][own] + start, counts)] > 0
-            yield owners[kept], slices.row_numbers(firsts, counts)[kept], values[:, kept]
+                kept = self.weights[segment.among(spans["first_weight"])] > 0
+            yield owners[kept], np.r_[rows][kept], self.arrays.on_host(rows)[:, kept]
 
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """A table's columns by the names of the arguments."""

@@ -125,11 +125,9 @@ class SegmentedPasses(Passes):
 
     def _enter(self, fetched: _Fetched, entries: np.ndarray) -> np.ndarray:
         """Makes that segment the job, from those starting probabilities, and returns its tasks."""
-        self.job, self._entries = (
-            self.job._replace(observations=fetched[1]),
-            self.call.send(entries),
-        )
-        return fetched[0]
+        tasks, rows = fetched
+        self.job, self._entries = self.job._replace(observations=rows), self.call.send(entries)
+        return tasks
 
     def _segments(self, tasks: np.ndarray) -> list[Segment]:
         most_rows, in_turn, overhead, *_ = self._limits
@@ -169,7 +167,7 @@ class SegmentedPasses(Passes):
             plans = self._plans_of(segment, own, self._demands(keep, False))
             self._filter(plans, rule, keep, totals, ends, part)
             if keep:
-                executor.store(table, segment.among(self._tasks["result_row"]), part)
+                executor.store(table, self._places(segment), part)
             return (totals, ends), ends
 
         feed = functools.partial(self._fetched, tasks)
@@ -183,6 +181,9 @@ class SegmentedPasses(Passes):
         segments, filtering = segments or self._segments(tasks), self._filtering(tasks, rule)
         for segment, own, entries, following in executor.backwards(self.call, segments, filtering):
             yield segment, self._enter(own, entries), following
+
+    def _places(self, segment: Segment) -> slice | np.ndarray:
+        return segment.among(self._tasks["result_row"])
 
     def _table(self) -> Array:
         shape = math.prod(self._sequences.rows_shape), self._n_states
@@ -209,7 +210,7 @@ class SegmentedPasses(Passes):
             plans = _plans.make_plans(own, self._demands(2, False))
             self._smooth(plans, found, part, _beyond(segment, firsts, following))
             firsts = call.fetch(part[own["table_row"]]) if segment.start else None
-            executor.store(table, segment.among(self._tasks["result_row"]), part)
+            executor.store(table, self._places(segment), part)
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), table
 
@@ -249,7 +250,7 @@ class SegmentedPasses(Passes):
             self._trace(plans, rule, found, part, key, marks)
             if segment.start:
                 firsts = call.fetch(call.put(part[:, own["result_row"]]))
-            executor.store(paths, (slice(None), segment.among(self._tasks["result_row"])), part)
+            executor.store(paths, (slice(None), self._places(segment)), part)
             _add(totals, segment, call.fetch(found))
         return call.hand_over(totals), paths
 

@@ -76,7 +76,7 @@ class Moments:
 
     def __init__(self, term: Term, sums: np.ndarray) -> None:
         rows = 1 + term.n_predictors
-        products = sums[..., :-4].reshape(*sums.shape[:2], rows + term.width, rows + term.width)
+        products = term.products(sums)
         self.count, self.squares = sums[..., -4], products[..., rows:, rows:]
         self.design = Factors.of(products[..., :rows, :rows])
         self.pulls = self.design.forward(products[..., :rows, rows:])
