@@ -14,6 +14,7 @@ _SAME_SCORE = 0.01  # nats
 _SAMPLE_MARGIN = _CONTENDING = 5.0  # nats
 _COLLAPSE_COST = 20.0  # nats
 N_FINALISTS, _MOST_HEATS = 4, 4
+_REMATCH_RATIO, _REMATCH_STEPS = 4, 30  # its rows over the first sample's, and its longer laps
 # Short data has more local maxima, and its starts cost less: together they see about these rows.
 _ROWS_SEEN, _USUAL_STARTS, _MOST_STARTS = 48_000, 32, 128
 MOST_N_INIT = 100_000  # that the user may ask for
@@ -83,6 +84,7 @@ class Schedule(NamedTuple):
     n_heats: int  # after the first, each of which tries variations of the leader
     steps: tuple[int, int] = (20, 40)  # of all starts, and then of the better third
     margin: float = 0.5  # nats by which a heat must raise the lead to earn another
+    rematch_rows: int = 0  # of each member; 0 for no rematch
 
     @classmethod
     def affordable(
@@ -102,6 +104,11 @@ class Schedule(NamedTuple):
         """There, small gains fit only the sample, and a heat costs little beside the whole fit."""
         margin = max(_SAMPLE_MARGIN, n_parameters / 10)
         return Schedule(self.n_starts, _MOST_HEATS * (self.n_heats > 0), steps, margin)
+
+    def with_rematch(self, n_sampled: int, affordable: float) -> "Schedule":
+        """If the rows of each member that a heat can afford are at least twice those sampled."""
+        size = int(min(_REMATCH_RATIO * n_sampled, affordable))
+        return self._replace(rematch_rows=size) if self.n_heats and size >= 2 * n_sampled else self
 
 
 def lap(course: Course, points: np.ndarray, owners: np.ndarray, n_steps: int) -> Field:
@@ -144,12 +151,47 @@ def race(
         return Field(starts, np.zeros((len(starts), 1)))
     field = heat(course, starts, owners, schedule.steps, bar, kinds)
     if vary is not None:
-
-        def rivals(leaders: np.ndarray, own: np.ndarray, number: int) -> Field:
-            return heat(course, vary(leaders, own, number), own, schedule.steps, bar)
-
-        challenge(field, owners, rivals, schedule.n_heats, schedule.margin, bar)
+        _further_heats(course, field, owners, schedule, bar, vary)
     return field
+
+
+def rematch(
+    course_of: Callable[[int], Course],
+    field: Field,
+    owners: np.ndarray,
+    schedule: Schedule,
+    bar: Progress,
+    vary: Variations,
+) -> Field:
+    """The finalists of a sample go on to a longer one, where variations challenge them again.
+
+    Real data often has maxima that lie a few hundredths of a nat a row apart. A short sample cannot
+    rank those, though over all the rows they differ by thousands of nats.
+    """
+    if schedule.rematch_rows and not bar.interrupted:
+        schedule = schedule._replace(steps=(schedule.steps[0], _REMATCH_STEPS))
+        with bar.until_interrupted():
+            course = course_of(schedule.rematch_rows)
+            field = lap(course, field.points, owners, _REMATCH_STEPS).best(N_FINALISTS)
+            _further_heats(course, field, owners, schedule, bar, vary, first=_MOST_HEATS)
+    return field
+
+
+def _further_heats(
+    course: Course,
+    field: Field,
+    owners: np.ndarray,
+    schedule: Schedule,
+    bar: Progress,
+    vary: Variations,
+    first: int = 0,
+) -> None:
+    """Their numbers, which choose the variations, count from the `first`."""
+
+    def rivals(leaders: np.ndarray, own: np.ndarray, number: int) -> Field:
+        return heat(course, vary(leaders, own, first + number), own, schedule.steps, bar)
+
+    challenge(field, owners, rivals, schedule.n_heats, schedule.margin, bar)
 
 
 def challenge(

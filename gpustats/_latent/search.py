@@ -18,7 +18,7 @@ from gpustats._latent.rows import Rows
 from gpustats._latent.sample import WINDOW, Sample
 from gpustats._latent.source import Pass, Source
 from gpustats._latent.spans import spans_of
-from gpustats._latent.starts import Starter
+from gpustats._latent.starts import MOST_VARIATIONS, Starter
 from gpustats._latent.stepping import Maximiser
 from gpustats._latent.structure import Structure, structure_of
 from gpustats._latent.surface import Likelihood
@@ -111,11 +111,17 @@ def _schedule(job: Job, structure: Structure, settings: Settings, most: int) -> 
     if outline.n_all == 1 or not settings.limits.max_iter or not len(sizes):
         return Schedule(1, 0)
     seen = np.minimum(sizes, most)
-    cost = (seen + _RUN_ROWS).sum() * (structure.n_sums + 20 * outline.n_all * outline.n_dims)
+    row_cost = structure.n_sums + 20 * outline.n_all * outline.n_dims
+    cost = (seen + _RUN_ROWS).sum() * row_cost
     found = Schedule.affordable(settings.n_init, _SUMS / cost, _LEAST_STARTS, seen)._replace(
         steps=_STEPS
     )
-    return found.on_sample(_SAMPLE_STEPS, outline.n_parameters) if (sizes > most).any() else found
+    if not (sizes > most).any():
+        return found
+    found = found.on_sample(_SAMPLE_STEPS, outline.n_parameters)
+    if settings.limits.max_iter < probing.LEAST_MAX_ITER:
+        return found
+    return found.with_rematch(most, _SUMS / (MOST_VARIATIONS * len(sizes) * row_cost))
 
 
 def _never_started(outline: Outline, values: Values) -> Outcome:
@@ -162,7 +168,10 @@ class _Fitter:
 
     @functools.cached_property
     def _on_sample(self) -> Source:
-        return Source(self._job.source.call, self._sample.arrays, self._structure.outline)
+        return self._source_of(self._sample)
+
+    def _source_of(self, sample: Sample) -> Source:
+        return Source(self._job.source.call, sample.arrays, self._structure.outline)
 
     def fit(self, members: tuple[np.ndarray, int]) -> Outcome:
         (max_iter, tol) = self._settings.limits
@@ -203,7 +212,7 @@ class _Fitter:
             field = driver.leaders(surface, field, owners, bar)
         if not self._structure.outline.is_chain and not bar.interrupted:
             with bar.until_interrupted():
-                self._race_with_outliers(field, schedule, members)
+                self._race_with_outliers(field, schedule._replace(rematch_rows=0), members)
         return field, 1
 
     def _finalists(
@@ -217,20 +226,27 @@ class _Fitter:
         """Of a race on that sample, and its course."""
         first, key, bar = self._first, self._settings.key, self._bar
         starter = Starter(source, self._structure, sample, first, members, key, bar)
-        totals = (sample.weights > 0).sum(axis=1), sample.weights.sum(axis=1)
-        course = Likelihood(source, sample.spans, self._maximiser, first, totals, bar)
+        course = self._course(sample, source)
         starts = starter.starts(owners, schedule.n_starts)
         kinds = np.arange(schedule.n_starts) % len(starter.kinds)
         vary = functools.partial(starter.variations, n_starts=schedule.n_starts)
         field = racing.race(course, starts, owners, kinds, schedule, bar, vary)
+        last = course
+        if schedule.rematch_rows:
+            field, longer = _woken(field, owners, course), functools.cache(self._longer_course)
+            field = racing.rematch(longer, field, owners, schedule, bar, vary)
+            last = course if bar.interrupted else longer(schedule.rematch_rows)
         if sample.is_whole:
             return field, course
-        field = field.within(4 * schedule.margin)
-        # What the sample happens to lack must stay possible.
-        woken = course.woken(
-            field.points.reshape(-1, self._structure.size), owners.repeat(field.scores.shape[1])
-        )
-        return field._replace(points=woken.reshape(field.points.shape)), course
+        return _woken(field.within(4 * schedule.margin), owners, last), course
+
+    def _course(self, sample: Sample, source: Source) -> Likelihood:
+        totals = (sample.weights > 0).sum(axis=1), sample.weights.sum(axis=1)
+        return Likelihood(source, sample.spans, self._maximiser, self._first, totals, self._bar)
+
+    def _longer_course(self, size: int) -> Likelihood:
+        sample = self._job.sample(size)
+        return self._course(sample, self._source_of(sample))
 
     def _race_with_outliers(
         self, field: Field, schedule: Schedule, members: tuple[np.ndarray, int]
@@ -250,8 +266,7 @@ class _Fitter:
                 break
             worst = Worst._make(array[matter] for array in worst)
             sample = self._sample.with_worst(worst, own, surface.weight[own])
-            source = Source(self._job.source.call, sample.arrays, outline)
-            rivals = self._finalists(sample, source, own, schedule, members)[0]
+            rivals = self._finalists(sample, self._source_of(sample), own, schedule, members)[0]
             runners = np.hstack([field.points[own, :1], rivals.points])
             points, scores = racing.lap(surface, runners, own, _STEPS_ON_ALL)
             if bar.interrupted:
@@ -306,6 +321,13 @@ class _Fitter:
         return ((np.nan_to_num(x) @ shares) / (~np.isnan(x) @ shares))[:, 0].argsort(
             axis=1, kind="stable"
         )
+
+
+def _woken(field: Field, owners: np.ndarray, course: Likelihood) -> Field:
+    """What a sample happens to lack must stay possible."""
+    flat = field.points.reshape(-1, field.points.shape[2])
+    woken = course.woken(flat, owners.repeat(field.scores.shape[1]))
+    return field._replace(points=woken.reshape(field.points.shape))
 
 
 def reordered(outline: Outline, values: Values, order: np.ndarray) -> Values:

@@ -26,7 +26,7 @@ from gpustats._runtime.progress import Progress
 # are damped, so a class that is many powers of ten from the guess is then still far, and gets more.
 _NEAR, _FAR = (1e-3, 12), (0.05, 48)
 _STAYING = 0.9, 0.5, 0.9, 0.0  # how a chain starts, by turns
-_MOST_VARIATIONS = 16
+MOST_VARIATIONS = 16
 _HEAT_IDENTITIES = 2**17  # more than any race has starts
 
 
@@ -72,7 +72,7 @@ class Starter:
     ) -> np.ndarray:
         """Most are the leader with one class from a new start. A quarter are new throughout."""
         n = self._structure.outline.n_classes
-        count = min(max(n_starts, 4), _MOST_VARIATIONS) + self._structure.outline.n_classes
+        count = min(max(n_starts, 4), MOST_VARIATIONS) + self._structure.outline.n_classes
         points = self.starts(owners, count, 1 + heat)
         for i in range(count * 3 // 4):
             donors, points[:, i] = points[:, i].copy(), leaders

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._fitting import racing
+from gpustats._fitting import probing, racing
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits
@@ -84,13 +84,17 @@ def schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sched
         return Schedule(1, 0)
     lengths = share.all_lengths(job.n_rows).astype(np.int64)
     rows = lengths.clip(max=sample_size(first))
-    products = (rows + _RUN_ROWS).sum() * row_products(first, job.sequences)
+    each_row = row_products(first, job.sequences)
+    products = (rows + _RUN_ROWS).sum() * each_row
     plan = Schedule.affordable(race.n_init, _PRODUCTS / max(products, 1), _LEAST_STARTS, rows)
     plan = plan._replace(n_starts=max(min(plan.n_starts, _MOST_STARTS * mixed), race.n_init or 1))
-    long = lengths.max() > 1.5 * sample_size(first)
-    plan = (
-        plan.on_sample(_SAMPLE_STEPS, first.n_parameters) if long else plan._replace(steps=_STEPS)
-    )
+    if lengths.max() <= 1.5 * sample_size(first):
+        plan = plan._replace(steps=_STEPS)
+    else:
+        plan = plan.on_sample(_SAMPLE_STEPS, first.n_parameters)
+        if n > 1 and limits.max_iter >= probing.LEAST_MAX_ITER:
+            affordable = _PRODUCTS / (_MOST_SWAPS * mixed * len(lengths) * each_row)
+            plan = plan.with_rematch(sample_size(first), affordable)
     first_lap, second_lap = (min(steps, limits.max_iter) for steps in plan.steps)
     return plan._replace(steps=(first_lap, second_lap))
 
@@ -106,18 +110,18 @@ def finalists(
 ) -> tuple[Field, Chains | None]:
     """And their course, if that was only a sample."""
     chain_given, sampler = "transition" in race.given, job.sampler
-    rows, lengths, models, *_ = sampler.stretches(owners, sample_size(first), whole=chain_given)
-    n_rows = np.bincount(models, lengths, len(first))
+    sample, n_rows = _sampled(job, owners, sample_size(first), chain_given)
     on_sample = bool((n_rows[owners] != job.n_rows[owners]).any())
-    sequences = Sequences.of(rows, lengths, not sampler.row_shape)
-    tasks = sequences.arrangement.tasks()
-    tasks["model"] = models
     if on_sample:
         update = _wary(update)
-    count = replace(job, sequences=sequences, tasks=tasks, in_chunks=None).counter(
-        first, plan.n_starts
-    )
-    course = Chains(count, first, n_rows, False, update, bar)
+
+    def course_on(sample: Job, n_rows: np.ndarray) -> Chains:
+        return Chains(sample.counter(first, plan.n_starts), first, n_rows, False, update, bar)
+
+    def course_of(size: int) -> Chains:
+        return course_on(*_sampled(job, owners, size, chain_given))
+
+    course = course_on(sample, n_rows)
 
     def made(members: np.ndarray, recipes: list[_starts.Recipe], number: int) -> Model:
         starts = _starts.starts(job.call, sampler, members, race.shape, recipes, number, race.key)
@@ -145,7 +149,18 @@ def finalists(
     field = racing.race(
         course, starts, owners, kinds, plan, bar, vary if first.n_states > 1 else None
     )
+    field = racing.rematch(course_of, field, owners, plan, bar, vary)
     return field, course if on_sample else None
+
+
+def _sampled(job: Job, owners: np.ndarray, size: int, whole: bool) -> tuple[Job, np.ndarray]:
+    """The job with the owners' stretches for its sequences, and how many rows each member has."""
+    rows, lengths, models, *_ = job.sampler.stretches(owners, size, whole)
+    sequences = Sequences.of(rows, lengths, not job.sampler.row_shape)
+    tasks = sequences.arrangement.tasks()
+    tasks["model"] = models
+    sample = replace(job, sequences=sequences, tasks=tasks, in_chunks=None)
+    return sample, np.bincount(models, lengths, len(job.n_rows))
 
 
 def _wary(update: Update) -> Update:

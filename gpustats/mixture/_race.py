@@ -35,23 +35,27 @@ def race_rows(data: Data, layout: ParameterLayout) -> int:
     size = max(_starts.sketch_size(layout.n_components, data.longest), each * layout.n_components)
     # With few rows for each parameter, a race is won by whichever start best fits the noise.
     size = max(size, min(_ROWS_A_PARAMETER * layout.n_parameters, data.longest // _LEAST_SAVING))
+    return _or_all(data, size)
+
+
+def _or_all(data: Data, size: int) -> int:
+    """A sample of most of the rows would save little."""
     return size if data.longest > 1.5 * size else data.longest
 
 
 def schedule(data: Data, layout: ParameterLayout, n_init: int | None) -> Schedule:
     if layout.n_components == 1:
         return Schedule(1, 0)
-    lengths = share.all_lengths(data.members["n_rows"])
-    rows = lengths.clip(max=race_rows(data, layout))
-    products = (rows + _RUN_ROWS).sum() * math.prod(layout.sums_shape)
+    lengths, size = share.all_lengths(data.members["n_rows"]), race_rows(data, layout)
+    rows, row_products = lengths.clip(max=size), math.prod(layout.sums_shape)
+    products = (rows + _RUN_ROWS).sum() * row_products
     half_a_pass = lengths.sum() / max(2 * rows.sum(), 1)
     n_starts = max(_PRODUCTS / max(products, 1), half_a_pass)
     plan = Schedule.affordable(n_init, n_starts, _LEAST_STARTS, rows)
-    return (
-        plan.on_sample(_SAMPLE_STEPS, layout.n_parameters)
-        if race_rows(data, layout) < data.longest
-        else plan
-    )
+    if size >= data.longest:
+        return plan
+    affordable = _PRODUCTS / (_MOST_SWAPS * len(lengths) * row_products)
+    return plan.on_sample(_SAMPLE_STEPS, layout.n_parameters).with_rematch(size, affordable)
 
 
 class Search:
@@ -88,7 +92,11 @@ class Search:
             spots = _columns.some_rows(self._arena, members, n_swaps, self._key)
             return _variations.swaps(self._layout, leaders, spots, members["identity"], self._key)
 
+        def course_of(size: int) -> Mixtures:
+            return Mixtures(self._sampled(_or_all(self._data, size)), *floor, bar, least_gain)
+
         field = racing.race(course, starts, self._owners, kinds, plan, bar, vary)
+        field = racing.rematch(course_of, field, self._owners, plan, bar, vary)
         if self.on_sample:
             field = field.within(4 * plan.margin)
             if plan.n_starts > 1 and not bar.interrupted:

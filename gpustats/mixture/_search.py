@@ -119,8 +119,8 @@ class _Fitter:
         self.plan, self.start_bytes = Schedule(settings.n_init or 1, 0), 0
         if start is None:
             self.plan = _race.schedule(data, layout, settings.n_init)
-            sample_bytes = 8 * (data.n_dims + 1) * _race.race_rows(data, layout)
-            self.start_bytes = sample_bytes // self.plan.n_starts
+            n_sampled = _race.race_rows(data, layout) + self.plan.rematch_rows
+            self.start_bytes = 8 * (data.n_dims + 1) * n_sampled // self.plan.n_starts
         elif not isinstance(start, Model):
             self.start_bytes = _starts.scratch_bytes(data, layout)
         if settings.limits.tol is None and data.call.on_gpu:

@@ -7,6 +7,7 @@ import pytest
 from gpustats import distributions as dist
 from gpustats import hmm, mixture
 from gpustats._fitting import probing
+from gpustats._fitting.racing import Schedule
 from gpustats._latent import search
 from tests.interruption import fit_so_far
 
@@ -53,6 +54,9 @@ def test_chunks_and_members_find_them_too(real_device):
 @pytest.mark.parametrize("form", ["poisson", "EEV", "chain"])
 def test_a_general_model_finds_rare_classes(real_device, monkeypatch, form):
     monkeypatch.setattr(search, "_SAMPLE_ROWS", 512)
+    monkeypatch.setattr(
+        Schedule, "with_rematch", lambda plan, *_: plan
+    )  # Only probes may find them.
     x, counts, (weights, moves) = regimes(20_000)
     if form == "poisson":
         family, x, options = mixture, counts, {"component": dist.Poisson}

@@ -81,6 +81,7 @@ def after_a_poor_race(monkeypatch):
         return best_addition(layout, leaders, worst, *rest)
 
     monkeypatch.setattr(racing, "race", lambda *_: field)
+    monkeypatch.setattr(racing, "rematch", lambda *_: field)
     monkeypatch.setattr("gpustats.mixture._race.Search._starts", lambda *_: None)
     monkeypatch.setattr("gpustats.mixture._race.Search._from_all_rows", lambda *_: field)
     monkeypatch.setattr(_probes, "_best_addition", recorded)
