@@ -21,8 +21,6 @@ _LEAVING = 0.1  # its chance at each step of a chain
 _LEAST = 1e-12  # So a state that led only to an absent one still leads on.
 _SPARE_LOSS = 20  # nats
 _STEPS_ON_SAMPLE, _STEPS_WITHOUT, _STEPS_WITH = 3, 2, 8
-# A fit that may take fewer iterations is meant to be quick, and one trial would cost it many more.
-LEAST_MAX_ITER = 20
 _N_TURNS, _MOST_FAILURES, _MOST_CLASSES = 2, 4, 32
 
 

@@ -18,6 +18,8 @@ _REMATCH_RATIO, _REMATCH_STEPS = 4, 30  # its rows over the first sample's, and 
 # Short data has more local maxima, and its starts cost less: together they see about these rows.
 _ROWS_SEEN, _USUAL_STARTS, _MOST_STARTS = 48_000, 32, 128
 MOST_N_INIT = 100_000  # that the user may ask for
+# A fit that may take fewer iterations is meant to be quick, so it has no rematch and no probes.
+LEAST_MAX_ITER = 20
 
 # From some leaders, their owners and the number of the heat: (leaders, starts, size).
 Variations = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
@@ -105,10 +107,11 @@ class Schedule(NamedTuple):
         margin = max(_SAMPLE_MARGIN, n_parameters / 10)
         return Schedule(self.n_starts, _MOST_HEATS * (self.n_heats > 0), steps, margin)
 
-    def with_rematch(self, n_sampled: int, affordable: float) -> "Schedule":
+    def with_rematch(self, n_sampled: int, affordable: float, max_iter: int) -> "Schedule":
         """If the rows of each member that a heat can afford are at least twice those sampled."""
         size = int(min(_REMATCH_RATIO * n_sampled, affordable))
-        return self._replace(rematch_rows=size) if self.n_heats and size >= 2 * n_sampled else self
+        wanted = self.n_heats and max_iter >= LEAST_MAX_ITER and size >= 2 * n_sampled
+        return self._replace(rematch_rows=size) if wanted else self
 
 
 def lap(course: Course, points: np.ndarray, owners: np.ndarray, n_steps: int) -> Field:

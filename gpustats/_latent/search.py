@@ -119,9 +119,8 @@ def _schedule(job: Job, structure: Structure, settings: Settings, most: int) -> 
     if not (sizes > most).any():
         return found
     found = found.on_sample(_SAMPLE_STEPS, outline.n_parameters)
-    if settings.limits.max_iter < probing.LEAST_MAX_ITER:
-        return found
-    return found.with_rematch(most, _SUMS / (MOST_VARIATIONS * len(sizes) * row_cost))
+    affordable = _SUMS / (MOST_VARIATIONS * len(sizes) * row_cost)
+    return found.with_rematch(most, affordable, settings.limits.max_iter)
 
 
 def _never_started(outline: Outline, values: Values) -> Outcome:
@@ -203,7 +202,7 @@ class _Fitter:
         field, course = self._finalists(self._sample, self._on_sample, owners, schedule, members)
         if self._sample.is_whole:
             return field, field.n_contenders() if schedule.n_heats > 1 else 1
-        if schedule.n_starts == 1 or self._settings.limits.max_iter < probing.LEAST_MAX_ITER:
+        if schedule.n_starts == 1 or self._settings.limits.max_iter < racing.LEAST_MAX_ITER:
             return driver.leaders(surface, field, owners, bar), 1
         if probes.can_probe(self._structure):
             classes = probes.Classes(course, self._first, surface)

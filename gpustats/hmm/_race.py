@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpustats._fitting import probing, racing
+from gpustats._fitting import racing
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits
@@ -92,9 +92,9 @@ def schedule(job: Job, first: Model, race: Race | None, limits: Limits) -> Sched
         plan = plan._replace(steps=_STEPS)
     else:
         plan = plan.on_sample(_SAMPLE_STEPS, first.n_parameters)
-        if n > 1 and limits.max_iter >= probing.LEAST_MAX_ITER:
+        if n > 1:
             affordable = _PRODUCTS / (_MOST_SWAPS * mixed * len(lengths) * each_row)
-            plan = plan.with_rematch(sample_size(first), affordable)
+            plan = plan.with_rematch(sample_size(first), affordable, limits.max_iter)
     first_lap, second_lap = (min(steps, limits.max_iter) for steps in plan.steps)
     return plan._replace(steps=(first_lap, second_lap))
 

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gpustats._fitting import driver, probing
+from gpustats._fitting import driver, probing, racing
 from gpustats._fitting.conjugate import Update
 from gpustats._fitting.racing import Field, Schedule
 from gpustats._fitting.stopping import Limits, Stop
@@ -97,7 +97,7 @@ class _Fitter:
         if on_sample is None:
             return field, field.n_contenders() if plan.n_heats > 1 else 1
         field = field.within(4 * plan.margin)
-        if self._race.given or self._limits.max_iter < probing.LEAST_MAX_ITER:
+        if self._race.given or self._limits.max_iter < racing.LEAST_MAX_ITER:
             return driver.leaders(self._surface, field, owners, bar), 1
         states = States(on_sample, self._first, self._job.n_rows, self._update)
         return probing.leaders(field, owners, states, on_sample, self._surface, plan.margin, bar), 1

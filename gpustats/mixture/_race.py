@@ -43,7 +43,7 @@ def _or_all(data: Data, size: int) -> int:
     return size if data.longest > 1.5 * size else data.longest
 
 
-def schedule(data: Data, layout: ParameterLayout, n_init: int | None) -> Schedule:
+def schedule(data: Data, layout: ParameterLayout, n_init: int | None, max_iter: int) -> Schedule:
     if layout.n_components == 1:
         return Schedule(1, 0)
     lengths, size = share.all_lengths(data.members["n_rows"]), race_rows(data, layout)
@@ -55,7 +55,8 @@ def schedule(data: Data, layout: ParameterLayout, n_init: int | None) -> Schedul
     if size >= data.longest:
         return plan
     affordable = _PRODUCTS / (_MOST_SWAPS * len(lengths) * row_products)
-    return plan.on_sample(_SAMPLE_STEPS, layout.n_parameters).with_rematch(size, affordable)
+    plan = plan.on_sample(_SAMPLE_STEPS, layout.n_parameters)
+    return plan.with_rematch(size, affordable, max_iter)
 
 
 class Search:

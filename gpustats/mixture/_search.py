@@ -118,7 +118,7 @@ class _Fitter:
         self._units = settings.floor.units(data, layout)
         self.plan, self.start_bytes = Schedule(settings.n_init or 1, 0), 0
         if start is None:
-            self.plan = _race.schedule(data, layout, settings.n_init)
+            self.plan = _race.schedule(data, layout, settings.n_init, settings.limits.max_iter)
             n_sampled = _race.race_rows(data, layout) + self.plan.rematch_rows
             self.start_bytes = 8 * (data.n_dims + 1) * n_sampled // self.plan.n_starts
         elif not isinstance(start, Model):

@@ -54,10 +54,12 @@ def test_public_tables_in_odd_units(real_device, case):
     assert found.converged and found.log_likelihood + len(x) * np.log(units).sum() > best - 1
 
 
-def test_its_size_follows_the_budget():
-    plan = Schedule(32, 4)
-    assert [plan.with_rematch(100, rows).rematch_rows for rows in (1e9, 250, 199)] == [400, 250, 0]
-    assert Schedule(1, 0).with_rematch(100, 1e9).rematch_rows == 0
+@pytest.mark.parametrize(
+    ("n_heats", "affordable", "max_iter", "size"),
+    [(4, 1e9, 20, 400), (4, 250, 20, 250), (4, 199, 20, 0), (4, 1e9, 19, 0), (0, 1e9, 20, 0)],
+)
+def test_its_size_follows_the_budget(n_heats, affordable, max_iter, size):
+    assert Schedule(32, n_heats).with_rematch(100, affordable, max_iter).rematch_rows == size
 
 
 @pytest.mark.parametrize("family", FAMILIES)
